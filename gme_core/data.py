@@ -1,0 +1,139 @@
+"""The records that the library reads. Every categorical value is an integer code, local to its field."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+PADDING = 0
+MISSING = 1
+UNSEEN = 2
+FIRST_CODE = 3
+
+
+class TooLittleData(ValueError):
+    """There is nothing to learn from."""
+
+
+@dataclass(frozen=True)
+class Field:
+    """One feature. `size` counts the three reserved codes; `width` is its number of code columns."""
+
+    name: str
+    size: int
+    width: int = 1
+
+    def __post_init__(self) -> None:
+        if self.size < FIRST_CODE or self.width < 1:
+            raise ValueError(f"field {self.name!r} needs a size of at least 3 and a width of at least 1")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The fields of an ad and those of an impression, in column order."""
+
+    attributes: tuple[Field, ...]
+    context: tuple[Field, ...]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Impressions: `ad` int64 [n] indexes an `Ads`, `context` int32 [n, C], `label` float32 [n]."""
+
+    ad: Tensor
+    context: Tensor
+    label: Tensor
+
+    def __post_init__(self) -> None:
+        if not len(self.ad) == len(self.context) == len(self.label):
+            raise ValueError("ad, context and label must have one entry per row")
+
+    def __len__(self) -> int:
+        return len(self.ad)
+
+    def __getitem__(self, index: Tensor | slice) -> "Rows":
+        return Rows(self.ad[index], self.context[index], self.label[index])
+
+    def to(self, device: torch.device) -> "Rows":
+        return Rows(self.ad.to(device), self.context.to(device), self.label.to(device))
+
+    def positions(self) -> Tensor:
+        """For each row, how many rows of the same ad come before it."""
+        ad, order = self.ad.sort(stable=True)
+        position = torch.arange(len(ad), device=ad.device) - torch.searchsorted(ad, ad)
+        return torch.empty_like(position).index_copy_(0, order, position)
+
+
+@dataclass(frozen=True)
+class Ads:
+    """Ads and their graph.
+
+    `attributes` int32 [A, W]; `neighbors` int32 [A, N], rows of this same table, best first, -1 if absent;
+    `slot` int64 [A], the row of the ad's trained vector in the model, -1 if it has none.
+    """
+
+    attributes: Tensor
+    neighbors: Tensor
+    slot: Tensor
+
+    def __post_init__(self) -> None:
+        if not len(self.attributes) == len(self.neighbors) == len(self.slot):
+            raise ValueError("attributes, neighbors and slot must have one entry per ad")
+
+    def __len__(self) -> int:
+        return len(self.slot)
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """All that a model learns from.
+
+    Old ads come first in `ads`, in random order, with slot == row; ads under the threshold follow.
+    Each shard loads a random sample of the old ads' rows, with non-clicks kept at `negative_rate`.
+    `tasks` holds some rows of old and new ads, never downsampled, in random order within an ad.
+    """
+
+    layout: Layout
+    ads: Ads
+    impressions: Tensor
+    clicks: Tensor
+    shards: Sequence[Callable[[], Rows]]
+    tasks: Rows
+    negative_rate: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 < self.negative_rate <= 1:
+            raise ValueError(f"negative_rate must be in (0, 1], not {self.negative_rate}")
+        if not len(self.ads) == len(self.impressions) == len(self.clicks):
+            raise ValueError("impressions and clicks must have one entry per ad")
+        if not torch.equal(self.ads.slot[: self.old_ads], torch.arange(self.old_ads)):
+            raise ValueError("old ads must come first, each with its row as its slot")
+        check_codes(self.ads.attributes, self.layout.attributes)
+        check_codes(self.tasks.context, self.layout.context)
+
+    @property
+    def old_ads(self) -> int:
+        return int((self.ads.slot >= 0).sum())
+
+
+def column_fields(fields: Sequence[Field]) -> Tensor:
+    """For each code column, the index of its field."""
+    return torch.tensor([i for i, field in enumerate(fields) for _ in range(field.width)], dtype=torch.int64)
+
+
+def column_offsets(fields: Sequence[Field]) -> Tensor:
+    """For each code column, where its field starts in one table that holds all the fields' values."""
+    sizes = torch.tensor([field.size for field in fields], dtype=torch.int64)
+    return (sizes.cumsum(0) - sizes)[column_fields(fields)]
+
+
+def check_codes(codes: Tensor, fields: Sequence[Field]) -> None:
+    """Fields share one table, so a code out of range would silently read another field's value."""
+    columns = [field for field in fields for _ in range(field.width)]
+    if codes.ndim != 2 or codes.shape[1] != len(columns):
+        raise ValueError(f"expected {len(columns)} code columns, got the shape {tuple(codes.shape)}")
+    if codes.numel():
+        for field, low, high in zip(columns, codes.amin(0).tolist(), codes.amax(0).tolist(), strict=True):
+            if low < 0 or high >= field.size:
+                raise ValueError(f"codes of field {field.name!r} must be from 0 to {field.size - 1}")

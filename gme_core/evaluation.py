@@ -1,0 +1,71 @@
+"""Whether a model may serve, judged on ads that neither its backbone nor its generator learned from."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from gme_core.metrics import RESAMPLES, Scores, row_losses, scores
+
+BASELINES = ("constant", "mean-vector")
+FEWEST_ADS = 5
+FEWEST_CLICKS = 30
+# Clearly worse: in 99% of the resamples of the ads, log loss is over 0.5% above a baseline's.
+CONFIDENCE = 0.99
+TOLERANCE = 0.005
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """`cold` is keyed by generator or baseline, and `warm` by the number of warm-up rows."""
+
+    verdict: Literal["passed", "rejected", "too_few_rows"]
+    reason: str
+    ads: int
+    rows: int
+    cold: dict[str, Scores] = field(default_factory=dict)
+    warm: dict[str, Scores] = field(default_factory=dict)
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Evaluation":
+        """The inverse of `dataclasses.asdict`."""
+        phases = {phase: {k: Scores(**v) for k, v in stored[phase].items()} for phase in ("cold", "warm")}
+        return cls(**{**stored, **phases})
+
+
+def can_judge(label: np.ndarray, ad: np.ndarray) -> bool:
+    return len(np.unique(ad)) >= FEWEST_ADS and FEWEST_CLICKS <= label.sum() <= len(label) - FEWEST_CLICKS
+
+
+def evaluate(
+    label: np.ndarray, ad: np.ndarray, predictions: dict[str, np.ndarray], served: str
+) -> Evaluation:
+    """`predictions` holds the probabilities of each generator, `served` among them, and each baseline."""
+    ads, rows = len(np.unique(ad)), len(label)
+    cold = {name: scores(label, p) for name, p in predictions.items() if rows and np.isfinite(p).all()}
+    if not np.isfinite(predictions[served]).all():
+        return Evaluation("rejected", f"{served} gives predictions that are not finite.", ads, rows, cold)
+    evidence = f"{rows:,} rows of {ads:,} held-out ads"
+    if not can_judge(label, ad):
+        reason = (
+            f"Too few rows to judge: {evidence} hold {int(label.sum()):,} clicks, and a verdict needs "
+            f"{FEWEST_ADS} ads, {FEWEST_CLICKS} clicks and {FEWEST_CLICKS} non-clicks."
+        )
+        return Evaluation("too_few_rows", reason, ads, rows, cold)
+
+    baselines = [name for name in BASELINES if name in cold]
+    figures = f"On {evidence}, {served} has a log loss of {cold[served].logloss:.4f}"
+    losses = row_losses(label, predictions[served])
+    for name in baselines:
+        if _clearly_positive(losses - (1 + TOLERANCE) * row_losses(label, predictions[name]), ad):
+            reason = f"{figures}, clearly worse than the {name} baseline's {cold[name].logloss:.4f}."
+            return Evaluation("rejected", reason, ads, rows, cold)
+    against = " and ".join(f"{cold[name].logloss:.4f} for the {name} baseline" for name in baselines)
+    return Evaluation("passed", f"{figures}, against {against}.", ads, rows, cold)
+
+
+def _clearly_positive(values: np.ndarray, ad: np.ndarray) -> bool:
+    per_ad = np.bincount(np.unique(ad, return_inverse=True)[1], values)
+    random = np.random.default_rng(0)
+    sums = [random.choice(per_ad, len(per_ad)).sum() for _ in range(RESAMPLES)]
+    return bool(np.quantile(sums, 1 - CONFIDENCE) > 0)

@@ -1,0 +1,22 @@
+"""The networks that give a new ad its ID vector, by name."""
+
+from collections.abc import Callable
+
+from gme_core.generators.base import Blueprint, Generator
+from gme_core.generators.gme_a import GmeA
+from gme_core.generators.gme_g import GmeG
+from gme_core.generators.gme_p import GmeP
+from gme_core.generators.gme_r import GmeR
+from gme_core.generators.meta_emb import MetaEmb
+from gme_core.generators.ngb_emb import NgbEmb
+from gme_core.generators.rnd_emb import RndEmb
+
+GENERATORS: dict[str, Callable[[Blueprint], Generator]] = {
+    "rnd-emb": RndEmb,
+    "meta-emb": MetaEmb,
+    "ngb-emb": NgbEmb,
+    "gme-p": GmeP,
+    "gme-g": GmeG,
+    "gme-a": GmeA,
+    "gme-r": GmeR,
+}

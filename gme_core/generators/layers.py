@@ -1,0 +1,46 @@
+"""The two building blocks of Ouyang et al., SIGIR 2021."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gme_core.backbones.layers import glorot
+
+
+class EG(nn.Module):
+    """EG(x) = gamma * tanh(W x)"""
+
+    def __init__(self, inputs: int, outputs: int, gamma: float) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.W = glorot(inputs, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.gamma * torch.tanh(self.W(x))
+
+
+class GAT(nn.Module):
+    """GAT(h) = ELU(sum_j alpha_j V h_j), alpha = softmax_j LeakyReLU(a . [V h_0 ; V h_j])
+
+    `h` is [m, 1 + N, dim] and `mask` [m, N]. Without `attention`, alpha is uniform: average pooling.
+    """
+
+    def __init__(self, dim: int, attention: bool) -> None:
+        super().__init__()
+        self.V = glorot(dim, dim)
+        self.a = glorot(2 * dim, 1) if attention else None
+
+    def alpha(self, h: Tensor, mask: Tensor) -> Tensor:
+        if self.a is None:
+            return masked_softmax(h.new_zeros(h.shape[:2]), mask)
+        vh = self.V(h)
+        pairs = torch.cat([vh[:, :1].expand_as(vh), vh], 2)
+        return masked_softmax(functional.leaky_relu(self.a(pairs)[..., 0], 0.2), mask)
+
+    def forward(self, h: Tensor, mask: Tensor) -> Tensor:
+        return functional.elu(self.V((self.alpha(h, mask)[..., None] * h).sum(1)))
+
+
+def masked_softmax(score: Tensor, mask: Tensor) -> Tensor:
+    """Softmax of [m, 1 + N] over the ad itself and the neighbors in `mask` [m, N]."""
+    return score.masked_fill(~functional.pad(mask, (1, 0), value=True), -torch.inf).softmax(1)

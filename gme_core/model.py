@@ -1,0 +1,162 @@
+"""A trained model: a frozen ranker, the generator it serves, and the prior for warm-up."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from gme_core.data import Ads, Field, Layout, Rows, check_codes
+from gme_core.embeddings import INITIAL_STD
+from gme_core.evaluation import Evaluation
+from gme_core.generators import GENERATORS
+from gme_core.generators.base import Blueprint, Generator
+from gme_core.graph import generate, neighborhoods
+from gme_core.ranker import BackboneRanker, Ranker, batched_logits, seeded
+from gme_core.recipe import Recipe
+from gme_core.warmup.bayesian import bayesian_warm_up
+from gme_core.warmup.gradient import gradient_warm_up
+
+FORMAT = 1
+WEIGHTS = "weights.safetensors"
+DESCRIPTION = "model.json"
+
+
+def pick_device(name: str | None) -> torch.device:
+    return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def build_generator(name: str, ranker: Ranker, layout: Layout, recipe: Recipe) -> Generator:
+    """An untrained generator that fits the ranker, seeded by the recipe."""
+    device, (old_ads, dim) = ranker.ad_vectors.device, ranker.ad_vectors.shape
+    codes = torch.ones(1, sum(field.width for field in layout.attributes), dtype=torch.int32, device=device)
+    width = ranker.embed_attributes(codes).shape[1]
+    blueprint = Blueprint(layout.attributes, width, dim, old_ads, recipe.gamma, recipe.attention, recipe.seed)
+    with seeded(recipe.seed):
+        return GENERATORS[name](blueprint).to(device)
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """Made by `train` or `Model.load`. Every method takes and returns CPU tensors."""
+
+    layout: Layout
+    recipe: Recipe
+    ranker: Ranker
+    generator_name: str
+    generator: Generator
+    prior_covariance: Tensor
+    evaluation: Evaluation
+
+    @property
+    def ad_vectors(self) -> Tensor:
+        """Every old ad's vector, by slot: [old ads, k]."""
+        return self.ranker.ad_vectors.detach().cpu()
+
+    def generate(self, ads: Ads, which: Tensor) -> Tensor:
+        """Vectors [m, k] for the rows `which` of `ads`."""
+        check_codes(ads.attributes[which], self.layout.attributes)
+        return generate(self.generator, self.ranker, ads, which)
+
+    @torch.no_grad()
+    def attention(self, ads: Ads, which: Tensor) -> Tensor | None:
+        """Weights [m, 1 + N] on each ad itself and on its neighbors, or None if the generator has none."""
+        parts = []
+        for batch in neighborhoods(self.ranker, ads, which):
+            if (weights := self.generator.attention(batch)) is None:
+                return None
+            parts.append(weights.cpu())
+        return torch.cat(parts)
+
+    def warm_up(self, prior: Tensor, attributes: Tensor, rows: Rows) -> Tensor:
+        """The vectors [m, k] after `rows`, whose `ad` indexes `prior` and `attributes`."""
+        self._check(prior, attributes, rows.context)
+        if self.recipe.warm_up == "gradient":
+            return gradient_warm_up(
+                self.ranker, prior, attributes, rows, self.recipe.task_size, self.recipe.seed
+            )
+        return bayesian_warm_up(self.ranker, prior, attributes, rows, self.prior_covariance)
+
+    def predict(self, vectors: Tensor, attributes: Tensor, context: Tensor) -> Tensor:
+        """The click probability [n] of each row."""
+        self._check(vectors, attributes, context)
+        if len(context) != len(vectors):
+            raise ValueError(f"expected {len(vectors)} rows of context, got {len(context)}")
+        return batched_logits(self.ranker, vectors, attributes, torch.arange(len(vectors)), context).sigmoid()
+
+    def baseline_vectors(self, kind: Literal["random", "mean"], count: int) -> Tensor:
+        """What a new ad gets without a generator: an untrained vector, or the old ads' mean."""
+        if kind == "mean":
+            return self.ad_vectors.mean(0).repeat(count, 1)
+        if kind != "random":
+            raise ValueError(f"kind must be one of random, mean, not {kind!r}")
+        random = torch.Generator().manual_seed(self.recipe.seed)
+        return torch.randn(count, self.ranker.ad_vectors.shape[1], generator=random) * INITIAL_STD
+
+    def weights(self) -> dict[str, Tensor]:
+        """All that `save` stores. A ranker of the user's own is theirs to keep."""
+        return {
+            "prior_covariance": self.prior_covariance,
+            **_modules(self.ranker, self.generator).state_dict(),
+        }
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        save_file(
+            {name: value.cpu().contiguous() for name, value in self.weights().items()}, folder / WEIGHTS
+        )
+        description = {
+            "format": FORMAT,
+            "layout": asdict(self.layout),
+            "recipe": asdict(self.recipe),
+            "generator": self.generator_name,
+            "evaluation": asdict(self.evaluation),
+        }
+        (folder / DESCRIPTION).write_text(json.dumps(description, indent=2, allow_nan=False) + "\n")
+
+    @classmethod
+    def load(cls, folder: Path, device: str | None = None, ranker: Ranker | None = None) -> "Model":
+        """A model that was trained for the user's own ranker needs that `ranker` again."""
+        description = json.loads((folder / DESCRIPTION).read_text())
+        if description["format"] != FORMAT:
+            raise ValueError(
+                f"{folder} holds model format {description['format']}; this version reads {FORMAT}"
+            )
+        layout = Layout(
+            **{part: tuple(Field(**f) for f in fields) for part, fields in description["layout"].items()}
+        )
+        recipe, name = Recipe(**description["recipe"]), description["generator"]
+        weights = load_file(folder / WEIGHTS)
+        covariance = weights.pop("prior_covariance")
+        if ranker is None:
+            if "ranker.ad_vectors" not in weights:
+                raise ValueError(f"{folder} was trained for a ranker of your own: pass it as `ranker`")
+            ranker = BackboneRanker(layout, len(weights["ranker.ad_vectors"]), recipe)
+            ranker.to(pick_device(device)).requires_grad_(False)
+        generator = build_generator(name, ranker, layout, recipe)
+        _modules(ranker, generator).load_state_dict(weights)
+        return cls(
+            layout,
+            recipe,
+            ranker,
+            name,
+            generator,
+            covariance,
+            Evaluation.from_dict(description["evaluation"]),
+        )
+
+    def _check(self, vectors: Tensor, attributes: Tensor, context: Tensor) -> None:
+        check_codes(attributes, self.layout.attributes)
+        check_codes(context, self.layout.context)
+        expected = len(attributes), self.ranker.ad_vectors.shape[1]
+        if vectors.shape != expected:
+            raise ValueError(f"expected vectors of shape {expected}, got {tuple(vectors.shape)}")
+
+
+def _modules(ranker: Ranker, generator: Generator) -> nn.Module:
+    return nn.ModuleDict(
+        {"generator": generator} | ({"ranker": ranker} if isinstance(ranker, BackboneRanker) else {})
+    )

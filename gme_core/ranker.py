@@ -1,0 +1,93 @@
+"""The frozen CTR model whose ID space the generators work in."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from gme_core.backbones import BACKBONES
+from gme_core.data import Layout
+from gme_core.embeddings import INITIAL_STD, FieldEmbeddings
+from gme_core.recipe import Recipe
+
+BATCH_ROWS = 4096
+
+
+class Ranker(Protocol):
+    """All that generators, meta-learning and warm-up need of a ranker. Inputs come on its vectors' device."""
+
+    @property
+    def ad_vectors(self) -> Tensor:
+        """The old ads' trained ID vectors, by slot: float32 [old ads, k]."""
+
+    def embed_attributes(self, attributes: Tensor) -> Tensor:
+        """Codes [n, W] to concatenated embeddings [n, D]."""
+
+    def logits(self, vectors: Tensor, attributes: Tensor, context: Tensor) -> Tensor:
+        """One logit per row, independent of the other rows and twice differentiable in `vectors` [n, k]."""
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Layers draw their first weights from the global stream. This seeds it, and puts it back after."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+class BackboneRanker(nn.Module):
+    """Our own ranker: embedding tables in front of a backbone."""
+
+    ad_vectors: Tensor
+    base_logit: Tensor
+
+    def __init__(self, layout: Layout, old_ads: int, recipe: Recipe) -> None:
+        super().__init__()
+        dim = recipe.embedding_dim
+        self.cold_aware = recipe.cold_aware
+        with seeded(recipe.seed):
+            self.attributes = FieldEmbeddings(layout.attributes, dim)
+            self.context = FieldEmbeddings(layout.context, dim)
+            self.backbone = BACKBONES[recipe.backbone](1 + len(layout.attributes) + len(layout.context), dim)
+            self.register_buffer("ad_vectors", torch.randn(old_ads, dim) * INITIAL_STD)
+        self.register_buffer("base_logit", torch.zeros(()))
+
+    def embed_attributes(self, attributes: Tensor) -> Tensor:
+        return self.attributes(attributes)[..., :-1].flatten(1)
+
+    def logits(self, vectors: Tensor, attributes: Tensor, context: Tensor) -> Tensor:
+        return self(vectors, torch.cat([self.attributes(attributes), self.context(context)], 1))
+
+    def forward(self, vectors: Tensor, embedded: Tensor) -> Tensor:
+        fields = torch.cat([vectors[:, None], embedded[..., :-1]], 1)
+        logits = self.backbone(fields, embedded[..., -1].sum(1))
+        if self.cold_aware:
+            # With a direct path, a vector can raise or lower its ad however little the network learned.
+            return logits + vectors[:, 0] + self.base_logit
+        return logits
+
+
+@torch.no_grad()
+def batched_logits(
+    ranker: Ranker, vectors: Tensor, attributes: Tensor, ad: Tensor, context: Tensor
+) -> Tensor:
+    """Logits of any number of rows, on the CPU. `ad` indexes `vectors` and `attributes`."""
+    device = ranker.ad_vectors.device
+    logits = torch.empty(len(ad))
+    for start in range(0, len(ad), BATCH_ROWS):
+        rows = slice(start, start + BATCH_ROWS)
+        inputs = vectors[ad[rows]], attributes[ad[rows]], context[rows]
+        logits[rows] = ranker.logits(*(part.to(device) for part in inputs))
+    return logits
+
+
+@torch.enable_grad()
+def logits_and_slopes(
+    ranker: Ranker, vectors: Tensor, attributes: Tensor, context: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each row's logit [n], and its gradient in that row's vector [n, k]."""
+    vectors = vectors.detach().requires_grad_()
+    logits = ranker.logits(vectors, attributes, context)
+    return logits.detach(), torch.autograd.grad(logits.sum(), vectors)[0]

@@ -1,0 +1,84 @@
+"""Every setting of training, and the two named sets of them."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+
+from gme_core.backbones import BACKBONES
+from gme_core.generators import GENERATORS
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to train. The defaults are the pipeline's."""
+
+    backbone: str = "dnn"
+    generator: str = "auto"  # "auto" fits them all and serves the best on held-out ads
+    embedding_dim: int = 10
+    seed: int = 0
+
+    # Vocabulary: whoever encodes the data folds rarer values into UNSEEN.
+    min_ads_per_value: int = 2
+    min_rows_per_value: int = 3
+
+    # Backbone
+    cold_aware: bool = True  # hide IDs, balance ads, and choose penalties and passes on unseen ads
+    popularity: bool = True  # keep what old ads owe to being popular away from new ads
+    passes: int = 4  # at most
+    batch_size: int = 1024
+    learning_rate: float = 5e-3
+
+    # Generator
+    unseen_ads: bool = True  # fit and calibrate on ads that the backbone has not seen, not on old ads
+    gamma: float = 1.0  # bound on EG's output
+    attention: bool = True  # False pools neighbors by average
+    beta: float = 0.1  # weight of the loss before the inner step
+    eta: float = 0.1  # size of the inner step
+    task_size: int = 20  # rows in each of a task's two batches, and in a round of gradient warm-up
+    meta_steps: int = 60
+    meta_ads: int = 24  # per step
+    meta_learning_rate: float = 1e-2
+
+    warm_up: str = "bayesian"  # or "gradient", the paper's
+
+    def __post_init__(self) -> None:
+        self._require_choice("backbone", BACKBONES)
+        self._require_choice("generator", ["auto", *GENERATORS])
+        self._require_choice("warm_up", ["bayesian", "gradient"])
+        for name in (field.name for field in fields(self) if field.type is int and field.name != "seed"):
+            value = getattr(self, name)
+            self._require(name, isinstance(value, int) and value >= 1, "a whole number of at least 1")
+        for name in ("learning_rate", "meta_learning_rate"):
+            self._require(name, 0 < getattr(self, name) < math.inf, "above 0")
+        self._require("seed", 0 <= self.seed < 2**63, "from 0 to 2^63 - 1")
+        self._require("gamma", 0 < self.gamma <= 1, "above 0 and at most 1")
+        self._require("beta", 0 <= self.beta <= 1, "from 0 to 1")
+        self._require("eta", 0 <= self.eta < math.inf, "at least 0")
+
+    def _require_choice(self, name: str, choices: Collection[str]) -> None:
+        self._require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
+
+    def _require(self, name: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}")
+
+
+RECIPES = {
+    "default": Recipe(),
+    "paper": Recipe(
+        generator="gme-a",
+        min_ads_per_value=1,
+        min_rows_per_value=1,
+        cold_aware=False,
+        popularity=False,
+        passes=1,
+        batch_size=128,
+        learning_rate=1e-3,
+        unseen_ads=False,
+        eta=1e-4,
+        meta_steps=700,
+        meta_ads=3,
+        meta_learning_rate=5e-3,
+        warm_up="gradient",
+    ),
+}

@@ -1,0 +1,44 @@
+"""Ridge regression of ads' vectors on their attribute values."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.linear_model import Ridge
+from torch import Tensor
+
+from gme_core.data import PADDING, UNSEEN, Field, column_offsets
+
+STRENGTHS = (1.0, 3.0, 10.0, 30.0, 100.0, 1000.0)
+FOLDS = 3
+MOST_ADS_TO_CHOOSE_ON = 20_000
+
+
+def indicators(codes: Tensor, fields: Sequence[Field]) -> sparse.csr_array:
+    """Codes [n, W] to a sparse [n, values] matrix of the values held, a missing one included."""
+    held = (codes != PADDING) & (codes != UNSEEN)
+    cells = held.nonzero()[:, 0].numpy(), (codes + column_offsets(fields))[held].numpy()
+    shape = len(codes), sum(field.size for field in fields)
+    return sparse.csr_array((np.ones(len(cells[0])), tuple(c.astype(np.int32) for c in cells)), shape=shape)
+
+
+def ridge(x: sparse.csr_array, vectors: Tensor) -> tuple[Tensor, Tensor]:
+    """The intercept [k] and effects [values, k], at the strength that cross-validates best."""
+    y = vectors.double().numpy()
+    if x.nnz == 0 or len(y) < 2 * FOLDS or not np.isfinite(y).all():
+        return vectors.mean(0), torch.zeros(x.shape[1], y.shape[1])
+    sample = np.arange(min(len(y), MOST_ADS_TO_CHOOSE_ON))
+
+    def error(strength: float) -> float:
+        folds = ((sample[sample % FOLDS != fold], sample[fold::FOLDS]) for fold in range(FOLDS))
+        misses = ((y[test], _fit(x[fit], y[fit], strength), x[test]) for fit, test in folds)
+        return sum(np.square(truth - mean - held @ effect).sum() for truth, (mean, effect), held in misses)
+
+    mean, effect = _fit(x, y, min(STRENGTHS, key=error))
+    return torch.tensor(mean, dtype=torch.float32), torch.tensor(effect, dtype=torch.float32)
+
+
+def _fit(x: sparse.csr_array, y: np.ndarray, strength: float) -> tuple[np.ndarray, np.ndarray]:
+    fitted = Ridge(strength, solver="sparse_cg", tol=1e-3).fit(x, y)
+    return np.reshape(fitted.intercept_, -1), fitted.coef_.reshape(y.shape[1], -1).T

@@ -1,0 +1,34 @@
+"""Tries a model on the held-out ads that judge it."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gme_core.metrics import Scores, scores
+from gme_core.model import Model
+from gme_core.ranker import Ranker
+from gme_core.training.tasks import Tasks
+
+WARM_ROWS = (0, 20, 40, 60)
+MOST_WARM_ADS = 200
+
+
+def probabilities(ranker: Ranker, vectors: Tensor, tasks: Tasks) -> np.ndarray:
+    return tasks.logits(ranker, vectors).sigmoid().numpy()
+
+
+def warm_scores(model: Model, prior: Tensor, tasks: Tasks) -> dict[str, Scores]:
+    """Scores after each number of warm-up rows, all on the same later rows so that they compare."""
+    position = tasks.rows.positions()
+    long_enough = torch.bincount(tasks.rows.ad, minlength=len(tasks)) > WARM_ROWS[-1]
+    chosen = (long_enough & (long_enough.cumsum(0) <= MOST_WARM_ADS))[tasks.rows.ad]
+    later = replace(tasks, rows=tasks.rows[chosen & (position >= WARM_ROWS[-1])])
+    results = {}
+    for count in WARM_ROWS if len(later.rows) else ():
+        warmed = model.warm_up(prior + tasks.lift, tasks.attributes, tasks.rows[chosen & (position < count)])
+        predicted = probabilities(model.ranker, warmed - tasks.lift, later)
+        if np.isfinite(predicted).all():
+            results[str(count)] = scores(later.rows.label.numpy(), predicted)
+    return results

@@ -1,0 +1,76 @@
+"""Meta-learning: a generator's vector should be good at once, and better after one gradient step."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from gme_core.data import Ads, Rows
+from gme_core.generators.base import Generator
+from gme_core.graph import neighborhood
+from gme_core.ranker import Ranker
+from gme_core.recipe import Recipe
+from gme_core.training.tasks import Tasks
+
+MOST_PASSES = 30
+
+
+def meta_loss(
+    ranker: Ranker, vectors: Tensor, attributes: Tensor, first: Rows, second: Rows, beta: float, eta: float
+) -> Tensor:
+    """beta * l_a(r) + (1 - beta) * l_b(r - eta * d l_a / d r), second order included.
+
+    One ad is one task, and counts by its rows. The rows' `ad` indexes `vectors` and `attributes`.
+    """
+
+    def losses(vectors: Tensor, rows: Rows) -> Tensor:
+        logits = ranker.logits(vectors.index_select(0, rows.ad), attributes[rows.ad], rows.context)
+        return binary_cross_entropy_with_logits(logits, rows.label, reduction="none")
+
+    before = losses(vectors, first)
+    # An ad's vector reaches only its own rows, so one backward pass gives every task's gradient.
+    (gradient,) = torch.autograd.grad(before.sum(), vectors, create_graph=True)
+    sizes = first.ad.bincount(minlength=len(vectors)).clamp(min=1)
+    after = losses(vectors - eta * gradient / sizes[:, None], second)
+    return beta * before.mean() + (1 - beta) * after.mean()
+
+
+@torch.enable_grad()
+def meta_train(generator: Generator, ranker: Ranker, ads: Ads, tasks: Tasks, recipe: Recipe) -> None:
+    """Fit the generator's parameters, and nothing of the ranker, on tasks with at least two rows."""
+    device = ranker.ad_vectors.device
+    counts = tasks.rows.ad.bincount(minlength=len(tasks))
+    starts, usable = counts.cumsum(0) - counts, (counts >= 2).nonzero()[:, 0]
+    parameters = [parameter for parameter in generator.parameters() if parameter.numel()]
+    if not len(usable) or not parameters:
+        return
+    random = torch.Generator().manual_seed(recipe.seed)
+    optimizer = torch.optim.Adam(parameters, recipe.meta_learning_rate, fused=True)
+    steps = min(recipe.meta_steps, math.ceil(MOST_PASSES * len(usable) / recipe.meta_ads))
+    passes = math.ceil(steps * recipe.meta_ads / len(usable))
+    order = torch.cat([usable[torch.randperm(len(usable), generator=random)] for _ in range(passes)])
+
+    for step, chosen in enumerate(order.split(recipe.meta_ads)[:steps]):
+        first, second = _two_batches(tasks.rows, starts[chosen], counts[chosen], recipe.task_size, random)
+        vectors = generator(neighborhood(ranker, ads, tasks.ads[chosen])) + tasks.lift[chosen].to(device)
+        attributes = tasks.attributes[chosen].to(device)
+        loss = meta_loss(
+            ranker, vectors, attributes, first.to(device), second.to(device), recipe.beta, recipe.eta
+        )
+        optimizer.zero_grad()
+        loss.backward(inputs=parameters)
+        if recipe.unseen_ads:
+            optimizer.param_groups[0]["lr"] = recipe.meta_learning_rate * (1 - step / steps)
+        optimizer.step()
+
+
+def _two_batches(
+    rows: Rows, starts: Tensor, counts: Tensor, size: int, random: torch.Generator
+) -> tuple[Rows, Rows]:
+    """Two disjoint runs from a random place in each task's rows. A short task is cut in half."""
+    sizes = (counts // 2).clamp(max=size)
+    task, step = (torch.arange(size) < sizes[:, None]).nonzero(as_tuple=True)
+    place = torch.randint(2**31, counts.shape, generator=random)[task] + step
+    first, second = (rows[starts[task] + at % counts[task]] for at in (place, place + sizes[task]))
+    return Rows(task, first.context, first.label), Rows(task, second.context, second.label)

@@ -1,0 +1,65 @@
+"""Each ad's most probable vector, given a Gaussian prior around its generated one and its clicks."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from gme_core.data import Rows
+from gme_core.ranker import BATCH_ROWS, Ranker, logits_and_slopes
+from gme_core.warmup.blocks import by_block
+
+STEPS = 5
+# In prior standard deviations. A rare click makes the plain Newton step enormous.
+LONGEST_STEP = 4.0
+
+
+class Posterior(NamedTuple):
+    """Per ad: the negative log posterior [m], and the Gauss-Newton step [m, k] that should lower it."""
+
+    loss: Tensor
+    step: Tensor
+
+
+def bayesian_warm_up(
+    ranker: Ranker, prior: Tensor, attributes: Tensor, rows: Rows, covariance: Tensor, steps: int = STEPS
+) -> Tensor:
+    """Minimize, for each ad, its rows' summed log loss + (r - prior)' covariance^-1 (r - prior) / 2.
+
+    Steps are damped Gauss-Newton, batched over ads. An ad takes one only if it lowers that ad's objective.
+    """
+    device = ranker.ad_vectors.device
+    variances, axes = torch.linalg.eigh(covariance.double())
+    root = (axes * variances.clamp(min=0).sqrt()).T.float().to(device)
+    return by_block(partial(_most_probable, ranker, root, steps), prior, attributes, rows, device)
+
+
+def _most_probable(
+    ranker: Ranker, root: Tensor, steps: int, prior: Tensor, attributes: Tensor, rows: Rows
+) -> Tensor:
+    # With r = prior + u root, the prior on u is standard normal and the Hessian is at least the identity.
+    def posterior(u: Tensor) -> Posterior:
+        vectors = prior + u @ root
+        loss, gradient = u.double().square().sum(1) / 2, u.to(torch.float64, copy=True)
+        hessian = torch.eye(u.shape[1]).to(gradient).repeat(len(u), 1, 1)
+        for start in range(0, len(rows), BATCH_ROWS):
+            batch = rows[start : start + BATCH_ROWS]
+            logits, slopes = logits_and_slopes(ranker, vectors[batch.ad], attributes[batch.ad], batch.context)
+            losses = binary_cross_entropy_with_logits(logits, batch.label, reduction="none")
+            p, slopes = logits.double().sigmoid()[:, None], (slopes @ root.T).double()
+            loss.index_add_(0, batch.ad, losses.double())
+            gradient.index_add_(0, batch.ad, (p - batch.label[:, None]) * slopes)
+            hessian.index_add_(0, batch.ad, (p * (1 - p) * slopes)[:, :, None] * slopes[:, None, :])
+        step = -torch.linalg.solve(hessian, gradient).float()
+        return Posterior(loss, step * (LONGEST_STEP / step.norm(dim=1, keepdim=True)).clamp(max=1))
+
+    u = torch.zeros_like(prior)
+    best = posterior(u)
+    for _ in range(steps):
+        trial = posterior(u + best.step)
+        better = (trial.loss < best.loss)[:, None]
+        u = torch.where(better, u + best.step, u)
+        best = Posterior(torch.fmin(trial.loss, best.loss), torch.where(better, trial.step, best.step / 3))
+    return prior + u @ root

@@ -1,0 +1,36 @@
+"""The paper's warm-up."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from gme_core.data import Rows
+from gme_core.ranker import Ranker
+from gme_core.warmup.blocks import by_block
+
+LEARNING_RATE = 1e-3
+BATCH_SIZE = 128
+
+
+def gradient_warm_up(
+    ranker: Ranker, prior: Tensor, attributes: Tensor, rows: Rows, round_size: int = 20, seed: int = 0
+) -> Tensor:
+    """One Adam pass over each round of `round_size` rows per ad, moving only the ads' vectors."""
+
+    @torch.enable_grad()
+    def warm(prior: Tensor, attributes: Tensor, rows: Rows) -> Tensor:
+        vectors = prior.requires_grad_()
+        optimizer = torch.optim.Adam([vectors], LEARNING_RATE, fused=True)
+        random = torch.Generator().manual_seed(seed)
+        rounds, order = (rows.positions() // round_size).cpu().sort(stable=True)
+        for members in order.split(rounds.bincount().tolist()):
+            for index in members[torch.randperm(len(members), generator=random)].split(BATCH_SIZE):
+                batch = rows[index]
+                logits = ranker.logits(vectors[batch.ad], attributes[batch.ad], batch.context)
+                (vectors.grad,) = torch.autograd.grad(
+                    binary_cross_entropy_with_logits(logits, batch.label), vectors
+                )
+                optimizer.step()
+        return vectors.detach()
+
+    return by_block(warm, prior, attributes, rows, ranker.ad_vectors.device)
