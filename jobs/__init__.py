@@ -1,0 +1,1 @@
+"""The night's steps, warehouse access and the `gme` command."""

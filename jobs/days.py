@@ -1,0 +1,11 @@
+"""Days are ISO strings throughout, which sort as the days do."""
+
+from datetime import date, timedelta
+
+
+def shifted(ds: str, days: int) -> str:
+    return (date.fromisoformat(ds) + timedelta(days=days)).isoformat()
+
+
+def days_between(earlier: str, later: str) -> int:
+    return (date.fromisoformat(later) - date.fromisoformat(earlier)).days

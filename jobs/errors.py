@@ -1,0 +1,23 @@
+"""Errors that a retry cannot mend."""
+
+# sysexits' EX_DATAERR. The DAG retries a task after any other exit code.
+PERMANENT_EXIT_CODE = 65
+
+
+class PipelineError(Exception):
+    """Bad input, bad settings or a missing step. The message names the cause and is all that a user sees."""
+
+
+class GateFailed(PipelineError):
+    """Staged output broke an expectation, so it was not moved into place."""
+
+
+def one_line(error: BaseException) -> str:
+    """The cause, without the Java stack that Spark's errors carry."""
+    if isinstance(error, PipelineError):
+        return str(error)
+    lines = [line.strip() for line in str(error).split("JVM stacktrace:")[0].splitlines() if line.strip()]
+    causes = [line for line in lines if line.startswith(("Caused by: ", ": "))]
+    if type(error).__name__ == "PythonException":  # a worker's traceback, with its error last
+        causes = lines
+    return f"{type(error).__name__}: {(causes[-1:] or lines or [''])[0].lstrip(': ')}"

@@ -1,0 +1,41 @@
+"""Short digests that tell whether inputs or settings have changed."""
+
+import hashlib
+import json
+from typing import Any
+
+from pydantic import BaseModel
+
+from schemas.settings import Settings
+
+
+def fingerprint(*parts: Any) -> str:
+    # Defaults are left out, so that a setting added by a later release changes no fingerprint.
+    def plain(section: BaseModel) -> Any:
+        return section.model_dump(mode="json", exclude_defaults=True)
+
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=plain).encode()).hexdigest()[:16]
+
+
+def mapping_key(settings: Settings) -> str:
+    """Changes when the log's stored rows would."""
+    log = settings.impressions
+    return fingerprint(log.ad_id, log.time, log.label, log.event_id, settings.log_fields)
+
+
+def model_key(settings: Settings) -> str:
+    """Changes when a new model is called for."""
+    model = settings.model.model_dump(exclude={"retrain_every_days", "device"}, exclude_defaults=True)
+    features = (settings.impressions.label, settings.context_features, settings.ads.attributes)
+    return fingerprint(features, settings.split, settings.graph.neighbors, model)
+
+
+def step_key(settings: Settings, step: str) -> str:
+    """Changes when the step's output would. Later steps inherit it through the manifests' chain."""
+    relevant = {
+        "ingest": (mapping_key(settings), settings.ads.attributes, settings.user_features),
+        "split": settings.split,
+        "graph": (settings.graph, settings.model.seed),
+        "samples": model_key(settings),
+    }
+    return fingerprint(relevant.get(step))

@@ -1,0 +1,131 @@
+"""Running a table's Great Expectations suites over staged files."""
+
+import glob
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import great_expectations as gx
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+from great_expectations.core.batch_definition import BatchDefinition
+from great_expectations.data_context.types.base import ProgressBarsConfig
+from great_expectations.expectations import ExpectColumnValuesToBeBetween
+
+from jobs.gates.limit import Limit
+from jobs.warehouse import duck
+from jobs.warehouse.files import Warehouse
+from jobs.warehouse.manifests import GateResult
+from schemas.declaration import Table
+from schemas.suites import suite_for
+
+BATCH_ROWS = 500_000
+
+
+@dataclass(frozen=True)
+class Profile:
+    rows: int
+    digest: str  # the same for the same rows in any order
+    limits: list[Limit]
+
+
+def profile_of(table: Table, files: list[str], spill_folder: str) -> Profile:
+    """What no single batch can tell."""
+    if not files:
+        return Profile(0, "", [])
+    declared = table.arrow_schema
+    off_schema = sum(pq.read_schema(file).types != declared.types for file in files)
+    columns, key = (", ".join(map(duck.quoted, names)) for names in (declared.names, table.key))
+    with duck.connect(spill_folder) as connection:
+        staged = connection.read_parquet([glob.escape(file) for file in files], hive_partitioning=False)
+        [(rows, digest)] = staged.aggregate(f"count(*), sum(hash({columns}))").fetchall()
+        limits = [Limit.exactly("files with other column types than declared", off_schema, 0)]
+        if key:
+            [(distinct,)] = staged.select(key).distinct().count("*").fetchall()
+            limits.append(Limit.exactly(f"repeats of the key ({', '.join(table.key)})", rows - distinct, 0))
+    return Profile(rows, str(digest), limits)
+
+
+def audit_rows(warehouse: Warehouse, table: Table, files: list[str]) -> list[GateResult]:
+    """Validates in batches of bounded size, and stops at the first that fails."""
+    batch_definition = _batch_definition()
+    suite = suite_for(table)
+    checked = table.only(*(column.name for column in table.columns if column.required))
+    results: list[GateResult] = []
+    pending: list[pa.Table] = []
+    batches = warehouse.batches(checked, files)
+    while all(result.outcome == "passed" for result in results):
+        batch = next(batches, None)
+        pending += [] if batch is None else [batch]
+        if pending and (batch is None or sum(map(len, pending)) >= BATCH_ROWS):
+            frame = pa.concat_tables(pending).to_pandas(types_mapper=_keep_in_arrow)
+            validation = batch_definition.get_batch({"dataframe": frame}).validate(suite)
+            results, pending = [_row_result(table, result) for result in validation.results], []
+        if batch is None:
+            break
+    return results
+
+
+def audit_limits(table: Table, limits: list[Limit]) -> list[GateResult]:
+    """Validates the figures as a table of one row."""
+    suite = gx.ExpectationSuite(f"{table.name} as a whole")
+    batch = _batch_definition().get_batch({"dataframe": pd.DataFrame({x.name: [x.seen] for x in limits})})
+    for limit in limits:
+        suite.add_expectation(
+            ExpectColumnValuesToBeBetween(column=limit.name, min_value=limit.minimum, max_value=limit.maximum)
+        )
+    passed = {_column(result): result.success for result in batch.validate(suite).results} if limits else {}
+    return [
+        GateResult(
+            table=table.name,
+            expectation=f"expect_column_values_to_be_between({limit.name}: {_range(limit)})",
+            seen=_figure(limit.seen) + ("" if limit.usual is None else f", usually {_figure(limit.usual)}"),
+            outcome="passed" if passed[limit.name] else "failed",
+        )
+        for limit in limits
+    ]
+
+
+@cache
+def _batch_definition() -> BatchDefinition:
+    context = gx.get_context(mode="ephemeral")
+    context.variables.progress_bars = ProgressBarsConfig(globally=False)
+    asset = context.data_sources.add_pandas("staging").add_dataframe_asset("table")
+    return asset.add_batch_definition_whole_dataframe("batch")
+
+
+def _keep_in_arrow(type: pa.DataType) -> pd.ArrowDtype | None:
+    """A Python object for each list would cost more than all the checks."""
+    return pd.ArrowDtype(type) if pa.types.is_list(type) else None
+
+
+def _column(result: Any) -> str:
+    return result.expectation_config.kwargs["column"]
+
+
+def _row_result(table: Table, result: Any) -> GateResult:
+    found = result.result
+    if "unexpected_count" not in found:
+        seen = f"no result: {result.exception_info}"
+    elif found["unexpected_count"]:
+        seen = f"{found['unexpected_count']} unexpected, such as {found['partial_unexpected_list'][:3]}"
+    else:
+        seen = "0 unexpected"
+    return GateResult(
+        table=table.name,
+        expectation=f"{result.expectation_config.type}({_column(result)})",
+        seen=seen,
+        outcome="passed" if result.success else "failed",
+    )
+
+
+def _range(limit: Limit) -> str:
+    if limit.minimum is not None and limit.minimum == limit.maximum:
+        return f"exactly {_figure(limit.minimum)}"
+    bounds = (("at least", limit.minimum), ("at most", limit.maximum))
+    return ", ".join(f"{word} {_figure(bound)}" for word, bound in bounds if bound is not None)
+
+
+def _figure(value: float) -> str:
+    return str(round(value)) if abs(value) >= 1000 else f"{value:.4g}"

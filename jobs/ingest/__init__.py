@@ -1,0 +1,1 @@
+"""The `ingest` step: the user's files into typed daily partitions."""

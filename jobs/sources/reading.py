@@ -1,0 +1,163 @@
+"""A source's files as one typed frame, by its column mapping."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
+from urllib.parse import unquote
+
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame, Row, SparkSession
+from pyspark.sql import functions as F
+
+from jobs.errors import PipelineError
+from jobs.sources import values
+from jobs.sources.cells import MALFORMED, Cells, decoded, open_cells
+from jobs.sources.layout import Layout, layout_of
+from jobs.sources.values import Parsed
+from jobs.spark import named
+from schemas.settings import Settings
+from schemas.sources import Feature, Features, Label, Source, Time
+
+
+@dataclass(frozen=True)
+class Mapping:
+    """Which of a source's columns become which of ours."""
+
+    name: str  # the settings section
+    source: Source
+    id: str  # the column of the ad's or user's ID, which becomes `_id`
+    features: Features
+    time: Time | None = None  # becomes `event_time`
+    label: Label | None = None
+    event_id: str | None = None
+    time_is_optional: bool = field(default=False, kw_only=True)
+
+    @property
+    def number_columns(self) -> list[str]:
+        columns = [each.column or name for name, each in self.features.items() if each.type == "number"]
+        return columns + ([self.label.column] if self.label and self.label.at_least is not None else [])
+
+
+def log_mapping(settings: Settings) -> Mapping:
+    log = settings.impressions
+    return Mapping("impressions", log, log.ad_id, settings.log_fields, log.time, log.label, log.event_id)
+
+
+def catalog_mapping(settings: Settings) -> Mapping:
+    ads = settings.ads
+    id_column = ads.id or settings.impressions.ad_id
+    return Mapping("ads", ads, id_column, ads.attributes, ads.created, time_is_optional=True)
+
+
+def users_mapping(settings: Settings) -> Mapping:
+    assert settings.users
+    return Mapping("users", settings.users, settings.users.id, settings.users.features)
+
+
+def read_source(spark: SparkSession, mapping: Mapping, paths: list[str]) -> DataFrame | None:
+    """The mapped columns, and beside them `_uri`, `_problem`, `_raw`, `_cut` and what `findings` reads.
+
+    None when the files hold only blank lines.
+    """
+    by_layout: dict[Layout, list[str]] = defaultdict(list)
+    for path in paths:
+        if layout := layout_of(path, mapping.source, mapping.id, mapping.number_columns):
+            by_layout[layout].append(path)
+    frames = [
+        _typed(open_cells(spark, mapping.source, layout, files), mapping) for layout, files in by_layout.items()
+    ]
+    return reduce(DataFrame.unionByName, frames) if frames else None
+
+
+def findings() -> list[Column]:
+    """Aggregates over a file's rows, for `refuse_misread`."""
+    return [F.min("_ambiguity").alias("ambiguity"), F.min("_garbled").alias("garbled")]
+
+
+def refuse_misread(mapping: Mapping, by_file: list[Row]) -> None:
+    """Takes rows of `_uri` and `findings`. Stops where reading on would be a guess."""
+    decodes: set[str] = set()
+    for row in by_file:
+        path = path_of(row["_uri"])
+        if row["ambiguity"]:
+            raise PipelineError(f"{path}: {row['ambiguity']} under `{mapping.name}`.")
+        if row["garbled"] and path not in decodes and not path.endswith(".parquet"):
+            try:  # Spark puts U+FFFD for bytes that it cannot decode, but a file may also hold that character
+                with pa.transcoding_input_stream(pa.input_stream(path), mapping.source.encoding, "utf-16") as text:
+                    while text.read(1 << 20):
+                        pass
+            except UnicodeDecodeError:
+                raise PipelineError(
+                    f"{path}: {row['garbled']} is not valid {mapping.source.encoding}. "
+                    f"Set {mapping.name}.encoding to the file's encoding, such as cp1252 or latin-1."
+                ) from None
+            decodes.add(path)
+
+
+def path_of(uri: str) -> str:
+    return "/" + unquote(uri.removeprefix("file:")).lstrip("/")
+
+
+def source_file() -> Column:
+    """`path_of`, in Spark."""
+    return decoded(F.regexp_replace("_uri", "^file:/+", "/")).alias("source_file")
+
+
+def _typed(cells: Cells, mapping: Mapping) -> DataFrame:
+    decimal = cells.layout.decimal
+    texts: list[Column] = []
+    shown: dict[str, Column] = {}
+    parsed: dict[str, Parsed] = {}
+
+    def take(target: str, column: str, parse: Callable[[Column, bool], Parsed], how: Feature | None = None) -> None:
+        cell = F.expr(how.sql) if how and how.sql else cells.column(column)
+        text, is_array = cells.text(cell, column, as_list=bool(how and how.type == "list"))
+        alias = f"_text{len(texts)}"
+        texts.append(text.alias(alias))
+        shown[column] = F.col(alias)
+        parsed[target] = parse(F.col(alias), is_array)
+
+    def take_feature(name: str, how: Feature) -> None:
+        column = how.column or name
+        take(name, column, lambda cell, array: values.parse_feature(cell, array, how, column, decimal), how)
+
+    take("_id", mapping.id, lambda text, _: values.parse_id(text, mapping.id))
+    if time := mapping.time:
+        setting = f"{mapping.name}.{'created' if mapping.time_is_optional else 'time'}"
+        take("event_time", time.column, lambda text, _: values.parse_time(text, time, setting))
+        if mapping.time_is_optional:
+            found = parsed["event_time"]
+            parsed["event_time"] = Parsed(found.value, F.when(shown[time.column].isNotNull(), found.problem))
+    if label := mapping.label:
+        take("label", label.column, lambda text, _: values.parse_label(text, label, decimal))
+    if mapping.event_id:
+        take("event_id", mapping.event_id, lambda text, _: Parsed(text))
+    for name, feature in mapping.features.items():
+        take_feature(name, feature)
+
+    nothing, malformed = F.lit(None).cast("string"), F.col(MALFORMED)
+    shape = "is not valid JSON" if cells.layout.format == "json" else "has more or fewer fields than the header"
+    problems = [each.problem for each in parsed.values() if each.problem is not None]
+    garbled = [F.when(text.cast("string").contains("\ufffd"), f"column '{name}'") for name, text in shown.items()]
+    return cells.frame.select("_uri", MALFORMED, *texts).select(
+        "_uri",
+        *(each.value.alias(name) for name, each in parsed.items()),
+        F.coalesce(F.when(malformed.isNotNull(), f"the row {shape}"), *problems).alias("_problem"),
+        malformed.isNotNull().alias("_is_malformed"),
+        F.coalesce(malformed, F.to_json(F.struct(*(text.alias(name) for name, text in shown.items())))).alias("_text"),
+        F.coalesce(
+            reduce(or_, (each.cut for each in parsed.values() if each.cut is not None), F.lit(False)), F.lit(False)
+        ).alias("_cut"),
+        F.when(
+            malformed.isNull(),
+            F.coalesce(nothing, *(each.ambiguity for each in parsed.values() if each.ambiguity is not None)),
+        ).alias("_ambiguity"),
+        F.coalesce(*garbled, F.when(malformed.contains("\ufffd"), "a row")).alias("_garbled"),
+    ).withColumn("_raw", F.when(F.col("_problem").isNotNull(), F.col("_text"))).drop("_text")
+
+
+def content_hash(names: list[str]) -> Column:
+    # xxhash64 skips nulls, so without the flags ("a", null) would equal (null, "a").
+    return F.xxhash64(*(part for name in names for part in (named(name).isNull(), named(name))))

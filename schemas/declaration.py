@@ -1,0 +1,56 @@
+"""How a table is declared, and the schemas that follow from a declaration."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from schemas.sources import Features
+
+if TYPE_CHECKING:
+    from pyspark.sql.types import StructType
+
+WORDS = pa.list_(pa.string())
+FEATURE_TYPES = {"category": pa.string(), "number": pa.float64(), "text": WORDS, "list": WORDS}
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    type: pa.DataType
+    meaning: str
+    required: bool = True
+    minimum: float | None = None
+    allowed: tuple[str | int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table partitioned by `ds`, which its folder names hold and its files do not."""
+
+    name: str
+    step: str  # which writes it
+    row: str
+    columns: tuple[Column, ...]
+    key: tuple[str, ...] = ()
+    also: str = ""  # which of the user's fields follow the declared columns
+
+    def with_fields(self, fields: Features) -> "Table":
+        added = (
+            Column(name, FEATURE_TYPES[field.type], "", required=False) for name, field in fields.items()
+        )
+        return replace(self, columns=(*self.columns, *added))
+
+    def only(self, *names: str) -> "Table":
+        """For reading fewer columns."""
+        return replace(self, columns=tuple(column for column in self.columns if column.name in names))
+
+    @property
+    def arrow_schema(self) -> pa.Schema:
+        return pa.schema((column.name, column.type) for column in self.columns)
+
+    @property
+    def spark_schema(self) -> "StructType":
+        from pyspark.sql.pandas.types import from_arrow_schema
+
+        return from_arrow_schema(self.arrow_schema)

@@ -1,0 +1,187 @@
+"""The whole settings model."""
+
+from datetime import UTC, date, datetime, time, timedelta
+from pathlib import Path
+from typing import Literal, Self
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from schemas.sources import RESERVED_NAMES, Ads, Feature, Features, Impressions, Users
+from schemas.strict import Section
+
+IMPORT_PATH = r"^[\w.]+:\w+$"
+
+
+class Split(Section):
+    threshold: int = Field(300, ge=0)
+    """An ad is old once it has more impressions than this."""
+    window_days: int | None = Field(None, ge=1)
+    """Count and train on this many days, the night's own included. Unset: all history."""
+
+
+class Graph(Section):
+    neighbors: int = Field(10, ge=1, le=100)
+    """Neighbors kept for each ad."""
+    max_holders: int = Field(2000, ge=1)
+    """A value held by more old ads than this is popular: ties that it causes are drawn from a sample."""
+    block_size: int = Field(250_000, ge=1)
+    """The most old ads broadcast at once. More are searched in several blocks."""
+
+
+class Model(Section):
+    recipe: Literal["default", "paper"] = "default"
+    """The training method, and the values of the unset keys below."""
+    backbone: str = "dnn"
+    """`dnn`, `pnn`, `wide-deep`, `deepfm` or `autoint`."""
+    generator: str | None = None
+    """A generator's name, or `auto` for the best on held-out ads. Unset: the recipe's choice."""
+    embedding_dim: int = Field(10, ge=1, le=1024)
+    """The length of a vector."""
+    retrain_every_days: int = Field(7, ge=1)
+    """A model this many days old is replaced."""
+    seed: int = Field(0, ge=0, lt=2**31)
+    """Fixes every random choice, the graph's tie-breaks included."""
+    gamma: float | None = Field(None, gt=0, le=1)
+    """Bounds the output of the paper's generators."""
+    beta: float | None = Field(None, ge=0, le=1)
+    """The weight of the cold loss in the meta-objective."""
+    eta: float | None = Field(None, ge=0)
+    """The step size of the meta-objective's inner update."""
+    task_size: int | None = Field(None, ge=1)
+    """Rows in each of a task's two batches."""
+    attention: bool | None = None
+    """False pools neighbors by their average."""
+    negative_rate: float = Field(1.0, gt=0, le=1)
+    """The share of non-clicks kept for training. Predictions are corrected for it."""
+    rows_per_ad: int = Field(1000, ge=1)
+    """The most rows of one ad kept for its warm-up and its task."""
+    max_vocabulary: int = Field(1_000_000, ge=1)
+    """The most values of one field that get an embedding. The rarer ones share one."""
+    device: str | None = None
+    """A PyTorch device. Unset: CUDA when present, else the CPU."""
+
+
+class Gates(Section):
+    min_volume_ratio: float = Field(0.1, ge=0)
+    """The day's impressions over the usual number."""
+    min_click_rate_ratio: float = Field(0.25, ge=0)
+    """The day's click rate over the usual one."""
+    max_quarantined_jump: float = Field(0.1, ge=0)
+    """How far the share of quarantined rows may rise above the usual share."""
+    max_missing_attribute_jump: float = Field(0.25, ge=0)
+    """The same for the share of ads that lack an attribute."""
+    max_no_neighbor_jump: float = Field(0.25, ge=0)
+    """The same for the share of ads without neighbors."""
+
+
+class Spark(Section):
+    master: str = "local[*]"
+    """Any Spark master URL."""
+    conf: dict[str, str | bool] = {}
+    """Spark properties."""
+
+
+class Airflow(Section):
+    gpu_queue: str = "gpu"
+    """The queue of the `train` task."""
+    retries: int = Field(2, ge=0)
+    """Retries after a passing fault. Failed gates and bad input are not retried."""
+    retry_minutes: float = Field(5, ge=0)
+    """The pause before a retry."""
+    timeout_hours: float = Field(6, gt=0)
+    """The limit for one task."""
+    wait_hours: float = Field(6, ge=0)
+    """How long after the day's end a run still waits for the day's log."""
+    poll_minutes: float = Field(5, gt=0)
+    """How often it looks for the log meanwhile."""
+
+
+class Notify(Section):
+    webhook: str | None = Field(None, pattern=r"^https?://")
+    """A URL that gets each failure and rejected model as a JSON POST, with `text` as chat tools expect."""
+    function: str | None = Field(None, pattern=IMPORT_PATH)
+    """`module:function`, called with the same record as a dict."""
+
+
+class Settings(Section):
+    warehouse: Path = Field(Path("warehouse"), validate_default=True)
+    """The folder of everything that the pipeline writes."""
+    timezone: str = "UTC"
+    """Of the day boundary, and of times written without an offset."""
+    impressions: Impressions
+    ads: Ads = Ads()
+    users: Users | None = None
+    split: Split = Split()
+    graph: Graph = Graph()
+    model: Model = Model()
+    gates: Gates = Gates()
+    spark: Spark = Spark()
+    airflow: Airflow = Airflow()
+    notify: Notify = Notify()
+
+    @field_validator("warehouse")
+    @classmethod
+    def _anchor(cls, path: Path, info: ValidationInfo) -> Path:
+        if path.parts and path.parts[0].endswith(":"):
+            raise ValueError("must be a folder on a local or mounted file system, not a URL")
+        return (info.context or {}).get("folder", Path.cwd()) / path.expanduser()
+
+    @field_validator("timezone")
+    @classmethod
+    def _know_zone(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (ZoneInfoNotFoundError, ValueError, OSError):
+            raise ValueError(f"'{name}' is not a time zone such as UTC or Europe/Berlin") from None
+        return name
+
+    @model_validator(mode="after")
+    def _keep_names_apart(self) -> Self:
+        for names in ([*self.log_fields, *self.user_features], [*self.ads.attributes]):
+            folded = [name.casefold() for name in names]
+            for name in names:
+                if name.casefold() in RESERVED_NAMES or name.startswith("_"):
+                    problem = "is a name that the warehouse uses"
+                elif folded.count(name.casefold()) > 1:
+                    problem = "names two features"
+                else:
+                    continue
+                raise ValueError(f"'{name}' {problem}; write `other_name: {{type: ..., column: {name}}}`")
+        for name, feature in (self.impressions.features | self.logged_attributes).items():
+            if not feature.sql and (feature.column or name) == self.impressions.label.column:
+                raise ValueError(f"the feature '{name}' is the label's own column")
+        if both := self.impressions.features.keys() & self.logged_attributes.keys():
+            raise ValueError(f"'{min(both)}' is both a feature of the log and an attribute; keep one")
+        if self.users and self.log_fields[self.users.id].type != "category":
+            raise ValueError(f"'{self.users.id}' joins the users, so it must be a category")
+        return self
+
+    @property
+    def logged_attributes(self) -> Features:
+        return {} if self.ads.path else self.ads.attributes
+
+    @property
+    def user_features(self) -> Features:
+        return self.users.features if self.users else {}
+
+    @property
+    def row_fields(self) -> Features:
+        """What a row of the log brings to the ranker: its features and the key to its user."""
+        key = {self.users.id: Feature(type="category")} if self.users else {}
+        return key | self.impressions.features
+
+    @property
+    def log_fields(self) -> Features:
+        return self.logged_attributes | self.row_fields
+
+    @property
+    def context_features(self) -> Features:
+        return self.impressions.features | self.user_features
+
+    def today(self) -> date:
+        return datetime.now(ZoneInfo(self.timezone)).date()
+
+    def end_of_day(self, ds: str) -> datetime:
+        following = date.fromisoformat(ds) + timedelta(days=1)
+        return datetime.combine(following, time(), ZoneInfo(self.timezone)).astimezone(UTC)

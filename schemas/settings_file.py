@@ -1,0 +1,52 @@
+"""Reading `gme.yml`."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from schemas.settings import Settings
+
+
+class SettingsError(ValueError):
+    """The settings file is missing, unreadable or invalid."""
+
+
+def settings_path(path: str | Path | None = None) -> Path:
+    return Path(path or os.environ.get("GME_CONFIG") or "gme.yml").expanduser().absolute()
+
+
+def load_settings(path: str | Path | None = None) -> Settings:
+    """Reads `path`, else `$GME_CONFIG`, else `./gme.yml`."""
+    file = settings_path(path)
+    if not file.is_file():
+        raise SettingsError(f"No settings file at {file}. Pass --config, set GME_CONFIG or run `gme init`.")
+    try:
+        given = _with_environment(YAML(typ="safe", pure=True).load(file), file)
+        return Settings.model_validate(given or {}, context={"folder": file.parent})
+    except YAMLError as error:
+        raise SettingsError(f"{file} is not valid YAML: {error}") from None
+    except ValidationError as error:
+        problems = [
+            f"{'.'.join(map(str, each['loc'])) or 'top level'}: {each['msg'].removeprefix('Value error, ')}"
+            for each in error.errors()
+        ]
+        raise SettingsError(f"{file}: " + "; ".join(problems)) from None
+
+
+def _with_environment(node: Any, file: Path) -> Any:
+    """Substitutes after parsing, so that a variable's text can never become YAML."""
+
+    def value_of(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise SettingsError(f"{file} uses ${{{match[1]}}}, which is not set in the environment.")
+        return os.environ[match[1]]
+
+    if isinstance(node, dict):
+        return {key: _with_environment(value, file) for key, value in node.items()}
+    if isinstance(node, list):
+        return [_with_environment(value, file) for value in node]
+    return re.sub(r"\$\{(\w+)\}", value_of, node) if isinstance(node, str) else node

@@ -1,0 +1,24 @@
+"""The base of every settings section."""
+
+import difflib
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, use_attribute_docstrings=True)
+
+    # The key that a bare value stands for: `time: ts` is `time: {column: ts}`.
+    shorthand: ClassVar[str | None] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return {cls.shorthand: given} if cls.shorthand and not isinstance(given, cls) else given
+        for key in given:
+            if key not in cls.model_fields:
+                nearest = difflib.get_close_matches(str(key), cls.model_fields, n=1, cutoff=0)[0]
+                raise ValueError(f"unknown key '{key}'; did you mean '{nearest}'?")
+        return given

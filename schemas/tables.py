@@ -1,0 +1,184 @@
+"""Every table of the warehouse, once: columns, meaning, key and expectations."""
+
+from dataclasses import replace
+
+import pyarrow as pa
+
+from schemas.declaration import WORDS, Column, Table
+
+TEXT, COUNT, SMALL, REAL = pa.string(), pa.int64(), pa.int32(), pa.float64()
+INSTANT = pa.timestamp("us", tz="UTC")
+
+AD_ID = Column("ad_id", TEXT, "The ad's ID, as the source spells it.")
+LABEL = Column("label", SMALL, "1 for a click, else 0.", allowed=(0, 1))
+ARRIVED = Column("arrived_ds", TEXT, "The first night that may use it.")
+DRAW = Column("draw", COUNT, "A pseudo-random number fixed by the event; samples are drawn by it.")
+MODEL_VERSION = Column("model_version", TEXT, "The model that the vector belongs to, a folder of `models/`.")
+CLICKS = Column("clicks", COUNT, "How many of those were clicked.", minimum=0)
+LOG_FEATURES = "the log's features"
+
+IMPRESSIONS = Table(
+    "impressions",
+    "ingest",
+    "clean event, under the day on which it happened",
+    (
+        AD_ID,
+        Column("event_time", INSTANT, "When the ad was shown."),
+        ARRIVED,
+        LABEL,
+        Column("event_id", TEXT, "The source's event ID, if it has one.", required=False),
+        DRAW,
+    ),
+    key=("ad_id", "event_time", "draw"),
+    also=LOG_FEATURES,
+)
+QUARANTINE = Table(
+    "quarantine",
+    "ingest",
+    "refused row, under the night that refused it",
+    (
+        Column("source_file", TEXT, "The file that the row is in."),
+        Column("reason", TEXT, "Why it was refused. Starts with `late` for an event that came too late."),
+        Column("raw", TEXT, "The row as text."),
+    ),
+)
+DAILY_COUNTS = Table(
+    "daily_counts",
+    "ingest",
+    "ad, day and delivery; sum the rows for a day's total",
+    (
+        AD_ID,
+        ARRIVED,
+        Column("_impressions", COUNT, "Impressions.", minimum=1),
+        replace(CLICKS, name="_clicks"),
+        Column("event_time", INSTANT, "The latest of them."),
+    ),
+    also="the ad's attributes at that time, when there is no catalog",
+)
+ADS = Table("ads", "ingest", "ad of the night's catalog", (AD_ID,), key=("ad_id",), also="the attributes")
+USERS = Table(
+    "users",
+    "ingest",
+    "user of the night's users file",
+    (Column("_id", TEXT, "The user's ID, as the source spells it."),),
+    key=("_id",),
+    also="the users' features",
+)
+AD_SPLIT = Table(
+    "ad_split",
+    "split",
+    "ad known on the night, from the catalog or the log",
+    (
+        AD_ID,
+        Column("impressions", COUNT, "Impressions so far, or within `split.window_days`.", minimum=0),
+        CLICKS,
+        Column("status", TEXT, "`old` above `split.threshold` impressions.", allowed=("old", "new")),
+    ),
+    key=("ad_id",),
+)
+NEIGHBORS = Table(
+    "neighbors",
+    "graph",
+    "edge from any ad to an old ad other than itself",
+    (
+        AD_ID,
+        Column("neighbor_id", TEXT, "An old ad that shares at least one attribute value with it."),
+        Column("rank", SMALL, "1 for the best neighbor.", minimum=1),
+        Column("score", REAL, "How many distinct attribute values the two share.", minimum=1),
+        Column("shared", WORDS, "Those values, as `attribute=value`."),
+    ),
+    key=("ad_id", "neighbor_id"),
+)
+WARMUP = Table(
+    "samples/warmup",
+    "samples",
+    "impression kept to warm up an ad that was new lately; at most `model.rows_per_ad` an ad",
+    (AD_ID, LABEL, DRAW),
+    also=LOG_FEATURES,
+)
+VOCABULARY = Table(
+    "samples/vocabulary",
+    "samples",
+    "code of a field, on nights that train; each model keeps a copy",
+    (
+        Column("role", TEXT, "Whether the field describes the ad.", allowed=("attribute", "context")),
+        Column("field", TEXT, "The feature's name."),
+        Column("type", TEXT, "The feature's type.", allowed=("category", "text", "list", "number")),
+        Column("width", SMALL, "How many codes the field takes in a row.", minimum=1),
+        Column("code", SMALL, "0 pads, 1 is a missing value, 2 an unseen one; values start at 3.", minimum=0),
+        Column("value", TEXT, "The value, or a number's range. Null for codes 0 to 2.", required=False),
+        Column("lower", REAL, "A number has the last code whose `lower` it reaches.", required=False),
+    ),
+    key=("role", "field", "code"),
+)
+SHARDS = Table(
+    "samples/shards",
+    "samples",
+    "training impression of an old ad, on nights that train",
+    (AD_ID, LABEL, DRAW, Column("context", pa.list_(SMALL), "The context fields' codes, side by side.")),
+)
+TASKS = replace(SHARDS, name="samples/tasks", row="impression of a generator's task, on nights that train")
+VECTORS = Table(
+    "vectors",
+    "score",
+    "ad that the night's model has no trained vector for, as scored and before publishing",
+    (
+        AD_ID,
+        Column("embedding", pa.list_(pa.float32()), "The ad's ID vector."),
+        Column("source", TEXT, "`warmed` once its own impressions count.", allowed=("generated", "warmed")),
+        Column("generator", TEXT, "The generator that made the vector, or its prior."),
+        MODEL_VERSION,
+        Column("impressions", COUNT, "The ad's impressions as of the night.", minimum=0),
+        Column("neighbor_count", SMALL, "The ad's neighbors in the night's graph.", minimum=0),
+        Column("event_timestamp", INSTANT, "The end of the night's day, from when the vector is valid."),
+    ),
+    key=("ad_id",),
+)
+AD_EMBEDDINGS = replace(
+    VECTORS, name="feature_store/ad_embeddings", step="publish", row="ad and night, as published; a Delta table"
+)
+METRICS = Table(
+    "metrics",
+    "report",
+    "figure measured on the day's impressions, with the vectors published the night before",
+    (
+        Column(
+            "vectors",
+            TEXT,
+            "Ours, or a baseline in their place.",
+            allowed=("published", "mean-vector", "random"),
+        ),
+        Column("bucket", TEXT, "`all`, or the ads' impressions the night before, such as `0` or `1-19`."),
+        Column(
+            "metric",
+            TEXT,
+            "`calibration` is the mean prediction over the mean label.",
+            allowed=("auc", "logloss", "calibration"),
+        ),
+        Column("value", REAL, "Null where the rows leave it undefined.", required=False),
+        Column("low", REAL, "The 95% interval's lower end, from resampling ads.", required=False),
+        Column("high", REAL, "Its upper end.", required=False),
+        Column("ads", COUNT, "Ads measured.", minimum=1),
+        Column("impressions", COUNT, "Impressions measured.", minimum=1),
+        CLICKS,
+        MODEL_VERSION,
+    ),
+    key=("vectors", "bucket", "metric"),
+)
+
+TABLES = (
+    AD_EMBEDDINGS,
+    IMPRESSIONS,
+    QUARANTINE,
+    DAILY_COUNTS,
+    ADS,
+    USERS,
+    AD_SPLIT,
+    NEIGHBORS,
+    WARMUP,
+    VOCABULARY,
+    SHARDS,
+    TASKS,
+    VECTORS,
+    METRICS,
+)
