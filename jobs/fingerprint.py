@@ -25,7 +25,7 @@ def mapping_key(settings: Settings) -> str:
 
 def model_key(settings: Settings) -> str:
     """Changes when a new model is called for."""
-    model = settings.model.model_dump(exclude={"retrain_every_days", "device"}, exclude_defaults=True)
+    model = settings.model.model_dump(exclude={"retrain_every_days", "device", "torchrun"}, exclude_defaults=True)
     features = (settings.impressions.label, settings.context_features, settings.ads.attributes)
     return fingerprint(features, settings.split, settings.graph.neighbors, model)
 
@@ -36,6 +36,7 @@ def step_key(settings: Settings, step: str) -> str:
         "ingest": (mapping_key(settings), settings.ads.attributes, settings.user_features),
         "split": settings.split,
         "graph": (settings.graph, settings.model.seed),
-        "samples": model_key(settings),
+        "samples": (model_key(settings), settings.row_fields),
+        "train": model_key(settings),
     }
     return fingerprint(relevant.get(step))

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
+import pyarrow.dataset as pads
 
 from jobs.errors import PipelineError
 from jobs.fingerprint import step_key
@@ -49,9 +50,7 @@ class Night:
     def files(self, table: Table) -> list[str]:
         files = self.warehouse.parquet_files(self.warehouse.partition(table.name, self.ds))
         if not files:
-            raise PipelineError(
-                f"Night {self.ds} has no {table.name} table. Run `gme {table.step} --date {self.ds}`."
-            )
+            raise PipelineError(f"Night {self.ds} has no {table.name} table. Run `gme {table.step} --date {self.ds}`.")
         return files
 
     def frame(self, table: Table, files: list[str] | None = None) -> "DataFrame":
@@ -62,6 +61,9 @@ class Night:
 
     def read(self, table: Table) -> pa.Table:
         return self.warehouse.read(table, self.files(table))
+
+    def dataset(self, table: Table) -> pads.Dataset:
+        return self.warehouse.dataset(table, self.files(table))
 
     def history(self, table: Table) -> list[Slice]:
         """All that the night may see of `impressions` or `daily_counts`."""

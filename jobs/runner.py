@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import socket
 import time
 from contextlib import ExitStack
 from datetime import UTC, datetime
@@ -12,15 +13,17 @@ from jobs.console import say
 from jobs.draft import Draft
 from jobs.errors import PipelineError, one_line
 from jobs.fingerprint import step_key
+from jobs.models.records import MODELS
 from jobs.night import Night
 from jobs.steps import STEPS, Step
+from jobs.store.delta import STORE
 from jobs.warehouse.history import INGEST
 from jobs.warehouse.manifests import Failure, Manifest
 from jobs.warehouse.staging import Staging
 from schemas.settings import Settings
 
 # What all nights share, and so take turns at.
-SHARED_LOCKS = {"ingest": INGEST, "train": "models", "publish": "feature-store"}
+SHARED_LOCKS = {"ingest": INGEST, "train": MODELS, "publish": STORE}
 SECRET = re.compile(r"secret|password|token|credential|key", re.IGNORECASE)
 
 
@@ -73,6 +76,7 @@ def _blank_manifest(night: Night, step: Step) -> Manifest:
         step=step.name,
         ds=night.ds,
         code_version=version("gme-pipeline"),
+        host=socket.gethostname(),
         started_at=datetime.now(UTC),
         settings=_without_secrets(night.settings),
         settings_key=step_key(night.settings, step.name),
@@ -87,13 +91,13 @@ def _without_secrets(settings: Settings) -> dict[str, Any]:
 
 
 def _record_failure(night: Night, manifest: Manifest, error: Exception) -> None:
-    from jobs.report.page import write_page
+    from jobs.report.page import page_path, render_page
 
     failure = Failure(
         step=manifest.step, ds=night.ds, at=datetime.now(UTC), message=one_line(error), gates=manifest.gates
     )
     try:
         night.warehouse.write_text(night.manifests.path(night.ds, "failure"), failure.model_dump_json(indent=2))
-        write_page(night)
+        night.warehouse.write_text(page_path(night), render_page(night))
     except Exception as second:  # a full disk, say: the first error is the one to raise
         say(f"  The failure could not be recorded: {one_line(second)}")

@@ -32,6 +32,4 @@ def launch_conf(spark: Spark) -> dict[str, str]:
             "spark.driver.bindAddress": "127.0.0.1",
             "spark.sql.shuffle.partitions": "16",
         }
-    return conf | {
-        key: str(value).lower() if isinstance(value, bool) else value for key, value in spark.conf.items()
-    }
+    return conf | {key: str(value).lower() if isinstance(value, bool) else value for key, value in spark.conf.items()}

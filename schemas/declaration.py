@@ -36,9 +36,7 @@ class Table:
     also: str = ""  # which of the user's fields follow the declared columns
 
     def with_fields(self, fields: Features) -> "Table":
-        added = (
-            Column(name, FEATURE_TYPES[field.type], "", required=False) for name, field in fields.items()
-        )
+        added = (Column(name, FEATURE_TYPES[field.type], "", required=False) for name, field in fields.items())
         return replace(self, columns=(*self.columns, *added))
 
     def only(self, *names: str) -> "Table":

@@ -2,10 +2,10 @@
 
 from datetime import UTC, date, datetime, time, timedelta
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from schemas.sources import RESERVED_NAMES, Ads, Feature, Features, Impressions, Users
 from schemas.strict import Section
@@ -60,6 +60,8 @@ class Model(Section):
     """The most values of one field that get an embedding. The rarer ones share one."""
     device: str | None = None
     """A PyTorch device. Unset: CUDA when present, else the CPU."""
+    ranker: str | None = Field(None, pattern=IMPORT_PATH)
+    """`module:function` that returns a frozen ranker of your own. No backbone is then trained."""
 
 
 class Gates(Section):
@@ -119,6 +121,15 @@ class Settings(Section):
     spark: Spark = Spark()
     airflow: Airflow = Airflow()
     notify: Notify = Notify()
+    _folder: Path = PrivateAttr()
+
+    def model_post_init(self, context: Any) -> None:
+        self._folder = (context or {}).get("folder", Path.cwd())
+
+    @property
+    def folder(self) -> Path:
+        """The settings file's."""
+        return self._folder
 
     @field_validator("warehouse")
     @classmethod

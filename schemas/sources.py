@@ -10,9 +10,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from schemas.strict import Section
 
 FeatureType = Literal["category", "text", "list", "number"]
-RESERVED_NAMES = frozenset(
-    {"ad_id", "arrived_ds", "draw", "ds", "event_id", "event_time", "label", "probability"}
-)
+RESERVED_NAMES = frozenset({"ad_id", "arrived_ds", "draw", "ds", "event_id", "event_time", "label", "probability"})
 
 
 class Feature(Section):

@@ -94,7 +94,7 @@ WARMUP = Table(
     "samples",
     "impression kept to warm up an ad that was new lately; at most `model.rows_per_ad` an ad",
     (AD_ID, LABEL, DRAW),
-    also=LOG_FEATURES,
+    also="the log's and the users' features",
 )
 VOCABULARY = Table(
     "samples/vocabulary",
@@ -135,7 +135,10 @@ VECTORS = Table(
     key=("ad_id",),
 )
 AD_EMBEDDINGS = replace(
-    VECTORS, name="feature_store/ad_embeddings", step="publish", row="ad and night, as published; a Delta table"
+    VECTORS,
+    name="feature_store/ad_embeddings",
+    step="publish",
+    row="ad and night, as published; a Delta table",
 )
 METRICS = Table(
     "metrics",
@@ -152,8 +155,9 @@ METRICS = Table(
         Column(
             "metric",
             TEXT,
-            "`calibration` is the mean prediction over the mean label.",
-            allowed=("auc", "logloss", "calibration"),
+            "`calibration` is the mean prediction over the mean label. "
+            "A baseline's `logloss_gain` is its log loss less ours, with a paired interval.",
+            allowed=("auc", "logloss", "calibration", "logloss_gain"),
         ),
         Column("value", REAL, "Null where the rows leave it undefined.", required=False),
         Column("low", REAL, "The 95% interval's lower end, from resampling ads.", required=False),

@@ -6,8 +6,9 @@ from functools import partial, reduce
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
-from jobs.buckets import bucket_edges, bucket_labels
+from jobs.buckets import bucket_labels
 from jobs.graph.search import search
+from jobs.quantiles import bucket_edges
 from jobs.spark import named
 from schemas.settings import Graph
 from schemas.sources import Features
@@ -48,10 +49,11 @@ def neighbor_edges(ads: DataFrame, graph: Graph, seed: int) -> DataFrame:
     return edges.drop("tie")
 
 
-def popular_values(ads: DataFrame, max_holders: int, most: int = 20) -> dict[str, int]:
+def popular_values(ads: DataFrame, max_holders: int) -> dict[str, int]:
+    """With their number of old ads: those past `max_holders`, or failing them the most widely held."""
     holders = ads.where("is_old").select(F.explode("values").alias("value")).groupBy("value").count()
-    top = holders.where(F.col("count") > max_holders).orderBy(F.desc("count"), "value").limit(most)
-    return {row["value"]: row["count"] for row in top.collect()}
+    top = holders.orderBy(F.desc("count"), "value").limit(50).collect()
+    return {value: count for at, (value, count) in enumerate(top) if at < 5 or count > max_holders}
 
 
 def _prefixed(values: Column, name: str) -> Column:

@@ -16,8 +16,7 @@ def run(night: Night, draft: Draft) -> None:
     files = draft.write_frame(NEIGHBORS, neighbor_edges(ads, graph, settings.model.seed))
 
     split = night.finished("split")
-    if split.counts["old_ads"] > graph.max_holders:
-        draft.manifest.popular_values = popular_values(ads, graph.max_holders)
+    draft.manifest.popular_values = popular_values(ads, graph.max_holders)
     connected = loops = deepest = 0
     for edges in night.warehouse.batches(NEIGHBORS.only("ad_id", "neighbor_id", "rank"), files):
         connected += pc.sum(pc.equal(edges["rank"], 1)).as_py()

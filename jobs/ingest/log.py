@@ -149,7 +149,12 @@ def _account(draft: Draft, plan: Plan, load: Load) -> None:
 
 
 def _stage(
-    draft: Draft, table: Table, rows: DataFrame, stored: list[Slice], replaced: set[tuple[str, str]], load: Load
+    draft: Draft,
+    table: Table,
+    rows: DataFrame,
+    stored: list[Slice],
+    replaced: set[tuple[str, str]],
+    load: Load,
 ) -> list[Slice]:
     """Stages a whole new partition for each day that changes, and returns all of the table's slices."""
     warehouse, scratch = draft.warehouse, draft.scratch(table)

@@ -65,9 +65,7 @@ def read_source(spark: SparkSession, mapping: Mapping, paths: list[str]) -> Data
     for path in paths:
         if layout := layout_of(path, mapping.source, mapping.id, mapping.number_columns):
             by_layout[layout].append(path)
-    frames = [
-        _typed(open_cells(spark, mapping.source, layout, files), mapping) for layout, files in by_layout.items()
-    ]
+    frames = [_typed(open_cells(spark, mapping.source, layout, files), mapping) for layout, files in by_layout.items()]
     return reduce(DataFrame.unionByName, frames) if frames else None
 
 
@@ -141,21 +139,29 @@ def _typed(cells: Cells, mapping: Mapping) -> DataFrame:
     shape = "is not valid JSON" if cells.layout.format == "json" else "has more or fewer fields than the header"
     problems = [each.problem for each in parsed.values() if each.problem is not None]
     garbled = [F.when(text.cast("string").contains("\ufffd"), f"column '{name}'") for name, text in shown.items()]
-    return cells.frame.select("_uri", MALFORMED, *texts).select(
-        "_uri",
-        *(each.value.alias(name) for name, each in parsed.items()),
-        F.coalesce(F.when(malformed.isNotNull(), f"the row {shape}"), *problems).alias("_problem"),
-        malformed.isNotNull().alias("_is_malformed"),
-        F.coalesce(malformed, F.to_json(F.struct(*(text.alias(name) for name, text in shown.items())))).alias("_text"),
-        F.coalesce(
-            reduce(or_, (each.cut for each in parsed.values() if each.cut is not None), F.lit(False)), F.lit(False)
-        ).alias("_cut"),
-        F.when(
-            malformed.isNull(),
-            F.coalesce(nothing, *(each.ambiguity for each in parsed.values() if each.ambiguity is not None)),
-        ).alias("_ambiguity"),
-        F.coalesce(*garbled, F.when(malformed.contains("\ufffd"), "a row")).alias("_garbled"),
-    ).withColumn("_raw", F.when(F.col("_problem").isNotNull(), F.col("_text"))).drop("_text")
+    return (
+        cells.frame.select("_uri", MALFORMED, *texts)
+        .select(
+            "_uri",
+            *(each.value.alias(name) for name, each in parsed.items()),
+            F.coalesce(F.when(malformed.isNotNull(), f"the row {shape}"), *problems).alias("_problem"),
+            malformed.isNotNull().alias("_is_malformed"),
+            F.coalesce(malformed, F.to_json(F.struct(*(text.alias(name) for name, text in shown.items())))).alias(
+                "_text"
+            ),
+            F.coalesce(
+                reduce(or_, (each.cut for each in parsed.values() if each.cut is not None), F.lit(False)),
+                F.lit(False),
+            ).alias("_cut"),
+            F.when(
+                malformed.isNull(),
+                F.coalesce(nothing, *(each.ambiguity for each in parsed.values() if each.ambiguity is not None)),
+            ).alias("_ambiguity"),
+            F.coalesce(*garbled, F.when(malformed.contains("\ufffd"), "a row")).alias("_garbled"),
+        )
+        .withColumn("_raw", F.when(F.col("_problem").isNotNull(), F.col("_text")))
+        .drop("_text")
+    )
 
 
 def content_hash(names: list[str]) -> Column:

@@ -1,0 +1,5 @@
+"""`python -m jobs`, and the application that `spark-submit` runs."""
+
+from jobs.cli import main
+
+main()

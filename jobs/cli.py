@@ -1,0 +1,41 @@
+"""The `gme` command. Each subcommand imports what it needs when it runs, so that help answers at once."""
+
+import os
+import sys
+
+import typer
+
+from jobs.commands import looking, nights, operating, starting
+from jobs.console import say
+from jobs.errors import PERMANENT_EXIT_CODE, PipelineError, one_line
+from jobs.steps import STEPS
+
+app = typer.Typer(
+    help="Nightly ID embeddings for new ads.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+COMMANDS = {
+    "Start": [starting.demo, starting.init, starting.check],
+    "Run": [nights.run, nights.predict],
+    "Run one step": [nights.step_command(step) for step in STEPS],
+    "Operate": [operating.status, operating.rollback, operating.prune],
+    "Look": [looking.show, looking.explain, looking.export],
+}
+for panel, commands in COMMANDS.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="gme")
+    except PipelineError as error:
+        say(f"Error: {error}")
+        sys.exit(PERMANENT_EXIT_CODE)
+    except Exception as error:
+        if os.environ.get("GME_TRACEBACK"):
+            raise
+        say(f"Error: {one_line(error)}\nFor the traceback, set GME_TRACEBACK=1.")
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""`gme demo`: a synthetic ad log, and a few nights on it."""

@@ -1,0 +1,102 @@
+"""A seeded, synthetic ad server. Nothing in it is real.
+
+Ads launch every day, get very unequal traffic and fade. Whether an impression is clicked depends on the
+ad's attributes, on a quality of its own that no attribute shows, on the user's interest and on the position.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import date, timedelta
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+GOODS = {
+    "shoes": ["boots", "sneakers", "sandals", "loafers"],
+    "travel": ["flights", "hotels", "cruises", "tours"],
+    "games": ["puzzles", "consoles", "racers", "quests"],
+    "food": ["pizza", "coffee", "snacks", "noodles"],
+    "home": ["lamps", "sofas", "rugs", "kettles"],
+    "sport": ["bikes", "rackets", "tents", "weights"],
+    "money": ["loans", "cards", "savings", "insurance"],
+    "audio": ["speakers", "earbuds", "records", "radios"],
+}
+PITCHES = ["cheap", "new", "classic", "premium", "handy", "local", "bright", "quiet", "tough", "tiny"]
+TAGS = ["sale", "video", "free-shipping", "seasonal", "gift", "app"]
+BRANDS = 48
+BASE_LOGIT = -3.35
+
+
+@dataclass(frozen=True)
+class Size:
+    days: int = 21
+    daily_impressions: int = 30_000
+    first_ads: int = 500
+    daily_ads: int = 60
+    users: int = 4_000
+
+
+class AdServer:
+    def __init__(self, last_day: date, size: Size, seed: int = 0) -> None:
+        self.size, self.random = size, np.random.default_rng(seed)
+        self.first_day = last_day - timedelta(days=size.days - 1)
+        random, count = self.random, size.first_ads + size.daily_ads * size.days
+        self.launch = np.concatenate([np.zeros(size.first_ads, int), np.arange(size.days).repeat(size.daily_ads)])
+        popularity = 1 / np.arange(3, BRANDS + 3)
+        brand = random.choice(BRANDS, count, p=popularity / popularity.sum())
+        self.category = np.where(random.random(count) < 0.8, brand, random.integers(BRANDS, size=count)) % len(GOODS)
+        good, pitch = random.integers(4, size=count), random.integers(len(PITCHES), size=count)
+        tags, price = random.random((count, len(TAGS))) < 0.25, random.lognormal(3.3, 0.8, count)
+        self.appeal = (
+            random.normal(0, 0.45, BRANDS)[brand]
+            + random.normal(0, 0.3, (len(GOODS), 4))[self.category, good]
+            + random.normal(0, 0.15, len(PITCHES))[pitch]
+            + tags @ np.linspace(0.3, -0.3, len(TAGS))
+            - 0.2 * (np.log(price) - 3.3)
+            + random.normal(0, 0.55, count)  # the ad's own quality
+        )
+        self.budget = random.lognormal(0, 1.3, count)
+        categories = np.array(list(GOODS))
+        self.ads = pd.DataFrame(
+            {
+                "ad_id": [f"ad-{number:05}" for number in range(count)],
+                "created_at": np.datetime64(self.first_day) + self.launch,
+                "brand": [f"brand-{number:02}" for number in brand],
+                "category": categories[self.category],
+                "title": np.array(PITCHES)[pitch] + " " + np.array(list(GOODS.values()))[self.category, good],
+                "tags": ["|".join(np.array(TAGS)[held]) for held in tags],
+                "price": price.round(2),
+            }
+        )
+        self.interest, age = random.integers(len(GOODS), size=size.users), random.integers(4, size=size.users)
+        self.eagerness = random.normal(0, 0.3, size.users) + 0.15 * (1.5 - age)
+        self.users = pd.DataFrame(
+            {
+                "user_id": [f"user-{number:05}" for number in range(size.users)],
+                "age": np.array(["18-24", "25-34", "35-54", "55+"])[age],
+                "interest": categories[self.interest],
+            }
+        )
+
+    def days(self) -> Iterator[tuple[date, pd.DataFrame]]:
+        random, rows = self.random, self.size.daily_impressions
+        for number in range(self.size.days):
+            day, age = self.first_day + timedelta(days=number), number - self.launch
+            # An ad is in the catalog from the day before its first impression.
+            share = self.budget * np.exp(-age / 12) * ((age > 0) | (self.launch == 0))
+            ad = random.choice(len(share), rows, p=share / share.sum())
+            user = (self.size.users * random.random(rows) ** 2).astype(int)
+            position, is_phone = random.integers(1, 5, size=rows), random.random(rows) < 0.7
+            fit = 0.9 * (self.interest[user] == self.category[ad])
+            logit = BASE_LOGIT + self.appeal[ad] + self.eagerness[user] + fit - 0.2 * (position - 1) + 0.15 * is_phone
+            log = {
+                "impression_id": np.arange(rows) + number * rows,
+                "ts": np.datetime64(day, "s") + np.sort(random.integers(86_400, size=rows)),
+                "ad_id": self.ads["ad_id"].to_numpy()[ad],
+                "user_id": self.users["user_id"].to_numpy()[user],
+                "position": position,
+                "device": np.where(is_phone, "phone", "desktop"),
+                "click": (random.random(rows) < expit(logit)).astype(int),
+            }
+            yield day, pd.DataFrame(log)

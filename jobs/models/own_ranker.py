@@ -1,0 +1,76 @@
+"""A frozen ranker of the user's own, in place of our backbone."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+import pyarrow as pa
+
+from jobs.errors import PipelineError
+from jobs.fingerprint import fingerprint
+from jobs.user_code import user_function
+from schemas.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MEMBERS = ("ad_ids", "ad_vectors", "vocabulary", "embed_attributes", "logits", "state_dict")
+
+
+class OwnRanker(Protocol):
+    """What the factory named by `model.ranker` returns.
+
+    `attributes` and `context` are int32 codes [n, columns], with the features side by side in the order of
+    their names. A `text` or `list` feature takes `max_values` columns and any other one. Code 0 pads, 1 is a
+    missing value, 2 a value outside `vocabulary`, and 3 + i its i-th value.
+    """
+
+    @property
+    def ad_ids(self) -> Sequence[str]:
+        """The ads that have a trained vector."""
+
+    @property
+    def ad_vectors(self) -> "Tensor":
+        """Their vectors, in that order: float32 [ads, k]."""
+
+    @property
+    def vocabulary(self) -> Mapping[str, Sequence[str] | Sequence[float]]:
+        """Each feature's values; for a `number`, its buckets' lower ends, ascending."""
+
+    def embed_attributes(self, attributes: "Tensor") -> "Tensor":
+        """The attributes' embeddings, concatenated: [n, any width]."""
+
+    def logits(self, vectors: "Tensor", attributes: "Tensor", context: "Tensor") -> "Tensor":
+        """One logit a row, with `vectors` [n, k] as the ads' ID embeddings, and twice differentiable in them."""
+
+    def state_dict(self) -> Mapping[str, "Tensor"]:
+        """The weights. When they change, the vectors are made anew."""
+
+
+def own_ranker(settings: Settings) -> OwnRanker | None:
+    return _loaded(settings.model.ranker, settings.folder)[0] if settings.model.ranker else None
+
+
+def own_ranker_digest(settings: Settings) -> str | None:
+    return _loaded(settings.model.ranker, settings.folder)[1] if settings.model.ranker else None
+
+
+@cache
+def _loaded(factory: str, folder: Path) -> tuple[OwnRanker, str]:
+    import torch
+
+    ranker = user_function("model.ranker", factory, folder)()
+    if lacking := [name for name in MEMBERS if not hasattr(ranker, name)]:
+        raise PipelineError(f"The ranker from {factory} has no {', '.join(lacking)}.")
+    if isinstance(ranker, torch.nn.Module):
+        ranker.eval().requires_grad_(False)
+    ids, vectors = list(ranker.ad_ids), ranker.ad_vectors
+    if not all(isinstance(each, str) for each in ids) or not len(ids) == len(set(ids)) == len(vectors):
+        raise PipelineError(f"The ranker from {factory} needs one distinct string in ad_ids for each of its vectors.")
+    weights = hashlib.sha256()
+    for _, tensor in sorted({**ranker.state_dict(), "": vectors}.items()):
+        weights.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
+    values = {name: pa.array(each).to_pylist() for name, each in ranker.vocabulary.items()}
+    return ranker, fingerprint(weights.hexdigest(), ids, values)

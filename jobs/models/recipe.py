@@ -1,0 +1,15 @@
+"""From the `model` settings to gme_core's recipe."""
+
+from dataclasses import fields, replace
+
+from gme_core import RECIPES, Recipe
+from jobs.errors import PipelineError
+from schemas.settings import Model
+
+
+def recipe_of(model: Model) -> Recipe:
+    given = model.model_dump(include={field.name for field in fields(Recipe)}, exclude_none=True)
+    try:
+        return replace(RECIPES[model.recipe], **given)
+    except ValueError as error:
+        raise PipelineError(f"model.{error}.") from None

@@ -1,0 +1,102 @@
+"""A night's tables as gme_core's records."""
+
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from gme_core import Ads, Field, Layout, Rows, TrainingData
+from jobs.models.own_ranker import own_ranker
+from jobs.models.vocabulary import FIRST_CODE, Role, Vocabulary
+from jobs.night import Night
+from jobs.warehouse import duck
+from schemas.tables import AD_SPLIT, ADS, NEIGHBORS, SHARDS, TASKS
+
+BATCH_ROWS = 100_000
+
+
+def positions(ids: pa.Array | pa.ChunkedArray, among: pa.Array) -> Tensor:
+    """Where each of `ids` stands in `among`, or -1."""
+    return torch.from_numpy(np.array(pc.index_in(ids, among).fill_null(-1), np.int64))
+
+
+def numbered(ids: pa.Array) -> pa.Table:
+    return pa.table({"ad_id": ids, "_row": np.arange(len(ids))})
+
+
+def layout_of(vocabulary: Vocabulary) -> Layout:
+    def fields(role: Role) -> tuple[Field, ...]:
+        return tuple(Field(each.name, FIRST_CODE + len(each.values), each.width) for each in vocabulary.fields(role))
+
+    return Layout(fields("attribute"), fields("context"))
+
+
+def attributes_of(night: Night, vocabulary: Vocabulary, ids: pa.Array) -> Tensor:
+    """Codes [ads, W]; all missing for an ad outside the catalog."""
+    codes = vocabulary.encode("attribute", numbered(ids))
+    with duck.connect() as connection:
+        connection.register("ids", numbered(ids))
+        connection.register("ads", night.dataset(ADS.with_fields(night.settings.ads.attributes)))
+        for batch in connection.sql("FROM ads JOIN ids USING (ad_id)").to_arrow_reader(BATCH_ROWS):
+            codes[batch["_row"].to_numpy()] = vocabulary.encode("attribute", pa.table(batch))
+    return torch.from_numpy(codes)
+
+
+def ads_of(night: Night, vocabulary: Vocabulary, ids: pa.Array, trained_ids: pa.Array) -> Ads:
+    """The ads `ids`, in that order, with the night's edges among them."""
+    neighbors = np.full((len(ids), night.settings.graph.neighbors), -1, np.int32)
+    with duck.connect() as connection:
+        connection.register("ids", numbered(ids))
+        connection.register("edges", night.dataset(NEIGHBORS))
+        edges = connection.sql(
+            "SELECT ad._row, rank - 1, neighbor._row FROM edges "
+            "JOIN ids ad ON ad.ad_id = edges.ad_id JOIN ids neighbor ON neighbor.ad_id = neighbor_id"
+        )
+        for batch in edges.to_arrow_reader(BATCH_ROWS):
+            ad, rank, neighbor = (column.to_numpy() for column in batch.columns)
+            neighbors[ad, rank] = neighbor
+    return Ads(attributes_of(night, vocabulary, ids), torch.from_numpy(neighbors), positions(ids, trained_ids))
+
+
+def training_data(night: Night, vocabulary: Vocabulary) -> tuple[TrainingData, pa.Array]:
+    """Also the IDs of its ads, the old ones first."""
+    settings, split = night.settings, night.read(AD_SPLIT).sort_by("ad_id")
+    if ranker := own_ranker(settings):
+        old = pa.array(ranker.ad_ids, pa.string())
+    else:
+        old = _shuffled(split.filter(pc.field("status") == "old")["ad_id"], settings.model.seed)
+    tasks = night.read(TASKS)
+    shown = pc.unique(tasks["ad_id"]).sort()
+    ids = pa.concat_arrays([old, _shuffled(shown.filter(pc.invert(pc.is_in(shown, old))), settings.model.seed)])
+    counts = split.take(pc.index_in(ids, split["ad_id"].combine_chunks()))
+    impressions, clicks = (torch.tensor(counts[name].fill_null(0).to_numpy()) for name in ("impressions", "clicks"))
+
+    def shard(file: str) -> Rows:
+        return _rows(night.warehouse.read(SHARDS, [file]), old)
+
+    task_rows = _rows(tasks, ids)
+    data = TrainingData(
+        layout_of(vocabulary),
+        ads_of(night, vocabulary, ids, old),
+        impressions,
+        clicks,
+        [partial(shard, file) for file in night.files(SHARDS)],
+        task_rows[task_rows.ad.argsort(stable=True)],
+        settings.model.negative_rate,
+    )
+    return data, ids
+
+
+def _shuffled(ids: pa.Array | pa.ChunkedArray, seed: int) -> pa.Array:
+    return pa.array(ids.take(np.random.default_rng(seed).permutation(len(ids))), pa.string())
+
+
+def _rows(table: pa.Table, ids: pa.Array) -> Rows:
+    """In the order of their draws, which does not depend on how Spark cut them up."""
+    codes = np.array(pc.list_flatten(table["context"]), np.int32)
+    context = torch.from_numpy(codes.reshape(len(table), len(codes) // max(len(table), 1)))
+    rows = Rows(positions(table["ad_id"], ids), context, torch.from_numpy(np.array(table["label"], np.float32)))
+    return rows[torch.from_numpy(np.array(table["draw"])).argsort()]

@@ -1,0 +1,1 @@
+"""The `report` step: live metrics, and the night's page."""

@@ -1,0 +1,117 @@
+"""The report's charts, as inline SVG. They hold no text from the user's data."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from markupsafe import Markup
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator, PercentFormatter
+
+OURS, MUTED, INK = "#2456d6", "#9aa3b2", "#475064"
+SERIES = {"published": OURS, "mean-vector": "#d9822b", "random": MUTED}
+STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "gme",
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.spines.left": False,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.axisbelow": True,
+    "axes.edgecolor": "#c9cfda",
+    "grid.color": "#e9ecf2",
+    "xtick.color": INK,
+    "ytick.color": INK,
+    "ytick.left": False,
+    "axes.labelcolor": INK,
+    "text.color": INK,
+}
+
+
+class Chart:
+    svg = Markup()
+
+    @contextmanager
+    def drawn(self, across: str) -> Iterator[Axes]:
+        with rc_context(STYLE):
+            figure = Figure(figsize=(5.2, 2.7))
+            figure.subplots_adjust(left=0.12, right=0.97, top=0.95, bottom=0.19)
+            yield figure.add_subplot(xlabel=across)
+            text = io.StringIO()
+            figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+        self.svg = Markup(text.getvalue()[text.getvalue().index("<svg") :])
+
+
+def over_nights(rows: list[dict[str, Any]], metric: str) -> Markup:
+    """`rows` of the `metrics` table, with their `ds`."""
+    nights = sorted({row["ds"] for row in rows})
+    with (chart := Chart()).drawn("day") as axes:
+        for shift, (name, color) in zip((0, 0.16, -0.16), SERIES.items(), strict=True):
+            own = [row for row in rows if (row["vectors"], row["metric"]) == (name, metric)]
+            x = [nights.index(row["ds"]) + shift for row in own]
+            value, low, high = (np.array([row[key] for row in own], float) for key in ("value", "low", "high"))
+            axes.vlines(x, low, high, color=color, alpha=0.35, linewidth=2)
+            axes.plot(x, value, "o-", color=color, markersize=4, linewidth=1.6, zorder=3 + (color == OURS))
+        labelled = range(len(nights) - 1, -1, -(1 + len(nights) // 7))
+        axes.set_xticks(labelled, [nights[at][5:] for at in labelled])
+        axes.set_xlim(-0.5, len(nights) - 0.5)
+    return chart.svg
+
+
+def impressions_per_ad(impressions: np.ndarray, threshold: int) -> Markup:
+    # One edge falls on the threshold, so that no bar mixes old and new ads. Never shown is the first bar.
+    edges = (threshold + 0.5) * 1.6 ** np.arange(-40, 60.0)
+    edges = np.unique(np.floor(edges[edges < 1.6 * max(impressions.max(), threshold + 1) + 2]) + 0.5)
+    edges = np.concatenate([[-0.5], edges])
+    counts = np.histogram(impressions, edges)[0]
+    with (chart := Chart()).drawn("impressions so far") as axes:
+        colors = [OURS if edge < threshold else MUTED for edge in edges[:-1]]
+        axes.bar(edges[:-1], counts, np.diff(edges), align="edge", color=colors, edgecolor="white")
+        axes.axvline(threshold + 0.5, color=INK, linestyle="--", linewidth=1)
+        axes.text(threshold + 0.5, 1, f" threshold {threshold:,}", va="top", transform=axes.get_xaxis_transform())
+        axes.set_xscale("symlog", linthresh=2, linscale=0.5)
+        axes.set(xlim=(-0.5, edges[-1]), ylim=(0, counts.max() * 1.18))
+        ticks = [0, *(10**power for power in range(1, 13) if 10**power < edges[-1])]
+        axes.set_xticks(ticks, map(EngFormatter(sep=""), ticks))
+        axes.xaxis.set_minor_locator(NullLocator())
+        _count_axis(axes)
+    return chart.svg
+
+
+def neighbors_per_ad(ads_by_count: np.ndarray) -> Markup:
+    with (chart := Chart()).drawn("neighbors") as axes:
+        axes.bar(
+            range(len(ads_by_count)),
+            ads_by_count,
+            color=[SERIES["mean-vector"], *[OURS] * (len(ads_by_count) - 1)],
+        )
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        _count_axis(axes)
+    return chart.svg
+
+
+def warm_up_curve(auc_by_rows: dict[int, float]) -> Markup:
+    with (chart := Chart()).drawn("the ad's own impressions") as axes:
+        axes.plot(list(auc_by_rows), list(auc_by_rows.values()), "o-", color=OURS)
+        axes.set_xticks(list(auc_by_rows))
+    return chart.svg
+
+
+def reliability_curve(points: list[tuple[float, float]]) -> Markup:
+    with (chart := Chart()).drawn("predicted click rate") as axes:
+        axes.axline((0, 0), slope=1, color=MUTED, linestyle="--", linewidth=1)
+        axes.plot(*zip(*points, strict=True), "o-", color=OURS)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(PercentFormatter(1))
+    return chart.svg
+
+
+def _count_axis(axes: Axes) -> None:
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.yaxis.set_major_formatter(EngFormatter(sep=""))

@@ -1,0 +1,37 @@
+"""The `report` step."""
+
+import pyarrow as pa
+
+from jobs.days import shifted
+from jobs.draft import Draft
+from jobs.errors import PipelineError
+from jobs.models.loaded import load_model
+from jobs.night import Night
+from jobs.report.live import metric_rows, reliability, replay_day
+from jobs.report.page import page_path, render_page
+from jobs.store.delta import FeatureStore
+from schemas.tables import METRICS
+
+
+def run(night: Night, draft: Draft) -> None:
+    metrics = _measure(night, draft)
+    draft.write_batches(METRICS, [metrics])
+    page = render_page(night, draft.manifest, metrics)
+    night.warehouse.write_text(draft.staging.stage(page_path(night)), page)
+
+
+def _measure(night: Night, draft: Draft) -> pa.Table:
+    nothing = METRICS.arrow_schema.empty_table()
+    published = FeatureStore(night.warehouse).read(shifted(night.ds, -1)).sort_by("ad_id")
+    if not len(published):
+        return nothing
+    try:
+        model = load_model(night, published["model_version"][0].as_py())
+    except PipelineError:
+        draft.warn("There are no live metrics, because last night's model can no longer be loaded.")
+        return nothing
+    if not (outcomes := replay_day(night, model, published)):
+        return nothing
+    draft.manifest.counts = {"impressions_measured": len(outcomes.ad)}
+    draft.manifest.reliability = reliability(outcomes)
+    return metric_rows(outcomes, published["impressions"].to_numpy(), model.version)

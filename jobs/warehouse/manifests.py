@@ -1,0 +1,81 @@
+"""What each step of each night did. A step is finished when its manifest exists."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from jobs.warehouse.files import FORMAT_VERSION, Warehouse
+
+MANIFESTS = "manifests"
+
+
+class InputFile(BaseModel):
+    path: str
+    bytes: int
+
+
+class GateResult(BaseModel):
+    table: str
+    expectation: str
+    seen: str
+    outcome: Literal["passed", "failed", "accepted"]
+
+
+class Manifest(BaseModel):
+    step: str
+    ds: str
+    format_version: int = FORMAT_VERSION
+    code_version: str
+    host: str
+    started_at: datetime
+    seconds: float = 0
+    gate_seconds: float = 0
+    inputs: list[InputFile] = []
+    rows: dict[str, int] = {}  # written, by table
+    counts: dict[str, int] = {}
+    shares: dict[str, float] = {}  # which later nights compare theirs with
+    popular_values: dict[str, int] = {}
+    reliability: list[tuple[float, float]] = []  # predicted and seen click rates
+    gates: list[GateResult] = []
+    warnings: list[str] = []
+    model_version: str | None = None  # that serves the night
+    trained_version: str | None = None  # differs when the new model was rejected
+    vector_length: int = 0
+    history: str | None = None  # a digest of the impressions that the step could see
+    settings_key: str
+    after: str | None = None  # the token of the step before
+    token: str = ""  # changes when the output does, which makes the later steps stale
+    settings: dict[str, Any]
+
+
+class Failure(BaseModel):
+    step: str
+    ds: str
+    at: datetime
+    message: str
+    gates: list[GateResult] = []
+
+
+class Manifests:
+    def __init__(self, warehouse: Warehouse) -> None:
+        self.warehouse = warehouse
+
+    def path(self, ds: str, name: str) -> str:
+        return f"{self.warehouse.partition(MANIFESTS, ds)}/{name}.json"
+
+    def nights(self) -> list[str]:
+        return self.warehouse.days(MANIFESTS)
+
+    def get(self, ds: str, step: str) -> Manifest | None:
+        text = self.warehouse.read_text(self.path(ds, step))
+        return Manifest.model_validate_json(text) if text else None
+
+    def failure(self, ds: str) -> Failure | None:
+        text = self.warehouse.read_text(self.path(ds, "failure"))
+        return Failure.model_validate_json(text) if text else None
+
+    def before(self, ds: str, step: str, most: int) -> list[Manifest]:
+        """The step's manifests from the last `most` nights before `ds`."""
+        nights = [night for night in self.nights() if night < ds][-most:]
+        return [manifest for night in nights if (manifest := self.get(night, step))]

@@ -1,0 +1,19 @@
+"""What `gme rollback` has withdrawn. It changes only under the feature store's lock."""
+
+from pydantic import BaseModel
+
+from jobs.warehouse.files import Warehouse
+
+FILE = "withdrawn.json"
+
+
+class Withdrawals(BaseModel):
+    models: list[str] = []
+    nights: dict[str, str] = {}  # with the token of the vectors; other vectors for the night may be published
+
+    @classmethod
+    def read(cls, warehouse: Warehouse) -> "Withdrawals":
+        return cls.model_validate_json(warehouse.read_text(warehouse.path(FILE)) or "{}")
+
+    def write(self, warehouse: Warehouse) -> None:
+        warehouse.write_text(warehouse.path(FILE), self.model_dump_json(indent=2))
