@@ -80,6 +80,8 @@ class Ads:
     def __post_init__(self) -> None:
         if not len(self.attributes) == len(self.neighbors) == len(self.slot):
             raise ValueError("attributes, neighbors and slot must have one entry per ad")
+        if self.neighbors.numel() and self.neighbors.max() >= len(self):
+            raise ValueError(f"neighbors must index the {len(self)} ads, or be -1")
 
     def __len__(self) -> int:
         return len(self.slot)
@@ -111,6 +113,9 @@ class TrainingData:
             raise ValueError("old ads must come first, each with its row as its slot")
         check_codes(self.ads.attributes, self.layout.attributes)
         check_codes(self.tasks.context, self.layout.context)
+        check_labels(self.tasks.label)
+        if len(self.tasks) and not 0 <= self.tasks.ad.min() <= self.tasks.ad.max() < len(self.ads):
+            raise ValueError(f"tasks.ad must index the {len(self.ads)} ads")
 
     @property
     def old_ads(self) -> int:
@@ -137,3 +142,8 @@ def check_codes(codes: Tensor, fields: Sequence[Field]) -> None:
         for field, low, high in zip(columns, codes.amin(0).tolist(), codes.amax(0).tolist(), strict=True):
             if low < 0 or high >= field.size:
                 raise ValueError(f"codes of field {field.name!r} must be from 0 to {field.size - 1}")
+
+
+def check_labels(label: Tensor) -> None:
+    if not ((label == 0) | (label == 1)).all():
+        raise ValueError("labels must be 0 or 1")

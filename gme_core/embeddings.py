@@ -36,7 +36,5 @@ class FieldEmbeddings(nn.Module):
             return self.table.new_zeros(count, self.field_count, self.table.shape[1])
         first_columns = torch.searchsorted(self.fields, torch.arange(self.field_count, device=codes.device))
         bags = torch.arange(count, device=codes.device)[:, None] * columns + first_columns
-        sums = functional.embedding_bag(
-            (codes + self.offsets).flatten(), self.table, bags.flatten(), mode="sum"
-        )
+        sums = functional.embedding_bag((codes + self.offsets).flatten(), self.table, bags.flatten(), mode="sum")
         return sums.unflatten(0, (count, self.field_count))

@@ -37,9 +37,7 @@ def can_judge(label: np.ndarray, ad: np.ndarray) -> bool:
     return len(np.unique(ad)) >= FEWEST_ADS and FEWEST_CLICKS <= label.sum() <= len(label) - FEWEST_CLICKS
 
 
-def evaluate(
-    label: np.ndarray, ad: np.ndarray, predictions: dict[str, np.ndarray], served: str
-) -> Evaluation:
+def evaluate(label: np.ndarray, ad: np.ndarray, predictions: dict[str, np.ndarray], served: str) -> Evaluation:
     """`predictions` holds the probabilities of each generator, `served` among them, and each baseline."""
     ads, rows = len(np.unique(ad)), len(label)
     cold = {name: scores(label, p) for name, p in predictions.items() if rows and np.isfinite(p).all()}

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from gme_core.data import Ads, Field, Layout, Rows, check_codes
+from gme_core.data import Ads, Field, Layout, Rows, check_codes, check_labels
 from gme_core.embeddings import INITIAL_STD
 from gme_core.evaluation import Evaluation
 from gme_core.generators import GENERATORS
@@ -74,10 +74,9 @@ class Model:
     def warm_up(self, prior: Tensor, attributes: Tensor, rows: Rows) -> Tensor:
         """The vectors [m, k] after `rows`, whose `ad` indexes `prior` and `attributes`."""
         self._check(prior, attributes, rows.context)
+        check_labels(rows.label)
         if self.recipe.warm_up == "gradient":
-            return gradient_warm_up(
-                self.ranker, prior, attributes, rows, self.recipe.task_size, self.recipe.seed
-            )
+            return gradient_warm_up(self.ranker, prior, attributes, rows, self.recipe.task_size, self.recipe.seed)
         return bayesian_warm_up(self.ranker, prior, attributes, rows, self.prior_covariance)
 
     def predict(self, vectors: Tensor, attributes: Tensor, context: Tensor) -> Tensor:
@@ -105,9 +104,7 @@ class Model:
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        save_file(
-            {name: value.cpu().contiguous() for name, value in self.weights().items()}, folder / WEIGHTS
-        )
+        save_file({name: value.cpu().contiguous() for name, value in self.weights().items()}, folder / WEIGHTS)
         description = {
             "format": FORMAT,
             "layout": asdict(self.layout),
@@ -122,12 +119,8 @@ class Model:
         """A model that was trained for the user's own ranker needs that `ranker` again."""
         description = json.loads((folder / DESCRIPTION).read_text())
         if description["format"] != FORMAT:
-            raise ValueError(
-                f"{folder} holds model format {description['format']}; this version reads {FORMAT}"
-            )
-        layout = Layout(
-            **{part: tuple(Field(**f) for f in fields) for part, fields in description["layout"].items()}
-        )
+            raise ValueError(f"{folder} holds model format {description['format']}; this version reads {FORMAT}")
+        layout = Layout(**{part: tuple(Field(**f) for f in fields) for part, fields in description["layout"].items()})
         recipe, name = Recipe(**description["recipe"]), description["generator"]
         weights = load_file(folder / WEIGHTS)
         covariance = weights.pop("prior_covariance")
@@ -136,7 +129,7 @@ class Model:
                 raise ValueError(f"{folder} was trained for a ranker of your own: pass it as `ranker`")
             ranker = BackboneRanker(layout, len(weights["ranker.ad_vectors"]), recipe)
             ranker.to(pick_device(device)).requires_grad_(False)
-        generator = build_generator(name, ranker, layout, recipe)
+        generator = build_generator(name, ranker, layout, recipe).requires_grad_(False)
         _modules(ranker, generator).load_state_dict(weights)
         return cls(
             layout,
@@ -157,6 +150,4 @@ class Model:
 
 
 def _modules(ranker: Ranker, generator: Generator) -> nn.Module:
-    return nn.ModuleDict(
-        {"generator": generator} | ({"ranker": ranker} if isinstance(ranker, BackboneRanker) else {})
-    )
+    return nn.ModuleDict({"generator": generator} | ({"ranker": ranker} if isinstance(ranker, BackboneRanker) else {}))

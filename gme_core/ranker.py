@@ -70,9 +70,7 @@ class BackboneRanker(nn.Module):
 
 
 @torch.no_grad()
-def batched_logits(
-    ranker: Ranker, vectors: Tensor, attributes: Tensor, ad: Tensor, context: Tensor
-) -> Tensor:
+def batched_logits(ranker: Ranker, vectors: Tensor, attributes: Tensor, ad: Tensor, context: Tensor) -> Tensor:
     """Logits of any number of rows, on the CPU. `ad` indexes `vectors` and `attributes`."""
     device = ranker.ad_vectors.device
     logits = torch.empty(len(ad))
@@ -84,9 +82,7 @@ def batched_logits(
 
 
 @torch.enable_grad()
-def logits_and_slopes(
-    ranker: Ranker, vectors: Tensor, attributes: Tensor, context: Tensor
-) -> tuple[Tensor, Tensor]:
+def logits_and_slopes(ranker: Ranker, vectors: Tensor, attributes: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's logit [n], and its gradient in that row's vector [n, k]."""
     vectors = vectors.detach().requires_grad_()
     logits = ranker.logits(vectors, attributes, context)

@@ -27,6 +27,7 @@ class Recipe:
     passes: int = 4  # at most
     batch_size: int = 1024
     learning_rate: float = 5e-3
+    mixed_precision: bool = True  # multiply in bfloat16 while training, where the hardware has it
 
     # Generator
     unseen_ads: bool = True  # fit and calibrate on ads that the backbone has not seen, not on old ads
@@ -74,6 +75,7 @@ RECIPES = {
         passes=1,
         batch_size=128,
         learning_rate=1e-3,
+        mixed_precision=False,
         unseen_ads=False,
         eta=1e-4,
         meta_steps=700,

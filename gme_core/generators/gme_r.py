@@ -3,17 +3,17 @@ from torch import Tensor, nn
 
 from gme_core.data import FIRST_CODE, column_offsets
 from gme_core.generators.base import Blueprint, Generator, Neighborhood
-from gme_core.generators.layers import masked_softmax
+from gme_core.generators.layers import EG, masked_softmax
 from gme_core.ridge import indicators, ridge
 
 
 class GmeR(Generator):
-    """mean + a * R(x_0) + b * sum_j alpha_j (p_j - mean - R(x_j)), j = 1..N
+    """mean + a * R(x_0) + b * sum_j alpha_j (p_j - mean - R(x_j)) + EG(z_0), j = 1..N
 
     R is a ridge regression of the old ads' vectors on their attribute values x, and the neighbors correct
     it by what it missed of theirs. alpha = softmax(s, t * rarity_1..t * rarity_N), where rarity_j is the
-    share of the ad's inverse-frequency weight that neighbor j has too. Meta-learning fits only a, b, s and
-    t, so a few dozen unseen ads are enough.
+    share of the ad's inverse-frequency weight that neighbor j has too. Meta-learning on unseen ads fits a,
+    b, s and t, and EG, which starts at zero and learns how new ads differ from old ones.
     """
 
     columns: Tensor
@@ -32,6 +32,8 @@ class GmeR(Generator):
         self.register_buffer("rarity", torch.zeros(values))
         self.register_buffer("residual", torch.zeros(blueprint.old_ads, blueprint.dim))
         self.a, self.b, self.s, self.t = (nn.Parameter(torch.tensor(start)) for start in (1.0, 0.5, 4.0, 4.0))
+        self.eg = EG(blueprint.attribute_dim, blueprint.dim, blueprint.gamma)
+        self.eg.W.weight.data.zero_()
 
     def study(self, codes: Tensor, vectors: Tensor, known: Tensor) -> None:
         x = indicators(codes[known], self.blueprint.attributes)
@@ -53,4 +55,5 @@ class GmeR(Generator):
 
     def equation(self, ads: Neighborhood) -> Tensor:
         correction = (self.attention(ads)[:, 1:, None] * self.residual[ads.slot]).sum(1)
-        return self.mean + self.a * self.regression(ads.codes[:, 0]) + self.b * correction
+        regressed = self.mean + self.a * self.regression(ads.codes[:, 0])
+        return regressed + self.b * correction + self.eg(ads.z[:, 0])

@@ -13,22 +13,27 @@ EXPECTED_ERROR = 0.5
 SPREAD_OF_ADS = 0.5
 
 
-def calibrating_offset(ranker: Ranker, vectors: Tensor, tasks: Tasks) -> Tensor:
-    """The shortest offset [k] to all `vectors` [T, k] that brings the mean prediction to the mean label."""
+def calibrating_offset(ranker: Ranker, vectors: Tensor, tasks: Tasks, threshold: int) -> Tensor:
+    """The shortest offset [k] to all `vectors` [T, k] that brings the mean prediction to the mean label.
+
+    An ad counts for at most `threshold` rows, since it is new for no more than that.
+    """
     device = ranker.ad_vectors.device
     offset = torch.zeros(vectors.shape[1], device=device)
     if not tasks.rarer_outcome():
         return offset
     # Labels are noisy and all are counted; predictions are not, so a sample of them will do.
-    target = tasks.rows.label.mean().logit().to(device)
+    weight = (threshold / tasks.rows.ad.bincount()).clamp(max=1)
+    target = (weight[tasks.rows.ad] @ tasks.rows.label / weight[tasks.rows.ad].sum()).logit().to(device)
     rows = tasks.thinned(SAMPLE_ROWS).rows
+    share = (weight[rows.ad] / weight[rows.ad].sum()).to(device)
     inputs = (vectors + tasks.lift)[rows.ad], tasks.attributes[rows.ad], rows.context
     start, attributes, context = (part.to(device) for part in inputs)
     for _ in range(STEPS):
         logits, slopes = logits_and_slopes(ranker, start + offset, attributes, context)
         p = logits.sigmoid()
-        mean = p.mean().clamp(1e-6, 1 - 1e-6)
-        gradient = ((p * (1 - p))[:, None] * slopes).mean(0) / (mean * (1 - mean))
+        mean = (share @ p).clamp(1e-6, 1 - 1e-6)
+        gradient = (share * p * (1 - p)) @ slopes / (mean * (1 - mean))
         offset += (target - mean.logit()) * gradient / (gradient.square().sum() + 1e-4)
     noise = 1 / tasks.rarer_outcome() + SPREAD_OF_ADS**2 / len(tasks)
     return offset * EXPECTED_ERROR**2 / (EXPECTED_ERROR**2 + noise)

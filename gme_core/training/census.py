@@ -1,49 +1,50 @@
 """One counting pass over the shards."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from gme_core.data import Rows, TooLittleData, TrainingData, check_codes, column_offsets
+from gme_core.data import TooLittleData, check_codes, check_labels, column_offsets
+from gme_core.training.ranks import summed
+from gme_core.training.shards import Shards, read_ahead
 
 
 @dataclass(frozen=True)
 class Census:
-    """The training rows, their clicks, and how many hold each ad, attribute value and context value."""
+    """All ranks' training rows, their clicks, and how many hold each ad, attribute value and context value.
+
+    `shard_rows` counts the rows of each shard of this rank alone.
+    """
 
     rows: int
     clicks: int
     ads: Tensor
     attributes: Tensor
     context: Tensor
+    shard_rows: list[int]
 
 
-def shards_of(data: TrainingData, known: Tensor, order: list[int]) -> Iterator[Rows]:
-    """The rows of the `known` ads, a shard at a time."""
-    for shard in order:
-        rows = data.shards[shard]()
-        yield rows if known.all() else rows[known[rows.ad]]
-
-
-def take_census(data: TrainingData, known: Tensor) -> Census:
-    layout = data.layout
-    ads = torch.zeros(data.old_ads, dtype=torch.int64)
+def take_census(shards: Shards, device: torch.device) -> Census:
+    data, layout = shards.data, shards.data.layout
+    ads, clicks = torch.zeros(data.old_ads, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
     attributes, context = (
         torch.zeros(sum(field.size for field in fields), dtype=torch.int64)
         for fields in (layout.attributes, layout.context)
     )
-    clicks = 0
-    for rows in shards_of(data, known, list(range(len(data.shards)))):
+    shard_rows = []
+    for rows in read_ahead(shards.loaders()):
         check_codes(rows.context, layout.context)
+        check_labels(rows.label)
         ads += rows.ad.bincount(minlength=len(ads))
         context += (rows.context + column_offsets(layout.context)).flatten().bincount(minlength=len(context))
-        clicks += int(rows.label.count_nonzero())
+        clicks += rows.label.count_nonzero()
+        shard_rows.append(len(rows))
+    ads, clicks, context = (summed(count, device) for count in (ads, clicks, context))
     values = data.ads.attributes[: len(ads)] + column_offsets(layout.attributes)
     attributes.index_add_(0, values.flatten(), ads.repeat_interleave(values.shape[1]))
     if not 0 < clicks < ads.sum():
         raise TooLittleData(
-            f"the {int(ads.sum()):,} training rows hold {clicks:,} clicks: both outcomes are needed"
+            f"the {int(ads.sum()):,} training rows hold {int(clicks):,} clicks: both outcomes are needed"
         )
-    return Census(int(ads.sum()), clicks, ads, attributes, context)
+    return Census(int(ads.sum()), int(clicks), ads, attributes, context, shard_rows)

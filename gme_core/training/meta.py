@@ -52,12 +52,10 @@ def meta_train(generator: Generator, ranker: Ranker, ads: Ads, tasks: Tasks, rec
     order = torch.cat([usable[torch.randperm(len(usable), generator=random)] for _ in range(passes)])
 
     for step, chosen in enumerate(order.split(recipe.meta_ads)[:steps]):
-        first, second = _two_batches(tasks.rows, starts[chosen], counts[chosen], recipe.task_size, random)
+        first, second = two_batches(tasks.rows, starts[chosen], counts[chosen], recipe.task_size, random)
         vectors = generator(neighborhood(ranker, ads, tasks.ads[chosen])) + tasks.lift[chosen].to(device)
         attributes = tasks.attributes[chosen].to(device)
-        loss = meta_loss(
-            ranker, vectors, attributes, first.to(device), second.to(device), recipe.beta, recipe.eta
-        )
+        loss = meta_loss(ranker, vectors, attributes, first.to(device), second.to(device), recipe.beta, recipe.eta)
         optimizer.zero_grad()
         loss.backward(inputs=parameters)
         if recipe.unseen_ads:
@@ -65,9 +63,7 @@ def meta_train(generator: Generator, ranker: Ranker, ads: Ads, tasks: Tasks, rec
         optimizer.step()
 
 
-def _two_batches(
-    rows: Rows, starts: Tensor, counts: Tensor, size: int, random: torch.Generator
-) -> tuple[Rows, Rows]:
+def two_batches(rows: Rows, starts: Tensor, counts: Tensor, size: int, random: torch.Generator) -> tuple[Rows, Rows]:
     """Two disjoint runs from a random place in each task's rows. A short task is cut in half."""
     sizes = (counts // 2).clamp(max=size)
     task, step = (torch.arange(size) < sizes[:, None]).nonzero(as_tuple=True)

@@ -40,9 +40,7 @@ def scaled_on_unseen_ads(covariance: Tensor, ranker: Ranker, prior: Tensor, task
 
     @cache
     def loss(power: int) -> float:
-        vectors = bayesian_warm_up(
-            ranker, prior, tasks.attributes, first, covariance * FACTOR**power, steps=3
-        )
+        vectors = bayesian_warm_up(ranker, prior, tasks.attributes, first, covariance * FACTOR**power, steps=3)
         logits = batched_logits(ranker, vectors, tasks.attributes, later.ad, later.context)
         return float(binary_cross_entropy_with_logits(logits, later.label, reduction="sum"))
 

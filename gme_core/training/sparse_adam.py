@@ -1,5 +1,7 @@
 """Adam for embedding tables, at a cost that follows the batch and not the vocabulary."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -12,30 +14,37 @@ class SparseAdam:
 
     A row catches up on the decay of its second moment when it next appears, and takes at once the whole
     step that momentum would spread out. `torch.optim.SparseAdam` does neither, and barely moves rare values.
+
+    With `fixed_shapes` a repeated row is computed once per appearance. That is more arithmetic for the same
+    result, but a GPU then never has to tell the host how many distinct rows there were.
     """
 
-    def __init__(self, table: Tensor) -> None:
-        self.table = table
+    def __init__(self, table: Tensor, fixed_shapes: bool) -> None:
+        self.table, self.fixed_shapes = table, fixed_shapes
         self.second_moment = torch.zeros_like(table)
-        self.last_step = torch.zeros(len(table), dtype=torch.int64, device=table.device)
-        self.steps = 0
+        self.last_step, self.place = torch.zeros(2, len(table), dtype=torch.int64, device=table.device)
+        self.steps = torch.zeros((), dtype=torch.int64, device=table.device)
 
-    def step(
-        self, index: Tensor, gradient: Tensor, learning_rate: float, penalty: Tensor | None = None
-    ) -> None:
+    def step(self, index: Tensor, gradient: Tensor, learning_rate: Tensor, penalty: Tensor | None) -> None:
         """`gradient` [n, dim] belongs to the rows `index` [n], which may repeat.
 
         `penalty` [table rows] weighs an L2 penalty per appearance, applied as a proximal step.
         """
         self.steps += 1
-        rows, inverse, appearances = index.unique(return_inverse=True, return_counts=True)
-        summed = gradient.new_zeros(len(rows), gradient.shape[1]).index_add_(0, inverse, gradient)
-        decay = DECAY ** (self.steps - self.last_step[rows, None])
-        moment = (self.second_moment.index_select(0, rows) * decay).addcmul_(summed, summed, value=1 - DECAY)
-        rate = learning_rate / ((moment / (1 - DECAY**self.steps)).sqrt_() + EPSILON)
+        # Of a row's appearances one wins the scatter and collects the rest, which spares a sort.
+        own = torch.arange(len(index), device=index.device)
+        place = self.place.scatter_(0, index, own).index_select(0, index)
+        kept = place if self.fixed_shapes else (place == own).nonzero()[:, 0]
+        rows = index.index_select(0, kept)
+        summed = torch.zeros_like(gradient).index_add_(0, place, gradient).index_select(0, kept)
+
+        decay = ((self.steps - self.last_step.index_select(0, rows)) * math.log(DECAY)).exp_()[:, None]
+        moment = self.second_moment.index_select(0, rows).mul_(decay).addcmul_(summed, summed, value=1 - DECAY)
+        rate = learning_rate / (moment / -(self.steps * math.log(DECAY)).expm1()).sqrt_().add_(EPSILON)
         values = self.table.index_select(0, rows).addcmul_(rate, summed, value=-1)
         if penalty is not None:
-            values /= 1 + rate * (penalty[rows] * appearances)[:, None]
+            appearances = torch.zeros_like(own).index_add_(0, place, torch.ones_like(own)).index_select(0, kept)
+            values /= rate.mul_((penalty.index_select(0, rows) * appearances)[:, None]).add_(1)
         self.table.index_copy_(0, rows, values)
         self.second_moment.index_copy_(0, rows, moment)
-        self.last_step[rows] = self.steps
+        self.last_step.index_copy_(0, rows, self.steps.expand(len(rows)))

@@ -54,10 +54,13 @@ class Groundwork:
     ) -> None:
         _require_evidence(data)
         self.data, self.progress = data, progress or (lambda _: None)
-        if ranker and len(ranker.ad_vectors) != data.old_ads:
+        given = ranker is not None
+        if ranker is not None and len(ranker.ad_vectors) != data.old_ads:
             raise ValueError(f"the ranker has {len(ranker.ad_vectors)} vectors for {data.old_ads} old ads")
-        holdout = hold_out(data, recipe, ranker.ad_vectors.shape[1] if ranker else recipe.embedding_dim)
-        self.ranker = ranker or train_backbone(data, recipe, holdout, pick_device(device), self.progress)
+        holdout = hold_out(data, recipe, recipe.embedding_dim if ranker is None else ranker.ad_vectors.shape[1])
+        if ranker is None:
+            ranker = train_backbone(data, recipe, holdout, pick_device(device), self.progress)
+        self.ranker = ranker
         self.known = known = holdout.known
         self.codes = data.ads.attributes[: data.old_ads]
         # Held-out ads are no one's trained neighbors until the judging is over.
@@ -67,13 +70,12 @@ class Groundwork:
         slope = trend(trained[known], level[: len(known)][known])
         self.lift = level[: len(known), None] * slope
         self.fit = replace(holdout.fit, lift=level[holdout.fit.ads, None] * slope)
-        # A judge's own popularity would give its clicks away, so old ones get the average.
-        typical = (holdout.judge.ads < len(known)) * level[: len(known)].mean()
-        self.judge = replace(holdout.judge, lift=typical[:, None] * slope).thinned(MOST_JUDGED_ROWS)
+        self.judge = self._blind(holdout.judge).thinned(MOST_JUDGED_ROWS)
         self.center = self.unlifted()[known].mean(0)
-        self.covariance = spread(self.unlifted()[known])
+        # Popularity included: nobody knows yet how popular a new ad will be.
+        self.covariance = spread(trained[known])
         self.finite = _finite([self.covariance])
-        if ranker is None and self.finite:
+        if not given and self.finite:
             self._fit_held_out_vectors()
 
     def unlifted(self) -> Tensor:
@@ -89,16 +91,12 @@ class Groundwork:
         predictions = {name: probabilities(self.ranker, vectors[name], judge) for name in names}
         served = SAFEST_GENERATOR if SAFEST_GENERATOR in names else names[0]
         if can_judge(label, judge.rows.ad.numpy()):
-            served = min(
-                names, key=lambda name: np.nan_to_num(row_losses(label, predictions[name]).mean(), nan=np.inf)
-            )
+            served = min(names, key=lambda name: np.nan_to_num(row_losses(label, predictions[name]).mean(), nan=np.inf))
         evaluation = evaluate(label, judge.rows.ad.numpy(), predictions | self._baselines(), served)
 
         generator, covariance = generators[served], self.covariance
         if recipe.warm_up == "bayesian" and self.finite:
-            covariance = scaled_on_unseen_ads(
-                covariance, self.ranker, self._generate(generator, self.fit), self.fit
-            )
+            covariance = scaled_on_unseen_ads(covariance, self.ranker, self._generate(generator, self.fit), self.fit)
         model = Model(self.data.layout, recipe, self.ranker, served, generator, covariance, evaluation)
         if not _finite([*model.weights().values(), self._generate(generator, self.fit)]):
             broken = Evaluation(
@@ -133,7 +131,9 @@ class Groundwork:
         return generator.requires_grad_(False)
 
     def _calibrate(self, generator: Generator) -> None:
-        generator.offset += calibrating_offset(self.ranker, self._generate(generator, self.fit), self.fit)
+        threshold = max(1, int(self.data.impressions[: self.data.old_ads].min()))
+        vectors = self._generate(generator, self.fit)
+        generator.offset += calibrating_offset(self.ranker, vectors, self.fit, threshold)
 
     def _generate(self, generator: Generator, tasks: Tasks) -> Tensor:
         return generate(generator, self.ranker, self.ads, tasks.ads)
@@ -150,9 +150,7 @@ class Groundwork:
 
 def _require_evidence(data: TrainingData) -> None:
     if not data.old_ads:
-        raise TooLittleData(
-            "no ad has more impressions than the threshold, so there is no old ad to learn from"
-        )
+        raise TooLittleData("no ad has more impressions than the threshold, so there is no old ad to learn from")
     impressions, clicks = (int(counts[: data.old_ads].sum()) for counts in (data.impressions, data.clicks))
     if not 0 < clicks < impressions:
         outcome = "non-clicks" if clicks else "clicks"

@@ -62,7 +62,11 @@ class Holdout:
 
 
 def hold_out(data: TrainingData, recipe: Recipe, dim: int) -> Holdout:
-    """Ads under the threshold are unseen by the backbone for free. Old ads make up for too few of them."""
+    """Ads under the threshold are unseen by the backbone for free.
+
+    Old ads join them when they are too few, or when none has come halfway to the threshold: those are the
+    ads that nobody wanted, and they alone would underrate the ones to come.
+    """
     old = data.ads.slot >= 0
     has_rows = torch.bincount(data.tasks.ad, minlength=len(old)) > 0
     unseen = has_rows & ~old
@@ -70,7 +74,8 @@ def hold_out(data: TrainingData, recipe: Recipe, dim: int) -> Holdout:
     if not recipe.unseen_ads:
         return Holdout(old[: data.old_ads], Tasks.of(data, old, dim), new)
 
-    if len(new) < ENOUGH_NEW_ADS or new.rarer_outcome() < ENOUGH_NEW_CLICKS:
+    enough = len(new) >= ENOUGH_NEW_ADS and new.rarer_outcome() >= ENOUGH_NEW_CLICKS
+    if not enough or 2 * data.impressions[unseen].max() < data.impressions[old].min():
         held = (has_rows & old).nonzero()[:, 0][: min(int(HELD_OUT_SHARE * data.old_ads), MOST_HELD_OUT)]
         others = (data.impressions - data.clicks) * old
         if all(count[held].sum() < count[old].sum() for count in (data.clicks, others)):

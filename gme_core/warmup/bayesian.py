@@ -36,9 +36,7 @@ def bayesian_warm_up(
     return by_block(partial(_most_probable, ranker, root, steps), prior, attributes, rows, device)
 
 
-def _most_probable(
-    ranker: Ranker, root: Tensor, steps: int, prior: Tensor, attributes: Tensor, rows: Rows
-) -> Tensor:
+def _most_probable(ranker: Ranker, root: Tensor, steps: int, prior: Tensor, attributes: Tensor, rows: Rows) -> Tensor:
     # With r = prior + u root, the prior on u is standard normal and the Hessian is at least the identity.
     def posterior(u: Tensor) -> Posterior:
         vectors = prior + u @ root

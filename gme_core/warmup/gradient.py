@@ -27,9 +27,7 @@ def gradient_warm_up(
             for index in members[torch.randperm(len(members), generator=random)].split(BATCH_SIZE):
                 batch = rows[index]
                 logits = ranker.logits(vectors[batch.ad], attributes[batch.ad], batch.context)
-                (vectors.grad,) = torch.autograd.grad(
-                    binary_cross_entropy_with_logits(logits, batch.label), vectors
-                )
+                (vectors.grad,) = torch.autograd.grad(binary_cross_entropy_with_logits(logits, batch.label), vectors)
                 optimizer.step()
         return vectors.detach()
 

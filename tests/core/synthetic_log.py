@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 
 from gme_core import Ads, Field, Layout, Rows, TrainingData, scores
 
@@ -23,6 +26,14 @@ class Log:
         attributes = self.data.ads.attributes[self.new]
         predicted = model.predict(vectors[rows.ad], attributes[rows.ad], rows.context)
         return scores(rows.label.numpy(), predicted.numpy())
+
+    def logistic_regression(self):
+        """The scores of scikit-learn on brand, first tag and place, fitted to all that training sees."""
+        seen, attributes = self.data.tasks, self.data.ads.attributes[:, :2]
+        model = make_pipeline(OneHotEncoder(), LogisticRegression())
+        model.fit(np.c_[attributes[seen.ad], seen.context[:, 1]], seen.label)
+        predicted = model.predict_proba(np.c_[attributes[self.new][self.rows.ad], self.rows.context[:, 1]])
+        return scores(self.rows.label.numpy(), predicted[:, 1])
 
 
 def make_log(

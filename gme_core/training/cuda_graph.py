@@ -1,0 +1,38 @@
+"""Replays a training step as one CUDA graph: its hundred small kernels cost more to launch than to run."""
+
+from collections.abc import Callable
+
+import torch
+
+from gme_core.training.shards import Batch
+
+# The first steps allocate the optimizer's state and the libraries' workspaces, which a capture may not.
+EAGER_STEPS = 3
+
+
+class Graphed:
+    """Stands in for `step`, which must keep its shapes and never read a value back to the host."""
+
+    def __init__(self, step: Callable[[Batch], None], device: torch.device) -> None:
+        self.step, self.device = step, device
+        self.stream, self.graph = torch.cuda.Stream(device), torch.cuda.CUDAGraph()
+        self.inputs: Batch | None = None
+        self.calls = 0
+
+    def __call__(self, batch: Batch) -> None:
+        self.calls += 1
+        with torch.cuda.device(self.device):
+            if self.calls <= EAGER_STEPS:
+                self.stream.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(self.stream):
+                    self.step(batch)
+                torch.cuda.current_stream().wait_stream(self.stream)
+                return
+            if self.inputs is None:
+                self.inputs = Batch(*(column.clone() for column in batch))
+                # Thread-local, because the thread that reads ahead may be pinning memory meanwhile.
+                with torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="thread_local"):
+                    self.step(self.inputs)
+            for held, column in zip(self.inputs, batch, strict=True):
+                held.copy_(column)
+            self.graph.replay()

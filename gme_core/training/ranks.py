@@ -1,0 +1,31 @@
+"""What the processes of the default `torch.distributed` group tell each other. A lone process is rank 0 of 1."""
+
+import torch
+from torch import Tensor, distributed
+
+
+def rank_count() -> int:
+    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+
+
+def own_rank() -> int:
+    return distributed.get_rank() if rank_count() > 1 else 0
+
+
+def summed(part: Tensor, device: torch.device) -> Tensor:
+    """The sum of every rank's `part`. It travels by `device`, since NCCL carries no CPU tensor."""
+    if rank_count() == 1:
+        return part
+    total = part.to(device, copy=True)
+    distributed.all_reduce(total)
+    return total.to(part.device)
+
+
+def gathered(part: Tensor, device: torch.device) -> Tensor:
+    """Every rank's `part`, concatenated in rank order."""
+    if rank_count() == 1:
+        return part
+    own = part.to(device).contiguous()
+    parts = [torch.empty_like(own) for _ in range(rank_count())]
+    distributed.all_gather(parts, own)
+    return torch.cat(parts).to(part.device)

@@ -1,0 +1,76 @@
+"""This rank's training rows: read a shard ahead, shuffled, and cut into batches of one shape."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from gme_core.data import Rows, TrainingData
+from gme_core.training.ranks import own_rank, rank_count
+
+T = TypeVar("T")
+
+
+class Batch(NamedTuple):
+    """As `Rows`, but `ad` is -1 in rows that only fill the batch up, and `shown` is False to hide the ID."""
+
+    ad: Tensor
+    context: Tensor
+    label: Tensor
+    shown: Tensor
+
+
+@dataclass(frozen=True)
+class Shards:
+    """The rows of the `known` old ads. Ranks take turns at the shards, or at the rows if shards are few."""
+
+    data: TrainingData
+    known: Tensor
+
+    def loaders(self) -> list[Callable[[], Rows]]:
+        own, shards = slice(own_rank(), None, rank_count()), list(self.data.shards)
+        if len(shards) < rank_count():
+            return [partial(self._load, shard, own) for shard in shards]
+        return [partial(self._load, shard, slice(None)) for shard in shards[own]]
+
+    def batches(self, size: int, hidden_share: float, random: torch.Generator, device: torch.device) -> Iterator[Batch]:
+        """One pass. A whole shard moves to the device at once, so that a step copies nothing from the host."""
+
+        def prepared(load: Callable[[], Rows]) -> list[Tensor]:
+            rows = load()
+            order = torch.randperm(len(rows), generator=random)
+            shown = torch.rand(len(rows), generator=random) >= hidden_share
+            columns = [*(part.index_select(0, order) for part in (rows.ad, rows.context, rows.label)), shown]
+            columns = [torch.cat(pair) for pair in zip(columns, self.filler(-len(rows) % size), strict=True)]
+            return [column.pin_memory() for column in columns] if device.type == "cuda" else columns
+
+        loaders = self.loaders()
+        order = torch.randperm(len(loaders), generator=random).tolist()
+        for columns in read_ahead([partial(prepared, loaders[shard]) for shard in order]):
+            resident = [column.to(device, non_blocking=True) for column in columns]
+            for start in range(0, len(resident[0]), size):
+                yield Batch(*(column[start : start + size] for column in resident))
+
+    def filler(self, size: int) -> Batch:
+        context = torch.zeros(size, sum(field.width for field in self.data.layout.context), dtype=torch.int32)
+        return Batch(torch.full((size,), -1), context, torch.zeros(size), torch.zeros(size, dtype=torch.bool))
+
+    def _load(self, shard: Callable[[], Rows], part: slice) -> Rows:
+        rows = shard()[part]
+        if len(rows) and not 0 <= rows.ad.min() <= rows.ad.max() < len(self.known):
+            raise ValueError(f"a shard's rows must belong to the old ads, 0 to {len(self.known) - 1}")
+        return rows if self.known.all() else rows[self.known[rows.ad].nonzero()[:, 0]]
+
+
+def read_ahead(loaders: Sequence[Callable[[], T]]) -> Iterator[T]:
+    """Each loader's result in turn, while a thread runs the next one."""
+    with ThreadPoolExecutor(1) as reader:
+        pending = [reader.submit(load) for load in loaders[:1]]
+        for load in loaders[1:]:
+            pending.append(reader.submit(load))
+            yield pending.pop(0).result()
+        yield from (last.result() for last in pending)

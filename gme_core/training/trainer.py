@@ -1,0 +1,105 @@
+"""One step of backbone training, and the state that it changes."""
+
+import copy
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, pad
+
+from gme_core.data import FIRST_CODE, PADDING, Field, TrainingData
+from gme_core.embeddings import FieldEmbeddings
+from gme_core.ranker import BackboneRanker, seeded
+from gme_core.recipe import Recipe
+from gme_core.training.census import Census
+from gme_core.training.penalties import Penalties
+from gme_core.training.popularity import popularity
+from gme_core.training.ranks import gathered, rank_count, summed
+from gme_core.training.shards import Batch
+from gme_core.training.sparse_adam import SparseAdam
+
+HIDDEN_IDS = 0.5
+
+
+class Trainer:
+    """Dense Adam for the backbone, and sparse Adam for one table of all ads, attributes and context."""
+
+    def __init__(self, data: TrainingData, recipe: Recipe, census: Census, device: torch.device) -> None:
+        layout, old_ads, on_gpu = data.layout, data.old_ads, device.type == "cuda"
+        self.device, self.bfloat16 = device, recipe.mixed_precision and has_fast_bfloat16(device)
+        self.ranker = ranker = BackboneRanker(layout, old_ads, recipe).to(device)
+        with seeded(recipe.seed + 1):
+            fields = Field("ad", FIRST_CODE + old_ads), *layout.attributes, *layout.context
+            self.embeddings = FieldEmbeddings(fields, recipe.embedding_dim).to(device)
+        sizes = [FIRST_CODE, old_ads, len(ranker.attributes.table), len(ranker.context.table)]
+        _, ads, ranker.attributes.table, ranker.context.table = self.embeddings.table.split(sizes)
+        ranker.ad_vectors = ads[:, :-1]
+
+        # Downsampling multiplies the odds by a known factor. Adding it here leaves the ranker unbiased.
+        self.sampling_logit = -math.log(data.negative_rate)
+        self.hidden_share, self.penalties, weight = 0.0, None, torch.ones(old_ads)
+        if recipe.cold_aware:
+            self.hidden_share = HIDDEN_IDS
+            self.penalties = Penalties(layout, census, 1 - HIDDEN_IDS, device)
+            ranker.base_logit += math.log(census.clicks / (census.rows - census.clicks)) - self.sampling_logit
+            # Halfway between counting rows and counting ads: attributes learn from the number of ads.
+            weight = data.impressions[:old_ads].clamp(min=1) ** -0.5
+            weight *= census.rows / (weight * census.ads).sum()
+        # The extra last entry is the ad of filler rows: it has no weight and no attributes.
+        self.weight = pad(weight, (0, 1)).to(device)
+        self.attributes = pad(data.ads.attributes[:old_ads], (0, 0, 0, 1), value=PADDING).to(device)
+        level = popularity(data, recipe)
+        self.popularity = (level - level[:old_ads].mean()).to(device)
+        self.trend = torch.zeros(recipe.embedding_dim, device=device, requires_grad=True)
+
+        self.learning_rate = torch.tensor(recipe.learning_rate, device=device)
+        self.parameters = [self.trend, *ranker.parameters()]
+        self.dense = torch.optim.Adam(self.parameters, self.learning_rate, fused=True, capturable=on_gpu)
+        self.sparse = SparseAdam(self.embeddings.table, fixed_shapes=on_gpu)
+
+    def lift(self, ad: Tensor) -> Tensor:
+        """What the ads' vectors owe to their popularity."""
+        return self.popularity[ad, None] * self.trend
+
+    @torch.enable_grad()
+    def step(self, batch: Batch) -> None:
+        ad_code = torch.where(batch.shown, batch.ad + FIRST_CODE, PADDING)
+        codes = torch.cat([ad_code[:, None], self.attributes[batch.ad], batch.context], 1)
+        fields = self.embeddings(codes).requires_grad_()
+        ad_field, others = fields.split([1, fields.shape[1] - 1], 1)
+        with torch.autocast(self.device.type, torch.bfloat16, self.bfloat16, cache_enabled=False):
+            logits = self.ranker(ad_field[:, 0, :-1] + self.lift(batch.ad), others)
+        loss = binary_cross_entropy_with_logits(
+            logits.float() + self.sampling_logit, batch.label, self.weight[batch.ad], reduction="sum"
+        )
+        gradient, *dense = torch.autograd.grad(loss, [fields, *self.parameters])
+        if rank_count() > 1:
+            codes, gradient = gathered(codes, self.device), gathered(gradient, self.device)
+            flat = summed(torch.cat([part.flatten() for part in dense]), self.device)
+            dense = list(map(torch.Tensor.view_as, flat.split([part.numel() for part in dense]), dense))
+        for parameter, part in zip(self.parameters, dense, strict=True):
+            parameter.grad = part.contiguous()
+        self.dense.step()
+
+        table, offsets = self.embeddings.table, self.embeddings.offsets
+        by_column = gradient.index_select(1, self.embeddings.fields).flatten(0, 1)
+        penalty = self.penalties.table if self.penalties else None
+        self.sparse.step((codes + offsets).flatten(), by_column, self.learning_rate, penalty)
+        table.index_fill_(0, offsets + PADDING, 0)
+
+    @torch.no_grad()
+    def frozen(self) -> BackboneRanker:
+        """A copy whose vectors are the whole story: popularity is folded into them."""
+        ranker = copy.deepcopy(self.ranker).requires_grad_(False)
+        ranker.zero_grad()
+        ranker.ad_vectors = ranker.ad_vectors + self.lift(torch.arange(len(ranker.ad_vectors)))
+        for embeddings in (ranker.attributes, ranker.context):
+            embeddings.table = embeddings.table.clone()  # safetensors refuses views of one storage
+        return ranker
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Emulated bfloat16 is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
