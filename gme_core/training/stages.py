@@ -96,7 +96,8 @@ class Groundwork:
 
         generator, covariance = generators[served], self.covariance
         if recipe.warm_up == "bayesian" and self.finite:
-            covariance = scaled_on_unseen_ads(covariance, self.ranker, self._generate(generator, self.fit), self.fit)
+            prior = self._generate(generator, self.fit)
+            covariance = scaled_on_unseen_ads(covariance, self.ranker, prior, self._blind(self.fit))
         model = Model(self.data.layout, recipe, self.ranker, served, generator, covariance, evaluation)
         if not _finite([*model.weights().values(), self._generate(generator, self.fit)]):
             broken = Evaluation(
@@ -108,6 +109,10 @@ class Groundwork:
         if not self.known.all():
             generator.study(self.codes, self.unlifted(), torch.ones_like(self.known))
         return replace(model, evaluation=evaluation)
+
+    def _blind(self, tasks: Tasks) -> Tasks:
+        """An old ad's own popularity would give its clicks away, so it gets the average."""
+        return replace(tasks, lift=(tasks.ads < len(self.known))[:, None] * self.lift.mean(0))
 
     def _fit_held_out_vectors(self) -> None:
         held = Tasks.of(self.data, (self.data.ads.slot >= 0) & (self.ads.slot < 0), len(self.center))
