@@ -29,6 +29,8 @@ for panel, commands in COMMANDS.items():
 
 
 def main() -> None:
+    # By default torch's idle threads spin, which on a shared worker makes scoring over ten times slower.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
         app(prog_name="gme")
     except PipelineError as error:

@@ -30,9 +30,9 @@ BASE_LOGIT = -3.35
 
 @dataclass(frozen=True)
 class Size:
-    days: int = 21
-    daily_impressions: int = 30_000
-    first_ads: int = 500
+    days: int = 14
+    daily_impressions: int = 25_000
+    first_ads: int = 400
     daily_ads: int = 60
     users: int = 4_000
 

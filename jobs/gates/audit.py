@@ -35,7 +35,7 @@ def profile_of(table: Table, files: list[str], spill_folder: str) -> Profile:
     if not files:
         return Profile(0, "", [])
     declared = table.arrow_schema
-    off_schema = sum(pq.read_schema(file).types != declared.types for file in files)
+    off_schema = sum(list(map(_any_element, pq.read_schema(file).types)) != declared.types for file in files)
     columns, key = (", ".join(map(duck.quoted, names)) for names in (declared.names, table.key))
     with duck.connect(spill_folder) as connection:
         staged = connection.read_parquet([glob.escape(file) for file in files], hive_partitioning=False)
@@ -93,6 +93,11 @@ def _batch_definition() -> BatchDefinition:
     context.variables.progress_bars = ProgressBarsConfig(globally=False)
     asset = context.data_sources.add_pandas("staging").add_dataframe_asset("table")
     return asset.add_batch_definition_whole_dataframe("batch")
+
+
+def _any_element(type: pa.DataType) -> pa.DataType:
+    """Spark marks a list's elements as never null where it can tell."""
+    return pa.list_(type.value_type) if pa.types.is_list(type) else type
 
 
 def _keep_in_arrow(type: pa.DataType) -> pd.ArrowDtype | None:
