@@ -5,6 +5,7 @@ from jobs.errors import PipelineError
 from jobs.gates.vectors import vector_limits
 from jobs.night import Night
 from jobs.store.delta import FeatureStore
+from jobs.store.feast_sync import sync_feast
 from jobs.warehouse.withdrawals import Withdrawals
 from schemas.tables import AD_EMBEDDINGS, VECTORS
 
@@ -21,7 +22,9 @@ def run(night: Night, draft: Draft) -> None:
     count = scored.rows[VECTORS.name]
     draft.audit(AD_EMBEDDINGS, files)
     draft.require(AD_EMBEDDINGS, *vector_limits(night.warehouse, files, count, scored.vector_length))
-    FeatureStore(night.warehouse).replace(night.ds, files)
+    store = FeatureStore(night.warehouse)
+    store.replace(night.ds, files)
     if withdrawn.nights.pop(night.ds, None):
         withdrawn.write(night.warehouse)
+    sync_feast(night.settings, store, sorted({*store.nights(), night.ds}))
     draft.manifest.model_version, draft.manifest.counts = scored.model_version, {"vectors_published": count}

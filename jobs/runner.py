@@ -10,6 +10,7 @@ from importlib.metadata import version
 from typing import Any
 
 from jobs.console import say
+from jobs.days import shifted
 from jobs.draft import Draft
 from jobs.errors import PipelineError, one_line
 from jobs.fingerprint import step_key
@@ -17,7 +18,7 @@ from jobs.models.records import MODELS
 from jobs.night import Night
 from jobs.steps import STEPS, Step
 from jobs.store.delta import STORE
-from jobs.warehouse.history import INGEST
+from jobs.warehouse.history import FIRST_DAY_FILE, INGEST
 from jobs.warehouse.manifests import Failure, Manifest
 from jobs.warehouse.staging import Staging
 from schemas.settings import Settings
@@ -38,6 +39,7 @@ def run_step(night: Night, step: Step) -> Manifest:
     say(f"{night.ds} {step.name}")
     warehouse = night.warehouse
     warehouse.stamp()
+    _require_history(night)
     with ExitStack() as stack:
         stack.enter_context(warehouse.lock(night.lock_name))
         if shared := SHARED_LOCKS.get(step.name):
@@ -57,6 +59,16 @@ def run_step(night: Night, step: Step) -> Manifest:
     figures = [f"{count:,} {name.replace('_', ' ')}" for name, count in draft.manifest.counts.items() if count]
     say(f"  {', '.join(figures) or 'done'} ({draft.manifest.seconds:.1f} s)")
     return draft.manifest
+
+
+def _require_history(night: Night) -> None:
+    window = night.settings.split.window_days
+    pruned = night.warehouse.read_text(night.warehouse.path(FIRST_DAY_FILE))
+    if pruned and (not window or shifted(night.ds, 1 - window) < pruned):
+        raise PipelineError(
+            f"Night {night.ds} needs impressions from before {pruned}, which `gme prune` has deleted. "
+            "Shorten split.window_days, or run it into a new warehouse."
+        )
 
 
 def _fill(night: Night, step: Step, draft: Draft) -> None:
@@ -84,7 +96,7 @@ def _blank_manifest(night: Night, step: Step) -> Manifest:
 
 
 def _without_secrets(settings: Settings) -> dict[str, Any]:
-    resolved = settings.model_dump(mode="json", exclude={"notify"})
+    resolved = settings.model_dump(mode="json", exclude={"notify", "feast"})
     conf = resolved["spark"]["conf"]
     conf.update({key: "***" for key in conf if SECRET.search(key)})
     return resolved

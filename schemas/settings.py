@@ -106,6 +106,11 @@ class Notify(Section):
     """`module:function`, called with the same record as a dict."""
 
 
+class Feast(Section):
+    redis: str | None = None
+    """A Redis online store, as `host:port` with options such as `,password=...`. Unset: SQLite."""
+
+
 class Settings(Section):
     warehouse: Path = Field(Path("warehouse"), validate_default=True)
     """The folder of everything that the pipeline writes."""
@@ -121,6 +126,8 @@ class Settings(Section):
     spark: Spark = Spark()
     airflow: Airflow = Airflow()
     notify: Notify = Notify()
+    feast: Feast | None = None
+    """`feast: {}` keeps a Feast repository in `feature_store/feast/`, with the latest vectors online."""
     _folder: Path = PrivateAttr()
 
     def model_post_init(self, context: Any) -> None:

@@ -134,5 +134,7 @@ class Users(Source):
     """A file, folder or glob, as for the log."""
     id: str
     """The column with the user's ID, here and in the log."""
+    column: str | None = None
+    """That column's name here, if the log's is another."""
     features: Features = {}
     """What describes a user, by name."""

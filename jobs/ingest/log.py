@@ -35,8 +35,8 @@ class Intake:
 def take_in(night: Night, draft: Draft, plan: Plan) -> Intake:
     settings, warehouse = night.settings, night.warehouse
     rows = read_source(night.spark, log_mapping(settings), [f.path for f in plan.to_read]) if plan.to_read else None
-    rows = None if rows is None else _as_events(rows)
-    uris, rows_by_day = _survey(night, rows) if rows is not None else ({}, {})
+    rows = None if rows is None else as_events(rows)
+    uris, rows_by_day = survey(night, rows) if rows is not None else ({}, {})
     load = plan.load(rows_by_day, settings.impressions.lateness_days)
     counts, refused = stored_slices(warehouse, DAILY_COUNTS), _refused_earlier_tonight(night, plan)
     _account(draft, plan, load)
@@ -71,12 +71,12 @@ def quarantine_rows(rows: DataFrame) -> DataFrame:
     return rows.select(source_file(), F.col("_problem").alias("reason"), F.col("_raw").alias("raw"))
 
 
-def _as_events(rows: DataFrame) -> DataFrame:
+def as_events(rows: DataFrame) -> DataFrame:
     rows = rows if "event_id" in rows.columns else rows.withColumn("event_id", F.lit(None).cast("string"))
     return rows.withColumnRenamed("_id", "ad_id").withColumn("ds", F.coalesce(day_of("event_time"), F.lit(NO_DAY)))
 
 
-def _survey(night: Night, rows: DataFrame) -> tuple[dict[str, str], RowsByDay]:
+def survey(night: Night, rows: DataFrame) -> tuple[dict[str, str], RowsByDay]:
     """Each file's URI, as Spark spells it, and its count of rows by day."""
     unread_time = F.min(F.when(F.col("_problem").rlike(r"holds '\d[\d./-]{5}.*time\.format"), F.col("_problem")))
     found = rows.groupBy("_uri", "ds").agg(F.count("*").alias("rows"), unread_time.alias("time"), *findings()).collect()

@@ -8,7 +8,7 @@ from jobs.errors import PipelineError
 from jobs.ingest.events import day_of
 from jobs.ingest.log import quarantine_rows
 from jobs.night import Night
-from jobs.sources.listing import snapshot_files
+from jobs.sources.listing import SourceFile, snapshot_files
 from jobs.sources.reading import Mapping, content_hash, findings, path_of, read_source, refuse_misread
 from jobs.spark import named
 from jobs.warehouse.manifests import InputFile
@@ -28,10 +28,10 @@ def one_row_each(rows: DataFrame, mapping: Mapping, ds: str) -> DataFrame:
     return rows.withColumns({"_chosen": exists & is_first, "_repeat": exists & ~is_first})
 
 
-def read_snapshot(night: Night, draft: Draft, mapping: Mapping) -> tuple[DataFrame, DataFrame]:
-    """One row for each `_id`, and the rows for quarantine. A row with a bad value is in both."""
-    files = snapshot_files(mapping.source, mapping.name, night.ds)
-    draft.manifest.inputs += [InputFile(path=file.path, bytes=file.bytes) for file in files]
+def parse_snapshot(
+    night: Night, mapping: Mapping, files: list[SourceFile]
+) -> tuple[DataFrame, dict[str, int], list[str]]:
+    """The rows as `one_row_each` marks them, how many are repeated, quarantined and cut, and warnings."""
     rows = read_source(night.spark, mapping, [file.path for file in files])
     if rows is None:
         raise PipelineError(f"{files[0].path} is empty.")
@@ -47,11 +47,23 @@ def read_snapshot(night: Night, draft: Draft, mapping: Mapping) -> tuple[DataFra
         extras.append(F.when(F.count("event_time") == 0, F.min(F.when(unread, F.col("_problem")))).alias("time"))
     by_file = rows.groupBy("_uri").agg(*(c.alias(name) for name, c in tallies.items()), *extras).collect()
     refuse_misread(mapping, by_file)
-    for name in tallies:
-        draft.manifest.counts[f"{mapping.name}_{name}"] = sum(row[name] for row in by_file)
     for row in by_file:
         if mapping.time and row["time"]:
             raise PipelineError(f"{path_of(row['_uri'])}: {row['time']}.")
-        if row["problem"]:
-            draft.warn(f"{path_of(row['_uri'])} has {row['quarantined']:,} faulty rows, such as: {row['problem']}.")
+    warnings = [
+        f"{path_of(row['_uri'])} has {row['quarantined']:,} faulty rows, such as: {row['problem']}."
+        for row in by_file
+        if row["problem"]
+    ]
+    return rows, {name: sum(row[name] for row in by_file) for name in tallies}, warnings
+
+
+def read_snapshot(night: Night, draft: Draft, mapping: Mapping) -> tuple[DataFrame, DataFrame]:
+    """One row for each `_id`, and the rows for quarantine. A row with a bad value is in both."""
+    files = snapshot_files(mapping.source, mapping.name, night.ds)
+    draft.manifest.inputs += [InputFile(path=file.path, bytes=file.bytes) for file in files]
+    rows, tallies, warnings = parse_snapshot(night, mapping, files)
+    draft.manifest.counts |= {f"{mapping.name}_{name}": count for name, count in tallies.items()}
+    for warning in warnings:
+        draft.warn(warning)
     return rows.where("_chosen"), quarantine_rows(rows.where(F.col("_problem").isNotNull()))

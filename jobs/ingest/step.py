@@ -94,13 +94,12 @@ def _judge_traffic(night: Night, draft: Draft, plan: Plan, intake: Intake) -> No
             impressions[each.day] += pc.sum(rows["_impressions"]).as_py()
             clicks[each.day] += pc.sum(rows["_clicks"]).as_py()
     refusal = ""
-    if counts["quarantined"] or counts["late"]:
-        if example := intake.refused.orderBy("source_file", "reason").first():
-            refusal = (
-                f"{counts['quarantined']:,} rows of the log were quarantined and {counts['late']:,} came too late, "
-                f"such as in {example['source_file']}: {example['reason']}."
-            )
-            draft.warn(refusal)
+    if (counts["quarantined"] or counts["late"]) and (example := intake.refused.orderBy("reason").first()):
+        refusal = (
+            f"{counts['quarantined']:,} rows of the log were quarantined and {counts['late']:,} came too late, "
+            f"such as in {example['source_file']}: {example['reason']}."
+        )
+        draft.warn(refusal)
     if not impressions[night.ds] and not log.allow_empty_days:
         days = [day for record in intake.load.ledger.files.values() for day in record.days]
         found = refusal or (f"Its events run from {min(days)} to {max(days)}." if days else "")

@@ -22,9 +22,20 @@ DEEPEST_NESTING = 8
 
 @dataclass(frozen=True)
 class Cells:
-    frame: DataFrame  # the source's columns, `_uri`, and MALFORMED with the text of a row that did not parse
+    frame: DataFrame  # the source's columns, `_uri`, `_block`, and MALFORMED with the text of a ragged row
     layout: Layout
     path: str  # the first of the files, for messages
+
+    @property
+    def own_fields(self) -> list[T.StructField]:
+        return [field for field in self.frame.schema if field.name not in ("_uri", "_block", MALFORMED)]
+
+    def original(self) -> dict[str, Column]:
+        """The row as the file has it, and a key that sorts one file's rows into their order."""
+        return {
+            "_original": F.struct(*(named(field.name).alias(field.name) for field in self.own_fields)),
+            "_position": F.struct("_block", F.monotonically_increasing_id()),
+        }
 
     def column(self, name: str) -> Column:
         """Case and stray spaces do not count. A name with dots is a nested column, unless one has that name."""
@@ -70,7 +81,7 @@ class Cells:
         return matches[0] if matches else None
 
     def _missing(self, name: str) -> PipelineError:
-        names = [each for each in self.frame.columns if not each.startswith("_")]
+        names = [field.name for field in self.own_fields]
         nearest = difflib.get_close_matches(name, names, n=1)
         advice = f"Did you mean '{nearest[0]}'?" if nearest else f"It has: {', '.join(names[:30])[:500]}."
         if self.layout.format == "csv" and not nearest:
@@ -87,9 +98,9 @@ def open_cells(spark: SparkSession, source: Source, layout: Layout, paths: list[
     elif layout.format == "json":
         encoding = None if source.encoding == "utf-8" else source.encoding
         frame = reader.json(literal_paths(paths), primitivesAsString=True, encoding=encoding)
-        frame = frame.select("*", _uri())
+        frame = frame.select("*", *_origin())
     else:
-        frame = _with_nanoseconds(reader.parquet(*literal_paths(paths)).select("*", _uri()), layout)
+        frame = _with_nanoseconds(reader.parquet(*literal_paths(paths)).select("*", *_origin()), layout)
     if MALFORMED not in frame.columns:
         frame = frame.withColumn(MALFORMED, F.lit(None).cast("string"))
     for key in {*layout.folder_keys}:
@@ -118,7 +129,7 @@ def _csv(reader: DataFrameReader, source: Source, layout: Layout, paths: list[st
         multiLine=True,
         ignoreLeadingWhiteSpace=True,
         ignoreTrailingWhiteSpace=True,
-    ).select("*", _uri())
+    ).select("*", *_origin())
     cells = [F.nullif(F.trim(named(name)), F.lit("")) for name in names]
     not_data = {"\x1f".join(filter(None, row[: len(names)])) for row in ((), *layout.top_rows)}
     first_cells = {row[0] for row in layout.top_rows if row[0]}
@@ -138,8 +149,8 @@ def _with_nanoseconds(frame: DataFrame, layout: Layout) -> DataFrame:
     return frame
 
 
-def _uri() -> Column:
-    return F.col("_metadata.file_path").alias("_uri")
+def _origin() -> list[Column]:
+    return [F.col("_metadata.file_path").alias("_uri"), F.col("_metadata.file_block_start").alias("_block")]
 
 
 def _as_text(value: Column, kind: T.DataType) -> Column:

@@ -3,6 +3,7 @@
 import glob
 import re
 from dataclasses import dataclass
+from datetime import datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -46,6 +47,12 @@ def snapshot_files(source: Source, name: str, ds: str) -> list[SourceFile]:
         raise PipelineError(f"{name}.path matches no file with content{dated}: {source.path}")
     newest = max(file.ds or "" for file in files)
     return [file for file in files if (file.ds or "") == newest]
+
+
+def log_has_landed(log: Source, ds: str, end_of_day: datetime) -> bool:
+    """With `{ds}`, the day has a file. Without, some file was written after the day ended."""
+    files = list_files(log)
+    return any(file.ds == ds if log.is_dated else file.modified_ns >= end_of_day.timestamp() * 1e9 for file in files)
 
 
 def _day_in(match: str, pattern: str) -> str | None:

@@ -53,19 +53,24 @@ def catalog_mapping(settings: Settings) -> Mapping:
 
 def users_mapping(settings: Settings) -> Mapping:
     assert settings.users
-    return Mapping("users", settings.users, settings.users.id, settings.users.features)
+    return Mapping("users", settings.users, settings.users.column or settings.users.id, settings.users.features)
 
 
-def read_source(spark: SparkSession, mapping: Mapping, paths: list[str]) -> DataFrame | None:
+def read_source(
+    spark: SparkSession, mapping: Mapping, paths: list[str], keep_original: bool = False
+) -> DataFrame | None:
     """The mapped columns, and beside them `_uri`, `_problem`, `_raw`, `_cut` and what `findings` reads.
 
-    None when the files hold only blank lines.
+    None when the files hold only blank lines. `keep_original` adds the columns of `Cells.original`.
     """
     by_layout: dict[Layout, list[str]] = defaultdict(list)
     for path in paths:
         if layout := layout_of(path, mapping.source, mapping.id, mapping.number_columns):
             by_layout[layout].append(path)
-    frames = [_typed(open_cells(spark, mapping.source, layout, files), mapping) for layout, files in by_layout.items()]
+    frames = [
+        _typed(open_cells(spark, mapping.source, layout, files), mapping, keep_original)
+        for layout, files in by_layout.items()
+    ]
     return reduce(DataFrame.unionByName, frames) if frames else None
 
 
@@ -103,7 +108,7 @@ def source_file() -> Column:
     return decoded(F.regexp_replace("_uri", "^file:/+", "/")).alias("source_file")
 
 
-def _typed(cells: Cells, mapping: Mapping) -> DataFrame:
+def _typed(cells: Cells, mapping: Mapping, keep_original: bool) -> DataFrame:
     decimal = cells.layout.decimal
     texts: list[Column] = []
     shown: dict[str, Column] = {}
@@ -139,29 +144,22 @@ def _typed(cells: Cells, mapping: Mapping) -> DataFrame:
     shape = "is not valid JSON" if cells.layout.format == "json" else "has more or fewer fields than the header"
     problems = [each.problem for each in parsed.values() if each.problem is not None]
     garbled = [F.when(text.cast("string").contains("\ufffd"), f"column '{name}'") for name, text in shown.items()]
-    return (
-        cells.frame.select("_uri", MALFORMED, *texts)
-        .select(
-            "_uri",
-            *(each.value.alias(name) for name, each in parsed.items()),
-            F.coalesce(F.when(malformed.isNotNull(), f"the row {shape}"), *problems).alias("_problem"),
-            malformed.isNotNull().alias("_is_malformed"),
-            F.coalesce(malformed, F.to_json(F.struct(*(text.alias(name) for name, text in shown.items())))).alias(
-                "_text"
-            ),
-            F.coalesce(
-                reduce(or_, (each.cut for each in parsed.values() if each.cut is not None), F.lit(False)),
-                F.lit(False),
-            ).alias("_cut"),
-            F.when(
-                malformed.isNull(),
-                F.coalesce(nothing, *(each.ambiguity for each in parsed.values() if each.ambiguity is not None)),
-            ).alias("_ambiguity"),
-            F.coalesce(*garbled, F.when(malformed.contains("\ufffd"), "a row")).alias("_garbled"),
-        )
-        .withColumn("_raw", F.when(F.col("_problem").isNotNull(), F.col("_text")))
-        .drop("_text")
-    )
+    ambiguities = [each.ambiguity for each in parsed.values() if each.ambiguity is not None]
+    cuts = [each.cut for each in parsed.values() if each.cut is not None]
+    as_json = F.to_json(F.struct(*(text.alias(name) for name, text in shown.items())))
+    notes = {
+        "_problem": F.coalesce(F.when(malformed.isNotNull(), f"the row {shape}"), *problems),
+        "_is_malformed": malformed.isNotNull(),
+        "_raw": F.coalesce(malformed, as_json),
+        "_cut": F.coalesce(reduce(or_, cuts, F.lit(False)), F.lit(False)),
+        "_ambiguity": F.when(malformed.isNull(), F.coalesce(nothing, *ambiguities)),
+        "_garbled": F.coalesce(*garbled, F.when(malformed.contains("\ufffd"), "a row")),
+    }
+    original = cells.original() if keep_original else {}
+    rows = cells.frame.select("_uri", MALFORMED, *texts, *(cell.alias(name) for name, cell in original.items()))
+    columns = {name: each.value for name, each in parsed.items()} | notes
+    rows = rows.select("_uri", *original, *(column.alias(name) for name, column in columns.items()))
+    return rows.withColumn("_raw", F.when(F.col("_problem").isNotNull(), F.col("_raw")))
 
 
 def content_hash(names: list[str]) -> Column:

@@ -56,6 +56,13 @@ class FeatureStore:
         ]
         return sorted([*filled, *empty])
 
+    def model_version(self, ds: str) -> str | None:
+        """Of a published night."""
+        if rows := self.dataset().head(1, columns=["model_version"], filter=pads.field("ds") == ds):
+            return rows[0][0].as_py()
+        published = Manifests(self.warehouse).get(ds, "publish")
+        return published.model_version if published else None
+
     def replace(self, ds: str, vector_files: list[str]) -> None:
         """One commit, after which the night holds just the rows of these files of `vectors`."""
         batches = (

@@ -8,6 +8,7 @@ from jobs.fingerprint import fingerprint
 from jobs.warehouse.files import Warehouse
 from schemas.declaration import Table
 
+FIRST_DAY_FILE = "pruned_before.txt"  # the day before which `gme prune` has deleted impressions
 INGEST = "ingest"  # the lock, and the staging folder, of whoever changes them
 
 

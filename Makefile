@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+INSTALLED := .venv/installed
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test test-slow lint docs airflow java
+
+demo: java $(INSTALLED)
+	gme demo
+
+test: java $(INSTALLED)
+	pytest -m "not slow"
+
+# Real servers and real data. It needs the system packages that .ci/run installs.
+test-slow: java $(INSTALLED)
+	pytest -m slow
+
+lint: $(INSTALLED)
+	ruff check
+	ruff format --check
+	mypy
+	lint-imports
+
+# Rewrites the reference pages from schemas/.
+docs: $(INSTALLED)
+	python -m schemas.reference docs
+
+airflow: java $(INSTALLED)
+	gme demo --nights 0
+	GME_CONFIG="$(CURDIR)/demo/gme.yml" AIRFLOW_HOME="$(CURDIR)/.airflow" examples/local_airflow.sh
+
+java:
+	@command -v "$${JAVA_HOME:+$$JAVA_HOME/bin/}java" >/dev/null || \
+		{ echo 'Spark needs Java 17 or 21: install it, e.g. `apt-get install openjdk-17-jre-headless`.' >&2; exit 1; }
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
+	"$(BIN)/pip" install --quiet -c constraints.txt -e '.[airflow,celery,dev,feast,onnx]'
+	touch $@

@@ -1,0 +1,52 @@
+"""The Airflow DAG. It needs only $GME_CONFIG."""
+
+from datetime import timedelta
+from importlib.resources import files
+
+from airflow.sdk import DAG, Asset, CronDataIntervalTimetable, Param, chain, conf
+
+from dags.operators import LogSensor, PythonStep, SparkStep, notify_failure
+from jobs.steps import STEPS, Step
+from schemas import load_settings
+
+__all__ = ["AD_EMBEDDINGS", "dag"]
+
+settings = load_settings().airflow
+AD_EMBEDDINGS = Asset("gme_ad_embeddings")
+
+
+def _task(step: Step) -> PythonStep | SparkStep:
+    operator = SparkStep if step.engine == "spark" else PythonStep
+    return operator(
+        task_id=step.name,
+        doc_md=step.summary,
+        outlets=[AD_EMBEDDINGS] if step.name == "publish" else [],
+        queue=settings.gpu_queue if step.engine == "gpu" else conf.get("operators", "default_queue"),
+    )
+
+
+with DAG(
+    "gme_nightly",
+    description="ID embeddings for new ads",
+    doc_md=files("dags").joinpath("runbook.md").read_text(),
+    # Midnight in Airflow's own zone is what a bare date means to its CLI, so a backfill covers just the days
+    # named. The sensor waits for the end of the day in the pipeline's zone.
+    schedule=CronDataIntervalTimetable("0 0 * * *", conf.get("core", "default_timezone")),
+    catchup=False,
+    max_active_runs=2,  # one may be waiting for its log
+    tags=["gme"],
+    params={
+        "retrain": Param(False, type="boolean", description="Train a model even if none is due."),
+        "reload": Param(False, type="boolean", description="Read the night's files anew."),
+        "accept_unusual": Param(False, type="boolean", description="Pass the gates that compare with history."),
+    },
+    default_args={
+        "owner": "gme",
+        "retries": settings.retries,
+        "retry_delay": timedelta(minutes=settings.retry_minutes),
+        "execution_timeout": timedelta(hours=settings.timeout_hours),
+        "on_failure_callback": notify_failure,
+    },
+) as dag:
+    wait = LogSensor(task_id="wait_for_log", mode="reschedule", poke_interval=settings.poll_minutes * 60)
+    chain(wait, *map(_task, STEPS))

@@ -1,0 +1,1 @@
+"""`gme init` and `gme check`: from a user's files to settings that work."""

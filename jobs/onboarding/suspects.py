@@ -1,0 +1,29 @@
+"""Columns that would harm a model as features."""
+
+import pandas as pd
+from sklearn.metrics import roc_auc_score
+
+FEWEST_ROWS = 100
+FEWEST_OF_EACH_LABEL = 5
+GIVEAWAY_AUC = 0.97
+
+
+def suspicion(values: pd.Series, label: pd.Series | None, is_number: bool) -> str | None:
+    """`values` are texts or numbers, with nulls for missing ones."""
+    if is_number:
+        values = values.rank(pct=True, method="min").mul(50).round()
+    elif values.count() >= FEWEST_ROWS and values.nunique() > 0.98 * values.count() > len(values) / 2:
+        return "is unique to nearly every row, so nothing can be learned from it"
+    if label is not None and _gives_away(values, label):
+        return "gives the label away; it is probably not known when the ad is ranked"
+    return None
+
+
+def _gives_away(values: pd.Series, label: pd.Series) -> bool:
+    """Whether each value's click rate on half of the rows all but predicts the other half."""
+    codes = pd.Series(values.factorize(use_na_sentinel=False)[0], values.index)
+    seen, judged = label.iloc[::2], label.iloc[1::2]
+    if min(judged.sum(), (1 - judged).sum()) < FEWEST_OF_EACH_LABEL:
+        return False
+    predicted = codes.iloc[1::2].map(seen.groupby(codes.iloc[::2]).mean()).fillna(seen.mean())
+    return bool(roc_auc_score(judged, predicted) > GIVEAWAY_AUC)
