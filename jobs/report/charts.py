@@ -74,7 +74,8 @@ def impressions_per_ad(impressions: np.ndarray, threshold: int) -> Markup:
         colors = [OURS if edge < threshold else MUTED for edge in edges[:-1]]
         axes.bar(edges[:-1], counts, np.diff(edges), align="edge", color=colors, edgecolor="white")
         axes.axvline(threshold + 0.5, color=INK, linestyle="--", linewidth=1)
-        axes.text(threshold + 0.5, 1, f" threshold {threshold:,}", va="top", transform=axes.get_xaxis_transform())
+        top = (threshold + 0.5, counts.max() * 1.1)
+        axes.annotate(f"threshold {threshold:,}", top, (-5, 0), textcoords="offset points", ha="right")
         axes.set_xscale("symlog", linthresh=2, linscale=0.5)
         axes.set(xlim=(-0.5, edges[-1]), ylim=(0, counts.max() * 1.18))
         ticks = [0, *(10**power for power in range(1, 13) if 10**power < edges[-1])]

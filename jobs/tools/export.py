@@ -3,15 +3,17 @@
 import json
 import logging
 import tempfile
+import warnings
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import pyarrow.parquet as pq
 import torch
 from torch import Tensor, nn
 
+from gme_core.embeddings import FieldEmbeddings
 from jobs.errors import PipelineError
 from jobs.models.loaded import LoadedModel
 from jobs.models.served import served_vectors
@@ -22,10 +24,25 @@ from schemas.tables import USERS
 INPUTS = ("ad_vector", "attributes", "context")
 
 
+class Lookup(nn.Module):
+    """`FieldEmbeddings` as a gather and a product. ONNX has no bag of embeddings, short of a loop over rows."""
+
+    def __init__(self, embeddings: FieldEmbeddings) -> None:
+        super().__init__()
+        self.embeddings = embeddings
+        self.columns_of_field = (torch.arange(embeddings.field_count)[:, None] == embeddings.fields).float()
+
+    def forward(self, codes: Tensor) -> Tensor:
+        return self.columns_of_field @ self.embeddings.table[codes + self.embeddings.offsets]
+
+
 class Probability(nn.Module):
     def __init__(self, model: LoadedModel) -> None:
         super().__init__()
-        self.ranker = model.core.ranker
+        self.ranker: Any = model.core.ranker
+        for name, part in list(self.ranker.cpu().named_children()):
+            if isinstance(part, FieldEmbeddings):
+                setattr(self.ranker, name, Lookup(part))
 
     def forward(self, ad_vector: Tensor, attributes: Tensor, context: Tensor) -> Tensor:
         return self.ranker.logits(ad_vector, attributes, context).sigmoid()
@@ -59,15 +76,17 @@ def export_night(night: Night, out: Path) -> None:
 def _write_onnx(model: LoadedModel, path: Path) -> None:
     widths = [sum(each.width for each in model.vocabulary.fields(role)) for role in ("attribute", "context")]
     codes = [torch.ones(2, width, dtype=torch.int32) for width in widths]
+    is_large = sum(each.nbytes for each in model.core.weights().values()) > 2**30  # one ONNX file stops at 2 GB
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "`isinstance|.*axis name")  # the exporter's own affairs
     torch.onnx.export(
-        Probability(model).cpu().eval(),
+        Probability(model).eval(),
         (torch.zeros(2, model.core.ad_vectors.shape[1]), *codes),
         path,
         input_names=INPUTS,
         output_names=["probability"],
         dynamic_shapes=[{0: "rows"}] * len(INPUTS),
-        external_data=sum(np.prod(each.shape) for each in model.core.weights().values()) > 2**28,  # ONNX stops at 2 GB
+        external_data=is_large,
         verbose=False,
     )
 

@@ -52,7 +52,7 @@ def _open(connection: duckdb.DuckDBPyConnection, warehouse: Warehouse, view: str
 def _query(connection: duckdb.DuckDBPyConnection, sql: str) -> None:
     try:
         if (result := connection.sql(sql)) is not None:
-            rows = result.fetchmany(QUERY_ROWS + 1)
+            rows = result.limit(QUERY_ROWS + 1).fetchall()
             print_table(result.columns, rows[:QUERY_ROWS])
             if len(rows) > QUERY_ROWS:
                 print(f"Only the first {QUERY_ROWS:,} rows are shown. For all, use COPY (...) TO 'file.csv'.")

@@ -1,0 +1,71 @@
+import os
+from datetime import date
+from pathlib import Path
+
+import pytest
+from project import FIRST, SECOND, THIRD, UNRUN, Project
+from ruamel.yaml import YAML
+
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as the command does; torch reads it on import
+
+# On a few rows, compiling queries and hot loops costs more than it saves.
+SMALL_DATA = {
+    "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1",
+    "spark.sql.shuffle.partitions": "2",
+    "spark.sql.codegen.wholeStage": False,
+    "spark.sql.codegen.factoryMode": "NO_CODEGEN",
+}
+
+
+@pytest.fixture(scope="session")
+def spark():
+    from jobs.spark import spark_session
+    from schemas.settings import Spark
+
+    return spark_session(Spark(master="local[2]", conf=SMALL_DATA))
+
+
+@pytest.fixture
+def project(spark, tmp_path):
+    return Project(tmp_path / "a folder $(x)")
+
+
+@pytest.fixture(scope="session")
+def synthetic(tmp_path_factory):
+    """Settings for a small synthetic log, with absolute paths."""
+    from jobs.demo.run import write_demo
+    from jobs.demo.synthetic import Size
+
+    folder = tmp_path_factory.mktemp("synthetic")
+    size = Size(days=7, daily_impressions=4000, first_ads=100, daily_ads=10, users=200)
+    write_demo(folder, date.fromisoformat(UNRUN), size)
+    given = YAML(typ="safe").load(folder / "gme.yml")
+    for source in ("impressions", "ads", "users"):
+        given[source]["path"] = str(folder / given[source]["path"])
+    model = {"generator": "gme-a", "retrain_every_days": 2, "rows_per_ad": 100}
+    return given | {"split": {"threshold": 120}, "model": model, "spark": {"conf": SMALL_DATA}}
+
+
+@pytest.fixture(scope="session")
+def finished(spark, synthetic, tmp_path_factory):
+    """Three nights of that log. Tests only read it."""
+    project = Project(tmp_path_factory.mktemp("finished"), synthetic)
+    for ds in (FIRST, SECOND, THIRD):
+        project.run(ds)
+    return project
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return finished.copy(tmp_path / "copy $(x)")
+
+
+@pytest.fixture
+def public_data():
+    def folder(name, address):
+        path = Path(os.environ.get("GME_DATA", "")) / name
+        if "GME_DATA" not in os.environ or not path.is_dir():
+            pytest.skip(f"set GME_DATA to a folder that holds {name}/, from {address}")
+        return path
+
+    return folder

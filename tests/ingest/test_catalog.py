@@ -1,0 +1,47 @@
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from project import csv_of
+
+from jobs.errors import PipelineError
+
+MONDAY, TUESDAY = "2024-03-04", "2024-03-05"
+
+
+def test_the_catalog_joins_the_log_without_losing_or_multiplying_ads(project):
+    project.change(
+        impressions={"path": "log.parquet"},
+        ads={"path": "ads/{ds}.csv", "created": "since", "attributes": {"brand": "category"}},
+    )
+    shown = [7] * 4 + [8] * 3 + [9]
+    pq.write_table(pa.table({"ad": shown, "ts": [MONDAY] * 8, "click": [0] * 8}), project.write("log.parquet", b""))
+    rows = ["7,old name,2024-01-01", "7,acme,2024-02-01", "007,zed,", "8,acme,", f"unborn,acme,{TUESDAY}"]
+    project.write("ads/2024-03-01.csv", csv_of("7,outdated,", header="ad,brand,since"))
+    project.write("ads/2024-03-03.csv", csv_of(*rows, header="ad,brand,since"))
+    project.write(f"ads/{TUESDAY}.csv", csv_of("7,future,", header="ad,brand,since"))
+    split = project.run(MONDAY, "ingest", "split")
+
+    assert project.rows("ads", MONDAY, "ad_id", "brand") == [("007", "zed"), ("7", "acme"), ("8", "acme")]
+    assert project.rows("ad_split", MONDAY, "ad_id", "impressions", "status") == [
+        ("007", 0, "new"),
+        ("7", 4, "old"),
+        ("8", 3, "new"),
+        ("9", 1, "new"),
+    ]
+    assert (split.counts["not_in_catalog"], project.manifest(MONDAY, "ingest").counts["ads_repeated"]) == (1, 1)
+
+
+def test_a_window_forgets_impressions_but_not_ads(project):
+    project.change(split={"window_days": 1}, impressions={"path": "log.csv"})
+    project.write("log.csv", csv_of(*[f"a,{MONDAY},0"] * 4, *[f"b,{TUESDAY},1"] * 4))
+    project.run(TUESDAY, "ingest", "split")
+    found = project.rows("ad_split", TUESDAY, "ad_id", "impressions", "clicks", "status")
+    assert found == [("a", 0, 0, "new"), ("b", 4, 4, "old")]
+
+
+def test_a_catalog_from_the_future_only(project):
+    project.change(ads={"path": "ads/{ds}.csv"}).write(f"ads/{TUESDAY}.csv", "ad\na\n")
+    project.write(f"logs/{MONDAY}.csv", csv_of(f"a,{MONDAY},0"))
+    with pytest.raises(PipelineError, match=f"ads.path matches no file with content for {MONDAY} or an earlier day"):
+        project.run(MONDAY, "ingest")
+    assert not (project.warehouse / "impressions").exists()

@@ -1,0 +1,46 @@
+"""What cannot be read for certain gets a message that names the file, the column and the setting."""
+
+import gzip
+
+import pytest
+from project import csv_of
+
+from jobs.errors import PipelineError
+
+DS = "2024-03-04"
+PRICED = {"features": {"price": "number"}}
+NESTED = '{"ad": "a", "ts": "2024-03-04", "click": 0, "device": {"os": "ios"}}'
+CASES = {
+    "ambiguous date": (".csv", csv_of("a,03/04/2024,0"), {}, r"'ts' holds '03/04/2024'.*impressions\.time\.format"),
+    "ambiguous comma": (".csv", 'ad,ts,click,price\na,2024-03-04,0,"1,234"\n', PRICED, "'price'.*set `decimal`"),
+    "undecodable": (".csv", csv_of("é,2024-03-04,0").encode("latin-1"), {}, r"column 'ad'.*impressions\.encoding"),
+    "utf-16": (".csv", csv_of("a,2024-03-04,0").encode("utf-16"), {}, "set `encoding`"),
+    "vanished column": (".csv", csv_of("a,2024-03-04,0"), PRICED, "has no column 'price'"),
+    "misspelled column": (".csv", "ad,ts,clicks\na,2024-03-04,0\n", {}, "Did you mean 'clicks'"),
+    "doubled column": (".csv", "ad,ts,click,Click\na,2024-03-04,0,1\n", {}, "more than one column named 'click'"),
+    "cut parquet": (".parquet", b"PAR1 and no more", {}, "cannot be read"),
+    "cut gzip": (".csv.gz", gzip.compress(csv_of("a,2024-03-04,0").encode())[:-12], {}, "cannot be read"),
+    "struct": (".jsonl", NESTED, {"features": {"device": "category"}}, "column: device.field"),
+    "bad sql": (".jsonl", NESTED, {"features": {"x": {"type": "category", "sql": "nope + 1"}}}, "sql of 'x' fails"),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_refusal(project, case):
+    suffix, content, settings, message = CASES[case]
+    project.change(impressions={"path": "logs", **settings}).write(f"logs/monday{suffix}", content)
+    with pytest.raises(PipelineError, match=f"monday{suffix}.*{message}"):
+        project.run(DS, "ingest")
+    assert not (project.warehouse / "impressions").exists()
+
+
+def test_nesting_has_a_limit(project):
+    deep = {"path": "log.jsonl", "features": {"x": {"type": "category", "column": ".".join("a" * 9)}}}
+    project.change(impressions=deep).write("log.jsonl", NESTED)
+    with pytest.raises(PipelineError, match="nested more than 8 deep"):
+        project.run(DS, "ingest")
+
+
+def test_path_that_matches_nothing(project):
+    with pytest.raises(PipelineError, match=r"impressions\.path matches no file"):
+        project.run(DS, "ingest")
