@@ -8,6 +8,7 @@ from jobs.errors import PipelineError
 from jobs.fingerprint import fingerprint, model_key
 from jobs.models.choice import choose_model
 from jobs.models.own_ranker import own_ranker_digest
+from jobs.models.ranks import fit_on_ranks
 from jobs.models.records import RECORD, ModelRecord, Models
 from jobs.night import Night
 from jobs.notify import notify
@@ -31,10 +32,14 @@ def run(night: Night, draft: Draft) -> None:
 
 
 def _stage_new_model(night: Night, draft: Draft) -> ModelRecord:
-    from jobs.models.fitting import fit_into  # which loads torch
-
     models, scratch = Models(night.warehouse), f"{draft.staging.folder}/model"
-    evaluation, generator = fit_into(night, scratch)
+    if night.settings.model.torchrun:
+        fit_on_ranks(night, scratch)
+    else:
+        from jobs.models.fitting import fit  # which loads torch
+
+        fit(night, scratch, night.settings.model.device)
+    description = models.description(scratch)
     checksums, key, ranker = (
         models.checksums(scratch),
         model_key(night.settings),
@@ -44,9 +49,9 @@ def _stage_new_model(night: Night, draft: Draft) -> ModelRecord:
         version=f"{night.ds}-{fingerprint(checksums, key, ranker)[:10]}",
         ds=night.ds,
         created_at=datetime.now(UTC),
-        verdict=evaluation.verdict,
-        reason=evaluation.reason,
-        generator=generator,
+        verdict=description["evaluation"]["verdict"],
+        reason=description["evaluation"]["reason"],
+        generator=description["generator"],
         model_key=key,
         own_ranker=ranker,
         checksums=checksums,

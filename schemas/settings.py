@@ -60,6 +60,8 @@ class Model(Section):
     """The most values of one field that get an embedding. The rarer ones share one."""
     device: str | None = None
     """A PyTorch device. Unset: CUDA when present, else the CPU."""
+    torchrun: list[str] = []
+    """Arguments such as `[--standalone, --nproc-per-node=2]`, to train on several devices or hosts."""
     ranker: str | None = Field(None, pattern=IMPORT_PATH)
     """`module:function` that returns a frozen ranker of your own. No backbone is then trained."""
 

@@ -1,8 +1,8 @@
-"""Training a model on a night's samples, in this process or under torchrun."""
+"""Training a model on a night's samples."""
 
 from pathlib import Path
 
-from gme_core import Evaluation, Model, TooLittleData, train
+from gme_core import TooLittleData, train
 from jobs.console import say
 from jobs.errors import PipelineError
 from jobs.models.own_ranker import own_ranker
@@ -14,22 +14,17 @@ from jobs.night import Night
 from schemas.tables import VOCABULARY
 
 
-def fit_into(night: Night, folder: str) -> tuple[Evaluation, str]:
-    """Writes the model's files. Returns its evaluation and its generator's name."""
-    model = fit(night, folder, night.settings.model.device)
-    return model.evaluation, model.generator_name
-
-
-def fit(night: Night, folder: str | None, device: str | None) -> Model:
+def fit(night: Night, folder: str | None, device: str | None) -> None:
+    """Writes the model's files into `folder`. Ranks other than the first have none, and keep quiet."""
     settings, warehouse = night.settings, night.warehouse
     vocabulary = Vocabulary.from_table(night.read(VOCABULARY))
     data, ids = training_data(night, vocabulary)
+    progress = (lambda text: say(f"  {text}")) if folder else None
     try:
-        model = train(data, recipe_of(settings.model), device, lambda text: say(f"  {text}"), own_ranker(settings))
+        model = train(data, recipe_of(settings.model), device, progress, own_ranker(settings))
     except TooLittleData as error:
         raise PipelineError(f"Too little data to train on: {error}. Lower split.threshold, or add history.") from None
     if folder:
         model.save(Path(folder))
         warehouse.write(VOCABULARY, f"{folder}/{VOCABULARY_FILE}", [vocabulary.to_table()])
         warehouse.write(AD_IDS, f"{folder}/{AD_IDS_FILE}", [numbered(ids[: data.old_ads])])
-    return model

@@ -1,6 +1,7 @@
 """The folders of `models/`."""
 
 import hashlib
+import json
 from datetime import datetime
 from typing import Any, Literal
 
@@ -44,6 +45,10 @@ class Models:
             return ModelRecord.model_validate_json(self.warehouse.read_text(f"{self.folder(version)}/{RECORD}") or "")
         except ValueError:
             return None
+
+    def description(self, folder: str) -> dict[str, Any]:
+        """What gme_core wrote of the model in `folder`, read without loading torch."""
+        return json.loads(self.warehouse.read_text(f"{folder}/model.json") or "")
 
     def is_intact(self, record: ModelRecord) -> bool:
         return record.checksums.items() <= self.checksums(self.folder(record.version)).items()

@@ -96,7 +96,7 @@ def _shuffled(ids: pa.Array | pa.ChunkedArray, seed: int) -> pa.Array:
 
 def _rows(table: pa.Table, ids: pa.Array) -> Rows:
     """In the order of their draws, which does not depend on how Spark cut them up."""
-    codes = np.array(pc.list_flatten(table["context"]), np.int32)
-    context = torch.from_numpy(codes.reshape(len(table), len(codes) // max(len(table), 1)))
-    rows = Rows(positions(table["ad_id"], ids), context, torch.from_numpy(np.array(table["label"], np.float32)))
-    return rows[torch.from_numpy(np.array(table["draw"])).argsort()]
+    codes = pc.list_flatten(table["context"]).to_numpy()
+    context = torch.tensor(codes.reshape(len(table), len(codes) // max(len(table), 1)))
+    rows = Rows(positions(table["ad_id"], ids), context, torch.tensor(table["label"].to_numpy()).float())
+    return rows[torch.tensor(table["draw"].to_numpy()).argsort()]

@@ -1,6 +1,5 @@
 """The night's HTML page, from whatever its steps have left."""
 
-import json
 from typing import Any
 
 import numpy as np
@@ -103,9 +102,7 @@ def _model(night: Night, train: Manifest) -> dict[str, Any] | None:
     record = models.record(train.model_version or "")
     if not record or not models.is_intact(record):
         return None
-    evaluation = json.loads(night.warehouse.read_text(f"{models.folder(record.version)}/model.json") or "")[
-        "evaluation"
-    ]
+    evaluation = models.description(models.folder(record.version))["evaluation"]
     curve = {int(rows): each["auc"] for rows, each in evaluation["warm"].items() if each["auc"] is not None}
     return {
         "record": record,

@@ -1,0 +1,113 @@
+"""Which model serves."""
+
+import json
+import shutil
+import threading
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from project import FIRST, SECOND, THIRD, UNRUN
+
+import gme_core
+from jobs.errors import GateFailed, PipelineError
+from jobs.models import fitting
+from jobs.models.choice import choose_model
+
+
+@pytest.fixture
+def webhook():
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            server.received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.received, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def diverging(monkeypatch):
+    """Real training, at a learning rate that wrecks it. Holds one entry for each time it ran."""
+    runs = []
+
+    def train(data, recipe, *arguments):
+        runs.append(recipe)
+        return gme_core.train(data, replace(recipe, learning_rate=1e30, passes=1), *arguments)
+
+    monkeypatch.setattr(fitting, "train", train)
+    return runs
+
+
+def version(project, ds):
+    return project.manifest(ds, "train").model_version
+
+
+def test_a_rejected_model_leaves_the_last_one_serving_and_is_retried_the_next_night(copy, diverging, webhook):
+    copy.change(notify={"webhook": webhook.url})
+    shutil.rmtree(copy.warehouse / "models" / version(copy, THIRD))
+    for _ in range(2):
+        copy.run(THIRD, "train")
+    copy.run(THIRD, "score", "publish", "report")
+
+    assert len(diverging) == 1
+    assert {row["model_version"] for row in copy.published(THIRD)} == {version(copy, FIRST)}
+    assert [(each["event"], each["ds"]) for each in webhook.received] == [("model_rejected", THIRD)]
+    assert "REJECTED" in copy.gme("status")
+    assert "REJECTED" in (copy.warehouse / f"reports/ds={THIRD}/index.html").read_text()
+    assert "3 days old" in choose_model(copy.night(UNRUN)).due
+
+
+def test_with_no_model_to_fall_back_on_the_night_fails_and_notifies(copy, diverging, webhook):
+    copy.change(notify={"webhook": webhook.url, "function": "no_such_module:send"})
+    shutil.rmtree(copy.warehouse / "models" / version(copy, FIRST))  # the later model is from the night's future
+    with pytest.raises(PipelineError, match=r"REJECTED.*no earlier model"):
+        copy.gme("train", "--date", FIRST)
+    [record] = webhook.received
+    assert (record["event"], record["step"]) == ("failed", "train") and "no earlier model" in record["text"]
+
+
+def test_a_notifier_function_beside_the_settings(copy):
+    copy.write("pager.py", "import pathlib\ndef send(record): pathlib.Path(__file__ + '.out').write_text(record['ds'])")
+    with pytest.raises(PipelineError):
+        copy.change(notify={"function": "pager:send"}).gme("score", "--date", UNRUN)
+    assert (copy.folder / "pager.py.out").read_text() == UNRUN
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "record.json"])
+def test_a_damaged_model_is_never_used_and_training_restores_it(finished, copy, name):
+    file = copy.warehouse / "models" / version(copy, THIRD) / name
+    file.write_bytes(file.read_bytes()[:-4] + b"\0\0\x80\x3f")
+    with pytest.raises(PipelineError, match="missing or damaged"):
+        copy.run(THIRD, "score")
+    copy.run(THIRD, "train", "score", "publish")
+    assert copy.published() == finished.published()
+
+
+def test_vectors_that_are_not_finite_are_not_published(finished, copy, monkeypatch):
+    generate = gme_core.Model.generate
+    monkeypatch.setattr(gme_core.Model, "generate", lambda *arguments: generate(*arguments) / 0)
+    monkeypatch.setattr(gme_core.Model, "warm_up", lambda _, prior, *rest: prior)
+    with pytest.raises(GateFailed, match="not finite"):
+        copy.run(SECOND, "score", "publish")
+    assert copy.rows("vectors", SECOND) == finished.rows("vectors", SECOND)
+    assert copy.published() == finished.published()
+
+
+def test_warm_up_rows_that_do_not_cover_the_ads_are_refused(copy):
+    warmup = copy.warehouse / "samples/warmup"
+    shutil.copytree(warmup / f"ds={FIRST}", warmup / f"ds={SECOND}", dirs_exist_ok=True)
+    with pytest.raises(PipelineError, match="warm-up rows do not cover"):
+        copy.run(SECOND, "score")
+
+
+def test_what_makes_a_model_due(copy):
+    assert choose_model(copy.night(UNRUN)).due is None
+    assert "asked for" in choose_model(copy.night(UNRUN, retrain=True)).due
+    assert choose_model(copy.night("2024-03-03")).serving is None
+    assert choose_model(copy.change(model={"retrain_every_days": 1}).night(SECOND)).due is None  # a rerun keeps its own
+    assert "settings have changed" in choose_model(copy.change(model={"backbone": "pnn"}).night(SECOND)).due

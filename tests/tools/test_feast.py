@@ -1,0 +1,62 @@
+"""Real Feast, over SQLite and a real Redis."""
+
+from datetime import timedelta
+
+import pandas as pd
+import pytest
+from processes import Servers, free_port, wait_for_port
+from project import FIRST, SECOND, THIRD
+
+FEATURES = [f"ad_embeddings:{name}" for name in ("embedding", "source", "model_version")]
+
+
+@pytest.fixture(params=["sqlite", pytest.param("redis", marks=pytest.mark.slow)])
+def fed(request, copy, tmp_path, monkeypatch):
+    if request.param == "sqlite":
+        yield copy.change(feast={})
+        return
+    monkeypatch.setenv("REDIS_PASSWORD", "hunter2")
+    with Servers(tmp_path) as servers:
+        port = free_port()
+        servers.start("redis", "redis-server", "--bind", "127.0.0.1", "--port", port, "--requirepass", "hunter2")
+        wait_for_port(port)
+        yield copy.change(feast={"redis": f"127.0.0.1:{port},password=${{REDIS_PASSWORD}}"})
+    assert not any(b"hunter2" in path.read_bytes() for path in copy.warehouse.rglob("*") if path.is_file())
+
+
+def test_feast_serves_what_is_published_and_nothing_stale(finished, fed):
+    from feast import FeatureStore
+
+    ads = sorted({row["ad_id"] for row in finished.published()})
+
+    def feast():
+        return FeatureStore(repo_path=str(fed.warehouse / "feature_store/feast"))
+
+    def vectors(rows):
+        current = rows[rows.source.isin(["generated", "warmed"])]
+        assert all(not hasattr(each, "__len__") or not len(each) for each in rows.embedding.drop(current.index))
+        return {row.ad_id: (list(row.embedding), row.model_version) for row in current.itertuples()}
+
+    def online():
+        return vectors(pd.DataFrame(feast().get_online_features(FEATURES, [{"ad_id": ad} for ad in ads]).to_dict()))
+
+    def offline(ds, seconds):
+        asked = pd.DataFrame(
+            {"ad_id": ads, "event_timestamp": fed.settings.end_of_day(ds) + timedelta(seconds=seconds)}
+        )
+        return vectors(feast().get_historical_features(asked, FEATURES).to_arrow().to_pandas())
+
+    def published(ds):
+        return {row["ad_id"]: (row["embedding"], row["model_version"]) for row in finished.published(ds)}
+
+    assert published(SECOND).keys() - published(THIRD).keys()  # some ads graduate
+    fed.gme("rollback", "--date", THIRD)
+    assert online() == offline(THIRD, 60) == published(SECOND)
+    fed.gme("rollback", "--date", THIRD, "--undo")
+    fed.run(FIRST, "publish")  # a backfill
+    assert online() == offline(THIRD, 0) == published(THIRD)
+    assert (offline(THIRD, -1), offline(FIRST, -1)) == (published(SECOND), {})
+    fed.gme("rollback", "--model", fed.manifest(THIRD, "train").model_version)
+    assert online() == published(SECOND)
+    fed.gme("rollback", "--model", fed.manifest(FIRST, "train").model_version)
+    assert online() == offline(THIRD, 60) == {}

@@ -1,0 +1,87 @@
+"""predict, export and the live metrics, which must all agree on what a night's model says."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+from project import SECOND, THIRD, UNRUN
+from sklearn.metrics import log_loss, roc_auc_score
+
+from jobs.errors import PipelineError
+
+
+@pytest.fixture(scope="module")
+def predicted(finished, tmp_path_factory):
+    """The third day's log without its labels, and one row of an unknown ad, as the second night scores them."""
+    folder = tmp_path_factory.mktemp("predict")
+    log = pd.read_csv(finished.given["impressions"]["path"].format(ds=THIRD), dtype=str)
+    given = pd.concat([log.drop(columns="click"), pd.DataFrame({"ad_id": ["007"], "user_id": ["nobody"]})])
+    given.to_csv(folder / "in.csv", index=False)
+    finished.gme("predict", "--date", SECOND, "--input", folder / "in.csv", "--output", folder / "out.parquet")
+    return log, pd.read_parquet(folder / "out.parquet")
+
+
+def test_predict_returns_the_rows_in_order(predicted):
+    log, scored = predicted
+    pd.testing.assert_frame_equal(scored[:-1].drop(columns="probability"), log.drop(columns="click"))
+    assert scored.ad_id.iloc[-1] == "007" and scored.probability.between(0, 1, "neither").all()
+    assert roc_auc_score(log.click == "1", scored.probability[:-1]) > 0.6
+
+
+def test_live_metrics_are_those_of_last_nights_predictions(finished, predicted):
+    log, scored = predicted
+    had = log.ad_id.map({row["ad_id"]: row["impressions"] for row in finished.published(SECOND)})
+    metrics = pd.DataFrame(finished.rows("metrics", THIRD)).set_index(["bucket", "vectors", "metric"]).sort_index()
+    for bucket, chosen in {"all": had >= 0, "0": had == 0, "20-99": had.between(20, 99)}.items():
+        label, probability, found = log.click[chosen] == "1", scored.probability[:-1][chosen], metrics.loc[bucket]
+        assert set(found.impressions) == {chosen.sum()} and set(found.ads) == {log.ad_id[chosen].nunique()}
+        assert found.value["published"].to_dict() == pytest.approx(
+            {
+                "auc": roc_auc_score(label, probability),
+                "logloss": log_loss(label, probability),
+                "calibration": probability.mean() / label.mean(),
+            },
+            abs=1e-4,
+        )
+        for baseline in ("random", "mean-vector"):
+            gain = found.value[baseline, "logloss"] - found.value["published", "logloss"]
+            assert found.value[baseline, "logloss_gain"] == pytest.approx(gain) != 0
+    overall = metrics.loc["all"]
+    assert ((overall.low < overall.value) & (overall.value < overall.high)).all()
+
+
+def test_onnxruntime_agrees_with_predict_from_the_exported_files_alone(finished, predicted, tmp_path):
+    finished.gme("export", "--date", SECOND, "--out", tmp_path)
+    ads, users, vocabulary = (pd.read_parquet(tmp_path / f"{name}.parquet") for name in ("ads", "users", "vocabulary"))
+    rows = predicted[1].merge(ads, on="ad_id").merge(users, on="user_id")
+    code = vocabulary.query("role == 'context'").set_index(["field", "value"]).code
+    fields = [each["field"] for each in json.loads((tmp_path / "encoding.json").read_text())["context"]]
+    inputs = {
+        "ad_vector": np.stack(rows.embedding),
+        "attributes": np.stack(rows.attributes),
+        "context": np.array([[code.get((name, value), 2) for value in rows[name]] for name in fields], np.int32).T,
+    }
+    [probability] = onnxruntime.InferenceSession(tmp_path / "ranker.onnx").run(None, inputs)
+    assert len(rows) == 4000 and set(rows.source) == {"trained", "generated", "warmed"}
+    np.testing.assert_allclose(probability, rows.probability, atol=1e-5, rtol=0)
+    with pytest.raises(PipelineError, match="not empty"):
+        finished.gme("export", "--out", tmp_path)
+
+
+def test_predict_refusals(finished, tmp_path):
+    def predict(text, ds=SECOND, output="out.parquet"):
+        Path(tmp_path / "in.csv").write_text(text)
+        finished.gme("predict", "--date", ds, "--input", tmp_path / "in.csv", "--output", tmp_path / output)
+
+    with pytest.raises(PipelineError, match="not published"):
+        predict("ad_id\na\n", ds=UNRUN)
+    with pytest.raises(PipelineError, match="is the input file"):
+        predict("ad_id\na\n", output="in.csv")
+    with pytest.raises(PipelineError, match="has no column 'user_id'"):
+        predict("ad_id\na\n")
+    with pytest.raises(PipelineError, match="named probability already"):
+        predict("ad_id,user_id,position,device,probability\na,u,1,phone,1\n")
+    assert [path.name for path in tmp_path.iterdir()] == ["in.csv"]
