@@ -12,7 +12,7 @@ def sync_feast(settings: Settings, store: FeatureStore, nights: list[str]) -> No
     if not settings.feast:
         return
     if not find_spec("feast"):
-        raise PipelineError("The `feast` setting needs the feast extra: pip install 'gme-pipeline[feast]'.")
+        raise PipelineError("The `feast` setting needs the feast extra: pip install 'feast[duckdb,redis]'.")
     from jobs.store.feast_repo import FeastRepo
 
     FeastRepo(settings, store).sync(nights)

@@ -53,7 +53,7 @@ def export_night(night: Night, out: Path) -> None:
     if settings.model.ranker:
         raise PipelineError("The ranker is your own (model.ranker), so there is none to export.")
     if not find_spec("onnxscript"):
-        raise PipelineError("Exporting needs the onnx extra: pip install 'gme-pipeline[onnx]'.")
+        raise PipelineError("Exporting needs the onnx extra: pip install onnx onnxscript.")
     if any(out.glob("*")):
         raise PipelineError(f"{out} is not empty. Give --out a new or empty folder.")
     model, ads = served_vectors(night)

@@ -1,0 +1,20 @@
+# One image for Airflow, its workers and Spark, so that drivers and executors run the same code.
+FROM python:3.11.9-slim-bookworm
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends openjdk-17-jre-headless procps curl \
+    && rm -rf /var/lib/apt/lists/*
+
+COPY constraints.txt pyproject.toml README.md LICENSE /src/
+COPY dags /src/dags
+COPY gme_core /src/gme_core
+COPY jobs /src/jobs
+COPY schemas /src/schemas
+RUN pip install --no-cache-dir -c /src/constraints.txt '/src[airflow,celery,feast,onnx]'
+
+ARG UID=1000
+RUN useradd --uid "$UID" --create-home gme \
+    && mkdir -p /home/gme/airflow/dags /home/gme/airflow/logs \
+    && echo "from dags.gme_nightly import dag  # an Airflow DAG" > /home/gme/airflow/dags/gme.py \
+    && chown -R gme /home/gme
+USER gme
+WORKDIR /home/gme

@@ -1,0 +1,121 @@
+# Airflow with Celery, a Spark cluster and a trainer. docs/deploy.md says how to start it.
+name: gme
+
+x-gme: &gme
+  image: gme-pipeline:0.1.0
+  build:
+    context: .
+    args: {UID: "${GME_UID:-1000}"}
+  init: true
+  restart: unless-stopped
+  volumes:
+    - ${GME_PROJECT:?the folder with gme.yml, the logs and the warehouse}:/project
+    - airflow-logs:/home/gme/airflow/logs
+
+x-airflow: &airflow
+  <<: *gme
+  environment:
+    GME_CONFIG: /project/gme.yml
+    SPARK_MASTER: spark://spark-master:7077 # for `spark: {master: "${SPARK_MASTER}"}`
+    AIRFLOW__CORE__EXECUTOR: CeleryExecutor
+    AIRFLOW__CORE__LOAD_EXAMPLES: "false"
+    AIRFLOW__CORE__EXECUTION_API_SERVER_URL: http://api-server:8080/execution/
+    AIRFLOW__CORE__FERNET_KEY: ${AIRFLOW_FERNET_KEY:?}
+    AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE: /tmp/passwords.json
+    AIRFLOW__API__SECRET_KEY: ${AIRFLOW_SECRET:?}
+    AIRFLOW__API_AUTH__JWT_SECRET: ${AIRFLOW_SECRET:?}
+    AIRFLOW__DATABASE__SQL_ALCHEMY_CONN: postgresql+psycopg2://airflow:${POSTGRES_PASSWORD:?}@postgres/airflow
+    AIRFLOW__CELERY__RESULT_BACKEND: db+postgresql+psycopg2://airflow:${POSTGRES_PASSWORD:?}@postgres/airflow
+    AIRFLOW__CELERY__BROKER_URL: redis://:${REDIS_PASSWORD:?}@redis:6379/0
+    AIRFLOW__SCHEDULER__TASK_QUEUED_TIMEOUT: "86400" # in a backfill, nights queue for the one trainer
+    AIRFLOW_ADMIN_PASSWORD: ${AIRFLOW_ADMIN_PASSWORD:?}
+  depends_on:
+    migrate: {condition: service_completed_successfully}
+    redis: {condition: service_healthy}
+
+x-checks: &checks {interval: 30s, timeout: 30s, retries: 5, start_period: 60s}
+
+x-trainer: &trainer
+  <<: *airflow
+  command: airflow celery worker --queues gpu --concurrency 1 --skip-serve-logs
+  healthcheck: &worker-check
+    <<: *checks
+    test: celery --app airflow.providers.celery.executors.celery_executor.app inspect ping -d "celery@$$(hostname)"
+
+services:
+  postgres:
+    image: postgres:16.4-bookworm
+    restart: unless-stopped
+    environment: {POSTGRES_USER: airflow, POSTGRES_PASSWORD: "${POSTGRES_PASSWORD:?}"}
+    volumes: [postgres:/var/lib/postgresql/data]
+    healthcheck: {<<: *checks, interval: 5s, test: pg_isready -h 127.0.0.1 -U airflow}
+
+  redis:
+    image: redis:7.4.1-bookworm
+    restart: unless-stopped
+    command: [redis-server, --requirepass, "${REDIS_PASSWORD:?}"]
+    environment: {REDISCLI_AUTH: "${REDIS_PASSWORD:?}"}
+    healthcheck: {<<: *checks, interval: 5s, test: redis-cli ping | grep PONG}
+
+  migrate:
+    <<: *airflow
+    restart: "no"
+    command: airflow db migrate
+    depends_on:
+      postgres: {condition: service_healthy}
+
+  api-server:
+    <<: *airflow
+    command:
+      - sh
+      - -c
+      - printf '{"admin":"%s"}' "$$AIRFLOW_ADMIN_PASSWORD" > /tmp/passwords.json && exec airflow api-server
+    ports: ["127.0.0.1:8080:8080"]
+    healthcheck: {<<: *checks, test: "curl -fs http://127.0.0.1:8080/api/v2/version"}
+
+  dag-processor:
+    <<: *airflow
+    command: airflow dag-processor
+    healthcheck: {<<: *checks, test: airflow jobs check --job-type DagProcessorJob --local}
+
+  scheduler:
+    <<: *airflow
+    command: airflow scheduler
+    healthcheck: {<<: *checks, test: airflow jobs check --job-type SchedulerJob --local}
+
+  worker:
+    <<: *airflow
+    command: airflow celery worker --queues default --concurrency 4 --skip-serve-logs
+    healthcheck: *worker-check
+
+  # Runs unless a profile is chosen, and trains on the CPU.
+  trainer:
+    <<: *trainer
+    profiles: ["", cpu]
+
+  gpu-trainer:
+    <<: *trainer
+    profiles: [gpu]
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+
+  spark-master:
+    <<: *gme
+    command: spark-class org.apache.spark.deploy.master.Master --host spark-master --webui-port 8081
+    environment: {SPARK_MASTER_OPTS: -Dspark.master.rest.enabled=false}
+    ports: ["127.0.0.1:8081:8081"]
+    healthcheck: {<<: *checks, test: "curl -fs http://spark-master:8081/json/"}
+
+  spark-worker:
+    <<: *gme
+    command: spark-class org.apache.spark.deploy.worker.Worker spark://spark-master:7077 --webui-port 8082 --work-dir /tmp/work
+    environment: {SPARK_WORKER_OPTS: -Dspark.worker.cleanup.enabled=true}
+    depends_on:
+      spark-master: {condition: service_healthy}
+    healthcheck: {<<: *checks, test: "curl -fs http://spark-worker:8082/json/"}
+
+volumes:
+  postgres:
+  airflow-logs:

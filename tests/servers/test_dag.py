@@ -1,0 +1,124 @@
+"""The DAG, without a scheduler."""
+
+import json
+import os
+import sqlite3
+import sys
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+
+import pytest
+from airflow_home import AirflowHome
+from project import FIRST, SECOND, THIRD, Project
+
+from jobs.steps import STEPS
+
+DESCRIBE = """
+import json, sys
+from dags.gme_nightly import dag
+tasks = [
+    [t.task_id, [c.__name__ for c in type(t).mro()], t.queue, t.retries, t.execution_timeout.seconds,
+     [asset.name for asset in t.outlets], sorted(t.upstream_task_ids)]
+    for t in dag.tasks
+]
+print(json.dumps([tasks, dag.doc_md, list(sys.modules)]))
+"""
+
+
+def test_the_dag_follows_the_steps_and_parses_without_the_heavy_libraries(tmp_path):
+    project = Project(tmp_path, airflow={"gpu_queue": "big", "retries": 4, "timeout_hours": 2})
+    tasks, runbook, modules = json.loads(AirflowHome(project).run(sys.executable, "-c", DESCRIBE).splitlines()[-1])
+    assert not {"pyspark", "torch", "great_expectations"} & {*modules}
+    assert "airflow backfill create" in runbook
+    for before, step, (name, classes, *rest) in zip(tasks[:-1], STEPS, tasks[1:], strict=True):
+        assert (name, "SparkSubmitOperator" in classes) == (step.name, step.engine == "spark")
+        outlets = ["gme_ad_embeddings"] if name == "publish" else []
+        assert rest == ["big" if name == "train" else "default", 4, 7200, outlets, [before[0]]]
+
+
+@pytest.fixture
+def operators(tmp_path_factory, tmp_path, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_HOME", str(tmp_path_factory.mktemp("airflow")))
+    monkeypatch.setenv("GME_CONFIG", str(tmp_path / "gme.yml"))
+    from dags import operators
+
+    return operators
+
+
+def context_of(ds=None, run_after=None, **more):
+    logical_date = ds and datetime.fromisoformat(ds).replace(tzinfo=UTC)
+    return {"dag_run": SimpleNamespace(logical_date=logical_date, run_after=run_after, run_type="manual"), **more}
+
+
+@pytest.mark.parametrize(
+    ("zone", "ds"), [("UTC", "2024-03-04"), ("Asia/Tokyo", "2024-03-05"), ("Pacific/Honolulu", "2024-03-04")]
+)
+def test_a_run_without_a_date_takes_the_last_complete_day(operators, tmp_path, zone, ds):
+    Project(tmp_path, timezone=zone)
+    assert operators.night_of(context_of(run_after=datetime(2024, 3, 5, 20, tzinfo=UTC))) == ds
+    assert operators.night_of(context_of(FIRST)) == FIRST
+
+
+def test_the_sensor_waits_for_the_days_end_and_its_log_up_to_the_deadline(operators, tmp_path):
+    project, sensor = Project(tmp_path, airflow={"wait_hours": 48}), operators.LogSensor(task_id="wait")
+    today, yesterday, long_ago = (str(datetime.now(UTC).date() - timedelta(days)) for days in (0, 1, 4))
+
+    def is_ready(ds):
+        return sensor.poke(context_of(ds))
+
+    assert (is_ready(yesterday), is_ready(long_ago)) == (False, True)
+    files = [project.write(f"logs/{ds}.csv", "x") for ds in (today, yesterday)]
+    assert (is_ready(yesterday), is_ready(today)) == (True, False)
+    project.change(impressions={"path": "logs/*.csv"})
+    assert is_ready(yesterday)
+    for file in files:
+        os.utime(file, (0, project.settings.end_of_day(yesterday).timestamp() - 60))
+    assert not is_ready(yesterday)
+    with pytest.raises(operators.AirflowFailException, match="in the future"):
+        is_ready("2099-01-01")
+
+
+def test_passing_faults_are_retried_and_refusals_are_not_and_each_notifies_once(operators, tmp_path):
+    project = Project(tmp_path, notify={"function": "dag_pager:send"})
+    project.write("dag_pager.py", "def send(record): print(record['message'], file=open(__file__ + '.out', 'a'))")
+    params = dict.fromkeys(operators.FLAGS, False)
+
+    def fail():
+        context = context_of(FIRST, params=params, ti=SimpleNamespace(task_id="publish"))
+        with pytest.raises(Exception, match="Exit code") as raised:
+            operators.PythonStep(task_id="publish").execute(context)
+        operators.notify_failure(context | {"exception": raised.value})
+        return isinstance(raised.value, operators.AirflowFailException)
+
+    assert fail()
+    project.write("warehouse/_staging/feature-store/journal.json/in the way", "")
+    assert not fail()
+    refusal, fault = (tmp_path / "dag_pager.py.out").read_text().splitlines()
+    assert "Run `gme ingest" in refusal and "Exit code 1" in fault
+
+
+@pytest.mark.slow
+def test_dags_test_publishes_what_gme_run_does(finished, tmp_path):
+    project = Project(tmp_path / "a folder $(x)", finished.given)
+    home = AirflowHome(project)
+    home.cli("db", "migrate")
+    home.cli("dags", "test", "gme_nightly", FIRST)
+    assert project.published() == finished.published(FIRST)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("zone", ["UTC", "Pacific/Auckland"])
+def test_a_backfill_names_just_its_nights_in_any_zone_of_airflows(tmp_path, zone):
+    home = AirflowHome(Project(tmp_path, timezone=zone), AIRFLOW__CORE__DEFAULT_TIMEZONE=zone)
+    home.cli("db", "migrate")
+    home.cli("dags", "reserialize")
+    home.cli("backfill", "create", "--dag-id", "gme_nightly", "--from-date", FIRST, "--to-date", THIRD)
+    dates = [
+        date for (date,) in sqlite3.connect(home.folder / "airflow.db").execute("SELECT logical_date FROM dag_run")
+    ]
+    nights = (
+        "import sys, types, datetime; from dags.operators import night_of\n"
+        "for date in sys.argv[1:]: print(night_of({'dag_run': types.SimpleNamespace("
+        "logical_date=datetime.datetime.fromisoformat(date + 'Z'))}))"
+    )
+    assert sorted(home.run(sys.executable, "-c", nights, *dates).splitlines()[-len(dates) :]) == [FIRST, SECOND, THIRD]

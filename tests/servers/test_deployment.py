@@ -1,0 +1,91 @@
+"""The Compose file, the wheel and the report in a browser."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+from playwright.sync_api import sync_playwright
+from project import ROOT, THIRD
+
+pytestmark = pytest.mark.slow
+SECRETS = ("AIRFLOW_FERNET_KEY", "AIRFLOW_SECRET", "AIRFLOW_ADMIN_PASSWORD", "POSTGRES_PASSWORD", "REDIS_PASSWORD")
+
+
+def compose_config(*flags, secrets=SECRETS):
+    program = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
+    env = os.environ | dict.fromkeys(secrets, "x") | {"GME_PROJECT": str(ROOT)}
+    command = [*program, "--env-file", os.devnull, *flags, "config", "--format", "json"]
+    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize(("flags", "trainer"), [([], "trainer"), (["--profile", "gpu"], "gpu-trainer")])
+def test_the_compose_file_is_valid_pinned_checked_and_on_loopback(flags, trainer):
+    config = compose_config(*flags)
+    assert config.returncode == 0, config.stderr
+    services = json.loads(config.stdout)["services"]
+    assert [name for name, service in services.items() if "gpu" in (service.get("command") or [])] == [trainer]
+    for name, service in services.items():
+        assert service["image"].partition(":")[2][:1].isdigit()
+        assert name == "migrate" or "healthcheck" in service
+        assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
+    copied = [line.split()[1:-1] for line in (ROOT / "Dockerfile").read_text().splitlines() if line.startswith("COPY")]
+    assert copied and all((ROOT / name).exists() for names in copied for name in names)
+
+
+def test_compose_has_no_default_secrets():
+    assert "POSTGRES_PASSWORD" in compose_config(secrets={*SECRETS} - {"POSTGRES_PASSWORD"}).stderr
+
+
+def test_the_wheel_runs_the_demo_and_holds_the_dag(tmp_path):
+    def run(*command, **env):
+        done = subprocess.run(command, cwd=tmp_path, env=os.environ | env, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    ignored = shutil.ignore_patterns(".*", "*.egg-info", "build", "warehouse-*")
+    run(
+        sys.executable,
+        "-m",
+        "build",
+        "--wheel",
+        "-o",
+        "dist",
+        shutil.copytree(ROOT, tmp_path / "source", ignore=ignored),
+    )
+    run(sys.executable, "-m", "venv", "--without-pip", "venv")
+    python, packages = tmp_path / "venv/bin/python", next(tmp_path.glob("venv/lib/*/site-packages"))
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *tmp_path.glob("dist/*.whl"))
+    # The dependencies are borrowed; a folder named this way does not bring its editable installs along.
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    assert "published" in run(tmp_path / "venv/bin/gme", "demo", "--nights", "1")
+    probe = "import jobs, dags.gme_nightly as module; print(len(module.dag.tasks), jobs.__file__)"
+    found = run(python, "-c", probe, GME_CONFIG=str(tmp_path / "demo/gme.yml"), AIRFLOW_HOME=str(tmp_path / "airflow"))
+    assert found.splitlines()[-1].startswith(f"9 {packages}")
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_the_report_renders_offline_in_chromium(finished, width):
+    address, requests, errors = (finished.warehouse / f"reports/ds={THIRD}/index.html").as_uri(), [], []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--host-resolver-rules=MAP * ~NOTFOUND"]
+        )
+        page = browser.new_page(viewport={"width": width, "height": 900}, offline=True)
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: errors.append(message.text))
+        page.goto(address)
+
+        assert (requests, errors) == ([address], [])
+        assert page.inner_text("header .state") == "Healthy"
+        assert page.locator("h2").first.inner_text() == "Do the vectors help?"
+        assert f"{len(finished.published(THIRD))}\nvectors published" in page.inner_text(".tiles")
+        charts = [chart.bounding_box() for chart in page.locator("svg").all()]
+        assert len(charts) == 6 and all(box["width"] > 250 and box["height"] > 120 for box in charts)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        page.click("summary")
+        assert page.get_by_text("expect_column_values_to_not_be_null(ad_id)").first.is_visible()
