@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from jobs.benchmark.commands import benchmark, study
 from jobs.commands import looking, nights, operating, starting
 from jobs.console import say
 from jobs.errors import PERMANENT_EXIT_CODE, PipelineError, one_line
@@ -21,6 +22,7 @@ COMMANDS = {
     "Run": [nights.run, nights.predict],
     "Run one step": [nights.step_command(step) for step in STEPS],
     "Operate": [operating.status, operating.rollback, operating.prune],
+    "Measure": [benchmark, study],
     "Look": [looking.show, looking.explain, looking.export],
 }
 for panel, commands in COMMANDS.items():

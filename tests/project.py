@@ -80,7 +80,7 @@ class Project:
         return sorted((tuple(row[name] for name in columns) if columns else row for row in rows), key=repr)
 
     def published(self, ds=None):
-        rows = DeltaTable(self.warehouse / "feature_store/ad_embeddings").to_pyarrow_table().to_pylist()
+        rows = DeltaTable(self.warehouse / "feature_store/ad_embeddings").to_pyarrow_dataset().to_table().to_pylist()
         return sorted((row for row in rows if ds in (None, row["ds"])), key=lambda row: (row["ds"], row["ad_id"]))
 
     def gme(self, *arguments):

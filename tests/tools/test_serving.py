@@ -57,7 +57,7 @@ def test_onnxruntime_agrees_with_predict_from_the_exported_files_alone(finished,
     finished.gme("export", "--date", SECOND, "--out", tmp_path)
     ads, users, vocabulary = (pd.read_parquet(tmp_path / f"{name}.parquet") for name in ("ads", "users", "vocabulary"))
     rows = predicted[1].merge(ads, on="ad_id").merge(users, on="user_id")
-    code = vocabulary.query("role == 'context'").set_index(["field", "value"]).code
+    code = vocabulary.query("role == 'context'").set_index(["field", "value"]).code.to_dict()
     fields = [each["field"] for each in json.loads((tmp_path / "encoding.json").read_text())["context"]]
     inputs = {
         "ad_vector": np.stack(rows.embedding),

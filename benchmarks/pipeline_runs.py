@@ -1,0 +1,81 @@
+"""Synthetic projects for the pipeline's benchmarks, and running their steps with a watch on memory."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import psutil
+from ruamel.yaml import YAML
+
+from jobs.demo.run import SETTINGS
+from jobs.demo.synthetic import AdServer, Size
+
+LAST_DAY = date(2024, 3, 31)
+SKEWED_ATTRIBUTES = dict.fromkeys(("format", "category", "brand", "advertiser", "campaign"), "category")
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    python_mb: float  # peaks of resident memory
+    java_mb: float
+
+    @property
+    def memory(self) -> str:
+        return f"Python {self.python_mb:.0f} MB, JVM {self.java_mb:.0f} MB"
+
+
+def run_gme(folder: Path, *arguments: str) -> Run:
+    started, peak = time.monotonic(), {"python": 0, "java": 0}
+    with psutil.Popen([sys.executable, "-m", "jobs", *arguments], cwd=folder) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak["python"] = max(peak["python"], process.memory_info().rss)
+                peak["java"] = max([peak["java"], *(child.memory_info().rss for child in process.children())])
+            time.sleep(0.1)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, arguments)
+    return Run(time.monotonic() - started, peak["python"] / 1e6, peak["java"] / 1e6)
+
+
+def manifests(folder: Path, ds: str) -> dict[str, dict[str, Any]]:
+    return {file.stem: json.loads(file.read_text()) for file in folder.glob(f"warehouse/manifests/ds={ds}/*.json")}
+
+
+def write_project(folder: Path, size: Size) -> None:
+    """The demo's ad server at another size, logging to parquet."""
+    server, settings = AdServer(LAST_DAY, size), YAML(typ="safe").load(SETTINGS)
+    (folder / "logs").mkdir(parents=True)
+    server.ads.to_csv(folder / "ads.csv", index=False)
+    server.users.to_csv(folder / "users.csv", index=False)
+    for day, log in server.days():
+        log.to_parquet(folder / f"logs/{day}.parquet", index=False)
+    settings["impressions"]["path"] = "logs/{ds}.parquet"
+    (folder / "gme.yml").write_text(json.dumps(settings))
+
+
+def skewed_ads(old: int, new: int) -> pd.DataFrame:
+    """Values follow Zipf's law, and one format is on 40% of the ads. The old ads come first."""
+    random, count = np.random.default_rng(0), old + new
+
+    def zipf(values: int) -> np.ndarray:
+        weights = 1 / np.arange(5, values + 5)
+        return random.choice(values, count, p=weights / weights.sum())
+
+    columns = {
+        "ad_id": np.arange(count),
+        "format": np.where(random.random(count) < 0.4, 0, random.integers(1, 50, count)),
+        "category": zipf(2000),
+        "brand": zipf(count // 10),
+        "advertiser": zipf(count // 5),
+        "campaign": zipf(count // 2),
+    }
+    return pd.DataFrame(columns).astype(str)

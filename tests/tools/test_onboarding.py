@@ -1,0 +1,103 @@
+"""init and check, as a new user meets them."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from project import FIRST, UNRUN, csv_of
+
+from jobs.errors import PipelineError
+from jobs.onboarding import guesses
+
+
+def types_of(features):
+    return {name: feature.type for name, feature in features.items()}
+
+
+def test_init_then_check_then_ingest_on_the_demos_files(project, synthetic):
+    project.config.unlink()
+    logs = Path(synthetic["impressions"]["path"]).parent
+    project.gme("init", logs, "--ads", synthetic["ads"]["path"], "--users", synthetic["users"]["path"])
+    settings, log = project.settings, project.settings.impressions
+
+    assert (log.ad_id, log.time.column, log.label.column, log.event_id) == ("ad_id", "ts", "click", "impression_id")
+    assert log.path.endswith("logs/{ds}.csv") and settings.ads.created.column == "created_at"
+    assert types_of(log.features) == synthetic["impressions"]["features"]
+    assert types_of(settings.user_features) == synthetic["users"]["features"]
+    expected = {"brand": "category", "category": "category", "title": "text", "tags": "list", "price": "number"}
+    assert types_of(settings.ads.attributes) == expected
+    assert project.config.read_text().count("# guess") >= 8
+    with pytest.raises(PipelineError, match="exists already"):
+        project.gme("init", logs)
+
+    said = project.gme("check")
+    assert not project.warehouse.exists() and "WARNING" not in said and f"Night {UNRUN} would run" in said
+    counts = project.run(UNRUN, "ingest", "split").counts
+    assert f"{counts['old_ads']} ads are old" in said and f"{counts['new_ads']} are new" in said
+
+
+def awkward_log():
+    draw = random.Random(0)
+    for row in range(600):
+        ad, click = draw.randrange(20), draw.random() < 0.2
+        yield {
+            "Creative ID": ad,
+            "when": f"{FIRST} 10:{row % 60:02}",
+            "Clicked": click,
+            "label": f"line {ad % 4}",
+            "trace": f"t{row}",
+            "dwell": draw.uniform(1, 60) * click,
+            "device": {"os": draw.choice(["ios", "android"])},
+        }
+
+
+def test_init_without_a_catalog_finds_attributes_and_leaves_out_what_would_harm(project):
+    project.config.unlink()
+    project.gme("init", project.write("log.jsonl", "\n".join(map(json.dumps, awkward_log()))))
+    settings, text = project.settings, project.config.read_text()
+    assert (settings.impressions.ad_id, settings.impressions.label.column) == ("Creative ID", "Clicked")
+    assert list(settings.impressions.features) == ["device.os"]
+    assert {name: each.column for name, each in settings.ads.attributes.items()} == {"the_label": "label"}
+    assert "dwell: number  # left out: it gives the label away" in text and "trace: category  # left out" in text
+
+
+def test_check_warns_of_leaks_and_says_what_would_fail(project):
+    features = {"trace": "category", "dwell": "number", "device.os": "category"}
+    log = {"path": "log.jsonl", "ad_id": "creative id", "time": "when", "label": "clicked", "features": features}
+    project.change(impressions=log).write("log.jsonl", "\n".join(map(json.dumps, awkward_log())))
+    said = project.gme("check")
+    assert "'dwell' gives the label away" in said and "'trace' is unique" in said and "'device.os'" not in said
+    with pytest.raises(PipelineError, match=f"would fail. The log has no impressions for {UNRUN}. No ad is old"):
+        project.change(split={"threshold": 1000}).gme("check", "--date", UNRUN)
+    with pytest.raises(PipelineError, match="not a writable folder"):
+        project.change(warehouse="log.jsonl/warehouse").gme("check")
+
+
+def test_init_says_what_it_cannot_find(project):
+    project.config.unlink()
+    with pytest.raises(PipelineError, match="matches no file"):
+        project.gme("init", project.folder / "nothing")
+    with pytest.raises(PipelineError, match="looks like the time; it has a, b"):
+        project.gme("init", project.write("log.csv", csv_of("x,1", "y,0", header="a,b")))
+
+
+@pytest.mark.parametrize(
+    ("values", "formats"),
+    [
+        (["2024-03-04T10:00:00Z"], [None]),
+        (["14102100"], ["yyMMddHH"]),
+        (["1709546400000"], ["epoch_millis"]),
+        (["03/04/2024 10:00", "25/04/2024 11:00"], ["d/M/yyyy H:mm"]),
+        (["03/04/2024"], ["d/M/yyyy", "M/d/yyyy"]),
+    ],
+)
+def test_time_formats(values, formats):
+    assert guesses.time_formats(pd.Series(values)) == formats
+
+
+@pytest.mark.parametrize(("counts", "threshold"), [(range(1, 1000), 600), ([5] * 9, 4), ([10**6] * 9, 1000)])
+def test_the_suggested_threshold_leaves_some_ads_old(counts, threshold):
+    assert guesses.threshold_for(np.array(counts)) == threshold
