@@ -37,6 +37,5 @@ if __name__ == "__main__":
         print(manifests(folder, str(LAST_DAY))["score"]["counts"])
     for step in ("graph", "score", "publish"):
         print(f"{step}: {runs[step].seconds:.1f} s, {runs[step].memory}")
-    print(
-        f"score and publish over graph: {(runs['score'].seconds + runs['publish'].seconds) / runs['graph'].seconds:.2f}x"
-    )
+    ratio = (runs["score"].seconds + runs["publish"].seconds) / runs["graph"].seconds
+    print(f"score and publish over graph: {ratio:.2f}x")
