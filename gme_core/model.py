@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -50,6 +50,7 @@ class Model:
     generator: Generator
     prior_covariance: Tensor
     evaluation: Evaluation
+    stores_ranker: bool  # False when the ranker was handed to `train`
 
     @property
     def ad_vectors(self) -> Tensor:
@@ -99,7 +100,7 @@ class Model:
         """All that `save` stores. A ranker of the user's own is theirs to keep."""
         return {
             "prior_covariance": self.prior_covariance,
-            **_modules(self.ranker, self.generator).state_dict(),
+            **self._modules().state_dict(),
         }
 
     def save(self, folder: Path) -> None:
@@ -124,22 +125,25 @@ class Model:
         recipe, name = Recipe(**description["recipe"]), description["generator"]
         weights = load_file(folder / WEIGHTS)
         covariance = weights.pop("prior_covariance")
+        stores_ranker = "ranker.ad_vectors" in weights
+        if stores_ranker == (ranker is not None):
+            advice = "holds its ranker: pass none" if stores_ranker else "needs a ranker of your own: pass `ranker`"
+            raise ValueError(f"{folder} {advice}")
         if ranker is None:
-            if "ranker.ad_vectors" not in weights:
-                raise ValueError(f"{folder} was trained for a ranker of your own: pass it as `ranker`")
             ranker = BackboneRanker(layout, len(weights["ranker.ad_vectors"]), recipe)
             ranker.to(pick_device(device)).requires_grad_(False)
         generator = build_generator(name, ranker, layout, recipe).requires_grad_(False)
-        _modules(ranker, generator).load_state_dict(weights)
-        return cls(
-            layout,
-            recipe,
-            ranker,
-            name,
-            generator,
-            covariance,
-            Evaluation.from_dict(description["evaluation"]),
-        )
+        evaluation = Evaluation.from_dict(description["evaluation"])
+        model = cls(layout, recipe, ranker, name, generator, covariance, evaluation, stores_ranker)
+        try:
+            model._modules().load_state_dict(weights)
+        except RuntimeError as error:
+            raise ValueError(f"the weights in {folder} do not fit its description or the ranker: {error}") from None
+        return model
+
+    def _modules(self) -> nn.Module:
+        ranker = {"ranker": cast(nn.Module, self.ranker)} if self.stores_ranker else {}
+        return nn.ModuleDict({"generator": self.generator, **ranker})
 
     def _check(self, vectors: Tensor, attributes: Tensor, context: Tensor) -> None:
         check_codes(attributes, self.layout.attributes)
@@ -147,7 +151,3 @@ class Model:
         expected = len(attributes), self.ranker.ad_vectors.shape[1]
         if vectors.shape != expected:
             raise ValueError(f"expected vectors of shape {expected}, got {tuple(vectors.shape)}")
-
-
-def _modules(ranker: Ranker, generator: Generator) -> nn.Module:
-    return nn.ModuleDict({"generator": generator} | ({"ranker": ranker} if isinstance(ranker, BackboneRanker) else {}))

@@ -80,7 +80,7 @@ RECIPES = {
         eta=1e-4,
         meta_steps=700,
         meta_ads=3,
-        meta_learning_rate=5e-3,
+        meta_learning_rate=1e-3,  # chosen on warm-up rows; the authors' script has 5e-3
         warm_up="gradient",
     ),
 }

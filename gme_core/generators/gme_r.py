@@ -56,4 +56,7 @@ class GmeR(Generator):
     def equation(self, ads: Neighborhood) -> Tensor:
         correction = (self.attention(ads)[:, 1:, None] * self.residual[ads.slot]).sum(1)
         regressed = self.mean + self.a * self.regression(ads.codes[:, 0])
-        return regressed + self.b * correction + self.eg(ads.z[:, 0])
+        # Only ads under the threshold teach EG: a ranker may know an old ad by its attributes alone.
+        novelty = self.eg(ads.z[:, 0])
+        teaches = (ads.ad >= self.blueprint.old_ads).to(novelty.device)[:, None]
+        return regressed + self.b * correction + torch.where(teaches, novelty, novelty.detach())

@@ -53,9 +53,11 @@ def train_backbone(
     for done in range(passes):
         progress(f"backbone {recipe.backbone}: pass {done + 1} of {passes} over {census.rows:,} rows")
         batches = chain(shards.batches(size, trainer.hidden_share, random, device), repeat(filler))
-        for number, batch in enumerate(islice(batches, steps), done * steps):
+        for number, batch in enumerate(islice(batches, steps)):
             if recipe.cold_aware:
-                trainer.learning_rate.fill_(recipe.learning_rate * min(1, 2 - 2 * number / (passes * steps)))
+                # The first pass cools down by itself, since on a sparse log it is the one that is kept.
+                elapsed = (done - 1 + number / steps) / (passes - 1) if done else number / steps
+                trainer.learning_rate.fill_(recipe.learning_rate * min(1, 2 - 2 * elapsed))
             step(batch)
         if steered and trainer.penalties:
             # Rank 0 decides, so that rounding cannot set the ranks on different courses.

@@ -9,7 +9,7 @@ from gme_core.ranker import BATCH_ROWS, BackboneRanker
 from gme_core.training.census import Census
 from gme_core.training.tasks import Tasks
 
-PRECISION = 10.0
+PRECISION = 30.0
 PER_AD = 20.0
 FACTOR = 4.0
 

@@ -27,7 +27,7 @@ def spread(vectors: Tensor) -> Tensor:
     return ((scatter + torch.eye(dim) * (scatter.trace() / count + 1e-4)) / count).float()
 
 
-def scaled_on_unseen_ads(covariance: Tensor, ranker: Ranker, prior: Tensor, tasks: Tasks) -> Tensor:
+def scaled_on_unseen_ads(covariance: Tensor, ranker: Ranker, prior: Tensor, tasks: Tasks, may_narrow: bool) -> Tensor:
     """The multiple of `covariance` with which the tasks' first rows best predict their later ones."""
     if tasks.rarer_outcome() < FEWEST_CLICKS:
         return covariance
@@ -45,7 +45,7 @@ def scaled_on_unseen_ads(covariance: Tensor, ranker: Ranker, prior: Tensor, task
         return float(binary_cross_entropy_with_logits(logits, later.label, reduction="sum"))
 
     # The loss is summed over rows, so a gain under one nat is noise and no reason to move.
-    power, direction = 0, 1 if loss(1) < loss(0) else -1
+    power, direction = 0, -1 if may_narrow and loss(1) >= loss(0) else 1
     while abs(power) < MOST_MOVES and loss(power + direction) < loss(power) - 1:
         power += direction
     return covariance * FACTOR**power

@@ -28,6 +28,8 @@ from gme_core.warmup.bayesian import bayesian_warm_up
 # What "auto" serves when there are too few rows to compare on: the generator that needs the fewest.
 SAFEST_GENERATOR = "gme-r"
 MOST_JUDGED_ROWS = 200_000
+# Training pulls vectors together, so the true ones lie further apart.
+WIDENING = 2
 
 
 def train(
@@ -54,7 +56,7 @@ class Groundwork:
     ) -> None:
         _require_evidence(data)
         self.data, self.progress = data, progress or (lambda _: None)
-        given = ranker is not None
+        self.trains_ranker = ranker is None
         if ranker is not None and len(ranker.ad_vectors) != data.old_ads:
             raise ValueError(f"the ranker has {len(ranker.ad_vectors)} vectors for {data.old_ads} old ads")
         holdout = hold_out(data, recipe, recipe.embedding_dim if ranker is None else ranker.ad_vectors.shape[1])
@@ -69,13 +71,15 @@ class Groundwork:
         level, trained = popularity(data, recipe), self.ranker.ad_vectors.detach().cpu()
         slope = trend(trained[known], level[: len(known)][known])
         self.lift = level[: len(known), None] * slope
-        self.fit = replace(holdout.fit, lift=level[holdout.fit.ads, None] * slope)
+        self.fit, self.fit_and_judge = (
+            replace(tasks, lift=level[tasks.ads, None] * slope) for tasks in (holdout.fit, holdout.fit + holdout.judge)
+        )
         self.judge = self._blind(holdout.judge).thinned(MOST_JUDGED_ROWS)
         self.center = self.unlifted()[known].mean(0)
         # Popularity included: nobody knows yet how popular a new ad will be.
-        self.covariance = spread(trained[known])
+        self.covariance = WIDENING * spread(trained[known])
         self.finite = _finite([self.covariance])
-        if not given and self.finite:
+        if self.trains_ranker and self.finite:
             self._fit_held_out_vectors()
 
     def unlifted(self) -> Tensor:
@@ -97,8 +101,12 @@ class Groundwork:
         generator, covariance = generators[served], self.covariance
         if recipe.warm_up == "bayesian" and self.finite:
             prior = self._generate(generator, self.fit)
-            covariance = scaled_on_unseen_ads(covariance, self.ranker, prior, self._blind(self.fit))
-        model = Model(self.data.layout, recipe, self.ranker, served, generator, covariance, evaluation)
+            # Old ads are the survivors, more alike than new ones, so their word cannot narrow the prior.
+            may_narrow = bool((self.fit.ads >= len(self.known)).all())
+            covariance = scaled_on_unseen_ads(covariance, self.ranker, prior, self._blind(self.fit), may_narrow)
+        model = Model(
+            self.data.layout, recipe, self.ranker, served, generator, covariance, evaluation, self.trains_ranker
+        )
         if not _finite([*model.weights().values(), self._generate(generator, self.fit)]):
             broken = Evaluation(
                 "rejected", "The model has weights that are not finite.", evaluation.ads, evaluation.rows
@@ -106,6 +114,9 @@ class Groundwork:
             return replace(model, evaluation=broken)
         evaluation = replace(evaluation, warm=warm_scores(model, vectors[served], judge))
         self.progress(evaluation.reason)
+        # With the verdict in, the judges may teach as well.
+        if recipe.unseen_ads and list(generator.parameters()):
+            self._calibrate(generator, self.fit_and_judge)
         if not self.known.all():
             generator.study(self.codes, self.unlifted(), torch.ones_like(self.known))
         return replace(model, evaluation=evaluation)
@@ -129,16 +140,15 @@ class Groundwork:
         if recipe.unseen_ads:
             start = generate(generator, self.ranker, self.ads, self.known.nonzero()[:1000, 0]).mean(0)
             generator.offset += (self.center - start).to(generator.offset)
-            self._calibrate(generator)
+            self._calibrate(generator, self.fit)
         meta_train(generator, self.ranker, self.ads, self.fit, recipe)
         if recipe.unseen_ads:
-            self._calibrate(generator)
+            self._calibrate(generator, self.fit)
         return generator.requires_grad_(False)
 
-    def _calibrate(self, generator: Generator) -> None:
+    def _calibrate(self, generator: Generator, tasks: Tasks) -> None:
         threshold = max(1, int(self.data.impressions[: self.data.old_ads].min()))
-        vectors = self._generate(generator, self.fit)
-        generator.offset += calibrating_offset(self.ranker, vectors, self.fit, threshold)
+        generator.offset += calibrating_offset(self.ranker, self._generate(generator, tasks), tasks, threshold)
 
     def _generate(self, generator: Generator, tasks: Tasks) -> Tensor:
         return generate(generator, self.ranker, self.ads, tasks.ads)

@@ -39,6 +39,14 @@ class Tasks:
     def __len__(self) -> int:
         return len(self.ads)
 
+    def __add__(self, other: "Tasks") -> "Tasks":
+        own, more = (
+            (tasks.ads, tasks.attributes, tasks.lift, tasks.rows.ad + start, tasks.rows.context, tasks.rows.label)
+            for tasks, start in ((self, 0), (other, len(self)))
+        )
+        ads, attributes, lift, *rows = map(torch.cat, zip(own, more, strict=True))
+        return Tasks(ads, attributes, lift, Rows(*rows))
+
     def thinned(self, most_rows: int) -> "Tasks":
         """At most `most_rows` rows, evenly spaced, so that each ad keeps its share of them."""
         return replace(self, rows=self.rows[:: max(1, -(-len(self.rows) // most_rows))])

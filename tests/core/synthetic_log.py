@@ -58,7 +58,7 @@ def make_log(
     logit += base + quality * random.normal(size=count) + young_shift * (np.arange(count) >= old)
     eagerness, fit = 0.5 * random.normal(size=users), 0.4 * signal * random.normal(size=(BRANDS, PLACES))
 
-    sizes = np.repeat([rows_per_ad, max(1, rows_per_ad // 3), new_rows], [old, young, new])
+    sizes = np.repeat([rows_per_ad, 2 * rows_per_ad // 3, new_rows], [old, young, new])
     ad = np.repeat(np.arange(count), sizes)
     user, place = random.integers(users, size=len(ad)), random.integers(PLACES, size=len(ad))
     truth = torch.tensor(logit[ad] + eagerness[user] + fit[brand[ad], place]).sigmoid().float()

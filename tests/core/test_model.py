@@ -49,6 +49,17 @@ def test_an_unknown_format_is_refused(model, tmp_path):
         Model.load(tmp_path)
 
 
+def test_a_models_ranker_can_serve_as_the_frozen_one_of_another(model, tmp_path):
+    again = train(DATA, RECIPE, ranker=model.ranker)
+    torch.testing.assert_close(outputs(again), outputs(model), rtol=0, atol=0)
+    model.save(tmp_path / "whole")
+    with pytest.raises(ValueError, match="holds its ranker"):
+        Model.load(tmp_path / "whole", ranker=model.ranker)
+    again.save(tmp_path / "part")
+    with pytest.raises(ValueError, match="do not fit"):
+        Model.load(tmp_path / "part", ranker=FactorizationMachine())
+
+
 def test_a_vector_does_not_depend_on_the_other_ads_asked_for(model):
     torch.testing.assert_close(model.generate(ADS, LOG.new[[5, 2]]), model.generate(ADS, LOG.new)[[5, 2]])
     assert model.generate(ADS, LOG.new[:0]).shape == (0, 10)

@@ -124,7 +124,9 @@ def test_unseen_ads_find_the_scale_of_the_prior(true_scale):
     context = torch.randint(12, (len(ad), 1), generator=random)
     label = torch.bernoulli(ranker.logits(truth[ad], attributes[ad], context).sigmoid(), generator=random)
     tasks = Tasks(torch.arange(300), attributes, prior, Rows(ad, context, label))
-    torch.testing.assert_close(scaled_on_unseen_ads(covariance, ranker, prior, tasks), true_scale * covariance)
+    torch.testing.assert_close(scaled_on_unseen_ads(covariance, ranker, prior, tasks, True), true_scale * covariance)
+    widened = scaled_on_unseen_ads(covariance, ranker, prior, tasks, False)
+    torch.testing.assert_close(widened, max(1, true_scale) * covariance)
 
 
 def test_spread_is_the_covariance_of_many_vectors_and_invertible_for_one():
