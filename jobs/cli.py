@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -17,7 +18,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-COMMANDS = {
+COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Start": [starting.demo, starting.init, starting.check],
     "Run": [nights.run, nights.predict],
     "Run one step": [nights.step_command(step) for step in STEPS],

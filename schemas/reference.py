@@ -33,19 +33,14 @@ def pages() -> dict[str, str]:
 
 
 def _settings() -> Iterator[str]:
-    sections = {
+    sections: dict[str, type[Section]] = {
         f"`{name}`": kind
         for name, field in Settings.model_fields.items()
         for kind in (field.annotation, *get_args(field.annotation))
         if isinstance(kind, type) and issubclass(kind, Section)
     }
-    for title, section in {
-        "Top level": Settings,
-        **sections,
-        "A feature": Feature,
-        "A time": Time,
-        "A label": Label,
-    }.items():
+    sections = {"Top level": Settings, **sections, "A feature": Feature, "A time": Time, "A label": Label}
+    for title, section in sections.items():
         rows = [
             (
                 f"`{name}`",

@@ -14,18 +14,18 @@ IMPORT_PATH = r"^[\w.]+:\w+$"
 
 
 class Split(Section):
-    threshold: int = Field(300, ge=0)
+    threshold: int = Field(default=300, ge=0)
     """An ad is old once it has more impressions than this."""
-    window_days: int | None = Field(None, ge=1)
+    window_days: int | None = Field(default=None, ge=1)
     """Count and train on this many days, the night's own included. Unset: all history."""
 
 
 class Graph(Section):
-    neighbors: int = Field(10, ge=1, le=100)
+    neighbors: int = Field(default=10, ge=1, le=100)
     """Neighbors kept for each ad."""
-    max_holders: int = Field(2000, ge=1)
+    max_holders: int = Field(default=2000, ge=1)
     """A value held by more old ads than this is popular: ties that it causes are drawn from a sample."""
-    block_size: int = Field(250_000, ge=1)
+    block_size: int = Field(default=250_000, ge=1)
     """The most old ads broadcast at once. More are searched in several blocks."""
 
 
@@ -36,46 +36,46 @@ class Model(Section):
     """`dnn`, `pnn`, `wide-deep`, `deepfm` or `autoint`."""
     generator: str | None = None
     """A generator's name, or `auto` for the best on held-out ads. Unset: the recipe's choice."""
-    embedding_dim: int = Field(10, ge=1, le=1024)
+    embedding_dim: int = Field(default=10, ge=1, le=1024)
     """The length of a vector."""
-    retrain_every_days: int = Field(7, ge=1)
+    retrain_every_days: int = Field(default=7, ge=1)
     """A model this many days old is replaced."""
-    seed: int = Field(0, ge=0, lt=2**31)
+    seed: int = Field(default=0, ge=0, lt=2**31)
     """Fixes every random choice, the graph's tie-breaks included."""
-    gamma: float | None = Field(None, gt=0, le=1)
+    gamma: float | None = Field(default=None, gt=0, le=1)
     """Bounds the output of the paper's generators."""
-    beta: float | None = Field(None, ge=0, le=1)
+    beta: float | None = Field(default=None, ge=0, le=1)
     """The weight of the cold loss in the meta-objective."""
-    eta: float | None = Field(None, ge=0)
+    eta: float | None = Field(default=None, ge=0)
     """The step size of the meta-objective's inner update."""
-    task_size: int | None = Field(None, ge=1)
+    task_size: int | None = Field(default=None, ge=1)
     """Rows in each of a task's two batches."""
     attention: bool | None = None
     """False pools neighbors by their average."""
-    negative_rate: float = Field(1.0, gt=0, le=1)
+    negative_rate: float = Field(default=1.0, gt=0, le=1)
     """The share of non-clicks kept for training. Predictions are corrected for it."""
-    rows_per_ad: int = Field(1000, ge=1)
+    rows_per_ad: int = Field(default=1000, ge=1)
     """The most rows of one ad kept for its warm-up and its task."""
-    max_vocabulary: int = Field(1_000_000, ge=1)
+    max_vocabulary: int = Field(default=1_000_000, ge=1)
     """The most values of one field that get an embedding. The rarer ones share one."""
     device: str | None = None
     """A PyTorch device. Unset: CUDA when present, else the CPU."""
     torchrun: list[str] = []
     """Arguments such as `[--standalone, --nproc-per-node=2]`, to train on several devices or hosts."""
-    ranker: str | None = Field(None, pattern=IMPORT_PATH)
+    ranker: str | None = Field(default=None, pattern=IMPORT_PATH)
     """`module:function` that returns a frozen ranker of your own. No backbone is then trained."""
 
 
 class Gates(Section):
-    min_volume_ratio: float = Field(0.1, ge=0)
+    min_volume_ratio: float = Field(default=0.1, ge=0)
     """The day's impressions over the usual number."""
-    min_click_rate_ratio: float = Field(0.25, ge=0)
+    min_click_rate_ratio: float = Field(default=0.25, ge=0)
     """The day's click rate over the usual one."""
-    max_quarantined_jump: float = Field(0.1, ge=0)
+    max_quarantined_jump: float = Field(default=0.1, ge=0)
     """How far the share of quarantined rows may rise above the usual share."""
-    max_missing_attribute_jump: float = Field(0.25, ge=0)
+    max_missing_attribute_jump: float = Field(default=0.25, ge=0)
     """The same for the share of ads that lack an attribute."""
-    max_no_neighbor_jump: float = Field(0.25, ge=0)
+    max_no_neighbor_jump: float = Field(default=0.25, ge=0)
     """The same for the share of ads without neighbors."""
 
 
@@ -89,22 +89,22 @@ class Spark(Section):
 class Airflow(Section):
     gpu_queue: str = "gpu"
     """The queue of the `train` task."""
-    retries: int = Field(2, ge=0)
+    retries: int = Field(default=2, ge=0)
     """Retries after a passing fault. Failed gates and bad input are not retried."""
-    retry_minutes: float = Field(5, ge=0)
+    retry_minutes: float = Field(default=5, ge=0)
     """The pause before a retry."""
-    timeout_hours: float = Field(6, gt=0)
+    timeout_hours: float = Field(default=6, gt=0)
     """The limit for one task."""
-    wait_hours: float = Field(6, ge=0)
+    wait_hours: float = Field(default=6, ge=0)
     """How long after the day's end a run still waits for the day's log."""
-    poll_minutes: float = Field(5, gt=0)
+    poll_minutes: float = Field(default=5, gt=0)
     """How often it looks for the log meanwhile."""
 
 
 class Notify(Section):
-    webhook: str | None = Field(None, pattern=r"^https?://")
+    webhook: str | None = Field(default=None, pattern=r"^https?://")
     """A URL that gets each failure and rejected model as a JSON POST, with `text` as chat tools expect."""
-    function: str | None = Field(None, pattern=IMPORT_PATH)
+    function: str | None = Field(default=None, pattern=IMPORT_PATH)
     """`module:function`, called with the same record as a dict."""
 
 
@@ -114,7 +114,7 @@ class Feast(Section):
 
 
 class Settings(Section):
-    warehouse: Path = Field(Path("warehouse"), validate_default=True)
+    warehouse: Path = Field(default=Path("warehouse"), validate_default=True)
     """The folder of everything that the pipeline writes."""
     timezone: str = "UTC"
     """Of the day boundary, and of times written without an offset."""

@@ -22,9 +22,9 @@ class Feature(Section):
     """The source column, if it is not the feature's name. `a.b` reaches into a nested column."""
     sql: str | None = None
     """A Spark SQL expression over the source's columns, in place of a column."""
-    separator: str = Field("|", min_length=1)
+    separator: str = Field(default="|", min_length=1)
     """What separates the values of a `list` that is written as text."""
-    max_values: int = Field(64, ge=1, le=1024)
+    max_values: int = Field(default=64, ge=1, le=1024)
     """How many distinct values of a `list` or `text` are kept. Longer ones are cut and counted."""
 
     @model_validator(mode="after")
@@ -62,7 +62,7 @@ class Label(Section):
 class Source(Section):
     path: str | None = None
     """A file, folder or glob of parquet, CSV or JSON Lines, gzipped or not. May hold `{ds}`."""
-    delimiter: str | None = Field(None, min_length=1)
+    delimiter: str | None = Field(default=None, min_length=1)
     """Of a CSV file. Unset: a comma, semicolon, tab or bar is detected."""
     encoding: str = "utf-8"
     """Of a text file."""
@@ -108,7 +108,7 @@ class Impressions(Source):
     """The column that identifies an event; redelivered events are then dropped."""
     features: Features = {}
     """The log's columns that the ranker sees, by name."""
-    lateness_days: int = Field(3, ge=0)
+    lateness_days: int = Field(default=3, ge=0)
     """How many nights after its own an event is still taken in."""
     allow_empty_days: bool = False
     """Whether a night may run although its day has no impressions."""

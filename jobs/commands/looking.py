@@ -18,7 +18,7 @@ def show(
     """Show a table's schema, counts and a sample, or query the tables."""
     from jobs.tools.show import show_tables
 
-    show_tables(settings_from(config), table, date and ds_of(date), sql)
+    show_tables(settings_from(config), table, ds_of(date) if date else None, sql)
 
 
 def explain(ad_id: str, config: Config = None, date: LatestDate = None) -> None:

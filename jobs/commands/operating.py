@@ -37,7 +37,7 @@ def rollback(
 
     if bool(date) == bool(model):
         raise PipelineError("Give either --date or --model.")
-    roll_back(settings_from(config), date and ds_of(date), model, undo)
+    roll_back(settings_from(config), ds_of(date) if date else None, model, undo)
 
 
 def prune(

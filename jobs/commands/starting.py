@@ -39,4 +39,4 @@ def check(
     """Say whether a night would run, writing nothing."""
     from jobs.onboarding.check import check_settings
 
-    check_settings(settings_from(config), date and ds_of(date))
+    check_settings(settings_from(config), ds_of(date) if date else None)

@@ -105,8 +105,8 @@ class OldAds:
         return sparse.csr_array(cells, shape=(len(ads), len(self.values)))
 
 
-def _mixed(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The SplitMix64 finalizer."""
+def _mixed(bits: NDArray) -> NDArray:
+    """The SplitMix64 finalizer, on uint64."""
     bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> 31)

@@ -47,7 +47,7 @@ class Plan:
         self.gone = {path: record for path, record in ledger.files.items() if path not in present}
         self.files = [file for file in files if (file.ds or "") <= (self.through if remap else ds)]
         self.changed = [file for file in self.files if file.path in ledger.files and not self.unchanged(file)]
-        self.first_arrival = min((each.ds or "" for each in (*files, *ledger.files.values())), default="")
+        self.first_arrival = min([f.ds or "" for f in files] + [r.ds or "" for r in ledger.files.values()], default="")
         self.rebuilt = self._origins_to_rebuild(reload)
         self.on_demand = reload or remap or self._fills_gap()
         is_replay = not self.dated and ds < self.newest and not self.on_demand

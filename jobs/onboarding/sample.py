@@ -22,4 +22,4 @@ def newest_files(files: list[SourceFile]) -> list[str]:
 
 
 def studied(rows: DataFrame, count: int) -> DataFrame:
-    return rows.sample(min(1.0, STUDIED_ROWS / max(count, 1)), seed=0)
+    return rows.sample(fraction=min(1.0, STUDIED_ROWS / max(count, 1)), seed=0)

@@ -26,7 +26,12 @@ from schemas.tables import VECTORS
 
 VIEW = "ad_embeddings"
 IDS = VECTORS.only("ad_id")
-TYPES = {pa.string(): String, pa.int32(): Int32, pa.int64(): Int64, pa.list_(pa.float32()): Array(Float32)}
+TYPES: dict[pa.DataType, Any] = {
+    pa.string(): String,
+    pa.int32(): Int32,
+    pa.int64(): Int64,
+    pa.list_(pa.float32()): Array(Float32),
+}
 ONLINE_BATCH_ROWS = 50_000
 
 

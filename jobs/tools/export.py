@@ -7,7 +7,7 @@ import warnings
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pyarrow.parquet as pq
 import torch
@@ -39,7 +39,7 @@ class Lookup(nn.Module):
 class Probability(nn.Module):
     def __init__(self, model: LoadedModel) -> None:
         super().__init__()
-        self.ranker: Any = model.core.ranker
+        self.ranker = cast(Any, model.core.ranker)
         for name, part in list(self.ranker.cpu().named_children()):
             if isinstance(part, FieldEmbeddings):
                 setattr(self.ranker, name, Lookup(part))

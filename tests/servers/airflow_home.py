@@ -20,7 +20,7 @@ class AirflowHome:
 
     def run(self, *command):
         done = subprocess.run(
-            command, env=os.environ | self.env, cwd=self.folder, capture_output=True, text=True, check=False
+            command, env=os.environ | self.env, cwd=self.folder.parent, capture_output=True, text=True, check=False
         )
         assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
         return done.stdout
