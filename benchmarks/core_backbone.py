@@ -1,6 +1,6 @@
 """Backbone training from parquet shards, against Torch-RecHub and the machine's matrix rate. Synthetic data.
 
-pip install -e '.[benchmarks]' && python benchmarks/core_backbone.py
+pip install -e '.[dev]' && python benchmarks/core_backbone.py
 """
 
 import contextlib

@@ -26,7 +26,13 @@ DESCRIPTION = "model.json"
 
 
 def pick_device(name: str | None) -> torch.device:
-    return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type != "cuda":
+        return device
+    if not torch.cuda.is_available():
+        raise ValueError(f"device is {name!r}, but PyTorch finds no CUDA device")
+    # By number, because other threads do not share this one's current device.
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
 def build_generator(name: str, ranker: Ranker, layout: Layout, recipe: Recipe) -> Generator:

@@ -12,7 +12,8 @@ from gme_core.data import Layout
 from gme_core.embeddings import INITIAL_STD, FieldEmbeddings
 from gme_core.recipe import Recipe
 
-BATCH_ROWS = 4096
+# A CPU is fastest while a batch's activations fit its cache, and a GPU with few launches.
+CPU_BATCH_ROWS, GPU_BATCH_ROWS = 1024, 32_768
 
 
 class Ranker(Protocol):
@@ -69,13 +70,17 @@ class BackboneRanker(nn.Module):
         return logits
 
 
+def batch_rows(count: int, device: torch.device, most: int = GPU_BATCH_ROWS) -> Iterator[slice]:
+    size = min(most, CPU_BATCH_ROWS if device.type == "cpu" else GPU_BATCH_ROWS)
+    return (slice(start, start + size) for start in range(0, count, size))
+
+
 @torch.no_grad()
 def batched_logits(ranker: Ranker, vectors: Tensor, attributes: Tensor, ad: Tensor, context: Tensor) -> Tensor:
     """Logits of any number of rows, on the CPU. `ad` indexes `vectors` and `attributes`."""
     device = ranker.ad_vectors.device
     logits = torch.empty(len(ad))
-    for start in range(0, len(ad), BATCH_ROWS):
-        rows = slice(start, start + BATCH_ROWS)
+    for rows in batch_rows(len(ad), device):
         inputs = vectors[ad[rows]], attributes[ad[rows]], context[rows]
         logits[rows] = ranker.logits(*(part.to(device) for part in inputs))
     return logits

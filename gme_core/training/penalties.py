@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, pad
 
 from gme_core.data import FIRST_CODE, Layout
-from gme_core.ranker import BATCH_ROWS, BackboneRanker
+from gme_core.ranker import BackboneRanker, batch_rows
 from gme_core.training.census import Census
 from gme_core.training.tasks import Tasks
 
@@ -40,8 +40,8 @@ def probe(ranker: BackboneRanker, vectors: Tensor, tasks: Tasks) -> tuple[Tensor
     device = vectors.device
     rows, attributes, vectors = tasks.rows.to(device), tasks.attributes.to(device), vectors.detach()
     parts = []
-    for start in range(0, len(rows), BATCH_ROWS):
-        batch = rows[start : start + BATCH_ROWS]
+    for part in batch_rows(len(rows), device):
+        batch = rows[part]
         fields = torch.cat([ranker.attributes(attributes[batch.ad]), ranker.context(batch.context)], 1)
         logits = ranker(vectors[batch.ad], fields.requires_grad_())
         (gradient,) = torch.autograd.grad(logits.sum(), fields)

@@ -46,7 +46,10 @@ class Shards:
             shown = torch.rand(len(rows), generator=random) >= hidden_share
             columns = [*(part.index_select(0, order) for part in (rows.ad, rows.context, rows.label)), shown]
             columns = [torch.cat(pair) for pair in zip(columns, self.filler(-len(rows) % size), strict=True)]
-            return [column.pin_memory() for column in columns] if device.type == "cuda" else columns
+            if device.type != "cuda":
+                return columns
+            with torch.cuda.device(device):
+                return [column.pin_memory() for column in columns]
 
         loaders = self.loaders()
         order = torch.randperm(len(loaders), generator=random).tolist()

@@ -63,7 +63,7 @@ class Trainer:
 
     @torch.enable_grad()
     def step(self, batch: Batch) -> None:
-        ad_code = torch.where(batch.shown, batch.ad + FIRST_CODE, PADDING)
+        ad_code = (batch.ad + FIRST_CODE).masked_fill_(~batch.shown, PADDING)
         codes = torch.cat([ad_code[:, None], self.attributes[batch.ad], batch.context], 1)
         fields = self.embeddings(codes).requires_grad_()
         ad_field, others = fields.split([1, fields.shape[1] - 1], 1)

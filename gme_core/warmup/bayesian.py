@@ -8,19 +8,22 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from gme_core.data import Rows
-from gme_core.ranker import BATCH_ROWS, Ranker, logits_and_slopes
-from gme_core.warmup.blocks import by_block
+from gme_core.ranker import Ranker, batch_rows, logits_and_slopes
+from gme_core.warmup.blocks import by_block, most_matrices
 
 STEPS = 5
 # In prior standard deviations. A rare click makes the plain Newton step enormous.
 LONGEST_STEP = 4.0
+# In nats. An ad whose next step promises less is settled, and its rows are not read again.
+SMALLEST_GAIN = 1e-4
 
 
 class Posterior(NamedTuple):
-    """Per ad: the negative log posterior [m], and the Gauss-Newton step [m, k] that should lower it."""
+    """Per ad: the negative log posterior [m], and the Gauss-Newton step [m, k] that should lower it by `gain`."""
 
     loss: Tensor
     step: Tensor
+    gain: Tensor
 
 
 def bayesian_warm_up(
@@ -38,26 +41,33 @@ def bayesian_warm_up(
 
 def _most_probable(ranker: Ranker, root: Tensor, steps: int, prior: Tensor, attributes: Tensor, rows: Rows) -> Tensor:
     # With r = prior + u root, the prior on u is standard normal and the Hessian is at least the identity.
-    def posterior(u: Tensor) -> Posterior:
+    def posterior(u: Tensor, rows: Rows) -> Posterior:
         vectors = prior + u @ root
         loss, gradient = u.double().square().sum(1) / 2, u.to(torch.float64, copy=True)
         hessian = torch.eye(u.shape[1]).to(gradient).repeat(len(u), 1, 1)
-        for start in range(0, len(rows), BATCH_ROWS):
-            batch = rows[start : start + BATCH_ROWS]
+        for part in batch_rows(len(rows), u.device, most_matrices(u.shape[1])):
+            batch = rows[part]
             logits, slopes = logits_and_slopes(ranker, vectors[batch.ad], attributes[batch.ad], batch.context)
             losses = binary_cross_entropy_with_logits(logits, batch.label, reduction="none")
             p, slopes = logits.double().sigmoid()[:, None], (slopes @ root.T).double()
             loss.index_add_(0, batch.ad, losses.double())
             gradient.index_add_(0, batch.ad, (p - batch.label[:, None]) * slopes)
             hessian.index_add_(0, batch.ad, (p * (1 - p) * slopes)[:, :, None] * slopes[:, None, :])
-        step = -torch.linalg.solve(hessian, gradient).float()
-        return Posterior(loss, step * (LONGEST_STEP / step.norm(dim=1, keepdim=True)).clamp(max=1))
+        step = -torch.linalg.solve(hessian, gradient)
+        step *= (LONGEST_STEP / step.norm(dim=1, keepdim=True)).clamp(max=1)
+        return Posterior(loss, step.float(), -(gradient * step).sum(1) / 2)
 
     u = torch.zeros_like(prior)
-    best = posterior(u)
+    best = posterior(u, rows)
     for _ in range(steps):
-        trial = posterior(u + best.step)
-        better = (trial.loss < best.loss)[:, None]
-        u = torch.where(better, u + best.step, u)
-        best = Posterior(torch.fmin(trial.loss, best.loss), torch.where(better, trial.step, best.step / 3))
+        if not (unsettled := best.gain > SMALLEST_GAIN).any():
+            break
+        trial = posterior(u + best.step, rows[unsettled[rows.ad]])
+        better = unsettled & (trial.loss < best.loss)
+        u = torch.where(better[:, None], u + best.step, u)
+        best = Posterior(
+            torch.where(better, trial.loss, best.loss),
+            torch.where(better[:, None], trial.step, best.step / 3),
+            torch.where(better, trial.gain, best.gain / 3),
+        )
     return prior + u @ root

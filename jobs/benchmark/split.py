@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -66,7 +67,7 @@ def split_of(tables: Tables, recipe: Recipe, neighbors: int, extra_data: bool, v
         ads,
         impressions=seen.ad.bincount(minlength=len(ads)),
         clicks=seen.ad[seen.label > 0].bincount(minlength=len(ads)),
-        shards=[lambda first=first: of_old[first::shards] for first in range(shards)],  # type: ignore[misc]
+        shards=[partial(of_old.__getitem__, slice(first, None, shards)) for first in range(shards)],
         tasks=seen[seen.positions() < tables.settings.model.rows_per_ad],
     )
 

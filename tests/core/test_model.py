@@ -136,6 +136,12 @@ def test_a_model_refuses_input_that_does_not_fit_it(model):
             call()
 
 
+def test_a_missing_gpu_is_named(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ValueError, match="finds no CUDA device"):
+        train(DATA, RECIPE, "cuda:1")
+
+
 def with_shard(**change):
     return train(replace(DATA, shards=[lambda: replace(DATA.shards[0](), **change)]), RECIPE)
 

@@ -84,6 +84,14 @@ def test_filler_rows_and_hidden_ids_teach_nothing():
     assert (plain.ranker.ad_vectors == start).all(1).nonzero().tolist() == [[3]]
 
 
+def test_the_learning_rate_can_be_changed_in_place():
+    trainer = trainer_of(Recipe())
+    start = trainer.frozen().state_dict()
+    trainer.learning_rate.fill_(0)
+    trainer.step(batches()[0])
+    torch.testing.assert_close(trainer.frozen().state_dict(), start, atol=0, rtol=0)
+
+
 class Operations(TorchDispatchMode):
     def __init__(self):
         super().__init__()

@@ -1,5 +1,7 @@
 """Bayesian warm-up against scipy's optimizer, and the paper's against a plain Adam loop."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,6 @@ from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 from gme_core import Rows, bayesian_warm_up, gradient_warm_up
 from gme_core.training.prior import scaled_on_unseen_ads, spread
 from gme_core.training.tasks import Tasks
-from gme_core.warmup import bayesian, blocks
 
 DIM = 3
 COVARIANCE = torch.tensor([[1.0, 0.4, 0.0], [0.4, 0.5, 0.1], [0.0, 0.1, 0.3]])
@@ -86,9 +87,10 @@ def test_a_direction_without_prior_variance_stays_put():
 def test_cutting_into_blocks_and_batches_changes_nothing(monkeypatch):
     problem = CurvedRanker(), *ads_of(5), rows_of([9, 0, 30, 4, 11], [2, 0, 20, 4, 1]), COVARIANCE
     whole = bayesian_warm_up(*problem)
-    monkeypatch.setattr(blocks, "BLOCK_ADS", 2)
-    monkeypatch.setattr(bayesian, "BATCH_ROWS", 7)
-    torch.testing.assert_close(bayesian_warm_up(*problem), whole, atol=1e-3, rtol=0)
+    monkeypatch.setattr("gme_core.warmup.blocks.BLOCK_NUMBERS", 3 * DIM**2)
+    with patch.object(problem[0], "logits", wraps=problem[0].logits) as logits:
+        torch.testing.assert_close(bayesian_warm_up(*problem), whole, atol=1e-3, rtol=0)
+    assert max(len(call.args[0]) for call in logits.call_args_list) == 3
 
 
 @pytest.mark.parametrize("warm_up", [gradient_warm_up, lambda *args: bayesian_warm_up(*args, COVARIANCE)])
