@@ -95,7 +95,10 @@ class Groundwork:
         predictions = {name: probabilities(self.ranker, vectors[name], judge) for name in names}
         served = SAFEST_GENERATOR if SAFEST_GENERATOR in names else names[0]
         if can_judge(label, judge.rows.ad.numpy()):
-            served = min(names, key=lambda name: np.nan_to_num(row_losses(label, predictions[name]).mean(), nan=np.inf))
+            # A random vector is not calibrated, so it could win only by the luck of the judges' click rate.
+            fitted = [name for name in names if list(generators[name].parameters())] or names
+            losses = {name: np.nan_to_num(row_losses(label, predictions[name]).mean(), nan=np.inf) for name in fitted}
+            served = min(losses, key=losses.__getitem__)
         evaluation = evaluate(label, judge.rows.ad.numpy(), predictions | self._baselines(), served)
 
         generator, covariance = generators[served], self.covariance
@@ -122,8 +125,10 @@ class Groundwork:
         return replace(model, evaluation=evaluation)
 
     def _blind(self, tasks: Tasks) -> Tasks:
-        """An old ad's own popularity would give its clicks away, so it gets the average."""
-        return replace(tasks, lift=(tasks.ads < len(self.known))[:, None] * self.lift.mean(0))
+        """An old ad's own popularity would give its clicks away, so it gets the average over their rows."""
+        is_old = tasks.ads < len(self.known)
+        rows = tasks.rows.ad.bincount(minlength=len(tasks))[is_old]
+        return replace(tasks, lift=is_old[:, None] * (rows / rows.sum() @ self.lift[tasks.ads[is_old]]))
 
     def _fit_held_out_vectors(self) -> None:
         held = Tasks.of(self.data, (self.data.ads.slot >= 0) & (self.ads.slot < 0), len(self.center))
@@ -155,11 +160,11 @@ class Groundwork:
 
     def _baselines(self) -> dict[str, np.ndarray]:
         mean = self.ranker.ad_vectors.detach().cpu()[self.known].mean(0)
-        labels = self.fit.rows.label
+        is_old, labels = self.judge.ads < len(self.known), self.fit.rows.label
         rate = (float(labels.sum()) + 0.5) / (len(labels) + 1)
         return {
             "constant": np.full(len(self.judge.rows), rate),
-            "mean-vector": probabilities(self.ranker, mean - self.judge.lift, self.judge),
+            "mean-vector": probabilities(self.ranker, torch.where(is_old[:, None], self.center, mean), self.judge),
         }
 
 

@@ -64,6 +64,23 @@ def test_auto_serves_the_best_on_held_out_ads():
     assert model.generator_name == min(losses, key=losses.get) != "rnd-emb"
 
 
+def test_auto_does_not_serve_random_vectors_when_the_judges_happen_to_suit_them():
+    data = make_log(young=120, signal=0, quality=0).data
+    fit = torch.isin(data.tasks.ad, hold_out(data, Recipe(), 4).fit.ads)
+    unlucky = replace(data, tasks=replace(data.tasks, label=data.tasks.label * ~(fit & (data.tasks.positions() > 25))))
+    model = train(unlucky, Recipe(meta_steps=2), ranker=BlindRanker(data))
+    assert min(GENERATORS, key=lambda name: model.evaluation.cold[name].logloss) == "rnd-emb" != model.generator_name
+
+
+def test_withheld_old_ads_are_judged_without_bias_when_popular_ads_do_better():
+    data = make_log(old=600, new=0, rows_per_ad=200, base=-0.4, signal=0, quality=0.8).data
+    rank = data.clicks.argsort().argsort()
+    rows = data.tasks[data.tasks.positions() < (20 * 10 ** (rank / 600))[data.tasks.ad]]
+    counts = {"impressions": rows.ad.bincount(), "clicks": rows.ad[rows.label > 0].bincount(minlength=600)}
+    cold = train(replace(data, shards=[lambda: rows], tasks=rows, **counts), QUICK).evaluation.cold
+    assert [cold[name].calibration for name in ("gme-r", "mean-vector")] == pytest.approx([1, 1], abs=0.1)
+
+
 def test_a_generator_that_is_worse_than_the_baselines_is_rejected():
     log = make_log(young=120, base=-3)
     model = train(log.data, Recipe(generator="rnd-emb"), ranker=BlindRanker(log.data))
