@@ -59,7 +59,7 @@ class Model(Section):
     max_vocabulary: int = Field(default=1_000_000, ge=1)
     """The most values of one field that get an embedding. The rarer ones share one."""
     device: str | None = None
-    """A PyTorch device. Unset: CUDA when present, else the CPU."""
+    """The PyTorch device that trains. Unset: CUDA when present, else the CPU. Scoring is on the CPU."""
     torchrun: list[str] = []
     """Arguments such as `[--standalone, --nproc-per-node=2]`, to train on several devices or hosts."""
     ranker: str | None = Field(default=None, pattern=IMPORT_PATH)

@@ -1,3 +1,4 @@
+import logging
 import os
 from datetime import date
 from pathlib import Path
@@ -22,6 +23,7 @@ def spark():
     from jobs.spark import spark_session
     from schemas.settings import Spark
 
+    logging.getLogger("py4j").setLevel(logging.WARNING)  # importing Airflow turns every logger up
     return spark_session(Spark(master="local[2]", conf=SMALL_DATA))
 
 

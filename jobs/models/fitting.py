@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from gme_core import TooLittleData, train
+from gme_core.model import pick_device
 from jobs.console import say
 from jobs.errors import PipelineError
 from jobs.models.own_ranker import own_ranker
@@ -17,6 +18,10 @@ from schemas.tables import VOCABULARY
 def fit(night: Night, folder: str | None, device: str | None) -> None:
     """Writes the model's files into `folder`. Ranks other than the first have none, and keep quiet."""
     settings, warehouse = night.settings, night.warehouse
+    try:
+        pick_device(device)
+    except (ValueError, RuntimeError) as error:
+        raise PipelineError(f"model.device: {error}") from None
     vocabulary = Vocabulary.from_table(night.read(VOCABULARY))
     data, ids = training_data(night, vocabulary)
     progress = (lambda text: say(f"  {text}")) if folder else None

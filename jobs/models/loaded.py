@@ -44,7 +44,7 @@ def load_model(night: Night, version: str | None) -> LoadedModel:
     folder = models.folder(version)
     return LoadedModel(
         version,
-        Model.load(Path(folder), night.settings.model.device, own_ranker(night.settings)),
+        Model.load(Path(folder), "cpu", own_ranker(night.settings)),
         Vocabulary.from_table(night.warehouse.read(VOCABULARY, [f"{folder}/{VOCABULARY_FILE}"])),
         models.ad_ids(version),
     )

@@ -2,6 +2,7 @@
 
 from jobs.console import say
 from jobs.draft import Draft
+from jobs.errors import PipelineError
 from jobs.models.choice import choose_model
 from jobs.night import Night
 from jobs.samples.warmup import write_warmup_rows
@@ -11,7 +12,12 @@ from schemas.tables import IMPRESSIONS, SHARDS, TASKS, VOCABULARY
 
 def run(night: Night, draft: Draft) -> None:
     settings, manifest, previous = night.settings, draft.manifest, draft.previous
-    history = as_of(night.history(IMPRESSIONS), night.ds, settings.split.window_days)
+    history = night.history(IMPRESSIONS)
+    if digest_of(history) != night.finished("ingest").history:
+        raise PipelineError(
+            f"The stored impressions have changed since this night took them in. Run `gme ingest --date {night.ds}`."
+        )
+    history = as_of(history, night.ds, settings.split.window_days)
     manifest.history = digest_of(history)
     choice = choose_model(night)
     if choice.due:

@@ -37,6 +37,16 @@ class Cells:
             "_position": F.struct("_block", F.monotonically_increasing_id()),
         }
 
+    def swallows_rows(self) -> Column:
+        """Whether a quote that was never closed has made one cell of the rows after it."""
+        if self.layout.format != "csv":
+            return F.lit(False)
+        columns, mark = self.frame.columns[: len(self.layout.columns)], self.layout.delimiter
+        cell = rf"(?:(?!\Q{mark}\E).)*+"
+        three_rows = rf"(?:\r?\n{cell}(?:\Q{mark}\E{cell}){{{len(columns) - 1}}}){{3}}"
+        text = F.coalesce(F.col(MALFORMED), named(columns[-1]))
+        return text.contains("\n") & text.rlike(three_rows)
+
     def column(self, name: str) -> Column:
         """Case and stray spaces do not count. A name with dots is a nested column, unless one has that name."""
         fields, whole = self.frame.schema, self._match(self.frame.schema, name)
@@ -127,6 +137,7 @@ def _csv(reader: DataFrameReader, source: Source, layout: Layout, paths: list[st
         escape=layout.escape,
         encoding=source.encoding,
         multiLine=True,
+        lineSep=layout.line_end,
         ignoreLeadingWhiteSpace=True,
         ignoreTrailingWhiteSpace=True,
     ).select("*", *_origin())

@@ -7,7 +7,7 @@ import re
 import tempfile
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -38,6 +38,7 @@ class Layout:
     escape: str = '"'
     top_rows: tuple[tuple[str, ...], ...] = ()  # titles and the header, which are not data
     decimal: str | None = None
+    line_end: str = "\n"  # a CR before it is trailing white space, so one file may mix both kinds
 
 
 def plain(name: str) -> str:
@@ -66,8 +67,10 @@ def layout_of(path: str, source: Source, anchor: str | None, numbers: Collection
     if not text.strip():
         return None
     if suffix in (".json", ".jsonl", ".ndjson"):
+        if text.lstrip().startswith("["):
+            raise PipelineError(f"{path} is one JSON array. Save it as JSON Lines, with an object on each line.")
         return Layout("json", _first_keys(lines), keys, decimal=source.decimal)
-    return _csv_layout(lines, source, anchor, numbers, keys)
+    return replace(_csv_layout(lines, source, anchor, numbers, keys), line_end="\n" if "\n" in text else "\r")
 
 
 def _first_keys(lines: list[str]) -> tuple[str, ...]:

@@ -20,6 +20,8 @@ from jobs.spark import named
 from schemas.settings import Settings
 from schemas.sources import Feature, Features, Label, Source, Time
 
+UNCLOSED = "a quote is never closed, so the rows after it read as one cell; mend the file named"
+
 
 @dataclass(frozen=True)
 class Mapping:
@@ -152,11 +154,15 @@ def _typed(cells: Cells, mapping: Mapping, keep_original: bool) -> DataFrame:
         "_is_malformed": malformed.isNotNull(),
         "_raw": F.coalesce(malformed, as_json),
         "_cut": F.coalesce(reduce(or_, cuts, F.lit(False)), F.lit(False)),
-        "_ambiguity": F.when(malformed.isNull(), F.coalesce(nothing, *ambiguities)),
+        "_ambiguity": F.when(F.col("_swallows"), UNCLOSED).when(malformed.isNull(), F.coalesce(nothing, *ambiguities)),
         "_garbled": F.coalesce(*garbled, F.when(malformed.contains("\ufffd"), "a row")),
     }
     original = cells.original() if keep_original else {}
-    rows = cells.frame.select("_uri", MALFORMED, *texts, *(cell.alias(name) for name, cell in original.items()))
+    # Only in a log: a catalog may have so few columns that the lines of a description look like its rows.
+    swallows = (cells.swallows_rows() if mapping.label else F.lit(False)).alias("_swallows")
+    rows = cells.frame.select(
+        "_uri", MALFORMED, swallows, *texts, *(cell.alias(name) for name, cell in original.items())
+    )
     columns = {name: each.value for name, each in parsed.items()} | notes
     rows = rows.select("_uri", *original, *(column.alias(name) for name, column in columns.items()))
     return rows.withColumn("_raw", F.when(F.col("_problem").isNotNull(), F.col("_raw")))

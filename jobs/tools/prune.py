@@ -1,6 +1,6 @@
 """`gme prune`."""
 
-from contextlib import ExitStack
+from collections.abc import Iterable
 
 from jobs.days import shifted
 from jobs.errors import PipelineError
@@ -27,41 +27,39 @@ NIGHTLY = [
 
 def prune_warehouse(settings: Settings, keep_days: int, dry_run: bool) -> None:
     warehouse = Warehouse(settings.warehouse)
-    store = FeatureStore(warehouse)
+    store, sizes = FeatureStore(warehouse), []
     if not store.nights():
         raise PipelineError(f"No night is published in {warehouse.root}, so nothing counts as old.")
     first_kept = shifted(store.nights()[-1], 1 - keep_days)
+
+    def delete(paths: Iterable[str]) -> None:
+        for path in filter(warehouse.exists, paths):
+            sizes.append(sum(warehouse.sizes(path).values()))
+            (print if dry_run else warehouse.delete)(path)
+
     old = sorted({ds for table in NIGHTLY for ds in warehouse.days(table) if ds < first_kept})
-    with ExitStack() as stack:
-        for name in (*(Night(settings, ds).lock_name for ds in old), MODELS, STORE, INGEST):
-            stack.enter_context(warehouse.lock(name))
-        Staging(warehouse, INGEST).settle()
+    for ds in old:
+        with warehouse.lock(Night(settings, ds).lock_name):
+            delete(warehouse.partition(table, ds) for table in NIGHTLY)
+            delete(Staging(warehouse, f"{ds}-{step.name}").folder for step in STEPS)
+    with warehouse.lock(STORE):
         unpublished = [ds for ds in store.files() if ds < first_kept]
-        first_day = _first_day_needed(settings, first_kept)
-        days = [ds for ds in warehouse.days(IMPRESSIONS.name) if ds < first_day]
-        doomed = [
-            *(warehouse.partition(table, ds) for ds in old for table in NIGHTLY),
-            *(Staging(warehouse, f"{ds}-{step.name}").folder for ds in old for step in STEPS),
-            *(warehouse.partition(IMPRESSIONS.name, ds) for ds in days),
-            *map(Models(warehouse).folder, _unneeded_models(store, first_kept)),
-        ]
-        doomed = [path for path in doomed if warehouse.exists(path)]
-        size = sum(sum(warehouse.sizes(path).values()) for path in doomed)
-        if dry_run:
-            for path in (*doomed, *(warehouse.partition(AD_EMBEDDINGS.name, ds) for ds in unpublished)):
-                print(path)
-        else:
+        if not dry_run and (table := store.table()):
+            table.vacuum(dry_run=False)  # files replaced over a week ago, which no reader can be using
             store.remove(unpublished)
             sync_feast(settings, store, store.nights())
-            if days:
-                warehouse.write_text(warehouse.path(FIRST_DAY_FILE), first_day)
-            for path in doomed:
-                warehouse.delete(path)
-            if table := store.table():
-                table.vacuum(dry_run=False)  # files replaced over a week ago, which no reader can be using
+    with warehouse.lock(MODELS):
+        delete(map(Models(warehouse).folder, _unneeded_models(store, first_kept)))
+    with warehouse.lock(INGEST):
+        Staging(warehouse, INGEST).settle()
+        first_day = _first_day_needed(settings, first_kept)
+        days = [ds for ds in warehouse.days(IMPRESSIONS.name) if ds < first_day]
+        if days and not dry_run:
+            warehouse.write_text(warehouse.path(FIRST_DAY_FILE), first_day)
+        delete(warehouse.partition(IMPRESSIONS.name, ds) for ds in days)
     print(
-        f"{'Would delete' if dry_run else 'Deleted'} {len(old)} nights before {first_kept} and {len(days)} days of "
-        f"impressions: {len(doomed):,} folders, {size / 1e6:,.1f} MB."
+        f"{'Would delete' if dry_run else 'Deleted'} {len(old)} nights before {first_kept} ({len(unpublished)} with "
+        f"published vectors) and {len(days)} days of impressions: {len(sizes):,} folders, {sum(sizes) / 1e6:,.1f} MB."
     )
 
 

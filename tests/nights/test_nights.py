@@ -83,6 +83,9 @@ def test_a_missing_or_stale_input_names_the_step_to_run(copy):
     shutil.rmtree(copy.warehouse / f"neighbors/ds={THIRD}")
     with pytest.raises(PipelineError, match=f"no neighbors table. Run `gme graph --date {THIRD}`"):
         copy.run(THIRD, "score")
+    shutil.rmtree(copy.warehouse / f"impressions/ds={THIRD}")
+    with pytest.raises(PipelineError, match=f"have changed since.*Run `gme ingest --date {THIRD}`"):
+        copy.run(THIRD, "samples")
     copy.change(split={"threshold": 100})
     with pytest.raises(PipelineError, match=r"other settings\. Run `gme split"):
         copy.run(SECOND, "score")

@@ -105,6 +105,11 @@ def test_warm_up_rows_that_do_not_cover_the_ads_are_refused(copy):
         copy.run(SECOND, "score")
 
 
+def test_a_device_that_does_not_exist(copy):
+    with pytest.raises(PipelineError, match=r"model\.device"):
+        copy.change(model={"device": "abacus"}).run(THIRD, "train", retrain=True)
+
+
 def test_what_makes_a_model_due(copy):
     assert choose_model(copy.night(UNRUN)).due is None
     assert "asked for" in choose_model(copy.night(UNRUN, retrain=True)).due

@@ -155,6 +155,14 @@ def test_stated_format_encoding_and_columns(project):
     assert found == [("é", "2024-04-03", 1, 1.234), ("b", "2024-04-04", 0, 1234.5)]
 
 
+def test_one_file_may_mix_line_ends(project):
+    project.change(impressions={"path": "log.csv"})
+    project.write(
+        "log.csv", 'ts,click,ad\r\n2024-03-04,0,a\n2024-03-04,0,"b"\r\n\r\n2024-03-04,0,c\r\n2024-03-04,0,d\n'
+    )
+    assert [(row["_id"], row["_problem"]) for row in read(project)] == [(ad, None) for ad in "abcd"]
+
+
 def test_values_past_the_limits_are_cut_or_refused(project):
     project.change(impressions={"path": "log.csv", "features": {"tags": "list", "note": "category"}})
     many = "|".join(map(str, range(100)))

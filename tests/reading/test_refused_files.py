@@ -20,6 +20,13 @@ CASES = {
     "doubled column": (".csv", "ad,ts,click,Click\na,2024-03-04,0,1\n", {}, "more than one column named 'click'"),
     "cut parquet": (".parquet", b"PAR1 and no more", {}, "cannot be read"),
     "cut gzip": (".csv.gz", gzip.compress(csv_of("a,2024-03-04,0").encode())[:-12], {}, "cannot be read"),
+    "json array": (".json", f"[{NESTED}]", {}, "Save it as JSON Lines"),
+    "open quote": (
+        ".csv",
+        csv_of('a,2024-03-04,0,"Big', *["b,2024-03-04,0,x"] * 4, header="ad,ts,click,t"),
+        {},
+        "quote",
+    ),
     "struct": (".jsonl", NESTED, {"features": {"device": "category"}}, "column: device.field"),
     "bad sql": (".jsonl", NESTED, {"features": {"x": {"type": "category", "sql": "nope + 1"}}}, "sql of 'x' fails"),
 }
