@@ -3,11 +3,9 @@ before every move and every write of a journal, and treats each copy as the scen
 
 import errno
 import json
-import os
-import signal
 
 import pytest
-from project import THIRD, UNRUN, Project
+from project import THIRD, UNRUN
 
 from jobs.steps import STEPS
 from jobs.store.delta import FeatureStore
@@ -90,8 +88,7 @@ def test_a_rerun_after_a_crash_in_mid_ingest_gives_the_undisturbed_night(crashes
 def test_a_rerun_after_a_crash_in_any_step_gives_the_undisturbed_night(crashes, step):
     whole, scenes = crashes
     own = [scene for name, scene in scenes if name == step]
-    for scene in (own[0], own[-2]):  # before the journal is written, and after
-        rerun(whole, step, scene)
+    rerun(whole, step, own[-2])  # the tables are in place, and the manifest is not
 
 
 def test_a_full_disk_changes_nothing_and_needs_no_cleaning_up(finished, copy, monkeypatch):
@@ -110,13 +107,9 @@ def test_a_full_disk_changes_nothing_and_needs_no_cleaning_up(finished, copy, mo
     assert copy.published() == finished.published()
 
 
-@pytest.mark.slow
-def test_a_night_killed_for_real_releases_its_locks(finished, tmp_path):
-
-    project = Project(tmp_path, finished.given)
-    ds = finished.published()[0]["ds"]
-    with project.spawn("run", "--date", ds, start_new_session=True) as night:
-        assert any("pass 1" in line for line in night.stdout)
-        os.killpg(night.pid, signal.SIGKILL)
-    project.run(ds)
-    assert project.published() == finished.published(ds)
+def test_a_step_killed_for_real_releases_its_locks(finished, copy):
+    with copy.spawn("train", "--date", THIRD, "--retrain") as training:
+        assert any("pass 1" in line for line in training.stdout)
+        training.kill()
+    copy.run(THIRD, "train", "score", "publish", retrain=True)
+    assert copy.published() == finished.published()

@@ -36,7 +36,7 @@ def test_movielens(spark, public_data, tmp_path):
         if (row["bucket"], row["metric"]) == ("all", "auc")
     }
     assert auc["published"] > max(auc["random"], auc["mean-vector"]) + 0.02
-    project.run(first)
+    project.run(second)
     assert project.published() == rows
 
 
