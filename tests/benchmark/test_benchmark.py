@@ -201,3 +201,8 @@ def test_unusable_files_are_named(ratings, message, data, tmp_path):
     file.unlink() if ratings is None else file.write_text(ratings)
     with pytest.raises(PipelineError, match=message):
         benchmark(file.parent, out=tmp_path)
+
+
+def test_ratings_without_a_click_are_named(tmp_path):
+    with pytest.raises(PipelineError, match="hold no clicks"):
+        benchmark(written(tmp_path / "data", RATINGS.assign(rating=1)), out=tmp_path)
