@@ -30,7 +30,8 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
     if "old" not in totals:
         raise PipelineError(
             f"No ad has more than split.threshold ({settings.split.threshold:,}) impressions, so there is no old "
-            f"ad to learn from. The most that any has is {totals['new']['most']:,}: lower the threshold, or add history."
+            f"ad to learn from. The most that any has is {totals['new']['most']:,}: lower the threshold, "
+            "or add history."
         )
 
     def encodable(rows: DataFrame) -> DataFrame:

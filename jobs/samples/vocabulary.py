@@ -48,7 +48,8 @@ def rankers_vocabulary(ranker: OwnRanker, settings: Settings) -> Vocabulary:
     declared = {name for features in roles.values() for name in features}
     if differing := sorted(declared ^ ranker.vocabulary.keys()):
         raise PipelineError(
-            f"The ranker's vocabulary and the settings must name the same features; only one has {', '.join(differing)}."
+            "The ranker's vocabulary and the settings must name the same features; "
+            f"only one has {', '.join(differing)}."
         )
     return Vocabulary(
         [
