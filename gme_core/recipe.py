@@ -74,13 +74,13 @@ RECIPES = {
         popularity=False,
         passes=1,
         batch_size=128,
-        learning_rate=1e-3,
+        learning_rate=2e-3,  # chosen on warm-up rows; the authors' script has 1e-3
         mixed_precision=False,
         unseen_ads=False,
         eta=1e-4,
         meta_steps=700,
         meta_ads=3,
-        meta_learning_rate=1e-3,  # chosen on warm-up rows; the authors' script has 5e-3
+        meta_learning_rate=3e-4,  # likewise; theirs has 5e-3
         warm_up="gradient",
     ),
 }
