@@ -68,7 +68,7 @@ def test_a_first_step_is_that_of_plain_autograd_and_adam():
     logits = plain.logits(plain.ad_vectors[batch.ad], DATA.ads.attributes[batch.ad], batch.context)
     binary_cross_entropy_with_logits(logits, batch.label, reduction="sum").backward()
     plain.attributes.table.grad[plain.attributes.offsets] = 0  # padding
-    torch.optim.Adam([*tables, *plain.parameters()], 1e-3).step()
+    torch.optim.Adam([*tables, *plain.parameters()], RECIPES["paper"].learning_rate).step()
     trainer.step(batch)
     torch.testing.assert_close(trainer.frozen().state_dict(), plain.state_dict(), atol=1e-4, rtol=0)
 
