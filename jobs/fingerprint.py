@@ -20,7 +20,8 @@ def fingerprint(*parts: Any) -> str:
 def mapping_key(settings: Settings) -> str:
     """Changes when the log's stored rows would."""
     log = settings.impressions
-    return fingerprint(log.ad_id, log.time, log.label, log.event_id, settings.log_fields)
+    dialect = log.model_dump(include={"columns", "decimal", "delimiter", "encoding"}, exclude_defaults=True)
+    return fingerprint(log.ad_id, log.time, log.label, log.event_id, settings.log_fields, dialect)
 
 
 def model_key(settings: Settings) -> str:

@@ -70,7 +70,10 @@ def _promote(night: Night, draft: Draft, record: ModelRecord) -> None:
     if record.verdict == "rejected":
         refusal = f"The new model {record.version} was REJECTED. {record.reason}"
     elif record.version in Withdrawals.read(night.warehouse).models:
-        refusal = f"Training gave the withdrawn model {record.version} again, since its input is the same."
+        refusal = (
+            f"Training gave the withdrawn model {record.version} again. For another, correct the input or "
+            f"change model.seed; `gme rollback --model {record.version} --undo` brings this one back."
+        )
     else:
         manifest.model_version = record.version
         if record.verdict == "too_few_rows":

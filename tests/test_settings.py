@@ -2,7 +2,7 @@ import pytest
 from project import Project
 
 from jobs.errors import PipelineError
-from jobs.fingerprint import model_key
+from jobs.fingerprint import mapping_key, model_key
 from jobs.models.recipe import recipe_of
 from schemas import SettingsError, load_settings
 
@@ -49,6 +49,12 @@ def test_model_settings_override_the_recipe(tmp_path):
     assert (recipe.backbone, recipe.gamma, recipe.attention, recipe.generator) == ("pnn", 0.5, False, "gme-a")
     with pytest.raises(PipelineError, match=r"model\.backbone must be one of dnn"):
         recipe_of(project.change(model={"backbone": "dnnn"}).settings.model)
+
+
+@pytest.mark.parametrize("change", [{"decimal": ","}, {"encoding": "cp1252"}, {"delimiter": ";"}, {"columns": ["ad"]}])
+def test_another_dialect_is_another_mapping(tmp_path, change):
+    project = Project(tmp_path)
+    assert mapping_key(project.settings) != mapping_key(project.change(impressions=change).settings)
 
 
 def test_only_what_shapes_a_model_changes_its_key(tmp_path):

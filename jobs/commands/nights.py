@@ -40,7 +40,7 @@ def run(
         raise PipelineError(f"--until {last} is before --date {first}.")
     recipe_of(settings.model)  # a misspelled name is better found before the log is read
     for offset in range(days_between(first, last) + 1):
-        _run_steps(Night(settings, shifted(first, offset), retrain and not offset, reload, accept_unusual), STEPS)
+        _run_steps(Night(settings, shifted(first, offset), retrain, reload, accept_unusual), STEPS)
 
 
 def step_command(step: Step) -> Callable[..., None]:

@@ -28,7 +28,7 @@ def _measure(night: Night, draft: Draft) -> pa.Table:
     try:
         model = load_model(night, published["model_version"][0].as_py())
     except PipelineError:
-        draft.warn("There are no live metrics, because last night's model can no longer be loaded.")
+        draft.warn("There are no live metrics, because last night's model is damaged, or was made for another ranker.")
         return nothing
     if not (outcomes := replay_day(night, model, published)):
         return nothing

@@ -13,6 +13,7 @@ from jobs.models.tensors import ads_of, positions
 from jobs.night import Night
 from jobs.store.delta import FeatureStore
 from jobs.tools.printing import print_table
+from jobs.warehouse.withdrawals import Withdrawals
 from schemas.declaration import Table
 from schemas.tables import AD_SPLIT, ADS, NEIGHBORS
 
@@ -24,6 +25,8 @@ def explain_ad(night: Night, ad_id: str) -> None:
         return night.dataset(table).to_table(filter=pc.field("ad_id") == ad_id).to_pylist()
 
     model, split = load_model(night, night.finished("train").model_version), night.settings.split
+    if model.version in Withdrawals.read(night.warehouse).models:
+        print(f"This night's model {model.version} is withdrawn.")
     if not (found := rows_of(AD_SPLIT)):
         raise PipelineError(f"Night {night.ds} knows no ad {ad_id!r}, from the catalog or the log.")
     [ad], span = found, f" in the last {split.window_days} days" if split.window_days else ""
@@ -41,6 +44,8 @@ def explain_ad(night: Night, ad_id: str) -> None:
     if edges:
         rows = [(e["rank"], e["neighbor_id"], e["score"], w, e["shared"]) for e, w in zip(edges, weights, strict=True)]
         print_table(["rank", "neighbor", "score", "attention", "shared"], rows)
+    if 0 in weights:
+        print("A neighbor gets no attention if the model has no trained vector for it.")
 
     if (slot := int(positions(pa.array([ad_id]), model.ad_ids))) >= 0:
         print(f"Model {model.version} has a trained vector for it, so none is published:")

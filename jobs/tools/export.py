@@ -19,6 +19,7 @@ from jobs.models.loaded import LoadedModel
 from jobs.models.served import served_vectors
 from jobs.models.tensors import attributes_of
 from jobs.night import Night
+from schemas.sources import Feature
 from schemas.tables import USERS
 
 INPUTS = ("ad_vector", "attributes", "context")
@@ -99,8 +100,13 @@ def _encoding(night: Night, model: LoadedModel) -> dict[str, object]:
     ):
         described[name] = [
             {"field": each.name, "type": each.type, "width": each.width}
-            | (features[each.name].model_dump(exclude_none=True) if each.name in features else {})
+            | (_origin(features[each.name]) if each.name in features else {})
             for each in model.vocabulary.codings
             if each.role == role
         ]
     return described
+
+
+def _origin(feature: Feature) -> dict[str, object]:
+    wanted = {"column", "sql", "separator"} if feature.type == "list" else {"column", "sql"}
+    return feature.model_dump(include=wanted, exclude_none=True)

@@ -19,7 +19,8 @@ from jobs.models.served import served_vectors
 from jobs.models.tensors import BATCH_ROWS, attributes_of, positions
 from jobs.night import Night
 from jobs.samples.rows import with_users
-from jobs.sources.reading import findings, log_mapping, read_source, refuse_misread
+from jobs.sources.layout import layout_of, plain
+from jobs.sources.reading import Mapping, findings, log_mapping, read_source, refuse_misread
 
 
 class Predictor:
@@ -62,24 +63,34 @@ def predict_file(night: Night, input: Path, output: Path) -> None:
                 count += len(rows)
         finished.replace(output)
     if predictor.unknown_rows:
-        say(f"{predictor.unknown_rows:,} rows are of ads that night {night.ds} does not know; they got a cold vector.")
+        say(f"Rows of ads that night {night.ds} does not know got a cold vector: {predictor.unknown_rows:,} of them.")
     say(f"Wrote {count:,} rows to {output}, by model {predictor.model.version}.")
 
 
 def _parse(night: Night, input: Path, folder: Path) -> list[Path]:
     """Parquet files of the features and the `_original` row, which in name order are in the input's order."""
-    mapping = replace(log_mapping(night.settings), time=None, label=None, event_id=None)
+    mapping = _mapping_for(night, input)
     rows = read_source(night.spark, mapping, [str(input)], keep_original=True)
     if rows is None:
         raise PipelineError(f"{input} is empty.")
     rows = rows.withColumnRenamed("_id", "ad_id")
-    found = rows.groupBy("_uri").agg(F.count("_problem"), F.min("_problem"), *findings()).collect()
+    found = rows.groupBy("_uri").agg(F.count("*"), F.count("_problem"), F.min("_problem"), *findings()).collect()
     refuse_misread(mapping, found)
-    for _, faulty, example, *_ in found:
+    for _, total, faulty, example, *_ in found:
+        if 2 * faulty > total:
+            raise PipelineError(f"{input} does not read like the log: in {faulty:,} of {total:,} rows, {example}.")
         if faulty:
-            say(f"WARNING: {faulty:,} rows are faulty, and are scored with what they have. Such as: {example}.")
+            say(f"WARNING: faulty rows are scored with what they have: {faulty:,} of them. Such as: {example}.")
     with_users(night, rows).orderBy("_position").write.parquet(str(folder))
     return sorted(folder.glob("*.parquet"))
+
+
+def _mapping_for(night: Night, input: Path) -> Mapping:
+    """The log's. A header that names the ad's ID wins over the log's `columns` and `delimiter`."""
+    mapping = replace(log_mapping(night.settings), time=None, label=None, event_id=None)
+    headed = mapping.source.model_copy(update={"columns": None, "delimiter": None})
+    layout = layout_of(str(input), headed, mapping.id)
+    return replace(mapping, source=headed) if layout and plain(mapping.id) in map(plain, layout.columns) else mapping
 
 
 def _batches(parts: list[Path]) -> Iterator[pa.Table]:

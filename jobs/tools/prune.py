@@ -14,6 +14,7 @@ from jobs.warehouse.files import Warehouse
 from jobs.warehouse.history import FIRST_DAY_FILE, INGEST
 from jobs.warehouse.manifests import MANIFESTS, Manifests
 from jobs.warehouse.staging import Staging
+from jobs.warehouse.withdrawals import Withdrawals
 from schemas import Settings
 from schemas.tables import AD_EMBEDDINGS, DAILY_COUNTS, IMPRESSIONS, TABLES
 
@@ -78,4 +79,6 @@ def _unneeded_models(store: FeatureStore, first_kept: str) -> list[str]:
     }
     unused = [version for version in models.versions() if version[:10] < first_kept and version not in used]
     promoted = [version for version in unused if (record := models.record(version)) and record.verdict != "rejected"]
-    return [version for version in unused if version not in promoted[-1:]]
+    withdrawn = Withdrawals.read(store.warehouse).models
+    fallback = [version for version in promoted if version not in withdrawn][-1:]
+    return [version for version in unused if version not in fallback]

@@ -79,7 +79,8 @@ def _night_status(night: Night, is_published: bool, withdrawn: Withdrawals) -> N
     notes = [warning for each in steps.values() for warning in each.warnings]
     state: Literal["published", "failed", "withdrawn", "unfinished"] = "published" if is_published else "unfinished"
     if failure:
-        state, notes = "failed", [f"{failure.step} failed. {failure.message}", *notes]
+        still = " The night's published vectors still stand." * is_published
+        state, notes = "failed", [f"{failure.step} failed. {failure.message}{still}", *notes]
     elif night.ds in withdrawn.nights or (publish and publish.model_version in withdrawn.models):
         state = "withdrawn"
     return NightStatus(

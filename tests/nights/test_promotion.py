@@ -110,6 +110,13 @@ def test_a_device_that_does_not_exist(copy):
         copy.change(model={"device": "abacus"}).run(THIRD, "train", retrain=True)
 
 
+def test_retrain_applies_to_every_night_of_a_range(copy, monkeypatch):
+    due = []
+    monkeypatch.setattr("jobs.runner.run_step", lambda night, _: due.append(choose_model(night).due))
+    copy.gme("run", "--date", FIRST, "--until", THIRD, "--retrain")
+    assert set(due) == {"retraining was asked for"}
+
+
 def test_what_makes_a_model_due(copy):
     assert choose_model(copy.night(UNRUN)).due is None
     assert "asked for" in choose_model(copy.night(UNRUN, retrain=True)).due

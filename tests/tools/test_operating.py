@@ -45,6 +45,7 @@ def test_a_withdrawn_model_takes_its_vectors_along_and_never_serves(finished, co
 
     copy.gme("rollback", "--date", THIRD)
     copy.gme("rollback", "--model", newest)
+    assert f"{newest} is withdrawn" in copy.gme("explain", copy.published()[0]["ad_id"], "--date", THIRD)
     with pytest.raises(PipelineError, match="is withdrawn"):
         copy.run(THIRD, "publish")
     assert "withdrawn model" in copy.run(THIRD, "train").warnings[0]
@@ -72,8 +73,9 @@ def test_prune_keeps_what_the_kept_nights_need(finished, copy):
         return {path for path in copy.warehouse.rglob("*") if "_locks" not in path.parts}
 
     models = copy.warehouse / "models"
-    for day in "12":  # two models from long ago
+    for day in "123":  # models from long ago
         shutil.copytree(models / copy.manifest(FIRST, "train").model_version, models / f"2024-01-0{day}-x")
+    copy.gme("rollback", "--model", "2024-01-03-x")
     before = files()
     assert f"neighbors/ds={FIRST}" in copy.gme("prune", "--keep-days", 2, "--dry-run")
     assert files() == before

@@ -84,4 +84,14 @@ def test_predict_refusals(finished, tmp_path):
         predict("ad_id\na\n")
     with pytest.raises(PipelineError, match="named probability already"):
         predict("ad_id,user_id,position,device,probability\na,u,1,phone,1\n")
+    with pytest.raises(PipelineError, match="does not read like the log: in 2 of 3 rows"):
+        predict("ad_id,user_id,position,device\na,u,1,phone\n,u,1,phone\n,u,2,phone\n")
     assert [path.name for path in tmp_path.iterdir()] == ["in.csv"]
+
+
+def test_a_header_wins_over_the_logs_own_columns(copy, predicted):
+    copy.change(impressions={"delimiter": "::", "columns": ["user_id", "ad_id", "position", "device"]})
+    expected = predicted[1][:5]
+    given = copy.write("in.csv", expected.drop(columns="probability").to_csv(index=False))
+    copy.gme("predict", "--date", SECOND, "--input", given, "--output", copy.folder / "out.parquet")
+    pd.testing.assert_frame_equal(pd.read_parquet(copy.folder / "out.parquet"), expected)
