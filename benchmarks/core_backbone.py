@@ -20,7 +20,8 @@ ROWS, RECHUB_ROWS, FIELDS = 1_000_000, 100_000, 8
 RECIPE = Recipe()
 
 
-def ours(backbone: str, mixed_precision: bool = True) -> float:
+def ours(backbone: str, mixed_precision: bool, threads: int) -> float:
+    torch.set_num_threads(threads)
     with TemporaryDirectory() as folder:
         data = on_disk(synthetic_log(ROWS), Path(folder))
         return training_rate(data, Recipe(backbone=backbone, mixed_precision=mixed_precision))
@@ -60,7 +61,8 @@ if __name__ == "__main__":
     print(f"{torch.get_num_threads()} threads, batches of {RECIPE.batch_size:,}")
     limit = measured("float32 matrix rate", "rows/s", matrix_limit)
     theirs = measured("Torch-RecHub DeepFM", "rows/s", rechub)
-    for precision, mixed in (("mixed precision", True), ("float32", False)):
-        deepfm = measured(f"deepfm, {precision}", "rows/s", partial(ours, "deepfm", mixed))
-        dnn = measured(f"dnn, {precision}", "rows/s", partial(ours, "dnn", mixed))
+    cores = torch.get_num_threads()
+    for way, how in {"mixed precision": (True, cores), "one thread": (True, 1), "float32": (False, cores)}.items():
+        deepfm = measured(f"deepfm, {way}", "rows/s", partial(ours, "deepfm", *how))
+        dnn = measured(f"dnn, {way}", "rows/s", partial(ours, "dnn", *how))
         print(f"  deepfm is {deepfm / theirs:.1f}x Torch-RecHub; dnn is {dnn / limit:.0%} of the float32 matrix rate")

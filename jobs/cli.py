@@ -11,6 +11,7 @@ from jobs.commands import looking, nights, operating, starting
 from jobs.console import say
 from jobs.errors import PERMANENT_EXIT_CODE, PipelineError, one_line
 from jobs.steps import STEPS
+from jobs.threads import share_cores
 
 app = typer.Typer(
     help="Nightly ID embeddings for new ads.",
@@ -32,8 +33,7 @@ for panel, commands in COMMANDS.items():
 
 
 def main() -> None:
-    # By default torch's idle threads spin, which on a shared worker makes scoring over ten times slower.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    share_cores()
     try:
         app(prog_name="gme")
     except PipelineError as error:

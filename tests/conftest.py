@@ -7,7 +7,9 @@ import pytest
 from project import FIRST, SECOND, THIRD, UNRUN, Project
 from ruamel.yaml import YAML
 
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as the command does; torch reads it on import
+from jobs.threads import share_cores
+
+share_cores()  # as the command does
 
 # On a few rows, compiling queries and hot loops costs more than it saves.
 SMALL_DATA = {

@@ -4,7 +4,10 @@ import os
 import subprocess
 import sys
 
+import pytest
 from project import FIRST, ROOT, Project, csv_of
+
+from jobs.threads import share_cores
 
 
 def gme(*arguments, **env):
@@ -17,6 +20,22 @@ def test_help_loads_nothing_heavy():
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in loaded and not loaded & {"numpy", "pydantic", "pyspark", "torch"}
     assert all(name in done.stdout for name in ("demo", "run", "ingest", "predict", "rollback", "benchmark"))
+
+
+@pytest.mark.parametrize(
+    ("cores", "given", "expected"),
+    [
+        (2, {}, {"OMP_WAIT_POLICY": "PASSIVE", "MKL_NUM_THREADS": "1"}),
+        (8, {}, {"OMP_WAIT_POLICY": "PASSIVE"}),
+        (2, {"OMP_WAIT_POLICY": "ACTIVE"}, {"OMP_WAIT_POLICY": "ACTIVE"}),
+    ],
+)
+def test_threads_sleep_unless_the_user_says_otherwise(monkeypatch, cores, given, expected):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", environment := dict(given))
+        patch.setattr(os, "cpu_count", lambda: cores)
+        share_cores()
+    assert environment == expected
 
 
 def test_a_mistake_is_one_line(tmp_path):

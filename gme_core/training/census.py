@@ -33,7 +33,7 @@ def take_census(shards: Shards, device: torch.device) -> Census:
         for fields in (layout.attributes, layout.context)
     )
     shard_rows = []
-    for rows in read_ahead(shards.loaders()):
+    for rows in read_ahead(shards.loaders(), device):
         check_codes(rows.context, layout.context)
         check_labels(rows.label)
         ads += rows.ad.bincount(minlength=len(ads))

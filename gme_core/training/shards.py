@@ -53,7 +53,7 @@ class Shards:
 
         loaders = self.loaders()
         order = torch.randperm(len(loaders), generator=random).tolist()
-        for columns in read_ahead([partial(prepared, loaders[shard]) for shard in order]):
+        for columns in read_ahead([partial(prepared, loaders[shard]) for shard in order], device):
             resident = [column.to(device, non_blocking=True) for column in columns]
             for start in range(0, len(resident[0]), size):
                 yield Batch(*(column[start : start + size] for column in resident))
@@ -69,8 +69,12 @@ class Shards:
         return rows if self.known.all() else rows[self.known[rows.ad].nonzero()[:, 0]]
 
 
-def read_ahead(loaders: Sequence[Callable[[], T]]) -> Iterator[T]:
-    """Each loader's result in turn, while a thread runs the next one."""
+def read_ahead(loaders: Sequence[Callable[[], T]], device: torch.device) -> Iterator[T]:
+    """Each loader's result in turn. While a GPU works on one, a thread runs the next."""
+    if device.type == "cpu":
+        # A reader would start a second OpenMP team, and with more threads than cores they all stop spinning.
+        yield from (load() for load in loaders)
+        return
     with ThreadPoolExecutor(1) as reader:
         pending = [reader.submit(load) for load in loaders[:1]]
         for load in loaders[1:]:
