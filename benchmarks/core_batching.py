@@ -20,7 +20,7 @@ ADS, RECIPE = 960, Recipe()
 
 def meta_rate(batched: bool) -> float:
     data, size = synthetic_log(ADS * 2 * RECIPE.task_size, ads=ADS), RECIPE.meta_ads if batched else 1
-    ranker, recipe = _ranker(data), replace(RECIPE, meta_ads=size, meta_steps=ADS // size)
+    ranker, recipe = _ranker(data), replace(RECIPE, meta_ads=size, meta_steps=ADS // size, unseen_ads=False)
     generator = build_generator("gme-a", ranker, data.layout, recipe)
     tasks = Tasks.of(data, data.ads.slot >= 0, RECIPE.embedding_dim)
     return ADS / seconds(lambda: meta_train(generator, ranker, data.ads, tasks, recipe), repeats=3)

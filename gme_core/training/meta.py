@@ -14,6 +14,9 @@ from gme_core.recipe import Recipe
 from gme_core.training.tasks import Tasks
 
 MOST_PASSES = 30
+# On a sparse log a step of `meta_ads` ads holds a click or two, and follows noise.
+CLICKS_PER_STEP = 100
+MOST_GROWTH = 32
 
 
 def meta_loss(
@@ -47,11 +50,12 @@ def meta_train(generator: Generator, ranker: Ranker, ads: Ads, tasks: Tasks, rec
         return
     random = torch.Generator().manual_seed(recipe.seed)
     optimizer = torch.optim.Adam(parameters, recipe.meta_learning_rate, fused=True)
-    steps = min(recipe.meta_steps, math.ceil(MOST_PASSES * len(usable) / recipe.meta_ads))
-    passes = math.ceil(steps * recipe.meta_ads / len(usable))
+    size = ads_per_step(tasks, counts[usable], recipe)
+    steps = min(recipe.meta_steps, math.ceil(MOST_PASSES * len(usable) / size))
+    passes = math.ceil(steps * size / len(usable))
     order = torch.cat([usable[torch.randperm(len(usable), generator=random)] for _ in range(passes)])
 
-    for step, chosen in enumerate(order.split(recipe.meta_ads)[:steps]):
+    for step, chosen in enumerate(order.split(size)[:steps]):
         first, second = two_batches(tasks.rows, starts[chosen], counts[chosen], recipe.task_size, random)
         vectors = generator(neighborhood(ranker, ads, tasks.ads[chosen])) + tasks.lift[chosen].to(device)
         attributes = tasks.attributes[chosen].to(device)
@@ -61,6 +65,15 @@ def meta_train(generator: Generator, ranker: Ranker, ads: Ads, tasks: Tasks, rec
         if recipe.unseen_ads:
             optimizer.param_groups[0]["lr"] = recipe.meta_learning_rate * (1 - step / steps)
         optimizer.step()
+
+
+def ads_per_step(tasks: Tasks, counts: Tensor, recipe: Recipe) -> int:
+    """`meta_ads`, or on unseen ads the multiple of it that holds enough clicks. `counts` are the usable ads' rows."""
+    if not recipe.unseen_ads:
+        return recipe.meta_ads
+    rows = 2 * recipe.meta_ads * float((counts // 2).clamp(max=recipe.task_size).float().mean())
+    clicks = rows * max(tasks.rarer_outcome(), 1) / len(tasks.rows)
+    return recipe.meta_ads * max(1, min(int(CLICKS_PER_STEP / clicks), MOST_GROWTH, len(counts) // recipe.meta_ads))
 
 
 def two_batches(rows: Rows, starts: Tensor, counts: Tensor, size: int, random: torch.Generator) -> tuple[Rows, Rows]:

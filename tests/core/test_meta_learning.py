@@ -8,7 +8,7 @@ from gme_core import BACKBONES, Recipe, Rows
 from gme_core.graph import neighborhood
 from gme_core.model import build_generator
 from gme_core.ranker import BackboneRanker
-from gme_core.training.meta import meta_loss, meta_train, two_batches
+from gme_core.training.meta import ads_per_step, meta_loss, meta_train, two_batches
 from gme_core.training.tasks import Tasks
 
 BETA, ETA, TASKS, SIZE = 0.1, 2.0, 3, 5
@@ -86,6 +86,23 @@ def test_a_tasks_batches_are_disjoint_and_its_own():
     assert first.ad.bincount().tolist() == second.ad.bincount().tolist() == [1, 3, 20, 20]
     assert len(drawn.unique()) == len(drawn)
     assert torch.equal(ad[drawn], torch.cat([first.ad, second.ad]))
+
+
+@pytest.mark.parametrize(
+    ("ads", "rows_per_ad", "one_in", "unseen_ads", "expected"),
+    [
+        (1000, 100, 2, True, 24),  # 480 clicks already
+        (1000, 100, 50, True, 120),  # 19.2 clicks, five times
+        (1000, 2, 50, True, 768),  # the most
+        (100, 2, 50, True, 96),  # no more than there are
+        (1000, 2, 50, False, 24),  # the paper's way
+    ],
+)
+def test_steps_grow_on_a_sparse_log(ads, rows_per_ad, one_in, unseen_ads, expected):
+    row = torch.arange(ads * rows_per_ad)
+    rows = Rows(row // rows_per_ad, torch.zeros(len(row), 0), (row % one_in == 0).float())
+    tasks = Tasks(torch.arange(ads), torch.zeros(ads, 0), torch.zeros(ads, 10), rows)
+    assert ads_per_step(tasks, rows.ad.bincount(), Recipe(unseen_ads=unseen_ads)) == expected
 
 
 def test_meta_training_moves_the_generator_and_nothing_of_the_ranker():
