@@ -43,19 +43,21 @@ class Neighborhood:
 
 
 class Generator(nn.Module):
-    """Maps a `Neighborhood` to ID vectors [m, k]: its `equation`, plus an offset that calibration sets."""
+    """Maps a `Neighborhood` to ID vectors [m, k]: its `equation`, scaled and offset as calibration says."""
 
+    scale: Tensor
     offset: Tensor
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
+        self.register_buffer("scale", torch.ones(()))
         self.register_buffer("offset", torch.zeros(blueprint.dim))
 
     def equation(self, ads: Neighborhood) -> Tensor:
         raise NotImplementedError
 
     def forward(self, ads: Neighborhood) -> Tensor:
-        return self.equation(ads) + self.offset
+        return self.scale * self.equation(ads) + self.offset
 
     def attention(self, ads: Neighborhood) -> Tensor | None:
         """Weights [m, 1 + N] on the ad and its neighbors, for generators that attend."""

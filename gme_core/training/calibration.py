@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 from gme_core.ranker import Ranker, logits_and_slopes
 from gme_core.training.tasks import Tasks
@@ -11,6 +12,8 @@ STEPS = 3
 # How far off we expect to be, in logits: a handful of ads or clicks moves the offset only part of the way.
 EXPECTED_ERROR = 0.5
 SPREAD_OF_ADS = 0.5
+SCALING_ROWS = 50_000
+SMALLER_SCALES = (0.5, 0.25, 0.1)
 
 
 def calibrating_offset(ranker: Ranker, vectors: Tensor, tasks: Tasks, threshold: int) -> Tensor:
@@ -37,3 +40,16 @@ def calibrating_offset(ranker: Ranker, vectors: Tensor, tasks: Tasks, threshold:
         offset += (target - mean.logit()) * gradient / (gradient.square().sum() + 1e-4)
     noise = 1 / tasks.rarer_outcome() + SPREAD_OF_ADS**2 / len(tasks)
     return offset * EXPECTED_ERROR**2 / (EXPECTED_ERROR**2 + noise)
+
+
+def trusted_scale(ranker: Ranker, vectors: Tensor, plain: Tensor, tasks: Tasks) -> float:
+    """How far to go from the `plain` vector [k] to `vectors` [T, k]: all the way, unless it predicts better."""
+    if not tasks.rarer_outcome():
+        return 1.0
+    tasks = tasks.thinned(SCALING_ROWS)
+
+    def loss(scale: float) -> float:
+        logits = tasks.logits(ranker, plain + scale * (vectors - plain))
+        return float(binary_cross_entropy_with_logits(logits, tasks.rows.label))
+
+    return min(SMALLER_SCALES, key=loss) if loss(0) < loss(1) else 1.0

@@ -17,7 +17,7 @@ from gme_core.model import Model, build_generator, pick_device
 from gme_core.ranker import Ranker
 from gme_core.recipe import Recipe
 from gme_core.training.backbone import train_backbone
-from gme_core.training.calibration import calibrating_offset
+from gme_core.training.calibration import calibrating_offset, trusted_scale
 from gme_core.training.judging import probabilities, warm_scores
 from gme_core.training.meta import meta_train
 from gme_core.training.popularity import popularity, trend
@@ -149,11 +149,22 @@ class Groundwork:
         meta_train(generator, self.ranker, self.ads, self.fit, recipe)
         if recipe.unseen_ads:
             self._calibrate(generator, self.fit)
+            self._shrink_if_noisy(generator)
         return generator.requires_grad_(False)
 
+    def _shrink_if_noisy(self, generator: Generator) -> None:
+        plain = self.center + self._offset(self.center.expand(len(self.fit), -1), self.fit).cpu()
+        if (scale := trusted_scale(self.ranker, self._generate(generator, self.fit), plain, self.fit)) < 1:
+            generator.scale.fill_(scale)
+            generator.offset.lerp_(plain.to(generator.offset), 1 - scale)
+            self._calibrate(generator, self.fit)
+
     def _calibrate(self, generator: Generator, tasks: Tasks) -> None:
+        generator.offset += self._offset(self._generate(generator, tasks), tasks)
+
+    def _offset(self, vectors: Tensor, tasks: Tasks) -> Tensor:
         threshold = max(1, int(self.data.impressions[: self.data.old_ads].min()))
-        generator.offset += calibrating_offset(self.ranker, self._generate(generator, tasks), tasks, threshold)
+        return calibrating_offset(self.ranker, vectors, tasks, threshold)
 
     def _generate(self, generator: Generator, tasks: Tasks) -> Tensor:
         return generate(generator, self.ranker, self.ads, tasks.ads)

@@ -50,6 +50,16 @@ def blind_groundwork():
     return Groundwork(planted().data, Recipe(), ranker=BlindRanker(planted().data))
 
 
+def test_a_generator_that_is_mostly_noise_is_drawn_to_the_mean():
+    log = make_log(young=120, signal=0, quality=0)
+    ranker = BlindRanker(log.data)
+    ranker.table *= 10
+    model = train(log.data, Recipe(generator="meta-emb", meta_steps=1), ranker=ranker)
+    assert model.generator.scale < 1 and model.evaluation.verdict == "passed"
+    assert log.score(model).calibration == pytest.approx(1, abs=0.1)
+    assert blind_groundwork().model(Recipe(generator="gme-r")).generator.scale == 1
+
+
 @pytest.mark.parametrize("generator", GENERATORS)
 def test_each_generator_but_the_random_one_learns_the_planted_signal(generator):
     model = blind_groundwork().model(Recipe(generator=generator, meta_learning_rate=0.03))
