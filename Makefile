@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/installed
+# Spark on a few rows leaves a core idle, so two files run side by side.
+PYTEST := pytest -n 2 --dist loadfile
 export PATH := $(BIN):$(PATH)
 
 .PHONY: demo test test-slow lint docs airflow java
@@ -9,11 +11,11 @@ demo: java $(INSTALLED)
 	gme demo
 
 test: java $(INSTALLED)
-	pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 # Real servers and real data. It needs the system packages that .ci/run installs.
 test-slow: java $(INSTALLED)
-	pytest -m slow
+	$(PYTEST) -m slow
 
 lint: $(INSTALLED)
 	ruff check

@@ -12,8 +12,10 @@ from jobs.threads import share_cores
 share_cores()  # as the command does
 
 # On a few rows, compiling queries and hot loops costs more than it saves.
+QUICK_JVM = "-XX:TieredStopAtLevel=1"
 SMALL_DATA = {
-    "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1",
+    "spark.driver.extraJavaOptions": QUICK_JVM,
+    "spark.executor.extraJavaOptions": QUICK_JVM,
     "spark.sql.shuffle.partitions": "2",
     "spark.sql.codegen.wholeStage": False,
     "spark.sql.codegen.factoryMode": "NO_CODEGEN",

@@ -1,4 +1,4 @@
-"""Servers that tests start, all on loopback."""
+"""Processes that tests start. Their servers are all on loopback."""
 
 import os
 import signal
@@ -6,6 +6,12 @@ import socket
 import subprocess
 import time
 from contextlib import suppress
+
+
+def finish(*processes):
+    for process in processes:
+        output, _ = process.communicate()
+        assert process.returncode == 0, output
 
 
 def free_port():

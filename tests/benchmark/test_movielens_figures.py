@@ -15,8 +15,13 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def data(public_data, request):
     folder = public_data("ml-1m", "https://grouplens.org/datasets/movielens/1m/")
-    request.getfixturevalue("spark")
-    return folder
+    conf = request.getfixturevalue("spark").conf
+    interpreting = {key: conf.get(key) for key in ("spark.sql.codegen.wholeStage", "spark.sql.codegen.factoryMode")}
+    for key in interpreting:  # a million rows are worth compiling for
+        conf.unset(key)
+    yield folder
+    for key, value in interpreting.items():
+        conf.set(key, value)
 
 
 @pytest.fixture(scope="module")

@@ -4,15 +4,10 @@ import json
 import os
 
 import pytest
+from processes import finish
 from project import FIRST, SECOND, THIRD, Project
 
 pytestmark = pytest.mark.slow
-
-
-def finish(*processes):
-    for process in processes:
-        output, _ = process.communicate()
-        assert process.returncode == 0, output
 
 
 def test_two_nights_and_the_same_night_twice(finished, tmp_path):
@@ -37,11 +32,12 @@ def test_separate_executors_give_the_same_rows(finished, tmp_path):
 
 
 def test_two_ranks_under_torchrun_train_a_model_as_good(finished, copy):
-    def logloss(project):
+    def cold(project):
         folder = project.warehouse / "models" / project.manifest(THIRD, "train").trained_version
-        return json.loads((folder / "model.json").read_text())["evaluation"]["cold"]["gme-a"]["logloss"]
+        return json.loads((folder / "model.json").read_text())["evaluation"]["cold"]["gme-a"]
 
     copy.change(model={"torchrun": ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]})
     copy.run(THIRD, "train", "score", "publish", retrain=True)
-    assert logloss(copy) == pytest.approx(logloss(finished), rel=0.02)
+    assert cold(copy)["logloss"] < 1.02 * cold(finished)["logloss"]
+    assert cold(copy)["auc"] > cold(finished)["auc"] - 0.03 > 0.55
     assert len(copy.published(THIRD)) == len(finished.published(THIRD))

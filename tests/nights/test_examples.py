@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+from processes import finish
 from project import FIRST, ROOT, SECOND, Project, csv_of
 from ruamel.yaml import YAML
 from safetensors.torch import load_file, save_file
@@ -21,10 +22,11 @@ def example(name, folder):
     return Project(folder, YAML(typ="safe").load(ROOT / f"examples/{name}.yml"), warehouse="warehouse")
 
 
-def test_movielens(spark, public_data, tmp_path):
+def test_movielens(public_data, tmp_path):
     public_data("ml-1m", "https://grouplens.org/datasets/movielens/1m/")
     project, first, second = example("movielens", tmp_path), "2000-11-19", "2000-11-20"
-    project.gme("run", "--date", first, "--until", second)
+    # In a process of its own: the tests' Spark is tuned for a few rows.
+    finish(project.spawn("run", "--date", first, "--until", second))
     rows, counts = project.published(), project.manifest(first, "split").counts
 
     assert (counts["old_ads"], counts["new_ads"], len(project.published(first))) == (608, 3275, 3275)
@@ -36,7 +38,7 @@ def test_movielens(spark, public_data, tmp_path):
         if (row["bucket"], row["metric"]) == ("all", "auc")
     }
     assert auc["published"] > max(auc["random"], auc["mean-vector"]) + 0.02
-    project.run(second)
+    finish(project.spawn("run", "--date", second))
     assert project.published() == rows
 
 

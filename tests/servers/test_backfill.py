@@ -69,11 +69,7 @@ def deployed(synthetic, tmp_path):
     with tempfile.TemporaryDirectory() as data, Servers(tmp_path) as servers:
         database, redis, api = start_postgres(servers, data), free_port(), free_port()
         servers.start("redis", "redis-server", "--bind", "127.0.0.1", "--port", redis)
-        conf = {
-            "spark.cores.max": 1,
-            "spark.driver.host": "127.0.0.1",
-            "spark.executor.extraJavaOptions": "-XX:TieredStopAtLevel=1",
-        }
+        conf = {"spark.cores.max": 1, "spark.driver.host": "127.0.0.1"}
         project = Project(
             tmp_path,
             synthetic,
