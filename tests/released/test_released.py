@@ -1,0 +1,101 @@
+"""What earlier releases stored and offered still works. `record.py` made these files with each release's own code."""
+
+import json
+import os
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from processes import output_of
+from project import SECOND, THIRD, UNRUN, Project
+from record import FOLDER
+
+from gme_pipeline.jobs.api import PipelineError, read_vectors
+from gme_pipeline.schemas.tables import TABLES
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture
+def unpack(spark, tmp_path):
+    def project(name, moved=False):
+        """Unless `moved`, as if it had been written here."""
+        with tarfile.open(HERE / "format-1.tar.xz") as archive:
+            archive.extractall(tmp_path, filter="data")
+        found = Project(tmp_path, json.loads((tmp_path / f"{name}.yml").read_text()))
+        found.warehouse = tmp_path / name
+        if not moved:
+            ledger = found.warehouse / "ledger.json"
+            ledger.write_text(ledger.read_text().replace(str(FOLDER), str(tmp_path)))
+            for path, file in json.loads(ledger.read_text())["files"].items():
+                os.utime(path, ns=(file["modified_ns"],) * 2)
+        return found
+
+    return project
+
+
+def assert_same_vectors(rows, expected):
+    assert [row["ad_id"] for row in rows] == list(expected.ad_id)
+    np.testing.assert_allclose([row["embedding"] for row in rows], np.stack(expected.embedding), atol=1e-3)
+
+
+@pytest.mark.parametrize(("name", "moved"), [("ours", False), ("own-ranker", True)])
+def test_a_released_warehouse_opens_whole_predicts_the_same_and_runs_its_next_night(unpack, name, moved):
+    project = unpack(name, moved)
+    folder, served = project.folder, project.published()
+    for table in TABLES[1:]:
+        stored = sum(len(pd.read_parquet(file)) for file in (project.warehouse / table.name).glob("*/*.parquet"))
+        if stored:
+            assert str(stored) in project.gme("show", "--sql", f"SELECT count(*) FROM {table.name.split('/')[-1]}")
+    assert read_vectors(project.warehouse)["ds"][0].as_py() == THIRD
+    assert served[0]["model_version"] in project.gme("explain", served[0]["ad_id"])
+
+    project.gme("predict", "--date", THIRD, "--input", folder / f"logs/{UNRUN}.csv", "--output", folder / "p.parquet")
+    expected = pd.read_parquet(folder / f"{name}-predicted.parquet")
+    pd.testing.assert_frame_equal(pd.read_parquet(folder / "p.parquet"), expected, atol=1e-6)
+
+    project.gme("run", "--date", UNRUN)
+    assert_same_vectors(project.published(UNRUN), pd.read_parquet(folder / f"{name}-next.parquet"))
+    assert project.published()[: len(served)] == served
+    assert pd.read_parquet(project.warehouse / "impressions").groupby("ds", observed=True).size().tolist() == [1500] * 7
+
+
+def test_a_released_rollback_holds_and_can_be_undone_into_feast(unpack):
+    from feast import FeatureStore
+
+    project = unpack("ours")
+    assert [each["state"] for each in json.loads(project.gme("status", "--json"))["nights"]] == [
+        "published",
+        "withdrawn",
+    ]
+    with pytest.raises(PipelineError, match="withdrawn"):
+        project.run(SECOND, "publish")
+    project.gme("rollback", "--date", SECOND, "--undo")
+    project.gme("rollback", "--date", THIRD)
+    expected = pd.read_parquet(project.warehouse / f"vectors/ds={SECOND}")
+    feast = FeatureStore(repo_path=str(project.warehouse / "feature_store/feast"))
+    online = feast.get_online_features(["ad_embeddings:embedding"], [{"ad_id": ad} for ad in expected.ad_id])
+    assert_same_vectors(online.to_df().to_dict("records"), expected)
+
+
+def test_every_released_name_flag_setting_column_and_task_is_still_there(tmp_path):
+    env = {"GME_CONFIG": str(Project(tmp_path).config), "AIRFLOW_HOME": str(tmp_path / "airflow")}
+    offered = output_of(sys.executable, HERE / "surface.py", cwd=tmp_path, **env).splitlines()
+    assert sorted({*(HERE / "format-1.txt").read_text().splitlines()} - {*offered}) == []
+
+
+def test_the_bare_names_are_the_same_objects_and_give_way_to_the_users_code(tmp_path):
+    def python(*arguments):
+        return output_of(sys.executable, *arguments, cwd=project.folder).strip()
+
+    project = Project(tmp_path)
+    project.write("schemas/event.json", "{}")
+    same = "import schemas, gme_pipeline.schemas as ours; print(schemas.Settings is ours.Settings)"
+    assert python("-c", same) == "True"
+    assert "rollback" in python("-m", "jobs", "--help")
+    project.write("schemas/event.py", "NAME = 'theirs'")
+    project.write("jobs.py", "NAME = 'theirs'")
+    assert python("-c", "import jobs, schemas.event; print(jobs.NAME, schemas.event.NAME)") == "theirs theirs"
