@@ -9,12 +9,13 @@ COPY dags /src/dags
 COPY gme_core /src/gme_core
 COPY jobs /src/jobs
 COPY schemas /src/schemas
+COPY src /src/src
 RUN pip install --no-cache-dir -c /src/constraints.txt '/src[airflow,celery,feast,onnx]'
 
 ARG UID=1000
 RUN useradd --uid "$UID" --create-home gme \
     && mkdir -p /home/gme/airflow/dags /home/gme/airflow/logs \
-    && echo "from dags.gme_nightly import dag  # an Airflow DAG" > /home/gme/airflow/dags/gme.py \
+    && echo "from gme_pipeline.dags.gme_nightly import dag  # an Airflow DAG" > /home/gme/airflow/dags/gme.py \
     && chown -R gme /home/gme
 USER gme
 WORKDIR /home/gme

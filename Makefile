@@ -25,7 +25,7 @@ lint: $(INSTALLED)
 
 # Rewrites the reference pages from schemas/.
 docs: $(INSTALLED)
-	python -m schemas.reference docs
+	python docs/reference.py
 
 airflow: java $(INSTALLED)
 	gme demo --nights 0

@@ -12,10 +12,10 @@ from pipeline_runs import SKEWED_ATTRIBUTES, skewed_ads
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
-from jobs.graph.edges import attribute_values, neighbor_edges
-from jobs.spark import spark_session
-from schemas.settings import Graph, Spark
-from schemas.sources import Feature
+from gme_pipeline.jobs.runtime.spark import spark_session
+from gme_pipeline.jobs.steps.graph.edges import attribute_values, neighbor_edges
+from gme_pipeline.schemas.settings import Graph, Spark
+from gme_pipeline.schemas.sources import Feature
 
 OLD, NEW, CHECKED_ADS = 62_209, 531_593, 500
 

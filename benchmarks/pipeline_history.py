@@ -11,12 +11,12 @@ from statistics import median
 
 from pipeline_runs import LAST_DAY, manifests, run_gme, write_project
 
-from jobs.demo.synthetic import Size
+from gme_pipeline.jobs.cli.demo.synthetic import Size
 
 IMPORT_DAG = """
 import time, airflow.sdk, airflow.providers.apache.spark.operators.spark_submit
 started = time.monotonic()
-import dags.gme_nightly
+import gme_pipeline.dags.gme_nightly
 print(time.monotonic() - started)
 """
 

@@ -15,8 +15,8 @@ import pandas as pd
 import psutil
 from ruamel.yaml import YAML
 
-from jobs.demo.run import SETTINGS
-from jobs.demo.synthetic import AdServer, Size
+from gme_pipeline.jobs.cli.demo.run import SETTINGS
+from gme_pipeline.jobs.cli.demo.synthetic import AdServer, Size
 
 LAST_DAY = date(2024, 3, 31)
 SKEWED_ATTRIBUTES = dict.fromkeys(("format", "category", "brand", "advertiser", "campaign"), "category")
@@ -35,7 +35,7 @@ class Run:
 
 def run_gme(folder: Path, *arguments: str) -> Run:
     started, peak = time.monotonic(), {"python": 0, "java": 0}
-    with psutil.Popen([sys.executable, "-m", "jobs", *arguments], cwd=folder) as process:
+    with psutil.Popen([sys.executable, "-m", "gme_pipeline.jobs", *arguments], cwd=folder) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
                 peak["python"] = max(peak["python"], process.memory_info().rss)

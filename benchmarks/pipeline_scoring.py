@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from pipeline_runs import LAST_DAY, SKEWED_ATTRIBUTES, manifests, run_gme, skewed_ads
 
-from jobs.steps import STEPS
+from gme_pipeline.jobs.runtime.step_list import STEPS
 
 OLD, NEW, NEW_AND_SHOWN = 100_000, 1_000_000, 100_000
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pipeline_runs import LAST_DAY, Run, manifests, run_gme, write_project
 
-from jobs.demo.synthetic import Size
-from jobs.steps import STEPS
+from gme_pipeline.jobs.cli.demo.synthetic import Size
+from gme_pipeline.jobs.runtime.step_list import STEPS
 
 DAYS = 10
 

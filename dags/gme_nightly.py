@@ -1,13 +1,14 @@
 """The Airflow DAG. It needs only $GME_CONFIG."""
 
 from datetime import timedelta
+from importlib import import_module
 from importlib.resources import files
 
-from airflow.sdk import DAG, Asset, CronDataIntervalTimetable, Param, chain, conf
+from airflow.sdk import DAG, Asset, BaseOperator, CronDataIntervalTimetable, Param, chain, conf
 
-from dags.operators import LogSensor, PythonStep, SparkStep, notify_failure
-from jobs.steps import STEPS, Step
-from schemas import load_settings
+from gme_pipeline.dags.operators import LogSensor, PythonStep, notify_failure
+from gme_pipeline.jobs.runtime.step_list import STEPS, Step
+from gme_pipeline.schemas import load_settings
 
 __all__ = ["AD_EMBEDDINGS", "dag"]
 
@@ -15,8 +16,9 @@ settings = load_settings().airflow
 AD_EMBEDDINGS = Asset("gme_ad_embeddings")
 
 
-def _task(step: Step) -> PythonStep | SparkStep:
-    operator = SparkStep if step.engine == "spark" else PythonStep
+def _task(step: Step) -> BaseOperator:
+    submits = step.engine == "spark" and not settings.python
+    operator = import_module("gme_pipeline.dags.spark_step").SparkStep if submits else PythonStep
     return operator(
         task_id=step.name,
         doc_md=step.summary,
@@ -28,7 +30,7 @@ def _task(step: Step) -> PythonStep | SparkStep:
 with DAG(
     "gme_nightly",
     description="ID embeddings for new ads",
-    doc_md=files("dags").joinpath("runbook.md").read_text(),
+    doc_md=files("gme_pipeline.dags").joinpath("runbook.md").read_text(),
     # Midnight in Airflow's own zone is what a bare date means to its CLI, so a backfill covers just the days
     # named. The sensor waits for the end of the day in the pipeline's zone.
     schedule=CronDataIntervalTimetable("0 0 * * *", conf.get("core", "default_timezone")),

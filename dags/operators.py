@@ -1,28 +1,24 @@
 """The tasks of `gme_nightly`. Each step runs the `gme` command in a process of its own."""
 
-import json
 import os
 import sys
 from datetime import UTC, datetime, timedelta
-from importlib.resources import files
 from pathlib import Path
-from typing import Any
 from zoneinfo import ZoneInfo
 
-from airflow.providers.apache.spark.operators.spark_submit import SparkSubmitOperator
 from airflow.providers.standard.hooks.subprocess import SubprocessHook
 from airflow.sdk import BaseOperator, BaseSensorOperator, Context, timezone
 from airflow.sdk.exceptions import AirflowException, AirflowFailException
 
-from jobs.days import shifted
-from jobs.errors import PERMANENT_EXIT_CODE
-from jobs.notify import notify
-from jobs.sources.listing import log_has_landed
-from jobs.spark_conf import launch_conf
-from schemas import load_settings
+from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.errors import PERMANENT_EXIT_CODE
+from gme_pipeline.jobs.runtime.notify import notify
+from gme_pipeline.jobs.sources.listing import log_has_landed
+from gme_pipeline.schemas import load_settings
 
 FLAGS = ("retrain", "reload", "accept_unusual")  # the run's parameters
-CONNECTION = "gme_spark"
+# With the application's folder on sys.path, its modules would shadow others of the same name.
+ENVIRONMENT = {"PYTHONSAFEPATH": "1", "GME_TRACEBACK": "1"}
 
 
 class StepRefused(AirflowFailException):
@@ -61,8 +57,13 @@ class LogSensor(BaseSensorOperator):
 class PythonStep(BaseOperator):
     def execute(self, context: Context) -> None:
         self.hook = SubprocessHook()
-        command = [sys.executable, "-m", "jobs", *_arguments(self.task_id, context)]
-        result = self.hook.run_command(command, env=os.environ | _environment(), cwd=str(Path.cwd()))
+        command = [
+            load_settings().airflow.python or sys.executable,
+            "-m",
+            "gme_pipeline.jobs",
+            *step_arguments(self.task_id, context),
+        ]
+        result = self.hook.run_command(command, env=os.environ | ENVIRONMENT, cwd=str(Path.cwd()))
         if result.exit_code:
             raise (StepRefused if result.exit_code == PERMANENT_EXIT_CODE else AirflowException)(
                 f"Exit code {result.exit_code}. {result.output}"
@@ -72,32 +73,6 @@ class PythonStep(BaseOperator):
         self.hook.send_sigterm()
 
 
-class SparkStep(SparkSubmitOperator):
-    def __init__(self, **arguments: Any) -> None:
-        super().__init__(conn_id=CONNECTION, name=f"gme {arguments['task_id']}", **arguments)
-
-    def execute(self, context: Context) -> None:
-        spark = load_settings().spark
-        # The hook reads the master from a connection alone, and finds spark-submit on this process's PATH.
-        os.environ[f"AIRFLOW_CONN_{CONNECTION.upper()}"] = json.dumps({"conn_type": "spark", "host": spark.master})
-        os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        os.environ.update(_environment())
-        os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
-        self.application = str(files("jobs") / "__main__.py")
-        self.application_args, self.conf = _arguments(self.task_id, context), launch_conf(spark)
-        try:
-            super().execute(context)
-        except AirflowException as error:
-            if f"Error code is: {PERMANENT_EXIT_CODE}." in str(error):
-                raise StepRefused(str(error).splitlines()[-1]) from None
-            raise
-
-
-def _arguments(step: str, context: Context) -> list[str]:
+def step_arguments(step: str, context: Context) -> list[str]:
     flags = [f"--{name.replace('_', '-')}" for name in FLAGS if context["params"][name]]
     return [step, "--date", night_of(context), "--will-retry", *flags]
-
-
-def _environment() -> dict[str, str]:
-    # With the application's folder on sys.path, its modules would shadow others of the same name.
-    return {"PYTHONSAFEPATH": "1", "GME_TRACEBACK": "1"}

@@ -3,7 +3,7 @@
 set -euo pipefail
 port="${PORT:-8080}"
 mkdir -p "$AIRFLOW_HOME/dags"
-echo "from dags.gme_nightly import dag  # an Airflow DAG" > "$AIRFLOW_HOME/dags/gme.py"
+echo "from gme_pipeline.dags.gme_nightly import dag  # an Airflow DAG" > "$AIRFLOW_HOME/dags/gme.py"
 
 # Other terminals source this file to reach the same Airflow.
 printf 'export %s=%q\n' \

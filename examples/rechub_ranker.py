@@ -21,8 +21,8 @@ from torch_rechub.basic.features import SequenceFeature, SparseFeature
 from torch_rechub.models.ranking import DeepFM
 from torch_rechub.trainers import CTRTrainer
 
-from jobs.api import read_vectors
-from schemas import load_settings
+from gme_pipeline.jobs.api import read_vectors
+from gme_pipeline.schemas import load_settings
 
 HERE = Path(__file__).parent
 SETTINGS = load_settings(HERE / "gme.yml")

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gme_core.metrics import RESAMPLES, Scores, row_losses, scores
+from gme_core.metrics import Scores, mean_interval, row_losses, scores
 
 BASELINES = ("constant", "mean-vector")
 FEWEST_ADS = 5
@@ -55,15 +55,9 @@ def evaluate(label: np.ndarray, ad: np.ndarray, predictions: dict[str, np.ndarra
     figures = f"On {evidence}, {served} has a log loss of {cold[served].logloss:.4f}"
     losses = row_losses(label, predictions[served])
     for name in baselines:
-        if _clearly_positive(losses - (1 + TOLERANCE) * row_losses(label, predictions[name]), ad):
+        excess = mean_interval(losses - (1 + TOLERANCE) * row_losses(label, predictions[name]), ad, 1 - CONFIDENCE)
+        if excess and excess[0] > 0:
             reason = f"{figures}, clearly worse than the {name} baseline's {cold[name].logloss:.4f}."
             return Evaluation("rejected", reason, ads, rows, cold)
     against = " and ".join(f"{cold[name].logloss:.4f} for the {name} baseline" for name in baselines)
     return Evaluation("passed", f"{figures}, against {against}.", ads, rows, cold)
-
-
-def _clearly_positive(values: np.ndarray, ad: np.ndarray) -> bool:
-    per_ad = np.bincount(np.unique(ad, return_inverse=True)[1], values)
-    random = np.random.default_rng(0)
-    sums = [random.choice(per_ad, len(per_ad)).sum() for _ in range(RESAMPLES)]
-    return bool(np.quantile(sums, 1 - CONFIDENCE) > 0)

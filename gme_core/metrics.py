@@ -1,5 +1,6 @@
 """How good predictions are, and how sure we can be of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 RESAMPLES = 200
 AUC_BINS = 1024
 SMALLEST_PROBABILITY = 1e-7
+Interval = tuple[float, float] | None
 
 
 @dataclass(frozen=True)
@@ -38,17 +40,13 @@ def scores(label: np.ndarray, probability: np.ndarray) -> Scores:
     )
 
 
-def intervals(
-    label: np.ndarray, probability: np.ndarray, group: np.ndarray, seed: int = 0
-) -> dict[str, tuple[float, float] | None]:
+def intervals(label: np.ndarray, probability: np.ndarray, group: np.ndarray, seed: int = 0) -> dict[str, Interval]:
     """95% bootstrap intervals that resample whole groups (ads), since one ad's rows err together.
 
     An interval is None with a single group, or when its figure is undefined in over a tenth of the resamples.
     """
     label, probability = _checked(label, probability)
     names, group = np.unique(group, return_inverse=True)
-    if len(names) < 2:
-        return dict.fromkeys(("auc", "logloss", "calibration"))
     # Counting by quantile of the prediction makes the AUC of a resample one sparse product, with no sort.
     edges = np.unique(np.quantile(probability, np.linspace(0, 1, AUC_BINS), method="nearest"))
     cells = np.searchsorted(edges, probability), group
@@ -56,23 +54,32 @@ def intervals(
     others = sparse.csr_array((1 - label, cells), shape=clicks.shape)
     sums = np.stack([np.bincount(group, values) for values in (row_losses(label, probability), probability)])
 
+    def figures(drawn: np.ndarray) -> tuple[float, ...]:
+        yes, no, (loss, predicted) = clicks @ drawn, others @ drawn, sums @ drawn
+        auc = yes @ (no.cumsum() - no / 2) / (yes.sum() * no.sum())
+        return auc, loss / (yes.sum() + no.sum()), predicted / yes.sum()
+
+    return dict(zip(("auc", "logloss", "calibration"), bootstrap(figures, len(names), seed=seed), strict=True))
+
+
+def mean_interval(values: np.ndarray, group: np.ndarray, tail: float = 0.025) -> Interval:
+    group = np.unique(group, return_inverse=True)[1]
+    sums, sizes = np.bincount(group, values), np.bincount(group)
+    return bootstrap(lambda drawn: (sums @ drawn / (sizes @ drawn),), len(sizes), tail)[0]
+
+
+def bootstrap(
+    figures: Callable[[np.ndarray], tuple], groups: int, tail: float = 0.025, seed: int = 0
+) -> list[Interval]:
+    """An interval for each of the `figures`, which are given how often each group was drawn."""
     random = np.random.default_rng(seed)
-    figures = np.empty((RESAMPLES, 3))
+    draws = (np.bincount(random.integers(groups, size=groups), minlength=groups) for _ in range(RESAMPLES))
     with np.errstate(divide="ignore", invalid="ignore"):
-        for resample in figures:
-            drawn = np.bincount(random.integers(len(names), size=len(names)), minlength=len(names))
-            yes, no, (loss, predicted) = clicks @ drawn, others @ drawn, sums @ drawn
-            auc = yes @ (no.cumsum() - no / 2) / (yes.sum() * no.sum())
-            resample[:] = auc, loss / (yes.sum() + no.sum()), predicted / yes.sum()
-    return dict(zip(("auc", "logloss", "calibration"), map(_middle_95, figures.T), strict=True))
-
-
-def _middle_95(figures: np.ndarray) -> tuple[float, float] | None:
-    defined = figures[np.isfinite(figures)]
-    if len(defined) < 0.9 * len(figures):
-        return None
-    low, high = np.quantile(defined, [0.025, 0.975])
-    return float(low), float(high)
+        defined = [each[np.isfinite(each)] for each in np.array([*map(figures, draws)]).T]
+    return [
+        tuple(np.quantile(each, [tail, 1 - tail]).tolist()) if groups > 1 and len(each) >= 0.9 * RESAMPLES else None
+        for each in defined
+    ]
 
 
 def _checked(label: np.ndarray, probability: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -104,10 +104,7 @@ class Model:
 
     def weights(self) -> dict[str, Tensor]:
         """All that `save` stores. A ranker of the user's own is theirs to keep."""
-        return {
-            "prior_covariance": self.prior_covariance,
-            **self._modules().state_dict(),
-        }
+        return {"prior_covariance": self.prior_covariance, **self._modules().state_dict()}
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,5 @@
-"""`python -m jobs`, and the application that `spark-submit` runs."""
+"""`python -m gme_pipeline.jobs`, and the application that `spark-submit` runs."""
 
-from jobs.cli import main
+from gme_pipeline.jobs.cli.app import main
 
 main()

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from schemas.settings import Settings
+from gme_pipeline.schemas.settings import Settings
 
 
 def fingerprint(*parts: Any) -> str:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from schemas.sources import Features
+from gme_pipeline.schemas.sources import Features
 
 if TYPE_CHECKING:
     from pyspark.sql.types import StructType

@@ -1,5 +1,6 @@
 """The whole settings model."""
 
+import re
 from datetime import UTC, date, datetime, time, timedelta
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -7,13 +8,14 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
-from schemas.sources import RESERVED_NAMES, Ads, Feature, Features, Impressions, Users
-from schemas.strict import Section
+from gme_pipeline.schemas.sources import RESERVED_NAMES, Catalog, Feature, Features, Impressions, Users
+from gme_pipeline.schemas.strict import Section
 
+SECRET = re.compile(r"secret|password|token|credential|key", re.IGNORECASE)
 IMPORT_PATH = r"^[\w.]+:\w+$"
 
 
-class Split(Section):
+class SplitSettings(Section):
     threshold: int = Field(default=300, ge=0)
     """An ad is old once it has more impressions than this."""
     window_days: int | None = Field(default=None, ge=1)
@@ -29,7 +31,7 @@ class Graph(Section):
     """The most old ads broadcast at once. More are searched in several blocks."""
 
 
-class Model(Section):
+class ModelSettings(Section):
     recipe: Literal["default", "paper"] = "default"
     """The training method, and the values of the unset keys below."""
     backbone: str = "dnn"
@@ -87,6 +89,8 @@ class Spark(Section):
 
 
 class Airflow(Section):
+    python: str | None = None
+    """The interpreter of an environment that holds this package, to run the steps in. Unset: Airflow's own."""
     gpu_queue: str = "gpu"
     """The queue of the `train` task."""
     retries: int = Field(default=2, ge=0)
@@ -119,11 +123,11 @@ class Settings(Section):
     timezone: str = "UTC"
     """Of the day boundary, and of times written without an offset."""
     impressions: Impressions
-    ads: Ads = Ads()
+    ads: Catalog = Catalog()
     users: Users | None = None
-    split: Split = Split()
+    split: SplitSettings = SplitSettings()
     graph: Graph = Graph()
-    model: Model = Model()
+    model: ModelSettings = ModelSettings()
     gates: Gates = Gates()
     spark: Spark = Spark()
     airflow: Airflow = Airflow()
@@ -198,6 +202,11 @@ class Settings(Section):
     @property
     def context_features(self) -> Features:
         return self.impressions.features | self.user_features
+
+    def without_secrets(self) -> dict[str, Any]:
+        resolved = self.model_dump(mode="json", exclude={"notify", "feast"})
+        resolved["spark"]["conf"].update({key: "***" for key in self.spark.conf if SECRET.search(key)})
+        return resolved
 
     def today(self) -> date:
         return datetime.now(ZoneInfo(self.timezone)).date()

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 
-from schemas.settings import Settings
+from gme_pipeline.schemas.settings import Settings
 
 
 class SettingsError(ValueError):

@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from schemas.strict import Section
+from gme_pipeline.schemas.strict import Section
 
 FeatureType = Literal["category", "text", "list", "number"]
 RESERVED_NAMES = frozenset({"ad_id", "arrived_ds", "draw", "ds", "event_id", "event_time", "label", "probability"})
@@ -114,7 +114,7 @@ class Impressions(Source):
     """Whether a night may run although its day has no impressions."""
 
 
-class Ads(Source):
+class Catalog(Source):
     id: str | None = None
     """The catalog's column with the ad's ID. Unset: the same name as in the log."""
     created: Time | None = None

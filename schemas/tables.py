@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from schemas.declaration import WORDS, Column, Table
+from gme_pipeline.schemas.declaration import WORDS, Column, Table
 
 TEXT, COUNT, SMALL, REAL = pa.string(), pa.int64(), pa.int32(), pa.float64()
 INSTANT = pa.timestamp("us", tz="UTC")

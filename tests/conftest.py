@@ -7,7 +7,7 @@ import pytest
 from project import FIRST, SECOND, THIRD, UNRUN, Project
 from ruamel.yaml import YAML
 
-from jobs.threads import share_cores
+from gme_pipeline.jobs.runtime.threads import share_cores
 
 share_cores()  # as the command does
 
@@ -24,8 +24,8 @@ SMALL_DATA = {
 
 @pytest.fixture(scope="session")
 def spark():
-    from jobs.spark import spark_session
-    from schemas.settings import Spark
+    from gme_pipeline.jobs.runtime.spark import spark_session
+    from gme_pipeline.schemas.settings import Spark
 
     logging.getLogger("py4j").setLevel(logging.WARNING)  # importing Airflow turns every logger up
     return spark_session(Spark(master="local[2]", conf=SMALL_DATA))
@@ -39,8 +39,8 @@ def project(spark, tmp_path):
 @pytest.fixture(scope="session")
 def synthetic(tmp_path_factory):
     """Settings for a small synthetic log, with absolute paths."""
-    from jobs.demo.run import write_demo
-    from jobs.demo.synthetic import Size
+    from gme_pipeline.jobs.cli.demo.run import write_demo
+    from gme_pipeline.jobs.cli.demo.synthetic import Size
 
     folder = tmp_path_factory.mktemp("synthetic")
     size = Size(days=7, daily_impressions=4000, first_ads=100, daily_ads=10, users=200)

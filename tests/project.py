@@ -10,11 +10,11 @@ import pyarrow.parquet as pq
 from deltalake import DeltaTable
 from typer.testing import CliRunner
 
-from jobs.cli import app
-from jobs.night import Night
-from jobs.runner import run_step
-from jobs.steps import STEP_BY_NAME
-from schemas import load_settings
+from gme_pipeline.jobs.cli.app import app
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.runtime.runner import run_step
+from gme_pipeline.jobs.runtime.step_list import STEPS, Flags
+from gme_pipeline.schemas import load_settings
 
 ROOT = Path(__file__).parent.parent
 PLAIN = {
@@ -62,13 +62,13 @@ class Project:
     def settings(self):
         return load_settings(self.config)
 
-    def night(self, ds, **flags):
-        return Night(self.settings, ds, **flags)
+    def night(self, ds):
+        return Night(self.settings, ds)
 
     def run(self, ds, *steps, **flags):
         """Returns the last step's manifest."""
-        night = self.night(ds, **flags)
-        return [run_step(night, STEP_BY_NAME[step]) for step in steps or STEP_BY_NAME][-1]
+        night = self.night(ds)
+        return [run_step(night, step, Flags(**flags)) for step in STEPS if step.name in steps or not steps][-1]
 
     def manifest(self, ds, step):
         return self.night(ds).manifests.get(ds, step)
@@ -90,5 +90,5 @@ class Project:
         return result.output
 
     def spawn(self, *arguments, **options):
-        command = [sys.executable, "-m", "jobs", *arguments, "-c", self.config]
+        command = [sys.executable, "-m", "gme_pipeline.jobs", *arguments, "-c", self.config]
         return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)

@@ -7,11 +7,11 @@ import sys
 import pytest
 from project import FIRST, ROOT, Project, csv_of
 
-from jobs.threads import share_cores
+from gme_pipeline.jobs.runtime.threads import share_cores
 
 
 def gme(*arguments, **env):
-    command = [sys.executable, "-m", "jobs", *map(str, arguments)]
+    command = [sys.executable, "-m", "gme_pipeline.jobs", *map(str, arguments)]
     return subprocess.run(command, env=os.environ | env, capture_output=True, text=True, check=False)
 
 

@@ -2,10 +2,10 @@ import re
 
 import pytest
 from project import ROOT, THIRD
+from reference import pages
 
-import jobs.api
-import schemas
-from schemas.reference import pages
+from gme_pipeline import schemas
+from gme_pipeline.jobs import api
 
 SNIPPETS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reading.md").read_text(), re.DOTALL)
 
@@ -17,11 +17,11 @@ def test_the_reference_pages_are_current():
 
 def test_the_interface_page_lists_every_public_name():
     page = (ROOT / "docs/interface.md").read_text()
-    assert [name for name in (*schemas.__all__, *jobs.api.__all__) if f"| `{name}" not in page] == []
+    assert [name for name in (*schemas.__all__, *api.__all__) if f"| `{name}" not in page] == []
 
 
 def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (ROOT / "README.md", ROOT / "dags/runbook.md", *ROOT.glob("docs/*.md")):
         for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
 

@@ -1,10 +1,10 @@
 import pytest
 from project import Project
 
-from jobs.errors import PipelineError
-from jobs.fingerprint import mapping_key, model_key
-from jobs.models.recipe import recipe_of
-from schemas import SettingsError, load_settings
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.fingerprint import mapping_key, model_key
+from gme_pipeline.jobs.models.recipe import recipe_of
+from gme_pipeline.schemas import SettingsError, load_settings
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from gme_core.ranker import BackboneRanker, batch_rows
 from gme_core.training.census import Census
 from gme_core.training.tasks import Tasks
 
-PRECISION = 30.0
-PER_AD = 20.0
-FACTOR = 4.0
+PRECISION = 30.0  # at the start, an embedding's entries are expected within 0.18 of zero
+PER_AD = 20.0  # an attribute value is half trusted once this many ads hold it
+FACTOR = 4.0  # wide enough that the three adaptations of four passes span two orders of magnitude
 
 
 class Penalties:

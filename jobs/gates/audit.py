@@ -9,16 +9,15 @@ import great_expectations as gx
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from great_expectations import expectations as expect
 from great_expectations.core.batch_definition import BatchDefinition
 from great_expectations.data_context.types.base import ProgressBarsConfig
-from great_expectations.expectations import ExpectColumnValuesToBeBetween
 
-from jobs.gates.limit import Limit
-from jobs.warehouse import duck
-from jobs.warehouse.files import Warehouse
-from jobs.warehouse.manifests import GateResult
-from schemas.declaration import Table
-from schemas.suites import suite_for
+from gme_pipeline.jobs.gates.limit import Limit
+from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.jobs.warehouse.manifests import GateResult
+from gme_pipeline.schemas.declaration import Table
 
 BATCH_ROWS = 500_000
 
@@ -49,20 +48,11 @@ def profile_of(table: Table, files: list[str], spill_folder: str) -> Profile:
 
 def audit_rows(warehouse: Warehouse, table: Table, files: list[str]) -> list[GateResult]:
     """Validates in batches of bounded size, and stops at the first that fails."""
-    batch_definition = _batch_definition()
-    suite = suite_for(table)
-    checked = table.only(*(column.name for column in table.columns if column.required))
-    results: list[GateResult] = []
-    pending: list[pa.Table] = []
-    batches = warehouse.batches(checked, files)
-    while all(result.outcome == "passed" for result in results):
-        batch = next(batches, None)
-        pending += [] if batch is None else [batch]
-        if pending and (batch is None or sum(map(len, pending)) >= BATCH_ROWS):
-            frame = pa.concat_tables(pending).to_pandas(types_mapper=_keep_in_arrow)
-            validation = batch_definition.get_batch({"dataframe": frame}).validate(suite)
-            results, pending = [_row_result(table, result) for result in validation.results], []
-        if batch is None:
+    checked, results = table.only(*(column.name for column in table.columns if column.required)), []
+    for rows in warehouse.batches(checked, files, BATCH_ROWS):
+        batch = _batch_definition().get_batch({"dataframe": rows.to_pandas(types_mapper=_keep_in_arrow)})
+        results = [_row_result(table, result) for result in batch.validate(_suite_for(table)).results]
+        if any(result.outcome == "failed" for result in results):
             break
     return results
 
@@ -73,7 +63,7 @@ def audit_limits(table: Table, limits: list[Limit]) -> list[GateResult]:
     batch = _batch_definition().get_batch({"dataframe": pd.DataFrame({x.name: [x.seen] for x in limits})})
     for limit in limits:
         suite.add_expectation(
-            ExpectColumnValuesToBeBetween(column=limit.name, min_value=limit.minimum, max_value=limit.maximum)
+            expect.ExpectColumnValuesToBeBetween(column=limit.name, min_value=limit.minimum, max_value=limit.maximum)
         )
     passed = {_column(result): result.success for result in batch.validate(suite).results} if limits else {}
     return [
@@ -85,6 +75,19 @@ def audit_limits(table: Table, limits: list[Limit]) -> list[GateResult]:
         )
         for limit in limits
     ]
+
+
+def _suite_for(table: Table) -> gx.ExpectationSuite:
+    """The row-wise expectations. They hold for a table when they hold for each batch of it."""
+    found: list[expect.Expectation] = []
+    for column in table.columns:
+        if column.required:
+            found.append(expect.ExpectColumnValuesToNotBeNull(column=column.name))
+        if column.minimum is not None:
+            found.append(expect.ExpectColumnValuesToBeBetween(column=column.name, min_value=column.minimum))
+        if column.allowed:
+            found.append(expect.ExpectColumnValuesToBeInSet(column=column.name, value_set=[*column.allowed]))
+    return gx.ExpectationSuite(table.name, expectations=found)
 
 
 @cache

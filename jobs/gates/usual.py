@@ -5,9 +5,9 @@ from statistics import median
 
 from scipy.stats import poisson
 
-from jobs.gates.limit import Limit
-from jobs.warehouse.manifests import Manifest
-from schemas.settings import Gates
+from gme_pipeline.jobs.gates.limit import Limit
+from gme_pipeline.jobs.warehouse.manifests import Findings, Manifest
+from gme_pipeline.schemas.settings import Gates
 
 LOOK_BACK = 14  # days, or nights
 FEWEST_DAYS = 3  # before anything counts as usual
@@ -34,12 +34,12 @@ def traffic_limits(today: Traffic, earlier: list[Traffic], gates: Gates) -> list
 
 
 def share_limits(
-    manifest: Manifest, earlier: list[Manifest], name: str, cases: int, total: int, jump: float
+    findings: Findings, earlier: list[Manifest], name: str, cases: int, total: int, jump: float
 ) -> list[Limit]:
-    """Records the share in `manifest`, and holds it to its usual value plus `jump`."""
+    """Records the share in `findings`, and holds it to its usual value plus `jump`."""
     if not total:
         return []
-    manifest.shares[name] = cases / total
+    findings.shares[name] = cases / total
     past = [each.shares[name] for each in earlier if name in each.shares]
     if not past:
         return []

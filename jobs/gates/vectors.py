@@ -2,9 +2,9 @@
 
 import pyarrow.compute as pc
 
-from jobs.gates.limit import Limit
-from jobs.warehouse.files import Warehouse
-from schemas.tables import VECTORS
+from gme_pipeline.jobs.gates.limit import Limit
+from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.schemas.tables import VECTORS
 
 
 def vector_limits(warehouse: Warehouse, files: list[str], count: int, length: int) -> list[Limit]:

@@ -1,1 +1,1 @@
-"""Stored models: which one a night uses, and how tables become its tensors."""
+"""Which model a night uses, and how tables become its tensors."""

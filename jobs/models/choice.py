@@ -1,23 +1,16 @@
 """Which stored model a night would serve, and whether it should train a new one."""
 
-from dataclasses import dataclass
-
-from jobs.days import days_between
-from jobs.fingerprint import model_key, step_key
-from jobs.models.own_ranker import own_ranker_digest
-from jobs.models.records import ModelRecord, Models
-from jobs.night import Night
-from jobs.warehouse.withdrawals import Withdrawals
-
-
-@dataclass(frozen=True)
-class Choice:
-    serving: ModelRecord | None
-    due: str | None  # why a new model is called for
-    damaged: list[str]  # versions passed over
+from gme_pipeline.jobs.days import days_between
+from gme_pipeline.jobs.fingerprint import fingerprint, model_key, step_key
+from gme_pipeline.jobs.models.own_ranker import own_ranker_digest
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.manifests import Choice
+from gme_pipeline.jobs.warehouse.models import Models
+from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
 
 
-def choose_model(night: Night) -> Choice:
+def choose_model(night: Night, retrain: bool = False, recorded: Choice | None = None) -> Choice:
+    """The `recorded` choice stands, unless a model has since been added, withdrawn or damaged, or on `retrain`."""
     models, key = Models(night.warehouse), model_key(night.settings)
     earlier = night.manifests.get(night.ds, "train")
     kept = earlier.model_version if earlier and earlier.settings_key == step_key(night.settings, "train") else None
@@ -32,9 +25,11 @@ def choose_model(night: Night) -> Choice:
     promoted.sort(key=lambda each: (each.version == kept, each.ds, each.model_key == key, each.created_at))
     while promoted and not models.is_intact(promoted[-1]):
         damaged.append(promoted.pop().version)
-    serving = promoted[-1] if promoted else None
+    serving, among = promoted[-1] if promoted else None, fingerprint([*records], withdrawn, damaged, ranker, kept)
+    if recorded and recorded.among == among and not retrain:
+        return recorded
 
-    if night.retrain:
+    if retrain:
         due = "retraining was asked for"
     elif serving is None:
         due = "there is no model to serve"
@@ -46,4 +41,4 @@ def choose_model(night: Night) -> Choice:
         due = f"model {serving.version} is {age} days old"
     else:
         due = None
-    return Choice(serving, due, damaged)
+    return Choice(serving=serving.version if serving else None, due=due, damaged=damaged, among=among)

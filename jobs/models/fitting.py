@@ -4,15 +4,15 @@ from pathlib import Path
 
 from gme_core import TooLittleData, train
 from gme_core.model import pick_device
-from jobs.console import say
-from jobs.errors import PipelineError
-from jobs.models.own_ranker import own_ranker
-from jobs.models.recipe import recipe_of
-from jobs.models.records import AD_IDS, AD_IDS_FILE, VOCABULARY_FILE
-from jobs.models.tensors import numbered, training_data
-from jobs.models.vocabulary import Vocabulary
-from jobs.night import Night
-from schemas.tables import VOCABULARY
+from gme_pipeline.jobs.console import say
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.vocabulary import Vocabulary
+from gme_pipeline.jobs.models.own_ranker import own_ranker
+from gme_pipeline.jobs.models.recipe import recipe_of
+from gme_pipeline.jobs.models.tensors import numbered, training_data
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.models import AD_IDS, AD_IDS_FILE, VOCABULARY_FILE
+from gme_pipeline.schemas.tables import VOCABULARY
 
 
 def fit(night: Night, folder: str | None, device: str | None) -> None:

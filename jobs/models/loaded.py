@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from gme_core import Model
-from jobs.errors import PipelineError
-from jobs.models.own_ranker import own_ranker, own_ranker_digest
-from jobs.models.records import VOCABULARY_FILE, Models
-from jobs.models.vocabulary import Vocabulary
-from jobs.night import Night
-from schemas.tables import VOCABULARY
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.vocabulary import Vocabulary
+from gme_pipeline.jobs.models.own_ranker import own_ranker, own_ranker_digest
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
+from gme_pipeline.jobs.warehouse.models import VOCABULARY_FILE, Models
+from gme_pipeline.schemas.tables import VOCABULARY
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,17 @@ def load_model(night: Night, version: str | None) -> LoadedModel:
         Vocabulary.from_table(night.warehouse.read(VOCABULARY, [f"{folder}/{VOCABULARY_FILE}"])),
         models.ad_ids(version),
     )
+
+
+def served_vectors(night: Night) -> tuple[LoadedModel, pa.Table]:
+    """The model of the night's published vectors, and `ad_id`, `embedding` and `source` of trained and new ads."""
+    store = FeatureStore(night.warehouse)
+    if night.ds not in store.nights():
+        raise PipelineError(f"Night {night.ds} is not published. Run `gme run --date {night.ds}`, or see `gme status`.")
+    model = load_model(night, store.model_version(night.ds))
+    published = store.read(night.ds).select(["ad_id", "embedding", "source"])
+    trained = [model.ad_ids, embedding_column(model.core.ad_vectors), pa.repeat("trained", len(model.ad_ids))]
+    return model, pa.concat_tables([pa.table(trained, schema=published.schema), published]).sort_by("ad_id")
 
 
 def embedding_column(vectors: Tensor) -> pa.Array:

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Protocol
 
 import pyarrow as pa
 
-from jobs.errors import PipelineError
-from jobs.fingerprint import fingerprint
-from jobs.user_code import user_function
-from schemas.settings import Settings
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.vocabulary import Coding, Role, Vocabulary
+from gme_pipeline.jobs.fingerprint import fingerprint
+from gme_pipeline.jobs.runtime.user_code import user_function
+from gme_pipeline.schemas.settings import Settings
+from gme_pipeline.schemas.sources import Features
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -55,6 +57,29 @@ def own_ranker(settings: Settings) -> OwnRanker | None:
 
 def own_ranker_digest(settings: Settings) -> str | None:
     return _loaded(settings.model.ranker, settings.folder)[1] if settings.model.ranker else None
+
+
+def rankers_vocabulary(ranker: OwnRanker, settings: Settings) -> Vocabulary:
+    roles: dict[Role, Features] = {"attribute": settings.ads.attributes, "context": settings.context_features}
+    declared = {name for features in roles.values() for name in features}
+    if differing := sorted(declared ^ ranker.vocabulary.keys()):
+        raise PipelineError(
+            "The ranker's vocabulary and the settings must name the same features; "
+            f"only one has {', '.join(differing)}."
+        )
+    return Vocabulary(
+        [
+            Coding(
+                role,
+                name,
+                feature.type,
+                feature.max_values if feature.is_multivalued else 1,
+                pa.array(ranker.vocabulary[name]).cast(pa.float64() if feature.type == "number" else pa.string()),
+            )
+            for role, features in roles.items()
+            for name, feature in features.items()
+        ]
+    )
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Training under torchrun. Each rank runs `python -m jobs.models.ranks WAREHOUSE`."""
+"""Training under torchrun. Each rank runs `python -m gme_pipeline.jobs.models.ranks WAREHOUSE`."""
 
 import json
 import os
@@ -6,41 +6,35 @@ import subprocess
 import sys
 from pathlib import Path
 
-from jobs.errors import PipelineError
-from jobs.models.records import MODELS
-from jobs.night import Night
-from jobs.warehouse.files import Warehouse
-from jobs.warehouse.staging import Staging
-from schemas import Settings
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.files import MODELS, Warehouse
+from gme_pipeline.jobs.warehouse.staging import STAGING
+from gme_pipeline.schemas import Settings
+
+JOB, REFUSAL = (f"{STAGING}/{MODELS}/{name}" for name in ("job.json", "refusal.txt"))
 
 
 def fit_on_ranks(night: Night, folder: str) -> None:
     """Ranks find their job in the warehouse, so that those on other hosts need only its path."""
     warehouse, settings = night.warehouse, night.settings
-    job_file, refusal_file = _files(warehouse)
     given = settings.model_dump(mode="json", exclude={"spark", "notify", "feast"})
     job = {"ds": night.ds, "settings": given, "settings_folder": str(settings.folder), "folder": folder}
-    warehouse.write_text(job_file, json.dumps(job))
+    warehouse.storage.write_text(warehouse.path(JOB), json.dumps(job))
     torchrun = [sys.executable, "-m", "torch.distributed.run", *settings.model.torchrun]
     launcher = subprocess.run([*torchrun, "-m", __name__, warehouse.root], check=False)
-    if refusal := warehouse.read_text(refusal_file):
+    if refusal := warehouse.storage.read_text(warehouse.path(REFUSAL)):
         raise PipelineError(refusal)
     launcher.check_returncode()
-
-
-def _files(warehouse: Warehouse) -> tuple[str, str]:
-    folder = Staging(warehouse, MODELS).folder
-    return f"{folder}/job.json", f"{folder}/refusal.txt"
 
 
 def _run_rank(warehouse: Warehouse) -> None:
     import torch
     from torch import distributed
 
-    from jobs.models.fitting import fit
+    from gme_pipeline.jobs.models.fitting import fit
 
-    job_file, refusal_file = _files(warehouse)
-    job = json.loads(warehouse.read_text(job_file) or "")
+    job = json.loads(warehouse.storage.read_text(warehouse.path(JOB)) or "")
     settings = Settings.model_validate(job["settings"], context={"folder": Path(job["settings_folder"])})
     on_gpu = torch.cuda.is_available() and settings.model.device != "cpu"
     if on_gpu:
@@ -49,7 +43,7 @@ def _run_rank(warehouse: Warehouse) -> None:
     try:
         fit(Night(settings, job["ds"]), None if distributed.get_rank() else job["folder"], "cuda" if on_gpu else "cpu")
     except PipelineError as error:
-        warehouse.write_text(refusal_file, str(error))
+        warehouse.storage.write_text(warehouse.path(REFUSAL), str(error))
     finally:
         distributed.destroy_process_group()
 

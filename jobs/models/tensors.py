@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from gme_core import Ads, Field, Layout, Rows, TrainingData
-from jobs.models.own_ranker import own_ranker
-from jobs.models.vocabulary import FIRST_CODE, Role, Vocabulary
-from jobs.night import Night
-from jobs.warehouse import duck
-from schemas.tables import AD_SPLIT, ADS, NEIGHBORS, SHARDS, TASKS
+from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Role, Vocabulary
+from gme_pipeline.jobs.models.own_ranker import own_ranker
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.schemas.tables import AD_SPLIT, ADS, NEIGHBORS, SHARDS, TASKS
 
 BATCH_ROWS = 100_000
 

@@ -1,4 +1,4 @@
-"""Files of one layout as a Spark frame whose cells can be had as text, whatever the format."""
+"""Files of one dialect as a Spark frame whose cells can be had as text, whatever the format."""
 
 import difflib
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ from pyspark.sql import Column, DataFrame, DataFrameReader, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from jobs.errors import PipelineError, one_line
-from jobs.sources.layout import Layout, plain
-from jobs.spark import literal_paths, named
-from schemas.sources import Source
+from gme_pipeline.jobs.errors import PipelineError, one_line
+from gme_pipeline.jobs.frames import literal_paths, named
+from gme_pipeline.jobs.sources.dialect import Dialect, plain
+from gme_pipeline.schemas.sources import Source
 
 MALFORMED = "_malformed"
 DEEPEST_NESTING = 8
@@ -23,7 +23,7 @@ DEEPEST_NESTING = 8
 @dataclass(frozen=True)
 class Cells:
     frame: DataFrame  # the source's columns, `_uri`, `_block`, and MALFORMED with the text of a ragged row
-    layout: Layout
+    dialect: Dialect
     path: str  # the first of the files, for messages
 
     @property
@@ -39,9 +39,9 @@ class Cells:
 
     def swallows_rows(self) -> Column:
         """Whether a quote that was never closed has made one cell of the rows after it."""
-        if self.layout.format != "csv":
+        if self.dialect.format != "csv":
             return F.lit(False)
-        columns, mark = self.frame.columns[: len(self.layout.columns)], self.layout.delimiter
+        columns, mark = self.frame.columns[: len(self.dialect.columns)], self.dialect.delimiter
         cell = rf"(?:(?!\Q{mark}\E).)*+"
         three_rows = rf"(?:\r?\n{cell}(?:\Q{mark}\E{cell}){{{len(columns) - 1}}}){{3}}"
         text = F.coalesce(F.col(MALFORMED), named(columns[-1]))
@@ -86,7 +86,7 @@ class Cells:
 
     def _match(self, fields: T.StructType, name: str) -> str | None:
         matches = [each for each in fields.names if plain(each) == plain(name)]
-        if len(matches) > 1 or (matches and sum(plain(c) == plain(name) for c in self.layout.columns) > 1):
+        if len(matches) > 1 or (matches and sum(plain(c) == plain(name) for c in self.dialect.columns) > 1):
             raise PipelineError(f"{self.path} has more than one column named '{name}'.")
         return matches[0] if matches else None
 
@@ -94,64 +94,64 @@ class Cells:
         names = [field.name for field in self.own_fields]
         nearest = difflib.get_close_matches(name, names, n=1)
         advice = f"Did you mean '{nearest[0]}'?" if nearest else f"It has: {', '.join(names[:30])[:500]}."
-        if self.layout.format == "csv" and not nearest:
+        if self.dialect.format == "csv" and not nearest:
             advice += " For another separator set `delimiter`; for a file without a header, `columns`."
         if "\ufffd" in "".join(names):
             advice = "Its header is in another encoding: set `encoding`."
         return PipelineError(f"{self.path} has no column '{name}'. {advice}")
 
 
-def open_cells(spark: SparkSession, source: Source, layout: Layout, paths: list[str]) -> Cells:
+def open_cells(spark: SparkSession, source: Source, dialect: Dialect, paths: list[str]) -> Cells:
     reader = spark.read.options(recursiveFileLookup=True, columnNameOfCorruptRecord=MALFORMED)
-    if layout.format == "csv":
-        frame = _csv(reader, source, layout, paths)
-    elif layout.format == "json":
+    if dialect.format == "csv":
+        frame = _csv(reader, source, dialect, paths)
+    elif dialect.format == "json":
         encoding = None if source.encoding == "utf-8" else source.encoding
         frame = reader.json(literal_paths(paths), primitivesAsString=True, encoding=encoding)
         frame = frame.select("*", *_origin())
     else:
-        frame = _with_nanoseconds(reader.parquet(*literal_paths(paths)).select("*", *_origin()), layout)
+        frame = _with_nanoseconds(reader.parquet(*literal_paths(paths)).select("*", *_origin()), dialect)
     if MALFORMED not in frame.columns:
         frame = frame.withColumn(MALFORMED, F.lit(None).cast("string"))
-    for key in {*layout.folder_keys}:
+    for key in {*dialect.folder_keys}:
         if plain(key) not in map(plain, frame.columns):
             value = decoded(F.regexp_extract(decoded(F.col("_uri")), rf".*/\Q{key}\E=([^/]*)/", 1))
             frame = frame.withColumn(key, F.nullif(value, F.lit("__HIVE_DEFAULT_PARTITION__")))
-    return Cells(frame, layout, paths[0])
+    return Cells(frame, dialect, paths[0])
 
 
 def decoded(text: Column) -> Column:
     return F.coalesce(F.try_url_decode(F.replace(text, F.lit("+"), F.lit("%2B"))), text)
 
 
-def _csv(reader: DataFrameReader, source: Source, layout: Layout, paths: list[str]) -> DataFrame:
+def _csv(reader: DataFrameReader, source: Source, dialect: Dialect, paths: list[str]) -> DataFrame:
     seen: set[str] = set()
     names = []
-    for at, name in enumerate(layout.columns):
+    for at, name in enumerate(dialect.columns):
         names.append(name if name and plain(name) not in seen else f"_c{at}")
         seen.add(plain(name))
     frame = reader.csv(
         literal_paths(paths),
         schema=T.StructType([T.StructField(name, T.StringType()) for name in (*names, MALFORMED)]),
-        sep=layout.delimiter.replace("\\", "\\\\"),
-        escape=layout.escape,
+        sep=dialect.delimiter.replace("\\", "\\\\"),
+        escape=dialect.escape,
         encoding=source.encoding,
         multiLine=True,
-        lineSep=layout.line_end,
+        lineSep=dialect.line_end,
         ignoreLeadingWhiteSpace=True,
         ignoreTrailingWhiteSpace=True,
     ).select("*", *_origin())
     cells = [F.nullif(F.trim(named(name)), F.lit("")) for name in names]
-    not_data = {"\x1f".join(filter(None, row[: len(names)])) for row in ((), *layout.top_rows)}
-    first_cells = {row[0] for row in layout.top_rows if row[0]}
+    not_data = {"\x1f".join(filter(None, row[: len(names)])) for row in ((), *dialect.top_rows)}
+    first_cells = {row[0] for row in dialect.top_rows if row[0]}
     suspect = reduce(or_, [cells[0].isNull(), *(cells[0].endswith(cell) for cell in first_cells)])
     joined = F.replace(F.concat_ws("\x1f", *cells), F.lit("\ufeff"))
     return frame.where(~(suspect & joined.isin(*not_data)))
 
 
-def _with_nanoseconds(frame: DataFrame, layout: Layout) -> DataFrame:
+def _with_nanoseconds(frame: DataFrame, dialect: Dialect) -> DataFrame:
     """Spark reads these times as plain integers."""
-    for field in layout.schema or ():
+    for field in dialect.schema or ():
         if pa.types.is_timestamp(field.type) and isinstance(frame.schema[field.name].dataType, T.LongType):
             micros = (named(field.name) - named(field.name) % 1000).cast("decimal(19,0)") / 1000
             time = F.timestamp_micros(micros.cast("long"))

@@ -7,8 +7,8 @@ from datetime import datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from jobs.errors import PipelineError
-from schemas.sources import Source
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.schemas.sources import Source
 
 DAY = "[0-9][0-9][0-9][0-9]-[0-1][0-9]-[0-3][0-9]"
 NOT_DATA = (".md", ".tmp", ".part", ".partial", ".crc", ".md5")

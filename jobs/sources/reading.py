@@ -11,14 +11,14 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, Row, SparkSession
 from pyspark.sql import functions as F
 
-from jobs.errors import PipelineError
-from jobs.sources import values
-from jobs.sources.cells import MALFORMED, Cells, decoded, open_cells
-from jobs.sources.layout import Layout, layout_of
-from jobs.sources.values import Parsed
-from jobs.spark import named
-from schemas.settings import Settings
-from schemas.sources import Feature, Features, Label, Source, Time
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.sources import values
+from gme_pipeline.jobs.sources.cells import MALFORMED, Cells, decoded, open_cells
+from gme_pipeline.jobs.sources.dialect import Dialect, dialect_of
+from gme_pipeline.jobs.sources.values import Parsed
+from gme_pipeline.schemas.settings import Settings
+from gme_pipeline.schemas.sources import Feature, Features, Label, Source, Time
 
 UNCLOSED = "a quote is never closed, so the rows after it read as one cell; mend the file named"
 
@@ -65,13 +65,13 @@ def read_source(
 
     None when the files hold only blank lines. `keep_original` adds the columns of `Cells.original`.
     """
-    by_layout: dict[Layout, list[str]] = defaultdict(list)
+    by_dialect: dict[Dialect, list[str]] = defaultdict(list)
     for path in paths:
-        if layout := layout_of(path, mapping.source, mapping.id, mapping.number_columns):
-            by_layout[layout].append(path)
+        if dialect := dialect_of(path, mapping.source, mapping.id, mapping.number_columns):
+            by_dialect[dialect].append(path)
     frames = [
-        _typed(open_cells(spark, mapping.source, layout, files), mapping, keep_original)
-        for layout, files in by_layout.items()
+        _typed(open_cells(spark, mapping.source, dialect, files), mapping, keep_original)
+        for dialect, files in by_dialect.items()
     ]
     return reduce(DataFrame.unionByName, frames) if frames else None
 
@@ -111,7 +111,7 @@ def source_file() -> Column:
 
 
 def _typed(cells: Cells, mapping: Mapping, keep_original: bool) -> DataFrame:
-    decimal = cells.layout.decimal
+    decimal = cells.dialect.decimal
     texts: list[Column] = []
     shown: dict[str, Column] = {}
     parsed: dict[str, Parsed] = {}
@@ -143,7 +143,7 @@ def _typed(cells: Cells, mapping: Mapping, keep_original: bool) -> DataFrame:
         take_feature(name, feature)
 
     nothing, malformed = F.lit(None).cast("string"), F.col(MALFORMED)
-    shape = "is not valid JSON" if cells.layout.format == "json" else "has more or fewer fields than the header"
+    shape = "is not valid JSON" if cells.dialect.format == "json" else "has more or fewer fields than the header"
     problems = [each.problem for each in parsed.values() if each.problem is not None]
     garbled = [F.when(text.cast("string").contains("\ufffd"), f"column '{name}'") for name, text in shown.items()]
     ambiguities = [each.ambiguity for each in parsed.values() if each.ambiguity is not None]

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
-from schemas.sources import Feature, Label, Time
+from gme_pipeline.schemas.sources import Feature, Label, Time
 
 LONGEST_ID = 1_000
 LONGEST_VALUE = 1_000
 LONGEST_CELL = 100_000
 EARLIEST, LATEST = "1971-01-01", "2101-01-01"  # times outside these are placeholders
 NO_NUMBER = ("na", "n/a", "nan", "null", "none", "-", "\\n")
+CLICKED, NOT_CLICKED = r"1([.,]0+)?|true|yes", r"0([.,]0+)?|false|no"
+ISO_DAY, COMPACT_DAY, HOUR = r"\d{4}[-/]\d\d?[-/]\d\d?", r"20[0-3]\d[01]\d[0-3]\d", r"[0-2]\d"
 NOT_A_WORD = r"[^\p{L}\p{M}\p{N}]+"
 
 
@@ -32,7 +34,7 @@ def parse_id(text: Column, column: str) -> Parsed:
 
 def parse_time(text: Column, time: Time, setting: str) -> Parsed:
     text = F.trim(text)
-    iso = F.when(text.rlike(r"^\d{4}[-/]\d\d?[-/]\d\d?(\D|$)"), _iso(text))
+    iso = F.when(text.rlike(rf"^{ISO_DAY}(\D|$)"), _iso(text))
     if time.format in ("epoch_seconds", "epoch_millis"):
         value = F.coalesce(_epoch(text, 6 if time.format == "epoch_seconds" else 3), iso)
     elif time.format:
@@ -40,7 +42,7 @@ def parse_time(text: Column, time: Time, setting: str) -> Parsed:
     else:
         value = (
             F.when(~text.rlike(r"^\d+(\.\d+)?$"), iso)
-            .when(text.rlike(r"^20[0-3]\d[01]\d[0-3]\d[0-2]\d$"), None)  # as likely yyyyMMddHH as an epoch
+            .when(text.rlike(f"^{COMPACT_DAY}{HOUR}$"), None)  # as likely yyyyMMddHH as an epoch
             .when(text.rlike(r"^(9\d{8}|\d{10})(\.|$)"), _epoch(text, 6))
             .when(text.rlike(r"^(9\d{11}|\d{13})(\.|$)"), _epoch(text, 3))
             .when(text.rlike(r"^1\d{15}$"), _epoch(text, 0))
@@ -63,7 +65,7 @@ def parse_label(text: Column, label: Label, decimal: str | None) -> Parsed:
         advice = "which is not a number"
     else:
         word, ambiguity = F.lower(F.trim(text)), None
-        value = F.when(word.rlike(r"^(0([.,]0+)?|false|no)$"), 0).when(word.rlike(r"^(1([.,]0+)?|true|yes)$"), 1)
+        value = F.when(word.rlike(f"^({NOT_CLICKED})$"), 0).when(word.rlike(f"^({CLICKED})$"), 1)
         advice = "which is not 0/1, true/false or yes/no; for a count or rating set label.at_least"
     problem = F.when(text.isNull(), f"column '{label.column}' has no label").when(
         value.isNull(), _about(label.column, text, advice)

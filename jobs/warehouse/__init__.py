@@ -1,1 +1,1 @@
-"""Where the pipeline's files are, and how they change without anyone seeing half of a change."""
+"""The only code that knows how files are stored, committed and locked; Delta and Feast."""

@@ -3,13 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from jobs.days import shifted
-from jobs.fingerprint import fingerprint
-from jobs.warehouse.files import Warehouse
-from schemas.declaration import Table
+from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.fingerprint import fingerprint
+from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.schemas.declaration import Table
 
 FIRST_DAY_FILE = "pruned_before.txt"  # the day before which `gme prune` has deleted impressions
-INGEST = "ingest"  # the lock, and the staging folder, of whoever changes them
 
 
 @dataclass(frozen=True)

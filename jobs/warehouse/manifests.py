@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from jobs.warehouse.files import FORMAT_VERSION, Warehouse
+from gme_pipeline.jobs.console import say
+from gme_pipeline.jobs.warehouse.files import FORMAT_VERSION, Warehouse
 
 MANIFESTS = "manifests"
 
@@ -22,13 +23,16 @@ class GateResult(BaseModel):
     outcome: Literal["passed", "failed", "accepted"]
 
 
-class Manifest(BaseModel):
-    step: str
-    ds: str
-    format_version: int = FORMAT_VERSION
-    code_version: str
-    host: str
-    started_at: datetime
+class Choice(BaseModel):
+    serving: str | None  # the stored model that serves the night, unless it trains a better one
+    due: str | None  # why a new model is called for
+    damaged: list[str]  # versions passed over
+    among: str  # a digest of the models that there were to choose from
+
+
+class Findings(BaseModel):
+    """What a step has to tell the later steps, the report and the operator."""
+
     seconds: float = 0
     gate_seconds: float = 0
     inputs: list[InputFile] = []
@@ -39,13 +43,29 @@ class Manifest(BaseModel):
     reliability: list[tuple[float, float]] = []  # predicted and seen click rates
     gates: list[GateResult] = []
     warnings: list[str] = []
+    choice: Choice | None = None
     model_version: str | None = None  # that serves the night
     trained_version: str | None = None  # differs when the new model was rejected
     vector_length: int = 0
     history: str | None = None  # a digest of the impressions that the step could see
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
+        say(f"  WARNING: {message}")
+
+
+class Manifest(Findings):
+    """The runner's proof that a step finished: when, where, and from which input."""
+
+    step: str
+    ds: str
+    format_version: int = FORMAT_VERSION
+    code_version: str
+    host: str
+    started_at: datetime
     settings_key: str
     after: str | None = None  # the token of the step before
-    token: str = ""  # changes when the output does, which makes the later steps stale
+    token: str  # changes when the output does, which makes the later steps stale
     settings: dict[str, Any]
 
 
@@ -68,11 +88,11 @@ class Manifests:
         return self.warehouse.days(MANIFESTS)
 
     def get(self, ds: str, step: str) -> Manifest | None:
-        text = self.warehouse.read_text(self.path(ds, step))
+        text = self.warehouse.storage.read_text(self.path(ds, step))
         return Manifest.model_validate_json(text) if text else None
 
     def failure(self, ds: str) -> Failure | None:
-        text = self.warehouse.read_text(self.path(ds, "failure"))
+        text = self.warehouse.storage.read_text(self.path(ds, "failure"))
         return Failure.model_validate_json(text) if text else None
 
     def before(self, ds: str, step: str, most: int) -> list[Manifest]:

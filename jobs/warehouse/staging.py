@@ -6,13 +6,15 @@ takes the same lock next finishes the moves.
 
 import json
 
-from jobs.warehouse.files import Warehouse
+from gme_pipeline.jobs.warehouse.files import Warehouse
+
+STAGING = "_staging"
 
 
 class Staging:
     def __init__(self, warehouse: Warehouse, name: str) -> None:
         """The caller holds a lock that makes `name` theirs alone."""
-        self.warehouse, self.folder = warehouse, warehouse.path("_staging", name)
+        self.warehouse, self.folder = warehouse, warehouse.path(STAGING, name)
         self._journal = f"{self.folder}/journal.json"
         self._targets: set[str] = set()
 
@@ -22,22 +24,22 @@ class Staging:
         self._targets.add(relative)
         return f"{self.folder}/new/{relative}"
 
+    def scratch(self, name: str) -> str:
+        """A place that is not committed."""
+        return f"{self.folder}/scratch/{name}"
+
     def commit(self, mark: str) -> None:
         """`mark`, a staged file, is absent while the others move, and comes last."""
         last = mark.removeprefix(self.warehouse.path(""))
-        self.warehouse.write_text(self._journal, json.dumps([*sorted(self._targets - {last}), last]))
+        self.warehouse.storage.write_text(self._journal, json.dumps([*sorted(self._targets - {last}), last]))
         self.settle()
 
     def settle(self) -> None:
-        warehouse = self.warehouse
-        targets = json.loads(warehouse.read_text(self._journal) or "[]")
-        pending = [each for each in targets if warehouse.exists(f"{self.folder}/new/{each}")]
-        if pending:
-            warehouse.delete(warehouse.path(targets[-1]))
-        for relative in pending:
-            staged, target = f"{self.folder}/new/{relative}", warehouse.path(relative)
-            if warehouse.exists(target) and not warehouse.is_file(target):  # a file is replaced in one move
-                warehouse.move(target, f"{self.folder}/old/{relative}")
-            warehouse.move(staged, target)
-        warehouse.delete(self._journal)
-        warehouse.delete(self.folder)
+        storage, path = self.warehouse.storage, self.warehouse.path
+        targets = json.loads(storage.read_text(self._journal) or "[]")
+        if pending := [each for each in targets if storage.exists(f"{self.folder}/new/{each}")]:
+            storage.delete(path(targets[-1]))
+        for each in pending:
+            storage.install(f"{self.folder}/new/{each}", path(each))
+        storage.delete(self._journal)
+        storage.delete(self.folder)

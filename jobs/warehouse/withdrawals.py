@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from jobs.warehouse.files import Warehouse
+from gme_pipeline.jobs.warehouse.files import Warehouse
 
 FILE = "withdrawn.json"
 
@@ -13,7 +13,7 @@ class Withdrawals(BaseModel):
 
     @classmethod
     def read(cls, warehouse: Warehouse) -> "Withdrawals":
-        return cls.model_validate_json(warehouse.read_text(warehouse.path(FILE)) or "{}")
+        return cls.model_validate_json(warehouse.storage.read_text(warehouse.path(FILE)) or "{}")
 
     def write(self, warehouse: Warehouse) -> None:
-        warehouse.write_text(warehouse.path(FILE), self.model_dump_json(indent=2))
+        warehouse.storage.write_text(warehouse.path(FILE), self.model_dump_json(indent=2))

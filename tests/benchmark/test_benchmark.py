@@ -9,14 +9,14 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 from gme_core import RECIPES, train
-from jobs.benchmark.commands import benchmark, study
-from jobs.benchmark.experiment import Experiment
-from jobs.benchmark.movielens import PROTOCOLS
-from jobs.benchmark.runs import benchmark_trials, study_trials
-from jobs.benchmark.split import split_of
-from jobs.benchmark.studies import STUDIES
-from jobs.benchmark.tables import Tables
-from jobs.errors import PipelineError
+from gme_pipeline.jobs.backtest.movielens.experiment import Experiment
+from gme_pipeline.jobs.backtest.movielens.fold import fold_of
+from gme_pipeline.jobs.backtest.movielens.runs import benchmark_trials, study_trials
+from gme_pipeline.jobs.backtest.movielens.source import PROTOCOLS
+from gme_pipeline.jobs.backtest.movielens.studies import STUDIES
+from gme_pipeline.jobs.backtest.movielens.tables import Tables
+from gme_pipeline.jobs.cli.flags.measuring import benchmark, study
+from gme_pipeline.jobs.errors import PipelineError
 
 pytestmark = pytest.mark.usefixtures("spark")
 
@@ -69,12 +69,12 @@ def test_splits_are_those_of_plain_pandas(data, out, protocol, old, new, order):
     total, position = ratings.groupby("movie")["user"].transform("size"), ratings.groupby("movie").cumcount()
     is_new, tables = total.between(new, old - 1), Tables(data, PROTOCOLS[protocol], out / "prepared")
     for validate, first, is_test in ((False, 60, position >= 60), (True, 40, position.between(40, 59))):
-        split, test = split_of(tables, RECIPES["default"], 10, False, validate), ratings[is_new & is_test]
+        split, test = fold_of(tables, RECIPES["default"], 10, False, validate), ratings[is_new & is_test]
         assert split.test_ids.to_pandas().astype(int).to_numpy().tolist() == test[["user", "movie"]].to_numpy().tolist()
         assert split.test.label.tolist() == (test["rating"] == 4).tolist()
         assert split.warm_up.label.tolist() == (ratings[is_new & (position < first)]["rating"] == 4).tolist()
     assert sum(len(load()) for load in split.data.shards) == len(split.data.tasks) == (total >= old).sum()
-    assert len(split_of(tables, RECIPES["default"], 10, True, False).data.tasks) == (~is_new).sum()
+    assert len(fold_of(tables, RECIPES["default"], 10, True, False).data.tasks) == (~is_new).sum()
     assert 0 <= split.data.ads.neighbors.min() <= split.data.ads.neighbors.max() < split.data.old_ads
 
 
@@ -107,7 +107,7 @@ def test_results_are_the_scores_of_the_saved_predictions(data, out, capsys):
 def test_the_default_recipe_is_one_call_of_the_pipelines_training(data, out):
     tables = Tables(data, PROTOCOLS["gme"], out / "prepared")
     cold = next(Experiment(tables, 1).outcomes(benchmark_trials("default", [], [], False)))
-    split, rows = cold.split, cold.split.test
+    split, rows = cold.fold, cold.fold.test
     model, ads = train(split.data, RECIPES["default"]), split.new[rows.ad]
     expected = model.predict(model.generate(split.data.ads, ads), split.data.ads.attributes[ads], rows.context)
     np.testing.assert_allclose(cold.probability, expected, atol=1e-6)

@@ -4,10 +4,10 @@ import pandas as pd
 import pytest
 
 from gme_core import RECIPES
-from jobs.benchmark.commands import benchmark
-from jobs.benchmark.movielens import PROTOCOLS
-from jobs.benchmark.split import split_of
-from jobs.benchmark.tables import Tables
+from gme_pipeline.jobs.backtest.movielens.fold import fold_of
+from gme_pipeline.jobs.backtest.movielens.source import PROTOCOLS
+from gme_pipeline.jobs.backtest.movielens.tables import Tables
+from gme_pipeline.jobs.cli.flags.measuring import benchmark
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +38,7 @@ def mean_auc(data, out, by, **options):
     ("protocol", "published"), [("gme", (1058, 765_669, 1127, 123_787)), ("emerg", (1420, 854_530, 972, 58_409))]
 )
 def test_the_published_counts(protocol, published, data, out):
-    split = split_of(Tables(data, PROTOCOLS[protocol], out / "prepared"), RECIPES["default"], 10, False, False)
+    split = fold_of(Tables(data, PROTOCOLS[protocol], out / "prepared"), RECIPES["default"], 10, False, False)
     rows = sum(len(load()) for load in split.data.shards)
     assert (split.data.old_ads, rows, len(split.new), len(split.test)) == published
 

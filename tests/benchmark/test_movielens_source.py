@@ -9,9 +9,9 @@ from threading import Thread
 
 import pytest
 
-from jobs.benchmark import movielens
-from jobs.errors import PipelineError
-from schemas import load_settings
+from gme_pipeline.jobs.backtest.movielens import source as movielens
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.schemas import load_settings
 
 
 @pytest.fixture

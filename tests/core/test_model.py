@@ -9,7 +9,8 @@ from synthetic_log import make_log
 from torch import nn
 
 from gme_core import GENERATORS, Ads, Field, Model, Recipe, Rows, train
-from gme_core.training.stages import Groundwork
+from gme_core.training.groundwork import lay_groundwork
+from gme_core.training.stages import model_on
 
 LOG = make_log(old=60, young=30)
 DATA, ADS, ROWS = LOG.data, LOG.data.ads, LOG.rows
@@ -18,12 +19,12 @@ RECIPE = Recipe(generator="gme-a", passes=1, meta_steps=3)
 
 @pytest.fixture(scope="module")
 def groundwork():
-    return Groundwork(DATA, RECIPE)
+    return lay_groundwork(DATA, RECIPE, None, print, None)
 
 
 @pytest.fixture(scope="module")
 def model(groundwork):
-    return groundwork.model(RECIPE)
+    return model_on(groundwork, RECIPE, print)
 
 
 def outputs(model):
@@ -34,7 +35,7 @@ def outputs(model):
 
 @pytest.mark.parametrize("generator", GENERATORS)
 def test_a_loaded_model_gives_the_same_answers(groundwork, generator, tmp_path):
-    model = groundwork.model(replace(RECIPE, generator=generator))
+    model = model_on(groundwork, replace(RECIPE, generator=generator), print)
     model.save(tmp_path)
     loaded = Model.load(tmp_path, "cpu")
     torch.testing.assert_close(outputs(loaded), outputs(model), rtol=0, atol=0)
@@ -67,7 +68,7 @@ def test_a_vector_does_not_depend_on_the_other_ads_asked_for(model):
 
 def test_attention_is_given_by_generators_that_have_it(groundwork, model):
     torch.testing.assert_close(model.attention(ADS, LOG.new).sum(1), torch.ones(len(LOG.new)))
-    assert groundwork.model(replace(RECIPE, generator="meta-emb")).attention(ADS, LOG.new) is None
+    assert model_on(groundwork, replace(RECIPE, generator="meta-emb"), print).attention(ADS, LOG.new) is None
 
 
 def test_baseline_vectors(model):

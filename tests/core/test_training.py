@@ -8,7 +8,8 @@ import torch
 from synthetic_log import make_log
 
 from gme_core import BACKBONES, GENERATORS, RECIPES, Ads, Layout, Recipe, TooLittleData, scores, train
-from gme_core.training.stages import Groundwork
+from gme_core.training.groundwork import lay_groundwork
+from gme_core.training.stages import model_on
 from gme_core.training.tasks import hold_out
 
 QUICK = Recipe(generator="gme-r", passes=1, meta_steps=10)
@@ -47,7 +48,7 @@ class BlindRanker:
 
 @cache
 def blind_groundwork():
-    return Groundwork(planted().data, Recipe(), ranker=BlindRanker(planted().data))
+    return lay_groundwork(planted().data, Recipe(), None, print, BlindRanker(planted().data))
 
 
 def test_a_generator_that_is_mostly_noise_is_drawn_to_the_mean():
@@ -57,19 +58,19 @@ def test_a_generator_that_is_mostly_noise_is_drawn_to_the_mean():
     model = train(log.data, Recipe(generator="meta-emb", meta_steps=1), ranker=ranker)
     assert model.generator.scale < 1 and model.evaluation.verdict == "passed"
     assert log.score(model).calibration == pytest.approx(1, abs=0.1)
-    assert blind_groundwork().model(Recipe(generator="gme-r")).generator.scale == 1
+    assert model_on(blind_groundwork(), Recipe(generator="gme-r"), print).generator.scale == 1
 
 
 @pytest.mark.parametrize("generator", GENERATORS)
 def test_each_generator_but_the_random_one_learns_the_planted_signal(generator):
-    model = blind_groundwork().model(Recipe(generator=generator, meta_learning_rate=0.03))
+    model = model_on(blind_groundwork(), Recipe(generator=generator, meta_learning_rate=0.03), print)
     assert model.generator_name == generator
     auc = planted().score(model).auc
     assert auc < 0.56 if generator == "rnd-emb" else auc > 0.64
 
 
 def test_auto_serves_the_best_on_held_out_ads():
-    model = blind_groundwork().model(Recipe(meta_steps=5))
+    model = model_on(blind_groundwork(), Recipe(meta_steps=5), print)
     losses = {name: model.evaluation.cold[name].logloss for name in GENERATORS}
     assert model.generator_name == min(losses, key=losses.get) != "rnd-emb"
 

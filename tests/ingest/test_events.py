@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 from project import csv_of
 
-from jobs.errors import PipelineError
+from gme_pipeline.jobs.errors import PipelineError
 
 MONDAY, TUESDAY, WEDNESDAY = "2024-03-04", "2024-03-05", "2024-03-06"
 WITH_ID = "ad,ts,click,id"

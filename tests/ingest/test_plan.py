@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
-from jobs.ingest.ledger import Ledger
-from jobs.ingest.plan import Plan
-from jobs.sources.listing import SourceFile
-from jobs.warehouse.history import Slice, as_of, slice_name
+from gme_pipeline.jobs.sources.listing import SourceFile
+from gme_pipeline.jobs.steps.ingest.ledger import Ledger
+from gme_pipeline.jobs.steps.ingest.plan import Plan
+from gme_pipeline.jobs.warehouse.history import Slice, as_of, slice_name
 
 DAYS = [f"2024-03-0{day}" for day in range(1, 8)]
 LAYOUTS = {

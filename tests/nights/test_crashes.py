@@ -7,11 +7,12 @@ import json
 import pytest
 from project import THIRD, UNRUN
 
-from jobs.steps import STEPS
-from jobs.store.delta import FeatureStore
-from jobs.warehouse.files import Warehouse
-from jobs.warehouse.staging import Staging
-from schemas.tables import TABLES
+from gme_pipeline.jobs.runtime.step_list import STEPS
+from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
+from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.jobs.warehouse.staging import Staging
+from gme_pipeline.jobs.warehouse.storage import Disk
+from gme_pipeline.schemas.tables import TABLES
 
 NIGHTLY = [table for table in TABLES if table.step != "publish"]
 
@@ -32,11 +33,9 @@ def crashes(finished, tmp_path_factory):
         patch.setattr(owner, name, watched)
 
     with pytest.MonkeyPatch.context() as patch:
-        interrupted(Warehouse, "move", lambda source, _: "/scratch/" not in source)
-        interrupted(Warehouse, "write_text", lambda path, _: path.endswith("journal.json"))
-        interrupted(
-            Warehouse, "delete", lambda path: path.endswith("journal.json") and (whole.warehouse / path).exists()
-        )
+        interrupted(Disk, "install", lambda source, _: "/scratch/" not in source)
+        interrupted(Disk, "write_text", lambda path, _: path.endswith("journal.json"))
+        interrupted(Disk, "delete", lambda path: path.endswith("journal.json") and (whole.warehouse / path).exists())
         interrupted(FeatureStore, "replace")
         for step in STEPS:
             whole.run(UNRUN, step.name, retrain=True)
@@ -63,7 +62,7 @@ def test_every_interrupted_commit_is_finished_or_dropped_whole(crashes, tmp_path
     outcomes = {step.name: set() for step in STEPS}
     for number, (step, scene) in enumerate(crashes[1]):
         warehouse = Warehouse(scene.copy(tmp_path / str(number)).warehouse)
-        for name in warehouse.names(warehouse.path("_staging")):
+        for name in warehouse.storage.names(warehouse.path("_staging")):
             Staging(warehouse, name).settle()
         outcomes[step].add(visible(tmp_path / str(number) / "warehouse"))
     assert {step: len(states) for step, states in outcomes.items()} == dict.fromkeys(outcomes, 2)

@@ -13,7 +13,7 @@ from project import FIRST, ROOT, SECOND, Project, csv_of
 from ruamel.yaml import YAML
 from safetensors.torch import load_file, save_file
 
-from jobs.errors import PipelineError
+from gme_pipeline.jobs.errors import PipelineError
 
 pytestmark = pytest.mark.slow
 

@@ -11,8 +11,8 @@ import pandas as pd
 import pytest
 from project import FIRST, SECOND, THIRD, UNRUN, Project, csv_of
 
-from jobs.api import PipelineError, read_vectors, run_night
-from schemas.tables import TABLES
+from gme_pipeline.jobs.api import PipelineError, read_vectors, run_night
+from gme_pipeline.schemas.tables import TABLES
 
 NIGHTLY = [table.name for table in TABLES if "/" not in table.name or table.name.startswith("samples")]
 

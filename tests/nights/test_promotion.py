@@ -10,9 +10,9 @@ import pytest
 from project import FIRST, SECOND, THIRD, UNRUN
 
 import gme_core
-from jobs.errors import GateFailed, PipelineError
-from jobs.models import fitting
-from jobs.models.choice import choose_model
+from gme_pipeline.jobs.errors import GateFailed, PipelineError
+from gme_pipeline.jobs.models import fitting
+from gme_pipeline.jobs.models.choice import choose_model
 
 
 @pytest.fixture
@@ -112,14 +112,24 @@ def test_a_device_that_does_not_exist(copy):
 
 def test_retrain_applies_to_every_night_of_a_range(copy, monkeypatch):
     due = []
-    monkeypatch.setattr("jobs.runner.run_step", lambda night, _: due.append(choose_model(night).due))
+    monkeypatch.setattr(
+        "gme_pipeline.jobs.runtime.runner.run_step",
+        lambda night, _, flags: due.append((night.ds, choose_model(night, flags.retrain).due)),
+    )
     copy.gme("run", "--date", FIRST, "--until", THIRD, "--retrain")
-    assert set(due) == {"retraining was asked for"}
+    assert set(due) == {(ds, "retraining was asked for") for ds in (FIRST, SECOND, THIRD)}
 
 
 def test_what_makes_a_model_due(copy):
     assert choose_model(copy.night(UNRUN)).due is None
-    assert "asked for" in choose_model(copy.night(UNRUN, retrain=True)).due
+    assert "asked for" in choose_model(copy.night(UNRUN), retrain=True).due
     assert choose_model(copy.night("2024-03-03")).serving is None
     assert choose_model(copy.change(model={"retrain_every_days": 1}).night(SECOND)).due is None  # a rerun keeps its own
     assert "settings have changed" in choose_model(copy.change(model={"backbone": "pnn"}).night(SECOND)).due
+
+
+def test_the_choice_of_samples_stands_until_the_models_change(copy):
+    recorded = choose_model(copy.night(UNRUN)).model_copy(update={"due": "as recorded"})
+    assert choose_model(copy.night(UNRUN), recorded=recorded) == recorded
+    copy.gme("rollback", "--model", recorded.serving)
+    assert choose_model(copy.night(UNRUN), recorded=recorded).serving == version(copy, FIRST)

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jobs.sources.listing import list_files
-from jobs.sources.reading import findings, log_mapping, read_source, refuse_misread
+from gme_pipeline.jobs.sources.listing import list_files
+from gme_pipeline.jobs.sources.reading import findings, log_mapping, read_source, refuse_misread
 
 ZONE = ZoneInfo("Asia/Kolkata")
 FEATURES = {"user id": "category", "a.b": "category", "select": "text", "price": "number", "tags": "list"}

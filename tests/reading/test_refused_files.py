@@ -5,7 +5,7 @@ import gzip
 import pytest
 from project import csv_of
 
-from jobs.errors import PipelineError
+from gme_pipeline.jobs.errors import PipelineError
 
 DS = "2024-03-04"
 PRICED = {"features": {"price": "number"}}

@@ -14,7 +14,7 @@ from airflow_home import BIN, AirflowHome
 from processes import Servers, free_port, wait_for_port, wait_until
 from project import FIRST, SECOND, THIRD, Project
 
-from jobs.api import read_vectors
+from gme_pipeline.jobs.api import read_vectors
 
 pytestmark = pytest.mark.slow
 PAGER = "import json\ndef send(record): print(json.dumps(record), file=open(__file__ + '.out', 'a'))"

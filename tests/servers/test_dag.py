@@ -11,11 +11,11 @@ import pytest
 from airflow_home import AirflowHome
 from project import FIRST, SECOND, THIRD, Project
 
-from jobs.steps import STEPS
+from gme_pipeline.jobs.runtime.step_list import STEPS
 
 DESCRIBE = """
 import json, sys
-from dags.gme_nightly import dag
+from gme_pipeline.dags.gme_nightly import dag
 tasks = [
     [t.task_id, [c.__name__ for c in type(t).mro()], t.queue, t.retries, t.execution_timeout.seconds,
      [asset.name for asset in t.outlets], sorted(t.upstream_task_ids)]
@@ -40,7 +40,7 @@ def test_the_dag_follows_the_steps_and_parses_without_the_heavy_libraries(tmp_pa
 def operators(tmp_path_factory, tmp_path, monkeypatch):
     monkeypatch.setenv("AIRFLOW_HOME", str(tmp_path_factory.mktemp("airflow")))
     monkeypatch.setenv("GME_CONFIG", str(tmp_path / "gme.yml"))
-    from dags import operators
+    from gme_pipeline.dags import operators
 
     return operators
 
@@ -117,7 +117,7 @@ def test_a_backfill_names_just_its_nights_in_any_zone_of_airflows(tmp_path, zone
         date for (date,) in sqlite3.connect(home.folder / "airflow.db").execute("SELECT logical_date FROM dag_run")
     ]
     nights = (
-        "import sys, types, datetime; from dags.operators import night_of\n"
+        "import sys, types, datetime; from gme_pipeline.dags.operators import night_of\n"
         "for date in sys.argv[1:]: print(night_of({'dag_run': types.SimpleNamespace("
         "logical_date=datetime.datetime.fromisoformat(date + 'Z'))}))"
     )

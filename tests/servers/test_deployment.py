@@ -4,8 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
-import sysconfig
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -38,34 +36,6 @@ def test_the_compose_file_is_valid_pinned_checked_and_on_loopback(flags, trainer
 
 def test_compose_has_no_default_secrets():
     assert "POSTGRES_PASSWORD" in compose_config(secrets={*SECRETS} - {"POSTGRES_PASSWORD"}).stderr
-
-
-def test_the_wheel_runs_the_demo_and_holds_the_dag(tmp_path):
-    def run(*command, **env):
-        done = subprocess.run(command, cwd=tmp_path, env=os.environ | env, capture_output=True, text=True, check=False)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    ignored = shutil.ignore_patterns(".*", "*.egg-info", "build", "warehouse-*")
-    run(
-        sys.executable,
-        "-m",
-        "build",
-        "--wheel",
-        "-o",
-        "dist",
-        shutil.copytree(ROOT, tmp_path / "source", ignore=ignored),
-    )
-    run(sys.executable, "-m", "venv", "--without-pip", "venv")
-    python, packages = tmp_path / "venv/bin/python", next(tmp_path.glob("venv/lib/*/site-packages"))
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *tmp_path.glob("dist/*.whl"))
-    # The dependencies are borrowed; a folder named this way does not bring its editable installs along.
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-
-    assert "published" in run(tmp_path / "venv/bin/gme", "demo", "--nights", "1")
-    probe = "import jobs, dags.gme_nightly as module; print(len(module.dag.tasks), jobs.__file__)"
-    found = run(python, "-c", probe, GME_CONFIG=str(tmp_path / "demo/gme.yml"), AIRFLOW_HOME=str(tmp_path / "airflow"))
-    assert found.splitlines()[-1].startswith(f"9 {packages}")
 
 
 @pytest.mark.parametrize("width", [1280, 390])

@@ -1,27 +1,24 @@
-from datetime import UTC, datetime
-
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from project import Project, csv_of
 
-from jobs.draft import Draft
-from jobs.errors import GateFailed
-from jobs.gates.usual import Traffic, traffic_limits
-from jobs.gates.vectors import vector_limits
-from jobs.warehouse.manifests import Manifest
-from jobs.warehouse.staging import Staging
-from schemas.settings import Gates
-from schemas.tables import AD_SPLIT, VECTORS
+from gme_pipeline.jobs.errors import GateFailed
+from gme_pipeline.jobs.gates.usual import Traffic, traffic_limits
+from gme_pipeline.jobs.gates.vectors import vector_limits
+from gme_pipeline.jobs.runtime.runner import new_draft
+from gme_pipeline.jobs.runtime.step_list import Flags
+from gme_pipeline.jobs.warehouse.staging import Staging
+from gme_pipeline.schemas.settings import Gates
+from gme_pipeline.schemas.tables import AD_SPLIT, VECTORS
 
 DAYS = [f"2024-03-0{day}" for day in range(1, 6)]
 GOOD = {"ad_id": ["a", "b"], "impressions": [5, 0], "clicks": [1, 0], "status": ["old", "new"]}
 
 
 def draft_of(folder, ds=DAYS[0], **flags):
-    night = Project(folder).night(ds, **flags)
-    blank = {"code_version": "", "host": "", "started_at": datetime.now(UTC), "settings_key": "", "settings": {}}
-    return Draft(night, Staging(night.warehouse, "test"), Manifest(step="split", ds=ds, **blank))
+    night = Project(folder).night(ds)
+    return new_draft(night, "split", Staging(night.warehouse, "test"), Flags(**flags))
 
 
 @pytest.mark.parametrize(
@@ -42,7 +39,7 @@ def test_a_failed_gate_names_the_expectation_and_the_value(tmp_path, change, mes
 def test_a_file_with_other_types_fails(tmp_path):
     pq.write_table(pa.table(GOOD | {"ad_id": [1, 2]}), tmp_path / "part.parquet")
     with pytest.raises(GateFailed, match="other column types"):
-        draft_of(tmp_path).audit(AD_SPLIT, [str(tmp_path / "part.parquet")])
+        draft_of(tmp_path).gate.audit(AD_SPLIT, [str(tmp_path / "part.parquet")])
 
 
 @pytest.mark.parametrize(
@@ -58,14 +55,17 @@ def test_faulty_vectors_fail(tmp_path, vectors, message):
     draft, file = draft_of(tmp_path), str(tmp_path / "part.parquet")
     pq.write_table(pa.table({"embedding": pa.array(vectors, pa.list_(pa.float32()))}), file)
     with pytest.raises(GateFailed, match=message):
-        draft.require(VECTORS, *vector_limits(draft.warehouse, [file], count=2, length=2))
+        draft.gate.require(VECTORS, *vector_limits(draft.staging.warehouse, [file], count=2, length=2))
 
 
 def test_a_share_may_not_jump_above_its_usual_value(tmp_path):
     def judge(ds, cases):
-        (draft := draft_of(tmp_path, ds)).require_usual_share(AD_SPLIT, "share of odd ads", cases, 1000, jump=0.25)
-        draft.commit()
+        draft = draft_of(tmp_path, ds)
+        draft.gate.earlier = judged
+        draft.gate.require_usual_share(AD_SPLIT, "share of odd ads", cases, 1000, jump=0.25)
+        judged.append(draft.findings)
 
+    judged = []
     judge(DAYS[0], 100)
     with pytest.raises(GateFailed, match=r"share of odd ads: at most 0.35\) saw 0.4, usually 0.1"):
         judge(DAYS[1], 400)

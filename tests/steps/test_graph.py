@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 import pyarrow as pa
 import pytest
 
-from jobs.graph.edges import attribute_values, neighbor_edges, popular_values
-from schemas.settings import Graph
-from schemas.sources import Feature
+from gme_pipeline.jobs.steps.graph.edges import attribute_values, neighbor_edges, popular_values
+from gme_pipeline.schemas.settings import Graph
+from gme_pipeline.schemas.sources import Feature
 
 ATTRIBUTES = {"brand": Feature(type="category"), "a.b": Feature(type="category"), "tags": Feature(type="list")}
 

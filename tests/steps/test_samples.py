@@ -5,11 +5,11 @@ import pytest
 from project import DAYS, FIRST, SECOND, THIRD, csv_of
 
 import gme_core
-from jobs.errors import PipelineError
-from jobs.models import vocabulary as codes
-from jobs.models.vocabulary import Vocabulary
-from jobs.samples.vocabulary import fit_codings
-from schemas.sources import Feature
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features import vocabulary as codes
+from gme_pipeline.jobs.features.codings import fit_codings
+from gme_pipeline.jobs.features.vocabulary import Vocabulary
+from gme_pipeline.schemas.sources import Feature
 
 FEATURES = {"brand": Feature(type="category"), "price": Feature(type="number"), "tags": Feature(type="list")}
 

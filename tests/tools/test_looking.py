@@ -5,7 +5,7 @@ import re
 import pytest
 from project import FIRST, SECOND, THIRD, Project
 
-from jobs.errors import PipelineError
+from gme_pipeline.jobs.errors import PipelineError
 
 
 def test_show_lists_describes_and_queries(finished):

@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 from project import FIRST, UNRUN, csv_of
 
-from jobs.errors import PipelineError
-from jobs.onboarding import guesses
+from gme_pipeline.jobs.cli.onboarding import guesses
+from gme_pipeline.jobs.errors import PipelineError
 
 
 def types_of(features):

@@ -7,9 +7,9 @@ import shutil
 import pytest
 from project import DAYS, FIRST, SECOND, THIRD, UNRUN, Project
 
-from jobs.api import read_vectors
-from jobs.errors import PipelineError
-from jobs.models.choice import choose_model
+from gme_pipeline.jobs.api import read_vectors
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.models.choice import choose_model
 
 
 def status(project, *flags):

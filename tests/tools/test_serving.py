@@ -10,7 +10,7 @@ import pytest
 from project import SECOND, THIRD, UNRUN
 from sklearn.metrics import log_loss, roc_auc_score
 
-from jobs.errors import PipelineError
+from gme_pipeline.jobs.errors import PipelineError
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,40 @@
+"""A step under `spark-submit`. Only an Airflow that holds the whole package needs it, and the Spark provider."""
+
+import json
+import os
+import sys
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from airflow.providers.apache.spark.operators.spark_submit import SparkSubmitOperator
+from airflow.sdk import Context
+from airflow.sdk.exceptions import AirflowException
+
+from gme_pipeline.dags.operators import ENVIRONMENT, StepRefused, step_arguments
+from gme_pipeline.jobs.errors import PERMANENT_EXIT_CODE
+from gme_pipeline.jobs.runtime.spark_conf import launch_conf
+from gme_pipeline.schemas import load_settings
+
+CONNECTION = "gme_spark"
+
+
+class SparkStep(SparkSubmitOperator):
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(conn_id=CONNECTION, name=f"gme {arguments['task_id']}", **arguments)
+
+    def execute(self, context: Context) -> None:
+        spark = load_settings().spark
+        # The hook reads the master from a connection alone, and finds spark-submit on this process's PATH.
+        os.environ[f"AIRFLOW_CONN_{CONNECTION.upper()}"] = json.dumps({"conn_type": "spark", "host": spark.master})
+        os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        os.environ.update(ENVIRONMENT)
+        os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
+        self.application = str(files("gme_pipeline.jobs") / "__main__.py")
+        self.application_args, self.conf = step_arguments(self.task_id, context), launch_conf(spark)
+        try:
+            super().execute(context)
+        except AirflowException as error:
+            if f"Error code is: {PERMANENT_EXIT_CODE}." in str(error):
+                raise StepRefused(str(error).splitlines()[-1]) from None
+            raise

@@ -1,0 +1,24 @@
+"""Logistic regression: what a user would have without any ID vector."""
+
+import numpy as np
+from sklearn.linear_model import LogisticRegression
+from torch import Tensor, cat
+
+from gme_core import Rows
+from gme_core.ridge import indicators
+from gme_pipeline.jobs.backtest.movielens.fold import Fold
+
+
+def logistic_regression(fold: Fold) -> np.ndarray:
+    """The test rows' probabilities, from one-hot fields without the movie's ID or its title."""
+    data, layout = fold.data, fold.data.layout
+    columns = [field.name != "title" for field in layout.attributes for _ in range(field.width)]
+    fields = [field for field in layout.attributes if field.name != "title"] + list(layout.context)
+
+    def codes(rows: Rows, attributes: Tensor) -> Tensor:
+        return cat([attributes[:, columns][rows.ad], rows.context], 1)
+
+    shards = [load() for load in data.shards]
+    inputs = indicators(cat([codes(rows, data.ads.attributes) for rows in shards]), fields)
+    fitted = LogisticRegression(max_iter=1000).fit(inputs, cat([rows.label for rows in shards]).numpy())
+    return fitted.predict_proba(indicators(codes(fold.test, data.ads.attributes[fold.new]), fields))[:, 1]

@@ -1,0 +1,103 @@
+"""Runs trials: trains each backbone once per seed, then every generator on it, and scores the new movies."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gme_core import RECIPES, Model, Recipe, TooLittleData, scores, train
+from gme_pipeline.jobs.backtest.movielens.baseline import logistic_regression
+from gme_pipeline.jobs.backtest.movielens.fold import Fold, fold_of
+from gme_pipeline.jobs.backtest.movielens.source import WARM_ROWS
+from gme_pipeline.jobs.backtest.movielens.tables import Tables
+from gme_pipeline.jobs.console import say
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.schemas.settings import Graph
+
+NEIGHBORS = Graph().neighbors
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`base` trains the backbone, and `recipe` the generator and the warm-up on it.
+
+    `name` is the `recipe` column of the results, and `columns` are a study's further ones.
+    """
+
+    name: str
+    base: Recipe
+    recipe: Recipe
+    neighbors: int = NEIGHBORS
+    extra_data: bool = False
+    warm: bool = True
+    columns: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The test rows' probabilities in one phase. `key` holds the columns that tell it from other outcomes."""
+
+    key: dict[str, Any]
+    fold: Fold
+    probability: np.ndarray
+
+    def result(self) -> dict[str, Any]:
+        return self.key | asdict(scores(self.fold.test.label.numpy(), self.probability))
+
+    def predictions(self) -> pa.Table:
+        ids, label = self.fold.test_ids, self.fold.test.label.numpy().astype(np.int32)
+        columns = {name: pa.repeat(value, len(ids)) for name, value in self.key.items()}
+        columns |= {name: ids[name] for name in ids.column_names}
+        return pa.table(columns | {"label": label, "probability": self.probability.astype(np.float64)})
+
+
+@dataclass(frozen=True)
+class Experiment:
+    tables: Tables
+    seeds: int
+    validate: bool = False
+
+    def outcomes(self, trials: Sequence[Trial]) -> Iterator[Outcome]:
+        for seed in range(self.seeds):
+            for trial, fold, model in self._models(trials, seed):
+                rows, attributes = fold.test, fold.data.ads.attributes[fold.new]
+                prior, position = model.generate(fold.data.ads, fold.new), fold.warm_up.positions()
+                for count in WARM_ROWS[: len(WARM_ROWS) - self.validate if trial.warm else 1]:
+                    vectors = model.warm_up(prior, attributes, fold.warm_up[position < count])
+                    probability = model.predict(vectors[rows.ad], attributes[rows.ad], rows.context).numpy()
+                    key = self._key(trial.name, trial.base.backbone, model.generator_name, seed, count)
+                    yield Outcome(key | trial.columns, fold, probability)
+
+    def logistic_regression(self) -> Outcome:
+        """It draws nothing at random, so one seed stands for all."""
+        say("Logistic regression")
+        fold = fold_of(self.tables, RECIPES["paper"], NEIGHBORS, False, self.validate)
+        return Outcome(self._key("logistic-regression", "none", "none", 0, 0), fold, logistic_regression(fold))
+
+    def _models(self, trials: Sequence[Trial], seed: int) -> Iterator[tuple[Trial, Fold, Model]]:
+        @cache
+        def fold(base: Recipe, neighbors: int, extra_data: bool) -> Fold:
+            return fold_of(self.tables, replace(base, seed=seed), neighbors, extra_data, self.validate)
+
+        @cache
+        def backbone(base: Recipe, extra_data: bool) -> Model:
+            alone = replace(base, seed=seed, generator="rnd-emb", warm_up="gradient")
+            try:
+                return train(fold(base, NEIGHBORS, extra_data).data, alone)
+            except TooLittleData as error:
+                raise PipelineError(f"Too little data in {self.tables.data}: {error}.") from None
+
+        for number, trial in enumerate(trials, 1):
+            about = [trial.name, trial.base.backbone, trial.recipe.generator, *trial.columns.items()]
+            say(f"Seed {seed}, trial {number} of {len(trials)}: {', '.join(map(str, about))}")
+            own = fold(trial.base, trial.neighbors, trial.extra_data)
+            ranker = backbone(trial.base, trial.extra_data).ranker
+            yield trial, own, train(own.data, replace(trial.recipe, seed=seed), ranker=ranker)
+
+    def _key(self, recipe: str, backbone: str, generator: str, seed: int, warm_rows: int) -> dict[str, Any]:
+        protocol = self.tables.protocol.name + "-validation" * self.validate
+        names = ("protocol", "recipe", "backbone", "generator", "seed", "warm_rows")
+        return dict(zip(names, (protocol, recipe, backbone, generator, seed, warm_rows), strict=True))

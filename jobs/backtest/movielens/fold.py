@@ -1,0 +1,78 @@
+"""A protocol's rows: those to learn from, and the new movies' warm-up and test rows."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from gme_core import Ads, Recipe, Rows, TrainingData
+from gme_pipeline.jobs.backtest.movielens.source import WARM_ROWS
+from gme_pipeline.jobs.backtest.movielens.tables import Tables
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.models.tensors import layout_of, positions
+from gme_pipeline.jobs.steps.samples.training import SHARD_ROWS
+
+
+@dataclass(frozen=True)
+class Fold:
+    """`new` holds the new movies' rows in `data.ads`, and the `ad` of `warm_up` and `test` indexes it.
+
+    `test_ids` has the `user_id` and `ad_id` of each test row.
+    """
+
+    data: TrainingData
+    new: Tensor
+    warm_up: Rows
+    test: Rows
+    test_ids: pa.Table
+
+
+def fold_of(tables: Tables, recipe: Recipe, neighbors: int, extra_data: bool, validate: bool) -> Fold:
+    """`extra_data` adds the movies that the protocol leaves out. `validate` tests on the last round of warm-up."""
+    protocol, vocabulary, random = tables.protocol, tables.vocabulary(recipe), np.random.default_rng(recipe.seed)
+    movies, ratings = tables.ads(), tables.ratings()
+    is_old, is_rated_enough = pc.field("_status") == "old", pc.field("impressions") >= protocol.fewest
+    old, new = movies.filter(is_old), movies.filter(~is_old & is_rated_enough)
+    left_out = movies.filter(~is_rated_enough)
+    if not len(old) or not len(new):
+        raise PipelineError(
+            f"Protocol {protocol.name} finds {len(old)} old and {len(new)} new movies in {tables.data}."
+        )
+    movies = pa.concat_tables([*(part.take(random.permutation(len(part))) for part in (old, left_out)), new])
+    ids, first_new = movies["ad_id"].combine_chunks(), len(old) + len(left_out)
+
+    edges, graph = tables.edges(neighbors, recipe.seed), torch.full((len(ids), neighbors), -1, dtype=torch.int32)
+    rank = torch.tensor(edges["rank"].to_numpy())
+    graph[positions(edges["ad_id"], ids), rank - 1] = positions(edges["neighbor_id"], ids).int()
+    attributes = torch.from_numpy(vocabulary.encode("attribute", movies))
+    ads = Ads(attributes, graph, positions(ids, ids[: len(old)]))
+
+    if protocol.by_time:
+        order = np.lexsort((ratings["user_id"].cast(pa.int64()).to_numpy(), ratings["event_time"].to_numpy()))
+        ratings = ratings.take(order)
+    context, label = vocabulary.encode("context", ratings), np.array(ratings["label"], np.float32)
+    rows = Rows(positions(ratings["ad_id"], ids), torch.from_numpy(context), torch.from_numpy(label))
+
+    seen = rows[rows.ad < (first_new if extra_data else len(old))]
+    seen = seen[torch.from_numpy(random.permutation(len(seen)))]
+    of_old = seen[seen.ad < len(old)]
+    shards = math.ceil(len(of_old) / SHARD_ROWS)
+    data = TrainingData(
+        layout_of(vocabulary),
+        ads,
+        impressions=seen.ad.bincount(minlength=len(ads)),
+        clicks=seen.ad[seen.label > 0].bincount(minlength=len(ads)),
+        shards=[partial(of_old.__getitem__, slice(first, None, shards)) for first in range(shards)],
+        tasks=seen[seen.positions() < tables.settings.model.rows_per_ad],
+    )
+
+    position, is_new, rows = rows.positions(), rows.ad >= first_new, replace(rows, ad=rows.ad - first_new)
+    start, end = WARM_ROWS[-2:] if validate else (WARM_ROWS[-1], len(rows))
+    is_test = is_new & (position >= start) & (position < end)
+    test_ids = ratings.select(["user_id", "ad_id"]).filter(is_test.numpy())
+    return Fold(data, torch.arange(first_new, len(ads)), rows[is_new & (position < start)], rows[is_test], test_ids)

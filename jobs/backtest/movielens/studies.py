@@ -1,0 +1,72 @@
+"""The paper's five studies and our ablation, each a list of trials and the two columns to lay them out by."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gme_core import BACKBONES, RECIPES
+from gme_pipeline.jobs.backtest.movielens.experiment import Trial
+
+GRAPH_GENERATORS = ("gme-p", "gme-g", "gme-a")
+PAPER_GENERATORS = ("rnd-emb", "meta-emb", "ngb-emb", *GRAPH_GENERATORS)
+
+
+@dataclass(frozen=True)
+class Study:
+    """`trials` takes the recipe's name. Each value of `series` is a row of the table and a line of the plot."""
+
+    title: str
+    trials: Callable[[str], list[Trial]]
+    across: str
+    series: str = "generator"
+
+
+def trial(name: str, backbone: str, generator: str, extra_data: bool = False) -> Trial:
+    base = replace(RECIPES[name], backbone=backbone)
+    recipe = replace(base, generator=generator)
+    return Trial(name + "+extra-data" * extra_data, base, recipe, extra_data=extra_data)
+
+
+def _cold(name: str, generator: str, **columns: Any) -> Trial:
+    plain = trial(name, "dnn", generator)
+    settings = dict(columns)
+    neighbors = settings.pop("neighbors", plain.neighbors)
+    return replace(plain, recipe=replace(plain.recipe, **settings), neighbors=neighbors, warm=False, columns=columns)
+
+
+def _table(name: str) -> list[Trial]:
+    return [replace(trial(name, each, generator), warm=False) for each in BACKBONES for generator in PAPER_GENERATORS]
+
+
+def _warm_up(name: str) -> list[Trial]:
+    return [trial(name, "dnn", generator) for generator in PAPER_GENERATORS]
+
+
+def _sweep(setting: str, values: tuple[float, ...]) -> Callable[[str], list[Trial]]:
+    return lambda name: [_cold(name, each, **{setting: value}) for each in GRAPH_GENERATORS for value in values]
+
+
+def _ablation(_: str) -> list[Trial]:
+    paper, ours = RECIPES["paper"], RECIPES["default"]
+    gme_r = replace(ours, generator="gme-r")
+    variants = {
+        "paper backbone, random vector": Trial("paper", paper, replace(paper, generator="rnd-emb")),
+        "paper backbone, gme-a": Trial("paper", paper, paper),
+        "paper backbone, gme-r, Bayesian warm-up": Trial("ablation", paper, gme_r),
+        "our backbone, random vector": Trial("ablation", ours, replace(ours, generator="rnd-emb")),
+        "our backbone, gme-a": Trial("default", ours, replace(ours, generator="gme-a")),
+        "our backbone, gme-r without the graph": Trial("ablation", ours, gme_r, neighbors=0),
+        "our backbone, gme-r, the paper's warm-up": Trial("ablation", ours, replace(gme_r, warm_up="gradient")),
+        "our backbone, gme-r": Trial("default", ours, gme_r),
+    }
+    return [replace(each, columns={"variant": variant}) for variant, each in variants.items()]
+
+
+STUDIES = {
+    "table": Study("Cold AUC by backbone and generator", _table, across="backbone"),
+    "warm-up": Study("AUC after each round of warm-up", _warm_up, across="warm_rows"),
+    "gamma": Study("Cold AUC against gamma", _sweep("gamma", (0.05, 0.1, 0.25, 0.5, 1.0)), across="gamma"),
+    "neighbors": Study("Cold AUC against neighbors", _sweep("neighbors", (0, 2, 5, 10, 20)), across="neighbors"),
+    "attention": Study("Cold AUC with and without attention", _sweep("attention", (False, True)), across="attention"),
+    "ablation": Study("Where the AUC comes from", _ablation, across="warm_rows", series="variant"),
+}

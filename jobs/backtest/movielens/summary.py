@@ -1,0 +1,49 @@
+"""Results as a Markdown table and as a plot: the mean over seeds, and their standard deviation."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from gme_pipeline.jobs.backtest.movielens.studies import Study
+
+FIGURES = ["auc", "logloss", "calibration"]
+
+
+def by_phase(results: pd.DataFrame) -> str:
+    """A recipe that chose different generators for different seeds is one row, which names them all."""
+    run = ["recipe", "backbone", "warm_rows"]
+    chose = results.groupby([*run, "seed"])["generator"].transform("size") == 1
+    chosen = results.groupby(run)["generator"].transform(lambda names: " / ".join(names.unique()))
+    named = results.assign(generator=chosen.where(chose, results["generator"]))
+    groups = named.groupby(["recipe", "backbone", "generator", "warm_rows"], sort=False)
+    return _markdown(groups[FIGURES].agg(_mean_and_spread).reset_index())
+
+
+def by_setting(results: pd.DataFrame, study: Study) -> str:
+    cells = results.pivot_table("auc", study.series, study.across, _mean_and_spread, sort=False)
+    return _markdown(cells.reset_index().rename(columns={study.series: f"{study.series} \\ {study.across}"}))
+
+
+def plot(results: pd.DataFrame, study: Study, path: Path) -> None:
+    figure = Figure(figsize=(8, 3.6), dpi=110, layout="constrained")
+    axes = figure.add_subplot(xlabel=study.across.replace("_", " "), ylabel="AUC", title=study.title)
+    settings, series = results[study.across].unique(), results.groupby(study.series, sort=False)
+    line = "o-" if settings.dtype.kind in "if" else "o"
+    for shift, (name, rows) in zip(np.linspace(-0.02, 0.02, len(series)) * len(series), series, strict=True):
+        auc = rows.groupby(study.across)["auc"].agg(["mean", "std"]).reindex(settings)
+        axes.errorbar(np.arange(len(settings)) + shift, auc["mean"], auc["std"], fmt=line, markersize=4, label=name)
+    axes.set_xticks(range(len(settings)), map(str, settings))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", alpha=0.3)
+    figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    figure.savefig(path)
+
+
+def _mean_and_spread(values: pd.Series) -> str:
+    return f"{values.mean():.4f}" + (f" ± {values.std():.4f}" if len(values) > 1 else "")
+
+
+def _markdown(table: pd.DataFrame) -> str:
+    return table.to_markdown(index=False, tablefmt="github", disable_numparse=True)

@@ -1,0 +1,45 @@
+"""The `gme` command. Each subcommand imports what it needs when it runs, so that help answers at once."""
+
+import os
+import sys
+from collections.abc import Callable
+
+import typer
+
+from gme_pipeline.jobs.cli.flags import looking, measuring, nights, operating, starting
+from gme_pipeline.jobs.console import say
+from gme_pipeline.jobs.errors import PERMANENT_EXIT_CODE, PipelineError, one_line
+from gme_pipeline.jobs.runtime.step_list import STEPS
+from gme_pipeline.jobs.runtime.threads import share_cores
+
+app = typer.Typer(
+    help="Nightly ID embeddings for new ads.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+COMMANDS: dict[str, list[Callable[..., None]]] = {
+    "Start": [starting.demo, starting.init, starting.check],
+    "Run": [nights.run, nights.predict],
+    "Run one step": [nights.step_command(step) for step in STEPS],
+    "Operate": [operating.status, operating.rollback, operating.prune],
+    "Measure": [measuring.benchmark, measuring.study],
+    "Look": [looking.show, looking.explain, looking.export],
+}
+for panel, commands in COMMANDS.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
+
+
+def main() -> None:
+    share_cores()
+    try:
+        app(prog_name="gme")
+    except PipelineError as error:
+        say(f"Error: {error}")
+        sys.exit(PERMANENT_EXIT_CODE)
+    except Exception as error:
+        if os.environ.get("GME_TRACEBACK"):
+            raise
+        say(f"Error: {one_line(error)}\nFor the traceback, set GME_TRACEBACK=1.")
+        sys.exit(1)

@@ -1,0 +1,55 @@
+"""Writing the demo's files and running its nights."""
+
+from datetime import UTC, date, datetime, timedelta
+from importlib.resources import files
+from pathlib import Path
+
+from gme_pipeline.jobs.cli.demo.synthetic import AdServer, Size
+from gme_pipeline.jobs.console import say
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.runtime.runner import run_night
+from gme_pipeline.jobs.runtime.spark import require_java
+from gme_pipeline.jobs.runtime.step_list import Flags
+from gme_pipeline.jobs.steps.report.page import page_path
+from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
+from gme_pipeline.schemas import load_settings
+
+SETTINGS = files("gme_pipeline.jobs.cli.demo").joinpath("gme.yml").read_text()
+
+
+def write_demo(folder: Path, last_day: date, size: Size) -> None:
+    server = AdServer(last_day, size)
+    (folder / "logs").mkdir(parents=True)
+    server.ads.to_csv(folder / "ads.csv", index=False)
+    server.users.to_csv(folder / "users.csv", index=False)
+    for day, log in server.days():
+        log.to_csv(folder / "logs" / f"{day}.csv", index=False)
+    (folder / "gme.yml").write_text(SETTINGS)
+
+
+def run_demo(folder: Path, nights: int) -> None:
+    require_java()
+    config = folder / "gme.yml"
+    if config.is_file() and config.read_bytes().startswith(SETTINGS.splitlines()[0].encode()):
+        say(f"Using the synthetic log that is in {folder} already.")
+    elif any(folder.glob("*")):
+        raise PipelineError(f"{folder} holds other files. Give --dir a new or empty folder.")
+    else:
+        say(f"Writing a synthetic ad log to {folder}.")
+        write_demo(folder, datetime.now(UTC).date() - timedelta(days=1), Size())
+    if not nights:
+        return
+    settings = load_settings(config)
+    for ds in sorted(file.stem for file in (folder / "logs").glob("*.csv"))[-nights:]:
+        run_night(night := Night(settings, ds), Flags())
+    store = FeatureStore(night.warehouse)
+    vectors = store.read(night.ds).sort_by([("impressions", "descending"), ("ad_id", "ascending")])
+    print(
+        f"\nNight {night.ds} published {len(vectors):,} vectors for synthetic ads. To look at:\n"
+        f"  the report    {page_path(night)}\n"
+        f"  the vectors   {store.path}\n"
+        f"  the nights    gme status -c {config}\n"
+        f"  one new ad    gme explain {vectors['ad_id'][len(vectors) // 4]} -c {config}\n"
+        f"  any table     gme show neighbors -c {config}"
+    )

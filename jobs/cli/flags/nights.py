@@ -1,0 +1,84 @@
+"""Running nights and their steps."""
+
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gme_pipeline.jobs.cli.flags.options import Config, Date, day_option, ds_of, night_or_latest, settings_from
+from gme_pipeline.jobs.days import days_between, shifted
+from gme_pipeline.jobs.errors import PipelineError, one_line
+from gme_pipeline.jobs.runtime.step_list import STEPS, Flags, Step
+
+if TYPE_CHECKING:
+    from gme_pipeline.schemas import Settings
+
+Retrain = Annotated[bool, typer.Option("--retrain", help="Train a model even if none is due.")]
+Reload = Annotated[bool, typer.Option("--reload", help="Replace the night's stored rows by what its files hold now.")]
+Accept = Annotated[
+    bool,
+    typer.Option("--accept-unusual", help="Pass the gates that compare with history. The manifest records it."),
+]
+
+
+def run(
+    date: Date,
+    until: Annotated[datetime | None, day_option("Go on through this night.")] = None,
+    config: Config = None,
+    retrain: Retrain = False,
+    reload: Reload = False,
+    accept_unusual: Accept = False,
+) -> None:
+    """Run whole nights, without Airflow."""
+    from gme_pipeline.jobs.models.recipe import recipe_of
+
+    settings, first, last = settings_from(config), ds_of(date), ds_of(until or date)
+    if last < first:
+        raise PipelineError(f"--until {last} is before --date {first}.")
+    recipe_of(settings.model)  # a misspelled name is better found before the log is read
+    for offset in range(days_between(first, last) + 1):
+        _run_steps(settings, shifted(first, offset), STEPS, Flags(retrain, reload, accept_unusual))
+
+
+def step_command(step: Step) -> Callable[..., None]:
+    def command(
+        date: Date,
+        config: Config = None,
+        retrain: Retrain = False,
+        reload: Reload = False,
+        accept_unusual: Accept = False,
+        will_retry: Annotated[bool, typer.Option("--will-retry", hidden=True)] = False,
+    ) -> None:
+        _run_steps(settings_from(config), ds_of(date), [step], Flags(retrain, reload, accept_unusual), will_retry)
+
+    command.__name__, command.__doc__ = step.name, step.summary
+    return command
+
+
+def predict(
+    date: Date,
+    input: Annotated[Path, typer.Option(exists=True, dir_okay=False, help="A file like the log; no label needed.")],
+    output: Annotated[Path, typer.Option(dir_okay=False, help="The parquet file to write.")],
+    config: Config = None,
+) -> None:
+    """Add a click probability to each row of a file, by a night's model and published vectors."""
+    from gme_pipeline.jobs.cli.predict import predict_file
+
+    predict_file(night_or_latest(config, date), input, output)
+
+
+def _run_steps(settings: "Settings", ds: str, steps: Sequence[Step], flags: Flags, will_retry: bool = False) -> None:
+    """`will_retry`: a scheduler repeats passing faults, and reports them itself when it gives up."""
+    from gme_pipeline.jobs.runtime.night import Night
+    from gme_pipeline.jobs.runtime.notify import notify
+    from gme_pipeline.jobs.runtime.runner import run_step
+
+    for step in steps:
+        try:
+            run_step(Night(settings, ds), step, flags)
+        except Exception as error:
+            if isinstance(error, PipelineError) or not will_retry:
+                notify(settings, "failed", ds, step.name, one_line(error))
+            raise

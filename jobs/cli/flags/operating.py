@@ -1,0 +1,51 @@
+"""Watching, undoing and cleaning up."""
+
+from datetime import datetime
+from typing import Annotated
+
+import typer
+
+from gme_pipeline.jobs.cli.flags.options import Config, day_option, ds_of, settings_from
+from gme_pipeline.jobs.errors import PipelineError
+
+
+def status(
+    config: Config = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    nights: Annotated[int, typer.Option(min=1, help="How many nights to list.")] = 7,
+    max_age_hours: Annotated[float, typer.Option(help="Stale from this long after the serving night's day.")] = 36,
+) -> None:
+    """Show recent nights, the serving model and its freshness. Exits 1 when the vectors are stale."""
+    from gme_pipeline.jobs.cli.status import print_status, status_of
+
+    found = status_of(settings_from(config), nights, max_age_hours)
+    if json:
+        typer.echo(found.model_dump_json(indent=2))
+    else:
+        print_status(found)
+    raise typer.Exit(int(found.stale))
+
+
+def rollback(
+    config: Config = None,
+    date: Annotated[datetime | None, day_option("Withdraw this night's vectors.")] = None,
+    model: Annotated[str | None, typer.Option(help="Withdraw this model version, and all vectors made for it.")] = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Bring back what was withdrawn.")] = False,
+) -> None:
+    """Withdraw a night or a model from the feature store, reversibly."""
+    from gme_pipeline.jobs.cli.rollback import roll_back
+
+    if bool(date) == bool(model):
+        raise PipelineError("Give either --date or --model.")
+    roll_back(settings_from(config), ds_of(date) if date else None, model, undo)
+
+
+def prune(
+    config: Config = None,
+    keep_days: Annotated[int, typer.Option(min=1, help="Keep this many days, up to the serving night.")] = 30,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
+) -> None:
+    """Delete old nights, and whatever no kept night needs."""
+    from gme_pipeline.jobs.cli.prune import prune_warehouse
+
+    prune_warehouse(settings_from(config), keep_days, dry_run)

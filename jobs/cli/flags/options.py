@@ -1,0 +1,50 @@
+"""Options that several subcommands share."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gme_pipeline.jobs.errors import PipelineError
+
+if TYPE_CHECKING:
+    from gme_pipeline.jobs.runtime.night import Night
+    from gme_pipeline.schemas import Settings
+
+
+def day_option(help: str) -> Any:
+    return typer.Option(formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help=help)
+
+
+Config = Annotated[
+    Path | None,
+    typer.Option("--config", "-c", help="The settings file. Default: $GME_CONFIG, then ./gme.yml."),
+]
+Date = Annotated[datetime, day_option("The night, named after the day that it covers.")]
+LatestDate = Annotated[datetime | None, day_option("The night. Default: the latest published.")]
+
+
+def ds_of(day: datetime) -> str:
+    return day.date().isoformat()
+
+
+def settings_from(config: Path | None) -> "Settings":
+    from gme_pipeline.schemas import SettingsError, load_settings
+
+    try:
+        return load_settings(config)
+    except SettingsError as error:
+        raise PipelineError(str(error)) from None
+
+
+def night_or_latest(config: Path | None, day: datetime | None) -> "Night":
+    from gme_pipeline.jobs.runtime.night import Night
+    from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
+    from gme_pipeline.jobs.warehouse.files import Warehouse
+
+    settings = settings_from(config)
+    nights = [ds_of(day)] if day else FeatureStore(Warehouse(settings.warehouse)).nights()
+    if not nights:
+        raise PipelineError(f"No night has been published in {settings.warehouse}. Run `gme run --date D`.")
+    return Night(settings, nights[-1])

@@ -1,0 +1,42 @@
+"""Getting to a first night."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gme_pipeline.jobs.cli.flags.options import Config, day_option, ds_of, settings_from
+
+
+def demo(
+    dir: Annotated[Path, typer.Option(file_okay=False, help="A new or empty folder.")] = Path("demo"),
+    nights: Annotated[int, typer.Option(min=0, max=14, help="How many nights to run.")] = 4,
+) -> None:
+    """Write a synthetic ad log, and run a few nights on it."""
+    from gme_pipeline.jobs.cli.demo.run import run_demo
+
+    run_demo(dir, nights)
+
+
+def init(
+    log: Annotated[str, typer.Argument(help="The click log: a file, folder or quoted glob.")],
+    ads: Annotated[str | None, typer.Option(help="The catalog of ads.")] = None,
+    users: Annotated[str | None, typer.Option(help="The users' features.")] = None,
+    encoding: Annotated[str, typer.Option(help="Of the text files.")] = "utf-8",
+    config: Config = None,
+) -> None:
+    """Write a commented settings file, guessed from a sample of your files."""
+    from gme_pipeline.jobs.cli.onboarding.init import write_settings
+
+    write_settings(config, log, ads, users, encoding)
+
+
+def check(
+    config: Config = None,
+    date: Annotated[datetime | None, day_option("The night to check. Default: the log's last day.")] = None,
+) -> None:
+    """Say whether a night would run, writing nothing."""
+    from gme_pipeline.jobs.cli.onboarding.check import check_settings
+
+    check_settings(settings_from(config), ds_of(date) if date else None)

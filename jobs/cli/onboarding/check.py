@@ -1,0 +1,153 @@
+"""`gme check`."""
+
+import os
+from dataclasses import dataclass, field
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from gme_core.evaluation import FEWEST_ADS, FEWEST_CLICKS
+from gme_pipeline.jobs.cli.onboarding.sample import MOST_ROWS, newest_files, studied
+from gme_pipeline.jobs.cli.onboarding.suspects import suspicion
+from gme_pipeline.jobs.cli.printing import print_table
+from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.models.own_ranker import own_ranker, rankers_vocabulary
+from gme_pipeline.jobs.models.recipe import recipe_of
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.sources.listing import list_files, snapshot_files
+from gme_pipeline.jobs.sources.reading import Mapping, catalog_mapping, log_mapping, read_source, users_mapping
+from gme_pipeline.jobs.steps.ingest.intake import as_events, survey
+from gme_pipeline.jobs.steps.ingest.snapshots import parse_snapshot
+from gme_pipeline.jobs.steps.split import split_ads
+from gme_pipeline.schemas import Settings
+
+SHOWN_ROWS, SHOWN_FEATURES = 3, 6
+
+
+@dataclass
+class Findings:
+    obstacles: list[str] = field(default_factory=list)
+    warnings: int = 0
+
+    def warn(self, text: str) -> None:
+        self.warnings += 1
+        print(f"WARNING: {text}")
+
+
+def check_settings(settings: Settings, ds: str | None) -> None:
+    night, findings = Night(settings, ds or settings.today().isoformat()), Findings()
+    recipe_of(settings.model)
+    if ranker := own_ranker(settings):
+        rankers_vocabulary(ranker, settings)
+    folder = next(path for path in (settings.warehouse, *settings.warehouse.parents) if path.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise PipelineError(f"The warehouse cannot be written: {folder} is not a writable folder.")
+    print(f"Java and Spark {night.spark.version} start on {settings.spark.master}.")
+
+    events, is_whole = _read_log(night, findings)
+    first, last, rows, clicks = events.agg(F.min("ds"), F.max("ds"), F.count("*"), F.sum("label")).collect()[0]
+    if not rows:
+        raise PipelineError(f"The log has no usable row up to {night.ds}.")
+    print(f"Its events run from {first} to {last}, with a click rate of {clicks / rows:.2%} ({clicks:,} of {rows:,}).")
+    if ds and ds != last and is_whole and not settings.impressions.allow_empty_days:
+        findings.obstacles.append(f"The log has no impressions for {ds}.")
+    night = Night(settings, ds or last)
+    known = events.select("ad_id").limit(0)
+    if settings.ads.path:
+        known = _read_snapshot(night, catalog_mapping(settings), events.select("ad_id"), findings).toDF("ad_id")
+    if settings.users:
+        _read_snapshot(night, users_mapping(settings), events.select(named(settings.users.id)), findings)
+    if not settings.ads.attributes:
+        findings.warn("There are no ads.attributes, so every new ad will start from the same vector.")
+    _check_features(settings, studied(events, rows), findings)
+    _check_split(night, events, known, is_whole, findings)
+    if findings.obstacles:
+        raise PipelineError(f"Night {night.ds} would fail. {' '.join(findings.obstacles)}")
+    print(f"Night {night.ds} would run{', but see the warnings' * bool(findings.warnings)}: gme run --date {night.ds}")
+
+
+def _read_log(night: Night, findings: Findings) -> tuple[DataFrame, bool]:
+    """Its usable rows up to the night, and whether those are all."""
+    log = night.settings.impressions
+    files = [file for file in list_files(log) if (file.ds or "") <= night.ds]
+    chosen = newest_files(files)
+    if (parsed := read_source(night.spark, log_mapping(night.settings), chosen)) is None:
+        raise PipelineError(f"impressions.path matches no file with content up to {night.ds}: {log.path}")
+    rows = as_events(parsed).limit(MOST_ROWS).persist()
+    count = sum(sum(days.values()) for days in survey(night, rows)[1].values())
+    is_whole = len(chosen) == len(files) and count < MOST_ROWS
+    print(f"The log has {len(files):,} files; {'all its' if is_whole else 'a sample of'} {count:,} rows were read.")
+    faulty, example = rows.agg(F.count("_problem"), F.min("_problem")).collect()[0]
+    if faulty:
+        report = findings.obstacles.append if faulty > count / 2 else findings.warn
+        report(f"{faulty:,} rows would go to quarantine, such as: {example}.")
+    events = rows.where(F.col("_problem").isNull() & (F.col("ds") <= night.ds))
+    shown = [F.col("event_time").cast("string"), "label", *map(named, [*night.settings.log_fields][:SHOWN_FEATURES])]
+    _show(events.select("ad_id", *shown))
+    return events, is_whole
+
+
+def _read_snapshot(night: Night, mapping: Mapping, logged_ids: DataFrame, findings: Findings) -> DataFrame:
+    rows, tallies, warnings = parse_snapshot(night, mapping, snapshot_files(mapping.source, mapping.name, night.ds))
+    rows = rows.where("_chosen")
+    joined = logged_ids.toDF("_id").join(rows.select("_id", "_chosen"), "_id", "left")
+    share = joined.agg(F.count("_chosen") / F.count("*")).collect()[0][0]
+    print(f"{mapping.name}: {rows.count():,} rows, {tallies['repeated']:,} repeats; {share:.1%} of impressions match.")
+    _show(rows.select(F.col("_id").alias(mapping.id), *map(named, [*mapping.features][:SHOWN_FEATURES])))
+    for warning in warnings:
+        findings.warn(warning)
+    if share < 0.5:
+        findings.warn(f"Most impressions are not in {mapping.name}.path. Is '{mapping.id}' the right column?")
+    return rows.select("_id")
+
+
+def _check_features(settings: Settings, sample: DataFrame, findings: Findings) -> None:
+    fields = settings.logged_attributes | settings.impressions.features
+    cells = [
+        F.array_join(named(name), "|").alias(name) if how.is_multivalued else named(name)
+        for name, how in fields.items()
+    ]
+    rows = sample.select("label", *cells).toArrow().to_pandas()
+    for name, how in fields.items():
+        if not rows[name].count():
+            findings.warn(f"The feature '{name}' is empty in every row that was examined.")
+        elif flaw := suspicion(rows[name], rows["label"], how.type == "number"):
+            findings.warn(f"The feature '{name}' {flaw}.")
+
+
+def _check_split(night: Night, events: DataFrame, known: DataFrame, is_whole: bool, findings: Findings) -> None:
+    split = night.settings.split
+    if split.window_days:
+        events = events.where(F.col("ds") > shifted(night.ds, -split.window_days))
+    if night.settings.impressions.event_id:
+        events = events.where("event_id IS NULL").unionByName(
+            events.dropna(subset="event_id").dropDuplicates(["event_id"])
+        )
+    counts = events.select("ad_id", F.lit(1).alias("_impressions"), F.col("label").alias("_clicks"))
+    ads = split_ads(counts, known, split.threshold).toArrow().to_pandas()
+    old, new = ads[ads.status == "old"], ads[ads.status == "new"]
+    print(
+        f"At a threshold of {split.threshold:,}, {len(old):,} ads are old, with {old.impressions.sum():,} impressions "
+        f"and {old.clicks.sum():,} clicks, and {len(new):,} are new{'' if is_whole else ', going by the sample'}."
+    )
+    report = findings.obstacles.append if is_whole else findings.warn
+    if old.empty:
+        report(f"No ad is old: the most shown has {ads.impressions.max():,} impressions. Lower split.threshold.")
+    elif not 0 < old.clicks.sum() < old.impressions.sum():
+        report("The old ads' impressions all have the same label, so there is nothing to learn from.")
+    # About half of the new ads and a fourteenth of the old ones judge a model.
+    elif len(new[new.impressions > 0]) / 2 + len(old) / 14 < FEWEST_ADS or (
+        new.clicks.sum() / 2 + old.clicks.sum() / 14 < FEWEST_CLICKS
+    ):
+        findings.warn(
+            f"A model can be trained, but probably not judged: that takes {FEWEST_CLICKS} clicks on "
+            f"{FEWEST_ADS} held-out ads. Its vectors will be unproven."
+        )
+    else:
+        print("That is enough to train a model and judge it.")
+
+
+def _show(rows: DataFrame) -> None:
+    print_table(rows.columns, rows.take(SHOWN_ROWS))

@@ -1,0 +1,25 @@
+"""A bounded look at a source."""
+
+from pyspark.sql import DataFrame
+
+from gme_pipeline.jobs.sources.listing import SourceFile
+
+MOST_BYTES = 128 * 2**20
+MOST_ROWS = 2_000_000  # that are counted
+STUDIED_ROWS = 50_000  # whose values are examined
+
+
+def newest_files(files: list[SourceFile]) -> list[str]:
+    """At least one, and as many more as fit in `MOST_BYTES`."""
+    chosen: list[str] = []
+    size = 0
+    for file in sorted(files, key=lambda file: (file.ds or "", file.path), reverse=True):
+        size += file.bytes
+        if chosen and size > MOST_BYTES:
+            break
+        chosen.append(file.path)
+    return chosen
+
+
+def studied(rows: DataFrame, count: int) -> DataFrame:
+    return rows.sample(fraction=min(1.0, STUDIED_ROWS / max(count, 1)), seed=0)

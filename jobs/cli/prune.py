@@ -1,0 +1,79 @@
+"""`gme prune`."""
+
+from collections.abc import Iterable
+
+from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.runtime.step_list import STEPS
+from gme_pipeline.jobs.steps.report.page import REPORTS
+from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
+from gme_pipeline.jobs.warehouse.files import INGEST, MODELS, STORE, Warehouse
+from gme_pipeline.jobs.warehouse.history import FIRST_DAY_FILE
+from gme_pipeline.jobs.warehouse.manifests import MANIFESTS, Manifests
+from gme_pipeline.jobs.warehouse.models import Models
+from gme_pipeline.jobs.warehouse.staging import Staging
+from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
+from gme_pipeline.schemas import Settings
+from gme_pipeline.schemas.tables import AD_EMBEDDINGS, DAILY_COUNTS, IMPRESSIONS, TABLES
+
+LASTING = (AD_EMBEDDINGS, IMPRESSIONS, DAILY_COUNTS)
+# Manifests go first, so that a night is never marked finished without its tables.
+NIGHTLY = [MANIFESTS, REPORTS, *(each.name for each in TABLES if each not in LASTING)]
+
+
+def prune_warehouse(settings: Settings, keep_days: int, dry_run: bool) -> None:
+    warehouse = Warehouse(settings.warehouse)
+    store, sizes = FeatureStore(warehouse), []
+    if not store.nights():
+        raise PipelineError(f"No night is published in {warehouse.root}, so nothing counts as old.")
+    first_kept = shifted(store.nights()[-1], 1 - keep_days)
+
+    def delete(paths: Iterable[str]) -> None:
+        for path in filter(warehouse.storage.exists, paths):
+            sizes.append(sum(warehouse.storage.sizes(path).values()))
+            (print if dry_run else warehouse.storage.delete)(path)
+
+    old = sorted({ds for table in NIGHTLY for ds in warehouse.days(table) if ds < first_kept})
+    for ds in old:
+        with warehouse.night_lock(ds):
+            delete(warehouse.partition(table, ds) for table in NIGHTLY)
+            delete(Staging(warehouse, f"{ds}-{step.name}").folder for step in STEPS)
+    with warehouse.lock(STORE):
+        unpublished = [ds for ds in store.files() if ds < first_kept]
+        if not dry_run and (table := store.table()):
+            table.vacuum(dry_run=False)  # files replaced over a week ago, which no reader can be using
+            store.remove(unpublished)
+            store.sync_feast(settings, store.nights())
+    with warehouse.lock(MODELS):
+        delete(map(Models(warehouse).folder, _unneeded_models(store, first_kept)))
+    with warehouse.lock(INGEST):
+        Staging(warehouse, INGEST).settle()
+        first_day = _first_day_needed(settings, first_kept)
+        days = [ds for ds in warehouse.days(IMPRESSIONS.name) if ds < first_day]
+        if days and not dry_run:
+            warehouse.storage.write_text(warehouse.path(FIRST_DAY_FILE), first_day)
+        delete(warehouse.partition(IMPRESSIONS.name, ds) for ds in days)
+    print(
+        f"{'Would delete' if dry_run else 'Deleted'} {len(old)} nights before {first_kept} ({len(unpublished)} with "
+        f"published vectors) and {len(days)} days of impressions: {len(sizes):,} folders, {sum(sizes) / 1e6:,.1f} MB."
+    )
+
+
+def _first_day_needed(settings: Settings, first_kept: str) -> str:
+    """Without a window, every model trains on all history. Late events are compared with their neighbors."""
+    window = settings.split.window_days
+    return shifted(first_kept, -max(window - 1, 2 * settings.impressions.lateness_days)) if window else ""
+
+
+def _unneeded_models(store: FeatureStore, first_kept: str) -> list[str]:
+    """Needed are the kept nights' models, and the one before them, which a rollback falls back on."""
+    models, manifests = Models(store.warehouse), Manifests(store.warehouse)
+    used = {store.model_version(ds) for ds in store.nights() if ds >= first_kept}
+    used |= {
+        each.model_version for ds in manifests.nights() if ds >= first_kept and (each := manifests.get(ds, "train"))
+    }
+    unused = [version for version in models.versions() if version[:10] < first_kept and version not in used]
+    promoted = [version for version in unused if (record := models.record(version)) and record.verdict != "rejected"]
+    withdrawn = Withdrawals.read(store.warehouse).models
+    fallback = [version for version in promoted if version not in withdrawn][-1:]
+    return [version for version in unused if version not in fallback]

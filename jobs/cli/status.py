@@ -1,0 +1,93 @@
+"""`gme status`."""
+
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import BaseModel
+
+from gme_pipeline.jobs.cli.printing import print_table
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.runtime.step_list import STEPS
+from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
+from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.jobs.warehouse.manifests import Manifests
+from gme_pipeline.jobs.warehouse.models import Models
+from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
+from gme_pipeline.schemas import Settings
+
+
+class NightStatus(BaseModel):
+    ds: str
+    state: Literal["published", "failed", "withdrawn", "unfinished"]
+    vectors: int | None
+    model_version: str | None
+    seconds: float
+    notes: list[str]
+
+
+class Status(BaseModel):
+    stale: bool
+    serving_night: str | None
+    age_hours: float | None  # since the end of that night's day
+    model_version: str | None
+    generator: str | None
+    model_verdict: str | None
+    withdrawn_models: list[str]
+    nights: list[NightStatus]
+
+
+def status_of(settings: Settings, nights: int, max_age_hours: float) -> Status:
+    warehouse = Warehouse(settings.warehouse)
+    store, withdrawn = FeatureStore(warehouse), Withdrawals.read(warehouse)
+    published = store.nights()
+    serving = published[-1] if published else None
+    age = (datetime.now(UTC) - settings.end_of_day(serving)).total_seconds() / 3600 if serving else None
+    version = store.model_version(serving) if serving else None
+    record = Models(warehouse).record(version) if version else None
+    recent = Manifests(warehouse).nights()[-nights:]
+    return Status(
+        stale=age is None or age > max_age_hours,
+        serving_night=serving,
+        age_hours=age and round(age, 1),
+        model_version=version,
+        generator=record.generator if record else None,
+        model_verdict=record.verdict if record else None,
+        withdrawn_models=withdrawn.models,
+        nights=[_night_status(Night(settings, ds), ds in published, withdrawn) for ds in reversed(recent)],
+    )
+
+
+def print_status(status: Status) -> None:
+    if status.serving_night:
+        freshness = "STALE" if status.stale else "Fresh"
+        print(f"{freshness}: night {status.serving_night} serves; its day ended {status.age_hours:,} hours ago.")
+        print(f"Model {status.model_version}, generator {status.generator}, evaluation: {status.model_verdict}.")
+    else:
+        print("STALE: no night is published.")
+    if status.withdrawn_models:
+        print(f"Withdrawn models: {', '.join(status.withdrawn_models)}.")
+    rows = [(each.ds, each.state, each.vectors, each.model_version, round(each.seconds)) for each in status.nights]
+    print_table(["night", "state", "vectors", "model", "seconds"], rows)
+    for night in status.nights:
+        for note in night.notes:
+            print(f"{night.ds}: {note}")
+
+
+def _night_status(night: Night, is_published: bool, withdrawn: Withdrawals) -> NightStatus:
+    steps = {step.name: found for step in STEPS if (found := night.manifests.get(night.ds, step.name))}
+    failure, publish = night.manifests.failure(night.ds), steps.get("publish")
+    notes = [warning for each in steps.values() for warning in each.warnings]
+    state: Literal["published", "failed", "withdrawn", "unfinished"] = "published" if is_published else "unfinished"
+    if failure:
+        still = " The night's published vectors still stand." * is_published
+        state, notes = "failed", [f"{failure.step} failed. {failure.message}{still}", *notes]
+    elif night.ds in withdrawn.nights or (publish and publish.model_version in withdrawn.models):
+        state = "withdrawn"
+    return NightStatus(
+        ds=night.ds,
+        state=state,
+        vectors=publish.counts["vectors_published"] if publish and is_published else None,
+        model_version=publish.model_version if publish else None,
+        seconds=sum(each.seconds for each in steps.values()),
+        notes=notes,
+    )

@@ -1,0 +1,1 @@
+"""From attribute and context values to a model's codes."""

@@ -1,0 +1,23 @@
+"""Giving ads their attributes, and impressions their users' features."""
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.schemas.tables import AD_SPLIT, ADS, USERS
+
+
+def described_ads(night: Night) -> DataFrame:
+    """Every ad of the night with its `_status` and its attributes, which are null outside the catalog."""
+    split = night.frame(AD_SPLIT).select("ad_id", F.col("status").alias("_status"))
+    return split.join(night.frame(ADS.with_fields(night.settings.ads.attributes)), "ad_id", "left")
+
+
+def with_users(night: Night, rows: DataFrame) -> DataFrame:
+    users = night.settings.users
+    return join_users(rows, users.id, night.frame(USERS.with_fields(users.features))) if users else rows
+
+
+def join_users(rows: DataFrame, key: str, users: DataFrame) -> DataFrame:
+    return rows.join(users, named(key) == F.col("_id"), "left").drop("_id")

@@ -1,0 +1,95 @@
+"""Turning feature values into a model's codes. Spark's executors run this too, so it needs no torch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from gme_pipeline.schemas.declaration import FEATURE_TYPES
+from gme_pipeline.schemas.tables import VOCABULARY
+
+Role = Literal["attribute", "context"]
+PADDING, MISSING, UNSEEN, FIRST_CODE = range(4)  # as gme_core reads them
+
+
+@dataclass(frozen=True)
+class Coding:
+    """One field. Its `values` have the codes from 3 on; for a number they are the buckets' lower ends."""
+
+    role: Role
+    name: str
+    type: str
+    width: int
+    values: pa.Array
+
+    def encode(self, rows: pa.Table) -> NDArray[np.int32]:
+        codes = np.full((len(rows), self.width), PADDING, np.int32)
+        codes[:, 0] = MISSING
+        # A model may outlive one of its features, while its successor is rejected.
+        if self.name not in rows.column_names or not len(rows):
+            return codes
+        column = rows[self.name].combine_chunks()
+        if column.type.id != FEATURE_TYPES[self.type].id:
+            return codes
+        if pa.types.is_list(column.type):
+            values, row = column.flatten(), pc.list_parent_indices(column).to_numpy()
+            position = np.arange(len(row)) - np.searchsorted(row, row)
+        else:
+            values, row = column.drop_null(), pc.indices_nonzero(column.is_valid()).to_numpy()
+            position = np.zeros(len(row), np.int64)
+        if self.type == "number":
+            index = np.searchsorted(self.values.to_numpy(), values.to_numpy(), side="right") - 1
+        else:
+            index = pc.index_in(values, self.values).fill_null(-1).to_numpy()
+        fits = position < self.width
+        codes[row[fits], position[fits]] = index[fits] + FIRST_CODE  # not found is -1, which gives UNSEEN
+        return codes
+
+    def to_table(self) -> pa.Table:
+        size, is_number = FIRST_CODE + len(self.values), self.type == "number"
+        texts = pa.array(bucket_labels(self.values.to_pylist()), pa.string()) if is_number else self.values
+        lowers = self.values if is_number else pa.nulls(len(self.values), pa.float64())
+        return pa.table(
+            [
+                *(pa.repeat(each, size) for each in (self.role, self.name, self.type, self.width)),
+                np.arange(size),
+                *(pa.concat_arrays([pa.nulls(FIRST_CODE, each.type), each]) for each in (texts, lowers)),
+            ],
+            schema=VOCABULARY.arrow_schema,
+        )
+
+
+class Vocabulary:
+    def __init__(self, codings: Sequence[Coding]) -> None:
+        self.codings = sorted(codings, key=lambda coding: (coding.role, coding.name))
+
+    @classmethod
+    def from_table(cls, table: pa.Table) -> Self:
+        codings = []
+        for field in table.filter(pc.field("code") == 0).to_pylist():
+            is_field = (pc.field("role") == field["role"]) & (pc.field("field") == field["field"])
+            rows = table.filter(is_field).sort_by("code").slice(FIRST_CODE)
+            values = rows["lower" if field["type"] == "number" else "value"].combine_chunks()
+            codings.append(Coding(field["role"], field["field"], field["type"], field["width"], values))
+        return cls(codings)
+
+    def to_table(self) -> pa.Table:
+        return pa.concat_tables([VOCABULARY.arrow_schema.empty_table(), *map(Coding.to_table, self.codings)])
+
+    def fields(self, role: Role) -> list[Coding]:
+        """In the order of their code columns, which is by name."""
+        return [coding for coding in self.codings if coding.role == role]
+
+    def encode(self, role: Role, rows: pa.Table) -> NDArray[np.int32]:
+        """The role's fields side by side: [rows, the sum of their widths]."""
+        return np.hstack([np.empty((len(rows), 0), np.int32), *(each.encode(rows) for each in self.fields(role))])
+
+
+def bucket_labels(edges: list[float]) -> list[str]:
+    return [f"[{lower:.15g}, {upper:.15g})" for lower, upper in pairwise([*edges, math.inf])]

@@ -1,0 +1,54 @@
+"""Judging one step's staged output, and recording the verdicts."""
+
+import time
+from dataclasses import dataclass
+
+from gme_pipeline.jobs.errors import GateFailed
+from gme_pipeline.jobs.gates.limit import Limit
+from gme_pipeline.jobs.gates.usual import share_limits
+from gme_pipeline.jobs.warehouse.manifests import Findings, GateResult, Manifest
+from gme_pipeline.jobs.warehouse.staging import Staging
+from gme_pipeline.schemas.declaration import Table
+
+
+@dataclass
+class Gatekeeper:
+    staging: Staging
+    findings: Findings
+    earlier: list[Manifest]  # the step's, on the nights before
+    last_run: list[GateResult]  # what an operator accepted then stays accepted
+    accept_unusual: bool = False
+
+    def audit(self, table: Table, files: list[str]) -> str:
+        """Holds the files to the table's declaration, and returns a digest of their rows."""
+        started = time.monotonic()
+        from gme_pipeline.jobs.gates.audit import audit_limits, audit_rows, profile_of
+
+        profile = profile_of(table, files, self.staging.scratch("spill"))
+        self.findings.rows[table.name] = profile.rows
+        self._judge(audit_limits(table, profile.limits) + audit_rows(self.staging.warehouse, table, files), started)
+        return profile.digest
+
+    def require(self, table: Table, *limits: Limit) -> None:
+        started, hint = time.monotonic(), ""
+        from gme_pipeline.jobs.gates.audit import audit_limits
+
+        results = audit_limits(table, list(limits))
+        for limit, result in zip(limits, results, strict=True):
+            if result.outcome == "failed" and limit.usual is not None:
+                if self.accept_unusual or result.model_copy(update={"outcome": "accepted"}) in self.last_run:
+                    result.outcome = "accepted"
+                    self.findings.warn(f"An operator accepted the unusual {limit.name}: {result.seen}.")
+                else:
+                    hint = " If the data is right, rerun with --accept-unusual."
+        self._judge(results, started, hint)
+
+    def require_usual_share(self, table: Table, name: str, cases: int, total: int, jump: float) -> None:
+        self.require(table, *share_limits(self.findings, self.earlier, name, cases, total, jump))
+
+    def _judge(self, results: list[GateResult], started: float, hint: str = "") -> None:
+        self.findings.gates += results
+        self.findings.gate_seconds += time.monotonic() - started
+        if failed := [result for result in results if result.outcome == "failed"]:
+            seen = "; ".join(f"{result.expectation} saw {result.seen}" for result in failed)
+            raise GateFailed(f"The gate of {failed[0].table} failed: {seen}. Nothing was changed.{hint}")

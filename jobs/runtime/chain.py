@@ -1,0 +1,25 @@
+"""Whether a step's output can be built on. Each manifest names the token of the one before it."""
+
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.fingerprint import step_key
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.runtime.step_list import STEP_BEFORE
+from gme_pipeline.jobs.warehouse.manifests import Manifest
+
+
+def finished(night: Night, step: str) -> Manifest:
+    """The step's manifest, provided that it and every step before it are finished and current."""
+    token, manifest = input_token(night, step), night.manifests.get(night.ds, step)
+    if manifest is None:
+        problem = "has not run"
+    elif manifest.settings_key != step_key(night.settings, step):
+        problem = "ran with other settings"
+    elif manifest.after != token:
+        problem = "is stale: its input has changed since"
+    else:
+        return manifest
+    raise PipelineError(f"Step {step} of night {night.ds} {problem}. Run `gme {step} --date {night.ds}`.")
+
+
+def input_token(night: Night, step: str) -> str | None:
+    return finished(night, STEP_BEFORE[step]).token if step in STEP_BEFORE else None

@@ -1,0 +1,40 @@
+"""The Spark session."""
+
+import logging
+import os
+import shutil
+import sys
+
+from pyspark.errors import PySparkRuntimeError
+from pyspark.sql import SparkSession
+
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.runtime.spark_conf import launch_conf
+from gme_pipeline.schemas.settings import Spark
+
+INSTALL_JAVA = "Spark needs Java 17 or 21: install it, e.g. `apt-get install openjdk-17-jre-headless`."
+
+
+def require_java() -> None:
+    home = os.environ.get("JAVA_HOME")
+    if not shutil.which("java", path=f"{home}/bin" if home else None):
+        raise PipelineError(INSTALL_JAVA + (f" JAVA_HOME is {home}, which has none." if home else ""))
+
+
+def spark_session(spark: Spark, timezone: str = "UTC") -> SparkSession:
+    """The process's one session, started on first use."""
+    session = SparkSession.getActiveSession()
+    if session is None:
+        require_java()
+        if spark.master.startswith("local"):
+            os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+        os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
+        for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
+            logging.getLogger(name).disabled = True  # they print the Java stack of errors that we handle
+        builder = SparkSession.builder.appName("gme").master(spark.master)
+        try:
+            session = builder.config(map=dict(launch_conf(spark))).getOrCreate()
+        except PySparkRuntimeError as error:
+            raise PipelineError(f"Spark did not start; check `spark.conf`. {INSTALL_JAVA}") from error
+    session.conf.set("spark.sql.session.timeZone", timezone)
+    return session

@@ -1,0 +1,35 @@
+"""The night's steps, in order. `gme run` and the DAG both follow this list."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    module: str  # of `steps/`, with `run(night, draft)`; named, not imported, so that this list loads at once
+    engine: Literal["spark", "gpu", "python"]
+    summary: str
+
+
+@dataclass(frozen=True)
+class Flags:
+    """What an operator may ask of any step."""
+
+    retrain: bool = False
+    reload: bool = False
+    accept_unusual: bool = False
+
+
+STEPS = (
+    Step("ingest", "ingest.step", "spark", "Read the log, catalog and users into typed partitions."),
+    Step("split", "split", "spark", "Sort the ads into old and new."),
+    Step("graph", "graph.step", "spark", "Find each ad's nearest old ads by shared attributes."),
+    Step("samples", "samples.step", "spark", "Keep warm-up rows and, if a model is due, its input."),
+    Step("train", "train", "gpu", "Train a ranker and a generator, if a model is due."),
+    Step("score", "score", "python", "Make a vector for every ad that the model has none for."),
+    Step("publish", "publish", "python", "Commit the night's vectors to the feature store."),
+    Step("report", "report.step", "python", "Measure last night's vectors and write the report."),
+)
+STEP_BEFORE = {step.name: before.name for before, step in pairwise(STEPS)}

@@ -1,0 +1,108 @@
+"""The night's HTML page, from whatever its steps have left."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.runtime.step_list import STEPS
+from gme_pipeline.jobs.steps.report import charts
+from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
+from gme_pipeline.jobs.warehouse.manifests import Findings
+from gme_pipeline.jobs.warehouse.models import Models
+from gme_pipeline.schemas.tables import AD_SPLIT, METRICS, NEIGHBORS
+
+REPORTS = "reports"
+RECENT_NIGHTS = 14
+
+
+def page_path(night: Night) -> str:
+    return f"{night.warehouse.partition(REPORTS, night.ds)}/index.html"
+
+
+def render_page(night: Night, report: Findings | None = None, metrics: pa.Table | None = None) -> str:
+    """A finished night passes its `report` step's findings and metrics, which are not committed yet."""
+    failure = None if report else night.manifests.failure(night.ds)
+    steps: dict[str, Findings] = {}
+    for step in STEPS:
+        manifest = report if step.name == "report" else night.manifests.get(night.ds, step.name)
+        if not manifest or (failure and failure.step == step.name):
+            break
+        steps[step.name] = manifest
+    gates = [gate for each in (*steps.values(), failure) if each for gate in each.gates]
+    environment = Environment(
+        loader=PackageLoader("gme_pipeline.jobs.steps.report"), autoescape=True, undefined=StrictUndefined
+    )
+    environment.filters |= {"count": "{:,}".format, "figure": _figure}
+    return environment.get_template("page.html").render(
+        ds=night.ds,
+        settings=night.settings,
+        steps=steps,
+        failure=failure,
+        serving_night=max(FeatureStore(night.warehouse).nights(), default=None),
+        warnings=[warning for each in steps.values() for warning in each.warnings],
+        gates=sorted(gates, key=lambda gate: gate.outcome == "passed"),
+        live=_live(night, metrics),
+        reliability=report and report.reliability and charts.reliability_curve(report.reliability),
+        graph=_graph(night, steps),
+        model=_model(night, steps["train"]) if "train" in steps else None,
+    )
+
+
+def _figure(value: float | None, digits: int = 4) -> str:
+    return "n/a" if value is None else f"{value:.{digits}f}"
+
+
+def _live(night: Night, tonight: pa.Table | None) -> dict[str, Any] | None:
+    earlier = [shifted(night.ds, -back) for back in range(RECENT_NIGHTS - 1, 0, -1)]
+    tables = {ds: night.warehouse.read(METRICS, night.warehouse.files(METRICS, ds)) for ds in earlier}
+    rows = [
+        row | {"ds": ds} for ds, table in (tables | {night.ds: tonight}).items() if table for row in table.to_pylist()
+    ]
+    if not (overall := [row for row in rows if row["bucket"] == "all"]):
+        return None
+    gains = [row for row in overall if (row["vectors"], row["metric"]) == ("mean-vector", "logloss_gain")]
+    buckets: dict[str, dict[str, Any]] = {}
+    for row in rows:
+        if row["ds"] == night.ds:
+            buckets.setdefault(row["bucket"], dict(row))[f"{row['vectors']} {row['metric']}"] = row
+    return {
+        "days": len(gains),
+        "better": sum(row["value"] > 0 for row in gains),
+        "clearly_better": sum((row["low"] or 0) > 0 for row in gains),
+        "clearly_worse": sum((row["high"] or 0) < 0 for row in gains),
+        "auc": charts.over_nights(overall, "auc"),
+        "logloss": charts.over_nights(overall, "logloss"),
+        "buckets": buckets,
+    }
+
+
+def _graph(night: Night, steps: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {"impressions": None, "neighbors": None}
+    if "split" in steps:
+        impressions = night.read(AD_SPLIT.only("impressions"))[0].to_numpy()
+        found["impressions"] = charts.impressions_per_ad(impressions, steps["split"].settings["split"]["threshold"])
+    if "graph" in steps:
+        at_least = np.zeros(steps["graph"].settings["graph"]["neighbors"] + 2, np.int64)
+        for edges in night.warehouse.batches(NEIGHBORS.only("rank"), night.files(NEIGHBORS)):
+            at_least += np.bincount(edges[0].to_numpy(), minlength=len(at_least))
+        at_least[0] = len(impressions)
+        found["neighbors"] = charts.neighbors_per_ad(-np.diff(at_least))
+    return found
+
+
+def _model(night: Night, train: Findings) -> dict[str, Any] | None:
+    models = Models(night.warehouse)
+    record = models.record(train.model_version or "")
+    if not record or not models.is_intact(record):
+        return None
+    evaluation = models.description(models.folder(record.version))["evaluation"]
+    curve = {int(rows): each["auc"] for rows, each in evaluation["warm"].items() if each["auc"] is not None}
+    return {
+        "record": record,
+        "compared": sorted(evaluation["cold"].items(), key=lambda pair: pair[1]["logloss"]),
+        "warm_up": curve and charts.warm_up_curve(curve),
+    }

@@ -1,0 +1,29 @@
+"""Encoding impressions on Spark's executors."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+from pyspark import Broadcast
+from pyspark.sql import DataFrame
+
+from gme_pipeline.jobs.features.vocabulary import Vocabulary
+from gme_pipeline.schemas.tables import SHARDS
+
+
+def encoded(rows: DataFrame, vocabulary: "Broadcast[Vocabulary]") -> DataFrame:
+    """Rows of the `samples/shards` table."""
+    names = rows.columns  # mapInArrow cannot take a name with a dot in it
+    plain = rows.toDF(*(f"c{at}" for at in range(len(names))))
+    return plain.mapInArrow(partial(_encode, vocabulary, names), SHARDS.spark_schema)
+
+
+def _encode(
+    vocabulary: "Broadcast[Vocabulary]", names: list[str], batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        batch = batch.rename_columns(names)
+        codes = vocabulary.value.encode("context", pa.table(batch))
+        context = pa.ListArray.from_arrays(np.arange(len(codes) + 1, dtype=np.int32) * codes.shape[1], codes.ravel())
+        yield batch.select(["ad_id", "label", "draw"]).append_column("context", context)

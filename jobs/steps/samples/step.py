@@ -1,0 +1,38 @@
+"""The `samples` step."""
+
+from gme_pipeline.jobs.console import say
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.fingerprint import step_key
+from gme_pipeline.jobs.models.choice import choose_model
+from gme_pipeline.jobs.runtime.chain import finished, input_token
+from gme_pipeline.jobs.runtime.draft import Draft
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.steps.samples.warmup import write_warmup_rows
+from gme_pipeline.jobs.warehouse.history import as_of, digest_of, paths_of
+from gme_pipeline.schemas.tables import IMPRESSIONS, SHARDS, TASKS, VOCABULARY
+
+
+def run(night: Night, draft: Draft) -> None:
+    settings, findings, previous = night.settings, draft.findings, draft.previous
+    history = night.history(IMPRESSIONS)
+    if digest_of(history) != finished(night, "ingest").history:
+        raise PipelineError(
+            f"The stored impressions have changed since this night took them in. Run `gme ingest --date {night.ds}`."
+        )
+    history = as_of(history, night.ds, settings.split.window_days)
+    findings.history = digest_of(history)
+    choice = findings.choice = choose_model(night, draft.flags.retrain)
+    if choice.due:
+        from gme_pipeline.jobs.steps.samples.training import write_training_input  # which loads torch
+
+        say(f"  A model is due: {choice.due}.")
+        impressions = night.frame(IMPRESSIONS.with_fields(settings.row_fields), paths_of(history))
+        write_training_input(night, draft, impressions)
+    elif previous and (previous.after, previous.settings_key) == (
+        input_token(night, "samples"),
+        step_key(settings, "samples"),
+    ):
+        # What the night's first run wrote for training still stands.
+        names = {VOCABULARY.name, SHARDS.name, TASKS.name}
+        findings.rows |= {name: rows for name, rows in previous.rows.items() if name in names}
+    write_warmup_rows(night, draft, history, choice.serving)

@@ -1,0 +1,82 @@
+"""A model's input: the vocabulary, the backbone's shards and the generators' tasks."""
+
+import math
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.codings import fit_codings
+from gme_pipeline.jobs.features.joins import described_ads, with_users
+from gme_pipeline.jobs.features.vocabulary import Vocabulary
+from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.gates.limit import Limit
+from gme_pipeline.jobs.models.own_ranker import own_ranker, rankers_vocabulary
+from gme_pipeline.jobs.models.recipe import recipe_of
+from gme_pipeline.jobs.runtime.draft import Draft
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.steps.samples.encoding import encoded
+from gme_pipeline.jobs.steps.samples.rows import by_chance, capped
+from gme_pipeline.schemas.tables import AD_SPLIT, SHARDS, TASKS, VOCABULARY
+
+SHARD_ROWS = 500_000  # the trainer holds one shard at a time
+TASK_ROWS = 2_000_000  # and all the tasks
+
+
+def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> None:
+    settings, model = night.settings, night.settings.model
+    recipe, ranker, split = recipe_of(model), own_ranker(settings), night.frame(AD_SPLIT)
+    totals = {row["status"]: row for row in _totals(split, model.rows_per_ad).collect()}
+    if "old" not in totals:
+        raise PipelineError(
+            f"No ad has more than split.threshold ({settings.split.threshold:,}) impressions, so there is no old "
+            f"ad to learn from. The most that any has is {totals['new']['most']:,}: lower the threshold, "
+            "or add history."
+        )
+
+    def encodable(rows: DataFrame) -> DataFrame:
+        return with_users(night, rows).select("ad_id", "label", "draw", *map(named, settings.context_features))
+
+    old, is_kept = totals["old"], (F.col("label") == 1) | by_chance("draw", model.negative_rate, model.seed)
+    rows = encodable(impressions.where(is_kept).join(split.where("status = 'old'"), "ad_id", "left_semi"))
+    if ranker:
+        vocabulary, rows = rankers_vocabulary(ranker, settings), rows.limit(0)  # no backbone is trained
+    else:
+        ads = described_ads(night).where("_status = 'old'")
+        vocabulary = Vocabulary(
+            fit_codings(ads, "attribute", settings.ads.attributes, recipe.min_ads_per_value, model.max_vocabulary)
+            + fit_codings(rows, "context", settings.context_features, recipe.min_rows_per_value, model.max_vocabulary)
+        )
+    for coding in vocabulary.codings:
+        if len(coding.values) == model.max_vocabulary:
+            draft.findings.warn(
+                f"'{coding.name}' has filled model.max_vocabulary; any rarer values share one embedding."
+            )
+    draft.write_batches(VOCABULARY, [vocabulary.to_table()])
+
+    shared = night.spark.sparkContext.broadcast(vocabulary)
+    expected = old["clicks"] + (old["impressions"] - old["clicks"]) * model.negative_rate
+    draft.write_frame(SHARDS, encoded(rows, shared), files=1 if ranker else math.ceil(expected / SHARD_ROWS))
+    if not ranker:
+        fewest = old["impressions"] if model.negative_rate == 1 else old["clicks"]
+        draft.gate.require(SHARDS, Limit("rows", draft.findings.rows[SHARDS.name], fewest, old["impressions"]))
+
+    # Old and new ads each get half of the rows, and whatever the other kind leaves.
+    is_task, everything = F.lit(False), sum(each["capped"] for each in totals.values())
+    for status, total in totals.items():
+        allowance = max(TASK_ROWS / 2, TASK_ROWS - (everything - total["capped"]))
+        is_task |= (F.col("status") == status) & by_chance("ad_id", allowance / max(total["capped"], 1), model.seed)
+    tasks = capped(impressions.join(split.where(is_task), "ad_id", "left_semi"), model.rows_per_ad)
+    draft.write_frame(TASKS, encoded(encodable(tasks), shared))
+    shared.destroy()
+    written = draft.findings.rows
+    draft.findings.counts |= {"training_rows": written[SHARDS.name], "task_rows": written[TASKS.name]}
+
+
+def _totals(split: DataFrame, rows_per_ad: int) -> DataFrame:
+    return split.groupBy("status").agg(
+        F.sum("impressions").alias("impressions"),
+        F.sum("clicks").alias("clicks"),
+        F.max("impressions").alias("most"),
+        F.sum(F.least("impressions", F.lit(rows_per_ad))).alias("capped"),
+    )

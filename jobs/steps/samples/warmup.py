@@ -1,0 +1,73 @@
+"""The rows that warm up new ads: last night's, plus what has arrived since."""
+
+from contextlib import ExitStack
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.features.joins import with_users
+from gme_pipeline.jobs.fingerprint import step_key
+from gme_pipeline.jobs.frames import day_of
+from gme_pipeline.jobs.runtime.draft import Draft
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.steps.samples.rows import capped
+from gme_pipeline.jobs.warehouse.history import Slice, as_of, digest_of, paths_of
+from gme_pipeline.jobs.warehouse.models import AD_IDS, Models
+from gme_pipeline.schemas.tables import DAILY_COUNTS, WARMUP
+
+
+def write_warmup_rows(night: Night, draft: Draft, history: list[Slice], serving: str | None) -> None:
+    settings, ads = night.settings, _ads_to_warm(night, serving).persist()
+    table = WARMUP.with_fields(settings.row_fields)
+    with ExitStack() as stack:
+        carried = _last_nights_rows(night, history, ads, stack)
+        if carried is None:
+            rows = night.frame(table, paths_of(history))
+        else:
+            seen = {*as_of(history, shifted(night.ds, -1))}
+            rows = carried.unionByName(night.frame(table, [each.path for each in history if each not in seen]))
+        rows = with_users(night, capped(rows.join(ads, "ad_id", "left_semi"), settings.model.rows_per_ad))
+        draft.write_frame(table.with_fields(settings.user_features), rows)
+    draft.findings.counts |= {"warmup_rows": draft.findings.rows[WARMUP.name]}
+    draft.findings.counts["warmup_rows_from_history"] = 0 if carried is not None else draft.findings.rows[WARMUP.name]
+
+
+def _ads_to_warm(night: Night, serving: str | None) -> DataFrame:
+    """With `last_night`, their impressions then. Left out are ads that any model that may serve has a vector for.
+
+    That model is not settled yet: tonight's may be rejected, and a night running beside this one may supply it.
+    """
+    settings, window = night.settings, night.settings.split.window_days
+    counts = night.frame(DAILY_COUNTS, paths_of(as_of(night.history(DAILY_COUNTS), night.ds, window)))
+
+    def impressions(days_ago: int) -> Column:
+        is_known = F.greatest("arrived_ds", day_of("event_time")) <= shifted(night.ds, -days_ago)
+        return F.sum(F.when(is_known, F.col("_impressions")).otherwise(0))
+
+    long_old = impressions(settings.model.retrain_every_days) > settings.split.threshold
+    ads = counts.groupBy("ad_id").agg(impressions(1).alias("last_night"), long_old.alias("is_trained"))
+    if serving:
+        trained = night.frame(AD_IDS, [Models(night.warehouse).ad_ids_file(serving)])
+        ads = ads.join(trained.withColumn("is_served", F.lit(True)), "ad_id", "left")
+        return ads.where(~F.col("is_trained") | F.col("is_served").isNull())
+    return ads if settings.model.ranker else ads.where(~F.col("is_trained"))
+
+
+def _last_nights_rows(night: Night, history: list[Slice], ads: DataFrame, stack: ExitStack) -> DataFrame | None:
+    """None unless they are just what the history up to last night would give."""
+    last = shifted(night.ds, -1)
+    try:
+        stack.enter_context(night.warehouse.night_lock(last, wait=False))
+    except TimeoutError:
+        return None
+    manifest = night.manifests.get(last, "samples")
+    files = night.warehouse.files(WARMUP, last)
+    wanted = (step_key(night.settings, "samples"), digest_of(as_of(history, last)))
+    if not files or not manifest or (manifest.settings_key, manifest.history) != wanted:
+        return None
+    rows = night.frame(WARMUP.with_fields(night.settings.row_fields), files)
+    expected = ads.select(F.least("last_night", F.lit(night.settings.model.rows_per_ad)).alias("rows"))
+    lacking = expected.unionByName(rows.join(ads, "ad_id", "left_semi").select(F.lit(-1).alias("rows")))
+    [(shortfall,)] = lacking.agg(F.sum("rows")).collect()
+    return None if shortfall else rows

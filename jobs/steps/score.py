@@ -1,0 +1,83 @@
+"""The `score` step: a vector for every ad that the night's model has no trained one for."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from gme_core import Rows
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.gates.vectors import vector_limits
+from gme_pipeline.jobs.models.loaded import LoadedModel, embedding_column, load_model
+from gme_pipeline.jobs.models.tensors import BATCH_ROWS, ads_of, numbered
+from gme_pipeline.jobs.runtime.chain import finished
+from gme_pipeline.jobs.runtime.draft import Draft
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.schemas.tables import AD_SPLIT, VECTORS, WARMUP
+
+
+def run(night: Night, draft: Draft) -> None:
+    model = load_model(night, finished(night, "train").model_version)
+    split = night.read(AD_SPLIT).sort_by("ad_id")
+    ads = ads_of(night, model.vocabulary, split["ad_id"].combine_chunks(), model.ad_ids)
+    which = (ads.slot < 0).nonzero()[:, 0]
+    new, attributes = split.take(which.numpy()), ads.attributes[which]
+    vectors = model.core.generate(ads, which)
+
+    used = torch.zeros(len(new), dtype=torch.int64)
+    for rows in _warmup_rows(night, model, new["ad_id"].combine_chunks()):
+        chosen, local, counts = rows.ad.unique_consecutive(return_inverse=True, return_counts=True)
+        vectors[chosen] = model.core.warm_up(vectors[chosen], attributes[chosen], Rows(local, rows.context, rows.label))
+        used[chosen] = counts
+    if not np.array_equal(used, np.minimum(new["impressions"], night.settings.model.rows_per_ad)):
+        raise PipelineError(
+            f"The warm-up rows do not cover the new ads of model {model.version}. Run `gme run --date {night.ds}`."
+        )
+
+    def repeated(value: object) -> pa.Array:
+        return pa.repeat(value, len(new))
+
+    table = {
+        "ad_id": new["ad_id"],
+        "embedding": embedding_column(vectors),
+        "source": pc.if_else(used.numpy() > 0, "warmed", "generated"),
+        "generator": repeated(model.core.generator_name),
+        "model_version": repeated(model.version),
+        "impressions": new["impressions"],
+        "neighbor_count": (ads.neighbors[which] >= 0).sum(1).numpy(),
+        "event_timestamp": repeated(night.settings.end_of_day(night.ds)),
+    }
+    files = draft.write_batches(VECTORS, [pa.table(table)])
+    expected = len(split) - pc.sum(pc.is_in(model.ad_ids, split["ad_id"].combine_chunks())).as_py()
+    draft.gate.require(VECTORS, *vector_limits(night.warehouse, files, expected, model.core.ad_vectors.shape[1]))
+    warmed = int(used.count_nonzero())
+    draft.findings.model_version, draft.findings.vector_length = model.version, vectors.shape[1]
+    draft.findings.counts = {"generated": len(new) - warmed, "warmed": warmed}
+
+
+def _warmup_rows(night: Night, model: LoadedModel, ids: pa.Array) -> Iterator[Rows]:
+    """In batches of whole ads, whose `ad` indexes `ids`."""
+    with duck.connect() as connection:
+        connection.register("ids", numbered(ids))
+        connection.register("warmup", night.dataset(WARMUP.with_fields(night.settings.context_features)))
+        ordered = connection.sql("FROM warmup JOIN ids USING (ad_id) ORDER BY _row, draw").to_arrow_reader(BATCH_ROWS)
+        pending = ordered.schema.empty_table()
+        for batch in ordered:
+            pending = pa.concat_tables([pending, pa.table(batch)])
+            ad = pending["_row"].to_numpy()
+            if whole := int(np.searchsorted(ad, ad[-1])):  # the last ad may go on in the next batch
+                yield _as_rows(model, pending[:whole])
+                pending = pending[whole:]
+        if len(pending):
+            yield _as_rows(model, pending)
+
+
+def _as_rows(model: LoadedModel, rows: pa.Table) -> Rows:
+    def tensor(name: str) -> Tensor:
+        return torch.tensor(rows[name].to_numpy())
+
+    return Rows(tensor("_row"), model.context(rows), tensor("label").float())

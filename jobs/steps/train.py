@@ -1,0 +1,83 @@
+"""The `train` step: a new model if `samples` found one due, and whether it may serve."""
+
+from datetime import UTC, datetime
+
+from gme_pipeline.jobs.console import say
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.fingerprint import fingerprint, model_key
+from gme_pipeline.jobs.models.choice import choose_model
+from gme_pipeline.jobs.models.own_ranker import own_ranker_digest
+from gme_pipeline.jobs.models.ranks import fit_on_ranks
+from gme_pipeline.jobs.runtime.chain import finished
+from gme_pipeline.jobs.runtime.draft import Draft
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.runtime.notify import notify
+from gme_pipeline.jobs.warehouse.models import RECORD, ModelRecord, Models
+from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
+from gme_pipeline.schemas.tables import SHARDS
+
+
+def run(night: Night, draft: Draft) -> None:
+    findings, previous, samples = draft.findings, draft.previous, finished(night, "samples")
+    choice = choose_model(night, draft.flags.retrain, samples.choice)
+    findings.model_version = choice.serving
+    if not choice.due and previous and previous.model_version == findings.model_version:
+        findings.trained_version, findings.warnings = previous.trained_version, previous.warnings
+    for version in choice.damaged:
+        draft.findings.warn(f"Model {version} is damaged, so it was passed over.")
+    if choice.due:
+        if SHARDS.name not in samples.rows:
+            again = f"gme samples --date {night.ds}{' --retrain' * draft.flags.retrain}"
+            raise PipelineError(f"A model is due ({choice.due}), but its input was not written. Run `{again}`.")
+        _promote(night, draft, _stage_new_model(night, draft))
+    say(f"  Model {findings.model_version} serves.")
+
+
+def _stage_new_model(night: Night, draft: Draft) -> ModelRecord:
+    models, scratch = Models(night.warehouse), draft.staging.scratch("model")
+    if night.settings.model.torchrun:
+        fit_on_ranks(night, scratch)
+    else:
+        from gme_pipeline.jobs.models.fitting import fit  # which loads torch
+
+        fit(night, scratch, night.settings.model.device)
+    description = models.description(scratch)
+    checksums, key, ranker = models.checksums(scratch), model_key(night.settings), own_ranker_digest(night.settings)
+    record = ModelRecord(
+        version=f"{night.ds}-{fingerprint(checksums, key, ranker)[:10]}",
+        ds=night.ds,
+        created_at=datetime.now(UTC),
+        verdict=description["evaluation"]["verdict"],
+        reason=description["evaluation"]["reason"],
+        generator=description["generator"],
+        model_key=key,
+        own_ranker=ranker,
+        checksums=checksums,
+        settings=night.settings.without_secrets(),
+    )
+    stored = models.record(record.version)
+    if not stored or not models.is_intact(stored):
+        night.warehouse.storage.write_text(f"{scratch}/{RECORD}", record.model_dump_json(indent=2))
+        night.warehouse.storage.install(scratch, draft.staging.stage(models.folder(record.version)))
+    return record
+
+
+def _promote(night: Night, draft: Draft, record: ModelRecord) -> None:
+    findings = draft.findings
+    findings.trained_version = record.version
+    if record.verdict == "rejected":
+        refusal = f"The new model {record.version} was REJECTED. {record.reason}"
+    elif record.version in Withdrawals.read(night.warehouse).models:
+        refusal = (
+            f"Training gave the withdrawn model {record.version} again. For another, correct the input or "
+            f"change model.seed; `gme rollback --model {record.version} --undo` brings this one back."
+        )
+    else:
+        findings.model_version = record.version
+        if record.verdict == "too_few_rows":
+            draft.findings.warn(f"Model {record.version} serves unproven. {record.reason}")
+        return
+    if not findings.model_version:
+        raise PipelineError(f"{refusal} There is no earlier model to serve, so nothing is published.")
+    draft.findings.warn(f"{refusal} Model {findings.model_version} keeps serving.")
+    notify(night.settings, "model_rejected", night.ds, "train", findings.warnings[-1])

@@ -1,1 +1,0 @@
-"""The feature store: the Delta table of published vectors, and Feast on top of it."""

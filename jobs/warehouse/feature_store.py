@@ -1,0 +1,93 @@
+"""The Delta table. Whoever changes it holds the lock `STORE`."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.dataset as pads
+from deltalake import DeltaTable, write_deltalake
+
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.jobs.warehouse.manifests import Manifests
+from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
+from gme_pipeline.schemas import Settings
+from gme_pipeline.schemas.tables import AD_EMBEDDINGS, VECTORS
+
+SCHEMA = AD_EMBEDDINGS.arrow_schema.insert(1, pa.field("ds", pa.string()))
+
+
+class FeatureStore:
+    def __init__(self, warehouse: Warehouse) -> None:
+        self.warehouse, self.path = warehouse, warehouse.path(AD_EMBEDDINGS.name)
+
+    def table(self) -> DeltaTable | None:
+        exists = self.warehouse.storage.exists(self.path) and DeltaTable.is_deltatable(self.path)
+        return DeltaTable(self.path) if exists else None
+
+    def dataset(self) -> pads.Dataset:
+        table = self.table()
+        return table.to_pyarrow_dataset() if table else pads.dataset(SCHEMA.empty_table())
+
+    def read(self, ds: str) -> pa.Table:
+        return self.dataset().to_table(filter=pads.field("ds") == ds).cast(SCHEMA)
+
+    def files(self) -> dict[str, list[str]]:
+        """The names of each night's files, which change whenever its rows do."""
+        table = self.table()
+        found: dict[str, list[str]] = {}
+        for uri in sorted(table.file_uris()) if table else ():
+            folder, name = uri.split("/")[-2:]
+            found.setdefault(folder[-10:], []).append(name)
+        return found
+
+    def nights(self) -> list[str]:
+        """Those published and not withdrawn, oldest first. A night without new ads counts, though it has no rows."""
+        manifests, withdrawn, filled = Manifests(self.warehouse), Withdrawals.read(self.warehouse), self.files()
+        empty = [
+            ds
+            for ds in {*manifests.nights()} - filled.keys() - withdrawn.nights.keys()
+            if (published := manifests.get(ds, "publish"))
+            and not published.rows[AD_EMBEDDINGS.name]
+            and published.model_version not in withdrawn.models
+        ]
+        return sorted([*filled, *empty])
+
+    def model_version(self, ds: str) -> str | None:
+        """Of a published night."""
+        if rows := self.dataset().head(1, columns=["model_version"], filter=pads.field("ds") == ds):
+            return rows[0][0].as_py()
+        published = Manifests(self.warehouse).get(ds, "publish")
+        return published.model_version if published else None
+
+    def replace(self, ds: str, vector_files: list[str]) -> None:
+        """One commit, after which the night holds just the rows of these files of `vectors`."""
+        batches = (
+            batch
+            for rows in self.warehouse.batches(VECTORS, vector_files)
+            for batch in rows.add_column(1, "ds", pa.repeat(ds, len(rows))).cast(SCHEMA).to_batches()
+        )
+        rows = pa.RecordBatchReader.from_batches(SCHEMA, batches)
+        write_deltalake(self.path, rows, mode="overwrite", partition_by=["ds"], predicate=f"ds = '{ds}'")
+
+    def remove(self, nights: list[str]) -> None:
+        if nights and (table := self.table()):
+            table.delete(f"ds IN ({', '.join(map(repr, nights))})")
+
+    def sync_feast(self, settings: Settings, nights: list[str]) -> None:
+        """Brings Feast to the published `nights`, if the settings ask for it."""
+        if settings.feast:
+            if not find_spec("feast"):
+                raise PipelineError("The `feast` setting needs the feast extra: pip install 'feast[duckdb,redis]'.")
+            from gme_pipeline.jobs.warehouse.feast_repo import FeastRepo
+
+            FeastRepo(settings, self).sync(nights)
+
+
+def read_vectors(warehouse: str | Path, ds: str | None = None) -> pa.Table:
+    """The published vectors of night `ds`; by default, of the latest night."""
+    store = FeatureStore(Warehouse(Path(warehouse)))
+    nights = store.nights()
+    if not nights or (ds and ds not in nights):
+        raise LookupError(f"{store.path} has no published night{f' {ds}' if ds else ''}")
+    return store.read(ds or nights[-1])

@@ -1,0 +1,69 @@
+"""The folders of `models/`."""
+
+import hashlib
+import json
+from datetime import datetime
+from typing import Any, Literal
+
+import pyarrow as pa
+from pydantic import BaseModel
+
+from gme_pipeline.jobs.warehouse.files import FORMAT_VERSION, MODELS, Warehouse
+from gme_pipeline.schemas.tables import AD_SPLIT
+
+RECORD, VOCABULARY_FILE, AD_IDS_FILE = "record.json", "vocabulary.parquet", "ads.parquet"
+AD_IDS = AD_SPLIT.only("ad_id")
+
+
+class ModelRecord(BaseModel):
+    version: str
+    format_version: int = FORMAT_VERSION
+    ds: str  # trained on data through this night
+    created_at: datetime
+    verdict: Literal["passed", "rejected", "too_few_rows"]
+    reason: str
+    generator: str
+    model_key: str
+    own_ranker: str | None = None  # a digest of the user's ranker, if it was trained for one
+    checksums: dict[str, str]
+    settings: dict[str, Any]
+
+
+class Models:
+    def __init__(self, warehouse: Warehouse) -> None:
+        self.warehouse = warehouse
+
+    def folder(self, version: str) -> str:
+        return self.warehouse.path(MODELS, version)
+
+    def versions(self) -> list[str]:
+        return self.warehouse.storage.names(self.warehouse.path(MODELS))
+
+    def record(self, version: str) -> ModelRecord | None:
+        try:
+            return ModelRecord.model_validate_json(
+                self.warehouse.storage.read_text(f"{self.folder(version)}/{RECORD}") or ""
+            )
+        except ValueError:
+            return None
+
+    def description(self, folder: str) -> dict[str, Any]:
+        """What gme_core wrote of the model in `folder`, read without loading torch."""
+        return json.loads(self.warehouse.storage.read_text(f"{folder}/model.json") or "")
+
+    def is_intact(self, record: ModelRecord) -> bool:
+        return record.checksums.items() <= self.checksums(self.folder(record.version)).items()
+
+    def checksums(self, folder: str) -> dict[str, str]:
+        found = {}
+        for path in self.warehouse.storage.sizes(folder):
+            with self.warehouse.storage.fs.open_input_file(path) as stream:
+                found[path.removeprefix(f"{folder}/")] = hashlib.file_digest(stream, "sha256").hexdigest()
+        return found
+
+    def ad_ids_file(self, version: str) -> str:
+        return f"{self.folder(version)}/{AD_IDS_FILE}"
+
+    def ad_ids(self, version: str) -> pa.Array:
+        """The ads that the model has a trained vector for, in the order of its vectors."""
+        return self.warehouse.read(AD_IDS, [self.ad_ids_file(version)])["ad_id"].combine_chunks()

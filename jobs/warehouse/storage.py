@@ -1,0 +1,101 @@
+"""Where files live. `Storage` asks for nothing that a bucket lacks: no rename, link, `flock` or empty folder."""
+
+import os
+import uuid
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+
+import pyarrow as pa
+from filelock import FileLock, Timeout
+from pyarrow.fs import FileSelector, FileSystem, FileType, LocalFileSystem
+
+from gme_pipeline.jobs.console import say
+
+
+class Storage(ABC):
+    """Listing, reading and deleting are Arrow's. A kind of store adds the four ways to change a file safely."""
+
+    fs: FileSystem
+
+    @abstractmethod
+    def write_text(self, path: str, text: str) -> None:
+        """Readers see the old text or the new."""
+
+    @abstractmethod
+    def install(self, source: str, target: str) -> None:
+        """Makes `target` the file or folder `source`, which may vanish. If cut short, it can be repeated."""
+
+    @abstractmethod
+    def copy(self, source: str, target: str) -> None:
+        """Of a file that never changes."""
+
+    @abstractmethod
+    def lease(self, path: str, wait: bool) -> AbstractContextManager:
+        """Held until the block ends or the holder dies. Raises `TimeoutError` rather than not `wait`."""
+
+    def names(self, folder: str) -> list[str]:
+        return sorted(each.base_name for each in self.fs.get_file_info(FileSelector(folder, True)))
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Of every file below the folder, by path."""
+        found = self.fs.get_file_info(FileSelector(folder, allow_not_found=True, recursive=True))
+        return dict(sorted((each.path, each.size) for each in found if each.is_file))
+
+    def exists(self, path: str) -> bool:
+        return self.fs.get_file_info(path).type != FileType.NotFound
+
+    def read_text(self, path: str) -> str | None:
+        with suppress(FileNotFoundError, NotADirectoryError), self.fs.open_input_stream(path) as stream:
+            return stream.read().decode()
+        return None
+
+    def create(self, path: str) -> pa.NativeFile:
+        """Only for a file that nobody reads until it is installed."""
+        self.fs.create_dir(path.rpartition("/")[0])
+        return self.fs.open_output_stream(path)
+
+    def delete(self, path: str) -> None:
+        kind = self.fs.get_file_info(path).type
+        if kind != FileType.NotFound:
+            (self.fs.delete_dir if kind == FileType.Directory else self.fs.delete_file)(path)
+
+
+class Disk(Storage):
+    fs = LocalFileSystem()
+
+    def write_text(self, path: str, text: str) -> None:
+        draft = _beside(path)
+        try:
+            with self.create(draft) as stream:
+                stream.write(text.encode())
+            self.fs.move(draft, path)
+        finally:
+            self.delete(draft)
+
+    def install(self, source: str, target: str) -> None:
+        if Path(target).is_dir():  # moved aside, since deleting it in place would show readers half of it
+            self.fs.move(target, _beside(source))
+        self.fs.create_dir(target.rpartition("/")[0])
+        self.fs.move(source, target)
+
+    def copy(self, source: str, target: str) -> None:
+        self.fs.create_dir(target.rpartition("/")[0])
+        try:
+            os.link(source, target)
+        except OSError:
+            self.fs.copy_file(source, target)
+
+    def lease(self, path: str, wait: bool) -> AbstractContextManager:
+        lock = FileLock(path, is_singleton=True)
+        try:
+            return lock.acquire(blocking=False)
+        except Timeout:
+            if not wait:
+                raise
+        say(f"  waiting for another run, which holds the lock '{Path(path).name}'")
+        return lock.acquire()
+
+
+def _beside(path: str) -> str:
+    return f"{path.rpartition('/')[0]}/.{uuid.uuid4().hex}"
