@@ -73,6 +73,8 @@ class Gates(Section):
     """The day's impressions over the usual number."""
     min_click_rate_ratio: float = Field(default=0.25, ge=0)
     """The day's click rate over the usual one."""
+    max_removed_share: float = Field(default=0.1, ge=0)
+    """The share of a stored day's impressions, or of its clicks, that a correction may take away."""
     max_quarantined_jump: float = Field(default=0.1, ge=0)
     """How far the share of quarantined rows may rise above the usual share."""
     max_missing_attribute_jump: float = Field(default=0.25, ge=0)

@@ -1,20 +1,16 @@
 """The `ingest` step."""
 
-from collections import Counter
-
-import pyarrow.compute as pc
-
-from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.fingerprint import mapping_key
 from gme_pipeline.jobs.gates.limit import Limit
-from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK, Traffic, traffic_limits
+from gme_pipeline.jobs.gates.usual import FEWEST_CASES
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import list_files
 from gme_pipeline.jobs.sources.reading import catalog_mapping, users_mapping
 from gme_pipeline.jobs.steps.ingest.events import latest
 from gme_pipeline.jobs.steps.ingest.intake import Intake, take_in
+from gme_pipeline.jobs.steps.ingest.judging import judge_catalog, judge_days
 from gme_pipeline.jobs.steps.ingest.ledger import LEDGER, Ledger, read_ledger
 from gme_pipeline.jobs.steps.ingest.plan import Plan
 from gme_pipeline.jobs.steps.ingest.snapshots import read_snapshot
@@ -41,7 +37,7 @@ def run(night: Night, draft: Draft) -> None:
         counts = night.frame(table, paths_of(as_of(intake.counts, night.ds)))
         attributes = latest(settings.logged_attributes)
         ads = counts.groupBy("ad_id").agg(*attributes) if attributes else counts.select("ad_id").distinct()
-    _judge_attributes(night, draft, draft.write_frame(ADS.with_fields(settings.ads.attributes), ads))
+    judge_catalog(night, draft, draft.write_frame(ADS.with_fields(settings.ads.attributes), ads))
     if settings.users:
         users, refused_users = read_snapshot(night, draft, users_mapping(settings))
         draft.write_frame(USERS.with_fields(settings.user_features), users)
@@ -87,12 +83,6 @@ def _remapped_ledger(night: Night, draft: Draft, plan: Plan, intake: Intake) -> 
 
 def _judge_traffic(night: Night, draft: Draft, plan: Plan, intake: Intake) -> None:
     log, gates, counts = night.settings.impressions, night.settings.gates, draft.findings.counts
-    impressions, clicks = Counter[str](), Counter[str]()
-    for each in as_of(intake.counts, night.ds):
-        if each.day >= shifted(night.ds, -LOOK_BACK):
-            rows = night.warehouse.read(DAILY_COUNTS, [each.path])
-            impressions[each.day] += pc.sum(rows["_impressions"]).as_py()
-            clicks[each.day] += pc.sum(rows["_clicks"]).as_py()
     refusal = ""
     if (counts["quarantined"] or counts["late"]) and (example := intake.refused.orderBy("reason").first()):
         refusal = (
@@ -100,16 +90,15 @@ def _judge_traffic(night: Night, draft: Draft, plan: Plan, intake: Intake) -> No
             f"such as in {example['source_file']}: {example['reason']}."
         )
         draft.findings.warn(refusal)
-    if not impressions[night.ds] and not log.allow_empty_days:
+    if not any(each.day == night.ds for each in as_of(intake.counts, night.ds)) and not log.allow_empty_days:
         days = [day for record in intake.load.ledger.files.values() for day in record.days]
         found = refusal or (f"Its events run from {min(days)} to {max(days)}." if days else "")
         raise PipelineError(
             f"The log has no impressions for {night.ds} ({night.settings.timezone}) in {log.path}. {found} "
             "If the day really had none, set impressions.allow_empty_days."
         )
-    today = Traffic(impressions.pop(night.ds, 0), clicks[night.ds])
-    earlier = [Traffic(count, clicks[day]) for day, count in impressions.items()]
-    draft.gate.require(IMPRESSIONS, *traffic_limits(today, earlier, gates))
+    changed = {each.day for each in {*intake.impressions} ^ {*plan.stored}}
+    judge_days(night, draft, intake.counts, changed, is_first_load=not plan.stored)
     judged = sum(counts[fate] for fate in ("kept", "duplicate", "late", "quarantined"))
     name = "share of rows quarantined"
     draft.gate.require_usual_share(QUARANTINE, name, counts["quarantined"], judged, gates.max_quarantined_jump)
@@ -117,13 +106,3 @@ def _judge_traffic(night: Night, draft: Draft, plan: Plan, intake: Intake) -> No
         share = counts["quarantined"] / judged
         limit = max(MOST_QUARANTINED_AT_FIRST, gates.max_quarantined_jump, FEWEST_CASES / judged)
         draft.gate.require(QUARANTINE, Limit(name, share, maximum=limit, usual=0))
-
-
-def _judge_attributes(night: Night, draft: Draft, files: list[str]) -> None:
-    attributes = night.settings.ads.attributes
-    missing = Counter[str]()
-    for batch in night.warehouse.batches(ADS.with_fields(attributes), files):
-        missing.update({name: batch[name].null_count for name in attributes})
-    total, jump = draft.findings.rows[ADS.name], night.settings.gates.max_missing_attribute_jump
-    for name in attributes:
-        draft.gate.require_usual_share(ADS, f"share of ads without {name}", missing[name], total, jump)
