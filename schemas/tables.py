@@ -42,6 +42,17 @@ QUARANTINE = Table(
         Column("raw", TEXT, "The row as text."),
     ),
 )
+ORIGINS = Table(
+    "origins",
+    "ingest",
+    "usable row of a log file, copies included, under the day on which it happened",
+    (
+        Column("source_file", TEXT, "The file, where it was when it was read."),
+        Column("part", COUNT, "The ledger's number for that file's rows of that day."),
+        Column("content", COUNT, "A hash of the row."),
+        replace(DRAW, meaning="The `draw` of the row in `impressions` that it became, or is a copy of."),
+    ),
+)
 DAILY_COUNTS = Table(
     "daily_counts",
     "ingest",
@@ -173,6 +184,7 @@ METRICS = Table(
 TABLES = (
     AD_EMBEDDINGS,
     IMPRESSIONS,
+    ORIGINS,
     QUARANTINE,
     DAILY_COUNTS,
     ADS,

@@ -22,7 +22,7 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Start": [starting.demo, starting.init, starting.check],
     "Run": [nights.run, nights.predict],
     "Run one step": [nights.step_command(step) for step in STEPS],
-    "Operate": [operating.status, operating.rollback, operating.prune],
+    "Operate": [operating.status, operating.rollback, operating.restore, operating.prune],
     "Measure": [measuring.benchmark, measuring.study],
     "Look": [looking.show, looking.explain, looking.export],
 }

@@ -8,15 +8,15 @@ from gme_pipeline.jobs.runtime.step_list import STEPS
 from gme_pipeline.jobs.steps.report.page import REPORTS
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import INGEST, MODELS, STORE, Warehouse
-from gme_pipeline.jobs.warehouse.history import FIRST_DAY_FILE
+from gme_pipeline.jobs.warehouse.history import FIRST_DAY_FILE, RECORD, REPLACED, Correction
 from gme_pipeline.jobs.warehouse.manifests import MANIFESTS, Manifests
 from gme_pipeline.jobs.warehouse.models import Models
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
 from gme_pipeline.schemas import Settings
-from gme_pipeline.schemas.tables import AD_EMBEDDINGS, DAILY_COUNTS, IMPRESSIONS, TABLES
+from gme_pipeline.schemas.tables import AD_EMBEDDINGS, DAILY_COUNTS, IMPRESSIONS, ORIGINS, TABLES
 
-LASTING = (AD_EMBEDDINGS, IMPRESSIONS, DAILY_COUNTS)
+LASTING = (AD_EMBEDDINGS, IMPRESSIONS, DAILY_COUNTS, ORIGINS)
 # Manifests go first, so that a night is never marked finished without its tables.
 NIGHTLY = [MANIFESTS, REPORTS, *(each.name for each in TABLES if each not in LASTING)]
 
@@ -41,7 +41,7 @@ def prune_warehouse(settings: Settings, keep_days: int, dry_run: bool) -> None:
     with warehouse.lock(STORE):
         unpublished = [ds for ds in store.files() if ds < first_kept]
         if not dry_run and (table := store.table()):
-            table.vacuum(dry_run=False)  # files replaced over a week ago, which no reader can be using
+            table.vacuum(dry_run=False, full=True)  # files replaced over a week ago, which no reader can be using
             store.remove(unpublished)
             store.sync_feast(settings, store.nights())
     with warehouse.lock(MODELS):
@@ -52,11 +52,20 @@ def prune_warehouse(settings: Settings, keep_days: int, dry_run: bool) -> None:
         days = [ds for ds in warehouse.days(IMPRESSIONS.name) if ds < first_day]
         if days and not dry_run:
             warehouse.storage.write_text(warehouse.path(FIRST_DAY_FILE), first_day)
-        delete(warehouse.partition(IMPRESSIONS.name, ds) for ds in days)
+        for table_name in (IMPRESSIONS.name, ORIGINS.name, REPLACED):
+            delete(warehouse.partition(table_name, ds) for ds in warehouse.days(table_name) if ds < first_day)
+        delete(_old_corrections(warehouse, first_kept))
     print(
         f"{'Would delete' if dry_run else 'Deleted'} {len(old)} nights before {first_kept} ({len(unpublished)} with "
         f"published vectors) and {len(days)} days of impressions: {len(sizes):,} folders, {sum(sizes) / 1e6:,.1f} MB."
     )
+
+
+def _old_corrections(warehouse: Warehouse, first_kept: str) -> list[str]:
+    """Those made before the first kept night was the newest, whichever day they corrected."""
+    records = [path for path in warehouse.storage.sizes(warehouse.path(REPLACED)) if path.endswith(RECORD)]
+    nights = {path: Correction.model_validate_json(warehouse.storage.read_text(path) or "").night for path in records}
+    return [path.rpartition("/")[0] for path, night in nights.items() if night < first_kept]
 
 
 def _first_day_needed(settings: Settings, first_kept: str) -> str:

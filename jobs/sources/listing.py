@@ -5,12 +5,14 @@ import re
 from dataclasses import dataclass
 from datetime import datetime
 from fnmatch import fnmatchcase
+from itertools import takewhile
 from pathlib import Path
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.schemas.sources import Source
 
 DAY = "[0-9][0-9][0-9][0-9]-[0-1][0-9]-[0-3][0-9]"
+WILDCARD = re.compile(r"(?<!\[)[*?]|\{ds\}")
 NOT_DATA = (".md", ".tmp", ".part", ".partial", ".crc", ".md5")
 
 
@@ -20,11 +22,15 @@ class SourceFile:
     bytes: int
     modified_ns: int
     ds: str | None = None  # what `{ds}` matched
+    name: str = ""  # its path from the pattern's first wildcard on, which stays when the whole log moves
+    changed_ns: int = 0  # unlike the time of modification, no copying tool can keep it
+    content: str = ""  # a digest, once `ingest` has taken one
 
 
 def list_files(source: Source) -> list[SourceFile]:
     pattern = source.path or ""
     found: dict[Path, SourceFile] = {}
+    fixed = len([*takewhile(lambda part: not WILDCARD.search(part), Path(pattern).parent.parts)])
     for match in glob.glob(pattern.replace("{ds}", DAY), recursive=True):  # noqa: PTH207
         ds = _day_in(match, pattern) if source.is_dated else None
         if source.is_dated and not ds:
@@ -34,8 +40,8 @@ def list_files(source: Source) -> list[SourceFile]:
             # Names that start with . or _ are other tools' marks and unfinished work.
             hidden = any(part.startswith((".", "_")) for part in (path.name, *path.relative_to(top).parts))
             if path.is_file() and not hidden and path.suffix not in NOT_DATA and (stat := path.stat()).st_size:
-                real = path.resolve()
-                found[real] = SourceFile(str(real), stat.st_size, stat.st_mtime_ns, ds)
+                real, name = path.resolve(), "/".join(path.parts[fixed:])
+                found[real] = SourceFile(str(real), stat.st_size, stat.st_mtime_ns, ds, name, stat.st_ctime_ns)
     return [found[path] for path in sorted(found)]
 
 

@@ -13,8 +13,8 @@ from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse.storage import Disk
 from gme_pipeline.schemas.declaration import Table
 
-FORMAT_VERSION = 1
-FORMAT_FILE = "format.json"
+FORMAT_VERSION = 2
+FORMAT_FILE, FORMAT_STAMP = "format.json", json.dumps({"format_version": FORMAT_VERSION})
 # The locks of what all nights share. Each also names the staging folder of its holder.
 INGEST, MODELS, STORE = "ingest", "models", "feature-store"
 
@@ -30,7 +30,7 @@ class Warehouse:
 
     def stamp(self) -> None:
         if not self.storage.exists(self.path(FORMAT_FILE)):
-            self.storage.write_text(self.path(FORMAT_FILE), json.dumps({"format_version": FORMAT_VERSION}))
+            self.storage.write_text(self.path(FORMAT_FILE), FORMAT_STAMP)
 
     def path(self, *parts: str) -> str:
         return "/".join((self.root, *parts))

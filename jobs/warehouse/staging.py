@@ -31,6 +31,7 @@ class Staging:
     def commit(self, mark: str) -> None:
         """`mark`, a staged file, is absent while the others move, and comes last."""
         last = mark.removeprefix(self.warehouse.path(""))
+        self.warehouse.storage.sync(f"{self.folder}/new")
         self.warehouse.storage.write_text(self._journal, json.dumps([*sorted(self._targets - {last}), last]))
         self.settle()
 

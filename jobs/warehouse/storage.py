@@ -3,6 +3,7 @@
 import os
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -33,6 +34,9 @@ class Storage(ABC):
     @abstractmethod
     def lease(self, path: str, wait: bool) -> AbstractContextManager:
         """Held until the block ends or the holder dies. Raises `TimeoutError` rather than not `wait`."""
+
+    def sync(self, path: str) -> None:  # noqa: B027
+        """Makes the file, or all below the folder, survive a power cut. In a bucket, a finished write does."""
 
     def names(self, folder: str) -> list[str]:
         return sorted(each.base_name for each in self.fs.get_file_info(FileSelector(folder, True)))
@@ -69,15 +73,23 @@ class Disk(Storage):
         try:
             with self.create(draft) as stream:
                 stream.write(text.encode())
-            self.fs.move(draft, path)
+            self.sync(draft)
+            self.install(draft, path)
         finally:
             self.delete(draft)
 
     def install(self, source: str, target: str) -> None:
-        if Path(target).is_dir():  # moved aside, since deleting it in place would show readers half of it
+        if (
+            Path(target).is_dir() and Path(source).is_dir()
+        ):  # moved aside, since deleting it in place would show readers half of it
             self.fs.move(target, _beside(source))
+        lasting = next(folder for folder in Path(target).parents if folder.exists())
         self.fs.create_dir(target.rpartition("/")[0])
         self.fs.move(source, target)
+        _fsync(folder for folder in Path(target).parents if folder.is_relative_to(lasting))
+
+    def sync(self, path: str) -> None:
+        _fsync([*Path(path).rglob("*"), Path(path), Path(path).parent])
 
     def copy(self, source: str, target: str) -> None:
         self.fs.create_dir(target.rpartition("/")[0])
@@ -95,6 +107,15 @@ class Disk(Storage):
                 raise
         say(f"  waiting for another run, which holds the lock '{Path(path).name}'")
         return lock.acquire()
+
+
+def _fsync(paths: Iterable[Path]) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _beside(path: str) -> str:

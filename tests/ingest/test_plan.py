@@ -1,33 +1,38 @@
-"""Whatever order the nights run in, each row is stored once, and is there for its own night."""
+"""Whatever happens to the log, and in whatever order the nights run, each event is stored once."""
 
-import random
 from collections import Counter
+from random import Random
 
 import pytest
+from histories import DAYS, Coarse, Event, File, History
+from hypothesis import HealthCheck, settings
+from hypothesis.stateful import run_state_machine_as_test
+from naive_store import NaiveStore
 
-from gme_pipeline.jobs.sources.listing import SourceFile
-from gme_pipeline.jobs.steps.ingest.ledger import Ledger
-from gme_pipeline.jobs.steps.ingest.plan import Plan
-from gme_pipeline.jobs.warehouse.history import Slice, as_of, slice_name
-
-DAYS = [f"2024-03-0{day}" for day in range(1, 8)]
 LAYOUTS = {
-    "dated": {SourceFile(f"/{day}", 1, 1, day): {day: 1} for day in DAYS},
-    "a file a day": {SourceFile(f"/{day}", 1, 1): {day: 1} for day in DAYS},
-    "one file": {SourceFile("/all", 1, 1): dict.fromkeys(DAYS, 1)},
+    "dated": {day: File(day, (Event(day, 0, 0, 0),)) for day in DAYS},
+    "a file a day": {day: File(None, (Event(day, 0, 0, 0),)) for day in DAYS},
+    "one file": {"all": File(None, tuple(Event(day, 0, 0, 0) for day in DAYS))},
 }
 
 
+@pytest.mark.parametrize(("machine", "histories"), [(History, 1000), (Coarse, 100)])
+def test_random_histories(machine, histories):
+    how = settings(
+        max_examples=histories,
+        stateful_step_count=20,
+        derandomize=True,
+        deadline=None,
+        suppress_health_check=HealthCheck,
+    )
+    run_state_machine_as_test(machine, settings=how)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("seed", range(20))
-def test_any_order_of_nights(layout, seed):
-    files, draw = LAYOUTS[layout], random.Random(seed)
-    ledger, stored = Ledger(timezone="UTC", mapping_key=""), []
-    for ds in [*draw.choices(DAYS, k=10), DAYS[-1]]:
-        plan = Plan(ledger, list(files), stored, ds, reload=draw.random() < 0.2, remap=False)
-        load = plan.load({file.path: files[file] for file in plan.to_read}, lateness_days=1)
-        assert not any(each.too_late for each in load.deliveries)
-        added = [Slice(each.day, slice_name(each.arrived, load.ledger.loads, 0), "") for each in load.deliveries]
-        ledger, stored = load.ledger, [each for each in stored if each not in load.replaced] + added
-        assert Counter(each.day for each in as_of(stored, ds)) == Counter(day for day in DAYS if day <= ds)
-    assert Plan(ledger, list(files), stored, DAYS[-1], reload=False, remap=False).to_read == []
+def test_in_any_order_each_night_sees_its_own_days(layout):
+    for draw in map(Random, range(20)):
+        store = NaiveStore()
+        for ds in [*draw.choices(DAYS, k=10), DAYS[-1]]:
+            store.night(LAYOUTS[layout], ds, reload=draw.random() < 0.2)
+            seen = Counter(event.day for event, arrived in store.rows.values() if max(event.day, arrived) <= ds)
+            assert seen == Counter(day for day in DAYS if day <= ds)

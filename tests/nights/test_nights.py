@@ -14,7 +14,8 @@ from project import FIRST, SECOND, THIRD, UNRUN, Project, csv_of
 from gme_pipeline.jobs.api import PipelineError, read_vectors, run_night
 from gme_pipeline.schemas.tables import TABLES
 
-NIGHTLY = [table.name for table in TABLES if "/" not in table.name or table.name.startswith("samples")]
+# All tables but the feature store, and `origins`, which names the files.
+NIGHTLY = [table.name for table in TABLES if table.step != "publish" and table.name != "origins"]
 
 
 def test_every_ad_without_a_trained_vector_gets_one(finished):
@@ -42,7 +43,7 @@ def test_a_model_is_reused_until_it_is_due(finished):
 
 def test_tables_have_few_files_and_a_format_version(finished):
     assert all(len(list(folder.iterdir())) <= 2 for name in NIGHTLY for folder in (finished.warehouse / name).iterdir())
-    assert json.loads((finished.warehouse / "format.json").read_text()) == {"format_version": 1}
+    assert json.loads((finished.warehouse / "format.json").read_text()) == {"format_version": 2}
 
 
 def test_a_later_format_is_refused(copy):

@@ -2,18 +2,21 @@
 
 import json
 import os
+import shutil
 import sys
 import tarfile
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from processes import output_of
-from project import SECOND, THIRD, UNRUN, Project
+from project import DAYS, SECOND, THIRD, UNRUN, Project
 from record import FOLDER
 
 from gme_pipeline.jobs.api import PipelineError, read_vectors
+from gme_pipeline.jobs.warehouse.storage import Disk
 from gme_pipeline.schemas.tables import TABLES
 
 HERE = Path(__file__).parent
@@ -99,3 +102,38 @@ def test_the_bare_names_are_the_same_objects_and_give_way_to_the_users_code(tmp_
     project.write("schemas/event.py", "NAME = 'theirs'")
     project.write("jobs.py", "NAME = 'theirs'")
     assert python("-c", "import jobs, schemas.event; print(jobs.NAME, schemas.event.NAME)") == "theirs theirs"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("installs", [0, 9])
+def test_a_migration_that_is_killed_is_dropped_or_finished(unpack, monkeypatch, installs):
+    project, install, left = unpack("ours"), Disk.install, iter(range(installs))
+    before = [project.rows("impressions", day) for day in DAYS[:-1]]
+
+    def dying(self, source, target):
+        if ("_staging" not in target or target.endswith("journal.json")) and next(left, None) is None:
+            shutil.copytree(project.warehouse, project.folder / "killed")
+            monkeypatch.undo()
+        install(self, source, target)
+
+    monkeypatch.setattr(Disk, "install", dying)
+    project.run(UNRUN, "ingest")
+    project.change(warehouse="killed").warehouse = project.folder / "killed"
+    project.run(UNRUN, "ingest")
+    assert [project.rows("impressions", day) for day in DAYS[:-1]] == before
+    assert [len(project.rows("origins", day)) for day in DAYS] == [1500] * 7
+    assert json.loads((project.warehouse / "format.json").read_text()) == {"format_version": 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "moved"), [("ours", False), ("own-ranker", True)])
+def test_a_migration_takes_a_correction_and_a_new_feature_along(unpack, name, moved):
+    project = unpack(name, moved).change(impressions={"features": {"device": "category"}})
+    (project.folder / f"logs/{DAYS[0]}.csv").unlink()
+    if not moved:
+        file = project.folder / f"logs/{SECOND}.csv"
+        file.write_text("".join(file.read_text().splitlines(keepends=True)[:-5]))
+    project.run(UNRUN, "ingest")
+    found = [Counter(bool(device) for (device,) in project.rows("impressions", day, "device")) for day in DAYS[1:]]
+    assert found == [{True: 1500 - 5 * (day == SECOND and not moved)} for day in DAYS[1:]]
+    assert len(project.rows("impressions", DAYS[0])) == 1500

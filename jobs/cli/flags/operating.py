@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gme_pipeline.jobs.cli.flags.options import Config, day_option, ds_of, settings_from
+from gme_pipeline.jobs.cli.flags.options import Config, day_option, ds_of, night_or_latest, settings_from
 from gme_pipeline.jobs.errors import PipelineError
 
 
@@ -38,6 +38,13 @@ def rollback(
     if bool(date) == bool(model):
         raise PipelineError("Give either --date or --model.")
     roll_back(settings_from(config), ds_of(date) if date else None, model, undo)
+
+
+def restore(date: Annotated[datetime, day_option("The day that was corrected.")], config: Config = None) -> None:
+    """Bring back the stored impressions that a day's latest correction replaced. Run again, it undoes that."""
+    from gme_pipeline.jobs.cli.restore import restore_day
+
+    restore_day(night_or_latest(config, date))
 
 
 def prune(

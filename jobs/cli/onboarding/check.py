@@ -18,8 +18,8 @@ from gme_pipeline.jobs.models.recipe import recipe_of
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import list_files, snapshot_files
 from gme_pipeline.jobs.sources.reading import Mapping, catalog_mapping, log_mapping, read_source, users_mapping
-from gme_pipeline.jobs.steps.ingest.intake import as_events, survey
 from gme_pipeline.jobs.steps.ingest.snapshots import parse_snapshot
+from gme_pipeline.jobs.steps.ingest.survey import as_events, count_days
 from gme_pipeline.jobs.steps.split import split_ads
 from gme_pipeline.schemas import Settings
 
@@ -75,8 +75,8 @@ def _read_log(night: Night, findings: Findings) -> tuple[DataFrame, bool]:
     chosen = newest_files(files)
     if (parsed := read_source(night.spark, log_mapping(night.settings), chosen)) is None:
         raise PipelineError(f"impressions.path matches no file with content up to {night.ds}: {log.path}")
-    rows = as_events(parsed).limit(MOST_ROWS).persist()
-    count = sum(sum(days.values()) for days in survey(night, rows)[1].values())
+    rows = as_events(parsed).withColumn("_content", F.lit(0)).limit(MOST_ROWS).persist()
+    count = sum(count for days in count_days(night, rows)[1].values() for count, _ in days.values())
     is_whole = len(chosen) == len(files) and count < MOST_ROWS
     print(f"The log has {len(files):,} files; {'all its' if is_whole else 'a sample of'} {count:,} rows were read.")
     faulty, example = rows.agg(F.count("_problem"), F.min("_problem")).collect()[0]

@@ -1,100 +1,115 @@
 """Deciding, row by row, what is kept, what is a copy and what is refused."""
 
+from collections.abc import Iterable
+
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.sources.reading import content_hash
+from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.sources import Features
 
 
-def event_columns(fields: Features) -> list[str]:
+def event_columns(fields: Iterable[str]) -> list[str]:
     return ["ad_id", "event_time", "label", "event_id", *sorted(fields)]
 
 
+def with_hashes(rows: DataFrame, fields: Features, comparable: Iterable[str]) -> DataFrame:
+    """`_match` tells equal rows. It is `_content`, less any fields that stored rows do not have yet."""
+    hashes = {"_content": content_hash(event_columns(fields)), "_match": content_hash(event_columns(comparable))}
+    return rows.withColumns(hashes)
+
+
 def judged(
-    delivered: DataFrame, stored: DataFrame, fields: Features, lateness_days: int, by_arrival: bool
+    delivered: DataFrame, stored: DataFrame, taken: DataFrame | None, settings: Settings, load: int
 ) -> DataFrame:
     """Adds `draw`, `_fate` (kept, duplicate, late, quarantined or read_before), and `_problem` and `_raw`.
 
-    `delivered` has the parsed columns, `ds`, `arrived_ds`, `_too_late` and `_read_before`. `stored` has the
-    warehouse's events that they may repeat. Events without an ID are copies only of stored rows that equal
-    them, one for one; with `by_arrival` they never are.
+    `delivered` has the parsed columns, their hashes and the columns of their delivery. `stored` has each stored
+    event once for every `_batch` that may repeat it. `taken` has the draws that a new row must not get.
     """
-    columns = event_columns(fields)
-    event_id, is_stored, content = F.col("event_id"), F.col("_is_stored"), F.col("_content")
-    is_usable = F.col("_problem").isNull()
-    stored = stored.where(event_id.isNotNull()) if by_arrival else stored
-    before = stored.select(
-        content_hash(columns).alias("_content"),
-        "event_id",
-        "event_time",
-        "ad_id",
-        "arrived_ds",
-        F.lit(True).alias("_is_stored"),
-    )
+    log, event_id, is_stored = settings.impressions, F.col("event_id"), F.col("_is_stored")
+    is_usable, has_id = F.col("_problem").isNull(), F.col("_has_id")
     rows = (
-        delivered.withColumns({"_content": content_hash(columns), "_is_stored": F.lit(False)})
-        .unionByName(before, allowMissingColumns=True)
+        delivered.withColumn("_is_stored", F.lit(False))
+        .unionByName(stored.withColumn("_is_stored", F.lit(True)), allowMissingColumns=True)
         .withColumn("_has_id", event_id.isNotNull() & is_usable)
-        .withColumn(
-            "_identity",
-            F.when(F.col("_has_id"), F.concat(F.lit("="), event_id)).otherwise(
-                F.concat_ws(" ", content, is_usable, F.col("arrived_ds") if by_arrival else F.lit(""))
-            ),
+        .withColumns(
+            {
+                "_identity": F.when(has_id, F.concat(F.lit("="), event_id)).otherwise(
+                    F.concat_ws(" ", "_match", is_usable)
+                ),
+                "_pool": F.when(has_id, "").otherwise(F.concat_ws(" ", "_batch", "_scope")),
+            }
         )
         .repartition("_identity")
     )
 
-    copies = Window.partitionBy("_identity", "_content").orderBy(is_stored.desc(), "arrived_ds", "_uri")
-    stored_copies = F.sum(is_stored.cast("long")).over(copies)  # they come first, so the running sum has them
-    copy = F.row_number().over(copies) - stored_copies
-    is_copy = F.when(F.col("_has_id"), copy + stored_copies > 1).otherwise(copy <= stored_copies)
-
-    # The first event to arrive under an ID owns it. Several that arrive together are all refused: then the
-    # least hash (`owner`) and the greatest (`rival`) differ. An ID may be used again once the lateness has passed.
-    nearby = (
-        Window.partitionBy("_identity")
-        .orderBy(F.unix_date(F.to_date("event_time")))
-        .rangeBetween(-lateness_days, lateness_days)
+    # Within a batch, the n-th of some equal rows is a copy of the n-th stored one. The rest are numbered anew,
+    # and those with the same number are one event whatever their batch. With an ID, all are one event.
+    equal = Window.partitionBy("_identity", "_match", "_pool")
+    in_order = equal.orderBy(is_stored.desc(), "arrived_ds", "draw", "_uri")
+    held, place = F.sum(is_stored.cast("int")).over(in_order), F.row_number().over(in_order)
+    slot = F.when(has_id, 0).when(is_stored, place).otherwise(place - held)
+    number = place - F.rank().over(equal.orderBy(is_stored.desc(), "arrived_ds")) + 1
+    rows = rows.withColumns({"_slot": slot, "_held": held, "_number": F.when(has_id, 1).otherwise(number).cast("long")})
+    is_new = ~has_id & (F.col("_slot") > F.col("_held"))
+    event = F.when(is_new, F.concat_ws(" ", "_scope", F.col("_slot") - F.col("_held"))).otherwise(
+        F.concat_ws("/", "_pool", "_slot")
     )
-    owner, rival = (
-        F.min(F.struct(~is_stored, "arrived_ds", order.alias("order"), "ad_id", "event_time")).over(nearby)
-        for order in (content, F.bitwise_not(content))
+    draw = F.xxhash64("_content", "_number", "arrived_ds", F.when(~has_id, F.col("_salt")))
+    rows = rows.withColumns({"_event": event, "draw": F.coalesce("draw", draw)})
+    if taken is not None:
+        rows = rows.join(taken.select("draw", F.lit(True).alias("_taken")), "draw", "left")
+        rows = rows.withColumn(
+            "draw", F.when(F.col("_taken") & ~is_stored, F.xxhash64("draw", F.lit(load))).otherwise(F.col("draw"))
+        )
+    copies = Window.partitionBy("_identity", "_match", "_event").orderBy(
+        is_stored.desc(), "arrived_ds", "_part", "draw"
     )
-    rows = rows.withColumns({"_copy": copy, "_is_copy": is_copy, "_owner": owner, "_rival": rival})
-    is_alone = (F.col("_owner.order") == content) & (F.col("_rival.order") == F.bitwise_not(content))
-    other = F.when(F.col("_owner.order") == content, F.col("_rival")).otherwise(F.col("_owner"))
-    conflict = F.format_string(
-        "event ID '%s' also names a different event, of ad '%s' at %s",
-        event_id,
-        other["ad_id"],
-        other["event_time"].cast("string"),
-    )
+    rows = rows.withColumns({"_is_copy": F.row_number().over(copies) > 1, "draw": F.first("draw").over(copies)})
+    rows = rows.withColumn("_conflict", _conflict(log.lateness_days) if log.event_id else F.lit(None).cast("string"))
     lateness = F.format_string(
-        f"late: an event of %s arrived on %s, past impressions.lateness_days ({lateness_days})",
-        F.col("ds"),
-        F.col("arrived_ds"),
+        f"late: an event of %s arrived on %s, past impressions.lateness_days ({log.lateness_days})", "ds", "arrived_ds"
     )
     fate = (
-        F.when(~is_usable, "quarantined")
+        F.when(~F.col("_adds"), "read_before")
+        .when(~is_usable, "quarantined")
         .when(F.col("_is_copy"), F.when(F.col("_read_before"), "read_before").otherwise("duplicate"))
         .when(F.col("_too_late"), "late")
-        .when(F.col("_has_id") & ~is_alone, "quarantined")
+        .when(has_id & F.col("_conflict").isNotNull(), "quarantined")
         .otherwise("kept")
     )
-    problem = F.coalesce("_problem", F.when(fate == "late", lateness).when(fate == "quarantined", conflict))
+    problem = F.coalesce("_problem", F.when(fate == "late", lateness).when(fate == "quarantined", F.col("_conflict")))
+    columns = [*map(named, event_columns(settings.log_fields))]
     return rows.where(~is_stored).select(
-        *map(named, columns),
-        "ds",
-        "arrived_ds",
-        "_uri",
-        "_cut",
-        F.xxhash64(content, "_copy", "arrived_ds").alias("draw"),
+        *columns,
+        *("ds", "arrived_ds", "draw", "_uri", "_cut", "_part", "_content"),
+        is_usable.alias("_is_usable"),
         fate.alias("_fate"),
         problem.alias("_problem"),
-        F.coalesce("_raw", F.when(problem.isNotNull(), F.to_json(F.struct(*map(named, columns))))).alias("_raw"),
+        F.coalesce("_raw", F.when(problem.isNotNull(), F.to_json(F.struct(*columns)))).alias("_raw"),
     )
+
+
+def _conflict(lateness_days: int) -> Column:
+    """The first event to arrive under an ID owns it. Several that arrive together are all refused.
+
+    Then the least hash (`owner`) and the greatest (`rival`) differ. Past the lateness an ID may be used again.
+    """
+    match, inverse = F.col("_match"), F.bitwise_not("_match")
+    days = Window.partitionBy("_identity").orderBy(F.unix_date(F.to_date("event_time")))
+    owner, rival = (
+        F.min(F.struct(~F.col("_is_stored"), "arrived_ds", order.alias("order"), "ad_id", "event_time")).over(
+            days.rangeBetween(-lateness_days, lateness_days)
+        )
+        for order in (match, inverse)
+    )
+    other = F.when(owner["order"] == match, rival).otherwise(owner)
+    text = "event ID '%s' also names a different event, of ad '%s' at %s"
+    message = F.format_string(text, "event_id", other["ad_id"], other["event_time"].cast("string"))
+    return F.when((owner["order"] != match) | (rival["order"] != inverse), message)
 
 
 def daily_counts(events: DataFrame, attributes: Features) -> DataFrame:

@@ -2,26 +2,46 @@
 
 from pydantic import BaseModel
 
-from gme_pipeline.jobs.sources.listing import SourceFile
-from gme_pipeline.jobs.warehouse.files import Warehouse
-
 LEDGER = "ledger.json"
 
 
-class FileRecord(BaseModel):
+class Part(BaseModel):
+    """One file's rows of one day."""
+
+    key: int  # names them in `origins`, and passes to the file's next version
+    batch: int  # equal rows are separate events within a batch, and one event across batches
+    arrived: str
+    rows: int
+    checksum: int
+    superseded: bool = False  # other files have taken its rows over
+
+
+class Content(BaseModel):
+    """A file, known by its digest under whatever name. It is remembered when it is gone."""
+
+    path: str  # at which it was read
+    ds: str | None
+    rows: dict[str, int]  # by day
+    parts: dict[str, Part]  # of the days that have been dealt with
+
+
+class Sighting(BaseModel):
+    stat: tuple[int, int, int]  # while it is the same, no digest is taken
+    content: str
+
+
+class StoredDay(BaseModel):
+    files: str  # a digest of their names and sizes
+    impressions: int
+    clicks: int
+
+
+class FormatOneFile(BaseModel):
     bytes: int
     modified_ns: int
     ds: str | None
-    days: list[str]  # on which its events fall
-    read_through: str  # its events up to this day have been dealt with
-
-    def describes(self, file: SourceFile) -> bool:
-        return (self.bytes, self.modified_ns, self.ds) == (file.bytes, file.modified_ns, file.ds)
-
-    @property
-    def origins(self) -> set[str]:
-        """The units in which its rows are replaced: its `{ds}`, else each of its days."""
-        return {self.ds} if self.ds else set(self.days)
+    days: list[str]
+    read_through: str
 
 
 class Ledger(BaseModel):
@@ -29,14 +49,13 @@ class Ledger(BaseModel):
     mapping_key: str
     field_types: dict[str, str] = {}
     loads: int = 0
+    since: int = 0  # the load after which it was last rebuilt, and so forgot its parts
     loaded_after: dict[str, str] = {}  # by night: the newest night that had run when it first did
-    files: dict[str, FileRecord] = {}
+    names: dict[str, Sighting] = {}
+    contents: dict[str, Content] = {}
+    days: dict[str, StoredDay] = {}
+    files: dict[str, FormatOneFile] = {}  # by path; only until the first load of format 2
 
     @property
     def newest_night(self) -> str:
         return max(self.loaded_after, default="")
-
-
-def read_ledger(warehouse: Warehouse) -> Ledger | None:
-    text = warehouse.storage.read_text(warehouse.path(LEDGER))
-    return Ledger.model_validate_json(text) if text else None

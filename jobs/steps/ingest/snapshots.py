@@ -9,7 +9,7 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import SourceFile, snapshot_files
 from gme_pipeline.jobs.sources.reading import Mapping, content_hash, findings, path_of, read_source, refuse_misread
-from gme_pipeline.jobs.steps.ingest.intake import quarantine_rows
+from gme_pipeline.jobs.steps.ingest.refusals import quarantine_rows
 from gme_pipeline.jobs.warehouse.manifests import InputFile
 
 

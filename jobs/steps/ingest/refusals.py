@@ -1,0 +1,33 @@
+"""The night's quarantine. A row is in it once, however often its file is read."""
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.sources.reading import source_file
+from gme_pipeline.jobs.steps.ingest.selection import Selection
+from gme_pipeline.schemas.tables import QUARANTINE
+
+
+def quarantine_rows(rows: DataFrame) -> DataFrame:
+    return rows.select(source_file(), F.col("_problem").alias("reason"), F.col("_raw").alias("raw"))
+
+
+def refused_earlier_tonight(night: Night, selection: Selection) -> DataFrame:
+    """A rerun keeps what the night refused in files that it does not judge anew."""
+    files, ledger = night.warehouse.files(QUARANTINE, night.ds), selection.ledger
+    anew = {f.path for f in selection.to_read if selection.request.remap or f.content not in ledger.contents}
+    anew -= {file.path for file in selection.to_read if selection.read_in_format_one(file)}
+    standing = {each.path for each in ledger.contents.values()} | ledger.files.keys() if files else set()
+    return night.frame(QUARANTINE, files).where(F.col("source_file").isin(sorted(standing - anew)))
+
+
+def without_old_refusals(night: Night, events: DataFrame, standing: DataFrame) -> DataFrame:
+    warehouse = night.warehouse
+    tonight = warehouse.partition(QUARANTINE.name, night.ds)
+    others = [file for file in warehouse.parquet_files(warehouse.path(QUARANTINE.name)) if not file.startswith(tonight)]
+    known = night.frame(QUARANTINE, others).unionByName(standing)
+    known = known.select(F.xxhash64("source_file", "raw").alias("_refusal"), F.lit(True).alias("_known")).distinct()
+    refusal = F.when(F.col("_raw").isNotNull(), F.xxhash64(source_file(), "_raw")).otherwise(F.col("draw"))
+    joined = events.withColumn("_refusal", refusal).join(known, "_refusal", "left")
+    return joined.withColumn("_fate", F.when(F.col("_known"), "read_before").otherwise(F.col("_fate")))

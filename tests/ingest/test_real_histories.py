@@ -1,0 +1,97 @@
+"""A few random histories through the real step, which must also agree with the naive store."""
+
+import gzip
+import shutil
+from collections import Counter
+from contextlib import suppress
+from random import Random
+from unittest.mock import patch
+
+import pandas as pd
+import pytest
+from histories import DAYS, Event, History
+from naive_store import LATENESS, NaiveStore
+from project import csv_of
+
+from gme_pipeline.jobs.warehouse.staging import Staging
+
+PICKS, FLAGS = range(7), (False, True)
+CHANGES = {
+    "add": (DAYS, range(4), (5, 30, 50)),
+    "append": (PICKS, FLAGS),
+    "correct_a_label": (PICKS, PICKS),
+    "cut": (PICKS, (0, 3, 25)),
+    "copy_rename_or_compress": (PICKS, FLAGS, ("", ".gz")),
+    "merge": (PICKS, PICKS, FLAGS),
+    "split": (PICKS,),
+    "archive": (PICKS,),
+    "operate": (("move", "add_feature", "lose_ledger"),),
+    "delete_a_partition": (DAYS,),
+}
+
+
+class RealStore:
+    def __init__(self, project, dated, with_ids):
+        log = {"path": "logs/{ds}" if dated else "logs", "lateness_days": LATENESS, "allow_empty_days": True}
+        self.project = project.change(impressions=log | ({"event_id": "id"} if with_ids else {}))
+        self.naive, self.with_ids = NaiveStore(), with_ids
+
+    def events(self):
+        files = list(self.project.warehouse.glob("impressions/*/*.parquet"))
+        rows = [row for file in files for row in pd.read_parquet(file).itertuples()]
+        return Counter(Event(str(r.event_time.date()), int(r.ad_id), r.label, int(r.event_id or 0)) for r in rows)
+
+    def night(self, files, ds, reload, crash):
+        shutil.rmtree(self.project.folder / "logs", ignore_errors=True)
+        for name, file in files.items():
+            text = csv_of(
+                *(f"{e.second},{e.day},{e.label},{e.id},x" for e in file.events), header="ad,ts,click,id,slot"
+            )
+            self.project.write(f"logs/{name}", gzip.compress(text.encode()) if name.endswith(".gz") else text)
+        if crash:
+            with patch.object(Staging, "commit", side_effect=KeyboardInterrupt), suppress(KeyboardInterrupt):
+                self.project.run(ds, "ingest", reload=reload, accept_unusual=True)
+            return False
+        self.project.run(ds, "ingest", reload=reload, accept_unusual=True)
+        self.naive.night(files, ds, reload)
+        assert self.with_ids or self.events() == self.naive.events()  # the naive store knows no conflict of IDs
+        totals = [sum(n for (n,) in self.project.rows("daily_counts", day, "_impressions")) for day in DAYS]
+        assert totals == [len(self.project.rows("impressions", day)) for day in DAYS]
+        return True
+
+    def move(self):
+        folder = self.project.folder.rename(f"{self.project.folder}+")
+        self.project = type(self.project)(folder, self.project.given)
+
+    def add_feature(self):
+        features = self.project.given["impressions"].get("features", {})
+        self.project.change(impressions={"features": {f"f{len(features)}": {"type": "category", "column": "slot"}}})
+        self.naive.add_feature()
+
+    def lose_ledger(self):
+        self.project.write("warehouse/ledger.json", "")
+        self.naive.lose_ledger()
+
+    def delete_day(self, day):
+        shutil.rmtree(self.project.warehouse / f"impressions/ds={day}", ignore_errors=True)
+        self.naive.delete_day(day)
+
+
+def run_history(project, seed):
+    draw, history, dated, with_ids = Random(seed), History(), seed % 2 == 0, seed % 4 == 3
+    history.new_store = lambda: RealStore(project, dated, with_ids)
+    history.start(dated, with_ids)
+    for ds in DAYS:
+        history.add(ds, 2)
+        history.night(draw.choice([ds, ds, draw.choice(DAYS)]), draw.random() < 0.25, draw.random() < 0.1)
+        history.nothing_is_doubled_invented_or_lost()
+        for name in draw.sample([*CHANGES], 3) if history.newest else ():
+            getattr(history, name)(*map(draw.choice, CHANGES[name]))
+    history.night(DAYS[-1], False, False)
+    history.nothing_is_doubled_invented_or_lost()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_a_random_history(project, seed):
+    run_history(project, seed)
