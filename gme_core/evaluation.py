@@ -37,6 +37,13 @@ def can_judge(label: np.ndarray, ad: np.ndarray) -> bool:
     return len(np.unique(ad)) >= FEWEST_ADS and FEWEST_CLICKS <= label.sum() <= len(label) - FEWEST_CLICKS
 
 
+def is_clearly_worse(
+    label: np.ndarray, ad: np.ndarray, ours: np.ndarray, theirs: np.ndarray, tolerance: float = TOLERANCE
+) -> bool:
+    excess = mean_interval(row_losses(label, ours) - (1 + tolerance) * row_losses(label, theirs), ad, 1 - CONFIDENCE)
+    return excess is not None and excess[0] > 0
+
+
 def evaluate(label: np.ndarray, ad: np.ndarray, predictions: dict[str, np.ndarray], served: str) -> Evaluation:
     """`predictions` holds the probabilities of each generator, `served` among them, and each baseline."""
     ads, rows = len(np.unique(ad)), len(label)
@@ -53,10 +60,8 @@ def evaluate(label: np.ndarray, ad: np.ndarray, predictions: dict[str, np.ndarra
 
     baselines = [name for name in BASELINES if name in cold]
     figures = f"On {evidence}, {served} has a log loss of {cold[served].logloss:.4f}"
-    losses = row_losses(label, predictions[served])
     for name in baselines:
-        excess = mean_interval(losses - (1 + TOLERANCE) * row_losses(label, predictions[name]), ad, 1 - CONFIDENCE)
-        if excess and excess[0] > 0:
+        if is_clearly_worse(label, ad, predictions[served], predictions[name]):
             reason = f"{figures}, clearly worse than the {name} baseline's {cold[name].logloss:.4f}."
             return Evaluation("rejected", reason, ads, rows, cold)
     against = " and ".join(f"{cold[name].logloss:.4f} for the {name} baseline" for name in baselines)

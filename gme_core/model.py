@@ -57,6 +57,7 @@ class Model:
     prior_covariance: Tensor
     evaluation: Evaluation
     stores_ranker: bool  # False when the ranker was handed to `train`
+    judges: Tensor | None = None  # the rows of the training data's `ads` that it learned nothing from; not saved
 
     @property
     def ad_vectors(self) -> Tensor:

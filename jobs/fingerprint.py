@@ -39,5 +39,6 @@ def step_key(settings: Settings, step: str) -> str:
         "graph": (settings.graph, settings.model.seed),
         "samples": (model_key(settings), settings.row_fields),
         "train": model_key(settings),
+        "score": settings.gates.model_dump(include={"max_ad_odds_ratio"}, exclude_defaults=True) or None,
     }
     return fingerprint(relevant.get(step))

@@ -70,9 +70,9 @@ class ModelSettings(Section):
 
 class Gates(Section):
     min_volume_ratio: float = Field(default=0.1, ge=0)
-    """The day's impressions over the usual number."""
+    """The day's impressions over the usual number. Once set, it is the only floor."""
     min_click_rate_ratio: float = Field(default=0.25, ge=0)
-    """The day's click rate over the usual one."""
+    """The day's click rate, and that of its new ads, over the usual one. Once set, it is the only floor."""
     max_removed_share: float = Field(default=0.1, ge=0)
     """The share of a stored day's impressions, or of its clicks, that a correction may take away."""
     max_quarantined_jump: float = Field(default=0.1, ge=0)
@@ -81,6 +81,24 @@ class Gates(Section):
     """The same for the share of ads that lack an attribute."""
     max_no_neighbor_jump: float = Field(default=0.25, ge=0)
     """The same for the share of ads without neighbors."""
+    max_unseen_jump: float = Field(default=0.25, ge=0)
+    """The same for the share of a feature's values that the serving model cannot read."""
+    max_deviations: float = Field(default=4.5, gt=0, le=50)
+    """How many of the log's own standard deviations a figure may be from its usual value."""
+    max_volume_ratio: float = Field(default=4, ge=1)
+    """However steady the log, a day's impressions may be this many times more, or fewer, than usual."""
+    max_click_odds_ratio: float = Field(default=1.5, ge=1)
+    """The same for the odds of a click."""
+    min_catalog_ratio: float = Field(default=0.8, ge=0)
+    """However steady the catalog, it may shrink to this share of last night's size."""
+    max_catalog_ratio: float = Field(default=3, ge=1)
+    """It may also grow to this many times that size."""
+    max_ad_odds_ratio: float = Field(default=10, gt=1)
+    """An ad's day is a storm of clicks when its odds of a click are surely this many times the other ads'."""
+    max_prediction_ratio: float = Field(default=2, gt=1)
+    """By what factor the new ads' mean predicted odds of a click may differ from the last published night's."""
+    max_loss_increase: float = Field(default=0.005, ge=0)
+    """A new model is rejected when its log loss is surely above the serving model's by this share."""
 
 
 class Spark(Section):

@@ -1,4 +1,4 @@
-"""Training, stage by stage: lay the groundwork, fit generators, judge the best."""
+"""Training, stage by stage: lay the groundwork, fit generators, pick one, judge it."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -46,26 +46,28 @@ def model_on(ground: Groundwork, recipe: Recipe, progress: Callable[[str], None]
     for name in GENERATORS if recipe.generator == "auto" else [recipe.generator]:
         progress(f"generator {name}: fitting on {len(fit):,} ads")
         generators[name] = _fitted(ground, name, recipe)
-    judge = ground.blind(ground.judge).thinned(MOST_JUDGED_ROWS)
-    served, evaluation = _best(ground, generators, judge)
+    served, taught, judges = _picked(ground, generators)
     generator, covariance = generators[served], ground.covariance
     prior = ground.generate(generator, fit)
     if recipe.warm_up == "bayesian" and covariance.isfinite().all():
         # Old ads are the survivors, more alike than new ones, so their word cannot narrow the prior.
         may_narrow = bool((fit.ads >= len(ground.known)).all())
         covariance = scaled_on_unseen_ads(covariance, ranker, prior, ground.blind(fit), may_narrow)
-    model = Model(ground.data.layout, recipe, ranker, served, generator, covariance, evaluation, ground.trains_ranker)
+    # All but the judges may teach. Nothing changes once they have spoken.
+    if recipe.unseen_ads and list(generator.parameters()) and len(taught) > len(fit):
+        _calibrate(ground, generator, taught)
+    if not ground.known.all():
+        _study(ground, generator, ~torch.isin(torch.arange(len(ground.known)), judges.ads))
+    judge = ground.blind(judges).thinned(MOST_JUDGED_ROWS)
+    evaluation = _evaluated(ground, generators, served, judge)
+    layout = ground.data.layout
+    model = Model(layout, recipe, ranker, served, generator, covariance, evaluation, ground.trains_ranker, judge.ads)
     if not all(tensor.isfinite().all() for tensor in (*model.weights().values(), prior)):
         broken = Evaluation("rejected", "The model has weights that are not finite.", evaluation.ads, evaluation.rows)
         return replace(model, evaluation=broken)
-    evaluation = replace(evaluation, warm=warm_scores(model, ground.generate(generator, judge), judge))
     progress(evaluation.reason)
-    # With the verdict in, the judges may teach as well.
-    if recipe.unseen_ads and list(generator.parameters()):
-        _calibrate(ground, generator, fit + ground.judge)
-    if not ground.known.all():
-        _study(ground, generator, torch.ones_like(ground.known))
-    return replace(model, evaluation=evaluation)
+    warm = warm_scores(model, ground.generate(generator, judge), judge)
+    return replace(model, evaluation=replace(evaluation, warm=warm))
 
 
 def _fitted(ground: Groundwork, name: str, recipe: Recipe) -> Generator:
@@ -89,19 +91,31 @@ def _fitted(ground: Groundwork, name: str, recipe: Recipe) -> Generator:
     return generator.requires_grad_(False)
 
 
-def _best(ground: Groundwork, generators: dict[str, Generator], judge: Tasks) -> tuple[str, Evaluation]:
+def _picked(ground: Groundwork, generators: dict[str, Generator]) -> tuple[str, Tasks, Tasks]:
+    """The generator to serve, the ads that fitted or picked it, and the others, which judge it."""
+    # A random vector is not calibrated, so it could win only by the luck of the pickers' click rate.
+    fitted = [name for name, each in generators.items() if list(each.parameters())]
+    is_picker = torch.arange(len(ground.judge)) % 2 == 0
+    pickers, judges = ground.judge.only(is_picker), ground.judge.only(~is_picker)
+    if len(fitted) < 2 or not all(can_judge(x.rows.label.numpy(), x.rows.ad.numpy()) for x in (pickers, judges)):
+        return SAFEST_GENERATOR if SAFEST_GENERATOR in generators else next(iter(generators)), ground.fit, ground.judge
+    tried = ground.blind(pickers).thinned(MOST_JUDGED_ROWS)
+
+    def loss(name: str) -> float:
+        predicted = probabilities(ground.ranker, ground.generate(generators[name], tried), tried)
+        return np.nan_to_num(row_losses(tried.rows.label.numpy(), predicted).mean(), nan=np.inf)
+
+    return min(fitted, key=loss), ground.fit + pickers, judges
+
+
+def _evaluated(ground: Groundwork, generators: dict[str, Generator], served: str, judge: Tasks) -> Evaluation:
     ranker, label, ad = ground.ranker, judge.rows.label.numpy(), judge.rows.ad.numpy()
     predictions = {name: probabilities(ranker, ground.generate(g, judge), judge) for name, g in generators.items()}
-    served = SAFEST_GENERATOR if SAFEST_GENERATOR in generators else next(iter(generators))
-    if can_judge(label, ad):
-        # A random vector is not calibrated, so it could win only by the luck of the judges' click rate.
-        fitted = [name for name, each in generators.items() if list(each.parameters())] or [served]
-        served = min(fitted, key=lambda name: np.nan_to_num(row_losses(label, predictions[name]).mean(), nan=np.inf))
     mean, taught = ranker.ad_vectors.detach().cpu()[ground.known].mean(0), ground.fit.rows.label
     vectors = torch.where((judge.ads < len(ground.known))[:, None], ground.center, mean)
     predictions["constant"] = np.full(len(label), (float(taught.sum()) + 0.5) / (len(taught) + 1))
     predictions["mean-vector"] = probabilities(ranker, vectors, judge)
-    return served, evaluate(label, ad, predictions, served)
+    return evaluate(label, ad, predictions, served)
 
 
 def _study(ground: Groundwork, generator: Generator, known: Tensor) -> None:

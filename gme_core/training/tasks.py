@@ -47,6 +47,12 @@ class Tasks:
         ads, attributes, lift, *rows = map(torch.cat, zip(own, more, strict=True))
         return Tasks(ads, attributes, lift, Rows(*rows))
 
+    def only(self, chosen: Tensor) -> "Tasks":
+        """The ads marked in `chosen` [T]."""
+        rows = self.rows[chosen[self.rows.ad]]
+        rows = replace(rows, ad=chosen.cumsum(0)[rows.ad] - 1)
+        return Tasks(self.ads[chosen], self.attributes[chosen], self.lift[chosen], rows)
+
     def thinned(self, most_rows: int) -> "Tasks":
         """At most `most_rows` rows, evenly spaced, so that each ad keeps its share of them."""
         return replace(self, rows=self.rows[:: max(1, -(-len(self.rows) // most_rows))])

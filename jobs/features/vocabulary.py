@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.schemas.declaration import FEATURE_TYPES
 from gme_pipeline.schemas.tables import VOCABULARY
 
@@ -31,12 +32,12 @@ class Coding:
     def encode(self, rows: pa.Table) -> NDArray[np.int32]:
         codes = np.full((len(rows), self.width), PADDING, np.int32)
         codes[:, 0] = MISSING
-        # A model may outlive one of its features, while its successor is rejected.
+        # An ad outside the catalog has no columns. A model whose feature the settings lack is never loaded.
         if self.name not in rows.column_names or not len(rows):
             return codes
         column = rows[self.name].combine_chunks()
         if column.type.id != FEATURE_TYPES[self.type].id:
-            return codes
+            raise PipelineError(f"The model reads '{self.name}' as a {self.type}, but it is stored as {column.type}.")
         if pa.types.is_list(column.type):
             values, row = column.flatten(), pc.list_parent_indices(column).to_numpy()
             position = np.arange(len(row)) - np.searchsorted(row, row)

@@ -13,7 +13,7 @@ from great_expectations import expectations as expect
 from great_expectations.core.batch_definition import BatchDefinition
 from great_expectations.data_context.types.base import ProgressBarsConfig
 
-from gme_pipeline.jobs.gates.limit import Limit
+from gme_pipeline.jobs.gates.limit import Limit, figure
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.manifests import GateResult
@@ -65,12 +65,12 @@ def audit_limits(table: Table, limits: list[Limit]) -> list[GateResult]:
         suite.add_expectation(
             expect.ExpectColumnValuesToBeBetween(column=limit.name, min_value=limit.minimum, max_value=limit.maximum)
         )
-    passed = {_column(result): result.success for result in batch.validate(suite).results} if limits else {}
+    passed = {_column(result): result.success for result in batch.validate(suite).results}
     return [
         GateResult(
             table=table.name,
             expectation=f"expect_column_values_to_be_between({limit.name}: {_range(limit)})",
-            seen=_figure(limit.seen) + ("" if limit.usual is None else f", usually {_figure(limit.usual)}"),
+            seen=limit.finding,
             outcome="passed" if passed[limit.name] else "failed",
         )
         for limit in limits
@@ -130,10 +130,6 @@ def _row_result(table: Table, result: Any) -> GateResult:
 
 def _range(limit: Limit) -> str:
     if limit.minimum is not None and limit.minimum == limit.maximum:
-        return f"exactly {_figure(limit.minimum)}"
+        return f"exactly {figure(limit.minimum)}"
     bounds = (("at least", limit.minimum), ("at most", limit.maximum))
-    return ", ".join(f"{word} {_figure(bound)}" for word, bound in bounds if bound is not None)
-
-
-def _figure(value: float) -> str:
-    return str(round(value)) if abs(value) >= 1000 else f"{value:.4g}"
+    return ", ".join(f"{word} {figure(bound)}" for word, bound in bounds if bound is not None)

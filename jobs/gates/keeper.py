@@ -29,18 +29,21 @@ class Gatekeeper:
         self._judge(audit_limits(table, profile.limits) + audit_rows(self.staging.warehouse, table, files), started)
         return profile.digest
 
-    def require(self, table: Table, *limits: Limit) -> None:
+    def require(self, table: Table, *limits: Limit, advice: str = "") -> None:
+        if not limits:
+            return
         started, hint = time.monotonic(), ""
         from gme_pipeline.jobs.gates.audit import audit_limits
 
         results = audit_limits(table, list(limits))
+        accepted = {_subject(result) for result in self.last_run if result.outcome == "accepted"}
         for limit, result in zip(limits, results, strict=True):
             if result.outcome == "failed" and limit.usual is not None:
-                if self.accept_unusual or result.model_copy(update={"outcome": "accepted"}) in self.last_run:
+                if self.accept_unusual or _subject(result) in accepted:
                     result.outcome = "accepted"
                     self.findings.warn(f"An operator accepted the unusual {limit.name}: {result.seen}.")
                 else:
-                    hint = " If the data is right, rerun with --accept-unusual."
+                    hint = f" If the data is right, rerun with --accept-unusual.{advice}"
         self._judge(results, started, hint)
 
     def require_usual_share(self, table: Table, name: str, cases: int, total: int, jump: float) -> None:
@@ -52,3 +55,8 @@ class Gatekeeper:
         if failed := [result for result in results if result.outcome == "failed"]:
             seen = "; ".join(f"{result.expectation} saw {result.seen}" for result in failed)
             raise GateFailed(f"The gate of {failed[0].table} failed: {seen}. Nothing was changed.{hint}")
+
+
+def _subject(result: GateResult) -> tuple[str, str, str]:
+    """The figure and its value. Its limits move as earlier days are corrected, which is no reason to ask again."""
+    return result.table, result.expectation.rpartition(": ")[0], result.seen.partition(",")[0]

@@ -14,3 +14,17 @@ class Limit:
     @classmethod
     def exactly(cls, name: str, seen: float, expected: float) -> "Limit":
         return cls(name, seen, expected, expected)
+
+    @property
+    def holds(self) -> bool:
+        return (self.minimum is None or self.seen >= self.minimum) and (
+            self.maximum is None or self.seen <= self.maximum
+        )
+
+    @property
+    def finding(self) -> str:
+        return figure(self.seen) + ("" if self.usual is None else f", usually {figure(self.usual)}")
+
+
+def figure(value: float) -> str:
+    return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"

@@ -1,36 +1,30 @@
-"""Limits drawn from earlier days and nights."""
+"""Limits drawn from earlier nights, and from how much they varied."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from itertools import pairwise
 from statistics import median
-
-from scipy.stats import poisson
 
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.warehouse.manifests import Findings, Manifest
 from gme_pipeline.schemas.settings import Gates
 
 LOOK_BACK = 14  # days, or nights
-FEWEST_DAYS = 3  # before anything counts as usual
 FEWEST_CASES = 20  # fewer than this many odd rows or ads are never a jump
-CHANCE = 1e-3  # a count that chance makes more likely than this is never a collapse
+LOOSEST_DEFAULT_JUMP = 0.25
 
 
-@dataclass(frozen=True)
-class Traffic:
-    impressions: int
-    clicks: int
+def spread(deviations: Sequence[float]) -> float:
+    """A standard deviation that one bad day among four does not inflate, widened when the days are few."""
+    sizes = sorted(map(abs, deviations))
+    # Three quarters of a normal variable's values are within 1.15 standard deviations.
+    return sizes[(3 * len(sizes) - 1) // 4] / 1.15 * (1 + 1 / len(sizes)) if sizes else 0.0
 
 
-def traffic_limits(today: Traffic, earlier: list[Traffic], gates: Gates) -> list[Limit]:
-    if len(earlier) < FEWEST_DAYS or not today.impressions:
-        return []
-    volume = median(day.impressions for day in earlier)
-    rate = sum(day.clicks for day in earlier) / sum(day.impressions for day in earlier)
-    fewest_clicks = _floor(rate * today.impressions, gates.min_click_rate_ratio)
-    return [
-        Limit("impressions", today.impressions, _floor(volume, gates.min_volume_ratio), usual=volume),
-        Limit("click rate", today.clicks / today.impressions, fewest_clicks / today.impressions, usual=rate),
-    ]
+def share_limit(name: str, cases: int, total: int, usual: float, jump: float) -> Limit:
+    if usual + jump >= 1 and jump <= LOOSEST_DEFAULT_JUMP:  # no share could exceed it, and nobody asked for that
+        jump = (1 - usual) / 2
+    return Limit(name, cases / total, maximum=min(1, usual + max(jump, FEWEST_CASES / total)), usual=usual)
 
 
 def share_limits(
@@ -41,11 +35,15 @@ def share_limits(
         return []
     findings.shares[name] = cases / total
     past = [each.shares[name] for each in earlier if name in each.shares]
-    if not past:
+    return [share_limit(name, cases, total, median(past), jump)] if past else []
+
+
+def size_limits(name: str, size: int, earlier: list[int], gates: Gates) -> list[Limit]:
+    """A catalog grows, so it is held to the last night's size and not to the median."""
+    if not earlier or not (last := earlier[-1]):
         return []
-    usual = median(past)
-    return [Limit(name, cases / total, maximum=usual + max(jump, FEWEST_CASES / total), usual=usual)]
-
-
-def _floor(expected: float, ratio: float) -> float:
-    return min(expected * ratio, float(poisson.ppf(CHANCE, expected))) if expected else 0.0
+    changes = [math.log(after / before) for before, after in pairwise(earlier) if before and after]
+    factor = math.exp(gates.max_deviations * spread(changes))
+    fewest = min(last * gates.min_catalog_ratio, last / factor, max(last - FEWEST_CASES, 1))
+    most = max(last * gates.max_catalog_ratio, last * factor, last + FEWEST_CASES)
+    return [Limit(name, size, fewest, most, usual=last)]

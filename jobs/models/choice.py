@@ -5,8 +5,9 @@ from gme_pipeline.jobs.fingerprint import fingerprint, model_key, step_key
 from gme_pipeline.jobs.models.own_ranker import own_ranker_digest
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.manifests import Choice
-from gme_pipeline.jobs.warehouse.models import Models
+from gme_pipeline.jobs.warehouse.models import ModelRecord, Models
 from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
+from gme_pipeline.schemas.settings import Settings
 
 
 def choose_model(night: Night, retrain: bool = False, recorded: Choice | None = None) -> Choice:
@@ -22,15 +23,20 @@ def choose_model(night: Night, retrain: bool = False, recorded: Choice | None = 
         for each in records.values()
         if each and each.verdict != "rejected" and each.version not in withdrawn and each.own_ranker == ranker
     ]
+    misfits = {each.version: reason for each in promoted if (reason := misfit(each, night.settings))}
+    promoted = [each for each in promoted if each.version not in misfits]
     promoted.sort(key=lambda each: (each.version == kept, each.ds, each.model_key == key, each.created_at))
     while promoted and not models.is_intact(promoted[-1]):
         damaged.append(promoted.pop().version)
-    serving, among = promoted[-1] if promoted else None, fingerprint([*records], withdrawn, damaged, ranker, kept)
+    serving = promoted[-1] if promoted else None
+    among = fingerprint([*records], withdrawn, damaged, ranker, kept, *misfits)
     if recorded and recorded.among == among and not retrain:
         return recorded
 
     if retrain:
         due = "retraining was asked for"
+    elif serving is None and misfits:
+        due = f"the features or model settings have changed: {misfits[max(misfits)]}"
     elif serving is None:
         due = "there is no model to serve"
     elif serving.version == kept:
@@ -42,3 +48,20 @@ def choose_model(night: Night, retrain: bool = False, recorded: Choice | None = 
     else:
         due = None
     return Choice(serving=serving.version if serving else None, due=due, damaged=damaged, among=among)
+
+
+def misfit(record: ModelRecord, settings: Settings) -> str | None:
+    """Why the model would misread what these settings give it: its ads are others, or a feature of it is gone."""
+
+    def features(given: dict) -> dict[tuple[str, str], str]:
+        context = given["impressions"]["features"] | (given["users"] or {}).get("features", {})
+        roles = {"attribute": given["ads"]["attributes"], "feature": context}
+        return {(role, name): each["type"] for role, named in roles.items() for name, each in named.items()}
+
+    then, now = record.settings, settings.without_secrets()
+    if (column := then["impressions"]["ad_id"]) != settings.impressions.ad_id:
+        return f"it was trained with '{column}' as impressions.ad_id"
+    if gone := features(then).items() - features(now).items():
+        (role, name), type = min(gone)
+        return f"it was trained with the {role} '{name}' as a {type}"
+    return None

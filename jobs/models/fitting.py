@@ -7,7 +7,9 @@ from gme_core.model import pick_device
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
+from gme_pipeline.jobs.models.loaded import JUDGES_FILE
 from gme_pipeline.jobs.models.own_ranker import own_ranker
+from gme_pipeline.jobs.models.ranker_copy import save_copy
 from gme_pipeline.jobs.models.recipe import recipe_of
 from gme_pipeline.jobs.models.tensors import numbered, training_data
 from gme_pipeline.jobs.runtime.night import Night
@@ -33,3 +35,7 @@ def fit(night: Night, folder: str | None, device: str | None) -> None:
         model.save(Path(folder))
         warehouse.write(VOCABULARY, f"{folder}/{VOCABULARY_FILE}", [vocabulary.to_table()])
         warehouse.write(AD_IDS, f"{folder}/{AD_IDS_FILE}", [numbered(ids[: data.old_ads])])
+        if model.judges is not None:
+            warehouse.write(AD_IDS, f"{folder}/{JUDGES_FILE}", [numbered(ids.take(model.judges.numpy()))])
+        if ranker := own_ranker(settings):
+            save_copy(ranker, vocabulary, folder)

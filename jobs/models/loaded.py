@@ -8,14 +8,18 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from gme_core import Model
+from gme_core import Model, Ranker
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
+from gme_pipeline.jobs.models.choice import misfit
 from gme_pipeline.jobs.models.own_ranker import own_ranker, own_ranker_digest
+from gme_pipeline.jobs.models.ranker_copy import restored
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
-from gme_pipeline.jobs.warehouse.models import VOCABULARY_FILE, Models
+from gme_pipeline.jobs.warehouse.models import AD_IDS, AD_IDS_FILE, VOCABULARY_FILE, Models
 from gme_pipeline.schemas.tables import VOCABULARY
+
+JUDGES_FILE = "judges.parquet"  # the ads that the model learned nothing from
 
 
 @dataclass(frozen=True)
@@ -34,21 +38,30 @@ class LoadedModel:
         return values.reshape(len(rows), self.core.ad_vectors.shape[1])
 
 
-def load_model(night: Night, version: str | None) -> LoadedModel:
+def load_model(night: Night, version: str | None, as_it_served: bool = False) -> LoadedModel:
+    """`as_it_served` is for measuring: it brings back the weights of a user's ranker that has changed since."""
     assert version, "every step from train on records its model"
     models = Models(night.warehouse)
     record, advice = models.record(version), f"Run `gme run --date {night.ds}` to replace it."
     if not record or not models.is_intact(record):
         raise PipelineError(f"Model {version} is missing or damaged. {advice}")
-    if record.own_ranker != own_ranker_digest(night.settings):
-        raise PipelineError(f"Model {version} was made for another ranker than model.ranker gives now. {advice}")
-    folder = models.folder(version)
-    return LoadedModel(
-        version,
-        Model.load(Path(folder), "cpu", own_ranker(night.settings)),
-        Vocabulary.from_table(night.warehouse.read(VOCABULARY, [f"{folder}/{VOCABULARY_FILE}"])),
-        models.ad_ids(version),
-    )
+    if reason := misfit(record, night.settings):
+        raise PipelineError(f"Model {version} cannot serve: {reason}. {advice}")
+    folder, ranker = models.folder(version), own_ranker(night.settings)
+    if record.own_ranker == own_ranker_digest(night.settings):
+        return model_in(night, folder, version, ranker)
+    if as_it_served and ranker and record.own_ranker:
+        return model_in(night, folder, version, restored(ranker, _vocabulary_in(night, folder), folder))
+    raise PipelineError(f"Model {version} was made for another ranker than model.ranker gives now. {advice}")
+
+
+def model_in(night: Night, folder: str, version: str, ranker: Ranker | None) -> LoadedModel:
+    ids = night.warehouse.read(AD_IDS, [f"{folder}/{AD_IDS_FILE}"])["ad_id"].combine_chunks()
+    return LoadedModel(version, Model.load(Path(folder), "cpu", ranker), _vocabulary_in(night, folder), ids)
+
+
+def _vocabulary_in(night: Night, folder: str) -> Vocabulary:
+    return Vocabulary.from_table(night.warehouse.read(VOCABULARY, [f"{folder}/{VOCABULARY_FILE}"]))
 
 
 def served_vectors(night: Night) -> tuple[LoadedModel, pa.Table]:

@@ -56,7 +56,14 @@ def _stage_new_model(night: Night, draft: Draft) -> ModelRecord:
         settings=night.settings.without_secrets(),
     )
     stored = models.record(record.version)
-    if not stored or not models.is_intact(stored):
+    if stored and stored.verdict != "rejected":  # it has won its place before
+        record = stored
+    elif record.verdict != "rejected" and (serving := draft.findings.model_version):
+        from gme_pipeline.jobs.models.contest import defeat
+
+        if reason := defeat(night, scratch, serving):
+            record.verdict, record.reason = "rejected", reason
+    if not stored or not models.is_intact(stored) or stored.verdict != record.verdict:
         night.warehouse.storage.write_text(f"{scratch}/{RECORD}", record.model_dump_json(indent=2))
         night.warehouse.storage.install(scratch, draft.staging.stage(models.folder(record.version)))
     return record

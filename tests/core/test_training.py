@@ -1,5 +1,6 @@
 """Whole trainings on synthetic logs with a planted signal."""
 
+import statistics
 from dataclasses import replace
 from functools import cache
 
@@ -69,10 +70,22 @@ def test_each_generator_but_the_random_one_learns_the_planted_signal(generator):
     assert auc < 0.56 if generator == "rnd-emb" else auc > 0.64
 
 
-def test_auto_serves_the_best_on_held_out_ads():
-    model = model_on(blind_groundwork(), Recipe(meta_steps=5), print)
+def test_auto_picks_on_some_held_out_ads_and_the_others_judge_just_what_serves():
+    ground, recipe = blind_groundwork(), Recipe(meta_steps=5)
+    model = model_on(ground, recipe, print)
     losses = {name: model.evaluation.cold[name].logloss for name in GENERATORS}
-    assert model.generator_name == min(losses, key=losses.get) != "rnd-emb"
+    assert losses[model.generator_name] < statistics.median(losses.values())
+
+    is_judge = torch.isin(ground.judge.ads, model.judges)
+    judges = ground.blind(ground.judge.only(is_judge))
+    predicted = judges.logits(model.ranker, model.generate(ground.ads, judges.ads)).sigmoid()
+    assert scores(judges.rows.label.numpy(), predicted.numpy()) == model.evaluation.cold[model.generator_name]
+
+    rows = ground.judge.rows
+    flipped = replace(rows, label=torch.where(is_judge[rows.ad], 1 - rows.label, rows.label))
+    other = model_on(replace(ground, judge=replace(ground.judge, rows=flipped)), recipe, print)
+    torch.testing.assert_close(other.weights(), model.weights(), rtol=0, atol=0)
+    assert (model.evaluation.verdict, other.evaluation.verdict) == ("passed", "rejected")
 
 
 def test_auto_does_not_serve_random_vectors_when_the_judges_happen_to_suit_them():

@@ -1,35 +1,88 @@
 """Whether what a night takes in is like what the log usually holds."""
 
 from collections import Counter
-
-import pyarrow.compute as pc
+from dataclasses import replace
 
 from gme_pipeline.jobs.days import shifted
-from gme_pipeline.jobs.gates.usual import LOOK_BACK, Traffic, traffic_limits
+from gme_pipeline.jobs.gates.daily import Storm, counts_of, named, storms_in, traffic_by_day
+from gme_pipeline.jobs.gates.limit import Limit
+from gme_pipeline.jobs.gates.traffic import VOLUME, Traffic, day_limits
+from gme_pipeline.jobs.gates.usual import LOOK_BACK, size_limits
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.history import Slice, as_of
+from gme_pipeline.jobs.warehouse.history import Slice, as_of, stored_slices
 from gme_pipeline.schemas.tables import ADS, DAILY_COUNTS, IMPRESSIONS
+
+MOST_NAMED = 10  # broken limits of other days; any one of them stops the night
+SAME_FIGURE = 1.1  # a few late rows move a figure by less than this factor
 
 
 def judge_days(night: Night, draft: Draft, counts: list[Slice], changed: set[str], is_first_load: bool) -> None:
-    """`counts` are all slices of `daily_counts` as they will be after the commit, and `changed` the days that differ."""
-    impressions, clicks = Counter[str](), Counter[str]()
-    for each in as_of(counts, night.ds):
-        if each.day >= shifted(night.ds, -LOOK_BACK):
-            rows = night.warehouse.read(DAILY_COUNTS, [each.path])
-            impressions[each.day] += pc.sum(rows["_impressions"]).as_py()
-            clicks[each.day] += pc.sum(rows["_clicks"]).as_py()
-    today = Traffic(impressions.pop(night.ds, 0), clicks[night.ds])
-    earlier = [Traffic(count, clicks[day]) for day, count in impressions.items()]
-    draft.gate.require(IMPRESSIONS, *traffic_limits(today, earlier, night.settings.gates))
+    """`counts` are all slices of `daily_counts` as they will be after the commit; `changed` the days that differ."""
+    ds, gates, manifests = night.ds, night.settings.gates, night.manifests
+    begun = {*manifests.nights()}
+    ingested = [each for each in begun if night.warehouse.storage.exists(manifests.path(each, "ingest"))]
+    last, newest = max((each for each in ingested if each < ds), default=None), max([ds, *ingested])
+
+    def has_failed(day: str) -> bool:
+        return day in begun and manifests.failure(day) is not None
+
+    # A day stored ahead of its night waits for that night, or for the first one that passes over it.
+    passed_over = {
+        day for day in {each.day for each in counts} if day < ds and (day > last if last else has_failed(day))
+    }
+    others = sorted({day for day in changed if day <= newest} - {ds} | passed_over, reverse=True)
+    horizon, first = newest if changed - {ds} else ds, min([ds, *others])
+    days, storms = _traffic(night, as_of(counts, horizon), first)
+    if storms := [storm for storm in storms if storm.day in {ds, *others}]:
+        draft.findings.warn(f"A storm of clicks hit {named(storms)}. No model learns from those rows.")
+
+    broken = [(day, limit) for day in others for limit in day_limits(days, day, gates) if not limit.holds]
+    stored = _traffic(night, as_of(stored_slices(night.warehouse, DAILY_COUNTS), horizon), first)[0] if broken else {}
+    refused, noted = list[Limit](), list[Limit]()
+    for day, limit in broken:
+        if is_first_load:
+            is_let_in = not has_failed(day)
+        elif day in passed_over:
+            is_let_in = False
+        elif day in stored:
+            is_let_in = _is_no_worse(limit, day_limits(days | {day: stored[day]}, day, gates))
+        else:  # the first few rows of a day that earlier nights went without
+            is_let_in = limit.name == VOLUME and limit.seen < (limit.minimum or 0) and not has_failed(day)
+        (noted if is_let_in else refused).append(replace(limit, name=f"{limit.name} on {day}"))
+    if noted:
+        figures = "; ".join(f"{limit.name}: {limit.finding}" for limit in noted[:MOST_NAMED])
+        draft.findings.warn(f"Earlier days are unusual in {len(noted):,} figures, and were taken in. {figures}.")
+    own = day_limits({day: traffic for day, traffic in days.items() if day <= ds}, ds, gates)
+    draft.gate.require(IMPRESSIONS, *own, *refused[:MOST_NAMED])
 
 
 def judge_catalog(night: Night, draft: Draft, files: list[str]) -> None:
-    attributes = night.settings.ads.attributes
+    attributes, gates, total = night.settings.ads.attributes, night.settings.gates, draft.findings.rows[ADS.name]
+    if night.settings.ads.path:
+        earlier = [each.rows[ADS.name] for each in draft.gate.earlier if each.settings["ads"]["path"]]
+        draft.gate.require(ADS, *size_limits("ads in the catalog", total, earlier, gates))
     missing = Counter[str]()
     for batch in night.warehouse.batches(ADS.with_fields(attributes), files):
         missing.update({name: batch[name].null_count for name in attributes})
-    total, jump = draft.findings.rows[ADS.name], night.settings.gates.max_missing_attribute_jump
     for name in attributes:
+        jump = gates.max_missing_attribute_jump
         draft.gate.require_usual_share(ADS, f"share of ads without {name}", missing[name], total, jump)
+
+
+def _traffic(night: Night, slices: list[Slice], first: str) -> tuple[dict[str, Traffic], list[Storm]]:
+    """Of the days from `first` on, and of those that they are compared with."""
+    counts, settings = counts_of(night.warehouse, slices), night.settings
+    storms = storms_in(counts, settings.gates.max_ad_odds_ratio)
+    return traffic_by_day(counts, storms, settings.split.threshold, shifted(first, -LOOK_BACK - 1)), storms
+
+
+def _is_no_worse(broken: Limit, before: list[Limit]) -> bool:
+    """Whether the stored day, which some night has let in, was as far out."""
+    return any(
+        was.seen <= broken.seen * SAME_FIGURE
+        if broken.seen < (broken.minimum or 0)
+        else was.seen * SAME_FIGURE >= broken.seen
+        for was in before
+        if was.name == broken.name and not was.holds
+    )

@@ -1,6 +1,5 @@
 """Scoring a day's impressions of new ads with the vectors that were published the night before."""
 
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 import numpy as np
@@ -9,12 +8,11 @@ import torch
 
 from gme_core import intervals, scores
 from gme_core.metrics import mean_interval, row_losses
+from gme_pipeline.jobs.features.shown import own_day, shown_rows
 from gme_pipeline.jobs.models.loaded import LoadedModel
-from gme_pipeline.jobs.models.tensors import BATCH_ROWS, attributes_of, numbered
+from gme_pipeline.jobs.models.tensors import attributes_of, numbered
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.history import paths_of
-from gme_pipeline.schemas.tables import IMPRESSIONS, METRICS, USERS
+from gme_pipeline.schemas.tables import METRICS
 
 MOST_ROWS = 1_000_000  # of a busier day, a uniform sample is measured
 BUCKETS = {"all": (0, np.inf), "0": (0, 0), "1-19": (1, 19), "20-99": (20, 99), "100+": (100, np.inf)}
@@ -30,17 +28,20 @@ class Outcomes:
     probabilities: dict[str, np.ndarray]
 
 
-def replay_day(night: Night, model: LoadedModel, published: pa.Table) -> Outcomes | None:
-    """`ad` indexes `published`. None if none of those ads was shown."""
+def replay_day(night: Night, eve: Night, model: LoadedModel, published: pa.Table) -> Outcomes | None:
+    """`ad` indexes `published`. None if none of those ads was shown.
+
+    Ads and users are as the night before, `eve`, knew them: tonight's may already reflect the day's clicks.
+    """
     ids = published["ad_id"].combine_chunks()
-    attributes = attributes_of(night, model.vocabulary, ids)
+    attributes = attributes_of(eve, model.vocabulary, ids)
     vectors = {
         "published": model.vectors_in(published),
         "mean-vector": model.core.baseline_vectors("mean", len(ids)),
         "random": model.core.baseline_vectors("random", len(ids)),
     }
     parts = []
-    for rows in _days_rows(night, ids):
+    for rows in shown_rows(eve, own_day(night), numbered(ids), MOST_ROWS):
         ad, context = torch.tensor(rows["_row"].to_numpy()), model.context(rows)
         predicted = [model.core.predict(each[ad], attributes[ad], context).numpy() for each in vectors.values()]
         parts.append([ad.numpy(), rows["label"].to_numpy(), *predicted])
@@ -75,18 +76,3 @@ def reliability(outcomes: Outcomes) -> list[tuple[float, float]]:
     probability = outcomes.probabilities["published"]
     groups = np.array_split(probability.argsort(kind="stable"), min(RELIABILITY_BINS, len(probability)))
     return [(float(probability[rows].mean()), float(outcomes.label[rows].mean())) for rows in groups]
-
-
-def _days_rows(night: Night, ids: pa.Array) -> Iterator[pa.Table]:
-    files = paths_of(each for each in night.history(IMPRESSIONS) if each.day == night.ds)
-    with duck.connect() as connection:
-        connection.register("ids", numbered(ids))
-        connection.register("day", night.warehouse.dataset(IMPRESSIONS.with_fields(night.settings.row_fields), files))
-        rows = connection.sql("FROM day JOIN ids USING (ad_id)")
-        [(count,)] = rows.count("*").fetchall()
-        if count > MOST_ROWS:
-            rows = rows.filter(f"draw & {2**32 - 1} < {2**32 * MOST_ROWS // count}")
-        if users := night.settings.users:  # as `features.joins` does in Spark, which this step runs without
-            table = connection.from_arrow(night.dataset(USERS.with_fields(users.features)))
-            rows = rows.join(table, f"{duck.quoted(users.id)} = _id", how="left")
-        yield from map(pa.table, rows.order("draw").to_arrow_reader(BATCH_ROWS))

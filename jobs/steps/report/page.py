@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.step_list import STEPS
-from gme_pipeline.jobs.steps.report import charts
+from gme_pipeline.jobs.steps.report import charts, verdicts
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.manifests import Findings
 from gme_pipeline.jobs.warehouse.models import Models
@@ -45,6 +45,7 @@ def render_page(night: Night, report: Findings | None = None, metrics: pa.Table 
         serving_night=max(FeatureStore(night.warehouse).nights(), default=None),
         warnings=[warning for each in steps.values() for warning in each.warnings],
         gates=sorted(gates, key=lambda gate: gate.outcome == "passed"),
+        doubt=verdicts.doubt(metrics.to_pylist() if metrics else []),
         live=_live(night, metrics),
         reliability=report and report.reliability and charts.reliability_curve(report.reliability),
         graph=_graph(night, steps),
@@ -64,16 +65,12 @@ def _live(night: Night, tonight: pa.Table | None) -> dict[str, Any] | None:
     ]
     if not (overall := [row for row in rows if row["bucket"] == "all"]):
         return None
-    gains = [row for row in overall if (row["vectors"], row["metric"]) == ("mean-vector", "logloss_gain")]
     buckets: dict[str, dict[str, Any]] = {}
     for row in rows:
         if row["ds"] == night.ds:
             buckets.setdefault(row["bucket"], dict(row))[f"{row['vectors']} {row['metric']}"] = row
     return {
-        "days": len(gains),
-        "better": sum(row["value"] > 0 for row in gains),
-        "clearly_better": sum((row["low"] or 0) > 0 for row in gains),
-        "clearly_worse": sum((row["high"] or 0) < 0 for row in gains),
+        **verdicts.answer(rows),
         "auc": charts.over_nights(overall, "auc"),
         "logloss": charts.over_nights(overall, "logloss"),
         "buckets": buckets,

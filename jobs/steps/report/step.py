@@ -9,6 +9,7 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.report.live import metric_rows, reliability, replay_day
 from gme_pipeline.jobs.steps.report.page import page_path, render_page
+from gme_pipeline.jobs.steps.report.verdicts import faults
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.schemas.tables import METRICS
 
@@ -16,23 +17,25 @@ from gme_pipeline.schemas.tables import METRICS
 def run(night: Night, draft: Draft) -> None:
     metrics = _measure(night, draft)
     draft.write_batches(METRICS, [metrics])
+    for fault in faults(metrics.to_pylist()):
+        draft.findings.warn(fault)
     page = render_page(night, draft.findings, metrics)
     night.warehouse.storage.write_text(draft.staging.stage(page_path(night)), page)
 
 
 def _measure(night: Night, draft: Draft) -> pa.Table:
     nothing = METRICS.arrow_schema.empty_table()
-    published = FeatureStore(night.warehouse).read(shifted(night.ds, -1)).sort_by("ad_id")
+    eve = Night(night.settings, shifted(night.ds, -1))
+    published = FeatureStore(night.warehouse).read(eve.ds).sort_by("ad_id")
     if not len(published):
         return nothing
     try:
-        model = load_model(night, published["model_version"][0].as_py())
-    except PipelineError:
-        draft.findings.warn(
-            "There are no live metrics, because last night's model is damaged, or was made for another ranker."
-        )
+        model = load_model(eve, published["model_version"][0].as_py(), as_it_served=True)
+        outcomes = replay_day(night, eve, model, published)
+    except PipelineError as error:
+        draft.findings.warn(f"There are no live metrics. {str(error).partition(' Run `')[0]}")
         return nothing
-    if not (outcomes := replay_day(night, model, published)):
+    if not outcomes:
         return nothing
     draft.findings.counts = {"impressions_measured": len(outcomes.ad)}
     draft.findings.reliability = reliability(outcomes)

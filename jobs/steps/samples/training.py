@@ -8,8 +8,10 @@ from pyspark.sql import functions as F
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.codings import fit_codings
 from gme_pipeline.jobs.features.joins import described_ads, with_users
+from gme_pipeline.jobs.features.storms import storms_of
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
-from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.frames import day_of, named
+from gme_pipeline.jobs.gates.daily import storm_table
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.models.own_ranker import own_ranker, rankers_vocabulary
 from gme_pipeline.jobs.models.recipe import recipe_of
@@ -33,6 +35,12 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
             f"ad to learn from. The most that any has is {totals['new']['most']:,}: lower the threshold, "
             "or add history."
         )
+
+    storms = storms_of(night)
+    if storms:
+        hit = night.spark.createDataFrame(storm_table(storms)).toDF("_day", "ad_id")
+        by_day = impressions.withColumn("_day", day_of("event_time").cast("string"))
+        impressions = by_day.join(F.broadcast(hit), ["_day", "ad_id"], "left_anti")
 
     def encodable(rows: DataFrame) -> DataFrame:
         return with_users(night, rows).select("ad_id", "label", "draw", *map(named, settings.context_features))
@@ -59,6 +67,7 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
     draft.write_frame(SHARDS, encoded(rows, shared), files=1 if ranker else math.ceil(expected / SHARD_ROWS))
     if not ranker:
         fewest = old["impressions"] if model.negative_rate == 1 else old["clicks"]
+        fewest -= sum(storm.impressions for storm in storms)
         draft.gate.require(SHARDS, Limit("rows", draft.findings.rows[SHARDS.name], fewest, old["impressions"]))
 
     # Old and new ads each get half of the rows, and whatever the other kind leaves.

@@ -1,4 +1,4 @@
-"""The `score` step: a vector for every ad that the night's model has no trained one for."""
+"""The `score` step."""
 
 from collections.abc import Iterator
 
@@ -10,14 +10,21 @@ from torch import Tensor
 
 from gme_core import Rows
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.shown import own_day, shown_rows
+from gme_pipeline.jobs.features.storms import storms_of
+from gme_pipeline.jobs.gates.daily import named
 from gme_pipeline.jobs.gates.vectors import vector_limits
 from gme_pipeline.jobs.models.loaded import LoadedModel, embedding_column, load_model
-from gme_pipeline.jobs.models.tensors import BATCH_ROWS, ads_of, numbered
+from gme_pipeline.jobs.models.tensors import BATCH_ROWS, ads_of, numbered, positions
 from gme_pipeline.jobs.runtime.chain import finished
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.steps.score.drift import judge_drift
+from gme_pipeline.jobs.steps.score.unseen import judge_attributes, judge_context
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.schemas.tables import AD_SPLIT, VECTORS, WARMUP
+
+SAMPLE_ROWS = 20_000  # of the day, for the gates
 
 
 def run(night: Night, draft: Draft) -> None:
@@ -26,7 +33,9 @@ def run(night: Night, draft: Draft) -> None:
     ads = ads_of(night, model.vocabulary, split["ad_id"].combine_chunks(), model.ad_ids)
     which = (ads.slot < 0).nonzero()[:, 0]
     new, attributes = split.take(which.numpy()), ads.attributes[which]
-    vectors = model.core.generate(ads, which)
+    judge_attributes(night, draft, model)
+    generated = model.core.generate(ads, which)
+    vectors = generated.clone()
 
     used = torch.zeros(len(new), dtype=torch.int64)
     for rows in _warmup_rows(night, model, new["ad_id"].combine_chunks()):
@@ -37,6 +46,7 @@ def run(night: Night, draft: Draft) -> None:
         raise PipelineError(
             f"The warm-up rows do not cover the new ads of model {model.version}. Run `gme run --date {night.ds}`."
         )
+    _calm_storms(night, draft, new["ad_id"].combine_chunks(), generated, vectors)
 
     def repeated(value: object) -> pa.Array:
         return pa.repeat(value, len(new))
@@ -54,9 +64,27 @@ def run(night: Night, draft: Draft) -> None:
     files = draft.write_batches(VECTORS, [pa.table(table)])
     expected = len(split) - pc.sum(pc.is_in(model.ad_ids, split["ad_id"].combine_chunks())).as_py()
     draft.gate.require(VECTORS, *vector_limits(night.warehouse, files, expected, model.core.ad_vectors.shape[1]))
+    if sample := [*shown_rows(night, own_day(night), split.select(["ad_id"]), SAMPLE_ROWS)]:
+        judge_context(night, draft, model, pa.concat_tables(sample))
+        judge_drift(night, draft, model, pa.table(table), pa.concat_tables(sample))
     warmed = int(used.count_nonzero())
     draft.findings.model_version, draft.findings.vector_length = model.version, vectors.shape[1]
     draft.findings.counts = {"generated": len(new) - warmed, "warmed": warmed}
+
+
+def _calm_storms(night: Night, draft: Draft, ids: pa.Array, generated: Tensor, vectors: Tensor) -> None:
+    """Shortens the warm-up of an ad that a storm hit to that of the median other ad."""
+    storms = storms_of(night)
+    place = positions(pa.array([storm.ad_id for storm in storms], pa.string()), ids)
+    if not len(hit := place[place >= 0].unique()):
+        return
+    moves = vectors - generated
+    lengths = moves.norm(dim=1)
+    others = lengths.index_fill(0, hit, 0)
+    longest = others[others > 0].median().nan_to_num()
+    vectors[hit] = generated[hit] + moves[hit] * (longest / lengths[hit, None].clamp(min=1e-12)).clamp(max=1)
+    storms = [storm for storm, row in zip(storms, place.tolist(), strict=True) if row >= 0]
+    draft.findings.warn(f"After a storm of clicks, warm-up was held to an ordinary ad's length for {named(storms)}.")
 
 
 def _warmup_rows(night: Night, model: LoadedModel, ids: pa.Array) -> Iterator[Rows]:

@@ -1,0 +1,77 @@
+"""How many nights of real logs the limits on a day's input would stop: `python benchmarks/false_alarms.py DATA`.
+
+DATA holds ml-1m/, kuairand/ and upworthy/. Their daily counts go through the functions that `ingest` calls, with the
+default settings. Every day is taken in, as if each stop had been accepted.
+"""
+
+import sys
+from bisect import bisect_right
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import duckdb
+import pyarrow.dataset as pads
+
+from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.gates.daily import storms_in, traffic_by_day
+from gme_pipeline.jobs.gates.traffic import Count, Traffic, day_limits
+from gme_pipeline.jobs.gates.usual import LOOK_BACK, size_limits
+from gme_pipeline.schemas.settings import Gates, SplitSettings
+
+RATINGS = "read_csv($data || '/ml-1m/ratings.dat', delim='::', names=['user', 'movie', 'rating', 'second'])"
+LOGS = {
+    "MovieLens-1M": f"SELECT movie, make_timestamp(second * 1000000), rating >= 4 FROM {RATINGS}",
+    "KuaiRand": "SELECT video_id, time, is_click FROM read_parquet($data || '/kuairand/log.parquet')",
+    "Upworthy": "SELECT ad_id, time, click FROM read_parquet($data || '/upworthy/log.parquet')",
+}
+GATES = Gates()
+# Once set, these two are the only floors. That tells their stops from those of the other limits.
+FIXED = Gates(min_volume_ratio=GATES.min_volume_ratio, min_click_rate_ratio=GATES.min_click_rate_ratio)
+
+
+def each_part(day: Traffic, change) -> Traffic:
+    parts = {name: Count(*change(getattr(day, name))) for name in ("new", "better", "worse")}
+    return Traffic(*change(day), **parts)
+
+
+FAULTS = {
+    "inverted labels": lambda day: each_part(day, lambda x: (x.impressions, x.impressions - x.clicks)),
+    "doubled clicks": lambda day: each_part(day, lambda x: (x.impressions, min(2 * x.clicks, x.impressions))),
+    "ten times the rows": lambda day: each_part(day, lambda x: (10 * x.impressions, 10 * x.clicks)),
+    "no clicks on new ads": lambda day: replace(
+        day, clicks=day.clicks - day.new.clicks, new=Count(day.new.impressions)
+    ),
+}
+
+
+def replay(name: str, query: str, data: Path) -> None:
+    counts = duckdb.sql(
+        "SELECT time::DATE::TEXT AS day, ad::TEXT ad_id, count(*) _impressions, sum(click::INT)::BIGINT _clicks "
+        f"FROM ({query}) log(ad, time, click) GROUP BY ALL",
+        params={"data": str(data)},
+    ).to_arrow_table()
+    storms = storms_in(pads.dataset(counts), GATES.max_ad_odds_ratio)
+    days = traffic_by_day(pads.dataset(counts), storms, SplitSettings().threshold)
+    # None has a catalog with a history, so an ad is in it from its first impression.
+    births = sorted(counts.group_by("ad_id").aggregate([("day", "min")])["day_min"].to_pylist())
+    stopped, by_fixed, causes, caught = 0, 0, Counter[str](), Counter[str]()
+    for day in days:
+        sizes = [size for back in range(LOOK_BACK, -1, -1) if (size := bisect_right(births, shifted(day, -back)))]
+        so_far = {other: days[other] for other in days if other <= day}
+        limits = [*day_limits(so_far, day, GATES), *size_limits("ads in the catalog", sizes[-1], sizes[:-1], GATES)]
+        floors = {x.name for x in day_limits(so_far, day, FIXED)[:2] if x.seen < x.minimum}
+        broken = {limit.name for limit in limits if not limit.holds} - floors
+        stopped, by_fixed = stopped + bool(broken), by_fixed + bool(floors)
+        causes.update(broken)
+        for fault, spoil in FAULTS.items():
+            caught[fault] += not all(x.holds for x in day_limits(so_far | {day: spoil(days[day])}, day, GATES))
+    print(f"{name}: {len(days):,} nights, {len(storms)} storms named")
+    print(f"  stopped by the limits drawn from variation: {stopped} ({stopped / len(days):.1%}) {dict(causes)}")
+    print(f"  stopped by the two fixed floors: {by_fixed} ({by_fixed / len(days):.1%})")
+    print("  stopped when spoiled:", ", ".join(f"{fault} {caught[fault] / len(days):.0%}" for fault in FAULTS))
+
+
+if __name__ == "__main__":
+    for log in LOGS.items():
+        replay(*log, Path(sys.argv[1]))

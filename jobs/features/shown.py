@@ -1,0 +1,30 @@
+"""Stored impressions with their users' features, read without Spark."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.history import Slice, paths_of
+from gme_pipeline.schemas.tables import IMPRESSIONS, USERS
+
+
+def shown_rows(night: Night, slices: list[Slice], ads: pa.Table, most: int) -> Iterator[pa.Table]:
+    """The rows of these `ads` with their columns, and with `night`'s users. Past `most`, a uniform sample."""
+    table = IMPRESSIONS.with_fields(night.settings.row_fields)
+    with duck.connect() as connection:
+        connection.register("ads", ads)
+        connection.register("shown", night.warehouse.dataset(table, paths_of(slices)))
+        rows = connection.sql("FROM shown JOIN ads USING (ad_id)")
+        [(count,)] = rows.count("*").fetchall()
+        if count > most:
+            rows = rows.filter(f"draw & {2**32 - 1} < {2**32 * most // count}")
+        if users := night.settings.users:  # as `joins` does in Spark
+            stored = connection.from_arrow(night.dataset(USERS.with_fields(users.features)))
+            rows = rows.join(stored, f"{duck.quoted(users.id)} = _id", how="left")
+        yield from map(pa.table, rows.order("draw").to_arrow_reader(100_000))
+
+
+def own_day(night: Night) -> list[Slice]:
+    return [each for each in night.history(IMPRESSIONS) if each.day == night.ds]

@@ -1,0 +1,11 @@
+"""The storms of clicks in what a night learns from."""
+
+from gme_pipeline.jobs.gates.daily import Storm, counts_of, storms_in
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.history import as_of
+from gme_pipeline.schemas.tables import DAILY_COUNTS
+
+
+def storms_of(night: Night) -> list[Storm]:
+    slices = as_of(night.history(DAILY_COUNTS), night.ds, night.settings.split.window_days)
+    return storms_in(counts_of(night.warehouse, slices), night.settings.gates.max_ad_odds_ratio)

@@ -1,0 +1,95 @@
+"""What the daily counts say of each day: its traffic, and the ads that a storm of clicks hit."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.dataset as pads
+
+from gme_pipeline.jobs.gates.traffic import Count, Traffic
+from gme_pipeline.jobs.gates.usual import FEWEST_CASES
+from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.jobs.warehouse.history import Slice, paths_of
+from gme_pipeline.schemas.tables import DAILY_COUNTS
+
+CALMEST_STORM = 0.1  # a click rate under this may be an honest ad's, however low the others'
+NAMED = 10
+
+# `wilson` bounds a rate by three standard deviations. Only the few suspects are grouped by day.
+STORMS = """
+CREATE MACRO wilson(c, n, side) AS (c + 4.5 + side * 3 * sqrt(c * (n - c) / n + 2.25)) / (n + 9);
+CREATE MACRO odds(p) AS p / greatest(1 - p, 1e-12);
+WITH suspects AS (SELECT ad_id FROM counts WHERE _clicks >= $fewest / 4 AND _clicks >= $calmest * _impressions),
+ads AS (SELECT day, ad_id, sum(_impressions) n, sum(_clicks) c
+    FROM counts SEMI JOIN suspects USING (ad_id) GROUP BY ALL),
+days AS (SELECT day, sum(_impressions) all_n, sum(_clicks) all_c FROM counts GROUP BY ALL)
+SELECT day, ad_id, n, c FROM ads JOIN days USING (day)
+WHERE c >= $fewest AND all_n > n AND wilson(c, n, -1) >= $calmest
+  AND odds(wilson(c, n, -1)) > $ratio * odds(wilson(all_c - c, all_n - n, 1))
+ORDER BY c DESC, day, ad_id
+"""
+# The days up to `since` count as one, so that a long history costs a scan and no sort.
+TRAFFIC = """
+WITH ads AS (
+    SELECT greatest(day, $since) AS day, ad_id, sum(_impressions) n, sum(_clicks) c
+    FROM counts ANTI JOIN storms USING (day, ad_id) GROUP BY ALL
+), average AS (
+    SELECT day, sum(sum(c)) OVER before / sum(sum(n)) OVER before AS rate FROM ads GROUP BY day
+    WINDOW before AS (ORDER BY day ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
+), placed AS (
+    SELECT *, sum(n) OVER so_far <= $threshold AS is_new,
+        sign(sum(c) OVER so_far - c - rate * (sum(n) OVER so_far - n)) AS side
+    FROM ads JOIN average USING (day) WINDOW so_far AS (PARTITION BY ad_id ORDER BY day)
+)
+SELECT day, unnest(['all', if(is_new, 'new', NULL), CASE side WHEN 1 THEN 'better' WHEN -1 THEN 'worse' END]) part, n, c
+FROM placed WHERE day > $since
+"""
+
+
+@dataclass(frozen=True)
+class Storm:
+    """One ad's day, on which it was clicked far more than any honest ad is."""
+
+    day: str
+    ad_id: str
+    impressions: int
+    clicks: int
+
+
+def counts_of(warehouse: Warehouse, slices: list[Slice]) -> pads.Dataset:
+    """These slices of `daily_counts`, with their `day`."""
+    schema = DAILY_COUNTS.only("ad_id", "_impressions", "_clicks").arrow_schema.append(pa.field("day", pa.string()))
+    days = [pads.field("day") == each.day for each in slices]
+    return pads.FileSystemDataset.from_paths(
+        paths_of(slices), schema, pads.ParquetFileFormat(), warehouse.storage.fs, days
+    )
+
+
+def storms_in(counts: pads.Dataset, odds_ratio: float) -> list[Storm]:
+    """The largest first."""
+    with duck.connect() as connection:
+        connection.register("counts", counts)
+        given = {"fewest": FEWEST_CASES, "calmest": CALMEST_STORM, "ratio": odds_ratio}
+        return [Storm(*row) for row in connection.execute(STORMS, given).fetchall()]
+
+
+def traffic_by_day(counts: pads.Dataset, storms: list[Storm], threshold: int, since: str = "") -> dict[str, Traffic]:
+    """The days after `since`, without the `storms`."""
+    parts: dict[str, dict[str, Count]] = defaultdict(dict)
+    with duck.connect() as connection:
+        connection.register("counts", counts)
+        connection.register("storms", storm_table(storms))
+        query = f"SELECT day, part, sum(n), sum(c) FROM ({TRAFFIC}) WHERE part IS NOT NULL GROUP BY ALL"
+        for day, part, *count in connection.execute(query, {"since": since, "threshold": threshold}).fetchall():
+            parts[day][part] = Count(*count)
+    return {day: Traffic(**vars(each.pop("all")), **each) for day, each in sorted(parts.items())}
+
+
+def storm_table(storms: list[Storm]) -> pa.Table:
+    return pa.Table.from_pylist([*map(vars, storms)], pa.schema({"day": pa.string(), "ad_id": pa.string()}))
+
+
+def named(storms: list[Storm]) -> str:
+    each = [f"{x.ad_id} ({x.clicks:,} clicks in {x.impressions:,} impressions on {x.day})" for x in storms[:NAMED]]
+    return ", ".join(each) + (f" and {len(storms) - NAMED:,} more" if len(storms) > NAMED else "")

@@ -1,0 +1,67 @@
+"""A copy of the weights of the user's ranker, with which its vectors can be measured after it has been retrained."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from gme_core import Ranker
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Role, Vocabulary
+from gme_pipeline.jobs.models.own_ranker import OwnRanker
+
+FILE = "ranker.safetensors"
+PROBES = 256
+
+
+@dataclass(frozen=True)
+class EarlierRanker:
+    ad_vectors: Tensor
+    embed_attributes: Callable[[Tensor], Tensor]
+    logits: Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def save_copy(ranker: OwnRanker, vocabulary: Vocabulary, folder: str) -> None:
+    tensors = {f"state.{name}": value for name, value in ranker.state_dict().items()}
+    tensors |= {"ad_vectors": ranker.ad_vectors, "answers": _answers(ranker, vocabulary)}
+    save_file({name: value.detach().cpu().contiguous().clone() for name, value in tensors.items()}, Path(folder) / FILE)
+
+
+def restored(ranker: OwnRanker, vocabulary: Vocabulary, folder: str) -> Ranker:
+    """Today's code with the stored weights, provided that it then answers as the ranker did."""
+    refusal = "The earlier weights of model.ranker cannot be put back"
+    try:
+        stored, twin = load_file(Path(folder) / FILE, str(ranker.ad_vectors.device)), copy.deepcopy(ranker)
+        state = twin.state_dict(keep_vars=True) if isinstance(twin, torch.nn.Module) else twin.state_dict()
+        todays = ranker.state_dict()
+        for name, tensor in state.items():
+            if tensor.data_ptr() == todays[name].data_ptr():  # a global, which copying the ranker did not copy
+                continue
+            if (value := stored[f"state.{name}"]).shape == tensor.shape:
+                tensor.data.copy_(value)
+            else:  # tables grow with the ads and the vocabulary
+                tensor.data = value
+        earlier = EarlierRanker(stored["ad_vectors"], twin.embed_attributes, twin.logits)
+        is_same = torch.allclose(_answers(earlier, vocabulary), stored["answers"], rtol=1e-3, atol=1e-3)
+    except Exception as error:  # the user's code may raise anything
+        raise PipelineError(f"{refusal}: {type(error).__name__}: {error}") from None
+    if not is_same:
+        raise PipelineError(f"{refusal}: with them it gives other logits than it did.")
+    return earlier
+
+
+@torch.no_grad()
+def _answers(ranker: Ranker, vocabulary: Vocabulary) -> Tensor:
+    """Its logits for a fixed set of made-up rows."""
+    row, vectors = torch.arange(PROBES)[:, None], ranker.ad_vectors
+
+    def codes(role: Role) -> Tensor:
+        sizes = [FIRST_CODE + len(each.values) for each in vocabulary.fields(role) for _ in range(each.width)]
+        spread = (row + 1) * (7919 + 2 * torch.arange(len(sizes)))
+        return (1 + spread % (torch.tensor(sizes, dtype=torch.int64) - 1)).int().to(vectors.device)
+
+    return ranker.logits(vectors[row[:, 0] % len(vectors)], codes("attribute"), codes("context"))

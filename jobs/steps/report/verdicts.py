@@ -1,0 +1,85 @@
+"""What the live metrics allow us to say. Each function takes rows of `metrics`."""
+
+from typing import Any
+
+Row = dict[str, Any]
+FEWEST_ADS = 10  # resampling fewer gives intervals that are too narrow
+FEWEST_CLICKS = 30
+SOUND = 1.25  # predicted clicks may be this many times too many, or too few
+DOUBTFUL = 1.5  # beyond this, even a ratio that chance could explain is not called sound
+
+
+def has_enough(row: Row) -> bool:
+    return row["ads"] >= FEWEST_ADS and FEWEST_CLICKS <= row["clicks"] <= row["impressions"] - FEWEST_CLICKS
+
+
+def faults(rows: list[Row]) -> list[str]:
+    """What one day's metrics show for sure to be wrong."""
+    found = []
+    for row in _published(rows, "calibration"):
+        low, high = row["low"] or 0, row["high"] or float("inf")
+        if row["ads"] >= FEWEST_ADS and _is_off(row, SOUND) and not low <= 1 <= high:
+            found.append(f"Clicks on {_ads(row)} were predicted at {row['value']:.2f} times their number.")
+    for row in _published(rows, "logloss"):
+        # With no click there is no ratio, but the summed loss is then about the number predicted.
+        if not row["clicks"] and row["value"] * row["impressions"] >= FEWEST_CLICKS:
+            found.append(f"None of {row['impressions']:,} impressions of {_ads(row)} was clicked.")
+    for row in _published(rows, "auc"):
+        if row["bucket"] == "all" and has_enough(row) and (row["high"] or 1) < 0.5:
+            found.append(f"New ads' clicks were ranked worse than by chance: the AUC is {row['value']:.3f}.")
+    found += [
+        "The vectors clearly did worse than the old ads' mean vector."
+        for row in gains(rows)
+        if has_enough(row) and (row["high"] or 0) < 0
+    ]
+    return found
+
+
+def doubt(rows: list[Row]) -> str | None:
+    """Why one day's metrics do not show the vectors to be healthy, if they do not."""
+    ratios = _published(rows, "calibration")
+    if not any(row["bucket"] == "all" and has_enough(row) for row in ratios):
+        return "too few clicks to judge" if ratios else "not yet measured"
+    is_sound = not any(_is_off(row, SOUND if row["bucket"] == "all" else DOUBTFUL) for row in ratios)
+    return None if is_sound else "calibration in doubt"
+
+
+def answer(rows: list[Row]) -> dict[str, Any]:
+    """Whether the vectors help, over the recent days. Each row also has its `ds`."""
+    days = gains(rows)
+    judged = [row for row in days if has_enough(row)]
+    better = sum(row["value"] > 0 for row in judged)
+    clearly_better = sum((row["low"] or 0) > 0 for row in judged)
+    clearly_worse = sum((row["high"] or 0) < 0 for row in judged)
+    if not judged:
+        word = "Too few clicks to tell."
+    elif clearly_worse > clearly_better:
+        word = "No."
+    elif clearly_better == clearly_worse or 2 * better <= len(judged):
+        word = "Too close to tell."
+    else:
+        last = max(row["ds"] for row in judged)
+        latest = [row for row in rows if row["ds"] == last]
+        word = "In doubt: see the calibration." if faults(latest) or doubt(latest) else "Yes."
+    counts = {"better": better, "clearly_better": clearly_better, "clearly_worse": clearly_worse}
+    return {"word": word, "days": len(judged), "small_days": len(days) - len(judged), **counts}
+
+
+def gains(rows: list[Row]) -> list[Row]:
+    return [x for x in rows if (x["vectors"], x["bucket"], x["metric"]) == ("mean-vector", "all", "logloss_gain")]
+
+
+def _published(rows: list[Row], metric: str) -> list[Row]:
+    return [row for row in rows if (row["vectors"], row["metric"]) == ("published", metric)]
+
+
+def _is_off(ratio: Row, factor: float) -> bool:
+    """Only where enough clicks were seen, or predicted, to tell."""
+    if ratio["value"] is None or ratio["clicks"] * max(1, ratio["value"]) < FEWEST_CLICKS:
+        return False
+    return not 1 / factor <= ratio["value"] <= factor
+
+
+def _ads(row: Row) -> str:
+    names = {"all": "new ads", "0": "never-shown ads"}
+    return names.get(row["bucket"], f"ads with {row['bucket']} impressions")

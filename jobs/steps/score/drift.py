@@ -1,0 +1,66 @@
+"""Whether the night's vectors predict much as the last published ones do, for the same ads and impressions."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy.special import expit, logit
+
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.gates.limit import Limit
+from gme_pipeline.jobs.gates.usual import FEWEST_CASES
+from gme_pipeline.jobs.models.loaded import LoadedModel, load_model
+from gme_pipeline.jobs.models.tensors import attributes_of
+from gme_pipeline.jobs.runtime.draft import Draft
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
+from gme_pipeline.jobs.warehouse.models import Models
+from gme_pipeline.schemas.tables import VECTORS
+
+MOST_ADS = 2000
+ROWS_PER_AD = 8
+MOST_MOVED = 0.5
+
+
+def judge_drift(night: Night, draft: Draft, model: LoadedModel, vectors: pa.Table, rows: pa.Table) -> None:
+    store = FeatureStore(night.warehouse)
+    if not (ds := max((each for each in store.nights() if each < night.ds), default=None)):
+        return
+    published, ids = store.read(ds), vectors["ad_id"].combine_chunks()
+    ids = ids.filter(pc.is_in(ids, published["ad_id"].combine_chunks()))
+    if len(ids) < FEWEST_CASES:
+        return
+    ids = ids[:: 1 + len(ids) // MOST_ADS]
+    rows = rows.take(np.arange(len(ids) * ROWS_PER_AD) % len(rows))
+    try:
+        version = published["model_version"][0].as_py()
+        earlier = model if version == model.version else load_model(night, version, as_it_served=True)
+        before = _predicted(Night(night.settings, ds), earlier, published, ids, rows)
+    except PipelineError:  # `report` says why that night cannot be replayed
+        return
+    after, width = _predicted(night, model, vectors, ids, rows), np.log(night.settings.gates.max_prediction_ratio)
+    usual, moved = float(before.mean()), float((abs(logit(after) - logit(before)) > width).mean())
+    low, high = expit(logit(usual) + np.array([-width, width])).tolist()
+    limits = [
+        Limit("mean predicted click rate", float(after.mean()), low, high, usual),
+        Limit("share of ads whose prediction leapt", moved, maximum=MOST_MOVED, usual=0),
+    ]
+    if _are_alike(Models(night.warehouse), model.version, version):
+        draft.gate.require(VECTORS, *limits)
+        return
+    for limit in (each for each in limits if not each.holds):
+        draft.findings.warn(f"With model {model.version}, the {limit.name} is {limit.finding}.")
+
+
+def _predicted(night: Night, model: LoadedModel, vectors: pa.Table, ids: pa.Array, rows: pa.Table) -> np.ndarray:
+    """Each ad's mean over its share of `rows`."""
+    own = model.vectors_in(vectors.take(pc.index_in(ids, vectors["ad_id"].combine_chunks())))
+    ad = np.arange(len(ids)).repeat(ROWS_PER_AD)
+    predicted = model.core.predict(own[ad], attributes_of(night, model.vocabulary, ids)[ad], model.context(rows))
+    return predicted.view(-1, ROWS_PER_AD).mean(1).double().clamp(1e-9, 1 - 1e-9).numpy()
+
+
+def _are_alike(models: Models, *versions: str) -> bool:
+    """A leap is no surprise after a change of settings, or from a model that had too few rows to be judged."""
+    records = [record for version in versions if (record := models.record(version))]
+    is_proven = all(each.verdict == "passed" for each in records)
+    return len({*versions}) == 1 or (is_proven and len({each.model_key for each in records}) == 1)

@@ -1,0 +1,52 @@
+"""What the page may say of a day's live metrics."""
+
+import numpy as np
+import pytest
+from project import THIRD, Project
+
+from gme_pipeline.jobs.steps.report.live import Outcomes, metric_rows
+from gme_pipeline.jobs.steps.report.page import render_page
+from gme_pipeline.jobs.steps.report.verdicts import faults
+from gme_pipeline.jobs.warehouse.manifests import Findings
+
+RANDOM = np.random.default_rng(0)
+AD = np.arange(20_000) % 200
+HAD = np.where(np.arange(200) < 30, 0, 50)
+TRUTH = RANDOM.uniform(0.01, 0.2, 200)[AD]
+LABEL = (RANDOM.random(len(AD)) < TRUTH).astype(int)
+
+
+def measured(predicted=TRUTH, label=LABEL, rows=slice(None)):
+    probabilities = {"published": predicted[rows], "mean-vector": np.full(len(AD), 0.1)[rows]}
+    return metric_rows(
+        Outcomes(AD[rows], label[rows], probabilities | {"random": probabilities["mean-vector"]}), HAD, "m"
+    )
+
+
+def page_of(folder, metrics):
+    return render_page(Project(folder).night(THIRD), Findings(), metrics)
+
+
+def test_healthy_and_yes_need_enough_rows(tmp_path):
+    page = page_of(tmp_path, measured())
+    assert ">Healthy<" in page and "<b>Yes.</b>" in page and faults(measured().to_pylist()) == []
+    page = page_of(tmp_path, measured(np.where(LABEL, 0.9, 0.01), rows=slice(13)))
+    assert "Published, too few clicks to judge" in page and "<b>Too few clicks to tell.</b>" in page
+    assert "clearly" not in page
+    assert "Published, not yet measured" in page_of(tmp_path, measured()[:0])
+
+
+def test_one_miscalibrated_bucket_is_neither_healthy_nor_a_yes(tmp_path):
+    metrics = measured(TRUTH * np.where(HAD[AD] == 0, 1.57, 1))
+    [fault] = faults(metrics.to_pylist())
+    assert "never-shown ads were predicted at 1." in fault
+    page = page_of(tmp_path, metrics)
+    assert "Healthy" not in page and "Yes." not in page
+
+
+@pytest.mark.parametrize(
+    ("predicted", "label", "words"),
+    [(0.21 - TRUTH, LABEL, "worse than by chance"), (TRUTH, LABEL * (HAD[AD] > 0), "of never-shown ads was clicked")],
+)
+def test_reversed_ranks_and_a_bucket_without_clicks_are_faults(predicted, label, words):
+    assert words in " ".join(faults(measured(predicted, label).to_pylist()))
