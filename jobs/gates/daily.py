@@ -76,14 +76,17 @@ def storms_in(counts: pads.Dataset, odds_ratio: float) -> list[Storm]:
 
 def traffic_by_day(counts: pads.Dataset, storms: list[Storm], threshold: int, since: str = "") -> dict[str, Traffic]:
     """The days after `since`, without the `storms`."""
-    parts: dict[str, dict[str, Count]] = defaultdict(dict)
+    parts: dict[str, dict[str, Count]] = defaultdict(lambda: defaultdict(Count))
     with duck.connect() as connection:
         connection.register("counts", counts)
         connection.register("storms", storm_table(storms))
         query = f"SELECT day, part, sum(n), sum(c) FROM ({TRAFFIC}) WHERE part IS NOT NULL GROUP BY ALL"
         for day, part, *count in connection.execute(query, {"since": since, "threshold": threshold}).fetchall():
             parts[day][part] = Count(*count)
-    return {day: Traffic(**vars(each.pop("all")), **each) for day, each in sorted(parts.items())}
+    return {
+        day: Traffic(x["all"].impressions, x["all"].clicks, x["new"], x["better"], x["worse"])
+        for day, x in sorted(parts.items())
+    }
 
 
 def storm_table(storms: list[Storm]) -> pa.Table:

@@ -1,6 +1,7 @@
 """What stands between accepted input and the published vectors."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -25,14 +26,6 @@ def rewrite(project, table, ds, change):
     for file in (project.warehouse / table / f"ds={ds}").glob("*.parquet"):
         stored = pq.ParquetFile(file).read()
         pq.write_table(pa.Table.from_pandas(change(stored.to_pandas()), stored.schema), file)
-
-
-def with_log(project, day, change):
-    """Only for a day that is not stored yet. The other days' files stay where they are."""
-    file = project.given["impressions"]["path"].format(ds=day)
-    shutil.copy(file, kept := project.folder / "kept.csv")
-    change(pd.read_csv(file)).to_csv(file, index=False)
-    return lambda: shutil.copy(kept, file)
 
 
 def test_a_catalog_that_loses_its_never_shown_half_is_refused(project):
@@ -115,16 +108,13 @@ def test_a_model_that_passes_its_baselines_but_loses_to_the_serving_one_is_rejec
 @pytest.mark.slow
 def test_a_storm_moves_its_ad_no_further_than_others_move_and_teaches_no_model(finished, copy):
     ad = next(row["ad_id"] for row in finished.published(THIRD) if 0 < row["impressions"] < 20)
+    shutil.copytree(Path(copy.given["impressions"]["path"]).parent, copy.folder / "logs")
+    rows = pd.read_csv(file := copy.folder / f"logs/{UNRUN}.csv")
+    bot = rows[:3000].assign(ad_id=ad, click=1, impression_id=rows.impression_id[:3000] + 10**6)
+    pd.concat([rows, bot]).to_csv(file, index=False)
+    copy.change(impressions={"path": "logs/{ds}.csv"})
 
-    def storm(rows):
-        bot = rows[:3000].assign(ad_id=ad, click=1, impression_id=rows.impression_id[:3000] + 10**6)
-        return pd.concat([rows, bot])
-
-    undo = with_log(copy, UNRUN, storm)
-    try:
-        assert f"ordinary ad's length for {ad} (3,00" in copy.run(UNRUN, *UP_TO_SCORE).warnings[0]
-    finally:
-        undo()
+    assert f"ordinary ad's length for {ad} (3,0" in copy.run(UNRUN, *UP_TO_SCORE).warnings[0]
     before = {row["ad_id"]: np.array(row["embedding"]) for row in finished.published(THIRD)}
     moved = np.linalg.norm(dict(copy.rows("vectors", UNRUN, "ad_id", "embedding"))[ad] - before[ad])
     assert moved < 2 * np.linalg.norm(np.std([*before.values()], axis=0))

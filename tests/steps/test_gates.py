@@ -4,7 +4,7 @@ import pytest
 from project import Project, csv_of
 
 from gme_pipeline.jobs.errors import GateFailed
-from gme_pipeline.jobs.gates.usual import Traffic, traffic_limits
+from gme_pipeline.jobs.gates.traffic import Traffic, traffic_limits
 from gme_pipeline.jobs.gates.vectors import vector_limits
 from gme_pipeline.jobs.runtime.runner import new_draft
 from gme_pipeline.jobs.runtime.step_list import Flags
