@@ -76,7 +76,7 @@ def test_a_spoiled_day_is_refused_and_so_is_the_next_night_until_it_is_accepted(
     both = {FIFTH: spoil(LOG[FIFTH]), SIXTH: LOG[SIXTH]}
     with pytest.raises(GateFailed, match=rf"\({figure} on {FIFTH}: .*--accept-unusual"):
         ingest(SIXTH, both)
-    assert "An operator accepted" in ingest(SIXTH, both, accept_unusual=True).warnings[0]
+    assert "An operator accepted" in ingest(SIXTH, both, accept_unusual=True).warnings[-1]
 
 
 def test_a_first_load_warns_of_its_history_unless_that_days_night_failed(ingest, tmp_path):
@@ -100,6 +100,10 @@ def test_a_backfill_judges_a_corrected_day(ingest, day):
     ingest(SIXTH, through(SIXTH))
     with pytest.raises(GateFailed, match=f"click rate on {day}"):
         ingest(FIFTH, {day: LOG[day].assign(click=1 - LOG[day].click)})
+
+
+def test_a_first_night_may_have_no_rows(ingest):
+    assert ingest(DAYS[0], {}).gates == []
 
 
 def test_late_rows_of_an_accepted_day_need_no_second_acceptance(ingest):

@@ -41,7 +41,7 @@ def doubt(rows: list[Row]) -> str | None:
     if not any(row["bucket"] == "all" and has_enough(row) for row in ratios):
         return "too few clicks to judge" if ratios else "not yet measured"
     is_sound = not any(_is_off(row, SOUND if row["bucket"] == "all" else DOUBTFUL) for row in ratios)
-    return None if is_sound else "calibration in doubt"
+    return None if is_sound and not faults(rows) else "predictions in doubt"
 
 
 def answer(rows: list[Row]) -> dict[str, Any]:
@@ -59,8 +59,7 @@ def answer(rows: list[Row]) -> dict[str, Any]:
         word = "Too close to tell."
     else:
         last = max(row["ds"] for row in judged)
-        latest = [row for row in rows if row["ds"] == last]
-        word = "In doubt: see the calibration." if faults(latest) or doubt(latest) else "Yes."
+        word = "In doubt: see the calibration." if doubt([row for row in rows if row["ds"] == last]) else "Yes."
     counts = {"better": better, "clearly_better": clearly_better, "clearly_worse": clearly_worse}
     return {"word": word, "days": len(judged), "small_days": len(days) - len(judged), **counts}
 

@@ -26,6 +26,10 @@ def judge_attributes(night: Night, draft: Draft, model: LoadedModel) -> None:
     if not nights:
         return
     then = Night(night.settings, next((ds for ds in nights if ds >= model.version[:10]), nights[-1]))
+    ingested, attributes = night.manifests.get(then.ds, "ingest"), night.settings.ads.attributes
+    stored = ingested.settings["ads"]["attributes"] if ingested else {}
+    if any(stored.get(name, {}).get("type") != each.type for name, each in attributes.items()):
+        return  # that catalog was read with other settings
     ids = night.read(ADS)["ad_id"].combine_chunks()
     ids = ids.filter(pc.is_in(ids, then.read(ADS)["ad_id"].combine_chunks())).sort()
     if not len(ids):
@@ -37,7 +41,6 @@ def judge_attributes(night: Night, draft: Draft, model: LoadedModel) -> None:
     )
     limits = []
     for name, codes in after.items():
-        # An attribute that was added to the settings since is missing from that catalog.
         if (described := before[name][:, 0] != MISSING).any():
             usual = float(_unseen_share(before[name][described]).mean())
             cases, total = round(_unseen_share(codes[described]).sum()), int(described.sum())
