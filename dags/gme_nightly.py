@@ -3,8 +3,9 @@
 from datetime import timedelta
 from importlib import import_module
 from importlib.resources import files
+from typing import Any
 
-from airflow.sdk import DAG, Asset, BaseOperator, CronDataIntervalTimetable, Param, chain, conf
+from airflow.sdk import DAG, Asset, BaseOperator, CronDataIntervalTimetable, Param, chain, conf, timezone
 
 from gme_pipeline.dags.operators import LogSensor, PythonStep, notify_failure
 from gme_pipeline.jobs.runtime.step_list import STEPS, Step
@@ -14,6 +15,7 @@ __all__ = ["AD_EMBEDDINGS", "dag"]
 
 settings = load_settings().airflow
 AD_EMBEDDINGS = Asset("gme_ad_embeddings")
+AIRFLOWS_ZONE: Any = timezone.datetime(2000, 1, 1).tzinfo  # as Airflow resolved it; its setting may say `system`
 
 
 def _task(step: Step) -> BaseOperator:
@@ -33,7 +35,7 @@ with DAG(
     doc_md=files("gme_pipeline.dags").joinpath("runbook.md").read_text(),
     # Midnight in Airflow's own zone is what a bare date means to its CLI, so a backfill covers just the days
     # named. The sensor waits for the end of the day in the pipeline's zone.
-    schedule=CronDataIntervalTimetable("0 0 * * *", conf.get("core", "default_timezone")),
+    schedule=CronDataIntervalTimetable("0 0 * * *", AIRFLOWS_ZONE),
     catchup=False,
     max_active_runs=2,  # one may be waiting for its log
     tags=["gme"],

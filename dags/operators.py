@@ -1,24 +1,32 @@
 """The tasks of `gme_nightly`. Each step runs the `gme` command in a process of its own."""
 
 import os
+import re
 import sys
-from datetime import UTC, datetime, timedelta
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, time, timedelta
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from zoneinfo import ZoneInfo
 
 from airflow.providers.standard.hooks.subprocess import SubprocessHook
 from airflow.sdk import BaseOperator, BaseSensorOperator, Context, timezone
 from airflow.sdk.exceptions import AirflowException, AirflowFailException
+from airflow.sdk.log import mask_secret
 
 from gme_pipeline.jobs.days import shifted
-from gme_pipeline.jobs.errors import PERMANENT_EXIT_CODE
+from gme_pipeline.jobs.errors import CAUSE_VARIABLE, PERMANENT_EXIT_CODE
 from gme_pipeline.jobs.runtime.notify import notify
 from gme_pipeline.jobs.sources.listing import log_has_landed
 from gme_pipeline.schemas import load_settings
+from gme_pipeline.schemas.secrets import masked
 
 FLAGS = ("retrain", "reload", "accept_unusual")  # the run's parameters
 # With the application's folder on sys.path, its modules would shadow others of the same name.
 ENVIRONMENT = {"PYTHONSAFEPATH": "1", "GME_TRACEBACK": "1"}
+CLOCK_SKEW = timedelta(hours=1)  # of a browser that fills in the present time
+STACK_FRAME = re.compile(r"at \S+\(.*\).*|\.\.\. \d+ more|")
 
 
 class StepRefused(AirflowFailException):
@@ -27,18 +35,47 @@ class StepRefused(AirflowFailException):
 
 def night_of(context: Context) -> str:
     run = context["dag_run"]
-    if run.logical_date:
-        return timezone.make_naive(run.logical_date).date().isoformat()  # in Airflow's zone, as the CLI reads dates
-    today = run.run_after.astimezone(ZoneInfo(load_settings().timezone)).date()
-    return shifted(today.isoformat(), -1)
+
+    def last_complete() -> str:
+        return shifted(run.run_after.astimezone(ZoneInfo(load_settings().timezone)).date().isoformat(), -1)
+
+    if not run.logical_date:
+        return last_complete()
+    named = timezone.make_naive(run.logical_date)  # in Airflow's zone, as the CLI reads dates
+    # The Trigger form fills in the present time, which asks for the latest night rather than a wait for tonight's.
+    if named.time() != time() and run.run_type == "manual" and run.logical_date < run.run_after + CLOCK_SKEW:
+        return min(named.date().isoformat(), last_complete())
+    return named.date().isoformat()
 
 
 def notify_failure(context: Context) -> None:
     """For faults that outlasted their retries, and for tasks that were killed."""
     error = context.get("exception")
     if not isinstance(error, StepRefused):
-        message = str(error or "The task was killed, or its worker was lost.").splitlines()[-1]
+        message = cause_in(str(error or "The task was killed, or its worker was lost.")) or repr(error)
         notify(load_settings(), "failed", night_of(context), context["ti"].task_id, message)
+
+
+def cause_in(output: str) -> str:
+    """The innermost cause of a Java stack, or else the last line that says something."""
+    lines = [line for line in map(str.strip, output.splitlines()) if not STACK_FRAME.fullmatch(line)]
+    return "".join([line for line in lines if line.startswith("Caused by: ")][-1:] or lines[-1:])
+
+
+@contextmanager
+def step_environment() -> Iterator[dict[str, str]]:
+    """The variables of a step's process. Airflow's log, which shows its command, learns the secrets to hide."""
+    for secret in load_settings().secrets():
+        mask_secret(secret)
+    with NamedTemporaryFile(prefix="gme-cause-") as file:
+        yield ENVIRONMENT | {CAUSE_VARIABLE: file.name}
+
+
+def failure(exit_code: int, environment: dict[str, str], output: str) -> Exception:
+    """With the step's own account. One that was killed, or never started, leaves only its `output`."""
+    cause = " ".join(Path(environment[CAUSE_VARIABLE]).read_text("utf-8").split()) or cause_in(output)
+    kind = StepRefused if exit_code == PERMANENT_EXIT_CODE else AirflowException
+    return kind(masked(f"Exit code {exit_code}. {cause}"))
 
 
 class LogSensor(BaseSensorOperator):
@@ -63,11 +100,10 @@ class PythonStep(BaseOperator):
             "gme_pipeline.jobs",
             *step_arguments(self.task_id, context),
         ]
-        result = self.hook.run_command(command, env=os.environ | ENVIRONMENT, cwd=str(Path.cwd()))
-        if result.exit_code:
-            raise (StepRefused if result.exit_code == PERMANENT_EXIT_CODE else AirflowException)(
-                f"Exit code {result.exit_code}. {result.output}"
-            )
+        with step_environment() as environment:
+            result = self.hook.run_command(command, env=os.environ | environment, cwd=str(Path.cwd()))
+            if result.exit_code:
+                raise failure(result.exit_code, environment, result.output)
 
     def on_kill(self) -> None:
         self.hook.send_sigterm()

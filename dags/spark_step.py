@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from importlib.resources import files
 from pathlib import Path
@@ -11,8 +12,7 @@ from airflow.providers.apache.spark.operators.spark_submit import SparkSubmitOpe
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowException
 
-from gme_pipeline.dags.operators import ENVIRONMENT, StepRefused, step_arguments
-from gme_pipeline.jobs.errors import PERMANENT_EXIT_CODE
+from gme_pipeline.dags.operators import failure, step_arguments, step_environment
 from gme_pipeline.jobs.runtime.spark_conf import launch_conf
 from gme_pipeline.schemas import load_settings
 
@@ -28,13 +28,14 @@ class SparkStep(SparkSubmitOperator):
         # The hook reads the master from a connection alone, and finds spark-submit on this process's PATH.
         os.environ[f"AIRFLOW_CONN_{CONNECTION.upper()}"] = json.dumps({"conn_type": "spark", "host": spark.master})
         os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        os.environ.update(ENVIRONMENT)
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
         self.application = str(files("gme_pipeline.jobs") / "__main__.py")
         self.application_args, self.conf = step_arguments(self.task_id, context), launch_conf(spark)
-        try:
-            super().execute(context)
-        except AirflowException as error:
-            if f"Error code is: {PERMANENT_EXIT_CODE}." in str(error):
-                raise StepRefused(str(error).splitlines()[-1]) from None
-            raise
+        with step_environment() as environment:
+            os.environ.update(environment)
+            try:
+                super().execute(context)
+            except AirflowException as error:
+                if exited := re.search(r"Error code is: (-?\d+)\.", str(error)):  # the hook tells it nowhere else
+                    raise failure(int(exited[1]), environment, str(error)[exited.end() :]) from None
+                raise

@@ -4,4 +4,6 @@ import sys
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    from gme_pipeline.schemas.secrets import masked  # which loads pydantic, as `gme --help` must not
+
+    print(masked(message), file=sys.stderr, flush=True)

@@ -1,6 +1,5 @@
 """The whole settings model."""
 
-import re
 from datetime import UTC, date, datetime, time, timedelta
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -8,10 +7,10 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
+from gme_pipeline.schemas.secrets import MASK, SECRET_NAME, passwords_in, remember, without_passwords
 from gme_pipeline.schemas.sources import RESERVED_NAMES, Catalog, Feature, Features, Impressions, Users
 from gme_pipeline.schemas.strict import Section
 
-SECRET = re.compile(r"secret|password|token|credential|key", re.IGNORECASE)
 IMPORT_PATH = r"^[\w.]+:\w+$"
 
 
@@ -108,10 +107,17 @@ class Airflow(Section):
 
 
 class Notify(Section):
-    webhook: str | None = Field(default=None, pattern=r"^https?://")
+    webhook: str | None = Field(default=None, pattern=r"^https?://", repr=False)
     """A URL that gets each failure and rejected model as a JSON POST, with `text` as chat tools expect."""
+    format: Literal["plain", "teams", "google-chat"] | None = None
+    """The shape of that JSON; Slack takes `plain`. Unset: by the URL's host."""
     function: str | None = Field(default=None, pattern=IMPORT_PATH)
     """`module:function`, called with the same record as a dict."""
+
+    @field_validator("webhook")
+    @classmethod
+    def _trim(cls, url: str | None) -> str | None:
+        return url and url.strip()  # a secret read from a file tends to end in a line break
 
 
 class Feast(Section):
@@ -137,9 +143,12 @@ class Settings(Section):
     feast: Feast | None = None
     """`feast: {}` keeps a Feast repository in `feature_store/feast/`, with the latest vectors online."""
     _folder: Path = PrivateAttr()
+    _from_environment: list[str] = PrivateAttr()  # what `${NAME}` put into spark.conf, notify and feast
 
     def model_post_init(self, context: Any) -> None:
         self._folder = (context or {}).get("folder", Path.cwd())
+        self._from_environment = (context or {}).get("secrets", [])
+        remember(self.secrets())
 
     @property
     def folder(self) -> Path:
@@ -205,9 +214,29 @@ class Settings(Section):
     def context_features(self) -> Features:
         return self.impressions.features | self.user_features
 
+    def secrets(self) -> list[str]:
+        conf = {key: value for key, value in self.spark.conf.items() if isinstance(value, str)}
+        webhook, redis = self.notify.webhook or "", (self.feast and self.feast.redis) or ""
+        found = [
+            *self._from_environment,
+            *(value for key, value in conf.items() if SECRET_NAME.search(key)),
+            *(each for text in (*conf.values(), self.spark.master, webhook, redis) for each in passwords_in(text)),
+            webhook,
+        ]
+        return list(filter(None, found))
+
     def without_secrets(self) -> dict[str, Any]:
-        resolved = self.model_dump(mode="json", exclude={"notify", "feast"})
-        resolved["spark"]["conf"].update({key: "***" for key in self.spark.conf if SECRET.search(key)})
+        def cleaned(node: Any) -> Any:
+            if isinstance(node, dict):
+                return {key: cleaned(value) for key, value in node.items()}
+            if isinstance(node, list):
+                return list(map(cleaned, node))
+            return without_passwords(node) if isinstance(node, str) else node
+
+        resolved, secrets = cleaned(self.model_dump(mode="json", exclude={"notify", "feast"})), self.secrets()
+        for key, value in self.spark.conf.items():
+            if SECRET_NAME.search(key) or any(secret in str(value) for secret in secrets):
+                resolved["spark"]["conf"][key] = MASK
         return resolved
 
     def today(self) -> date:

@@ -8,7 +8,10 @@ from typing import Any
 from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 
+from gme_pipeline.schemas.secrets import masked
 from gme_pipeline.schemas.settings import Settings
+
+SECRET_SECTIONS = ("spark.conf.", "notify.", "feast.")
 
 
 class SettingsError(ValueError):
@@ -25,10 +28,12 @@ def load_settings(path: str | Path | None = None) -> Settings:
     if not file.is_file():
         raise SettingsError(f"No settings file at {file}. Pass --config, set GME_CONFIG or run `gme init`.")
     try:
-        given = _with_environment(YAML(typ="safe", pure=True).load(file), file)
-        return Settings.model_validate(given or {}, context={"folder": file.parent})
+        secrets: list[str] = []
+        given = _with_environment(YAML(typ="safe", pure=True).load(file), file, "", secrets)
+        return Settings.model_validate(given or {}, context={"folder": file.parent, "secrets": secrets})
     except YAMLError as error:
-        raise SettingsError(f"{file} is not valid YAML: {error}") from None
+        problem = re.sub(r' with value ".*', "", str(error))  # of a repeated key, which may be a secret
+        raise SettingsError(f"{file} is not valid YAML: {masked(problem)}") from None
     except ValidationError as error:
         problems = [
             f"{'.'.join(map(str, each['loc'])) or 'top level'}: {each['msg'].removeprefix('Value error, ')}"
@@ -37,16 +42,18 @@ def load_settings(path: str | Path | None = None) -> Settings:
         raise SettingsError(f"{file}: " + "; ".join(problems)) from None
 
 
-def _with_environment(node: Any, file: Path) -> Any:
-    """Substitutes after parsing, so that a variable's text can never become YAML."""
+def _with_environment(node: Any, file: Path, place: str, secrets: list[str]) -> Any:
+    """Substitutes after parsing, so that a variable's text can never become YAML. Adds to `secrets`."""
 
     def value_of(match: re.Match[str]) -> str:
         if match[1] not in os.environ:
             raise SettingsError(f"{file} uses ${{{match[1]}}}, which is not set in the environment.")
+        if place.startswith(SECRET_SECTIONS):
+            secrets.append(os.environ[match[1]])
         return os.environ[match[1]]
 
     if isinstance(node, dict):
-        return {key: _with_environment(value, file) for key, value in node.items()}
+        return {key: _with_environment(value, file, f"{place}{key}.", secrets) for key, value in node.items()}
     if isinstance(node, list):
-        return [_with_environment(value, file) for value in node]
+        return [_with_environment(value, file, place, secrets) for value in node]
     return re.sub(r"\$\{(\w+)\}", value_of, node) if isinstance(node, str) else node

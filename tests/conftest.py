@@ -1,6 +1,9 @@
+import json
 import logging
 import os
+import threading
 from datetime import date
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -64,6 +67,35 @@ def finished(spark, synthetic, tmp_path_factory):
 @pytest.fixture
 def copy(finished, tmp_path):
     return finished.copy(tmp_path / "copy $(x)")
+
+
+@pytest.fixture
+def webhook():
+    """Gives its `answers`, as (status, headers), and then accepts."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+            status, headers = server.answers.pop(0) if server.answers else (200, {})
+            server.requests.append((self.path, self.headers["Authorization"]))
+            if body and status == 200:
+                server.received.append(json.loads(body))
+            self.send_response(status)
+            for header in headers.items():
+                self.send_header(*header)
+            self.end_headers()
+
+        do_GET = do_POST
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.answers, server.requests, server.received = [], [], []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture

@@ -2,13 +2,16 @@
 
 import os
 import sys
+import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 
 import typer
 
 from gme_pipeline.jobs.cli.flags import looking, measuring, nights, operating, starting
 from gme_pipeline.jobs.console import say
-from gme_pipeline.jobs.errors import PERMANENT_EXIT_CODE, PipelineError, one_line
+from gme_pipeline.jobs.errors import CAUSE_VARIABLE, PERMANENT_EXIT_CODE, PipelineError, one_line
 from gme_pipeline.jobs.runtime.step_list import STEPS
 from gme_pipeline.jobs.runtime.threads import share_cores
 
@@ -35,11 +38,16 @@ def main() -> None:
     share_cores()
     try:
         app(prog_name="gme")
-    except PipelineError as error:
-        say(f"Error: {error}")
-        sys.exit(PERMANENT_EXIT_CODE)
-    except Exception as error:
-        if os.environ.get("GME_TRACEBACK"):
-            raise
-        say(f"Error: {one_line(error)}\nFor the traceback, set GME_TRACEBACK=1.")
-        sys.exit(1)
+    except (SystemExit, KeyboardInterrupt):
+        raise
+    except BaseException as error:  # a panic in Rust is no `Exception`
+        is_permanent, is_traced = isinstance(error, PipelineError), os.environ.get("GME_TRACEBACK")
+        if is_traced and not is_permanent:
+            say(traceback.format_exc())
+        say(f"Error: {one_line(error)}")
+        if not is_traced and not is_permanent:
+            say("For the traceback, set GME_TRACEBACK=1.")
+        if file := os.environ.get(CAUSE_VARIABLE):
+            with suppress(OSError):
+                Path(file).write_text(one_line(error), "utf-8", "replace")
+        sys.exit(PERMANENT_EXIT_CODE if is_permanent else 1)

@@ -6,26 +6,28 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.errors import PipelineError, one_line
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.files import MODELS, Warehouse
 from gme_pipeline.jobs.warehouse.staging import STAGING
 from gme_pipeline.schemas import Settings
 
-JOB, REFUSAL = (f"{STAGING}/{MODELS}/{name}" for name in ("job.json", "refusal.txt"))
+JOB, REFUSAL, FAULT = (f"{STAGING}/{MODELS}/{name}" for name in ("job.json", "refusal.txt", "fault.txt"))
 
 
 def fit_on_ranks(night: Night, folder: str) -> None:
     """Ranks find their job in the warehouse, so that those on other hosts need only its path."""
     warehouse, settings = night.warehouse, night.settings
-    given = settings.model_dump(mode="json", exclude={"spark", "notify", "feast"})
+    given = settings.without_secrets() | {"spark": {}, "warehouse": warehouse.root}
     job = {"ds": night.ds, "settings": given, "settings_folder": str(settings.folder), "folder": folder}
     warehouse.storage.write_text(warehouse.path(JOB), json.dumps(job))
     torchrun = [sys.executable, "-m", "torch.distributed.run", *settings.model.torchrun]
     launcher = subprocess.run([*torchrun, "-m", __name__, warehouse.root], check=False)
     if refusal := warehouse.storage.read_text(warehouse.path(REFUSAL)):
         raise PipelineError(refusal)
-    launcher.check_returncode()
+    if launcher.returncode:
+        cause = warehouse.storage.read_text(warehouse.path(FAULT)) or "The log has the cause."
+        raise RuntimeError(f"torchrun exited with code {launcher.returncode}. {cause}")
 
 
 def _run_rank(warehouse: Warehouse) -> None:
@@ -44,6 +46,10 @@ def _run_rank(warehouse: Warehouse) -> None:
         fit(Night(settings, job["ds"]), None if distributed.get_rank() else job["folder"], "cuda" if on_gpu else "cpu")
     except PipelineError as error:
         warehouse.storage.write_text(warehouse.path(REFUSAL), str(error))
+    except Exception as error:
+        if not warehouse.storage.exists(warehouse.path(FAULT)):  # the other ranks fail for want of the first
+            warehouse.storage.write_text(warehouse.path(FAULT), one_line(error))
+        raise
     finally:
         distributed.destroy_process_group()
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import re
 import tempfile
 from collections.abc import Collection, Iterable
@@ -56,6 +57,9 @@ def dialect_of(path: str, source: Source, anchor: str | None, numbers: Collectio
             schema = pq.read_schema(path).remove_metadata()
             return Dialect("parquet", tuple(schema.names), keys, schema, decimal=source.decimal)
     except (OSError, pa.ArrowException) as error:
+        # Arrow reports bad content as an OSError too, but without a number. The system's own may pass, so are retried.
+        if (number := getattr(error, "errno", None)) and not isinstance(error, PermissionError):
+            raise OSError(number, os.strerror(number), path) from error
         raise PipelineError(f"{path} cannot be read: {error}") from None
     text = head.decode(source.encoding, errors="replace").removeprefix("\ufeff")
     if "\0" in text[:1000]:

@@ -1,10 +1,7 @@
 """Which model serves."""
 
-import json
 import shutil
-import threading
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from project import FIRST, SECOND, THIRD, UNRUN
@@ -13,21 +10,6 @@ import gme_core
 from gme_pipeline.jobs.errors import GateFailed, PipelineError
 from gme_pipeline.jobs.models import fitting
 from gme_pipeline.jobs.models.choice import choose_model
-
-
-@pytest.fixture
-def webhook():
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            server.received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(200)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.received, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever).start()
-        yield server
-        server.shutdown()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Running nights and their steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -37,7 +38,8 @@ def run(
     settings, first, last = settings_from(config), ds_of(date), ds_of(until or date)
     if last < first:
         raise PipelineError(f"--until {last} is before --date {first}.")
-    recipe_of(settings.model)  # a misspelled name is better found before the log is read
+    with _notifying(settings, first, "train"):
+        recipe_of(settings.model)  # a misspelled name is better found before the log is read
     for offset in range(days_between(first, last) + 1):
         _run_steps(settings, shifted(first, offset), STEPS, Flags(retrain, reload, accept_unusual))
 
@@ -60,7 +62,7 @@ def step_command(step: Step) -> Callable[..., None]:
 def predict(
     date: Date,
     input: Annotated[Path, typer.Option(exists=True, dir_okay=False, help="A file like the log; no label needed.")],
-    output: Annotated[Path, typer.Option(dir_okay=False, help="The parquet file to write.")],
+    output: Annotated[Path, typer.Option(dir_okay=False, help="The file to write: .parquet, .csv, .tsv or .jsonl.")],
     config: Config = None,
 ) -> None:
     """Add a click probability to each row of a file, by a night's model and published vectors."""
@@ -70,15 +72,24 @@ def predict(
 
 
 def _run_steps(settings: "Settings", ds: str, steps: Sequence[Step], flags: Flags, will_retry: bool = False) -> None:
-    """`will_retry`: a scheduler repeats passing faults, and reports them itself when it gives up."""
     from gme_pipeline.jobs.runtime.night import Night
-    from gme_pipeline.jobs.runtime.notify import notify
     from gme_pipeline.jobs.runtime.runner import run_step
 
     for step in steps:
-        try:
+        with _notifying(settings, ds, step.name, will_retry):
             run_step(Night(settings, ds), step, flags)
-        except Exception as error:
-            if isinstance(error, PipelineError) or not will_retry:
-                notify(settings, "failed", ds, step.name, one_line(error))
-            raise
+
+
+@contextmanager
+def _notifying(settings: "Settings", ds: str, step: str, will_retry: bool = False) -> Iterator[None]:
+    """`will_retry`: a scheduler repeats passing faults, and reports them itself when it gives up."""
+    from gme_pipeline.jobs.runtime.notify import notify
+
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # a panic in Rust is no `Exception`
+        if isinstance(error, PipelineError) or not will_retry:
+            notify(settings, "failed", ds, step, one_line(error))
+        raise

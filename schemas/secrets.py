@@ -1,0 +1,34 @@
+"""Keeping secrets out of text. Loading settings registers theirs for the whole process."""
+
+import re
+from collections.abc import Iterable
+from urllib.parse import quote
+
+MASK = "***"
+SECRET_NAME = re.compile(r"secret|passw|pwd|token|credential|key", re.IGNORECASE)
+# `user:password@` in a URL, and `password=...` in a query, a connection string or Java's options.
+PASSWORD = re.compile(r"(://[^/\s:@]*:)[^/\s]+(?=@)|((?:secret|password|passwd|pwd|token)=)[^\s,;&\"']+", re.IGNORECASE)
+# Hiding a `${CORES}` of 2 wherever it occurs would garble every date and count.
+COMMONPLACE = re.compile(r".{0,3}|\d{4,5}|true|false", re.IGNORECASE)
+
+_known: set[str] = set()
+
+
+def remember(secrets: Iterable[str]) -> None:
+    for secret in map(str.strip, secrets):
+        if not COMMONPLACE.fullmatch(secret):
+            _known.update((secret, quote(secret), repr(secret)[1:-1]))  # as errors are apt to spell it
+
+
+def passwords_in(text: str) -> list[str]:
+    return [found[0].removeprefix(found[1] or found[2]) for found in PASSWORD.finditer(text)]
+
+
+def without_passwords(text: str) -> str:
+    return PASSWORD.sub(rf"\1\2{MASK}", text)
+
+
+def masked(text: str) -> str:
+    for secret in sorted(_known, key=len, reverse=True):
+        text = text.replace(secret, MASK)
+    return without_passwords(text)
