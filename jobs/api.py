@@ -3,7 +3,7 @@
 from datetime import date
 
 from gme_pipeline.jobs.errors import GateFailed, PipelineError
-from gme_pipeline.jobs.models.own_ranker import OwnRanker
+from gme_pipeline.jobs.models.own_ranker import OwnRanker, forget_rankers
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import run_night as _run_night
 from gme_pipeline.jobs.runtime.step_list import Flags
@@ -15,4 +15,8 @@ __all__ = ["GateFailed", "OwnRanker", "PipelineError", "read_vectors", "run_nigh
 
 def run_night(settings: Settings, ds: str, *, retrain: bool = False) -> None:
     """Runs every step of night `ds`, an ISO date, as `gme run` does."""
-    _run_night(Night(settings, date.fromisoformat(ds).isoformat()), Flags(retrain))
+    from gme_pipeline.jobs.runtime.spark import borrowed_session  # which a reader of vectors need not load
+
+    forget_rankers()
+    with borrowed_session(settings.spark):
+        _run_night(Night(settings, date.fromisoformat(ds).isoformat()), Flags(retrain))

@@ -1,11 +1,14 @@
-"""`gme rollback`. A night's `vectors` stay in the warehouse, so whatever is withdrawn can come back."""
+"""`gme rollback`. Withdrawn vectors stay in the warehouse, so they can come back."""
 
+import typer
+
+from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import STORE, Warehouse
 from gme_pipeline.jobs.warehouse.manifests import Manifests
 from gme_pipeline.jobs.warehouse.models import Models
-from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
+from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals, WithdrawnVectors, mended
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import VECTORS
 
@@ -13,20 +16,32 @@ from gme_pipeline.schemas.tables import VECTORS
 def roll_back(settings: Settings, ds: str | None, version: str | None, undo: bool) -> None:
     warehouse = Warehouse(settings.warehouse)
     with warehouse.lock(STORE):
-        store, withdrawn = FeatureStore(warehouse), Withdrawals.read(warehouse)
-        if undo:
-            _restore(store, withdrawn, ds, version)
-        else:
+        store, withdrawn = FeatureStore(warehouse), mended(warehouse)
+        if not undo:
             _withdraw(store, withdrawn, ds, version)
-        store.sync_feast(settings, store.nights())
+        elif ds:
+            _restore_night(store, withdrawn, ds)
+        else:
+            _restore_model(store, withdrawn, version)
         serving = max(store.nights(), default=None)
-        print(f"Night {serving} serves, with model {store.model_version(serving)}." if serving else "No night serves.")
+        try:
+            store.sync_feast(settings, store.nights())
+        except Exception:
+            again = f"gme publish --date {serving}" if undo and serving else "this command again"
+            say(f"WARNING: the Delta table is changed, but Feast still serves what it did. Once it is up, run {again}.")
+            raise
+        if not serving:
+            say("WARNING: No night serves now, so no new ad has a vector. Publish a night, or use --undo.")
+            raise typer.Exit(1)
+        print(f"Night {serving} serves, with model {store.model_version(serving)}.")
 
 
 def _withdraw(store: FeatureStore, withdrawn: Withdrawals, ds: str | None, version: str | None) -> None:
     """The record comes first, so that running the command again finishes it after a crash."""
     if ds:
-        if ds not in store.nights() and ds not in withdrawn.nights:
+        if ds in store.nights():
+            WithdrawnVectors(store.warehouse, ds).add(store.read(ds))
+        elif ds not in withdrawn.nights:
             raise PipelineError(f"Night {ds} is not published, so there is nothing to withdraw.")
         published = Manifests(store.warehouse).get(ds, "publish")
         withdrawn.nights[ds], nights = (published and published.after) or "", [ds]
@@ -42,24 +57,40 @@ def _withdraw(store: FeatureStore, withdrawn: Withdrawals, ds: str | None, versi
         print(f"For vectors from another model, run `gme run --date {nights[0]} --until {nights[-1]}`.")
 
 
-def _restore(store: FeatureStore, withdrawn: Withdrawals, ds: str | None, version: str | None) -> None:
+def _restore_night(store: FeatureStore, withdrawn: Withdrawals, ds: str) -> None:
     """The record comes last, for the same reason."""
-    warehouse, manifests = store.warehouse, Manifests(store.warehouse)
-    if ds in withdrawn.nights:
-        del withdrawn.nights[ds]
-    elif version in withdrawn.models:
-        withdrawn.models.remove(version)
+    kept = WithdrawnVectors(store.warehouse, ds)
+    last, usable = kept.files()[-1:], {*Models(store.warehouse).versions()} - {*withdrawn.models}
+    if ds not in withdrawn.nights and not last:
+        raise PipelineError(f"{ds} is not withdrawn.")
+    if ds not in withdrawn.nights or not last:
+        print(f"Night {ds} may have any vectors again. To publish those last scored, run `gme publish --date {ds}`.")
+    elif {*kept.read(last[0])["model_version"].unique().to_pylist()} - usable:
+        print(f"Night {ds} stays out: its model is withdrawn too, or pruned.")
     else:
-        raise PipelineError(f"{ds or version} is not withdrawn.")
-    for night in [ds] if ds else manifests.nights():
+        store.replace(ds, last)
+        Manifests(store.warehouse).clear_failure(ds, "publish")  # a rerun that was refused
+        print(f"Restored night {ds}.")
+    withdrawn.nights.pop(ds, None)
+    withdrawn.write(store.warehouse)
+    kept.forget()
+
+
+def _restore_model(store: FeatureStore, withdrawn: Withdrawals, version: str | None) -> None:
+    warehouse, manifests = store.warehouse, Manifests(store.warehouse)
+    if version not in withdrawn.models:
+        raise PipelineError(f"{version} is not withdrawn.")
+    withdrawn.models.remove(version)
+    for night in manifests.nights():
         published, scored = manifests.get(night, "publish"), manifests.get(night, "score")
-        if not published or (version and published.model_version != version):
+        if not published or published.model_version != version:
             continue
-        if night in withdrawn.nights or published.model_version in withdrawn.models:
+        files = warehouse.files(VECTORS, night)
+        if night in withdrawn.nights or WithdrawnVectors(warehouse, night).include(warehouse.read(VECTORS, files)):
             print(f"Night {night} stays out: it was withdrawn both as a night and with its model.")
         elif not scored or scored.token != published.after:
             print(f"Night {night} has been scored anew since. Run `gme publish --date {night}`.")
         else:
-            store.replace(night, warehouse.files(VECTORS, night))
+            store.replace(night, files)
             print(f"Restored night {night}.")
     withdrawn.write(warehouse)

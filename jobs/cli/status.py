@@ -12,7 +12,7 @@ from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.manifests import Manifests
 from gme_pipeline.jobs.warehouse.models import Models
-from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
+from gme_pipeline.jobs.warehouse.withdrawals import FILE, Withdrawals, is_damaged
 from gme_pipeline.schemas import Settings
 
 
@@ -34,6 +34,7 @@ class Status(BaseModel):
     model_verdict: str | None
     withdrawn_models: list[str]
     nights: list[NightStatus]
+    notes: list[str]
 
 
 def status_of(settings: Settings, nights: int, max_age_hours: float) -> Status:
@@ -54,6 +55,7 @@ def status_of(settings: Settings, nights: int, max_age_hours: float) -> Status:
         model_verdict=record.verdict if record else None,
         withdrawn_models=withdrawn.models,
         nights=[_night_status(Night(settings, ds), ds in published, withdrawn) for ds in reversed(recent)],
+        notes=[f"{warehouse.path(FILE)} is damaged. The next `gme run` rebuilds it."] * is_damaged(warehouse),
     )
 
 
@@ -68,6 +70,8 @@ def print_status(status: Status) -> None:
         print(f"Withdrawn models: {', '.join(status.withdrawn_models)}.")
     rows = [(each.ds, each.state, each.vectors, each.model_version, round(each.seconds)) for each in status.nights]
     print_table(["night", "state", "vectors", "model", "seconds"], rows)
+    for note in status.notes:
+        print(note)
     for night in status.nights:
         for note in night.notes:
             print(f"{night.ds}: {note}")
@@ -77,12 +81,20 @@ def _night_status(night: Night, is_published: bool, withdrawn: Withdrawals) -> N
     steps = {step.name: found for step in STEPS if (found := night.manifests.get(night.ds, step.name))}
     failure, publish = night.manifests.failure(night.ds), steps.get("publish")
     notes = [warning for each in steps.values() for warning in each.warnings]
+    notes += [
+        f"{night.manifests.path(night.ds, name)} is damaged. Run `gme run --date {night.ds}`."
+        for name in (*(step.name for step in STEPS), "failure")
+        if name not in steps and night.manifests.is_damaged(night.ds, name)
+    ]
     state: Literal["published", "failed", "withdrawn", "unfinished"] = "published" if is_published else "unfinished"
     if failure:
         still = " The night's published vectors still stand." * is_published
         state, notes = "failed", [f"{failure.step} failed. {failure.message}{still}", *notes]
-    elif night.ds in withdrawn.nights or (publish and publish.model_version in withdrawn.models):
-        state = "withdrawn"
+    if night.ds in withdrawn.nights or (publish and publish.model_version in withdrawn.models):
+        if is_published:
+            notes.append("It is marked as withdrawn, but serves. Repeat the rollback or the run that was cut short.")
+        else:
+            state = "withdrawn"
     return NightStatus(
         ds=night.ds,
         state=state,

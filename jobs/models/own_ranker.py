@@ -59,6 +59,11 @@ def own_ranker_digest(settings: Settings) -> str | None:
     return _loaded(settings.model.ranker, settings.folder)[1] if settings.model.ranker else None
 
 
+def forget_rankers() -> None:
+    """The next use calls the factory again, which may give new weights."""
+    _loaded.cache_clear()
+
+
 def rankers_vocabulary(ranker: OwnRanker, settings: Settings) -> Vocabulary:
     roles: dict[Role, Features] = {"attribute": settings.ads.attributes, "context": settings.context_features}
     declared = {name for features in roles.values() for name in features}

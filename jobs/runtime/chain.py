@@ -10,7 +10,9 @@ from gme_pipeline.jobs.warehouse.manifests import Manifest
 def finished(night: Night, step: str) -> Manifest:
     """The step's manifest, provided that it and every step before it are finished and current."""
     token, manifest = input_token(night, step), night.manifests.get(night.ds, step)
-    if manifest is None:
+    if manifest is None and night.manifests.is_damaged(night.ds, step):
+        problem = f"has a damaged manifest, {night.manifests.path(night.ds, step)}"
+    elif manifest is None:
         problem = "has not run"
     elif manifest.settings_key != step_key(night.settings, step):
         problem = "ran with other settings"

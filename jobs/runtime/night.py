@@ -1,5 +1,7 @@
 """One night, and reading its tables."""
 
+import sys
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -14,6 +16,7 @@ from gme_pipeline.jobs.warehouse.manifests import Manifests
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.settings import Settings
+from gme_pipeline.schemas.tables import DAILY_COUNTS, IMPRESSIONS
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -57,7 +60,28 @@ class Night:
         return self.warehouse.dataset(table, self.files(table))
 
     def history(self, table: Table) -> list[Slice]:
-        """All that the night may see of `impressions` or `daily_counts`."""
-        with self.warehouse.lock(INGEST):  # so that no list comes from the middle of a commit
+        """All that the night may see of `impressions` or `daily_counts`, as of the step's first look at either."""
+        return self._history[table.name]
+
+    @cached_property
+    def _history(self) -> dict[str, list[Slice]]:
+        with self.lock(INGEST):  # so that no list comes from the middle of a commit
             Staging(self.warehouse, INGEST).settle()
-            return as_of(stored_slices(self.warehouse, table), self.ds)
+            tables = (IMPRESSIONS, DAILY_COUNTS)
+            return {table.name: as_of(stored_slices(self.warehouse, table), self.ds) for table in tables}
+
+    def lock(self, name: str | None = None) -> AbstractContextManager:
+        """By default the night's own. Waiting ends our Spark application, since the holder may need its cores.
+
+        So a step takes its locks before it makes a frame.
+        """
+
+        def take(wait: bool) -> AbstractContextManager:
+            return self.warehouse.lock(name, wait) if name else self.warehouse.night_lock(self.ds, wait)
+
+        try:
+            return take(wait=False)
+        except TimeoutError:
+            if started := sys.modules.get("gme_pipeline.jobs.runtime.spark"):
+                started.free_cores()
+        return take(wait=True)

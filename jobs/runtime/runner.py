@@ -2,7 +2,8 @@
 
 import importlib
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 
@@ -17,9 +18,11 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.step_list import STEPS, Flags, Step
 from gme_pipeline.jobs.warehouse.files import INGEST, MODELS, STORE
-from gme_pipeline.jobs.warehouse.history import FIRST_DAY_FILE
 from gme_pipeline.jobs.warehouse.manifests import Failure, Findings, Manifest
+from gme_pipeline.jobs.warehouse.retention import pruned_before
 from gme_pipeline.jobs.warehouse.staging import Staging
+from gme_pipeline.jobs.warehouse.withdrawals import mended, needs_mending
+from gme_pipeline.schemas.tables import IMPRESSIONS
 
 SHARED_LOCKS = {"ingest": INGEST, "train": MODELS, "publish": STORE}
 
@@ -33,27 +36,35 @@ def run_step(night: Night, step: Step, flags: Flags) -> Manifest:
     if night.ds > (today := night.settings.today().isoformat()):
         raise PipelineError(f"Night {night.ds} is in the future: today is {today}.")
     say(f"{night.ds} {step.name}")
+    night = replace(night)  # without the last step's session and history
     warehouse = night.warehouse
     warehouse.stamp()
     _require_history(night)
+    if needs_mending(warehouse):
+        with night.lock(STORE):
+            mended(warehouse)
     with ExitStack() as stack:
-        stack.enter_context(warehouse.night_lock(night.ds))
+        stack.enter_context(night.lock())
         if shared := SHARED_LOCKS.get(step.name):
-            stack.enter_context(warehouse.lock(shared))
-        staging = Staging(warehouse, shared or f"{night.ds}-{step.name}")
-        staging.settle()
-        stack.callback(staging.settle)
-        draft = new_draft(night, step.name, staging, flags)
+            stack.enter_context(night.lock(shared))
+        staging, findings = Staging(warehouse, shared or f"{night.ds}-{step.name}"), Findings()
         try:
+            staging.settle()
+            stack.callback(staging.settle)
+            if step.engine == "spark" and shared != INGEST:
+                night.history(IMPRESSIONS)  # which takes a lock
+            draft = new_draft(night, step.name, staging, flags)
+            findings = draft.findings
             manifest = _fill(night, step, draft)
             target = night.manifests.path(night.ds, step.name)
             warehouse.storage.write_text(staging.stage(target), manifest.model_dump_json(indent=2))
             staging.commit(mark=target)
-        except Exception as error:
-            _record_failure(night, step, draft.findings, error)
+        except KeyboardInterrupt:
             raise
-        if (failure := night.manifests.failure(night.ds)) and failure.step == step.name:
-            warehouse.storage.delete(night.manifests.path(night.ds, "failure"))
+        except BaseException as error:  # a panic in Rust is no `Exception`
+            _record_failure(night, step, findings, error)
+            raise
+        night.manifests.clear_failure(night.ds, step.name)
     figures = [f"{count:,} {name.replace('_', ' ')}" for name, count in manifest.counts.items() if count]
     say(f"  {', '.join(figures) or 'done'} ({manifest.seconds:.1f} s)")
     return manifest
@@ -68,7 +79,7 @@ def new_draft(night: Night, step: str, staging: Staging, flags: Flags) -> Draft:
 
 def _require_history(night: Night) -> None:
     window = night.settings.split.window_days
-    pruned = night.warehouse.storage.read_text(night.warehouse.path(FIRST_DAY_FILE))
+    pruned = pruned_before(night.warehouse)
     if pruned and (not window or shifted(night.ds, 1 - window) < pruned):
         raise PipelineError(
             f"Night {night.ds} needs impressions from before {pruned}, which `gme prune` has deleted. "
@@ -83,7 +94,8 @@ def _fill(night: Night, step: Step, draft: Draft) -> Manifest:
         importlib.import_module(f"gme_pipeline.jobs.steps.{step.module}").run(night, draft)
     finally:
         if "spark" in vars(night):
-            night.spark.catalog.clearCache()
+            with suppress(Exception):  # with a dead JVM, this error would hide the step's own
+                night.spark.catalog.clearCache()
     findings.seconds = (datetime.now(UTC) - started).total_seconds()
     return Manifest(
         **dict(findings),
@@ -99,12 +111,12 @@ def _fill(night: Night, step: Step, draft: Draft) -> Manifest:
     )
 
 
-def _record_failure(night: Night, step: Step, findings: Findings, error: Exception) -> None:
+def _record_failure(night: Night, step: Step, findings: Findings, error: BaseException) -> None:
     from gme_pipeline.jobs.steps.report.page import page_path, render_page
 
     failure = Failure(step=step.name, ds=night.ds, at=datetime.now(UTC), message=one_line(error), gates=findings.gates)
     try:
         night.warehouse.storage.write_text(night.manifests.path(night.ds, "failure"), failure.model_dump_json(indent=2))
         night.warehouse.storage.write_text(page_path(night), render_page(night))
-    except Exception as second:  # a full disk, say: the first error is the one to raise
+    except BaseException as second:  # a full disk, say: the first error is the one to raise
         say(f"  The failure could not be recorded: {one_line(second)}")

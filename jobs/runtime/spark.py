@@ -4,14 +4,17 @@ import logging
 import os
 import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from pyspark.errors import PySparkRuntimeError
 from pyspark.sql import SparkSession
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.runtime.spark_conf import launch_conf
+from gme_pipeline.jobs.runtime.spark_conf import OURS, launch_conf
 from gme_pipeline.schemas.settings import Spark
 
+TIME_ZONE = "spark.sql.session.timeZone"
 INSTALL_JAVA = "Spark needs Java 17 or 21: install it, e.g. `apt-get install openjdk-17-jre-headless`."
 
 
@@ -23,7 +26,7 @@ def require_java() -> None:
 
 def spark_session(spark: Spark, timezone: str = "UTC") -> SparkSession:
     """The process's one session, started on first use."""
-    session = SparkSession.getActiveSession()
+    session = _running()
     if session is None:
         require_java()
         if spark.master.startswith("local"):
@@ -36,5 +39,38 @@ def spark_session(spark: Spark, timezone: str = "UTC") -> SparkSession:
             session = builder.config(map=dict(launch_conf(spark))).getOrCreate()
         except PySparkRuntimeError as error:
             raise PipelineError(f"Spark did not start; check `spark.conf`. {INSTALL_JAVA}") from error
-    session.conf.set("spark.sql.session.timeZone", timezone)
+    session.conf.set(TIME_ZONE, timezone)
     return session
+
+
+def free_cores() -> None:
+    """Ends our application on a cluster. The next step that needs Spark starts another."""
+    if session := _running():
+        context = session.sparkContext
+        if context.getConf().get(OURS) and str(context.master).partition("[")[0] != "local":
+            session.stop()
+
+
+@contextmanager
+def borrowed_session(spark: Spark) -> Iterator[None]:
+    """A session that the calling program has already gets our properties for the block, and then its own back."""
+    if not (session := _running()):
+        yield
+        return
+    conf, theirs = session.conf, session.conf.getAll
+    ours = {key: value for key, value in launch_conf(spark).items() if conf.isModifiable(key)}
+    try:
+        for key, value in ours.items():
+            conf.set(key, value)
+        yield
+    finally:
+        if _running() is session:
+            for key in (*ours, TIME_ZONE):
+                conf.set(key, theirs[key]) if key in theirs else conf.unset(key)
+
+
+def _running() -> SparkSession | None:
+    try:
+        return SparkSession.active()
+    except PySparkRuntimeError:
+        return None

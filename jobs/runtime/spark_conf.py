@@ -5,10 +5,13 @@ from pathlib import Path
 
 from gme_pipeline.schemas.settings import Spark
 
+OURS = "spark.gme.launched"  # marks an application that we may stop
+
 
 def launch_conf(spark: Spark) -> dict[str, str]:
     log_config = Path(__file__).with_name("log4j2.properties").as_uri()
     conf = {
+        OURS: "true",
         "spark.driver.memory": "2g",
         "spark.driver.defaultJavaOptions": f"-Dlog4j2.configurationFile={log_config} -XX:+UseParallelGC",
         "spark.ui.enabled": "false",
@@ -25,6 +28,10 @@ def launch_conf(spark: Spark) -> dict[str, str]:
         "spark.sql.csv.parser.columnPruning.enabled": "false",
         "spark.sql.legacy.parquet.nanosAsLong": "true",  # pandas writes nanoseconds
         "spark.sql.legacy.javaCharsets": "true",
+        # Spark's defaults, which a cluster or a program's own session may have changed.
+        "spark.sql.caseSensitive": "false",
+        "spark.sql.files.ignoreCorruptFiles": "false",
+        "spark.sql.files.ignoreMissingFiles": "false",
     }
     if spark.master.startswith("local"):
         conf |= {

@@ -6,25 +6,41 @@ from gme_pipeline.jobs.runtime.chain import finished
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
-from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
+from gme_pipeline.jobs.warehouse.manifests import Manifest
+from gme_pipeline.jobs.warehouse.models import Models
+from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals, WithdrawnVectors
 from gme_pipeline.schemas.tables import AD_EMBEDDINGS, VECTORS
 
 
 def run(night: Night, draft: Draft) -> None:
     scored, files = finished(night, "score"), night.files(VECTORS)
-    withdrawn = Withdrawals.read(night.warehouse)
-    if scored.model_version in withdrawn.models:
-        raise PipelineError(f"Model {scored.model_version} is withdrawn. Run `gme run --date {night.ds}`.")
-    if withdrawn.nights.get(night.ds) == scored.token:
-        raise PipelineError(
-            f"These very vectors were withdrawn. To publish them anyway, run `gme rollback --date {night.ds} --undo`."
-        )
+    store, withdrawn = FeatureStore(night.warehouse), Withdrawals.read(night.warehouse)
+    if refusal := _refusal(night, scored, withdrawn):
+        store.sync_feast(night.settings, store.nights())  # which may have been down during the rollback
+        raise PipelineError(refusal)
     count = scored.rows[VECTORS.name]
     draft.gate.audit(AD_EMBEDDINGS, files)
     draft.gate.require(AD_EMBEDDINGS, *vector_limits(night.warehouse, files, count, scored.vector_length))
-    store = FeatureStore(night.warehouse)
     store.replace(night.ds, files)
-    if withdrawn.nights.pop(night.ds, None):
+    if withdrawn.nights.pop(night.ds, None) is not None:
         withdrawn.write(night.warehouse)
     store.sync_feast(night.settings, sorted({*store.nights(), night.ds}))
     draft.findings.model_version, draft.findings.counts = scored.model_version, {"vectors_published": count}
+
+
+def _refusal(night: Night, scored: Manifest, withdrawn: Withdrawals) -> str | None:
+    """Versions and tokens change with settings that may change no number, so contents are compared."""
+    version, models = scored.model_version or "", Models(night.warehouse)
+    if version in withdrawn.models:
+        return f"Model {version} is withdrawn. Run `gme run --date {night.ds}`."
+    if twin := next((each for each in withdrawn.models if models.are_same(version, each)), None):
+        return (
+            f"Model {version} is the withdrawn model {twin} under another name. Run `gme rollback --model {version}`, "
+            "and for another model correct the input or change model.seed."
+        )
+    kept = WithdrawnVectors(night.warehouse, night.ds)
+    if kept.include(night.read(VECTORS)) if kept.files() else withdrawn.nights.get(night.ds) == scored.token:
+        return (
+            f"These very vectors were withdrawn. To publish them anyway, run `gme rollback --date {night.ds} --undo`."
+        )
+    return None

@@ -6,6 +6,7 @@ Feast answers with an ad's latest row, however old. So an ad that a night leaves
 
 import json
 import re
+import sqlite3
 from datetime import UTC, datetime
 from itertools import pairwise
 from pathlib import Path
@@ -17,14 +18,16 @@ from feast import Entity, FeatureView, Field, FileSource, RepoConfig, ValueType
 from feast import FeatureStore as Feast
 from feast.data_format import ParquetFormat
 from feast.types import Array, Float32, Int32, Int64, String
+from google.protobuf.message import DecodeError
 
+from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.fingerprint import fingerprint
+from gme_pipeline.jobs.warehouse.feast_mount import OFFLINE_FILES, STORE_TYPE, VIEW
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.tables import VECTORS
 
-VIEW = "ad_embeddings"
 IDS = VECTORS.only("ad_id")
 TYPES: dict[pa.DataType, Any] = {
     pa.string(): String,
@@ -33,6 +36,7 @@ TYPES: dict[pa.DataType, Any] = {
     pa.list_(pa.float32()): Array(Float32),
 }
 ONLINE_BATCH_ROWS = 50_000
+REGISTRY, ONLINE = "registry.db", "online.db"  # relative, so that readers may mount the folder anywhere
 
 
 class FeastRepo:
@@ -43,23 +47,40 @@ class FeastRepo:
     def sync(self, nights: list[str]) -> None:
         """Brings both stores to what the Delta table holds, from whatever state they are in."""
         self._export(nights)
-        config = self._config()
+        redis = self.settings.feast.redis if self.settings.feast else None
         # Readers of the folder supply the password themselves.
-        shared = re.sub(r'password=[^,"]*', "password=${REDIS_PASSWORD}", json.dumps(config, indent=2))
-        self.warehouse.storage.write_text(f"{self.folder}/feature_store.yaml", shared)
-        feast = Feast(config=RepoConfig(repo_path=Path(self.folder), **config))
+        shared = _config(redis and re.sub(r"password=[^,]*", "password=${REDIS_PASSWORD}", redis))
+        mounted = shared | {"offline_store": {"type": STORE_TYPE}}
+        for name, config in (("feature_store.yaml", shared), ("mounted.yaml", mounted)):
+            self.warehouse.storage.write_text(f"{self.folder}/{name}", json.dumps(config, indent=2))
+        for _ in (REGISTRY, ONLINE):
+            try:
+                return self._apply(redis, nights)
+            except (DecodeError, sqlite3.DatabaseError) as error:
+                if isinstance(error, sqlite3.OperationalError):  # locked or full, not damaged
+                    raise
+                damaged = f"{self.folder}/{REGISTRY if isinstance(error, DecodeError) else ONLINE}"
+                say(f"  WARNING: {damaged} was damaged, and is rebuilt.")
+                self.warehouse.storage.delete(damaged)
+        return self._apply(redis, nights)
+
+    def _apply(self, redis: str | None, nights: list[str]) -> None:
+        feast = Feast(self.folder, config=RepoConfig(repo_path=Path(self.folder), **_config(redis)))
         feast.apply(self._definitions())
         self._put_online(feast, nights[-1] if nights else None)
 
     def _export(self, nights: list[str]) -> None:
         """A parquet file a night: Feast cannot read a Delta table without downloading an extension."""
         warehouse, files, state = self.warehouse, self.store.files(), f"{self.folder}/exported.json"
-        exported = json.loads(warehouse.storage.read_text(state) or "{}")
+        try:
+            exported = json.loads(warehouse.storage.read_text(state) or "")
+        except ValueError:  # absent or damaged: every night is exported
+            exported = {}
         wanted = {ds: fingerprint(files.get(ds), files.get(last)) for last, ds in pairwise(["", *nights])}
         warehouse.storage.write_text(state, json.dumps(dict(exported.items() & wanted.items())))
         self._replace(VECTORS, "offline/schema.parquet", VECTORS.arrow_schema.empty_table())
         for last, ds in pairwise(["", *nights]):
-            if exported.get(ds) != wanted[ds]:
+            if exported.get(ds) != wanted[ds] or not warehouse.storage.exists(f"{self.folder}/offline/{ds}.parquet"):
                 self._replace(VECTORS, f"offline/{ds}.parquet", self._rows(ds, self.store.read(last)["ad_id"]))
         for name in {*warehouse.storage.names(f"{self.folder}/offline")} - {
             f"{ds}.parquet" for ds in (*nights, "schema")
@@ -68,9 +89,12 @@ class FeastRepo:
         warehouse.storage.write_text(state, json.dumps(wanted))
 
     def _put_online(self, feast: Feast, ds: str | None) -> None:
-        listing = f"{self.folder}/online_ads.parquet"
-        online = self.warehouse.read(IDS, [listing] if self.warehouse.storage.exists(listing) else [])
-        rows = self._rows(ds, online["ad_id"])
+        try:
+            online = self.warehouse.read(IDS, [f"{self.folder}/online_ads.parquet"])["ad_id"]
+        except (FileNotFoundError, pa.ArrowInvalid):  # then any ad that was ever scored may be online
+            scored = self.warehouse.parquet_files(self.warehouse.path(VECTORS.name))
+            online = pa.chunked_array([self.warehouse.read(IDS, scored)["ad_id"].unique()])
+        rows = self._rows(ds, online)
         self._replace(IDS, "online_ads.parquet", rows)  # first, so that a crash leaves no ad online but unlisted
         for start in range(0, len(rows), ONLINE_BATCH_ROWS):
             feast.write_to_online_store(VIEW, rows.slice(start, ONLINE_BATCH_ROWS).to_pandas(integer_object_nulls=True))
@@ -88,24 +112,11 @@ class FeastRepo:
         self.warehouse.write(table, draft := f"{self.folder}/.draft", [rows])
         self.warehouse.storage.install(draft, f"{self.folder}/{name}")
 
-    def _config(self) -> dict[str, Any]:
-        redis = self.settings.feast and self.settings.feast.redis
-        # Without skip_dedup, Redis would ignore a rerun or a rollback, whose timestamps are not newer.
-        online = {"type": "redis", "connection_string": redis, "skip_dedup": True}
-        return {
-            "project": "gme",
-            "provider": "local",
-            "registry": f"{self.folder}/registry.db",
-            "offline_store": {"type": "duckdb"},
-            "online_store": online if redis else {"type": "sqlite", "path": f"{self.folder}/online.db"},
-            "entity_key_serialization_version": 3,
-        }
-
     def _definitions(self) -> list[Any]:
         ad = Entity(name="ad", join_keys=["ad_id"], value_type=ValueType.STRING)
         source = FileSource(
             name="published_vectors",
-            path=f"{self.folder}/offline/*.parquet",
+            path=f"{self.folder}/{OFFLINE_FILES}",
             file_format=ParquetFormat(),
             timestamp_field="event_timestamp",
         )
@@ -115,3 +126,16 @@ class FeastRepo:
             if column.name != "event_timestamp"
         ]
         return [ad, FeatureView(name=VIEW, entities=[ad], schema=fields, source=source)]
+
+
+def _config(redis: str | None) -> dict[str, Any]:
+    # Without skip_dedup, Redis would ignore a rerun or a rollback, whose timestamps are not newer.
+    online = {"type": "redis", "connection_string": redis, "skip_dedup": True}
+    return {
+        "project": "gme",
+        "provider": "local",
+        "registry": REGISTRY,
+        "offline_store": {"type": "duckdb"},
+        "online_store": online if redis else {"type": "sqlite", "path": ONLINE},
+        "entity_key_serialization_version": 3,
+    }

@@ -1,8 +1,9 @@
 """The warehouse's paths, and its tables' files."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -17,20 +18,39 @@ FORMAT_VERSION = 1
 FORMAT_FILE = "format.json"
 # The locks of what all nights share. Each also names the staging folder of its holder.
 INGEST, MODELS, STORE = "ingest", "models", "feature-store"
+# delta-rs takes a path for a URL, however it is quoted, and then panics or looks in another folder.
+UNFIT_FOR_DELTA = re.compile(r"[\[\]|\\\x00-\x1f\x7f]|%[0-9A-Fa-f]{2}")
 
 
 class Warehouse:
     def __init__(self, root: Path) -> None:
         self.root, self.storage = str(root.resolve()), Disk()
-        stamp = self.storage.read_text(self.path(FORMAT_FILE))
-        if stamp and (found := json.loads(stamp)["format_version"]) > FORMAT_VERSION:
+        if unfit := UNFIT_FOR_DELTA.search(self.root):
+            raise PipelineError(
+                f"The warehouse's path {self.root} holds {unfit[0]!r}, which Delta Lake cannot open. "
+                "Rename the folder, or set `warehouse` to another."
+            )
+        if (found := self.stored_format()) > FORMAT_VERSION:
             raise PipelineError(
                 f"{self.root} has format version {found}, and this release reads up to {FORMAT_VERSION}. Upgrade it."
             )
 
+    def stored_format(self) -> int:
+        """The stamp's. If that is lost or damaged, the highest that a manifest names; of a new warehouse, ours."""
+        if stamped := self._format_in(self.path(FORMAT_FILE)):
+            return stamped
+        return max(
+            filter(None, map(self._format_in, self.storage.sizes(self.path("manifests")))), default=FORMAT_VERSION
+        )
+
     def stamp(self) -> None:
-        if not self.storage.exists(self.path(FORMAT_FILE)):
-            self.storage.write_text(self.path(FORMAT_FILE), json.dumps({"format_version": FORMAT_VERSION}))
+        if not self._format_in(self.path(FORMAT_FILE)):
+            self.storage.write_text(self.path(FORMAT_FILE), json.dumps({"format_version": self.stored_format()}))
+
+    def _format_in(self, path: str) -> int | None:
+        with suppress(ValueError, KeyError, TypeError):
+            return int(json.loads(self.storage.read_text(path) or "")["format_version"])
+        return None
 
     def path(self, *parts: str) -> str:
         return "/".join((self.root, *parts))

@@ -1,14 +1,16 @@
-"""What each step of each night did. A step is finished when its manifest exists."""
+"""What each step of each night did. A step is finished when its manifest exists; a damaged one counts as absent."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel
 
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.warehouse.files import FORMAT_VERSION, Warehouse
+from gme_pipeline.schemas.secrets import masked
 
 MANIFESTS = "manifests"
+Record = TypeVar("Record", bound=BaseModel)
 
 
 class InputFile(BaseModel):
@@ -50,7 +52,7 @@ class Findings(BaseModel):
     history: str | None = None  # a digest of the impressions that the step could see
 
     def warn(self, message: str) -> None:
-        self.warnings.append(message)
+        self.warnings.append(masked(message))
         say(f"  WARNING: {message}")
 
 
@@ -88,14 +90,28 @@ class Manifests:
         return self.warehouse.days(MANIFESTS)
 
     def get(self, ds: str, step: str) -> Manifest | None:
-        text = self.warehouse.storage.read_text(self.path(ds, step))
-        return Manifest.model_validate_json(text) if text else None
+        return self._read(Manifest, ds, step)
 
     def failure(self, ds: str) -> Failure | None:
-        text = self.warehouse.storage.read_text(self.path(ds, "failure"))
-        return Failure.model_validate_json(text) if text else None
+        return self._read(Failure, ds, "failure")
+
+    def clear_failure(self, ds: str, step: str) -> None:
+        """If it is this step's. A damaged one goes when the night's last step has passed."""
+        failure = self.failure(ds)
+        if step == (failure.step if failure else "report"):
+            self.warehouse.storage.delete(self.path(ds, "failure"))
+
+    def is_damaged(self, ds: str, name: str) -> bool:
+        is_read = self._read(Failure if name == "failure" else Manifest, ds, name)
+        return not is_read and self.warehouse.storage.exists(self.path(ds, name))
 
     def before(self, ds: str, step: str, most: int) -> list[Manifest]:
         """The step's manifests from the last `most` nights before `ds`."""
         nights = [night for night in self.nights() if night < ds][-most:]
         return [manifest for night in nights if (manifest := self.get(night, step))]
+
+    def _read(self, kind: type[Record], ds: str, name: str) -> Record | None:
+        try:
+            return kind.model_validate_json(self.warehouse.storage.read_text(self.path(ds, name)) or "")
+        except ValueError:
+            return None

@@ -54,6 +54,10 @@ class Models:
     def is_intact(self, record: ModelRecord) -> bool:
         return record.checksums.items() <= self.checksums(self.folder(record.version)).items()
 
+    def are_same(self, version: str, other: str) -> bool:
+        one, two = self.record(version), self.record(other)
+        return bool(one and two and (one.checksums, one.own_ranker) == (two.checksums, two.own_ranker))
+
     def checksums(self, folder: str) -> dict[str, str]:
         found = {}
         for path in self.warehouse.storage.sizes(folder):

@@ -5,10 +5,13 @@ takes the same lock next finishes the moves.
 """
 
 import json
+import re
 
 from gme_pipeline.jobs.warehouse.files import Warehouse
 
 STAGING = "_staging"
+# What a staged file moves as: with its partition or its model, or else alone.
+TARGET = re.compile(r"(?!manifests/|reports/)(.*?/ds=[^/]+|models/[^/]+)|.*")
 
 
 class Staging:
@@ -36,10 +39,23 @@ class Staging:
 
     def settle(self) -> None:
         storage, path = self.warehouse.storage, self.warehouse.path
-        targets = json.loads(storage.read_text(self._journal) or "[]")
+        targets = self._journaled()
         if pending := [each for each in targets if storage.exists(f"{self.folder}/new/{each}")]:
             storage.delete(path(targets[-1]))
         for each in pending:
             storage.install(f"{self.folder}/new/{each}", path(each))
         storage.delete(self._journal)
         storage.delete(self.folder)
+
+    def _journaled(self) -> list[str]:
+        """A damaged journal is rebuilt from what is still staged. The manifest is staged last and moved last."""
+        storage, staged = self.warehouse.storage, f"{self.folder}/new"
+        try:
+            text = storage.read_text(self._journal)
+            return [] if text is None else json.loads(text)
+        except ValueError:
+            files = [file.removeprefix(f"{staged}/") for file in storage.sizes(staged)]
+            # `install` leaves what it replaced under a hidden name.
+            left = {found[0] for file in files if "/." not in f"/{file}" and (found := TARGET.match(file))}
+            marks = {each for each in left if each.startswith("manifests/")}
+            return [*sorted(left - marks), *marks] if marks else []

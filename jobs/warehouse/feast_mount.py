@@ -1,0 +1,27 @@
+"""Feast's DuckDB offline store, for a reader that has the repository at another path than its writer.
+
+That store takes a relative path from the working directory, so the registry has to hold an absolute one.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from feast import FeatureView, RepoConfig
+from feast.infra.offline_stores.duckdb import DuckDBOfflineStore, DuckDBOfflineStoreConfig
+
+VIEW, OFFLINE_FILES = "ad_embeddings", "offline/*.parquet"
+STORE_TYPE = f"{__name__}.MountedOfflineStore"
+
+
+class MountedOfflineStoreConfig(DuckDBOfflineStoreConfig):
+    """Feast finds it by its name."""
+
+
+class MountedOfflineStore(DuckDBOfflineStore):
+    @staticmethod
+    def get_historical_features(config: RepoConfig, feature_views: list[FeatureView], *more: Any, **named: Any) -> Any:
+        for view in feature_views:
+            if view.name == VIEW:
+                source: Any = view.batch_source
+                source.file_options.uri = str(Path(config.repo_path or "", OFFLINE_FILES))
+        return DuckDBOfflineStore.get_historical_features(config, feature_views, *more, **named)
