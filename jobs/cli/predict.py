@@ -12,6 +12,7 @@ import torch
 from pyspark.sql import functions as F
 
 from gme_core import Ads
+from gme_pipeline.jobs.cli.output_file import converted, text_format
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.joins import with_users
@@ -47,7 +48,7 @@ class Predictor:
 def predict_file(night: Night, input: Path, output: Path) -> None:
     if output.exists() and output.samefile(input):
         raise PipelineError("--output is the input file, which would be lost.")
-    predictor = Predictor(night)
+    as_text, predictor = text_format(output), Predictor(night)
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.absolute().parent, prefix=".gme-") as folder:
         parts = _parse(night, input.resolve(), Path(folder) / "parsed")
@@ -60,7 +61,7 @@ def predict_file(night: Night, input: Path, output: Path) -> None:
                 columns = [pc.struct_field(rows["_original"], at) for at in range(len(original))]
                 writer.write_table(pa.table([*columns, predictor.probabilities(rows).numpy()], schema=schema))
                 count += len(rows)
-        finished.replace(output)
+        (converted(finished, as_text) if as_text else finished).replace(output)
     if predictor.unknown_rows:
         say(f"Rows of ads that night {night.ds} does not know got a cold vector: {predictor.unknown_rows:,} of them.")
     say(f"Wrote {count:,} rows to {output}, by model {predictor.model.version}.")

@@ -10,6 +10,7 @@ import pytest
 from project import SECOND, THIRD, UNRUN
 from sklearn.metrics import log_loss, roc_auc_score
 
+from gme_pipeline.jobs.cli.output_file import converted, text_format
 from gme_pipeline.jobs.errors import PipelineError
 
 
@@ -87,6 +88,30 @@ def test_predict_refusals(finished, tmp_path):
     with pytest.raises(PipelineError, match="does not read like the log: in 2 of 3 rows"):
         predict("ad_id,user_id,position,device\na,u,1,phone\n,u,1,phone\n,u,2,phone\n")
     assert [path.name for path in tmp_path.iterdir()] == ["in.csv"]
+
+
+def test_predict_writes_what_the_name_says_in_batches_of_any_size(finished, predicted, tmp_path, monkeypatch):
+    monkeypatch.setattr("gme_pipeline.jobs.cli.predict.BATCH_ROWS", 7)
+    expected = predicted[1][-20:].reset_index(drop=True)
+    expected.drop(columns="probability").to_csv(tmp_path / "in.csv", index=False)
+    finished.gme("predict", "--date", SECOND, "--input", tmp_path / "in.csv", "--output", tmp_path / "out.csv")
+    scored = pd.read_csv(tmp_path / "out.csv", dtype=str)
+    assert [*scored.columns] == [*expected.columns] and [*scored.ad_id] == [*expected.ad_id]
+    np.testing.assert_allclose(scored.probability.astype(float), expected.probability, atol=1e-6)
+
+
+def test_the_other_formats_of_output(tmp_path):
+    rows = pd.DataFrame({"ad": ['a,"b"', "é\tx"], "probability": [0.5, 0.25]})
+    rows.to_parquet(parquet := tmp_path / "rows[1]")
+    for name, read in {
+        "x.TSV": lambda file: pd.read_csv(file, sep="\t"),
+        "x.csv.gz": lambda file: pd.read_csv(file, compression="gzip"),
+        "x.jsonl": lambda file: pd.read_json(file, lines=True),
+    }.items():
+        pd.testing.assert_frame_equal(read(converted(parquet, text_format(Path(name)))), rows)
+    assert text_format(Path("x.parquet")) is text_format(Path("scored")) is None
+    with pytest.raises(PipelineError, match=r"\.xlsx file cannot be written"):
+        text_format(Path("x.xlsx"))
 
 
 def test_a_header_wins_over_the_logs_own_columns(copy, predicted):
