@@ -89,6 +89,9 @@ class Project:
         self.exit_code = result.exit_code
         return result.output
 
+    def command(self, *arguments):
+        return [sys.executable, "-m", "gme_pipeline.jobs", *arguments, "-c", self.config]
+
     def spawn(self, *arguments, **options):
-        command = [sys.executable, "-m", "gme_pipeline.jobs", *arguments, "-c", self.config]
+        command = self.command(*arguments)
         return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)

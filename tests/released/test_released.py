@@ -81,6 +81,18 @@ def test_a_released_rollback_holds_and_can_be_undone_into_feast(unpack):
     assert_same_vectors(online.to_df().to_dict("records"), expected)
 
 
+@pytest.mark.parametrize("damaged", [False, True])
+def test_a_released_rollback_holds_against_the_same_vectors_under_another_token(unpack, damaged):
+    project = unpack("ours").change(feast=None)
+    if damaged:
+        (project.warehouse / "withdrawn.json").write_text("")
+    manifest = project.warehouse / f"manifests/ds={SECOND}/score.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"token": "another"}))
+    with pytest.raises(PipelineError, match="These very vectors were withdrawn"):
+        project.run(SECOND, "publish")
+    assert json.loads(project.gme("status", "--json"))["withdrawn_models"] == []
+
+
 def test_every_released_name_flag_setting_column_and_task_is_still_there(tmp_path):
     env = {"GME_CONFIG": str(Project(tmp_path).config), "AIRFLOW_HOME": str(tmp_path / "airflow")}
     offered = output_of(sys.executable, HERE / "surface.py", cwd=tmp_path, **env).splitlines()

@@ -13,6 +13,7 @@ import pytest
 from airflow_home import BIN, AirflowHome
 from processes import Servers, free_port, wait_for_port, wait_until
 from project import FIRST, SECOND, THIRD, Project
+from standalone import start_spark
 
 from gme_pipeline.jobs.api import read_vectors
 
@@ -45,31 +46,12 @@ def start_postgres(servers, folder):
     return f"://airflow@127.0.0.1:{port}/postgres"
 
 
-def start_spark(servers):
-    port = free_port()
-    env = {
-        "PATH": f"{BIN}:{os.environ['PATH']}",
-        "SPARK_LOCAL_IP": "127.0.0.1",
-        "SPARK_MASTER_OPTS": "-Dspark.master.rest.enabled=false",
-    }
-    deploy, here, master = (
-        "org.apache.spark.deploy",
-        ["--host", "127.0.0.1", "--webui-port", 0],
-        f"spark://127.0.0.1:{port}",
-    )
-    servers.start("spark-master", BIN / "spark-class", f"{deploy}.master.Master", *here, "--port", port, env=env)
-    wait_for_port(port)
-    worker = ["--cores", 2, "--memory", "2g", "--work-dir", servers.folder / "spark-work", master]
-    servers.start("spark-worker", BIN / "spark-class", f"{deploy}.worker.Worker", *here, *worker, env=env)
-    return master
-
-
 @pytest.fixture
 def deployed(synthetic, tmp_path):
     with tempfile.TemporaryDirectory() as data, Servers(tmp_path) as servers:
         database, redis, api = start_postgres(servers, data), free_port(), free_port()
         servers.start("redis", "redis-server", "--bind", "127.0.0.1", "--port", redis)
-        conf = {"spark.cores.max": 1, "spark.driver.host": "127.0.0.1"}
+        conf = {"spark.driver.host": "127.0.0.1"}
         project = Project(
             tmp_path,
             synthetic,

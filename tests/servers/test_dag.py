@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import sqlite3
 import sys
 from datetime import UTC, datetime, timedelta
@@ -9,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 from airflow_home import AirflowHome
-from project import FIRST, SECOND, THIRD, Project
+from project import FIRST, ROOT, SECOND, THIRD, Project
 
 from gme_pipeline.jobs.runtime.step_list import STEPS
 
@@ -22,6 +24,18 @@ tasks = [
     for t in dag.tasks
 ]
 print(json.dumps([tasks, dag.doc_md, list(sys.modules)]))
+"""
+SERIALIZE = """
+from airflow.serialization.serialized_objects import DagSerialization
+from gme_pipeline.dags.gme_nightly import dag
+print(DagSerialization.from_dict(DagSerialization.to_dict(dag)).timetable.serialize()["timezone"])
+"""
+JAVA_STACK = """An error occurred while calling o1.parquet.
+: org.apache.spark.SparkException: Job aborted.
+\tat org.apache.spark.scheduler.DAGScheduler.abortStage(DAGScheduler.scala:2935)
+Caused by: java.io.IOException: No space left on device
+\tat java.base/java.io.FileOutputStream.write(FileOutputStream.java:349)
+\t... 44 more
 """
 
 
@@ -57,6 +71,22 @@ def test_a_run_without_a_date_takes_the_last_complete_day(operators, tmp_path, z
     Project(tmp_path, timezone=zone)
     assert operators.night_of(context_of(run_after=datetime(2024, 3, 5, 20, tzinfo=UTC))) == ds
     assert operators.night_of(context_of(FIRST)) == FIRST
+
+
+def test_the_trigger_forms_present_time_takes_the_last_complete_day(operators, tmp_path):
+    sensor, now = operators.LogSensor(task_id="wait"), datetime.now(UTC)
+    yesterday = str(now.date() - timedelta(1))
+    Project(tmp_path).write(f"logs/{yesterday}.csv", "x")
+    context = context_of(now.isoformat(), run_after=now)
+    assert operators.night_of(context) == yesterday and sensor.poke(context)
+    assert operators.night_of(context_of(f"{FIRST}T15:30", run_after=now)) == FIRST
+    with pytest.raises(operators.AirflowFailException, match="in the future"):
+        sensor.poke(context_of("2099-01-01T15:30", run_after=now))
+
+
+def test_the_dag_serializes_in_the_systems_zone(tmp_path):
+    home = AirflowHome(Project(tmp_path), AIRFLOW__CORE__DEFAULT_TIMEZONE="system", TZ="Asia/Tokyo")
+    assert home.run(sys.executable, "-c", SERIALIZE).split()[-1] == "Asia/Tokyo"
 
 
 def test_the_sensor_waits_for_the_days_end_and_its_log_up_to_the_deadline(operators, tmp_path):
@@ -95,6 +125,63 @@ def test_passing_faults_are_retried_and_refusals_are_not_and_each_notifies_once(
     assert not fail()
     refusal, fault = (tmp_path / "dag_pager.py.out").read_text().splitlines()
     assert "Run `gme ingest" in refusal and "Exit code 1" in fault
+
+
+def alert_of(operators, task, webhook):
+    """The task's error, and what its callback sends."""
+    context = context_of(FIRST, params=dict.fromkeys(operators.FLAGS, False), ti=task)
+    with pytest.raises(Exception, match="Exit code") as raised:
+        task.execute(context)
+    operators.notify_failure(context | {"exception": raised.value})
+    return raised.value, webhook.received.pop()["message"]
+
+
+def test_the_alert_of_a_jvm_fault_names_its_cause(operators, tmp_path, webhook):
+    project = Project(tmp_path, notify={"webhook": webhook.url}, airflow={"python": str(tmp_path / "python")})
+    failing = (
+        f"#!{sys.executable}\nimport atexit\nfrom gme_pipeline.jobs.cli import app\n"
+        f"def fail(**_): raise OSError({JAVA_STACK!r})\n"
+        "atexit.register(print, 'INFO ShutdownHookManager: Deleting directory')\napp.app = fail\napp.main()"
+    )
+    project.write("python", failing).chmod(0o755)
+    _, message = alert_of(operators, operators.PythonStep(task_id="split"), webhook)
+    assert message == "Exit code 1. OSError: Caused by: java.io.IOException: No space left on device"
+    assert operators.cause_in(JAVA_STACK) == "Caused by: java.io.IOException: No space left on device"
+
+
+@pytest.mark.slow
+def test_spark_submit_hands_on_the_exit_code_and_the_cause_but_no_secret(operators, tmp_path, webhook, monkeypatch):
+    from airflow.sdk._shared.secrets_masker import redact
+
+    from gme_pipeline.dags.spark_step import SparkStep
+
+    for name in ("PATH", "PYSPARK_PYTHON", "AIRFLOW_CONN_GME_SPARK", "GME_CAUSE_FILE", *operators.ENVIRONMENT):
+        monkeypatch.setenv(name, os.environ.get(name, sys.executable))  # the task sets them for its whole process
+    monkeypatch.setenv("PW", "correct-horse")
+    project = Project(tmp_path, notify={"webhook": webhook.url}, spark={"conf": {"spark.x": "${PW}"}})
+    error, message = alert_of(operators, SparkStep(task_id="split"), webhook)
+    assert isinstance(error, operators.StepRefused) and "Run `gme ingest" in message and message in str(error)
+    assert redact("--conf spark.x=correct-horse") == "--conf spark.x=***"
+
+    project.write(f"logs/{FIRST}.csv", f"ad,ts,click\na,{FIRST},0\n")
+    project.change(spark={"conf": {"spark.io.compression.codec": "${PW}"}})
+    error, message = alert_of(operators, SparkStep(task_id="ingest"), webhook)
+    assert not isinstance(error, operators.AirflowFailException) and not webhook.received
+    assert "codec" in message.lower() and "***" in message and "horse" not in f"{message}{error}"
+
+
+@pytest.mark.slow
+def test_the_runbooks_backfill_drops_the_flags_of_an_earlier_one(tmp_path):
+    runbook = (ROOT / "dags/runbook.md").read_text().replace("\\\n", "")
+    plain = shlex.split(re.findall(r"^airflow (backfill create.*)", runbook, re.MULTILINE)[0])
+    home = AirflowHome(Project(tmp_path))
+    home.cli("db", "migrate")
+    home.cli("dags", "reserialize")
+    database = sqlite3.connect(home.folder / "airflow.db")
+    for command, conf in (([*plain, "--dag-run-conf", '{"retrain": true}'], {"retrain": True}), (plain, {})):
+        home.cli(*command)
+        assert [json.loads(each) for (each,) in database.execute("SELECT conf FROM dag_run").fetchall()] == [conf] * 3
+        database.executescript("UPDATE dag_run SET state = 'success'; UPDATE backfill SET completed_at = created_at")
 
 
 @pytest.mark.slow

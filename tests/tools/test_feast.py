@@ -1,5 +1,6 @@
 """Real Feast, over SQLite and a real Redis."""
 
+import shutil
 from datetime import timedelta
 
 import pandas as pd
@@ -60,3 +61,37 @@ def test_feast_serves_what_is_published_and_nothing_stale(finished, fed):
     assert online() == published(SECOND)
     fed.gme("rollback", "--model", fed.manifest(FIRST, "train").model_version)
     assert online() == offline(THIRD, 60) == {}
+
+
+def online_vectors(feast, ads):
+    found = feast.get_online_features(FEATURES, [{"ad_id": ad} for ad in ads]).to_dict()
+    return {ad: vector for ad, vector in zip(found["ad_id"], found["embedding"], strict=True) if vector}
+
+
+def test_a_damaged_repository_is_rebuilt_and_opens_from_another_path(finished, copy, tmp_path, monkeypatch):
+    from feast import FeatureStore
+
+    monkeypatch.setattr("gme_pipeline.jobs.warehouse.feast_repo.ONLINE_BATCH_ROWS", 50)
+    repo, ads = copy.warehouse / "feature_store/feast", sorted({row["ad_id"] for row in finished.published()})
+    expected = {row["ad_id"]: row["embedding"] for row in finished.published(SECOND)}
+    assert len(expected) > 50
+
+    def cut(*names):
+        for name in names:
+            (repo / name).write_bytes((repo / name).read_bytes()[:40])
+
+    copy.change(feast={}).run(THIRD, "publish")
+    cut("exported.json", "online_ads.parquet")
+    copy.gme("rollback", "--date", THIRD)
+    assert online_vectors(FeatureStore(repo_path=str(repo)), ads) == expected
+    cut("registry.db", "online.db")
+    (repo / f"offline/{SECOND}.parquet").unlink()
+    copy.run(SECOND, "publish")
+
+    mount = shutil.move(repo, tmp_path / "mount")
+    assert online_vectors(FeatureStore(repo_path=str(mount)), ads) == expected
+    asked = pd.DataFrame({"ad_id": [*expected], "event_timestamp": copy.settings.end_of_day(SECOND)})
+    feast = FeatureStore(repo_path=str(mount), fs_yaml_file=mount / "mounted.yaml")
+    rows = feast.get_historical_features(asked, FEATURES).to_arrow().to_pylist()
+    assert {row["ad_id"]: row["embedding"] for row in rows} == expected
+    assert not repo.exists()

@@ -1,0 +1,50 @@
+"""The limits that bound memory, set low enough for a small log to reach them."""
+
+from collections import Counter
+
+import pyarrow.parquet as pq
+import pytest
+from project import FIRST, SECOND
+
+import gme_core
+from gme_pipeline.jobs.gates import audit
+from gme_pipeline.jobs.steps.samples import training
+from gme_pipeline.schemas.tables import AD_SPLIT
+
+
+def test_shards_and_tasks_keep_to_their_sizes(finished, copy, monkeypatch):
+    whole = {name: finished.rows(f"samples/{name}", FIRST, "ad_id", "draw") for name in ("shards", "tasks")}
+    monkeypatch.setattr(training, "SHARD_ROWS", shard_rows := len(whole["shards"]) // 4 + 1)
+    monkeypatch.setattr(training, "TASK_ROWS", task_rows := len(whole["tasks"]) // 2)
+    copy.run(FIRST, "samples", retrain=True)
+
+    sizes = [pq.read_metadata(file).num_rows for file in copy.warehouse.glob(f"samples/shards/ds={FIRST}/*.parquet")]
+    assert len(sizes) == 4 and max(sizes) < 1.1 * shard_rows
+    assert copy.rows("samples/shards", FIRST, "ad_id", "draw") == whole["shards"]
+    kept = Counter(ad for (ad,) in copy.rows("samples/tasks", FIRST, "ad_id"))
+    assert kept.total() == pytest.approx(task_rows, rel=0.25)
+    assert kept.items() < Counter(ad for ad, _ in whole["tasks"]).items()  # ads are left out whole
+    assert {status for ad, status in copy.rows("ad_split", FIRST, "ad_id", "status") if ad in kept} == {"old", "new"}
+
+
+def test_scoring_in_batches_smaller_than_an_ad_gives_the_same_vectors(finished, copy, monkeypatch):
+    calls, warm_up = [], gme_core.Model.warm_up
+    monkeypatch.setattr(gme_core.Model, "warm_up", lambda *arguments: calls.append(1) or warm_up(*arguments))
+    for module in ("steps.score", "models.tensors"):
+        monkeypatch.setattr(f"gme_pipeline.jobs.{module}.BATCH_ROWS", 64)
+    copy.run(SECOND, "score")
+    batched, whole = (dict(each.rows("vectors", SECOND, "ad_id", "embedding")) for each in (copy, finished))
+    assert len(calls) > 10 and batched == {ad: pytest.approx(vector, abs=1e-4) for ad, vector in whole.items()}
+
+
+def test_the_audit_reaches_a_bad_row_in_its_last_batch(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(audit, "BATCH_ROWS", 2)
+    night = finished.night(FIRST)
+    good = night.read(AD_SPLIT)[:2]
+    files = [str(tmp_path / name) for name in "ab"]
+    bad = good.set_column(good.schema.get_field_index("status"), "status", [["old", "ancient"]])
+    for file, rows in zip(files, (good, bad), strict=True):
+        night.warehouse.write(AD_SPLIT, file, [rows])
+    assert [len(batch) for batch in night.warehouse.batches(AD_SPLIT, files, audit.BATCH_ROWS)] == [2, 2]
+    [failed] = [each for each in audit.audit_rows(night.warehouse, AD_SPLIT, files) if each.outcome == "failed"]
+    assert "status" in failed.expectation
