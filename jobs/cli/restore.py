@@ -19,7 +19,7 @@ from gme_pipeline.jobs.warehouse.staging import Staging
 
 def restore_day(night: Night) -> None:
     warehouse, day, storage = night.warehouse, night.ds, night.warehouse.storage
-    with warehouse.lock(INGEST):
+    with night.lock(INGEST):
         (staging := Staging(warehouse, INGEST)).settle()
         if not (saved := storage.names(folder := warehouse.partition(REPLACED, day))):
             raise PipelineError(f"No correction has taken impressions from {day}, or `gme prune` has deleted them.")

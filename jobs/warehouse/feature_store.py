@@ -69,10 +69,17 @@ class FeatureStore:
         )
         rows = pa.RecordBatchReader.from_batches(SCHEMA, batches)
         write_deltalake(self.path, rows, mode="overwrite", partition_by=["ds"], predicate=f"ds = '{ds}'")
+        self._sync(self.warehouse.partition(AD_EMBEDDINGS.name, ds))
 
     def remove(self, nights: list[str]) -> None:
         if nights and (table := self.table()):
             table.delete(f"ds IN ({', '.join(map(repr, nights))})")
+            self._sync()
+
+    def _sync(self, *folders: str) -> None:
+        """delta-rs does not."""
+        for folder in filter(self.warehouse.storage.exists, (*folders, f"{self.path}/_delta_log")):
+            self.warehouse.storage.sync(folder)
 
     def sync_feast(self, settings: Settings, nights: list[str]) -> None:
         """Brings Feast to the published `nights`, if the settings ask for it."""

@@ -5,6 +5,7 @@ import os
 import shutil
 
 import pytest
+from deltalake import DeltaTable
 from project import DAYS, FIRST, SECOND, THIRD, UNRUN, Project
 
 from gme_pipeline.jobs.api import read_vectors
@@ -87,6 +88,15 @@ def test_prune_keeps_what_the_kept_nights_need(finished, copy):
     assert choose_model(copy.night(SECOND)).due is None
     copy.run(SECOND, "samples", "train", "score", "publish")
     assert copy.published(SECOND) == finished.published(SECOND)
+
+
+def test_prune_deletes_replaced_delta_files_that_the_log_has_forgotten(finished, copy):
+    table = DeltaTable(path := copy.warehouse / "feature_store/ad_embeddings")
+    table.create_checkpoint()
+    forgotten = shutil.copy(next(path.glob(f"ds={THIRD}/*.parquet")), path / f"ds={THIRD}/part-0-replaced.parquet")
+    os.utime(forgotten, (0, 0))
+    copy.gme("prune")
+    assert not forgotten.exists() and copy.published() == finished.published()
 
 
 def test_with_a_window_prune_drops_old_impressions_and_nights_that_need_them_are_refused(copy):

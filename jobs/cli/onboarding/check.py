@@ -22,6 +22,7 @@ from gme_pipeline.jobs.steps.ingest.snapshots import parse_snapshot
 from gme_pipeline.jobs.steps.ingest.survey import as_events, count_days
 from gme_pipeline.jobs.steps.split import split_ads
 from gme_pipeline.schemas import Settings
+from gme_pipeline.schemas.secrets import masked
 
 SHOWN_ROWS, SHOWN_FEATURES = 3, 6
 
@@ -44,7 +45,7 @@ def check_settings(settings: Settings, ds: str | None) -> None:
     folder = next(path for path in (settings.warehouse, *settings.warehouse.parents) if path.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise PipelineError(f"The warehouse cannot be written: {folder} is not a writable folder.")
-    print(f"Java and Spark {night.spark.version} start on {settings.spark.master}.")
+    print(f"Java and Spark {night.spark.version} start on {masked(settings.spark.master)}.")
 
     events, is_whole = _read_log(night, findings)
     first, last, rows, clicks = events.agg(F.min("ds"), F.max("ds"), F.count("*"), F.sum("label")).collect()[0]

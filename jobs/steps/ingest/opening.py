@@ -14,7 +14,7 @@ from gme_pipeline.jobs.sources.listing import SourceFile, list_files
 from gme_pipeline.jobs.steps.ingest.ledger import LEDGER, Ledger
 from gme_pipeline.jobs.steps.ingest.selection import Request, Selection
 from gme_pipeline.jobs.steps.ingest.stored import Stored
-from gme_pipeline.jobs.warehouse.history import FIRST_DAY_FILE
+from gme_pipeline.jobs.warehouse.retention import pruned_before
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.declaration import FEATURE_TYPES
 
@@ -29,13 +29,13 @@ def select_files(night: Night, draft: Draft, stored: Stored) -> Selection:
         )
     if not (files := list_files(log)) and not stored.impressions:
         raise PipelineError(f"impressions.path matches no file with content: {log.path}")
-    pruned_before = warehouse.storage.read_text(warehouse.path(FIRST_DAY_FILE)) or ""
-    untracked = stored.untracked(warehouse, ledger, pruned_before)
+    first_day = pruned_before(warehouse) or ""
+    untracked = stored.untracked(warehouse, ledger, first_day)
     if damaged := sorted(untracked.keys() & ledger.days.keys()):
         draft.findings.warn(f"Stored files of {', '.join(damaged[:10])} were changed, so the log is read again.")
     is_gap = not any(each.day == each.arrived == night.ds for each in stored.impressions)
     remap = ledger.mapping_key != mapping_key(settings)
-    request = Request(night.ds, log.lateness_days, draft.flags.reload, remap, is_gap, untracked, pruned_before)
+    request = Request(night.ds, log.lateness_days, draft.flags.reload, remap, is_gap, untracked, first_day)
     due = [file for file in files if (file.ds or "") <= max(night.ds, ledger.newest_night)]
     with ThreadPoolExecutor() as pool:
         return Selection(ledger, [*pool.map(lambda file: _with_content(file, ledger), due)], request)
