@@ -88,24 +88,26 @@ def test_what_was_pruned_is_rebuilt_from_what_is_left(tmp_path, damage):
 
 def test_a_commit_with_a_damaged_journal_is_finished_from_wherever_it_stopped(tmp_path, damage, monkeypatch):
     warehouse, mark, install = Warehouse(tmp_path / "whole"), f"manifests/ds={FIRST}/step.json", Disk.install
-    folders, other = [f"samples/warmup/ds={FIRST}", "models/v"], f"manifests/ds={FIRST}/other.json"
+    folders = [f"samples/warmup/ds={FIRST}", "models/v", f"replaced/ds={FIRST}/load-2"]
+    others = [f"manifests/ds={FIRST}/other.json", f"replaced/ds={FIRST}/load-1/old"]
     staging, scenes = Staging(warehouse, "step"), []
-    for name in (mark, other, "note.json", *(f"{folder}/old" for folder in folders)):
+    for name in (mark, *others, "note.json", *(f"{folder}/old" for folder in folders)):
         warehouse.storage.write_text(warehouse.path(name), "old")
     for target, file in ((mark, ""), ("note.json", ""), *((folder, "/new") for folder in folders)):
         warehouse.storage.write_text(staging.stage(warehouse.path(target)) + file, "new")
 
     def watched(*arguments):
-        scenes.append(shutil.copytree(warehouse.root, tmp_path / str(len(scenes))))
+        if (tmp_path / "whole/_staging/step/journal.json").exists():
+            scenes.append(shutil.copytree(warehouse.root, tmp_path / str(len(scenes))))
         install(*arguments)
 
     with monkeypatch.context() as patch:
         patch.setattr(Disk, "install", watched)
         staging.commit(mark=warehouse.path(mark))
-    assert len(scenes) == 4
+    assert len(scenes) == 5
     for scene in scenes:
         damage(scene / "_staging/step/journal.json")
         Staging(Warehouse(scene), "step").settle()
         files = [file for file in scene.rglob("*") if file.is_file() and "_locks" not in file.parts]
         new = dict.fromkeys([mark, "note.json", *(f"{folder}/new" for folder in folders)], "new")
-        assert {str(file.relative_to(scene)): file.read_text() for file in files} == new | {other: "old"}
+        assert {str(file.relative_to(scene)): file.read_text() for file in files} == new | dict.fromkeys(others, "old")

@@ -30,7 +30,7 @@ def test_shards_and_tasks_keep_to_their_sizes(finished, copy, monkeypatch):
 def test_scoring_in_batches_smaller_than_an_ad_gives_the_same_vectors(finished, copy, monkeypatch):
     calls, warm_up = [], gme_core.Model.warm_up
     monkeypatch.setattr(gme_core.Model, "warm_up", lambda *arguments: calls.append(1) or warm_up(*arguments))
-    for module in ("steps.score", "models.tensors"):
+    for module in ("steps.score.step", "models.tensors"):
         monkeypatch.setattr(f"gme_pipeline.jobs.{module}.BATCH_ROWS", 64)
     copy.run(SECOND, "score")
     batched, whole = (dict(each.rows("vectors", SECOND, "ad_id", "embedding")) for each in (copy, finished))
