@@ -37,5 +37,5 @@ java:
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
-	"$(BIN)/pip" install --quiet -c constraints.txt -e '.[airflow,celery,dev,feast,onnx]'
+	"$(BIN)/pip" install --quiet -c constraints.txt -e '.[airflow,celery,dev,encoder,feast,onnx]'
 	touch $@

@@ -1,5 +1,6 @@
 """The records that the library reads. Every categorical value is an integer code, local to its field."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -31,10 +32,11 @@ class Field:
 
 @dataclass(frozen=True)
 class Layout:
-    """The fields of an ad and those of an impression, in column order."""
+    """The fields of an ad and those of an impression, in column order. Of `content`, only widths matter."""
 
     attributes: tuple[Field, ...]
     context: tuple[Field, ...]
+    content: tuple[Field, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,16 +72,20 @@ class Ads:
     """Ads and their graph.
 
     `attributes` int32 [A, W]; `neighbors` int32 [A, N], rows of this same table, best first, -1 if absent;
-    `slot` int64 [A], the row of the ad's trained vector in the model, -1 if it has none.
+    `slot` int64 [A], the row of the ad's trained vector in the model, -1 if it has none;
+    `content` float32 [A, d], its vectors side by side, NaN where one is missing.
     """
 
     attributes: Tensor
     neighbors: Tensor
     slot: Tensor
+    content: Tensor = dataclasses.field(default_factory=lambda: torch.zeros(0, 0))
 
     def __post_init__(self) -> None:
-        if not len(self.attributes) == len(self.neighbors) == len(self.slot):
-            raise ValueError("attributes, neighbors and slot must have one entry per ad")
+        if not self.content.shape[1]:
+            object.__setattr__(self, "content", torch.zeros(len(self), 0))
+        if not len(self.attributes) == len(self.neighbors) == len(self.slot) == len(self.content):
+            raise ValueError("attributes, neighbors, slot and content must have one entry per ad")
         if self.neighbors.numel() and self.neighbors.max() >= len(self):
             raise ValueError(f"neighbors must index the {len(self)} ads, or be -1")
 
@@ -113,6 +119,7 @@ class TrainingData:
             raise ValueError("old ads must come first, each with its row as its slot")
         check_codes(self.ads.attributes, self.layout.attributes)
         check_codes(self.tasks.context, self.layout.context)
+        check_content(self.ads.content, self.layout.content)
         check_labels(self.tasks.label)
         if len(self.tasks) and not 0 <= self.tasks.ad.min() <= self.tasks.ad.max() < len(self.ads):
             raise ValueError(f"tasks.ad must index the {len(self.ads)} ads")
@@ -142,6 +149,11 @@ def check_codes(codes: Tensor, fields: Sequence[Field]) -> None:
         for field, low, high in zip(columns, codes.amin(0).tolist(), codes.amax(0).tolist(), strict=True):
             if low < 0 or high >= field.size:
                 raise ValueError(f"codes of field {field.name!r} must be from 0 to {field.size - 1}")
+
+
+def check_content(content: Tensor, fields: Sequence[Field]) -> None:
+    if content.shape[1] != (width := sum(field.width for field in fields)):
+        raise ValueError(f"expected {width} columns of content, got {content.shape[1]}")
 
 
 def check_labels(label: Tensor) -> None:

@@ -21,7 +21,7 @@ def neighborhood(ranker: Ranker, ads: Ads, which: Tensor) -> Neighborhood:
     slot = torch.where(present, ads.slot[neighbors], -1).to(device)
     codes = ads.attributes[torch.cat([which[:, None], neighbors], 1)].to(device)
     z = ranker.embed_attributes(codes.flatten(0, 1)).unflatten(0, codes.shape[:2])
-    return Neighborhood(which, codes, z, present.to(device), slot, ranker.ad_vectors[slot])
+    return Neighborhood(which, codes, z, present.to(device), slot, ranker.ad_vectors[slot], ads.content[which])
 
 
 def neighborhoods(ranker: Ranker, ads: Ads, which: Tensor) -> Iterator[Neighborhood]:

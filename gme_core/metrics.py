@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.metrics import roc_auc_score
 
+FIGURES = ("auc", "logloss", "calibration")
 RESAMPLES = 200
 AUC_BINS = 1024
 SMALLEST_PROBABILITY = 1e-7
@@ -45,12 +46,19 @@ def intervals(label: np.ndarray, probability: np.ndarray, group: np.ndarray, see
 
     An interval is None with a single group, or when its figure is undefined in over a tenth of the resamples.
     """
-    label, probability = _checked(label, probability)
     names, group = np.unique(group, return_inverse=True)
+    return dict(
+        zip(FIGURES, bootstrap(resampled_scores(label, probability, group), len(names), seed=seed), strict=True)
+    )
+
+
+def resampled_scores(label: np.ndarray, probability: np.ndarray, group: np.ndarray) -> Callable[[np.ndarray], tuple]:
+    """The `FIGURES` as a function of how often each group, numbered from 0, is drawn."""
+    label, probability = _checked(label, probability)
     # Counting by quantile of the prediction makes the AUC of a resample one sparse product, with no sort.
     edges = np.unique(np.quantile(probability, np.linspace(0, 1, AUC_BINS), method="nearest"))
     cells = np.searchsorted(edges, probability), group
-    clicks = sparse.csr_array((label, cells), shape=(len(edges), len(names)))
+    clicks = sparse.csr_array((label, cells), shape=(len(edges), group.max() + 1))
     others = sparse.csr_array((1 - label, cells), shape=clicks.shape)
     sums = np.stack([np.bincount(group, values) for values in (row_losses(label, probability), probability)])
 
@@ -59,7 +67,7 @@ def intervals(label: np.ndarray, probability: np.ndarray, group: np.ndarray, see
         auc = yes @ (no.cumsum() - no / 2) / (yes.sum() * no.sum())
         return auc, loss / (yes.sum() + no.sum()), predicted / yes.sum()
 
-    return dict(zip(("auc", "logloss", "calibration"), bootstrap(figures, len(names), seed=seed), strict=True))
+    return figures
 
 
 def mean_interval(values: np.ndarray, group: np.ndarray, tail: float = 0.025) -> Interval:

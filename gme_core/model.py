@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from gme_core.data import Ads, Field, Layout, Rows, check_codes, check_labels
+from gme_core.data import Ads, Field, Layout, Rows, check_codes, check_content, check_labels
 from gme_core.embeddings import INITIAL_STD
 from gme_core.evaluation import Evaluation
 from gme_core.generators import GENERATORS
@@ -19,10 +19,12 @@ from gme_core.ranker import BackboneRanker, Ranker, batched_logits, seeded
 from gme_core.recipe import Recipe
 from gme_core.warmup.bayesian import bayesian_warm_up
 from gme_core.warmup.gradient import gradient_warm_up
+from gme_core.wide import Wide
 
-FORMAT = 1
+FORMAT = 2
 WEIGHTS = "weights.safetensors"
 DESCRIPTION = "model.json"
+WIDE = "ranker.wide."
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -40,7 +42,9 @@ def build_generator(name: str, ranker: Ranker, layout: Layout, recipe: Recipe) -
     device, (old_ads, dim) = ranker.ad_vectors.device, ranker.ad_vectors.shape
     codes = torch.ones(1, sum(field.width for field in layout.attributes), dtype=torch.int32, device=device)
     width = ranker.embed_attributes(codes).shape[1]
-    blueprint = Blueprint(layout.attributes, width, dim, old_ads, recipe.gamma, recipe.attention, recipe.seed)
+    blueprint = Blueprint(
+        layout.attributes, width, dim, old_ads, recipe.gamma, recipe.attention, recipe.seed, layout.content
+    )
     with seeded(recipe.seed):
         return GENERATORS[name](blueprint).to(device)
 
@@ -67,6 +71,7 @@ class Model:
     def generate(self, ads: Ads, which: Tensor) -> Tensor:
         """Vectors [m, k] for the rows `which` of `ads`."""
         check_codes(ads.attributes[which], self.layout.attributes)
+        check_content(ads.content, self.layout.content)
         return generate(self.generator, self.ranker, ads, which)
 
     @torch.no_grad()
@@ -123,10 +128,10 @@ class Model:
     def load(cls, folder: Path, device: str | None = None, ranker: Ranker | None = None) -> "Model":
         """A model that was trained for the user's own ranker needs that `ranker` again."""
         description = json.loads((folder / DESCRIPTION).read_text())
-        if description["format"] != FORMAT:
-            raise ValueError(f"{folder} holds model format {description['format']}; this version reads {FORMAT}")
+        if description["format"] not in range(1, FORMAT + 1):
+            raise ValueError(f"{folder} holds model format {description['format']}; this version reads up to {FORMAT}")
         layout = Layout(**{part: tuple(Field(**f) for f in fields) for part, fields in description["layout"].items()})
-        recipe, name = Recipe(**description["recipe"]), description["generator"]
+        recipe, name = Recipe(**{"all_rows": False, "levels": False, **description["recipe"]}), description["generator"]
         weights = load_file(folder / WEIGHTS)
         covariance = weights.pop("prior_covariance")
         stores_ranker = "ranker.ad_vectors" in weights
@@ -135,6 +140,8 @@ class Model:
             raise ValueError(f"{folder} {advice}")
         if ranker is None:
             ranker = BackboneRanker(layout, len(weights["ranker.ad_vectors"]), recipe)
+            if wide := {key.removeprefix(WIDE): each for key, each in weights.items() if key.startswith(WIDE)}:
+                ranker.wide = Wide(layout, **wide)
             ranker.to(pick_device(device)).requires_grad_(False)
         generator = build_generator(name, ranker, layout, recipe).requires_grad_(False)
         evaluation = Evaluation.from_dict(description["evaluation"])

@@ -11,6 +11,7 @@ from gme_core.backbones import BACKBONES
 from gme_core.data import Layout
 from gme_core.embeddings import INITIAL_STD, FieldEmbeddings
 from gme_core.recipe import Recipe
+from gme_core.wide import Wide
 
 # A CPU is fastest while a batch's activations fit its cache, and a GPU with few launches.
 CPU_BATCH_ROWS, GPU_BATCH_ROWS = 1024, 32_768
@@ -54,12 +55,16 @@ class BackboneRanker(nn.Module):
             self.backbone = BACKBONES[recipe.backbone](1 + len(layout.attributes) + len(layout.context), dim)
             self.register_buffer("ad_vectors", torch.randn(old_ads, dim) * INITIAL_STD)
         self.register_buffer("base_logit", torch.zeros(()))
+        self.wide: Wide | None = None
 
     def embed_attributes(self, attributes: Tensor) -> Tensor:
         return self.attributes(attributes)[..., :-1].flatten(1)
 
     def logits(self, vectors: Tensor, attributes: Tensor, context: Tensor) -> Tensor:
-        return self(vectors, torch.cat([self.attributes(attributes), self.context(context)], 1))
+        deep = self(vectors, torch.cat([self.attributes(attributes), self.context(context)], 1))
+        if self.wide is None:
+            return deep
+        return deep + self.wide.share * (self.wide(torch.cat([attributes, context], 1)) + vectors[:, 0] - deep)
 
     def forward(self, vectors: Tensor, embedded: Tensor) -> Tensor:
         fields = torch.cat([vectors[:, None], embedded[..., :-1]], 1)

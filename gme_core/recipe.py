@@ -19,7 +19,7 @@ class Recipe:
 
     # Vocabulary: whoever encodes the data folds rarer values into UNSEEN.
     min_ads_per_value: int = 2
-    min_rows_per_value: int = 3
+    min_rows_per_value: int = 1
 
     # Backbone
     cold_aware: bool = True  # hide IDs, balance ads, and choose penalties and passes on unseen ads
@@ -41,6 +41,9 @@ class Recipe:
     meta_learning_rate: float = 1e-2
 
     warm_up: str = "bayesian"  # or "gradient", the paper's
+
+    all_rows: bool = True  # give a cold-aware backbone a linear half, which learns from small ads too
+    levels: bool = True  # for whoever scores: move vectors by the recent clicks of siblings and of everyone
 
     def __post_init__(self) -> None:
         self._require_choice("backbone", BACKBONES)
@@ -69,7 +72,6 @@ RECIPES = {
     "paper": Recipe(
         generator="gme-a",
         min_ads_per_value=1,
-        min_rows_per_value=1,
         cold_aware=False,
         popularity=False,
         passes=1,
@@ -82,5 +84,7 @@ RECIPES = {
         meta_ads=3,
         meta_learning_rate=3e-4,  # likewise; theirs has 5e-3
         warm_up="gradient",
+        all_rows=False,
+        levels=False,
     ),
 }

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from pyspark.sql.types import StructType
 
 WORDS = pa.list_(pa.string())
-FEATURE_TYPES = {"category": pa.string(), "number": pa.float64(), "text": WORDS, "list": WORDS}
+FLOATS = pa.list_(pa.float32())
+FEATURE_TYPES = {"category": pa.string(), "number": pa.float64(), "text": WORDS, "list": WORDS, "vector": FLOATS}
 
 
 @dataclass(frozen=True)

@@ -204,6 +204,9 @@ class Settings(Section):
         for name, feature in (self.impressions.features | self.logged_attributes).items():
             if not feature.sql and (feature.column or name) == self.impressions.label.column:
                 raise ValueError(f"the feature '{name}' is the label's own column")
+        for name, feature in (self.log_fields | self.user_features).items():
+            if feature.is_content:
+                raise ValueError(f"'{name}' has a vector or an encoder, as only an attribute read from ads.path may")
         if both := self.impressions.features.keys() & self.logged_attributes.keys():
             raise ValueError(f"'{min(both)}' is both a feature of the log and an attribute; keep one")
         if self.users and self.log_fields[self.users.id].type != "category":

@@ -9,7 +9,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from gme_pipeline.schemas.strict import Section
 
-FeatureType = Literal["category", "text", "list", "number"]
+FeatureType = Literal["category", "text", "list", "number", "vector"]
 RESERVED_NAMES = frozenset({"ad_id", "arrived_ds", "draw", "ds", "event_id", "event_time", "label", "probability"})
 
 
@@ -17,7 +17,7 @@ class Feature(Section):
     shorthand = "type"
 
     type: FeatureType
-    """`category`, `text` (lower-cased words), `list` or `number` (bucketed by quantile)."""
+    """`category`, `text` (lower-cased words), `list`, `number` (bucketed by quantile) or an ad's `vector`."""
     column: str | None = None
     """The source column, if it is not the feature's name. `a.b` reaches into a nested column."""
     sql: str | None = None
@@ -26,12 +26,20 @@ class Feature(Section):
     """What separates the values of a `list` that is written as text."""
     max_values: int = Field(default=64, ge=1, le=1024)
     """How many distinct values of a `list` or `text` are kept. Longer ones are cut and counted."""
+    encoder: str | None = Field(default=None, min_length=1)
+    """For an ad's `text`: a Sentence Transformers model, as a hub name or a folder. Needs the `encoder` extra."""
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
         if self.column and self.sql:
             raise ValueError("give `column` or `sql`, not both")
+        if self.encoder and self.type != "text":
+            raise ValueError("an `encoder` reads only the type `text`")
         return self
+
+    @property
+    def is_content(self) -> bool:
+        return self.type == "vector" or bool(self.encoder)
 
     @property
     def is_multivalued(self) -> bool:
@@ -127,6 +135,32 @@ class Catalog(Source):
         if self.created and not self.path:
             raise ValueError("`created` is a column of the catalog, so it needs `path`")
         return self
+
+    @property
+    def coded(self) -> Features:
+        """The attributes whose values get embeddings."""
+        return {name: each for name, each in self.attributes.items() if each.type != "vector"}
+
+    @property
+    def contents(self) -> Features:
+        """The stored columns of vectors: the user's own, and the encoded texts'."""
+        named = (
+            f"_{name}_vector" if each.encoder else name for name, each in self.attributes.items() if each.is_content
+        )
+        return dict.fromkeys(named, Feature(type="vector"))
+
+    @property
+    def parsed(self) -> Features:
+        """The attributes, and the texts to encode as they are written."""
+        return self.attributes | {
+            f"_{name}_text": Feature(type="category", column=None if each.sql else each.column or name, sql=each.sql)
+            for name, each in self.attributes.items()
+            if each.encoder
+        }
+
+    @property
+    def stored(self) -> Features:
+        return self.parsed | self.contents
 
 
 class Users(Source):

@@ -145,6 +145,11 @@ VECTORS = Table(
     ),
     key=("ad_id",),
 )
+WARMED = replace(
+    VECTORS.only("ad_id", "embedding"),
+    name="warmed",
+    row="ad of `vectors`, as its own clicks alone leave it: before its level is set",
+)
 AD_EMBEDDINGS = replace(
     VECTORS,
     name="feature_store/ad_embeddings",
@@ -160,9 +165,14 @@ METRICS = Table(
             "vectors",
             TEXT,
             "Ours, or a baseline in their place.",
-            allowed=("published", "mean-vector", "random"),
+            allowed=("published", "mean-vector", "random", "counters"),
         ),
-        Column("bucket", TEXT, "`all`, or the ads' impressions the night before, such as `0` or `1-19`."),
+        Column(
+            "bucket",
+            TEXT,
+            "`all` published ads; those with so many impressions the night before, such as `0` or `1-19`; "
+            "or `no-vector`, the ads that the night before did not know.",
+        ),
         Column(
             "metric",
             TEXT,
@@ -195,6 +205,7 @@ TABLES = (
     VOCABULARY,
     SHARDS,
     TASKS,
+    WARMED,
     VECTORS,
     METRICS,
 )

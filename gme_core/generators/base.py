@@ -19,6 +19,7 @@ class Blueprint:
     gamma: float = 1.0
     attention: bool = True
     seed: int = 0
+    content: tuple[Field, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Neighborhood:
 
     `ad` [m] rows in `Ads`; `codes` [m, 1 + N, W] attribute codes; `z` [m, 1 + N, D] their embeddings;
     `present` [m, N] whether the neighbor exists; `slot` [m, N] its slot, or -1 without a trained vector;
-    `p` [m, N, k] that vector.
+    `p` [m, N, k] that vector; `content` [m, d] the ad's own.
     """
 
     ad: Tensor
@@ -36,6 +37,7 @@ class Neighborhood:
     present: Tensor
     slot: Tensor
     p: Tensor
+    content: Tensor | None = None
 
     @property
     def trained(self) -> Tensor:
@@ -43,21 +45,30 @@ class Neighborhood:
 
 
 class Generator(nn.Module):
-    """Maps a `Neighborhood` to ID vectors [m, k]: its `equation`, scaled and offset as calibration says."""
+    """Maps a `Neighborhood` to ID vectors [m, k]: its `equation` plus its content's effect, as calibrated."""
 
     scale: Tensor
     offset: Tensor
+    content_center: Tensor
+    content_effect: Tensor
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
         self.register_buffer("scale", torch.ones(()))
         self.register_buffer("offset", torch.zeros(blueprint.dim))
+        width = sum(field.width for field in blueprint.content)
+        self.register_buffer("content_center", torch.zeros(width), persistent=bool(width))
+        self.register_buffer("content_effect", torch.zeros(width, blueprint.dim), persistent=bool(width))
 
     def equation(self, ads: Neighborhood) -> Tensor:
         raise NotImplementedError
 
     def forward(self, ads: Neighborhood) -> Tensor:
-        return self.scale * self.equation(ads) + self.offset
+        said = 0 if ads.content is None else self.of_content(ads.content)
+        return self.scale * (self.equation(ads) + said) + self.offset
+
+    def of_content(self, content: Tensor) -> Tensor:
+        return (content.to(self.offset) - self.content_center).nan_to_num() @ self.content_effect
 
     def attention(self, ads: Neighborhood) -> Tensor | None:
         """Weights [m, 1 + N] on the ad and its neighbors, for generators that attend."""

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from gme_core.content import content_effect
 from gme_core.data import Ads, TooLittleData, TrainingData
 from gme_core.generators.base import Generator
 from gme_core.graph import generate
 from gme_core.model import pick_device
 from gme_core.ranker import Ranker
 from gme_core.recipe import Recipe
+from gme_core.training.all_rows import widen
 from gme_core.training.backbone import train_backbone
 from gme_core.training.popularity import popularity, trend
 from gme_core.training.prior import spread
@@ -33,6 +35,7 @@ class Groundwork:
     covariance: Tensor
     fit: Tasks
     judge: Tasks
+    content: tuple[Tensor, Tensor]  # its center and its effect, for every generator
 
     def generate(self, generator: Generator, tasks: Tasks) -> Tensor:
         return generate(generator, self.ranker, self.ads, tasks.ads)
@@ -51,7 +54,10 @@ def lay_groundwork(
     if own is not None and len(own.ad_vectors) != data.old_ads:
         raise ValueError(f"the ranker has {len(own.ad_vectors)} vectors for {data.old_ads} old ads")
     holdout = hold_out(data, recipe, recipe.embedding_dim if own is None else own.ad_vectors.shape[1])
-    ranker = train_backbone(data, recipe, holdout, pick_device(device), progress) if own is None else own
+    if (ranker := own) is None:
+        ranker = train_backbone(data, recipe, holdout, pick_device(device), progress)
+        if recipe.all_rows and recipe.cold_aware and recipe.unseen_ads:
+            holdout = widen(ranker, data, recipe, holdout, progress)
     known, level, trained = holdout.known, popularity(data, recipe), ranker.ad_vectors.detach().cpu()
     ads = replace(data.ads, slot=torch.where(known[data.ads.slot], data.ads.slot, -1))
     lifts = level[:, None] * trend(trained[known], level[: len(known)][known])
@@ -63,7 +69,8 @@ def lay_groundwork(
         held = Tasks.of(data, (data.ads.slot >= 0) & (ads.slot < 0), len(center))
         vectors = bayesian_warm_up(ranker, center + lift[held.ads], held.attributes, held.rows, covariance)
         ranker.ad_vectors[held.ads] = vectors.to(ranker.ad_vectors)
-    return Groundwork(data, ranker, own is None, known, ads, lift, center, covariance, fit, judge)
+    content = content_effect(data.ads, data.layout, trained - lift, known)
+    return Groundwork(data, ranker, own is None, known, ads, lift, center, covariance, fit, judge, content)
 
 
 def _require_evidence(data: TrainingData) -> None:

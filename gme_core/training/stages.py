@@ -75,6 +75,7 @@ def _fitted(ground: Groundwork, name: str, recipe: Recipe) -> Generator:
     generator = build_generator(name, ranker, ground.data.layout, recipe)
     if not list(generator.parameters()):
         return generator
+    generator.content_center[:], generator.content_effect[:] = ground.content
     _study(ground, generator, ground.known)
     if recipe.unseen_ads:
         start = generate(generator, ranker, ground.ads, ground.known.nonzero()[:1000, 0]).mean(0)
@@ -121,6 +122,7 @@ def _evaluated(ground: Groundwork, generators: dict[str, Generator], served: str
 def _study(ground: Groundwork, generator: Generator, known: Tensor) -> None:
     """Of the old ads' vectors as they would be had the ads only just crossed the threshold."""
     vectors = ground.ranker.ad_vectors.detach().cpu() - ground.lift
+    vectors = vectors - generator.of_content(ground.data.ads.content[: len(known)]).cpu()
     generator.study(ground.data.ads.attributes[: len(known)], vectors, known)
 
 

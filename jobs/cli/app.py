@@ -26,7 +26,7 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Run": [nights.run, nights.predict],
     "Run one step": [nights.step_command(step) for step in STEPS],
     "Operate": [operating.status, operating.rollback, operating.restore, operating.prune],
-    "Measure": [measuring.benchmark, measuring.study],
+    "Measure": [measuring.backtest, measuring.benchmark, measuring.study],
     "Look": [looking.show, looking.explain, looking.export],
 }
 for panel, commands in COMMANDS.items():

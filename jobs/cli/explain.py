@@ -10,7 +10,7 @@ import torch
 from gme_pipeline.jobs.cli.printing import print_table
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.models.loaded import LoadedModel, load_model
-from gme_pipeline.jobs.models.tensors import ads_of, positions
+from gme_pipeline.jobs.models.tensors import positions
 from gme_pipeline.jobs.runtime.chain import finished
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
@@ -35,7 +35,7 @@ def explain_ad(night: Night, ad_id: str) -> None:
         f"Ad {ad_id!r} is {ad['status']} on night {night.ds}: it has {ad['impressions']:,} impressions{span} "
         f"({ad['clicks']:,} clicked), and old takes more than {split.threshold:,}."
     )
-    for described in rows_of(ADS.with_fields(night.settings.ads.attributes)):
+    for described in rows_of(ADS.with_fields(night.settings.ads.coded)):
         print_table(["attribute", "value"], list(described.items())[1:])
 
     edges = sorted(rows_of(NEIGHBORS), key=lambda edge: edge["rank"])
@@ -57,7 +57,7 @@ def explain_ad(night: Night, ad_id: str) -> None:
 
 
 def _attention(night: Night, model: LoadedModel, ids: list[str]) -> list[float | None]:
-    ads = ads_of(night, model.vocabulary, pa.array(ids), model.ad_ids)
+    ads = model.ads(night, pa.array(ids))
     weights = model.core.attention(ads, torch.tensor([0]))
     return [None] * len(ids) if weights is None else weights[0, : len(ids)].tolist()
 

@@ -17,7 +17,7 @@ from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.joins import with_users
 from gme_pipeline.jobs.models.loaded import LoadedModel, served_vectors
-from gme_pipeline.jobs.models.tensors import BATCH_ROWS, attributes_of, positions
+from gme_pipeline.jobs.models.tensors import BATCH_ROWS, attributes_of, content_in, positions
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.dialect import dialect_of, plain
 from gme_pipeline.jobs.sources.reading import Mapping, findings, log_mapping, read_source, refuse_misread
@@ -39,7 +39,11 @@ class Predictor:
             # An ad that the night never saw starts as any other without neighbors, from what its row says of it.
             described = rows.select(self.attribute_names).filter(pa.array(unknown.numpy()))
             attributes[unknown] = torch.from_numpy(self.model.vocabulary.encode("attribute", described))
-            alone = Ads(attributes[unknown], torch.full((count, 1), -1, dtype=torch.int32), torch.full((count,), -1))
+            none, content = (
+                torch.full((count,), -1),
+                content_in(rows.filter(pa.array(unknown.numpy())).select(["ad_id"]), self.model.core.layout.content),
+            )
+            alone = Ads(attributes[unknown], none[:, None].int(), none, content)
             vectors[unknown] = self.model.core.generate(alone, torch.arange(count))
             self.unknown_rows += count
         return self.model.core.predict(vectors, attributes, self.model.context(rows))

@@ -15,7 +15,7 @@ SAMPLE_ROWS = 100_000
 
 
 def fit_codings(rows: DataFrame, role: Role, features: Features, fewest_rows: int, most_values: int) -> list[Coding]:
-    """A value needs `fewest_rows` of `rows`, which are old ads or their impressions."""
+    """A value needs `fewest_rows` of `rows`, which are old ads or impressions."""
     key = "ad_id" if role == "attribute" else "draw"
     codings = [
         Coding(role, name, "number", 1, pa.array(bucket_edges(rows, name, key), pa.float64()))

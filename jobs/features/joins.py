@@ -11,7 +11,7 @@ from gme_pipeline.schemas.tables import AD_SPLIT, ADS, USERS
 def described_ads(night: Night) -> DataFrame:
     """Every ad of the night with its `_status` and its attributes, which are null outside the catalog."""
     split = night.frame(AD_SPLIT).select("ad_id", F.col("status").alias("_status"))
-    return split.join(night.frame(ADS.with_fields(night.settings.ads.attributes)), "ad_id", "left")
+    return split.join(night.frame(ADS.with_fields(night.settings.ads.stored)), "ad_id", "left")
 
 
 def with_users(night: Night, rows: DataFrame) -> DataFrame:

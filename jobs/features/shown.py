@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
@@ -28,3 +29,9 @@ def shown_rows(night: Night, slices: list[Slice], ads: pa.Table, most: int) -> I
 
 def own_day(night: Night) -> list[Slice]:
     return [each for each in night.history(IMPRESSIONS) if each.day == night.ds]
+
+
+def joined(rows: pa.Table, key: str, table: pa.Table, its_key: str) -> pa.Table:
+    """A left join that keeps the order, and takes columns of lists, which Arrow's own does not."""
+    found = table.drop_columns(its_key).take(pc.index_in(rows[key], table[its_key].combine_chunks()))
+    return pa.table({name: each[name] for each in (rows, found) for name in each.column_names})

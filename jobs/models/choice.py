@@ -64,4 +64,7 @@ def misfit(record: ModelRecord, settings: Settings) -> str | None:
     if gone := features(then).items() - features(now).items():
         (role, name), type = min(gone)
         return f"it was trained with the {role} '{name}' as a {type}"
+    for name, each in then["ads"]["attributes"].items():
+        if each.get("encoder") not in (None, settings.ads.attributes[name].encoder):
+            return f"it was trained with the encoder {each['encoder']} for '{name}'"
     return None

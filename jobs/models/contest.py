@@ -12,7 +12,7 @@ from gme_pipeline.jobs.features.storms import storms_of
 from gme_pipeline.jobs.gates.usual import LOOK_BACK
 from gme_pipeline.jobs.models.loaded import JUDGES_FILE, LoadedModel, load_model, model_in
 from gme_pipeline.jobs.models.own_ranker import own_ranker
-from gme_pipeline.jobs.models.tensors import ads_of, numbered, positions
+from gme_pipeline.jobs.models.tensors import numbered, positions
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.models import AD_IDS, Models
 from gme_pipeline.schemas.tables import AD_SPLIT, IMPRESSIONS
@@ -57,6 +57,6 @@ def _judges(night: Night, folder: str) -> pa.Array:
 def _cold_predictions(night: Night, model: LoadedModel, ids: pa.Array, rows: pa.Table) -> np.ndarray:
     ad = positions(rows["ad_id"], ids)
     which, local = ad.unique(return_inverse=True)
-    ads = ads_of(night, model.vocabulary, ids, model.ad_ids)
+    ads = model.ads(night, ids)
     ads.slot[which] = -1  # a held-out old ad's vector was fitted to these very rows
     return model.core.predict(model.core.generate(ads, which)[local], ads.attributes[ad], model.context(rows)).numpy()

@@ -8,12 +8,14 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from gme_core import Model, Ranker
+from gme_core import Ads, Model, Ranker
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.content import vector_column
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.models.choice import misfit
 from gme_pipeline.jobs.models.own_ranker import own_ranker, own_ranker_digest
 from gme_pipeline.jobs.models.ranker_copy import restored
+from gme_pipeline.jobs.models.tensors import ads_of
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.models import AD_IDS, AD_IDS_FILE, VOCABULARY_FILE, Models
@@ -31,6 +33,9 @@ class LoadedModel:
 
     def context(self, rows: pa.Table) -> Tensor:
         return torch.from_numpy(self.vocabulary.encode("context", rows))
+
+    def ads(self, night: Night, ids: pa.Array, linked: bool = True) -> Ads:
+        return ads_of(night, self.vocabulary, ids, self.ad_ids, self.core.layout.content, linked)
 
     def vectors_in(self, rows: pa.Table) -> Tensor:
         """The column `embedding`: [rows, k]."""
@@ -71,10 +76,5 @@ def served_vectors(night: Night) -> tuple[LoadedModel, pa.Table]:
         raise PipelineError(f"Night {night.ds} is not published. Run `gme run --date {night.ds}`, or see `gme status`.")
     model = load_model(night, store.model_version(night.ds))
     published = store.read(night.ds).select(["ad_id", "embedding", "source"])
-    trained = [model.ad_ids, embedding_column(model.core.ad_vectors), pa.repeat("trained", len(model.ad_ids))]
+    trained = [model.ad_ids, vector_column(model.core.ad_vectors.numpy()), pa.repeat("trained", len(model.ad_ids))]
     return model, pa.concat_tables([pa.table(trained, schema=published.schema), published]).sort_by("ad_id")
-
-
-def embedding_column(vectors: Tensor) -> pa.Array:
-    flat = pa.array(vectors.flatten().numpy())
-    return pa.FixedSizeListArray.from_arrays(flat, vectors.shape[1]).cast(pa.list_(pa.float32()))

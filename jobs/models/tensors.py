@@ -1,5 +1,7 @@
 """A night's tables as gme_core's records."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gme_core import Ads, Field, Layout, Rows, TrainingData
+from gme_pipeline.jobs.features.content import matrix_of
 from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Role, Vocabulary
 from gme_pipeline.jobs.models.own_ranker import own_ranker
 from gme_pipeline.jobs.runtime.night import Night
@@ -39,18 +42,37 @@ def attributes_of(night: Night, vocabulary: Vocabulary, ids: pa.Array) -> Tensor
     codes = vocabulary.encode("attribute", numbered(ids))
     with duck.connect() as connection:
         connection.register("ids", numbered(ids))
-        connection.register("ads", night.dataset(ADS.with_fields(night.settings.ads.attributes)))
+        connection.register("ads", night.dataset(ADS.with_fields(night.settings.ads.coded)))
         for batch in connection.sql("FROM ads JOIN ids USING (ad_id)").to_arrow_reader(BATCH_ROWS):
             codes[batch["_row"].to_numpy()] = vocabulary.encode("attribute", pa.table(batch))
     return torch.from_numpy(codes)
 
 
-def ads_of(night: Night, vocabulary: Vocabulary, ids: pa.Array, trained_ids: pa.Array) -> Ads:
-    """The ads `ids`, in that order, with the night's edges among them."""
+def content_in(ads: pa.Table, fields: Sequence[Field]) -> Tensor:
+    matrices = (matrix_of(ads, field.name, field.width) for field in fields)
+    return torch.from_numpy(np.hstack([np.empty((len(ads), 0), np.float32), *matrices]))
+
+
+def _contents(night: Night, ids: pa.Array) -> pa.Table:
+    if not (names := night.settings.ads.contents):
+        return numbered(ids).select(["ad_id"])
+    stored = night.read(ADS.with_fields(names))
+    return stored.take(pc.index_in(ids, stored["ad_id"].combine_chunks()))
+
+
+def ads_of(
+    night: Night,
+    vocabulary: Vocabulary,
+    ids: pa.Array,
+    trained_ids: pa.Array,
+    content: Sequence[Field],
+    linked: bool = True,
+) -> Ads:
+    """The ads `ids`, in that order; if `linked`, with the night's edges among them."""
     neighbors = np.full((len(ids), night.settings.graph.neighbors), -1, np.int32)
     with duck.connect() as connection:
         connection.register("ids", numbered(ids))
-        connection.register("edges", night.dataset(NEIGHBORS))
+        connection.register("edges", night.dataset(NEIGHBORS) if linked else NEIGHBORS.arrow_schema.empty_table())
         edges = connection.sql(
             "SELECT ad._row, rank - 1, neighbor._row FROM edges "
             "JOIN ids ad ON ad.ad_id = edges.ad_id JOIN ids neighbor ON neighbor.ad_id = neighbor_id"
@@ -58,7 +80,8 @@ def ads_of(night: Night, vocabulary: Vocabulary, ids: pa.Array, trained_ids: pa.
         for batch in edges.to_arrow_reader(BATCH_ROWS):
             ad, rank, neighbor = (column.to_numpy() for column in batch.columns)
             neighbors[ad, rank] = neighbor
-    return Ads(attributes_of(night, vocabulary, ids), torch.from_numpy(neighbors), positions(ids, trained_ids))
+    codes, slots = attributes_of(night, vocabulary, ids), positions(ids, trained_ids)
+    return Ads(codes, torch.from_numpy(neighbors), slots, content_in(_contents(night, ids), content))
 
 
 def training_data(night: Night, vocabulary: Vocabulary) -> tuple[TrainingData, pa.Array]:
@@ -78,9 +101,12 @@ def training_data(night: Night, vocabulary: Vocabulary) -> tuple[TrainingData, p
         return _rows(night.warehouse.read(SHARDS, [file]), old)
 
     task_rows = _rows(tasks, ids)
+    contents = _contents(night, ids)
+    widths = {name: pc.max(pc.list_value_length(contents[name])).as_py() for name in sorted(settings.ads.contents)}
+    content = tuple(Field(name, FIRST_CODE, width) for name, width in widths.items() if width)
     data = TrainingData(
-        layout_of(vocabulary),
-        ads_of(night, vocabulary, ids, old),
+        replace(layout_of(vocabulary), content=content),
+        ads_of(night, vocabulary, ids, old, content),
         impressions,
         clicks,
         [partial(shard, file) for file in night.files(SHARDS)],

@@ -50,7 +50,7 @@ def log_mapping(settings: Settings) -> Mapping:
 def catalog_mapping(settings: Settings) -> Mapping:
     ads = settings.ads
     id_column = ads.id or settings.impressions.ad_id
-    return Mapping("ads", ads, id_column, ads.attributes, ads.created, time_is_optional=True)
+    return Mapping("ads", ads, id_column, ads.parsed, ads.created, time_is_optional=True)
 
 
 def users_mapping(settings: Settings) -> Mapping:
@@ -118,7 +118,7 @@ def _typed(cells: Cells, mapping: Mapping, keep_original: bool) -> DataFrame:
 
     def take(target: str, column: str, parse: Callable[[Column, bool], Parsed], how: Feature | None = None) -> None:
         cell = F.expr(how.sql) if how and how.sql else cells.column(column)
-        text, is_array = cells.text(cell, column, as_list=bool(how and how.type == "list"))
+        text, is_array = cells.text(cell, column, as_list=bool(how and how.type in ("list", "vector")))
         alias = f"_text{len(texts)}"
         texts.append(text.alias(alias))
         shown[column] = F.col(alias)

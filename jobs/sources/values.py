@@ -89,8 +89,19 @@ def parse_number(text: Column, column: str, decimal: str | None) -> Parsed:
     return Parsed(value, problem, None if decimal else open_to_both)
 
 
+def parse_vector(cell: Column, is_array: bool, column: str) -> Parsed:
+    """An array, or its text as JSON, NumPy and PostgreSQL write it, or numbers between bars or semicolons."""
+    pieces = cell if is_array else F.filter(F.split(cell, r'[\s,;|"\[\]{}()]+'), lambda piece: piece != "")
+    numbers = F.transform(pieces, lambda piece: piece.cast("float"))
+    is_sound = F.forall(numbers, lambda number: F.coalesce(F.abs(number) < float("inf"), F.lit(False)))
+    problem = F.when(~is_sound, _about(column, cell.cast("string"), "not a list of finite numbers"))
+    return Parsed(F.when(is_sound & (F.size(numbers) > 0), numbers), problem)
+
+
 def parse_feature(cell: Column, is_array: bool, feature: Feature, column: str, decimal: str | None) -> Parsed:
-    """`cell` is text, or for a `list` perhaps an array of texts."""
+    """`cell` is text, or for a `list` or `vector` perhaps an array of texts."""
+    if feature.type == "vector":
+        return parse_vector(cell, is_array, column)
     if feature.type == "number":
         return parse_number(cell, column, decimal)
     if feature.type == "category":

@@ -1,9 +1,12 @@
-"""`gme benchmark` and `gme study`."""
+"""Measuring the method: on your log, and on MovieLens."""
 
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from gme_pipeline.jobs.cli.flags.options import Config, day_option, ds_of, settings_from
 
 Data = Annotated[Path | None, typer.Option(help="The MovieLens-1M folder. Default: download it from GroupLens.")]
 Protocol = Annotated[str, typer.Option(help="The published split: gme or emerg.")]
@@ -13,6 +16,28 @@ Out = Annotated[Path, typer.Option(file_okay=False, help="The folder for the res
 Validate = Annotated[
     bool, typer.Option("--validate", help="Score the last round of warm-up, not the test rows: for choosing settings.")
 ]
+
+
+def backtest(
+    first: Annotated[
+        datetime, typer.Option("--from", formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="The first day.")
+    ],
+    until: Annotated[datetime, day_option("The last day.")],
+    out: Annotated[Path, typer.Option(file_okay=False, help="The folder for the page and the tables.")],
+    every: Annotated[int | None, typer.Option(min=1, help="Minutes between refreshes. Default: nights alone.")] = None,
+    compare: Annotated[Path | None, typer.Option(help="Other settings for the same log, as a further method.")] = None,
+    baseline_column: Annotated[str | None, typer.Option(help="The log's column with your own probability.")] = None,
+    frozen: Annotated[bool, typer.Option("--frozen", help="Serve the first night throughout.")] = False,
+    config: Config = None,
+) -> None:
+    """Replay past days as they would have been served, beside counters, logistic regression and trees."""
+    from gme_pipeline.jobs.backtest.replay import Question
+    from gme_pipeline.jobs.cli.backtest import run_backtest
+
+    other = settings_from(compare) if compare else None
+    run_backtest(
+        Question(settings_from(config), ds_of(first), ds_of(until), every, other, baseline_column, frozen), out
+    )
 
 
 def benchmark(

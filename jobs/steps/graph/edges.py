@@ -9,6 +9,7 @@ from pyspark.sql import functions as F
 from gme_pipeline.jobs.features.codings import bucket_edges
 from gme_pipeline.jobs.features.vocabulary import bucket_labels
 from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.steps.graph.regions import regions
 from gme_pipeline.jobs.steps.graph.search import search
 from gme_pipeline.schemas.settings import Graph
 from gme_pipeline.schemas.sources import Features
@@ -23,6 +24,8 @@ def attribute_values(ads: DataFrame, attributes: Features) -> DataFrame:
         if attribute.type == "number":
             edges = bucket_edges(ads.where(is_old), name, key="ad_id")
             values = F.array(_bucket(named(name), edges))
+        elif attribute.type == "vector":
+            values = regions(ads.where(is_old), name)
         else:
             values = named(name) if attribute.is_multivalued else F.array(named(name))
         lists.append(_prefixed(values, name))

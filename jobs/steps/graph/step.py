@@ -13,7 +13,7 @@ from gme_pipeline.schemas.tables import AD_SPLIT, NEIGHBORS
 
 def run(night: Night, draft: Draft) -> None:
     settings, graph = night.settings, night.settings.graph
-    ads = attribute_values(described_ads(night), settings.ads.attributes).persist()
+    ads = attribute_values(described_ads(night), settings.ads.coded | settings.ads.contents).persist()
     files = draft.write_frame(NEIGHBORS, neighbor_edges(ads, graph, settings.model.seed))
 
     split = finished(night, "split")

@@ -6,6 +6,7 @@ from gme_pipeline.jobs.gates.usual import FEWEST_CASES
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.reading import catalog_mapping, users_mapping
+from gme_pipeline.jobs.steps.ingest.content import with_content
 from gme_pipeline.jobs.steps.ingest.corrections import settle_days
 from gme_pipeline.jobs.steps.ingest.events import latest
 from gme_pipeline.jobs.steps.ingest.intake import Intake, take_in
@@ -34,12 +35,13 @@ def run(night: Night, draft: Draft) -> None:
     if settings.ads.path:
         ads, refused_ads = read_snapshot(night, draft, catalog_mapping(settings))
         ads, refused = ads.withColumnRenamed("_id", "ad_id"), refused.unionByName(refused_ads)
+        ads = with_content(night, draft, ads)
     else:
         table = DAILY_COUNTS.with_fields(settings.logged_attributes)
         counts = night.frame(table, paths_of(as_of(intake.stored.counts, night.ds)))
         attributes = latest(settings.logged_attributes)
         ads = counts.groupBy("ad_id").agg(*attributes) if attributes else counts.select("ad_id").distinct()
-    judge_catalog(night, draft, draft.write_frame(ADS.with_fields(settings.ads.attributes), ads))
+    judge_catalog(night, draft, draft.write_frame(ADS.with_fields(settings.ads.stored), ads))
     if settings.users:
         users, refused_users = read_snapshot(night, draft, users_mapping(settings))
         draft.write_frame(USERS.with_fields(settings.user_features), users)

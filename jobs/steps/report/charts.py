@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator, PercentFormatter
 
 OURS, MUTED, INK = "#2456d6", "#9aa3b2", "#475064"
-SERIES = {"published": OURS, "mean-vector": "#d9822b", "random": MUTED}
+SERIES = {"published": OURS, "mean-vector": "#d9822b", "counters": "#1f9d74", "random": MUTED}
 STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "gme",
@@ -52,7 +52,7 @@ def over_nights(rows: list[dict[str, Any]], metric: str) -> Markup:
     """`rows` of the `metrics` table, with their `ds`."""
     nights = sorted({row["ds"] for row in rows})
     with (chart := Chart()).drawn("day") as axes:
-        for shift, (name, color) in zip((0, 0.16, -0.16), SERIES.items(), strict=True):
+        for shift, (name, color) in zip((0, 0.12, -0.12, 0.24), SERIES.items(), strict=True):
             own = [row for row in rows if (row["vectors"], row["metric"]) == (name, metric)]
             x = [nights.index(row["ds"]) + shift for row in own]
             value, low, high = (np.array([row[key] for row in own], float) for key in ("value", "low", "high"))

@@ -4,39 +4,49 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from gme_core import intervals, scores
 from gme_core.metrics import mean_interval, row_losses
+from gme_core.state.kinship import variances
 from gme_pipeline.jobs.features.shown import own_day, shown_rows
 from gme_pipeline.jobs.models.loaded import LoadedModel
-from gme_pipeline.jobs.models.tensors import attributes_of, numbered
+from gme_pipeline.jobs.models.tensors import numbered, positions
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.schemas.tables import METRICS
+from gme_pipeline.jobs.warehouse.history import paths_of
+from gme_pipeline.schemas.tables import AD_SPLIT, IMPRESSIONS, METRICS
 
 MOST_ROWS = 1_000_000  # of a busier day, a uniform sample is measured
 BUCKETS = {"all": (0, np.inf), "0": (0, 0), "1-19": (1, 19), "20-99": (20, 99), "100+": (100, np.inf)}
+NO_VECTOR = -1
+BUCKETS |= {"no-vector": (NO_VECTOR, NO_VECTOR)}
 RELIABILITY_BINS = 10
 
 
 @dataclass(frozen=True)
 class Outcomes:
-    """By row: its ad, its label, and its click probability under our vectors and under each baseline's."""
+    """By row: its ad, that ad's impressions the night before, its label, and each method's click probability."""
 
     ad: np.ndarray
+    impressions: np.ndarray
     label: np.ndarray
     probabilities: dict[str, np.ndarray]
 
 
 def replay_day(night: Night, eve: Night, model: LoadedModel, published: pa.Table) -> Outcomes | None:
-    """`ad` indexes `published`. None if none of those ads was shown.
+    """None if only trained ads were shown. An ad without a vector gets the one that `gme predict` would give it.
 
     Ads and users are as the night before, `eve`, knew them: tonight's may already reflect the day's clicks.
     """
-    ids = published["ad_id"].combine_chunks()
-    attributes = attributes_of(eve, model.vocabulary, ids)
+    shown = night.warehouse.read(IMPRESSIONS.only("ad_id"), paths_of(own_day(night)))
+    known = pa.concat_arrays([published["ad_id"].combine_chunks(), model.ad_ids])
+    unknown = pc.unique(shown.filter(~pc.field("ad_id").isin(known))["ad_id"]).sort()
+    ids = pa.concat_arrays([known[: len(published)], unknown])
+    ads = model.ads(eve, ids, linked=False)
+    attributes, cold = ads.attributes, model.core.generate(ads, torch.arange(len(published), len(ids)))
     vectors = {
-        "published": model.vectors_in(published),
+        "published": torch.cat([model.vectors_in(published), cold]),
         "mean-vector": model.core.baseline_vectors("mean", len(ids)),
         "random": model.core.baseline_vectors("random", len(ids)),
     }
@@ -47,15 +57,27 @@ def replay_day(night: Night, eve: Night, model: LoadedModel, published: pa.Table
         parts.append([ad.numpy(), rows["label"].to_numpy(), *predicted])
     if not parts:
         return None
-    ads, label, *probabilities = map(np.concatenate, zip(*parts, strict=True))
-    return Outcomes(ads, label, dict(zip(vectors, probabilities, strict=True)))
+    row_ads, label, *probabilities = map(np.concatenate, zip(*parts, strict=True))
+    impressions = np.concatenate([published["impressions"].to_numpy(), np.full(len(unknown), NO_VECTOR)])
+    methods = dict(zip(vectors, probabilities, strict=True)) | {"counters": _counters(eve, ids)[row_ads]}
+    return Outcomes(row_ads, impressions[row_ads], label, methods)
 
 
-def metric_rows(outcomes: Outcomes, impressions: np.ndarray, model_version: str) -> pa.Table:
-    """`impressions`: each ad's count the night before."""
+def _counters(eve: Night, ids: pa.Array) -> np.ndarray:
+    """Each ad's click rate so far, smoothed toward all ads' by as much as they are alike."""
+    split = eve.read(AD_SPLIT)
+    impressions, clicks = (split[name].to_numpy() for name in ("impressions", "clicks"))
+    rate = (clicks.sum() + 0.5) / (impressions.sum() + 1)
+    [spread] = variances([], clicks - rate * impressions, impressions * rate * (1 - rate))
+    weight = 1 / (spread * rate * (1 - rate))
+    rates = np.append((clicks + weight * rate) / (impressions + weight), rate)
+    return rates[positions(ids, split["ad_id"].combine_chunks()).numpy()]
+
+
+def metric_rows(outcomes: Outcomes, model_version: str) -> pa.Table:
     found = []
     for bucket, (fewest, most) in BUCKETS.items():
-        inside = ((fewest <= impressions) & (impressions <= most))[outcomes.ad]
+        inside = (fewest <= outcomes.impressions) & (outcomes.impressions <= most)
         ad, label = outcomes.ad[inside], outcomes.label[inside]
         size = {"ads": len(np.unique(ad)), "impressions": len(ad), "clicks": int(label.sum())}
         for name, everyones in outcomes.probabilities.items() if len(ad) else ():

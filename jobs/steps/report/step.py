@@ -7,7 +7,7 @@ from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.models.loaded import load_model
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.steps.report.live import metric_rows, reliability, replay_day
+from gme_pipeline.jobs.steps.report.live import NO_VECTOR, metric_rows, reliability, replay_day
 from gme_pipeline.jobs.steps.report.page import page_path, render_page
 from gme_pipeline.jobs.steps.report.verdicts import faults
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
@@ -26,17 +26,20 @@ def run(night: Night, draft: Draft) -> None:
 def _measure(night: Night, draft: Draft) -> pa.Table:
     nothing = METRICS.arrow_schema.empty_table()
     eve = Night(night.settings, shifted(night.ds, -1))
-    published = FeatureStore(night.warehouse).read(eve.ds).sort_by("ad_id")
-    if not len(published):
+    if eve.ds not in (store := FeatureStore(night.warehouse)).nights():
         return nothing
     try:
-        model = load_model(eve, published["model_version"][0].as_py(), as_it_served=True)
-        outcomes = replay_day(night, eve, model, published)
+        model = load_model(eve, store.model_version(eve.ds), as_it_served=True)
+        outcomes = replay_day(night, eve, model, store.read(eve.ds).sort_by("ad_id"))
     except PipelineError as error:
         draft.findings.warn(f"There are no live metrics. {str(error).partition(' Run `')[0]}")
         return nothing
     if not outcomes:
         return nothing
-    draft.findings.counts = {"impressions_measured": len(outcomes.ad)}
+    without = int((outcomes.impressions == NO_VECTOR).sum())
+    draft.findings.counts = {
+        "impressions_measured": len(outcomes.ad) - without,
+        "impressions_without_a_vector": without,
+    }
     draft.findings.reliability = reliability(outcomes)
-    return metric_rows(outcomes, published["impressions"].to_numpy(), model.version)
+    return metric_rows(outcomes, model.version)

@@ -3,6 +3,7 @@
 from typing import Any
 
 Row = dict[str, Any]
+RIVALS = {"mean-vector": "the old ads' mean vector", "counters": "smoothed click counters"}
 FEWEST_ADS = 10  # resampling fewer gives intervals that are too narrow
 FEWEST_CLICKS = 30
 SOUND = 1.25  # predicted clicks may be this many times too many, or too few
@@ -28,7 +29,7 @@ def faults(rows: list[Row]) -> list[str]:
         if row["bucket"] == "all" and has_enough(row) and (row["high"] or 1) < 0.5:
             found.append(f"New ads' clicks were ranked worse than by chance: the AUC is {row['value']:.3f}.")
     found += [
-        "The vectors clearly did worse than the old ads' mean vector."
+        f"The vectors clearly did worse than {RIVALS[row['vectors']]}."
         for row in gains(rows)
         if has_enough(row) and (row["high"] or 0) < 0
     ]
@@ -65,7 +66,9 @@ def answer(rows: list[Row]) -> dict[str, Any]:
 
 
 def gains(rows: list[Row]) -> list[Row]:
-    return [x for x in rows if (x["vectors"], x["bucket"], x["metric"]) == ("mean-vector", "all", "logloss_gain")]
+    """Each day's over the rival that did best on it."""
+    found = [x for x in rows if x["vectors"] in RIVALS and (x["bucket"], x["metric"]) == ("all", "logloss_gain")]
+    return [*{row.get("ds"): row for row in sorted(found, key=lambda row: -row["value"])}.values()]
 
 
 def _published(rows: list[Row], metric: str) -> list[Row]:
@@ -80,5 +83,5 @@ def _is_off(ratio: Row, factor: float) -> bool:
 
 
 def _ads(row: Row) -> str:
-    names = {"all": "new ads", "0": "never-shown ads"}
+    names = {"all": "new ads", "0": "never-shown ads", "no-vector": "ads without a vector"}
     return names.get(row["bucket"], f"ads with {row['bucket']} impressions")

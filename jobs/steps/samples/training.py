@@ -51,9 +51,10 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
         vocabulary, rows = rankers_vocabulary(ranker, settings), rows.limit(0)  # no backbone is trained
     else:
         ads = described_ads(night).where("_status = 'old'")
+        taught = encodable(impressions.where(is_kept)) if recipe.all_rows else rows
         vocabulary = Vocabulary(
-            fit_codings(ads, "attribute", settings.ads.attributes, recipe.min_ads_per_value, model.max_vocabulary)
-            + fit_codings(rows, "context", settings.context_features, recipe.min_rows_per_value, model.max_vocabulary)
+            fit_codings(ads, "attribute", settings.ads.coded, recipe.min_ads_per_value, model.max_vocabulary)
+            + fit_codings(taught, "context", settings.context_features, recipe.min_rows_per_value, model.max_vocabulary)
         )
     for coding in vocabulary.codings:
         if len(coding.values) == model.max_vocabulary:

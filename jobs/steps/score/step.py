@@ -10,19 +10,21 @@ from torch import Tensor
 
 from gme_core import Rows
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.content import vector_column
 from gme_pipeline.jobs.features.shown import own_day, shown_rows
 from gme_pipeline.jobs.features.storms import storms_of
 from gme_pipeline.jobs.gates.daily import named
 from gme_pipeline.jobs.gates.vectors import vector_limits
-from gme_pipeline.jobs.models.loaded import LoadedModel, embedding_column, load_model
-from gme_pipeline.jobs.models.tensors import BATCH_ROWS, ads_of, numbered, positions
+from gme_pipeline.jobs.models.fresh import FreshVectors, described, midnight
+from gme_pipeline.jobs.models.loaded import LoadedModel, load_model
+from gme_pipeline.jobs.models.tensors import BATCH_ROWS, numbered, positions
 from gme_pipeline.jobs.runtime.chain import finished
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.score.drift import judge_drift
 from gme_pipeline.jobs.steps.score.unseen import judge_attributes, judge_context
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.schemas.tables import AD_SPLIT, VECTORS, WARMUP
+from gme_pipeline.schemas.tables import AD_SPLIT, VECTORS, WARMED, WARMUP
 
 SAMPLE_ROWS = 20_000  # of the day, for the gates
 
@@ -30,11 +32,12 @@ SAMPLE_ROWS = 20_000  # of the day, for the gates
 def run(night: Night, draft: Draft) -> None:
     model = load_model(night, finished(night, "train").model_version)
     split = night.read(AD_SPLIT).sort_by("ad_id")
-    ads = ads_of(night, model.vocabulary, split["ad_id"].combine_chunks(), model.ad_ids)
+    ads = model.ads(night, split["ad_id"].combine_chunks())
     which = (ads.slot < 0).nonzero()[:, 0]
     new, attributes = split.take(which.numpy()), ads.attributes[which]
     judge_attributes(night, draft, model)
-    generated = model.core.generate(ads, which)
+    cold = model.core.generate(ads, torch.arange(len(ads)))
+    generated = cold[which]
     vectors = generated.clone()
 
     used = torch.zeros(len(new), dtype=torch.int64)
@@ -47,13 +50,19 @@ def run(night: Night, draft: Draft) -> None:
             f"The warm-up rows do not cover the new ads of model {model.version}. Run `gme run --date {night.ds}`."
         )
     _calm_storms(night, draft, new["ad_id"].combine_chunks(), generated, vectors)
+    draft.write_batches(WARMED, [pa.table({"ad_id": new["ad_id"], "embedding": vector_column(vectors.numpy())})])
+    if model.core.recipe.levels and len(new):
+        warmed = model.core.ad_vectors[ads.slot].index_copy(0, which, vectors)
+        if (fresh := FreshVectors(model, described(night, split), warmed, cold)).start(night):
+            fresh.refresh(midnight(night), 24)
+            vectors = fresh.vectors[which]
 
     def repeated(value: object) -> pa.Array:
         return pa.repeat(value, len(new))
 
     table = {
         "ad_id": new["ad_id"],
-        "embedding": embedding_column(vectors),
+        "embedding": vector_column(vectors.numpy()),
         "source": pc.if_else(used.numpy() > 0, "warmed", "generated"),
         "generator": repeated(model.core.generator_name),
         "model_version": repeated(model.version),
@@ -67,9 +76,9 @@ def run(night: Night, draft: Draft) -> None:
     if sample := [*shown_rows(night, own_day(night), split.select(["ad_id"]), SAMPLE_ROWS)]:
         judge_context(night, draft, model, pa.concat_tables(sample))
         judge_drift(night, draft, model, pa.table(table), pa.concat_tables(sample))
-    warmed = int(used.count_nonzero())
+    shown = int(used.count_nonzero())
     draft.findings.model_version, draft.findings.vector_length = model.version, vectors.shape[1]
-    draft.findings.counts = {"generated": len(new) - warmed, "warmed": warmed}
+    draft.findings.counts = {"generated": len(new) - shown, "warmed": shown}
 
 
 def _calm_storms(night: Night, draft: Draft, ids: pa.Array, generated: Tensor, vectors: Tensor) -> None:

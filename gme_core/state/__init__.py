@@ -1,0 +1,1 @@
+"""What clicks say of ads between nights: a Gaussian belief in each one's level, shared with its siblings."""

@@ -1,0 +1,35 @@
+"""The backtest's HTML page."""
+
+import numpy as np
+import pandas as pd
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
+
+from gme_pipeline.jobs.backtest.replay import OURS, Replay
+from gme_pipeline.jobs.backtest.verdict import verdict_of
+
+
+def render_page(replay: Replay, results: pd.DataFrame, share: float) -> str:
+    loaders = [PackageLoader(f"gme_pipeline.jobs.{name}") for name in ("backtest", "steps.report")]
+    environment = Environment(loader=ChoiceLoader(loaders), autoescape=True, undefined=StrictUndefined)
+    environment.filters |= {"count": "{:,}".format, "figure": _figure}
+    slices: dict[str, list] = {}
+    for (by, name), rows in results.groupby(["by", "slice"], sort=False):
+        figures = {
+            method: own.set_index("metric").to_dict("index") for method, own in rows.groupby("method", sort=False)
+        }
+        slices.setdefault(by, []).append({"name": name, "verdict": verdict_of(rows), "methods": figures})
+    [overall] = slices.pop("all")
+    gaps = results.query("by == 'all' and metric == 'logloss'")[["difference", "difference_low", "difference_high"]]
+    return environment.get_template("backtest.html").render(
+        question=replay.question,
+        overall=overall,
+        slices=slices,
+        ours=OURS,
+        widest=gaps.abs().max().max() or 1,
+        refusals={name: pipeline.refusals for name, pipeline in replay.pipelines.items()},
+        share=share,
+    )
+
+
+def _figure(value: float, digits: int, sign: str = "") -> str:
+    return "n/a" if np.isnan(value) else f"{value:{sign}.{digits}f}"

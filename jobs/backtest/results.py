@@ -1,0 +1,96 @@
+"""Each method's figures, overall and by slice, and how they differ from the pipeline's on the same ads."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gme_core.metrics import FIGURES, bootstrap, resampled_scores, scores
+from gme_pipeline.jobs.backtest.replay import OURS, Period
+
+MOST_ROWS = 2_000_000  # of more, a uniform sample is measured
+MOST_VALUES = 8  # of a feature: its commonest
+AGE, IMPRESSIONS = "ad's age", "ad's impressions"
+AGES = {
+    "not shown yet": 0,
+    "under 2 hours": 2,
+    "2 to 6 hours": 6,
+    "6 to 24 hours": 24,
+    "1 to 7 days": 168,
+    "older": np.inf,
+}
+COUNTS = {"0": 0, "1-19": 19, "20-50": 50, "51-99": 99, "100-999": 999, "1000+": np.inf}
+
+
+class Sample:
+    """The judged rows, halved whenever they are too many."""
+
+    def __init__(self, features: list[str]) -> None:
+        self.features, self.share, self.count = features, 1.0, 0
+        self.parts: list[pa.Table] = []
+
+    def add(self, period: Period) -> None:
+        rows = period.rows.select(["ad_id", "label", "draw"])
+        columns = {AGE: period.age_hours, IMPRESSIONS: period.impressions}
+        columns |= {f"by {name}": period.rows[name] for name in self.features}
+        for name, values in (columns | {f"of {name}": each for name, each in period.probabilities.items()}).items():
+            rows = rows.append_column(name, [values] if isinstance(values, np.ndarray) else values)
+        self.parts.append(self._thinned(rows))
+        self.count += len(self.parts[-1])
+        while self.count > MOST_ROWS:
+            self.share /= 2
+            self.parts = [self._thinned(part) for part in self.parts]
+            self.count = sum(map(len, self.parts))
+
+    def results(self) -> pd.DataFrame:
+        rows = pa.concat_tables(self.parts)
+        methods = {name[3:]: rows[name].to_numpy() for name in rows.column_names if name.startswith("of ")}
+        ad, label = rows["ad_id"].combine_chunks().dictionary_encode().indices.to_numpy(), rows["label"].to_numpy()
+        return pd.DataFrame(
+            {"by": by, "slice": name, **figure}
+            for by, name, chosen in self._slices(rows)
+            if chosen.any()
+            for figure in _figures(label[chosen], ad[chosen], {method: p[chosen] for method, p in methods.items()})
+        )
+
+    def _thinned(self, rows: pa.Table) -> pa.Table:
+        return rows.filter(pc.bit_wise_and(pc.field("draw"), 2**32 - 1) < int(self.share * 2**32))
+
+    def _slices(self, rows: pa.Table) -> Iterator[tuple[str, str, np.ndarray]]:
+        yield "all", "all", np.ones(len(rows), bool)
+        for by, limits in ((AGE, AGES), (IMPRESSIONS, COUNTS)):
+            place = np.searchsorted([*limits.values()], rows[by].to_numpy())
+            yield from ((by, name, place == at) for at, name in enumerate(limits))
+        for name in self.features:
+            column, owner = rows[f"by {name}"].combine_chunks(), np.arange(len(rows))
+            if pa.types.is_list(column.type):
+                column, owner = column.flatten(), pc.list_parent_indices(column).to_numpy()
+            values = column.to_pandas()
+            if values.dtype.kind == "f" and values.nunique() > MOST_VALUES:
+                values = pd.qcut(values, 4, duplicates="drop")
+            for value in values.value_counts().index[:MOST_VALUES]:
+                yield name, str(value), np.bincount(owner[(values == value).to_numpy()], minlength=len(rows)) > 0
+
+
+def _figures(label: np.ndarray, ad: np.ndarray, methods: dict[str, np.ndarray]) -> Iterator[dict]:
+    """`difference` is the method's figure less the pipeline's. The same resamples of ads serve every method."""
+    ads, ad = np.unique(ad, return_inverse=True)
+    resampled = {name: resampled_scores(label, each, ad) for name, each in methods.items()}
+
+    def all_figures(drawn: np.ndarray) -> tuple:
+        found = np.array([figures(drawn) for figures in resampled.values()])
+        return tuple(np.stack([found, found - found[0]], 2).flat)
+
+    ranges, ours = iter(bootstrap(all_figures, len(ads))), asdict(scores(label, methods[OURS]))
+    size = {"ads": len(ads), "impressions": len(label), "clicks": int(label.sum())}
+    for method, probability in methods.items():
+        values = asdict(scores(label, probability))
+        for metric in FIGURES:
+            own, paired = (next(ranges) or (np.nan, np.nan) for _ in range(2))
+            value = np.nan if values[metric] is None else values[metric]
+            figures = (value, *own, value - (ours[metric] or 0), *paired)
+            names = ("value", "low", "high", "difference", "difference_low", "difference_high")
+            yield {"method": method, "metric": metric, **dict(zip(names, figures, strict=True)), **size}

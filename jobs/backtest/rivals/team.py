@@ -1,0 +1,59 @@
+"""All the rivals, fed together."""
+
+from collections import deque
+
+import numpy as np
+import pyarrow as pa
+from sklearn.ensemble import HistGradientBoostingClassifier
+
+from gme_core.metrics import row_losses
+from gme_pipeline.jobs.backtest.rivals.counters import Counters
+from gme_pipeline.jobs.backtest.rivals.logistic import Logistic
+from gme_pipeline.schemas import Settings
+
+MOST_ROWS = 1_000_000  # the latest, which the nightly fits learn from; the counters know all
+PRIOR_CLICKS = (1, 2, 4, 8, 16, 32, 64)
+
+
+class Rivals:
+    def __init__(self, settings: Settings, period_hours: float) -> None:
+        self.counters, self.logistic, self.seed = (
+            Counters(settings, period_hours),
+            Logistic(settings),
+            settings.model.seed,
+        )
+        self.past: deque[tuple[pa.Table, np.ndarray]] = deque()  # rows, and their features as they were then
+        self.kept, self.is_fitted = 0, False
+
+    def observe(self, rows: pa.Table, features: np.ndarray) -> None:
+        self.counters.observe(rows)
+        if self.is_fitted:
+            self.logistic.observe(rows)
+        self.past.append((rows.select([*self.logistic.names, "label"])[-MOST_ROWS:], features[-MOST_ROWS:]))
+        self.kept += len(self.past[-1][0])
+        while self.kept - len(self.past[0][0]) >= MOST_ROWS:
+            self.kept -= len(self.past.popleft()[0])
+
+    def fit(self) -> None:
+        rows, features = pa.concat_tables(each for each, _ in self.past), np.concatenate([x for _, x in self.past])
+        label = rows["label"].to_numpy()
+        self.prior = min(PRIOR_CLICKS, key=lambda prior: row_losses(label, _smoothed(features, prior)).mean())
+        # A leaf needs some clicks, or the trees follow noise where clicks are rare.
+        leaf = int(np.clip(20 / min(label.mean(), 1 - label.mean()), 20, max(20, len(label) / 20)))
+        self.trees = HistGradientBoostingClassifier(min_samples_leaf=leaf, random_state=self.seed).fit(features, label)
+        self.logistic.fit(rows)
+        self.is_fitted = True
+
+    def predict(self, rows: pa.Table, features: np.ndarray) -> dict[str, np.ndarray]:
+        return {
+            "constant": features[:, 0],
+            "counters": _smoothed(features, self.prior),
+            "logistic": self.logistic.predict(rows),
+            "trees": self.trees.predict_proba(features)[:, 1],
+        }
+
+
+def _smoothed(features: np.ndarray, prior_clicks: float) -> np.ndarray:
+    rate, impressions, clicks = features[:, :3].T
+    weight = prior_clicks / np.minimum(rate, 1 - rate)
+    return (clicks + weight * rate) / (impressions + weight)

@@ -1,0 +1,25 @@
+"""Columns of vectors as matrices, and back."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.schemas.declaration import FLOATS
+
+
+def vector_column(matrix: NDArray) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(pa.array(matrix.ravel()), matrix.shape[1]).cast(FLOATS)
+
+
+def matrix_of(rows: pa.Table, name: str, width: int) -> NDArray[np.float32]:
+    """[rows, width], with NaN for a row that has no vector."""
+    matrix = np.full((len(rows), width), np.nan, np.float32)
+    if name in rows.column_names and (found := pc.max(pc.list_value_length(rows[name])).as_py()):
+        if found != width:
+            raise PipelineError(
+                f"The model reads '{name}' as {width} numbers, but it has {found} now. Rerun the night with --retrain."
+            )
+        matrix[rows[name].is_valid().to_numpy()] = pc.list_flatten(rows[name]).to_numpy().reshape(-1, width)
+    return matrix

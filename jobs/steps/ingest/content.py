@@ -1,0 +1,80 @@
+"""The catalog's vectors: checking the user's own, and encoding texts."""
+
+from collections.abc import Iterator
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from gme_pipeline.jobs.console import say
+from gme_pipeline.jobs.errors import PipelineError, one_line
+from gme_pipeline.jobs.features.content import vector_column
+from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.runtime.draft import Draft
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.schemas.declaration import Table
+from gme_pipeline.schemas.tables import ADS
+
+BATCH_TEXTS = 5000
+
+
+def with_content(night: Night, draft: Draft, ads: DataFrame) -> DataFrame:
+    for name, attribute in night.settings.ads.attributes.items():
+        if attribute.encoder:
+            ads = _encoded(night, draft, ads, name, attribute.encoder)
+        elif attribute.type == "vector":
+            lengths = ads.where(named(name).isNotNull()).groupBy(F.size(named(name))).agg(F.min("ad_id"), F.count("*"))
+            if len(found := sorted(lengths.collect(), key=lambda row: -row[2])) > 1:
+                raise PipelineError(
+                    f"The vectors of '{name}' must have one length, but ad {found[-1][1]} has {found[-1][0]} numbers "
+                    f"where most have {found[0][0]}."
+                )
+    return ads
+
+
+def _encoded(night: Night, draft: Draft, ads: DataFrame, name: str, encoder: str) -> DataFrame:
+    """A text keeps the vector that a stored catalog has for it."""
+    warehouse, text, vector = night.warehouse, f"_{name}_text", f"_{name}_vector"
+    pairs = ADS.with_fields(night.settings.ads.stored).only(text, vector)
+    nights = [ds for ds in warehouse.days(ADS.name) if _encoder_of(night, ds, name) == encoder]
+    nearest = {*nights[-1:], *[ds for ds in nights if ds <= night.ds][-1:]}
+    kept = night.frame(pairs, [file for ds in sorted(nearest) for file in warehouse.files(ADS, ds)])
+    lacking = ads.select(named(text)).where(named(text).isNotNull()).subtract(kept.select(named(text)))
+    texts = lacking.toArrow()[0].sort().to_pylist()
+    warehouse.write(
+        pairs,
+        file := draft.staging.scratch(f"{len(draft.findings.counts)}.parquet"),
+        _batches(night, encoder, texts, pairs),
+    )
+    draft.findings.counts[f"{name}_encoded"] = len(texts)
+    known = kept.unionByName(night.frame(pairs, [file])).groupBy(named(text)).agg(F.min(named(vector)).alias(vector))
+    return ads.join(known, text, "left")
+
+
+def _encoder_of(night: Night, ds: str, name: str) -> str | None:
+    ingested = night.manifests.get(ds, "ingest")
+    return ingested.settings["ads"]["attributes"].get(name, {}).get("encoder") if ingested else None
+
+
+def _batches(night: Night, encoder: str, texts: list[str], pairs: Table) -> Iterator[pa.Table]:
+    folder = night.settings.folder / encoder
+    for start in range(0, len(texts), BATCH_TEXTS):
+        say(f"  encoding texts: {start:,} of {len(texts):,}")
+        batch = texts[start : start + BATCH_TEXTS]
+        model = _loaded(str(folder) if folder.is_dir() else encoder)
+        yield pa.table([batch, vector_column(model.encode(batch, show_progress_bar=False))], schema=pairs.arrow_schema)
+
+
+@cache
+def _loaded(encoder: str) -> Any:
+    if not find_spec("sentence_transformers"):
+        raise PipelineError("An `encoder` needs the encoder extra: pip install sentence-transformers.")
+    from sentence_transformers import SentenceTransformer
+
+    try:
+        return SentenceTransformer(encoder)
+    except (OSError, ValueError) as error:
+        raise PipelineError(f"The encoder '{encoder}' cannot be loaded: {one_line(error)}") from None

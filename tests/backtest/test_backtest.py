@@ -1,0 +1,154 @@
+"""`gme backtest`, on a synthetic log."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from campaigns import campaign_log, campaign_project
+from project import Project
+from sklearn.metrics import log_loss, roc_auc_score
+
+from gme_pipeline.jobs.backtest import results
+from gme_pipeline.jobs.backtest.replay import Period
+from gme_pipeline.jobs.backtest.verdict import verdict_of
+from gme_pipeline.jobs.errors import PipelineError
+
+ADS, LOG = campaign_log()
+FIRST, LAST, AFTER = "2024-03-05", "2024-03-06", "2024-03-07"
+slow = pytest.mark.slow
+
+
+def replay(project, *flags, first=FIRST, last=LAST):
+    project.output = project.gme("backtest", "--from", first, "--until", last, "--out", project.folder / "out", *flags)
+    project.predictions = pd.read_parquet(project.folder / "out/predictions.parquet")
+    project.results = pd.read_parquet(project.folder / "out/results.parquet")
+    project.page = (project.folder / "out/index.html").read_text()
+    return project
+
+
+def overall(project, metric):
+    return project.results[(project.results.by == "all") & (project.results.metric == metric)].set_index("method")
+
+
+@pytest.fixture(scope="module")
+def hourly(spark, tmp_path_factory):
+    project = campaign_project(tmp_path_factory.mktemp("hourly"), ADS, LOG)
+    return replay(project, "--every", 60, "--baseline-column", "truth")
+
+
+@slow
+def test_every_impression_is_predicted_once_by_each_method_and_measured_rightly(hourly):
+    judged = LOG[(LOG.ts >= FIRST) & (LOG.ts < AFTER)]
+    assert {*hourly.predictions.method} == {"gme", "constant", "counters", "logistic", "trees", "logged"}
+    for method, rows in hourly.predictions.groupby("method"):
+        assert sorted(zip(rows.ad_id, rows.event_time, rows.label, strict=True)) == sorted(
+            zip(judged.ad, judged.ts, judged.click, strict=True)
+        )
+        assert overall(hourly, "auc").value[method] == pytest.approx(roc_auc_score(rows.label, rows.probability))
+        assert overall(hourly, "logloss").value[method] == pytest.approx(log_loss(rows.label, rows.probability))
+    assert overall(hourly, "logloss").value["logged"] == pytest.approx(log_loss(judged.click, judged.truth))
+    last = hourly.predictions.query("method == 'constant'").iloc[-1]
+    assert last.probability == pytest.approx(LOG.click[LOG.ts < last.event_time.floor("h")].mean(), abs=1e-4)
+    assert not hourly.warehouse.exists() and len([*(hourly.folder / "out").iterdir()]) == 3
+
+
+@slow
+def test_siblings_beat_counters_and_a_loss_to_the_truth_is_said_plainly(hourly):
+    assert overall(hourly, "logloss").difference_low["counters"] > 0
+    assert "gme loses to logged" in hourly.output and "gme loses to logged" in hourly.page
+    assert "&lt;b&gt;" in hourly.page and "<b>5" not in hourly.page.partition("By campaign")[2]
+
+
+@slow
+def test_shuffling_all_labels_after_a_moment_changes_no_earlier_prediction(hourly, tmp_path):
+    moment, log = pd.Timestamp(f"{LAST} 09:00", tz="UTC"), LOG.copy()
+    log.loc[log.ts >= moment, "click"] = np.random.default_rng(0).permutation(log.click[log.ts >= moment])
+    shuffled = replay(campaign_project(tmp_path, ADS, log), "--every", 60)
+
+    def served(project, start, hours):
+        rows = project.predictions.query("method != 'logged'")
+        rows = rows[(rows.event_time >= start) & (rows.event_time < start + pd.Timedelta(hours=hours))]
+        return rows.sort_values(["method", "ad_id", "event_time", "probability"]).probability.to_numpy()
+
+    # The refresh at that moment serves for an hour.
+    start = pd.Timestamp(FIRST, tz="UTC")
+    assert served(shuffled, start, 34) == pytest.approx(served(hourly, start, 34), abs=1e-6)
+    assert served(shuffled, start, 36) != pytest.approx(served(hourly, start, 36), abs=1e-3)
+
+
+@slow
+def test_nights_alone_serve_what_predict_gives_and_outlast_an_empty_day(project):
+    log = LOG[LOG.ts.dt.day != 5]
+    project = campaign_project(project.folder, ADS, log, ads={"created": None})
+    other = Project(
+        project.folder / "other",
+        project.given,
+        impressions={"path": "../log.parquet", "features": {"truth": "number"}},
+        ads={"path": "../ads.parquet"},
+    )
+    replay(project, "--compare", other.config)
+    assert f"Night {FIRST} of gme was refused" in project.page and FIRST in project.output.splitlines()[-2]
+    assert overall(project, "logloss").difference_high["compare"] < 0
+
+    project.run("2024-03-04")
+    log[log.ts.dt.day == 6].to_parquet(rows := project.folder / "rows.parquet", coerce_timestamps="us")
+    project.gme(
+        "predict", "--date", "2024-03-04", "--input", rows, "--output", scored := project.folder / "scored.parquet"
+    )
+    ours = project.predictions.query("method == 'gme'").probability
+    assert np.sort(ours) == pytest.approx(np.sort(pd.read_parquet(scored).probability), abs=1e-5)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("flags", "days", "error"),
+    [
+        (["--baseline-column", "slot"], (FIRST, LAST), "must be a probability"),
+        ([], ("2024-04-01", "2024-04-02"), "no impressions from 2024-04-01"),
+    ],
+)
+def test_a_log_that_cannot_answer_is_refused(project, flags, days, error):
+    with pytest.raises(PipelineError, match=error):
+        replay(campaign_project(project.folder, ADS, LOG), *flags, first=days[0], last=days[1])
+
+
+def test_senseless_questions_are_refused(tmp_path):
+    project, other = Project(tmp_path), Project(tmp_path / "other", impressions={"label": "sale"})
+    with pytest.raises(PipelineError, match="is before --from"):
+        replay(project, first=AFTER)
+    with pytest.raises(PipelineError, match="takes no --every"):
+        replay(project, "--frozen", "--every", 5)
+    with pytest.raises(PipelineError, match="must describe the same log"):
+        replay(project, "--compare", other.config)
+
+
+def measured(ours, theirs, rows=4000):
+    random = np.random.default_rng(0)
+    truth = random.uniform(0.1, 0.6, rows)
+    columns = {"ad_id": (np.arange(rows) % 100).astype(str), "label": 1 * (random.random(rows) < truth)}
+    table, sample = pa.table({**columns, "draw": random.integers(2**63, size=rows)}), results.Sample([])
+    sample.add(Period(table, np.zeros(rows), np.zeros(rows), {"gme": ours(truth), "trees": theirs(truth)}))
+    return sample.results().query("by == 'all'")
+
+
+def flat(p):
+    return np.full(len(p), 0.35)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "rows", "word"),
+    [
+        (np.array, flat, 4000, "gme wins"),
+        (flat, np.array, 4000, "gme loses to trees"),
+        (np.array, np.array, 4000, "Too close to tell"),
+        (lambda p: 1.2 * p, flat, 4000, "gme is ahead, but miscalibrated"),
+        (np.array, flat, 200, "Too few rows"),
+    ],
+)
+def test_the_verdict(ours, theirs, rows, word):
+    assert verdict_of(measured(ours, theirs, rows)).word == word
+
+
+def test_too_many_rows_are_sampled(monkeypatch):
+    monkeypatch.setattr(results, "MOST_ROWS", 1500)
+    assert measured(np.array, flat).impressions.iloc[0] == pytest.approx(1000, rel=0.1)
