@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from scipy.special import expit
 from torch import Tensor
 
 from gme_pipeline.jobs.backtest.log import INGEST, LEARNING, Log
@@ -42,9 +43,8 @@ class Pipeline:
             at = positions(rows["ad_id"], ids)
             return vectors.index_copy(0, at[at >= 0], model.vectors_in(rows)[at >= 0])
 
-        published = laid_over(cold, served)
-        self.state = FreshVectors(model, ads, laid_over(published, night.read(WARMED)), cold)
-        self.state.vectors = published
+        self.vectors = laid_over(cold, served)
+        self.state = FreshVectors(model, ads, laid_over(self.vectors, night.read(WARMED)), cold)
         self.is_fresh = bool(self.hours and model.core.recipe.levels and self.state.start(night))
 
     def take_in(self, day: str) -> Night:
@@ -55,8 +55,9 @@ class Pipeline:
 
     def predict(self, rows: pa.Table, now: float) -> np.ndarray:
         if self.hours and self.is_fresh:
-            self.state.refresh(now, self.hours)
-        return self.state.predict(self._own(rows))
+            shown = positions(rows["ad_id"], self.state.ids).unique()
+            self.vectors[shown] = self.state.refreshed(shown, now, self.hours)
+        return expit(self.state.logits(self.vectors, self._own(rows))[1])
 
     def observe(self, rows: pa.Table) -> None:
         if self.is_fresh:

@@ -12,7 +12,7 @@ from torch import Tensor
 from gme_core.ranker import batched_logits
 from gme_core.state.kinship import variances
 from gme_core.state.levels import Cells, Levels
-from gme_core.state.steering import level_and_direction
+from gme_core.state.steering import steered, typical_logits
 from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.features.shown import joined, shown_rows
 from gme_pipeline.jobs.features.storms import storms_of
@@ -33,7 +33,7 @@ class FreshVectors:
 
     def __init__(self, model: LoadedModel, ads: pa.Table, warmed: Tensor, cold: Tensor) -> None:
         """`ads` have their `impressions` and attributes. `warmed` are the vectors from their own clicks."""
-        self.model, self.ads, self.warmed, self.cold, self.vectors = model, ads, warmed, cold, warmed
+        self.model, self.ads, self.warmed, self.cold = model, ads, warmed, cold
         self.ids = ads["ad_id"].combine_chunks()
         self.codes = torch.from_numpy(model.vocabulary.encode("attribute", ads))
 
@@ -43,15 +43,17 @@ class FreshVectors:
         recent, older = _recent_rows(night, self.ids)
         if not len(recent):
             return False
-        contexts = self.model.context(recent[:: max(1, len(recent) // TYPICAL_CONTEXTS)])
-        level, self.direction = level_and_direction(self.model.core, self.warmed, self.codes, contexts)
-        moved = (level - level_and_direction(self.model.core, self.cold, self.codes, contexts)[0]).numpy()
-        ad, logits = self._logits(self.warmed, recent)
-        label, count = recent["label"].to_numpy(), len(moved)
+        self.contexts = self.model.context(recent[: TYPICAL_CONTEXTS if self.model.core.layout.context else 1])
+        level, cold = (
+            typical_logits(self.model.core, each, self.codes, self.contexts).numpy()
+            for each in (self.warmed, self.cold)
+        )
+        ad, logits = self.logits(self.warmed, recent)
+        label, count = recent["label"].to_numpy(), len(level)
         share = (np.bincount(ad, minlength=count) / np.maximum(impressions, 1)).clip(max=1)
         # What an ad learned alone from these rows is learned anew, now with its siblings. The rest stays.
-        self.rate, self.unlearned = expit(level.numpy()), moved * share
-        average = expit(logits - level.numpy()[ad] + logit(self.rate[ad].mean()))  # were it any ad
+        self.rate, self.unlearned = expit(level), (level - cold) * share
+        average = expit(logits - level[ad] + logit(self.rate[ad].mean()))  # were it any ad
         fields = _fields(self.ads, settings.ads.coded)
         spreads = variances(
             fields, *(np.bincount(ad, each, count) for each in (label - average, average * (1 - average)))
@@ -69,20 +71,17 @@ class FreshVectors:
         return True
 
     def observe(self, rows: pa.Table) -> None:
-        ad, logits = self._logits(self.warmed, rows)
+        ad, logits = self.logits(self.warmed, rows)
         self.levels.observe(Cells.of(ad, hours(rows), rows["label"].to_numpy(), logits - self.unlearned[ad]))
 
-    def refresh(self, now: float, hours: float) -> None:
-        """For the `hours` from `now`."""
+    def refreshed(self, which: Tensor, now: float, hours: float) -> Tensor:
+        """The vectors of these ads for the `hours` from `now`."""
         level, variance = self.levels.ahead(now, hours)
         # The mean click rate of an uncertain ad is not the rate at its most probable level.
-        shift = level + variance * (0.5 - self.rate) - self.unlearned
-        self.vectors = self.warmed + self.direction * torch.tensor(shift, dtype=torch.float32)[:, None]
+        shift = torch.tensor(level + variance * (0.5 - self.rate) - self.unlearned, dtype=torch.float32)
+        return steered(self.model.core, self.warmed[which], self.codes[which], self.contexts, shift[which])
 
-    def predict(self, rows: pa.Table) -> np.ndarray:
-        return expit(self._logits(self.vectors, rows)[1])
-
-    def _logits(self, vectors: Tensor, rows: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+    def logits(self, vectors: Tensor, rows: pa.Table) -> tuple[np.ndarray, np.ndarray]:
         ad, context = positions(rows["ad_id"], self.ids), self.model.context(rows)
         return ad.numpy(), batched_logits(self.model.core.ranker, vectors, self.codes, ad, context).numpy()
 

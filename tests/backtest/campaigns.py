@@ -22,7 +22,7 @@ def campaign_log(days=6, seed=0):
     return ads, pd.DataFrame({**columns, "click": (random.random(len(ad)) < truth).astype(int)})
 
 
-def campaign_project(folder, ads, log, **changes):
+def campaign_project(folder, ads, log):
     given = {
         "impressions": {
             "path": "log.parquet",
@@ -35,7 +35,7 @@ def campaign_project(folder, ads, log, **changes):
         "split": {"threshold": 70},
         "model": {"generator": "gme-r"},
     }
-    project = Project(folder, given, **changes)
+    project = Project(folder, given)
     for name, frame in (("ads", ads), ("log", log)):
         frame.to_parquet(project.folder / f"{name}.parquet", coerce_timestamps="us")
     return project

@@ -55,6 +55,7 @@ def test_every_impression_is_predicted_once_by_each_method_and_measured_rightly(
 @slow
 def test_siblings_beat_counters_and_a_loss_to_the_truth_is_said_plainly(hourly):
     assert overall(hourly, "logloss").difference_low["counters"] > 0
+    assert overall(hourly, "calibration").value["gme"] == pytest.approx(1, abs=0.05)
     assert "gme loses to logged" in hourly.output and "gme loses to logged" in hourly.page
     assert "&lt;b&gt;" in hourly.page and "<b>5" not in hourly.page.partition("By campaign")[2]
 
@@ -63,7 +64,7 @@ def test_siblings_beat_counters_and_a_loss_to_the_truth_is_said_plainly(hourly):
 def test_shuffling_all_labels_after_a_moment_changes_no_earlier_prediction(hourly, tmp_path):
     moment, log = pd.Timestamp(f"{LAST} 09:00", tz="UTC"), LOG.copy()
     log.loc[log.ts >= moment, "click"] = np.random.default_rng(0).permutation(log.click[log.ts >= moment])
-    shuffled = replay(campaign_project(tmp_path, ADS, log), "--every", 60)
+    shuffled = replay(campaign_project(tmp_path, ADS, log), "--every", 60, "--baseline-column", "truth")
 
     def served(project, start, hours):
         rows = project.predictions.query("method != 'logged'")
@@ -79,7 +80,7 @@ def test_shuffling_all_labels_after_a_moment_changes_no_earlier_prediction(hourl
 @slow
 def test_nights_alone_serve_what_predict_gives_and_outlast_an_empty_day(project):
     log = LOG[LOG.ts.dt.day != 5]
-    project = campaign_project(project.folder, ADS, log, ads={"created": None})
+    project = campaign_project(project.folder, ADS, log).change(ads={"created": None})
     other = Project(
         project.folder / "other",
         project.given,

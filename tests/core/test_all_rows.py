@@ -8,7 +8,7 @@ import torch
 from synthetic_log import make_log
 
 from gme_core import Field, Model, Recipe, train
-from gme_core.state.steering import level_and_direction
+from gme_core.state.steering import steered
 
 QUICK = Recipe(generator="gme-r", meta_steps=10)
 
@@ -75,16 +75,13 @@ def test_content_tells_new_ads_apart_in_any_rankers_space(own_ranker, tmp_path):
         loaded.generate(replace(log.data.ads, content=content[:, :3]), log.new)
 
 
-def test_steering_adds_to_the_logit_what_was_asked(sparse_log, model):
-    vectors, attributes = (
-        model.generate(sparse_log.data.ads, sparse_log.new),
-        sparse_log.data.ads.attributes[sparse_log.new],
-    )
-    contexts = sparse_log.rows.context[:8]
-    _, direction = level_and_direction(model, vectors, attributes, contexts)
+def test_steering_adds_to_a_networks_logit_what_was_asked():
+    model = train((log := make_log()).data, replace(QUICK, all_rows=False), "cpu")
+    vectors, attributes = model.generate(log.data.ads, log.new), log.data.ads.attributes[log.new]
+    contexts, shift = log.rows.context[:8], torch.linspace(-2, 2, len(vectors))
+    after = steered(model, vectors, attributes, contexts, shift)
     moves = [
-        model.predict(vectors + 0.3 * direction, attributes, rows).logit()
-        - model.predict(vectors, attributes, rows).logit()
+        model.predict(after, attributes, rows).logit() - model.predict(vectors, attributes, rows).logit()
         for rows in contexts[:, None].expand(-1, len(vectors), -1)
     ]
-    assert torch.stack(moves).mean(0).numpy() == pytest.approx(0.3, abs=0.03)
+    assert torch.stack(moves).mean(0).numpy() == pytest.approx(shift.numpy(), abs=0.01)

@@ -18,6 +18,7 @@ def with_ads(project, attributes, *rows):
     return project.change(ads={"path": "ads.csv", "attributes": attributes})
 
 
+@pytest.mark.slow
 def test_a_vector_reads_however_it_is_written_and_close_ones_are_neighbors(project):
     rows = [
         'a0,"[1.0, 2e0, -3]"',

@@ -50,7 +50,7 @@ class Counter:
         slots, found = self.look_up(keys, now := hour.max())
         found[:, 4], found[:, 5] = now, np.where(found[:, 0] > 0, found[:, 5], hour)
         self.counts[slots[::-1]] = found[::-1]  # the earliest row of a key is written last
-        for column, values in enumerate((1, label, 1, label)):
+        for column, values in enumerate((np.ones(len(label)), label) * 2):
             np.add.at(self.counts[:, column], slots, values)
 
 

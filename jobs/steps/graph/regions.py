@@ -32,4 +32,4 @@ def regions(old: DataFrame, name: str) -> Column:
         labels = pc.binary_join_element_wise("region ", pa.array(numbers.ravel()).cast(pa.string()), "")
         return pa.ListArray.from_arrays(np.arange(len(sides) + 1, dtype=np.int32) * CUTS, labels)
 
-    return F.when(named(name).isNotNull(), F.arrow_udf(numbered, "array<string>")(named(name)))
+    return F.when(named(name).isNotNull(), F.arrow_udf(numbered, "array<string>", F.ArrowUDFType.SCALAR)(named(name)))

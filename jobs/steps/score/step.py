@@ -54,8 +54,7 @@ def run(night: Night, draft: Draft) -> None:
     if model.core.recipe.levels and len(new):
         warmed = model.core.ad_vectors[ads.slot].index_copy(0, which, vectors)
         if (fresh := FreshVectors(model, described(night, split), warmed, cold)).start(night):
-            fresh.refresh(midnight(night), 24)
-            vectors = fresh.vectors[which]
+            vectors = fresh.refreshed(which, midnight(night), 24)
 
     def repeated(value: object) -> pa.Array:
         return pa.repeat(value, len(new))
