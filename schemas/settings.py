@@ -53,6 +53,10 @@ class ModelSettings(Section):
     """Rows in each of a task's two batches."""
     attention: bool | None = None
     """False pools neighbors by their average."""
+    all_rows: bool | None = None
+    """False leaves out the ranker's linear half, which learns from small ads' impressions too."""
+    levels: bool | None = None
+    """False publishes each vector as the ad's own clicks leave it, unmoved by siblings, age and drift."""
     negative_rate: float = Field(default=1.0, gt=0, le=1)
     """The share of non-clicks kept for training. Predictions are corrected for it."""
     rows_per_ad: int = Field(default=1000, ge=1)

@@ -57,6 +57,7 @@ def _ablation(_: str) -> list[Trial]:
         "our backbone, gme-a": Trial("default", ours, replace(ours, generator="gme-a")),
         "our backbone, gme-r without the graph": Trial("ablation", ours, gme_r, neighbors=0),
         "our backbone, gme-r, the paper's warm-up": Trial("ablation", ours, replace(gme_r, warm_up="gradient")),
+        "our backbone without its linear half, gme-r": Trial("ablation", replace(ours, all_rows=False), gme_r),
         "our backbone, gme-r": Trial("default", ours, gme_r),
     }
     return [replace(each, columns={"variant": variant}) for variant, each in variants.items()]
