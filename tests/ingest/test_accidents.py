@@ -161,7 +161,7 @@ def test_a_day_that_comes_again_under_new_names_is_corrected_or_refused(loaded):
     with pytest.raises(GateFailed, match=f"impressions stored for {ONE}"):
         project.run(TWO, "ingest")
     unlike.unlink()
-    deliver(project, ONE, rows_of(ONE, start=5), "like.csv")
+    deliver(project, ONE, rows_of(ONE, ROWS - 5, start=5) + rows_of(ONE, 5, start=500), "like.csv")
     assert (project.run(TWO, "ingest").counts["removed"], stored(project, ONE)) == (5, ROWS + 2)
 
 
