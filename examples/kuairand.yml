@@ -1,4 +1,4 @@
-# KuaiRand-Pure (Gao et al., CIKM 2022; CC BY-SA 4.0), as docs/backtest.md lays it out.
+# KuaiRand-Pure (Gao et al., CIKM 2022; CC BY-SA 4.0); see docs/results.md.
 warehouse: warehouse-kuairand
 impressions:
   path: ${GME_DATA}/kuairand/log.parquet

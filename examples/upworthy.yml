@@ -1,4 +1,4 @@
-# The Upworthy Research Archive (Matias, Munger, Le Quere and Ebersole, 2021; CC BY 4.0), as docs/backtest.md lays it out.
+# The Upworthy Research Archive (Matias, Munger, Le Quere and Ebersole, 2021; CC BY 4.0); see docs/results.md.
 warehouse: warehouse-upworthy
 impressions: {path: "${GME_DATA}/upworthy/log.parquet", ad_id: ad_id, time: time, label: click}
 ads:

@@ -16,11 +16,10 @@ TRUTH = RANDOM.uniform(0.01, 0.2, 200)[AD]
 LABEL = (RANDOM.random(len(AD)) < TRUTH).astype(int)
 
 
-def measured(predicted=TRUTH, label=LABEL, rows=slice(None)):
-    probabilities = {"published": predicted[rows], "mean-vector": np.full(len(AD), 0.1)[rows]}
-    return metric_rows(
-        Outcomes(AD[rows], label[rows], probabilities | {"random": probabilities["mean-vector"]}), HAD, "m"
-    )
+def measured(predicted=TRUTH, label=LABEL, rows=slice(None), counters=0.1, had=HAD):
+    methods = {"published": predicted, "mean-vector": 0.1, "random": 0.1, "counters": counters}
+    probabilities = {name: np.broadcast_to(each, len(AD))[rows] for name, each in methods.items()}
+    return metric_rows(Outcomes(AD[rows], had[AD][rows], label[rows], probabilities), "m")
 
 
 def page_of(folder, metrics):
@@ -50,3 +49,19 @@ def test_one_miscalibrated_bucket_is_neither_healthy_nor_a_yes(tmp_path):
 )
 def test_reversed_ranks_and_a_bucket_without_clicks_are_faults(predicted, label, words):
     assert words in " ".join(faults(measured(predicted, label).to_pylist()))
+
+
+def test_beating_the_mean_vector_is_no_yes_when_counters_do_better(tmp_path):
+    metrics = measured((TRUTH + 0.2) / 3, counters=TRUTH)
+    assert faults(metrics.to_pylist()) == ["The vectors clearly did worse than smoothed click counters."]
+    assert "<b>No.</b>" in page_of(tmp_path, metrics)
+
+
+def test_ads_without_a_vector_are_counted_apart(tmp_path):
+    metrics = measured(had=np.where(HAD, HAD, -1))
+    assert {(row["bucket"], row["impressions"]) for row in metrics.to_pylist()} == {
+        ("all", 17_000),
+        ("20-99", 17_000),
+        ("no-vector", 3000),
+    }
+    assert "had no vector" in page_of(tmp_path, metrics)
