@@ -6,6 +6,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from gme_core.backbones import BACKBONES
 from gme_core.data import Layout
@@ -49,6 +50,7 @@ class BackboneRanker(nn.Module):
         super().__init__()
         dim = recipe.embedding_dim
         self.cold_aware = recipe.cold_aware
+        self.has_linear_half = recipe.has_linear_half
         with seeded(recipe.seed):
             self.attributes = FieldEmbeddings(layout.attributes, dim)
             self.context = FieldEmbeddings(layout.context, dim)
@@ -67,7 +69,9 @@ class BackboneRanker(nn.Module):
         return deep + self.wide.share * (self.wide(torch.cat([attributes, context], 1)) + vectors[:, 0] - deep)
 
     def forward(self, vectors: Tensor, embedded: Tensor) -> Tensor:
-        fields = torch.cat([vectors[:, None], embedded[..., :-1]], 1)
+        # The linear half later adds to a vector's first number, which must not reach the network a second way.
+        seen = pad(vectors[:, 1:], (1, 0)) if self.has_linear_half else vectors
+        fields = torch.cat([seen[:, None], embedded[..., :-1]], 1)
         logits = self.backbone(fields, embedded[..., -1].sum(1))
         if self.cold_aware:
             # With a direct path, a vector can raise or lower its ad however little the network learned.

@@ -59,6 +59,10 @@ class Recipe:
         self._require("beta", 0 <= self.beta <= 1, "from 0 to 1")
         self._require("eta", 0 <= self.eta < math.inf, "at least 0")
 
+    @property
+    def has_linear_half(self) -> bool:
+        return self.all_rows and self.cold_aware and self.unseen_ads
+
     def _require_choice(self, name: str, choices: Collection[str]) -> None:
         self._require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
 

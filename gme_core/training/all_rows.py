@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -41,6 +42,7 @@ def widen(
     deep = fit.logits(ranker, center.expand(len(fit), -1))
     linear = wide(torch.cat([fit.attributes[fit.rows.ad], fit.rows.context], 1)) + expected[fit.ads][fit.rows.ad]
 
+    @cache
     def loss(share: float) -> float:
         return _calibrated_loss(deep.lerp(linear, share), fit.rows) + DOUBT * (share / USUAL_SHARE - 1) ** 2
 

@@ -56,7 +56,7 @@ def lay_groundwork(
     holdout = hold_out(data, recipe, recipe.embedding_dim if own is None else own.ad_vectors.shape[1])
     if (ranker := own) is None:
         ranker = train_backbone(data, recipe, holdout, pick_device(device), progress)
-        if recipe.all_rows and recipe.cold_aware and recipe.unseen_ads:
+        if recipe.has_linear_half:
             holdout = widen(ranker, data, recipe, holdout, progress)
     known, level, trained = holdout.known, popularity(data, recipe), ranker.ad_vectors.detach().cpu()
     ads = replace(data.ads, slot=torch.where(known[data.ads.slot], data.ads.slot, -1))
