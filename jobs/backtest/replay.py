@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -78,17 +79,19 @@ class Replay:
         for night in sorted(night for night in late if night < question.first):
             for day in sorted({each.day for each in late[night]}):
                 self._teach(day, [each for each in late[night] if each.day == day])
+        self.rivals.fit()
         for offset in range(days := days_between(question.first, question.last) + 1):
             say(f"Day {offset + 1} of {days}: {(day := shifted(question.first, offset))}")
-            if not (question.frozen and offset):
-                self.rivals.fit()
             yield from self._serve(day)
-            if question.frozen:
+            if question.frozen or day == question.last:
                 continue
             for earlier in sorted({each.day for each in late[day]} - {day}):
                 self._teach(earlier, [each for each in late[day] if each.day == earlier])
-            for pipeline in self.pipelines.values() if day < question.last else ():
-                pipeline.night(day)
+            with ThreadPoolExecutor(1) as beside:  # a small night leaves cores idle
+                fitted = beside.submit(self.rivals.fit)
+                for pipeline in self.pipelines.values():
+                    pipeline.night(day)
+                fitted.result()
 
     def _serve(self, day: str) -> Iterator[Period]:
         rows = self.judged.rows(each for each in self.judged.slices if each.day == day)
