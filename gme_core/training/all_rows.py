@@ -48,7 +48,8 @@ def widen(
 
     # A warmed vector speaks through the network, which cold ads cannot show. So the network wins a near tie.
     gains = {share: loss(0) - loss(share) for share in SHARES}
-    if not (share := min(share for share, gain in gains.items() if gain >= NEAR_TIE * max(gains.values()))):
+    good = (share for share, gain in gains.items() if gain >= NEAR_TIE * max(gains.values()))
+    if not (share := min(good, default=0)):  # none is, if the network has diverged
         return holdout
     progress(f"linear half: {share:.0%} of the logit")
     wide.share.fill_(share)

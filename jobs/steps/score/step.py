@@ -51,7 +51,7 @@ def run(night: Night, draft: Draft) -> None:
         )
     _calm_storms(night, draft, new["ad_id"].combine_chunks(), generated, vectors)
     draft.write_batches(WARMED, [pa.table({"ad_id": new["ad_id"], "embedding": vector_column(vectors.numpy())})])
-    if model.core.recipe.levels and len(new):
+    if model.core.recipe.levels and len(new) and vectors.isfinite().all():  # or else the gate says so
         warmed = model.core.ad_vectors[ads.slot].index_copy(0, which, vectors)
         if (fresh := FreshVectors(model, described(night, split), warmed, cold)).start(night):
             vectors = fresh.refreshed(which, midnight(night), 24)
