@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy_with_logits, pad
 
 from gme_core.data import Rows, TrainingData
 from gme_core.ranker import BackboneRanker
@@ -14,6 +14,8 @@ from gme_core.recipe import Recipe
 from gme_core.training.calibration import SPREAD_OF_ADS
 from gme_core.training.linear_half import fit_linear_half
 from gme_core.training.popularity import popularity, trend
+from gme_core.training.ranks import gathered, rank_count
+from gme_core.training.shards import Shards
 from gme_core.training.tasks import Holdout, Tasks
 
 MOST_ROWS = 2_000_000  # a log with far more has enough for the network alone
@@ -32,7 +34,7 @@ def widen(
         return holdout
     fit, judge = _enough(holdout.fit, data), _enough(holdout.judge, data)
     teaches = ~torch.isin(torch.arange(len(data.ads)), torch.cat([fit.ads, judge.ads]))
-    rows = _rows(data, teaches)
+    rows = _rows(data, holdout.known, teaches, ranker.ad_vectors.device)
     progress(f"linear half: fitting on {len(rows):,} rows")
     wide, own, expected = fit_linear_half(data, recipe, rows)
 
@@ -64,14 +66,18 @@ def _enough(tasks: Tasks, data: TrainingData) -> Tasks:
     return tasks.only((torch.arange(len(tasks)) < share * len(tasks)) | (tasks.ads < data.old_ads))
 
 
-def _rows(data: TrainingData, teaches: Tensor) -> Rows:
-    small = data.tasks[data.tasks.ad >= data.old_ads]
-    parts = [small]
-    for shard in data.shards:
-        if sum(map(len, parts[1:])) < MOST_ROWS:
-            parts.append(shard())
-    rows = Rows(*map(torch.cat, zip(*((each.ad, each.context, each.label) for each in parts), strict=True)))
-    return rows[teaches[rows.ad]]
+def _rows(data: TrainingData, known: Tensor, teaches: Tensor, device: torch.device) -> Rows:
+    """Each rank reads its own shards, and all get the same rows."""
+    parts = [data.tasks[:0]]
+    for load in Shards(data, known).loaders():
+        if sum(map(len, parts)) * rank_count() < MOST_ROWS:
+            parts.append(load())
+    own = torch.cat([torch.column_stack([each.ad.int(), each.label.int(), each.context]) for each in parts])
+    longest = int(gathered(torch.tensor([len(own)]), device).max())
+    old = gathered(pad(own, (0, 0, 0, longest - len(own)), value=-1), device).cpu()
+    old, small = old[old[:, 0] >= 0], data.tasks[(data.tasks.ad >= data.old_ads) & teaches[data.tasks.ad]]
+    columns = (small.ad, old[:, 0].long()), (small.context, old[:, 2:]), (small.label, old[:, 1].float())
+    return Rows(*map(torch.cat, columns))
 
 
 def _calibrated_loss(logits: Tensor, rows: Rows) -> float:

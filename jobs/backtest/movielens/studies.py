@@ -47,18 +47,17 @@ def _sweep(setting: str, values: tuple[float, ...]) -> Callable[[str], list[Tria
 
 
 def _ablation(_: str) -> list[Trial]:
-    paper, ours = RECIPES["paper"], RECIPES["default"]
+    paper, ours = RECIPES["paper"], replace(RECIPES["default"], all_rows=False)
     gme_r = replace(ours, generator="gme-r")
     variants = {
         "paper backbone, random vector": Trial("paper", paper, replace(paper, generator="rnd-emb")),
         "paper backbone, gme-a": Trial("paper", paper, paper),
         "paper backbone, gme-r, Bayesian warm-up": Trial("ablation", paper, gme_r),
         "our backbone, random vector": Trial("ablation", ours, replace(ours, generator="rnd-emb")),
-        "our backbone, gme-a": Trial("default", ours, replace(ours, generator="gme-a")),
+        "our backbone, gme-a": Trial("ablation", ours, replace(ours, generator="gme-a")),
         "our backbone, gme-r without the graph": Trial("ablation", ours, gme_r, neighbors=0),
         "our backbone, gme-r, the paper's warm-up": Trial("ablation", ours, replace(gme_r, warm_up="gradient")),
-        "our backbone without its linear half, gme-r": Trial("ablation", replace(ours, all_rows=False), gme_r),
-        "our backbone, gme-r": Trial("default", ours, gme_r),
+        "our backbone, gme-r": Trial("ablation", ours, gme_r),
     }
     return [replace(each, columns={"variant": variant}) for variant, each in variants.items()]
 
