@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from onnxruntime import InferenceSession
 from synthetic_log import make_log
 
 from gme_core import Field, Model, Recipe, train
@@ -29,6 +30,7 @@ def test_small_ads_rows_teach_the_ranker(sparse_log, model):
     assert ours.auc > without.auc + 0.02 and ours.calibration == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.slow
 def test_the_judges_labels_change_no_weight(sparse_log, model):
     tasks = sparse_log.data.tasks
     is_judged = torch.isin(tasks.ad, model.judges)
@@ -46,7 +48,8 @@ def test_sampled_non_clicks_leave_the_linear_half_calibrated():
     assert model.ranker.wide.share > 0.5 and predicted.mean() / rows.label.mean() == pytest.approx(1, abs=0.08)
 
 
-def test_a_users_taste_for_a_place_is_learned_and_saved(tmp_path):
+@pytest.mark.slow
+def test_a_users_taste_for_a_place_is_learned_saved_and_exported(tmp_path):
     log, random = make_log(old=60, young=900, rows_per_ad=90, users=1200), torch.Generator().manual_seed(0)
     taste, tasks = torch.randn(1203, 7, generator=random), log.data.tasks
     label = torch.bernoulli(taste[tasks.context[:, 0], tasks.context[:, 1]].sigmoid(), generator=random)
@@ -56,6 +59,11 @@ def test_a_users_taste_for_a_place_is_learned_and_saved(tmp_path):
     vectors, attributes = loaded.generate(log.data.ads, log.new), log.data.ads.attributes[log.new]
     logits = loaded.predict(vectors[rows.ad], attributes[rows.ad], rows.context).logit()
     assert np.corrcoef(logits, taste[rows.context[:, 0], rows.context[:, 1]])[0, 1] > 0.7
+
+    codes = torch.cat([attributes[rows.ad], rows.context], 1)
+    torch.onnx.export(loaded.ranker.wide.eval(), (codes,), tmp_path / "wide.onnx", input_names=["codes"], verbose=False)
+    [exported] = InferenceSession(tmp_path / "wide.onnx").run(None, {"codes": codes.numpy()})
+    assert exported == pytest.approx(loaded.ranker.wide(codes).numpy(), abs=1e-5)
 
 
 @pytest.mark.parametrize("own_ranker", [False, True])
