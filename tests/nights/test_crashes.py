@@ -42,6 +42,7 @@ def crashes(finished, tmp_path_factory):
     return whole, scenes
 
 
+@pytest.mark.slow
 def test_a_reader_never_sees_half_a_table(finished, crashes):
     whole, scenes = crashes
     complete = {table.name: whole.rows(table.name, UNRUN, table.columns[0].name) for table in NIGHTLY}
@@ -77,6 +78,7 @@ def rerun(whole, step, scene):
     assert not list((scene.warehouse / "_staging").iterdir())
 
 
+@pytest.mark.slow
 def test_a_rerun_after_a_crash_in_mid_ingest_gives_the_undisturbed_night(crashes):
     whole, scenes = crashes
     rerun(whole, *scenes[4])
@@ -106,6 +108,7 @@ def test_a_full_disk_changes_nothing_and_needs_no_cleaning_up(finished, copy, mo
     assert copy.published() == finished.published()
 
 
+@pytest.mark.slow
 def test_a_step_killed_for_real_releases_its_locks(finished, copy):
     with copy.spawn("train", "--date", THIRD, "--retrain") as training:
         assert any("pass 1" in line for line in training.stdout)
