@@ -16,6 +16,7 @@ ARG UID=1000
 RUN useradd --uid "$UID" --create-home gme \
     && mkdir -p /home/gme/airflow/dags /home/gme/airflow/logs \
     && echo "from gme_pipeline.dags.gme_nightly import dag  # an Airflow DAG" > /home/gme/airflow/dags/gme.py \
+    && echo "from gme_pipeline.dags.gme_refresh import dag  # an Airflow DAG" > /home/gme/airflow/dags/gme_refresh.py \
     && chown -R gme /home/gme
 USER gme
 WORKDIR /home/gme

@@ -88,6 +88,12 @@ services:
     command: airflow celery worker --queues default --concurrency 4 --skip-serve-logs
     healthcheck: *worker-check
 
+  # The DAG gme_refresh, with `refresh: {every_minutes: 15}` and `airflow: {refresh_queue: refresh}`.
+  refresher:
+    <<: *airflow
+    command: airflow celery worker --queues refresh --concurrency 1 --skip-serve-logs
+    healthcheck: *worker-check
+
   # Runs unless a profile is chosen, and trains on the CPU.
   trainer:
     <<: *trainer

@@ -1,4 +1,4 @@
-"""The tasks of `gme_nightly`. Each step runs the `gme` command in a process of its own."""
+"""The tasks of the DAGs. Each step runs the `gme` command in a process of its own."""
 
 import os
 import re
@@ -98,15 +98,31 @@ class PythonStep(BaseOperator):
             load_settings().airflow.python or sys.executable,
             "-m",
             "gme_pipeline.jobs",
-            *step_arguments(self.task_id, context),
+            *self.arguments(context),
         ]
         with step_environment() as environment:
             result = self.hook.run_command(command, env=os.environ | environment, cwd=str(Path.cwd()))
             if result.exit_code:
                 raise failure(result.exit_code, environment, result.output)
 
+    def arguments(self, context: Context) -> list[str]:
+        return step_arguments(self.task_id, context)
+
     def on_kill(self) -> None:
         self.hook.send_sigterm()
+
+
+class RefreshStep(PythonStep):
+    """As of now, whatever the run's date."""
+
+    def arguments(self, context: Context) -> list[str]:
+        return ["refresh", *["--accept-unusual"] * context["params"]["accept_unusual"]]
+
+    def execute(self, context: Context) -> None:
+        try:
+            super().execute(context)
+        except AirflowException as error:  # a command that ends with 1 has notified of it
+            raise (StepRefused(str(error)) if str(error).startswith("Exit code 1. ") else error) from None
 
 
 def step_arguments(step: str, context: Context) -> list[str]:

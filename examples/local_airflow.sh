@@ -4,6 +4,7 @@ set -euo pipefail
 port="${PORT:-8080}"
 mkdir -p "$AIRFLOW_HOME/dags"
 echo "from gme_pipeline.dags.gme_nightly import dag  # an Airflow DAG" > "$AIRFLOW_HOME/dags/gme.py"
+echo "from gme_pipeline.dags.gme_refresh import dag  # an Airflow DAG" > "$AIRFLOW_HOME/dags/gme_refresh.py"
 
 # Other terminals source this file to reach the same Airflow.
 printf 'export %s=%q\n' \

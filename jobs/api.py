@@ -1,16 +1,20 @@
 """What programs may import from `gme_pipeline.jobs`. Everything else in it is internal."""
 
 from datetime import date
+from typing import TYPE_CHECKING
 
 from gme_pipeline.jobs.errors import GateFailed, PipelineError
 from gme_pipeline.jobs.models.own_ranker import OwnRanker, forget_rankers
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import run_night as _run_night
 from gme_pipeline.jobs.runtime.step_list import Flags
-from gme_pipeline.jobs.warehouse.feature_store import read_vectors
+from gme_pipeline.jobs.warehouse.feature_store import read_current, read_vectors
 from gme_pipeline.schemas import Settings
 
-__all__ = ["GateFailed", "OwnRanker", "PipelineError", "read_vectors", "run_night"]
+if TYPE_CHECKING:
+    from gme_pipeline.jobs.state.embedder import Embedder
+
+__all__ = ["GateFailed", "OwnRanker", "PipelineError", "load_embedder", "read_current", "read_vectors", "run_night"]
 
 
 def run_night(settings: Settings, ds: str, *, retrain: bool = False) -> None:
@@ -20,3 +24,10 @@ def run_night(settings: Settings, ds: str, *, retrain: bool = False) -> None:
     forget_rankers()
     with borrowed_session(settings.spark):
         _run_night(Night(settings, date.fromisoformat(ds).isoformat()), Flags(retrain))
+
+
+def load_embedder(settings: Settings) -> "Embedder":
+    """Loads the serving model, whose `vector(attributes)` then gives a new ad's vector without Spark."""
+    from gme_pipeline.jobs.state.embedder import Embedder  # which loads torch
+
+    return Embedder(settings)

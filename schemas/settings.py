@@ -102,6 +102,18 @@ class Gates(Section):
     """By what factor the new ads' mean predicted odds of a click may differ from the last published night's."""
     max_loss_increase: float = Field(default=0.005, ge=0)
     """A new model is rejected when its log loss is surely above the serving model's by this share."""
+    max_refresh_odds_ratio: float = Field(default=4, gt=1)
+    """By what factor the odds of a click among a refresh's events may differ from the predicted odds."""
+
+
+class Refresh(Section):
+    every_minutes: int | None = Field(default=None, ge=1)
+    """The schedule of the DAG `gme_refresh`. Unset: there is no such DAG, and `gme status` expects no refresh."""
+
+
+class Publish(Section):
+    export: bool = False
+    """Writes each model to `exports/VERSION/` before any vector of it is visible. Needs the `onnx` extra."""
 
 
 class Spark(Section):
@@ -116,6 +128,8 @@ class Airflow(Section):
     """The interpreter of an environment that holds this package, to run the steps in. Unset: Airflow's own."""
     gpu_queue: str = "gpu"
     """The queue of the `train` task."""
+    refresh_queue: str | None = None
+    """The queue of the DAG `gme_refresh`, so that a backfill cannot take all its slots. Unset: the default one."""
     retries: int = Field(default=2, ge=0)
     """Retries after a passing fault. Failed gates and bad input are not retried."""
     retry_minutes: float = Field(default=5, ge=0)
@@ -159,6 +173,8 @@ class Settings(Section):
     graph: Graph = Graph()
     model: ModelSettings = ModelSettings()
     gates: Gates = Gates()
+    refresh: Refresh = Refresh()
+    publish: Publish = Publish()
     spark: Spark = Spark()
     airflow: Airflow = Airflow()
     notify: Notify = Notify()
@@ -215,6 +231,8 @@ class Settings(Section):
             raise ValueError(f"'{min(both)}' is both a feature of the log and an attribute; keep one")
         if self.users and self.log_fields[self.users.id].type != "category":
             raise ValueError(f"'{self.users.id}' joins the users, so it must be a category")
+        if self.publish.export and self.model.ranker:
+            raise ValueError("publish.export has no ranker to export, since model.ranker is your own")
         return self
 
     @property

@@ -10,6 +10,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from gme_pipeline.schemas.strict import Section
 
 FeatureType = Literal["category", "text", "list", "number", "vector"]
+LONGEST_VALUE = 1_000  # in characters; a longer one is cut
 RESERVED_NAMES = frozenset({"ad_id", "arrived_ds", "draw", "ds", "event_id", "event_time", "label", "probability"})
 
 

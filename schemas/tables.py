@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from gme_pipeline.schemas.declaration import WORDS, Column, Table
+from gme_pipeline.schemas.declaration import FLOATS, WORDS, Column, Table
 
 TEXT, COUNT, SMALL, REAL = pa.string(), pa.int64(), pa.int32(), pa.float64()
 INSTANT = pa.timestamp("us", tz="UTC")
@@ -156,6 +156,31 @@ AD_EMBEDDINGS = replace(
     step="publish",
     row="ad and night, as published; a Delta table",
 )
+CURRENT = Table(
+    "feature_store/current",
+    "refresh",
+    "live ad, old ones included, all for one model; a Delta table without partitions, which `publish` resets",
+    (
+        AD_ID,
+        Column("embedding", FLOATS, "The ad's ID vector."),
+        Column("covariance", FLOATS, "Of that vector, row by row."),
+        Column("click_rate", REAL, "Its expected click rate, in the log's typical context.", minimum=0),
+        Column("click_rate_sd", REAL, "The standard deviation of that rate.", minimum=0),
+        Column("source", TEXT, "What the vector started from.", allowed=("trained", "generated", "warmed")),
+        Column("impressions", COUNT, "The night's count, and those that refreshes have seen since.", minimum=0),
+        MODEL_VERSION,
+        Column("as_of", INSTANT, "The time of the night or refresh that last changed the row."),
+        Column("attributes", pa.list_(SMALL), "The ad's attributes, as the codes that the ranker takes."),
+    ),
+    key=("ad_id",),
+)
+HISTORY = replace(
+    CURRENT.only(
+        "ad_id", "embedding", "click_rate", "click_rate_sd", "source", "impressions", "model_version", "as_of"
+    ),
+    name="feature_store/history",
+    row="row that `publish` or a refresh put into `current`, under the night that it followed",
+)
 METRICS = Table(
     "metrics",
     "report",
@@ -193,6 +218,8 @@ METRICS = Table(
 
 TABLES = (
     AD_EMBEDDINGS,
+    CURRENT,
+    HISTORY,
     IMPRESSIONS,
     ORIGINS,
     QUARANTINE,

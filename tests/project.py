@@ -83,6 +83,11 @@ class Project:
         rows = DeltaTable(self.warehouse / "feature_store/ad_embeddings").to_pyarrow_dataset().to_table().to_pylist()
         return sorted((row for row in rows if ds in (None, row["ds"])), key=lambda row: (row["ds"], row["ad_id"]))
 
+    def current(self):
+        rows = DeltaTable(self.warehouse / "feature_store/current").to_pyarrow_dataset().to_table().to_pandas()
+        assert rows.ad_id.is_unique and rows.model_version.nunique() <= 1
+        return rows.set_index("ad_id").sort_index()
+
     def gme(self, *arguments):
         """The command's output. Its errors are raised."""
         result = CliRunner().invoke(app, [*map(str, arguments), "-c", str(self.config)], catch_exceptions=False)

@@ -1,35 +1,29 @@
-"""Which ads share which values, and how much sharing a value says."""
+"""How much sharing a value says of two ads' clicks."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from scipy import sparse
-from scipy.optimize import nnls
+
+from gme_core.effects import Counts, Design, learned_variances
 
 # Where a log cannot tell yet, ads differ by about 30%.
 USUAL_VARIANCE = 0.1
 FEWEST_CLICKS = 100
-LEAST_OWN_VARIANCE = 0.01
+LEAST_OWN_VARIANCE, LEAST_VARIANCE = 0.01, 0.003
+FIRST_VARIANCE = 0.03
 
 
-def variances(fields: Sequence[sparse.csr_array], excess_clicks: np.ndarray, information: np.ndarray) -> np.ndarray:
-    """Of an ad's own effect on its logit, and then of a value's in each field [ads, values].
+def variances(fields: Sequence[sparse.csr_array], counts: Counts) -> np.ndarray:
+    """Of an ad's own effect on its logit, and then of a value's in each field [ads, values]; 0 if it says nothing.
 
-    Each ad has so many more clicks than an average ad would have had, with a chance variance of `information`.
-    By the method of moments: the product of two ads' surprises is regressed on what they share.
+    `counts` has a row for each ad, with the logit that an average ad would have had in its place.
     """
-    if information.sum() < FEWEST_CLICKS:
+    if min(counts.clicks.sum(), (counts.rows - counts.clicks).sum()) < FEWEST_CLICKS:
         return np.array([USUAL_VARIANCE, *np.zeros(len(fields))])
-    information = np.maximum(information, 1e-9)
-    weight = 1 / (1 / information + USUAL_VARIANCE)
-    surprise = excess_clicks / information
-    surprise -= weight @ surprise / weight.sum()
-    fields = [sparse.eye_array(len(weight), format="csr"), *fields]
-    weighted = [field * weight[:, None] for field in fields]
-    excess = [np.square(each.T @ surprise).sum() - (each.power(2).T @ (1 / information)).sum() for each in weighted]
-    overlap = np.array([[(one.T @ other).power(2).sum() for other in fields] for one in weighted])
-    scale = np.sqrt(overlap.diagonal()) + 1e-9
-    root = np.linalg.cholesky(overlap / scale / scale[:, None] + 1e-6 * np.eye(len(scale)))
-    found = nnls(root.T, np.linalg.solve(root, excess / scale))[0] / scale
-    found[0] = max(found[0], LEAST_OWN_VARIANCE)
-    return found
+    ads = len(counts.rows)
+    fields = [sparse.eye_array(ads, format="csr"), *fields]
+    design = Design(np.arange(ads), sparse.hstack(fields, format="csr"), sparse.csr_array(np.ones((ads, 1))))
+    field = np.arange(len(fields) + 1).repeat([*(each.shape[1] for each in fields), 1])
+    own, *found, _ = learned_variances(design, counts, field, np.array([*[FIRST_VARIANCE] * len(fields), 1]), 0)
+    return np.array([max(own, LEAST_OWN_VARIANCE), *(each * (each >= LEAST_VARIANCE) for each in found)])

@@ -1,93 +1,118 @@
 """Each ad's level: how far its logit lies from its generated vector's.
 
-    level = own effect + its values' effects + its age's effect + everyone's effect
+    level = own effect + its traits' effects + its age's effect
 
 Each effect has a Gaussian prior. A click counts half after a half-life, so that the effects can drift.
+`traits` is [ads, effects] throughout, and `born` each ad's first hour: infinity if it is yet to be shown.
 """
 
-from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.special import expit, logit
 
-from gme_core.effects import Counts, Curvature, Design, most_probable
+from gme_core.effects import Counts, Design, most_probable
+from gme_core.state.cells import Cells
+from gme_core.state.uncertainty import posterior_variances
 
 AGES = 2.0 ** np.arange(9)  # in hours: the effect of age may take a step at each
-AGE_VARIANCE, COMMON_VARIANCE = 0.02, 0.25
+AGE_VARIANCE = 0.02
 HALF_LIVES = (24.0, 24.0 * 4, 24.0 * 16)
 DAYS_TO_LEARN_ON = 3
 
 
-class Cells(NamedTuple):
-    """Impressions of one ad at about one time, as so many equal ones that would tell as much."""
-
-    ad: np.ndarray
-    hour: np.ndarray
-    logit: np.ndarray
-    rows: np.ndarray
-    clicks: np.ndarray
-
-    @classmethod
-    def of(cls, ad: np.ndarray, hour: np.ndarray, label: np.ndarray, logits: np.ndarray) -> "Cells":
-        _, first, cell = np.unique(ad + (np.floor(hour).astype(np.int64) << 32), return_index=True, return_inverse=True)
-        p = expit(logits.astype(np.float64)).clip(1e-6, 1 - 1e-6)
-        count, times, expected, information, clicks = (np.bincount(cell, w) for w in (None, hour, p, p - p * p, label))
-        mean = expected / count
-        rows = information / (mean * (1 - mean))
-        return cls(ad[first], times / count, logit(mean), rows, (rows * mean + clicks - expected).clip(0, rows))
-
-    def where(self, chosen: np.ndarray) -> "Cells":
-        return Cells(*(column[chosen] for column in self))
+class Belief(NamedTuple):
+    level: np.ndarray
+    variance: np.ndarray
 
 
+def _none() -> np.ndarray:
+    return np.zeros(0)
+
+
+@dataclass(frozen=True)
 class Levels:
-    def __init__(self, traits: Sequence[sparse.csr_array], variances: Sequence[float], born: np.ndarray) -> None:
-        """Each of `traits` is [ads, effects], with one variance. `born` is each ad's first hour, or infinity."""
-        parts = [*zip(traits, variances, strict=True), (sparse.csr_array(np.ones((len(born), 1))), COMMON_VARIANCE)]
-        self.traits, self.born = sparse.hstack([part for part, each in parts if each], format="csr"), born.copy()
-        priors = (np.full(part.shape[1], each) for part, each in parts if each)
-        self.variance = np.concatenate([*priors, np.full(len(AGES), AGE_VARIANCE)])
-        self.effects, self.half_life = np.zeros(len(self.variance)), HALF_LIVES[1]
-        self.cells = Cells(np.zeros(0, np.int64), *np.zeros((4, 0)))
+    prior: np.ndarray  # the variance of each trait's effect
+    own_variance: float
+    cells: Cells
+    age_variance: float = AGE_VARIANCE
+    half_life: float = HALF_LIVES[1]
+    # What the last fit found, and the next one starts from.
+    effects: np.ndarray = field(default_factory=_none)
+    posterior: np.ndarray = field(default_factory=_none)
+    own: np.ndarray = field(default_factory=_none)
+    ageing: np.ndarray = field(default_factory=_none)
+    newborn: float = 0.0  # the effect of age on an ad that is yet to be shown
+    observed_variance: float = 0.0  # of the level behind an average impression
 
-    def observe(self, cells: Cells) -> None:
-        self.cells = Cells(*map(np.concatenate, zip(self.cells, cells, strict=True)))
-        np.minimum.at(self.born, cells.ad, cells.hour)
-
-    def learn_half_life(self, now: float) -> None:
+    def with_learned_half_life(self, traits: sparse.csr_array, born: np.ndarray, now: float) -> "Levels":
         """The one with which each of the last days would have been predicted best from the days before it."""
         day = (now - self.cells.hour) // 24
 
         def loss(half_life: float, back: int) -> float:
-            later = self.cells.where(day == back)
-            effects, _ = self._fit(self.cells.where(day > back), now - 24 * (back + 1), half_life)
-            logits = later.logit + self._design(later) @ effects
+            earlier = replace(self, cells=self.cells.where(day > back), half_life=half_life)
+            fit, later = earlier._solved(traits, born, now - 24 * (back + 1))[0], self.cells.where(day == back)
+            logits = later.logit + (traits @ fit.effects + fit.own)[later.ad] + _is_past(later, born) @ fit.ageing
             return later.rows @ np.logaddexp(0, logits) - later.clicks @ logits
 
-        if days := np.unique(day)[:-1][:DAYS_TO_LEARN_ON].tolist():
-            self.half_life = min(HALF_LIVES, key=lambda half_life: sum(loss(half_life, back) for back in days))
+        if not (days := np.unique(day)[:-1][:DAYS_TO_LEARN_ON].tolist()):
+            return self
+        return replace(self, half_life=min(HALF_LIVES, key=lambda each: sum(loss(each, back) for back in days)))
 
-    def ahead(self, now: float, hours: float) -> tuple[np.ndarray, np.ndarray]:
-        """Each ad's most probable level over the coming `hours`, and how much less sure it is than those observed."""
-        self.effects, curvature = self._fit(self.cells, now, self.half_life)
-        is_past = (((now + hours - self.born)[:, None] - AGES) / hours).clip(0, 1)
+    def fitted(self, traits: sparse.csr_array, born: np.ndarray, now: float, hours: float) -> tuple["Levels", Belief]:
+        """With the belief in each ad's level over the coming `hours`. The cells are merged, so do not pile up."""
+        cells = self.cells.merged(np.searchsorted(AGES, _age(self.cells, born), "right"), self.half_life)
+        fit, information = replace(self, cells=cells)._solved(traits, born, now)
+        shown = information.nonzero()[0]
+        posterior, of_shown = posterior_variances(traits[shown], self.prior, self.own_variance, information[shown])
         # An ad that is yet to be shown will be as old as others were in their first such hours.
-        age = self.cells.hour - self.born[self.cells.ad]
-        if (young := self.cells.rows * (age < hours)).any():
-            is_past[self.born == np.inf] = young @ (age[:, None] >= AGES) / young.sum()
-        design = Design(np.arange(len(self.born)), self.traits, sparse.csr_array(is_past))
-        own = np.bincount(self.cells.ad, curvature.information, len(self.born))
-        # The diagonal misses that an ad's rows pin down the sum of its effects, if none of them alone.
-        variance = 1 / (1 / (design.squared @ (1 / curvature.diagonal)) + own)
-        return design @ self.effects, variance - own @ variance / max(own.sum(), 1e-9)
+        young = cells.rows * (_age(cells, born) < hours)
+        fit = replace(
+            fit,
+            posterior=posterior,
+            newborn=young @ _is_past(cells, born) @ fit.ageing / max(young.sum(), 1e-9),
+            observed_variance=information[shown] @ of_shown / max(information.sum(), 1e-9),
+        )
+        level, variance = fit.of_strangers(traits)
+        lived = (born < np.inf).nonzero()[0]
+        is_past = (((now + hours - born[lived])[:, None] - AGES) / hours).clip(0, 1)
+        level[lived] += is_past @ fit.ageing - fit.newborn
+        variance[shown] = of_shown
+        return fit, Belief(level + fit.own, variance)
 
-    def _design(self, cells: Cells) -> Design:
-        is_past = (cells.hour - self.born[cells.ad])[:, None] >= AGES
-        return Design(cells.ad, self.traits, sparse.csr_array(is_past, dtype=float))
+    def of_strangers(self, traits: sparse.csr_array) -> Belief:
+        """Of ads that were never shown, by their siblings alone."""
+        squares = sparse.csr_array((traits.data**2, traits.indices, traits.indptr), traits.shape)
+        return Belief(traits @ self.effects + self.newborn, squares @ self.posterior + self.own_variance)
 
-    def _fit(self, cells: Cells, now: float, half_life: float) -> tuple[np.ndarray, Curvature]:
-        weight = 0.5 ** ((now - cells.hour) / half_life)
+    def _solved(self, traits: sparse.csr_array, born: np.ndarray, now: float) -> tuple["Levels", np.ndarray]:
+        """Also the information on each ad. Only ads with cells, and their traits, enter the equations."""
+        cells = self.cells
+        ads, local = np.unique(cells.ad, return_inverse=True)
+        held = traits[ads]
+        used = np.bincount(held.indices, minlength=len(self.prior)).nonzero()[0]
+        of_ads = sparse.hstack([sparse.eye_array(len(ads), format="csr"), held[:, used]], format="csr")
+        design = Design(local, of_ads, sparse.csr_array(_is_past(cells, born), dtype=float))
+        weight = 0.5 ** ((now - cells.hour) / self.half_life)
+        priors = np.full(len(ads), self.own_variance), self.prior[used], np.full(len(AGES), self.age_variance)
+        last = _padded(self.own, len(born))[ads], _padded(self.effects, len(self.prior))[used]
+        start = np.concatenate([*last, _padded(self.ageing, len(AGES))])
         counts = Counts(cells.logit, weight * cells.rows, weight * cells.clicks)
-        return most_probable(self._design(cells), counts, self.variance, self.effects)
+        found, curvature = most_probable(design, counts, np.concatenate(priors), start)
+        own, effects = np.zeros(len(born)), np.zeros(len(self.prior))
+        own[ads], effects[used], ageing = np.split(found, [len(ads), -len(AGES)])
+        information = np.bincount(cells.ad, curvature.information, len(born))
+        return replace(self, own=own, effects=effects, ageing=ageing), information
+
+
+def _age(cells: Cells, born: np.ndarray) -> np.ndarray:
+    return cells.hour - born[cells.ad]
+
+
+def _is_past(cells: Cells, born: np.ndarray) -> np.ndarray:
+    return _age(cells, born)[:, None] >= AGES
+
+
+def _padded(values: np.ndarray, size: int) -> np.ndarray:
+    return np.pad(values, (0, size - len(values)))

@@ -12,7 +12,7 @@ from gme_pipeline.jobs.runtime.runner import run_step
 from gme_pipeline.jobs.runtime.step_list import STEPS, Flags, Step
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of
 from gme_pipeline.schemas import Settings
-from gme_pipeline.schemas.settings import Notify
+from gme_pipeline.schemas.settings import Notify, Publish
 from gme_pipeline.schemas.tables import ADS, IMPRESSIONS, USERS
 
 INGEST, *LEARNING, _REPORT = STEPS
@@ -21,7 +21,9 @@ INGEST, *LEARNING, _REPORT = STEPS
 class Log:
     def __init__(self, settings: Settings, folder: Path, last: str) -> None:
         """Takes in all of the log through `last` in one pass. Each night then sees only what had arrived by it."""
-        self.settings = settings.model_copy(update={"warehouse": folder, "notify": Notify(), "feast": None})
+        self.settings = settings.model_copy(
+            update={"warehouse": folder, "notify": Notify(), "feast": None, "publish": Publish()}
+        )
         self.take_in(last)
         self.last, self.slices = last, self.night(last).history(IMPRESSIONS)
 

@@ -1,51 +1,48 @@
-"""What the pipeline would have served: its own nights, and between them its refreshed vectors."""
+"""What the pipeline would have served: its own nights, and between them its own refreshes."""
+
+from contextlib import suppress
+from datetime import datetime
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import torch
-from scipy.special import expit
-from torch import Tensor
 
 from gme_pipeline.jobs.backtest.log import INGEST, LEARNING, Log
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.models.fresh import FreshVectors, described
-from gme_pipeline.jobs.models.loaded import served_vectors
-from gme_pipeline.jobs.models.tensors import positions
+from gme_pipeline.jobs.features.catalog import ads_since, no_ads
+from gme_pipeline.jobs.features.encoder import with_vectors
+from gme_pipeline.jobs.features.shown import joined
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.schemas.tables import AD_SPLIT, WARMED
+from gme_pipeline.jobs.sources.listing import snapshot_files
+from gme_pipeline.jobs.state.advancing import advanced
+from gme_pipeline.jobs.state.newcomers import Newcomers
+from gme_pipeline.jobs.state.record import State
+from gme_pipeline.jobs.state.serving import Served
+from gme_pipeline.jobs.state.stored import load_state
+from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 
 
 class Pipeline:
-    def __init__(self, log: Log, first_night: str, hours: float | None, columns: dict[str, str]) -> None:
-        """`hours` pass between refreshes. `columns` names its features among the judged rows, where those differ."""
-        self.log, self.hours, self.columns = log, hours, columns
-        self.serving = first_night
+    state: State
+    newcomers: Newcomers
+    unread: list[pa.Table]  # by any refresh that passed its gates
+
+    def __init__(self, log: Log, first_night: str, refreshes: bool, columns: dict[str, str]) -> None:
+        """`columns` names its features among the judged rows, where those differ."""
+        self.log, self.refreshes, self.columns = log, refreshes, columns
         self.refusals: dict[str, str] = {}
+        self.refused_refreshes = 0
         log.take_in(first_night)
         if refusal := log.attempt(first_night, LEARNING):
             raise PipelineError(f"The first night, {first_night}, gave nothing to serve. {refusal}")
+        self.serve(first_night)
 
-    def morning(self, shown: pa.ChunkedArray, catalog: Night) -> None:
-        """An ad's attributes are known when it is shown, so `catalog` describes those that the night lacks."""
-        night = self.log.night(self.serving)
-        model, served = served_vectors(night)
-        split = night.read(AD_SPLIT.only("ad_id", "impressions")).sort_by("ad_id")
-        ids = pc.unique(shown).sort()
-        ids = ids.filter(pc.invert(pc.is_in(ids, split["ad_id"].combine_chunks())))
-        unknown = pa.table([ids, pa.repeat(0, len(ids))], schema=split.schema)
-        ads = pa.concat_tables([described(night, split), described(catalog, unknown)])
-        ids, graph = ads["ad_id"].combine_chunks(), model.ads(night, split["ad_id"].combine_chunks())
-        alone = model.ads(catalog, unknown["ad_id"].combine_chunks(), linked=False)
-        cold = torch.cat([model.core.generate(each, torch.arange(len(each))) for each in (graph, alone)])
-
-        def laid_over(vectors: Tensor, rows: pa.Table) -> Tensor:
-            at = positions(rows["ad_id"], ids)
-            return vectors.index_copy(0, at[at >= 0], model.vectors_in(rows)[at >= 0])
-
-        self.vectors = laid_over(cold, served)
-        self.state = FreshVectors(model, ads, laid_over(self.vectors, night.read(WARMED)), cold)
-        self.is_fresh = bool(self.hours and model.core.recipe.levels and self.state.start(night))
+    def morning(self, day: str) -> None:
+        """Reads the ads that are created by the end of the `day`."""
+        settings, self.catalog = self.log.settings, no_ads(self.log.settings)
+        if settings.ads.path:
+            with suppress(PipelineError):  # that day's night is refused for it too
+                ads = ads_since(self.log.night(self.serving), snapshot_files(settings.ads, "ads", day), day)
+                self.catalog = with_vectors(settings, ads)
 
     def take_in(self, day: str) -> Night:
         """The first step of the day's night. Returns the night whose catalog has the day's ads."""
@@ -53,22 +50,44 @@ class Pipeline:
             self.refusals[day] = refusal
         return self.log.night(self.log.last if refusal else day)
 
-    def predict(self, rows: pa.Table, now: float) -> np.ndarray:
-        if self.hours and self.is_fresh:
-            shown = positions(rows["ad_id"], self.state.ids).unique()
-            self.vectors[shown] = self.state.refreshed(shown, now, self.hours)
-        return expit(self.state.logits(self.vectors, self._own(rows))[1])
+    def refresh(self, now: datetime) -> None:
+        if not self.refreshes:
+            return
+        advance = advanced(
+            self.state, self.newcomers, now, self.catalog, [pa.concat_tables(self.unread)] if self.unread else []
+        )
+        if not all(limit.holds for limit in advance.limits):
+            self.refused_refreshes += 1
+            return
+        self.state, self.unread = advance.state, []
+        self.served = Served.by_state(self.log.settings, self.state)
+
+    def predict(self, rows: pa.Table) -> np.ndarray:
+        rows, settings = self._own(rows), self.log.settings
+        described = rows.select(["ad_id", *settings.logged_attributes])
+        if settings.ads.path:
+            described = joined(described, "ad_id", self.catalog, "ad_id")
+        return self.served.probabilities(rows, described).numpy()
 
     def observe(self, rows: pa.Table) -> None:
-        if self.is_fresh:
-            self.state.observe(self._own(rows))
+        if self.refreshes:
+            self.unread.append(self._own(rows))
 
     def night(self, day: str) -> None:
         if refusal := self.refusals.get(day) or self.log.attempt(day, LEARNING):
             self.refusals[day] = refusal
         else:
-            self.serving = day
+            self.serve(day)
+
+    def serve(self, ds: str) -> None:
+        night, self.serving, self.unread = self.log.night(ds), ds, []
+        if self.refreshes:
+            record = FeatureStore(night.warehouse).state([ds])
+            assert record, "it was published just now"
+            self.state = load_state(night, record.night)
+            self.newcomers = Newcomers(night.settings, self.state)
+        self.served = Served.by_state(night.settings, self.state) if self.refreshes else Served.by_night(night)
 
     def _own(self, rows: pa.Table) -> pa.Table:
-        names = {name: name for name in ("ad_id", "event_time", "label", *self.log.settings.row_fields)} | self.columns
+        names = {name: name for name in ("ad_id", "event_time", "label", *self.log.settings.log_fields)} | self.columns
         return self.log.with_users(pa.table({name: rows[column] for name, column in names.items()}), self.serving)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.days import days_between, shifted
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.shown import joined
-from gme_pipeline.jobs.models.fresh import hours
+from gme_pipeline.jobs.state.record import hours
 from gme_pipeline.jobs.warehouse.history import Slice
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.sources import Feature
@@ -52,7 +53,7 @@ class Replay:
         if not any(each.day >= question.first for each in self.log.slices):
             raise PipelineError(f"The log has no impressions from {question.first} to {question.last}.")
         # Columns that only the judging needs are read into a warehouse of their own, so that no model sees them.
-        theirs = {n: f for n, f in other.row_fields.items() if settings.row_fields.get(n) != f} if other else {}
+        theirs = {n: f for n, f in other.log_fields.items() if settings.log_fields.get(n) != f} if other else {}
         extra = {
             f"other {n}": f if f.sql else f.model_copy(update={"column": f.column or n}) for n, f in theirs.items()
         }
@@ -63,11 +64,11 @@ class Replay:
             self.judged = Log(settings.model_copy(update={"impressions": log}), folder / "judged", question.last)
         if question.baseline_column:
             self._require_probabilities()
-        pause = question.every_minutes and question.every_minutes / 60
-        self.pipelines = {OURS: Pipeline(self.log, eve, pause, {})}
+        refreshes = bool(question.every_minutes)
+        self.pipelines = {OURS: Pipeline(self.log, eve, refreshes, {})}
         if other:
             columns = {name: f"other {name}" for name in theirs}
-            self.pipelines[OTHER] = Pipeline(Log(other, folder / OTHER, question.last), eve, pause, columns)
+            self.pipelines[OTHER] = Pipeline(Log(other, folder / OTHER, question.last), eve, refreshes, columns)
         self.step = (question.every_minutes or 25 * 60) / 60  # a day has at most 25 hours
         self.rivals = Rivals(settings, self.step)
 
@@ -98,10 +99,14 @@ class Replay:
         frozen, catalogs = self.question.frozen, {}
         for name, pipeline in self.pipelines.items():
             catalogs[name] = pipeline.log.night(self.log.last) if frozen else pipeline.take_in(day)
-            pipeline.morning(rows["ad_id"], catalogs[name])
+            pipeline.morning(self.log.last if frozen else day)
         for now, period in self._cut(day, self._described(rows, catalogs[OURS].ds)):
+            for pipeline in self.pipelines.values():
+                pipeline.refresh(datetime.fromtimestamp(round(now * 3600), UTC))
+            if not len(period):
+                continue
             features = self.rivals.counters.features(period, self._midnight(self.question.first) if frozen else now)
-            found = {name: pipeline.predict(period, now) for name, pipeline in self.pipelines.items()}
+            found = {name: pipeline.predict(period) for name, pipeline in self.pipelines.items()}
             found |= self.rivals.predict(period, features)
             if self.question.baseline_column:
                 found[LOGGED] = period[LOGGED_SCORE].to_numpy()
@@ -114,7 +119,8 @@ class Replay:
 
     def _teach(self, day: str, slices: list[Slice]) -> None:
         for now, period in self._cut(day, self._described(self.judged.rows(slices), self.pipelines[OURS].serving)):
-            self.rivals.observe(period, self.rivals.counters.features(period, now))
+            if len(period):
+                self.rivals.observe(period, self.rivals.counters.features(period, now))
 
     def _described(self, rows: pa.Table, catalog_night: str) -> pa.Table:
         if self.log.settings.ads.path:
@@ -122,13 +128,11 @@ class Replay:
         return self.log.with_users(rows, self.pipelines[OURS].serving)
 
     def _cut(self, day: str, rows: pa.Table) -> Iterator[tuple[float, pa.Table]]:
-        """The hour of each refresh that has rows after it, with those rows."""
-        midnight = self._midnight(day)
-        numbers, starts, counts = np.unique(
-            (hours(rows) - midnight) // self.step, return_index=True, return_counts=True
-        )
-        for number, start, count in zip(numbers, starts, counts, strict=True):
-            yield midnight + number * self.step, rows.slice(start, count)
+        """The hour of each refresh, with the rows until the next."""
+        starts = np.arange(self._midnight(day), self._midnight(shifted(day, 1)) - 1e-6, self.step)
+        cuts = [0, *np.searchsorted(hours(rows), starts[1:] - 1e-9), len(rows)]
+        for now, start, end in zip(starts.tolist(), cuts, cuts[1:], strict=False):
+            yield now, rows[start:end]
 
     def _midnight(self, day: str) -> float:
         return self.question.settings.end_of_day(shifted(day, -1)).timestamp() / 3600

@@ -23,7 +23,7 @@ app = typer.Typer(
 )
 COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Start": [starting.demo, starting.init, starting.check],
-    "Run": [nights.run, nights.predict],
+    "Run": [nights.run, nights.refresh, nights.predict],
     "Run one step": [nights.step_command(step) for step in STEPS],
     "Operate": [operating.status, operating.rollback, operating.restore, operating.prune],
     "Measure": [measuring.backtest, measuring.benchmark, measuring.study],

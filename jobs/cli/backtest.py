@@ -52,4 +52,6 @@ def run_backtest(question: Question, out: Path) -> None:
     for method, pipeline in replay.pipelines.items():
         if pipeline.refusals:
             print(f"The last state of {method} served on after the refused nights {', '.join(pipeline.refusals)}.")
+        if pipeline.refused_refreshes:
+            print(f"Gates refused {pipeline.refused_refreshes:,} refreshes of {method}.")
     print("{1}. {2}".format(*verdict_of(overall)), f"See {out / 'index.html'}.")

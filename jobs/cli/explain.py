@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from gme_pipeline.jobs.cli.explain_day import explain_day
 from gme_pipeline.jobs.cli.printing import print_table
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.models.loaded import LoadedModel, load_model
@@ -29,6 +30,8 @@ def explain_ad(night: Night, ad_id: str) -> None:
     if model.version in Withdrawals.read(night.warehouse).models:
         print(f"This night's model {model.version} is withdrawn.")
     if not (found := rows_of(AD_SPLIT)):
+        if explain_day(night, ad_id):
+            return
         raise PipelineError(f"Night {night.ds} knows no ad {ad_id!r}, from the catalog or the log.")
     [ad], span = found, f" in the last {split.window_days} days" if split.window_days else ""
     print(
@@ -49,11 +52,12 @@ def explain_ad(night: Night, ad_id: str) -> None:
         print("A neighbor gets no attention if the model has no trained vector for it.")
 
     if (slot := int(positions(pa.array([ad_id]), model.ad_ids))) >= 0:
-        print(f"Model {model.version} has a trained vector for it, so none is published:")
+        print(f"Model {model.version} has a trained vector for it, so the night publishes none:")
         print_table(["vector"], [[model.core.ad_vectors[slot].tolist()]])
     elif ad["status"] == "old":
         print(f"It crossed the threshold after model {model.version} was trained, so it still gets a vector.")
     _print_history(night, ad_id)
+    explain_day(night, ad_id)
 
 
 def _attention(night: Night, model: LoadedModel, ids: list[str]) -> list[float | None]:

@@ -3,56 +3,64 @@
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-import torch
 from pyspark.sql import functions as F
 
-from gme_core import Ads
 from gme_pipeline.jobs.cli.output_file import converted, text_format
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.catalog import ads_since, no_ads
 from gme_pipeline.jobs.features.joins import with_users
-from gme_pipeline.jobs.models.loaded import LoadedModel, served_vectors
-from gme_pipeline.jobs.models.tensors import BATCH_ROWS, attributes_of, content_in, positions
+from gme_pipeline.jobs.features.shown import joined
+from gme_pipeline.jobs.models.tensors import BATCH_ROWS, positions
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.dialect import dialect_of, plain
+from gme_pipeline.jobs.sources.listing import snapshot_files
 from gme_pipeline.jobs.sources.reading import Mapping, findings, log_mapping, read_source, refuse_misread
+from gme_pipeline.jobs.sources.values import LATEST
+from gme_pipeline.jobs.state.serving import Served
+
+GIVEN = "_given "  # before the name of an attribute that the input has
 
 
-class Predictor:
-    def __init__(self, night: Night) -> None:
-        self.model: LoadedModel
-        self.model, served = served_vectors(night)
-        self.ids, self.vectors = served["ad_id"].combine_chunks(), self.model.vectors_in(served)
-        self.attributes = attributes_of(night, self.model.vocabulary, self.ids)
-        self.attribute_names = list(night.settings.logged_attributes)
-        self.unknown_rows = 0
+class Describer:
+    """The attributes of ads without a vector: the input's, and where it has none the catalog's."""
 
-    def probabilities(self, rows: pa.Table) -> torch.Tensor:
-        ad = positions(rows["ad_id"], self.ids)
-        vectors, attributes = self.vectors[ad], self.attributes[ad]
-        if count := int((unknown := ad < 0).sum()):
-            # An ad that the night never saw starts as any other without neighbors, from what its row says of it.
-            described = rows.select(self.attribute_names).filter(pa.array(unknown.numpy()))
-            attributes[unknown] = torch.from_numpy(self.model.vocabulary.encode("attribute", described))
-            none, content = (
-                torch.full((count,), -1),
-                content_in(rows.filter(pa.array(unknown.numpy())).select(["ad_id"]), self.model.core.layout.content),
-            )
-            alone = Ads(attributes[unknown], none[:, None].int(), none, content)
-            vectors[unknown] = self.model.core.generate(alone, torch.arange(count))
-            self.unknown_rows += count
-        return self.model.core.predict(vectors, attributes, self.model.context(rows))
+    def __init__(self, night: Night, served: Served) -> None:
+        self.night, self.known, self.unknown_rows = night, served.ids, 0
+
+    def __call__(self, rows: pa.Table) -> pa.Table:
+        settings, ids = self.night.settings, rows.select(["ad_id"])
+        self.unknown_rows += (count := int((positions(rows["ad_id"], self.known) < 0).sum()))
+        if not settings.ads.path or not count:
+            return rows.select(["ad_id", *settings.logged_attributes])
+        listed = joined(ids, "ad_id", self._catalog, "ad_id")
+        for name in settings.ads.parsed:
+            column = listed[name]
+            if GIVEN + name in rows.column_names:
+                column = pc.coalesce(rows[GIVEN + name].cast(column.type), column)
+            ids = ids.append_column(name, column)
+        return ids
+
+    @cached_property
+    def _catalog(self) -> pa.Table:
+        try:
+            return ads_since(self.night, snapshot_files(self.night.settings.ads, "ads", LATEST), LATEST)
+        except PipelineError as error:
+            say(f"WARNING: the catalog describes no new ad: {error}")
+            return no_ads(self.night.settings)
 
 
-def predict_file(night: Night, input: Path, output: Path) -> None:
+def predict_file(night: Night, input: Path, output: Path, is_current: bool = False) -> None:
     if output.exists() and output.samefile(input):
         raise PipelineError("--output is the input file, which would be lost.")
-    as_text, predictor = text_format(output), Predictor(night)
+    as_text, served = text_format(output), Served.by_current(night) if is_current else Served.by_night(night)
+    describe = Describer(night, served)
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.absolute().parent, prefix=".gme-") as folder:
         parts = _parse(night, input.resolve(), Path(folder) / "parsed")
@@ -63,12 +71,13 @@ def predict_file(night: Night, input: Path, output: Path) -> None:
         with pq.ParquetWriter(finished := Path(folder) / "scored", schema) as writer:
             for rows in _batches(parts):
                 columns = [pc.struct_field(rows["_original"], at) for at in range(len(original))]
-                writer.write_table(pa.table([*columns, predictor.probabilities(rows).numpy()], schema=schema))
+                columns.append(served.probabilities(rows, describe(rows)).numpy())
+                writer.write_table(pa.table(columns, schema=schema))
                 count += len(rows)
         (converted(finished, as_text) if as_text else finished).replace(output)
-    if predictor.unknown_rows:
-        say(f"Rows of ads that night {night.ds} does not know got a cold vector: {predictor.unknown_rows:,} of them.")
-    say(f"Wrote {count:,} rows to {output}, by model {predictor.model.version}.")
+    if describe.unknown_rows:
+        say(f"Rows of ads without a published vector got a generated one: {describe.unknown_rows:,} of them.")
+    say(f"Wrote {count:,} rows to {output}, by model {served.model.version}.")
 
 
 def _parse(night: Night, input: Path, folder: Path) -> list[Path]:
@@ -94,7 +103,15 @@ def _mapping_for(night: Night, input: Path) -> Mapping:
     mapping = replace(log_mapping(night.settings), time=None, label=None, event_id=None)
     headed = mapping.source.model_copy(update={"columns": None, "delimiter": None})
     dialect = dialect_of(str(input), headed, mapping.id)
-    return replace(mapping, source=headed) if dialect and plain(mapping.id) in map(plain, dialect.columns) else mapping
+    if dialect and plain(mapping.id) in map(plain, dialect.columns):
+        mapping, columns = replace(mapping, source=headed), {*map(plain, dialect.columns)}
+        given = {
+            GIVEN + name: each.model_copy(update={"column": each.column or name})
+            for name, each in (night.settings.ads.parsed if night.settings.ads.path else {}).items()
+            if not each.sql and plain(each.column or name) in columns and name not in mapping.features
+        }
+        return replace(mapping, features=mapping.features | given)
+    return mapping
 
 
 def _batches(parts: list[Path]) -> Iterator[pa.Table]:

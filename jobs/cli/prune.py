@@ -6,19 +6,21 @@ from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.runtime.step_list import STEPS
 from gme_pipeline.jobs.steps.report.page import REPORTS
+from gme_pipeline.jobs.warehouse.current import Current
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import INGEST, MODELS, STORE, Warehouse
 from gme_pipeline.jobs.warehouse.history import FIRST_DAY_FILE, RECORD, REPLACED, Correction
 from gme_pipeline.jobs.warehouse.manifests import MANIFESTS, Manifests
-from gme_pipeline.jobs.warehouse.models import Models
+from gme_pipeline.jobs.warehouse.models import EXPORTS, Models
 from gme_pipeline.jobs.warehouse.staging import Staging
+from gme_pipeline.jobs.warehouse.states import PUBLISHED, SCORED
 from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
 from gme_pipeline.schemas import Settings
-from gme_pipeline.schemas.tables import AD_EMBEDDINGS, DAILY_COUNTS, IMPRESSIONS, ORIGINS, TABLES
+from gme_pipeline.schemas.tables import AD_EMBEDDINGS, CURRENT, DAILY_COUNTS, HISTORY, IMPRESSIONS, ORIGINS, TABLES
 
-LASTING = (AD_EMBEDDINGS, IMPRESSIONS, DAILY_COUNTS, ORIGINS)
+LASTING = (AD_EMBEDDINGS, CURRENT, HISTORY, IMPRESSIONS, DAILY_COUNTS, ORIGINS)
 # Manifests go first, so that a night is never marked finished without its tables.
-NIGHTLY = [MANIFESTS, REPORTS, *(each.name for each in TABLES if each not in LASTING)]
+NIGHTLY = [MANIFESTS, REPORTS, SCORED, *(each.name for each in TABLES if each not in LASTING)]
 
 
 def prune_warehouse(settings: Settings, keep_days: int, dry_run: bool) -> None:
@@ -43,9 +45,13 @@ def prune_warehouse(settings: Settings, keep_days: int, dry_run: bool) -> None:
         if not dry_run and (table := store.table()):
             table.vacuum(dry_run=False, full=True)  # files replaced over a week ago, which no reader can be using
             store.remove(unpublished)
-            store.sync_feast(settings, store.nights())
+            store.follow(settings, store.nights())
+            Current(warehouse).vacuum()
+        for name in (PUBLISHED, HISTORY.name):
+            delete(warehouse.partition(name, ds) for ds in warehouse.days(name) if ds < first_kept)
     with warehouse.lock(MODELS):
-        delete(map(Models(warehouse).folder, _unneeded_models(store, first_kept)))
+        unneeded = _unneeded_models(store, first_kept)
+        delete(warehouse.path(folder, version) for folder in (EXPORTS, MODELS) for version in unneeded)
     with warehouse.lock(INGEST):
         Staging(warehouse, INGEST).settle()
         first_day = _first_day_needed(settings, first_kept)

@@ -9,11 +9,10 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import new_draft
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.steps.ingest.corrections import keep_replaced
-from gme_pipeline.jobs.steps.ingest.ledger import LEDGER
-from gme_pipeline.jobs.steps.ingest.opening import read_ledger
 from gme_pipeline.jobs.steps.ingest.stored import Change, Stored, events_in, of_days, origins_in, stage_days
 from gme_pipeline.jobs.warehouse.files import INGEST
 from gme_pipeline.jobs.warehouse.history import RECORD, REPLACED, Correction, Slice
+from gme_pipeline.jobs.warehouse.ledger import LEDGER, read_ledger
 from gme_pipeline.jobs.warehouse.staging import Staging
 
 
@@ -23,7 +22,7 @@ def restore_day(night: Night) -> None:
         (staging := Staging(warehouse, INGEST)).settle()
         if not (saved := storage.names(folder := warehouse.partition(REPLACED, day))):
             raise PipelineError(f"No correction has taken impressions from {day}, or `gme prune` has deleted them.")
-        folder, ledger, stored = f"{folder}/{saved[-1]}", read_ledger(night), Stored.find(warehouse)
+        folder, ledger, stored = f"{folder}/{saved[-1]}", read_ledger(warehouse), Stored.find(warehouse)
         correction = Correction.model_validate_json(storage.read_text(f"{folder}/{RECORD}") or "")
         parts = [each.parts[day] for each in ledger.contents.values() if day in each.parts] if ledger else []
         if (

@@ -25,7 +25,7 @@ def roll_back(settings: Settings, ds: str | None, version: str | None, undo: boo
             _restore_model(store, withdrawn, version)
         serving = max(store.nights(), default=None)
         try:
-            store.sync_feast(settings, store.nights())
+            store.follow(settings, store.nights())
         except Exception:
             again = f"gme publish --date {serving}" if undo and serving else "this command again"
             say(f"WARNING: the Delta table is changed, but Feast still serves what it did. Once it is up, run {again}.")
@@ -33,6 +33,8 @@ def roll_back(settings: Settings, ds: str | None, version: str | None, undo: boo
         if not serving:
             say("WARNING: No night serves now, so no new ad has a vector. Publish a night, or use --undo.")
             raise typer.Exit(1)
+        if not store.state([serving]):
+            say("WARNING: that night has no state, so the table `current` is empty until the next `gme refresh`.")
         print(f"Night {serving} serves, with model {store.model_version(serving)}.")
 
 

@@ -8,10 +8,11 @@ import duckdb
 from gme_pipeline.jobs.cli.printing import print_table
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.current import Current
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.schemas import Settings
-from gme_pipeline.schemas.tables import AD_EMBEDDINGS, TABLES
+from gme_pipeline.schemas.tables import AD_EMBEDDINGS, CURRENT, TABLES
 
 VIEWS = {table.name.rpartition("/")[2]: table for table in TABLES}
 SAMPLE_ROWS, PARTITIONS, QUERY_ROWS = 5, 7, 1000
@@ -43,6 +44,9 @@ def _open(connection: duckdb.DuckDBPyConnection, warehouse: Warehouse, view: str
         store = FeatureStore(warehouse)
         connection.register(view, store.read(ds) if ds else store.dataset())
         return True
+    if table is CURRENT:
+        connection.register(view, Current(warehouse).dataset())
+        return True
     if files := warehouse.parquet_files(warehouse.partition(table.name, ds) if ds else warehouse.path(table.name)):
         rows = connection.read_parquet(list(map(glob.escape, files)), hive_partitioning=True, union_by_name=True)
         rows.select("* REPLACE (ds::VARCHAR AS ds)").create_view(view)
@@ -63,11 +67,12 @@ def _query(connection: duckdb.DuckDBPyConnection, sql: str) -> None:
 def _describe(connection: duckdb.DuckDBPyConnection, view: str) -> None:
     table, rows = VIEWS[view], connection.table(view)
     meanings = {column.name: column.meaning for column in table.columns} | {"ds": "The partition."}
-    counts = rows.aggregate("ds, count(*)").order("ds DESC").fetchall()
+    partition = "ds" if "ds" in rows.columns else "'all'"
+    counts = rows.aggregate(f"{partition} AS ds, count(*)").order("ds DESC").fetchall()
     print(f"{table.name}: one row per {table.row}. {sum(n for _, n in counts):,} rows in {len(counts)} partitions.")
     columns = zip(rows.columns, rows.types, strict=True)
     print_table(["column", "type", "meaning"], [(name, kind, meanings.get(name)) for name, kind in columns])
     print_table(["ds", "rows"], counts[:PARTITIONS])
     if counts:
-        sample = connection.execute(f"FROM {view} WHERE ds = ? LIMIT {SAMPLE_ROWS}", [counts[0][0]])
+        sample = connection.execute(f"FROM {view} WHERE {partition} = ? LIMIT {SAMPLE_ROWS}", [counts[0][0]])
         print_table(rows.columns, sample.fetchall())

@@ -1,5 +1,6 @@
 """`gme status`."""
 
+import math
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -12,8 +13,11 @@ from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.manifests import Manifests
 from gme_pipeline.jobs.warehouse.models import Models
+from gme_pipeline.jobs.warehouse.states import REFRESH_FAILURE
 from gme_pipeline.jobs.warehouse.withdrawals import FILE, Withdrawals, is_damaged
 from gme_pipeline.schemas import Settings
+
+MISSED_REFRESHES = 3
 
 
 class NightStatus(BaseModel):
@@ -29,6 +33,9 @@ class Status(BaseModel):
     stale: bool
     serving_night: str | None
     age_hours: float | None  # since the end of that night's day
+    current_as_of: datetime | None  # of the last refresh, or else of the night
+    current_age_minutes: float | None
+    current_stale: bool
     model_version: str | None
     generator: str | None
     model_verdict: str | None
@@ -37,7 +44,7 @@ class Status(BaseModel):
     notes: list[str]
 
 
-def status_of(settings: Settings, nights: int, max_age_hours: float) -> Status:
+def status_of(settings: Settings, nights: int, max_age_hours: float, max_age_minutes: float | None = None) -> Status:
     warehouse = Warehouse(settings.warehouse)
     store, withdrawn = FeatureStore(warehouse), Withdrawals.read(warehouse)
     published = store.nights()
@@ -46,8 +53,19 @@ def status_of(settings: Settings, nights: int, max_age_hours: float) -> Status:
     version = store.model_version(serving) if serving else None
     record = Models(warehouse).record(version) if version else None
     recent = Manifests(warehouse).nights()[-nights:]
+    as_of = state.latest.as_of if (state := store.state(published)) else None
+    minutes = (datetime.now(UTC) - as_of).total_seconds() / 60 if as_of else None
+    most_minutes = max_age_minutes or MISSED_REFRESHES * (settings.refresh.every_minutes or math.inf)
+    is_stale, failure = (
+        (minutes or math.inf) > most_minutes,
+        warehouse.storage.read_text(warehouse.path(REFRESH_FAILURE)),
+    )
+    notes = [f"{warehouse.path(FILE)} is damaged. The next `gme run` rebuilds it."] * is_damaged(warehouse)
     return Status(
-        stale=age is None or age > max_age_hours,
+        stale=age is None or age > max_age_hours or is_stale,
+        current_as_of=as_of,
+        current_age_minutes=minutes and round(minutes, 1),
+        current_stale=is_stale,
         serving_night=serving,
         age_hours=age and round(age, 1),
         model_version=version,
@@ -55,7 +73,7 @@ def status_of(settings: Settings, nights: int, max_age_hours: float) -> Status:
         model_verdict=record.verdict if record else None,
         withdrawn_models=withdrawn.models,
         nights=[_night_status(Night(settings, ds), ds in published, withdrawn) for ds in reversed(recent)],
-        notes=[f"{warehouse.path(FILE)} is damaged. The next `gme run` rebuilds it."] * is_damaged(warehouse),
+        notes=notes + [f"The last refresh failed. {failure}"] * bool(failure),
     )
 
 
@@ -64,6 +82,12 @@ def print_status(status: Status) -> None:
         freshness = "STALE" if status.stale else "Fresh"
         print(f"{freshness}: night {status.serving_night} serves; its day ended {status.age_hours:,} hours ago.")
         print(f"Model {status.model_version}, generator {status.generator}, evaluation: {status.model_verdict}.")
+        age = (
+            f"is as of {status.current_as_of:%F %T} UTC, {status.current_age_minutes:,} minutes ago"
+            if status.current_as_of
+            else "is empty"
+        )
+        print(f"{'STALE: the' if status.current_stale else 'The'} table `current` {age}.")
     else:
         print("STALE: no night is published.")
     if status.withdrawn_models:

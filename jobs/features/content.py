@@ -1,4 +1,4 @@
-"""Columns of vectors as matrices, and back."""
+"""Columns of vectors as matrices."""
 
 import numpy as np
 import pyarrow as pa
@@ -6,18 +6,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.schemas.declaration import FLOATS
-
-
-def vector_column(matrix: NDArray) -> pa.Array:
-    return pa.FixedSizeListArray.from_arrays(pa.array(matrix.ravel()), matrix.shape[1]).cast(FLOATS)
 
 
 def matrix_of(rows: pa.Table, name: str, width: int) -> NDArray[np.float32]:
     """[rows, width], with NaN for a row that has no vector."""
     matrix = np.full((len(rows), width), np.nan, np.float32)
-    if name in rows.column_names and (found := pc.max(pc.list_value_length(rows[name])).as_py()):
-        if found != width:
+    if name in rows.column_names and (lengths := pc.list_value_length(rows[name]).unique().drop_null().to_pylist()):
+        if found := max({*lengths} - {width}, default=0):
             raise PipelineError(
                 f"The model reads '{name}' as {width} numbers, but it has {found} now. Rerun the night with --retrain."
             )

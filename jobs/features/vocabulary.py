@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Literal, Self
 
@@ -46,11 +47,17 @@ class Coding:
             position = np.zeros(len(row), np.int64)
         if self.type == "number":
             index = np.searchsorted(self.values.to_numpy(), values.to_numpy(), side="right") - 1
+        elif len(rows) == 1:  # Arrow would hash the whole vocabulary on every call
+            index = np.array([self._places.get(value, -1) for value in values.to_pylist()], np.int64)
         else:
             index = pc.index_in(values, self.values).fill_null(-1).to_numpy()
         fits = position < self.width
         codes[row[fits], position[fits]] = index[fits] + FIRST_CODE  # not found is -1, which gives UNSEEN
         return codes
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {value: at for at, value in enumerate(self.values.to_pylist())}
 
     def to_table(self) -> pa.Table:
         size, is_number = FIRST_CODE + len(self.values), self.type == "number"

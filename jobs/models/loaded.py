@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from gme_core import Ads, Model, Ranker
+from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.features.content import vector_column
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.models.choice import misfit
 from gme_pipeline.jobs.models.own_ranker import own_ranker, own_ranker_digest
 from gme_pipeline.jobs.models.ranker_copy import restored
-from gme_pipeline.jobs.models.tensors import ads_of
+from gme_pipeline.jobs.models.tensors import ads_of, content_in
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.models import AD_IDS, AD_IDS_FILE, VOCABULARY_FILE, Models
@@ -34,8 +34,14 @@ class LoadedModel:
     def context(self, rows: pa.Table) -> Tensor:
         return torch.from_numpy(self.vocabulary.encode("context", rows))
 
-    def ads(self, night: Night, ids: pa.Array, linked: bool = True) -> Ads:
-        return ads_of(night, self.vocabulary, ids, self.ad_ids, self.core.layout.content, linked)
+    def ads(self, night: Night, ids: pa.Array) -> Ads:
+        return ads_of(night, self.vocabulary, ids, self.ad_ids, self.core.layout.content)
+
+    def generated_alone(self, ads: pa.Table) -> tuple[Tensor, Tensor]:
+        """The vectors of these rows of a catalog, without neighbors, and their codes."""
+        codes, none = torch.from_numpy(self.vocabulary.encode("attribute", ads)), torch.full((len(ads),), -1)
+        alone = Ads(codes, none[:, None].int(), none, content_in(ads, self.core.layout.content))
+        return self.core.generate(alone, torch.arange(len(ads))), codes
 
     def vectors_in(self, rows: pa.Table) -> Tensor:
         """The column `embedding`: [rows, k]."""
@@ -75,6 +81,10 @@ def served_vectors(night: Night) -> tuple[LoadedModel, pa.Table]:
     if night.ds not in store.nights():
         raise PipelineError(f"Night {night.ds} is not published. Run `gme run --date {night.ds}`, or see `gme status`.")
     model = load_model(night, store.model_version(night.ds))
-    published = store.read(night.ds).select(["ad_id", "embedding", "source"])
-    trained = [model.ad_ids, vector_column(model.core.ad_vectors.numpy()), pa.repeat("trained", len(model.ad_ids))]
-    return model, pa.concat_tables([pa.table(trained, schema=published.schema), published]).sort_by("ad_id")
+    return model, with_trained(model, store.read(night.ds))
+
+
+def with_trained(model: LoadedModel, vectors: pa.Table) -> pa.Table:
+    published = vectors.select(["ad_id", "embedding", "source"])
+    trained = [model.ad_ids, list_column(model.core.ad_vectors.numpy()), pa.repeat("trained", len(model.ad_ids))]
+    return pa.concat_tables([pa.table(trained, schema=published.schema), published]).sort_by("ad_id")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import pyarrow as pa
 
-from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.errors import PipelineError, one_line
 from gme_pipeline.jobs.features.vocabulary import Coding, Role, Vocabulary
 from gme_pipeline.jobs.fingerprint import fingerprint
 from gme_pipeline.jobs.runtime.user_code import user_function
@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MEMBERS = ("ad_ids", "ad_vectors", "vocabulary", "embed_attributes", "logits", "state_dict")
+WITHOUT_GRADIENTS = (
+    "For trees, TensorFlow or any ranker without PyTorch's gradients, leave model.ranker unset, and give it click_rate "
+    "and click_rate_sd from the table `current` as features: see docs/serving.md."
+)
 
 
 class OwnRanker(Protocol):
@@ -87,18 +91,35 @@ def rankers_vocabulary(ranker: OwnRanker, settings: Settings) -> Vocabulary:
     )
 
 
+def require_gradients(ranker: OwnRanker, vocabulary: Vocabulary) -> None:
+    import torch
+
+    vectors, row = ranker.ad_vectors[:1].detach().clone().requires_grad_(), pa.table({"ad_id": [""]})
+    roles: tuple[Role, ...] = "attribute", "context"
+    codes = [torch.from_numpy(vocabulary.encode(role, row)).to(vectors.device) for role in roles]
+    try:
+        with torch.enable_grad():
+            torch.autograd.grad(ranker.logits(vectors, *codes).sum(), vectors)
+    except Exception as error:  # the user's code may raise anything
+        raise PipelineError(
+            f"model.ranker gives no gradient in the vectors: {one_line(error)} {WITHOUT_GRADIENTS}"
+        ) from None
+
+
 @cache
 def _loaded(factory: str, folder: Path) -> tuple[OwnRanker, str]:
     import torch
 
     ranker = user_function("model.ranker", factory, folder)()
     if lacking := [name for name in MEMBERS if not hasattr(ranker, name)]:
-        raise PipelineError(f"The ranker from {factory} has no {', '.join(lacking)}.")
+        raise PipelineError(f"The ranker from {factory} has no {', '.join(lacking)}. {WITHOUT_GRADIENTS}")
     if isinstance(ranker, torch.nn.Module):
         ranker.eval().requires_grad_(False)
     ids, vectors = list(ranker.ad_ids), ranker.ad_vectors
     if not all(isinstance(each, str) for each in ids) or not len(ids) == len(set(ids)) == len(vectors):
         raise PipelineError(f"The ranker from {factory} needs one distinct string in ad_ids for each of its vectors.")
+    if not isinstance(vectors, torch.Tensor):
+        raise PipelineError(f"The ranker from {factory} has no PyTorch tensor in ad_vectors. {WITHOUT_GRADIENTS}")
     weights = hashlib.sha256()
     for _, tensor in sorted({**ranker.state_dict(), "": vectors}.items()):
         weights.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())

@@ -60,19 +60,12 @@ def _contents(night: Night, ids: pa.Array) -> pa.Table:
     return stored.take(pc.index_in(ids, stored["ad_id"].combine_chunks()))
 
 
-def ads_of(
-    night: Night,
-    vocabulary: Vocabulary,
-    ids: pa.Array,
-    trained_ids: pa.Array,
-    content: Sequence[Field],
-    linked: bool = True,
-) -> Ads:
-    """The ads `ids`, in that order; if `linked`, with the night's edges among them."""
+def ads_of(night: Night, vocabulary: Vocabulary, ids: pa.Array, trained_ids: pa.Array, content: Sequence[Field]) -> Ads:
+    """The ads `ids`, in that order, with the night's edges among them."""
     neighbors = np.full((len(ids), night.settings.graph.neighbors), -1, np.int32)
     with duck.connect() as connection:
         connection.register("ids", numbered(ids))
-        connection.register("edges", night.dataset(NEIGHBORS) if linked else NEIGHBORS.arrow_schema.empty_table())
+        connection.register("edges", night.dataset(NEIGHBORS))
         edges = connection.sql(
             "SELECT ad._row, rank - 1, neighbor._row FROM edges "
             "JOIN ids ad ON ad.ad_id = edges.ad_id JOIN ids neighbor ON neighbor.ad_id = neighbor_id"

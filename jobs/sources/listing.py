@@ -26,14 +26,19 @@ class SourceFile:
     changed_ns: int = 0  # unlike the time of modification, no copying tool can keep it
     content: str = ""  # a digest, once `ingest` has taken one
 
+    @property
+    def stat(self) -> tuple[int, int, int]:
+        return self.bytes, self.modified_ns, self.changed_ns
 
-def list_files(source: Source) -> list[SourceFile]:
+
+def list_files(source: Source, since: str = "") -> list[SourceFile]:
+    """`since` is the first `{ds}` to list."""
     pattern = source.path or ""
     found: dict[Path, SourceFile] = {}
     fixed = len([*takewhile(lambda part: not WILDCARD.search(part), Path(pattern).parent.parts)])
     for match in glob.glob(pattern.replace("{ds}", DAY), recursive=True):  # noqa: PTH207
         ds = _day_in(match, pattern) if source.is_dated else None
-        if source.is_dated and not ds:
+        if source.is_dated and (not ds or ds < since):
             continue
         top = Path(match)
         for path in top.rglob("*") if top.is_dir() else [top]:

@@ -1,7 +1,7 @@
 """A source's files as one typed frame, by its column mapping."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import or_
@@ -81,7 +81,7 @@ def findings() -> list[Column]:
     return [F.min("_ambiguity").alias("ambiguity"), F.min("_garbled").alias("garbled")]
 
 
-def refuse_misread(mapping: Mapping, by_file: list[Row]) -> None:
+def refuse_misread(mapping: Mapping, by_file: Iterable[Row | dict]) -> None:
     """Takes rows of `_uri` and `findings`. Stops where reading on would be a guess."""
     decodes: set[str] = set()
     for row in by_file:

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
-from gme_pipeline.schemas.sources import Feature, Label, Time
+from gme_pipeline.schemas.sources import LONGEST_VALUE, Feature, Label, Time
 
 LONGEST_ID = 1_000
-LONGEST_VALUE = 1_000
 LONGEST_CELL = 100_000
 EARLIEST, LATEST = "1971-01-01", "2101-01-01"  # times outside these are placeholders
 NO_NUMBER = ("na", "n/a", "nan", "null", "none", "-", "\\n")

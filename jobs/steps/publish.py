@@ -5,9 +5,11 @@ from gme_pipeline.jobs.gates.vectors import vector_limits
 from gme_pipeline.jobs.runtime.chain import finished
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.current import Current
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.manifests import Manifest
 from gme_pipeline.jobs.warehouse.models import Models
+from gme_pipeline.jobs.warehouse.states import StateFolder
 from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals, WithdrawnVectors
 from gme_pipeline.schemas.tables import AD_EMBEDDINGS, VECTORS
 
@@ -16,15 +18,24 @@ def run(night: Night, draft: Draft) -> None:
     scored, files = finished(night, "score"), night.files(VECTORS)
     store, withdrawn = FeatureStore(night.warehouse), Withdrawals.read(night.warehouse)
     if refusal := _refusal(night, scored, withdrawn):
-        store.sync_feast(night.settings, store.nights())  # which may have been down during the rollback
+        store.follow(night.settings, store.nights())  # which may have been down during the rollback
         raise PipelineError(refusal)
     count = scored.rows[VECTORS.name]
     draft.gate.audit(AD_EMBEDDINGS, files)
     draft.gate.require(AD_EMBEDDINGS, *vector_limits(night.warehouse, files, count, scored.vector_length))
+    if night.settings.publish.export:
+        from gme_pipeline.jobs.models.export import keep_export  # which loads torch
+
+        keep_export(night, scored.model_version, draft.staging.scratch("export"))
+    snapshot = StateFolder(night.warehouse, night.ds).reset()
     store.replace(night.ds, files)
     if withdrawn.nights.pop(night.ds, None) is not None:
         withdrawn.write(night.warehouse)
-    store.sync_feast(night.settings, sorted({*store.nights(), night.ds}))
+    if snapshot:
+        Current(night.warehouse).keep_history(snapshot)
+    store.follow(night.settings, nights := sorted({*store.nights(), night.ds}))
+    for earlier in [ds for ds in nights if ds < night.ds][-1:]:
+        StateFolder(night.warehouse, earlier).forget_refreshes()
     draft.findings.model_version, draft.findings.counts = scored.model_version, {"vectors_published": count}
 
 

@@ -3,13 +3,15 @@
 That store takes a relative path from the working directory, so the registry has to hold an absolute one.
 """
 
+import os
 from pathlib import Path
 from typing import Any
 
 from feast import FeatureView, RepoConfig
 from feast.infra.offline_stores.duckdb import DuckDBOfflineStore, DuckDBOfflineStoreConfig
 
-VIEW, OFFLINE_FILES = "ad_embeddings", "offline/*.parquet"
+VIEW, CURRENT_VIEW = "ad_embeddings", "current"
+OFFLINE_FILES = {VIEW: "offline/*.parquet", CURRENT_VIEW: "../history/*/*.parquet"}
 STORE_TYPE = f"{__name__}.MountedOfflineStore"
 
 
@@ -21,7 +23,7 @@ class MountedOfflineStore(DuckDBOfflineStore):
     @staticmethod
     def get_historical_features(config: RepoConfig, feature_views: list[FeatureView], *more: Any, **named: Any) -> Any:
         for view in feature_views:
-            if view.name == VIEW:
+            if view.name in OFFLINE_FILES:
                 source: Any = view.batch_source
-                source.file_options.uri = str(Path(config.repo_path or "", OFFLINE_FILES))
+                source.file_options.uri = os.path.normpath(Path(config.repo_path or "", OFFLINE_FILES[view.name]))
         return DuckDBOfflineStore.get_historical_features(config, feature_views, *more, **named)

@@ -8,8 +8,10 @@ import pyarrow.dataset as pads
 from deltalake import DeltaTable, write_deltalake
 
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.warehouse.current import Current
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.manifests import Manifests
+from gme_pipeline.jobs.warehouse.states import Record, StateFolder
 from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import AD_EMBEDDINGS, VECTORS
@@ -81,14 +83,23 @@ class FeatureStore:
         for folder in filter(self.warehouse.storage.exists, (*folders, f"{self.path}/_delta_log")):
             self.warehouse.storage.sync(folder)
 
-    def sync_feast(self, settings: Settings, nights: list[str]) -> None:
-        """Brings Feast to the published `nights`, if the settings ask for it."""
+    def state(self, nights: list[str]) -> Record | None:
+        """Of the last of the published `nights`. One that an earlier release published has none."""
+        record = StateFolder(self.warehouse, nights[-1]).record() if nights else None
+        return record if record and self.model_version(nights[-1]) in (None, record.night.model_version) else None
+
+    def follow(self, settings: Settings, nights: list[str], have_changed: bool = True) -> None:
+        """Brings `current`, and Feast if the settings ask for it, to the published `nights`."""
+        record, current = self.state(nights), Current(self.warehouse)
+        current.follow(snapshot := record.latest if record else None)
+        if snapshot and snapshot.parent:
+            current.keep_history(snapshot)
         if settings.feast:
             if not find_spec("feast"):
                 raise PipelineError("The `feast` setting needs the feast extra: pip install 'feast[duckdb,redis]'.")
             from gme_pipeline.jobs.warehouse.feast_repo import FeastRepo
 
-            FeastRepo(settings, self).sync(nights)
+            FeastRepo(settings, self).sync(nights if have_changed else None, snapshot)
 
 
 def read_vectors(warehouse: str | Path, ds: str | None = None) -> pa.Table:
@@ -98,3 +109,11 @@ def read_vectors(warehouse: str | Path, ds: str | None = None) -> pa.Table:
     if not nights or (ds and ds not in nights):
         raise LookupError(f"{store.path} has no published night{f' {ds}' if ds else ''}")
     return store.read(ds or nights[-1])
+
+
+def read_current(warehouse: str | Path) -> pa.Table:
+    """The table `current`, as of one commit."""
+    current = Current(Warehouse(Path(warehouse)))
+    if not len(rows := current.dataset().to_table()):
+        raise LookupError(f"{current.path} has no rows")
+    return rows

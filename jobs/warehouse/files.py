@@ -17,7 +17,7 @@ from gme_pipeline.schemas.declaration import Table
 FORMAT_VERSION = 2
 FORMAT_FILE, FORMAT_STAMP = "format.json", json.dumps({"format_version": FORMAT_VERSION})
 # The locks of what all nights share. Each also names the staging folder of its holder.
-INGEST, MODELS, STORE = "ingest", "models", "feature-store"
+INGEST, MODELS, STORE, REFRESH = "ingest", "models", "feature-store", "refresh"
 # delta-rs takes a path for a URL, however it is quoted, and then panics or looks in another folder.
 UNFIT_FOR_DELTA = re.compile(r"[\[\]|\\\x00-\x1f\x7f]|%[0-9A-Fa-f]{2}")
 

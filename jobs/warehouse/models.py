@@ -12,6 +12,7 @@ from gme_pipeline.jobs.warehouse.files import FORMAT_VERSION, MODELS, Warehouse
 from gme_pipeline.schemas.tables import AD_SPLIT
 
 RECORD, VOCABULARY_FILE, AD_IDS_FILE = "record.json", "vocabulary.parquet", "ads.parquet"
+EXPORTS = "exports"  # has a folder for each model, if `publish.export` is set
 AD_IDS = AD_SPLIT.only("ad_id")
 
 

@@ -78,6 +78,23 @@ def test_shuffling_all_labels_after_a_moment_changes_no_earlier_prediction(hourl
 
 
 @slow
+def test_real_refreshes_publish_what_the_backtest_predicted_with(hourly, tmp_path):
+    project = campaign_project(tmp_path, ADS, LOG)
+    project.run("2024-03-04")
+    for hour in pd.date_range(FIRST, periods=24, freq="h", tz="UTC"):
+        project.gme("refresh", "--as-of", hour.isoformat())
+        if hour.hour % 4 != 3:
+            continue
+        end = hour + pd.Timedelta(hours=1)
+        LOG[LOG.ts.between(hour, end, "left")].to_parquet(tmp_path / "in.parquet", coerce_timestamps="us")
+        project.gme("predict", "--current", "--input", tmp_path / "in.parquet", "--output", tmp_path / "out.parquet")
+        real = pd.read_parquet(tmp_path / "out.parquet").sort_values(["ad", "ts", "probability"])
+        replayed = hourly.predictions.query("method == 'gme' and @hour <= event_time < @end")
+        replayed = replayed.sort_values(["ad_id", "event_time", "probability"])
+        assert len(real) > 100 and real.probability.to_numpy() == pytest.approx(replayed.probability, abs=1e-5)
+
+
+@slow
 def test_nights_alone_serve_what_predict_gives_and_outlast_an_empty_day(project):
     log = LOG[LOG.ts.dt.day != 5]
     project = campaign_project(project.folder, ADS, log).change(ads={"created": None})

@@ -5,10 +5,10 @@ from functools import partial
 from itertools import count
 
 from gme_pipeline.jobs.sources.listing import SourceFile
-from gme_pipeline.jobs.steps.ingest.ledger import Ledger, StoredDay
 from gme_pipeline.jobs.steps.ingest.overlap import Overlap, Tally
 from gme_pipeline.jobs.steps.ingest.plan import plan_load
 from gme_pipeline.jobs.steps.ingest.selection import Request, Selection
+from gme_pipeline.jobs.warehouse.ledger import Ledger, StoredDay
 
 LATENESS = 30
 

@@ -60,6 +60,9 @@ def test_a_released_warehouse_opens_whole_predicts_the_same_and_runs_its_next_ni
     expected = pd.read_parquet(folder / f"{name}-predicted.parquet")
     pd.testing.assert_frame_equal(pd.read_parquet(folder / "p.parquet"), expected, atol=1e-6)
 
+    project.gme("refresh")
+    assert project.current().impressions.sum() == 7 * 1500
+
     project.gme("run", "--date", UNRUN)
     assert_same_vectors(project.published(UNRUN), pd.read_parquet(folder / f"{name}-next.parquet"))
     assert project.published()[: len(served)] == served

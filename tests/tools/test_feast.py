@@ -95,3 +95,27 @@ def test_a_damaged_repository_is_rebuilt_and_opens_from_another_path(finished, c
     rows = feast.get_historical_features(asked, FEATURES).to_arrow().to_pylist()
     assert {row["ad_id"]: row["embedding"] for row in rows} == expected
     assert not repo.exists()
+
+
+@pytest.mark.slow
+def test_the_view_current_follows_refreshes_and_rollbacks_and_keeps_their_history(fed):
+    from feast import FeatureStore
+
+    def check_online():
+        rows = feast.get_online_features(["current:click_rate"], [{"ad_id": ad} for ad in ads]).to_df()
+        assert rows.dropna().set_index("ad_id").click_rate.to_dict() == fed.current().click_rate.to_dict()
+
+    fed.run(THIRD, "publish")
+    states, midnight = {0: fed.current()}, fed.settings.end_of_day(THIRD)
+    feast = FeatureStore(repo_path=str(fed.warehouse / "feature_store/feast"))
+    for hour in (6, 12):
+        fed.gme("refresh", "--as-of", (midnight + timedelta(hours=hour)).isoformat())
+        states[hour], ads = fed.current(), fed.current().index
+        check_online()
+    for hour, state in states.items():
+        asked = pd.DataFrame({"ad_id": ads, "event_timestamp": midnight + timedelta(hours=hour + 5)})
+        rows = feast.get_historical_features(asked, ["current:click_rate"]).to_df().dropna()
+        assert rows.set_index("ad_id").click_rate.to_dict() == state.click_rate.to_dict()
+    fed.gme("rollback", "--date", THIRD)
+    assert len(fed.current()) < len(ads)
+    check_online()

@@ -1,9 +1,13 @@
 """Writing the demo's files and running its nights."""
 
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime
 from importlib.resources import files
 from pathlib import Path
 
+import pandas as pd
+import pyarrow.compute as pc
+
+from gme_pipeline.jobs.cli.demo.campaigns import campaigns
 from gme_pipeline.jobs.cli.demo.synthetic import AdServer, Size
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
@@ -11,21 +15,30 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import run_night
 from gme_pipeline.jobs.runtime.spark import require_java
 from gme_pipeline.jobs.runtime.step_list import Flags
+from gme_pipeline.jobs.steps.refresh.step import Refresher
 from gme_pipeline.jobs.steps.report.page import page_path
-from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
+from gme_pipeline.jobs.warehouse.feature_store import FeatureStore, read_current
 from gme_pipeline.schemas import load_settings
 
 SETTINGS = files("gme_pipeline.jobs.cli.demo").joinpath("gme.yml").read_text()
+WHOLE_DAYS = 14
 
 
-def write_demo(folder: Path, last_day: date, size: Size) -> None:
-    server = AdServer(last_day, size)
+def write_demo(folder: Path, last_day: date, size: Size, now: datetime | None = None) -> None:
+    """With `now`, a time of the last day, there are campaigns too, and the log ends then."""
+    server, settings = AdServer(last_day, size), SETTINGS
+    ads, days = server.ads, dict(server.days())
+    if now:
+        flash, shown = campaigns(server)
+        ads, settings = pd.concat([ads, flash]), settings.replace("    brand:", "    campaign: category\n    brand:")
+        days = {day: pd.concat([log, shown[shown["ts"].dt.date == day]]) for day, log in days.items()}
+        days = {day: log[log["ts"] < now.replace(tzinfo=None)].sort_values("ts") for day, log in days.items()}
     (folder / "logs").mkdir(parents=True)
-    server.ads.to_csv(folder / "ads.csv", index=False)
+    ads.to_csv(folder / "ads.csv", index=False)
     server.users.to_csv(folder / "users.csv", index=False)
-    for day, log in server.days():
+    for day, log in days.items():
         log.to_csv(folder / "logs" / f"{day}.csv", index=False)
-    (folder / "gme.yml").write_text(SETTINGS)
+    (folder / "gme.yml").write_text(settings)
 
 
 def run_demo(folder: Path, nights: int) -> None:
@@ -37,19 +50,21 @@ def run_demo(folder: Path, nights: int) -> None:
         raise PipelineError(f"{folder} holds other files. Give --dir a new or empty folder.")
     else:
         say(f"Writing a synthetic ad log to {folder}.")
-        write_demo(folder, datetime.now(UTC).date() - timedelta(days=1), Size())
+        write_demo(folder, (now := datetime.now(UTC)).date(), Size(WHOLE_DAYS + 1, daily_impressions=21_000), now)
     if not nights:
         return
     settings = load_settings(config)
-    for ds in sorted(file.stem for file in (folder / "logs").glob("*.csv"))[-nights:]:
+    for ds in sorted(file.stem for file in (folder / "logs").glob("*.csv"))[:WHOLE_DAYS][-nights:]:
         run_night(night := Night(settings, ds), Flags())
+    Refresher(settings, Flags()).refresh(None)
     store = FeatureStore(night.warehouse)
     vectors = store.read(night.ds).sort_by([("impressions", "descending"), ("ad_id", "ascending")])
     print(
-        f"\nNight {night.ds} published {len(vectors):,} vectors for synthetic ads. To look at:\n"
+        f"\nNight {night.ds} published {len(vectors):,} vectors for synthetic ads, then a refresh ran. To look at:\n"
         f"  the report    {page_path(night)}\n"
         f"  the vectors   {store.path}\n"
         f"  the nights    gme status -c {config}\n"
         f"  one new ad    gme explain {vectors['ad_id'][len(vectors) // 4]} -c {config}\n"
+        f"  the newest    gme explain {pc.max(read_current(settings.warehouse)['ad_id'])} -c {config}\n"
         f"  any table     gme show neighbors -c {config}"
     )

@@ -79,6 +79,11 @@ class AdServer:
             }
         )
 
+    def lift(self, ad: np.ndarray, user: np.ndarray, position: np.ndarray, is_phone: np.ndarray) -> np.ndarray:
+        """What an impression's context adds to its logit."""
+        fit = 0.9 * (self.interest[user] == self.category[ad])
+        return self.eagerness[user] + fit - 0.2 * (position - 1) + 0.15 * is_phone
+
     def days(self) -> Iterator[tuple[date, pd.DataFrame]]:
         random, rows = self.random, self.size.daily_impressions
         for number in range(self.size.days):
@@ -88,8 +93,7 @@ class AdServer:
             ad = random.choice(len(share), rows, p=share / share.sum())
             user = (self.size.users * random.random(rows) ** 2).astype(int)
             position, is_phone = random.integers(1, 5, size=rows), random.random(rows) < 0.7
-            fit = 0.9 * (self.interest[user] == self.category[ad])
-            logit = BASE_LOGIT + self.appeal[ad] + self.eagerness[user] + fit - 0.2 * (position - 1) + 0.15 * is_phone
+            logit = BASE_LOGIT + self.appeal[ad] + self.lift(ad, user, position, is_phone)
             log = {
                 "impression_id": np.arange(rows) + number * rows,
                 "ts": np.datetime64(day, "s") + np.sort(random.integers(86_400, size=rows)),

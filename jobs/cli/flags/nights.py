@@ -59,16 +59,33 @@ def step_command(step: Step) -> Callable[..., None]:
     return command
 
 
+def refresh(
+    as_of: Annotated[str | None, typer.Option(metavar="TIME", help="An ISO time. Default: now.")] = None,
+    every: Annotated[float | None, typer.Option(min=0.01, metavar="MINUTES", help="Go on, at this interval.")] = None,
+    config: Config = None,
+    accept_unusual: Annotated[
+        bool, typer.Option("--accept-unusual", help="Take in events that a gate refuses.")
+    ] = False,
+) -> None:
+    """Update the table `current` by the ads and events that have come since the last refresh."""
+    from gme_pipeline.jobs.cli.refresh import run_refresh
+
+    run_refresh(settings_from(config), as_of, every, Flags(accept_unusual=accept_unusual))
+
+
 def predict(
-    date: Date,
     input: Annotated[Path, typer.Option(exists=True, dir_okay=False, help="A file like the log; no label needed.")],
     output: Annotated[Path, typer.Option(dir_okay=False, help="The file to write: .parquet, .csv, .tsv or .jsonl.")],
+    date: Annotated[datetime | None, day_option("By this night's vectors.")] = None,
+    current: Annotated[bool, typer.Option("--current", help="By the table `current`.")] = False,
     config: Config = None,
 ) -> None:
-    """Add a click probability to each row of a file, by a night's model and published vectors."""
+    """Add a click probability to each row of a file, by the serving ranker and published vectors."""
     from gme_pipeline.jobs.cli.predict import predict_file
 
-    predict_file(night_or_latest(config, date), input, output)
+    if bool(date) == current:
+        raise PipelineError("Give either --date or --current.")
+    predict_file(night_or_latest(config, date), input, output, current)
 
 
 def _run_steps(settings: "Settings", ds: str, steps: Sequence[Step], flags: Flags, will_retry: bool = False) -> None:

@@ -14,11 +14,14 @@ def status(
     json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     nights: Annotated[int, typer.Option(min=1, help="How many nights to list.")] = 7,
     max_age_hours: Annotated[float, typer.Option(help="Stale from this long after the serving night's day.")] = 36,
+    max_age_minutes: Annotated[
+        float | None, typer.Option(help="The same for `current`. Default: three times refresh.every_minutes, if set.")
+    ] = None,
 ) -> None:
     """Show recent nights, the serving model and its freshness. Exits 1 when the vectors are stale."""
     from gme_pipeline.jobs.cli.status import print_status, status_of
 
-    found = status_of(settings_from(config), nights, max_age_hours)
+    found = status_of(settings_from(config), nights, max_age_hours, max_age_minutes)
     if json:
         typer.echo(found.model_dump_json(indent=2))
     else:

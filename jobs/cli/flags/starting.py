@@ -13,7 +13,7 @@ def demo(
     dir: Annotated[Path, typer.Option(file_okay=False, help="A new or empty folder.")] = Path("demo"),
     nights: Annotated[int, typer.Option(min=0, max=14, help="How many nights to run.")] = 4,
 ) -> None:
-    """Write a synthetic ad log, and run a few nights on it."""
+    """Write a synthetic ad log, and run a few nights and a refresh on it."""
     from gme_pipeline.jobs.cli.demo.run import run_demo
 
     run_demo(dir, nights)

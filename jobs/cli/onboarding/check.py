@@ -18,7 +18,7 @@ from gme_pipeline.jobs.models.recipe import recipe_of
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import list_files, snapshot_files
 from gme_pipeline.jobs.sources.reading import Mapping, catalog_mapping, log_mapping, read_source, users_mapping
-from gme_pipeline.jobs.steps.ingest.snapshots import parse_snapshot
+from gme_pipeline.jobs.sources.snapshots import parse_snapshot
 from gme_pipeline.jobs.steps.ingest.survey import as_events, count_days
 from gme_pipeline.jobs.steps.split import split_ads
 from gme_pipeline.schemas import Settings
@@ -91,7 +91,9 @@ def _read_log(night: Night, findings: Findings) -> tuple[DataFrame, bool]:
 
 
 def _read_snapshot(night: Night, mapping: Mapping, logged_ids: DataFrame, findings: Findings) -> DataFrame:
-    rows, tallies, warnings = parse_snapshot(night, mapping, snapshot_files(mapping.source, mapping.name, night.ds))
+    rows, tallies, warnings = parse_snapshot(
+        night.spark, mapping, snapshot_files(mapping.source, mapping.name, night.ds), night.ds
+    )
     rows = rows.where("_chosen")
     joined = logged_ids.toDF("_id").join(rows.select("_id", "_chosen"), "_id", "left")
     share = joined.agg(F.count("_chosen") / F.count("*")).collect()[0][0]

@@ -7,10 +7,10 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.features.codings import bucket_edges
+from gme_pipeline.jobs.features.search import search
 from gme_pipeline.jobs.features.vocabulary import bucket_labels
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.steps.graph.regions import regions
-from gme_pipeline.jobs.steps.graph.search import search
 from gme_pipeline.schemas.settings import Graph
 from gme_pipeline.schemas.sources import Features
 from gme_pipeline.schemas.tables import NEIGHBORS

@@ -1,17 +1,14 @@
 """The catalog's vectors: checking the user's own, and encoding texts."""
 
 from collections.abc import Iterator
-from functools import cache
-from importlib.util import find_spec
-from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.console import say
-from gme_pipeline.jobs.errors import PipelineError, one_line
-from gme_pipeline.jobs.features.content import vector_column
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.encoder import encoded
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
@@ -60,21 +57,7 @@ def _encoder_of(night: Night, ds: str, name: str) -> str | None:
 
 
 def _batches(night: Night, encoder: str, texts: list[str], pairs: Table) -> Iterator[pa.Table]:
-    folder = night.settings.folder / encoder
     for start in range(0, len(texts), BATCH_TEXTS):
         say(f"  encoding texts: {start:,} of {len(texts):,}")
         batch = texts[start : start + BATCH_TEXTS]
-        model = _loaded(str(folder) if folder.is_dir() else encoder)
-        yield pa.table([batch, vector_column(model.encode(batch, show_progress_bar=False))], schema=pairs.arrow_schema)
-
-
-@cache
-def _loaded(encoder: str) -> Any:
-    if not find_spec("sentence_transformers"):
-        raise PipelineError("An `encoder` needs the encoder extra: pip install sentence-transformers.")
-    from sentence_transformers import SentenceTransformer
-
-    try:
-        return SentenceTransformer(encoder)
-    except (OSError, ValueError) as error:
-        raise PipelineError(f"The encoder '{encoder}' cannot be loaded: {one_line(error)}") from None
+        yield pa.table([batch, encoded(encoder, night.settings.folder, batch)], schema=pairs.arrow_schema)

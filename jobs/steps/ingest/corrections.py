@@ -8,10 +8,10 @@ from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.ingest.intake import Intake
-from gme_pipeline.jobs.steps.ingest.ledger import StoredDay
 from gme_pipeline.jobs.steps.ingest.selection import Selection
 from gme_pipeline.jobs.steps.ingest.stored import Stored, of_days
 from gme_pipeline.jobs.warehouse.history import RECORD, REPLACED, Correction
+from gme_pipeline.jobs.warehouse.ledger import StoredDay
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.schemas.tables import IMPRESSIONS
 

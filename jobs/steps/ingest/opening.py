@@ -11,9 +11,9 @@ from gme_pipeline.jobs.fingerprint import mapping_key
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import SourceFile, list_files
-from gme_pipeline.jobs.steps.ingest.ledger import LEDGER, Ledger
 from gme_pipeline.jobs.steps.ingest.selection import Request, Selection
 from gme_pipeline.jobs.steps.ingest.stored import Stored
+from gme_pipeline.jobs.warehouse.ledger import LEDGER, Ledger, read_ledger
 from gme_pipeline.jobs.warehouse.retention import pruned_before
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.declaration import FEATURE_TYPES
@@ -21,7 +21,7 @@ from gme_pipeline.schemas.declaration import FEATURE_TYPES
 
 def select_files(night: Night, draft: Draft, stored: Stored) -> Selection:
     settings, warehouse, log = night.settings, night.warehouse, night.settings.impressions
-    ledger = read_ledger(night) or _rebuilt_ledger(night, draft, stored)
+    ledger = read_ledger(warehouse) or _rebuilt_ledger(night, draft, stored)
     if ledger.timezone != settings.timezone:
         raise PipelineError(
             f"The days of {settings.warehouse} are cut in {ledger.timezone}, not {settings.timezone}. "
@@ -39,13 +39,6 @@ def select_files(night: Night, draft: Draft, stored: Stored) -> Selection:
     due = [file for file in files if (file.ds or "") <= max(night.ds, ledger.newest_night)]
     with ThreadPoolExecutor() as pool:
         return Selection(ledger, [*pool.map(lambda file: _with_content(file, ledger), due)], request)
-
-
-def read_ledger(night: Night) -> Ledger | None:
-    try:
-        return Ledger.model_validate_json(night.warehouse.storage.read_text(night.warehouse.path(LEDGER)) or "")
-    except ValueError:
-        return None
 
 
 def _rebuilt_ledger(night: Night, draft: Draft, stored: Stored) -> Ledger:
@@ -70,7 +63,7 @@ def _rebuilt_ledger(night: Night, draft: Draft, stored: Stored) -> Ledger:
 
 def _with_content(file: SourceFile, ledger: Ledger) -> SourceFile:
     """The digest is of the uncompressed bytes, so compressing a file does not make it another."""
-    if (last := ledger.names.get(file.name)) and last.stat == (file.bytes, file.modified_ns, file.changed_ns):
+    if (last := ledger.names.get(file.name)) and last.stat == file.stat:
         return replace(file, content=last.content)
     digest = hashlib.sha256()
     try:

@@ -8,7 +8,7 @@ from math import inf
 from scipy.special import pdtrc
 
 from gme_pipeline.jobs.gates.usual import FEWEST_CASES
-from gme_pipeline.jobs.steps.ingest.ledger import Part
+from gme_pipeline.jobs.warehouse.ledger import Part
 
 RARE = 0.2  # where a row has more equals than this by chance, equal rows prove nothing
 CHANCE = 1e-3

@@ -7,9 +7,9 @@ from itertools import count
 
 from gme_pipeline.jobs.days import days_between
 from gme_pipeline.jobs.sources.listing import SourceFile
-from gme_pipeline.jobs.steps.ingest.ledger import Content, Ledger, Part
 from gme_pipeline.jobs.steps.ingest.overlap import Overlap, Question
 from gme_pipeline.jobs.steps.ingest.selection import NO_DAY, Selection
+from gme_pipeline.jobs.warehouse.ledger import Content, Ledger, Part
 
 Seen = dict[str, dict[str, tuple[int, int]]]  # by path, then by day: the rows, and their checksum
 DATED_BATCH = 0  # under `{ds}`, equal rows are separate events unless a file is found to repeat others

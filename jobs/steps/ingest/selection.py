@@ -5,7 +5,7 @@ from pathlib import PurePath
 
 from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.sources.listing import SourceFile
-from gme_pipeline.jobs.steps.ingest.ledger import FormatOneFile, Ledger, Sighting
+from gme_pipeline.jobs.warehouse.ledger import FormatOneFile, Ledger, Sighting
 
 NO_DAY = ""  # of rows whose time cannot be read
 
@@ -58,7 +58,7 @@ class Selection:
 
     def names(self) -> dict[str, Sighting]:
         """A name that is gone is remembered, in case a corrected file comes back under it; a renamed one is not."""
-        seen = {f.name: Sighting(stat=(f.bytes, f.modified_ns, f.changed_ns), content=f.content) for f in self.files}
+        seen = {f.name: Sighting(stat=f.stat, content=f.content) for f in self.files}
         contents = {file.content for file in self.files}
         return {name: each for name, each in self.ledger.names.items() if each.content not in contents} | seen
 

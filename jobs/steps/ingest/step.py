@@ -11,12 +11,12 @@ from gme_pipeline.jobs.steps.ingest.corrections import settle_days
 from gme_pipeline.jobs.steps.ingest.events import latest
 from gme_pipeline.jobs.steps.ingest.intake import Intake, take_in
 from gme_pipeline.jobs.steps.ingest.judging import judge_catalog, judge_days
-from gme_pipeline.jobs.steps.ingest.ledger import LEDGER
 from gme_pipeline.jobs.steps.ingest.opening import select_files
 from gme_pipeline.jobs.steps.ingest.snapshots import read_snapshot
 from gme_pipeline.jobs.steps.ingest.stored import Stored
 from gme_pipeline.jobs.warehouse.files import FORMAT_FILE, FORMAT_STAMP
 from gme_pipeline.jobs.warehouse.history import as_of, digest_of, paths_of
+from gme_pipeline.jobs.warehouse.ledger import LEDGER
 from gme_pipeline.schemas.tables import ADS, DAILY_COUNTS, QUARANTINE, USERS
 
 MOST_QUARANTINED_AT_FIRST = 0.5  # with no earlier night to compare with

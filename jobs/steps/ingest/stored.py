@@ -16,9 +16,9 @@ from gme_pipeline.jobs.frames import conformed, day_of
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.ingest.events import daily_counts
-from gme_pipeline.jobs.steps.ingest.ledger import Ledger, StoredDay
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of, slice_name, stored_slices
+from gme_pipeline.jobs.warehouse.ledger import Ledger, StoredDay
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.tables import DAILY_COUNTS, IMPRESSIONS, ORIGINS
 

@@ -6,14 +6,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from scipy.special import logit
 
 from gme_core import intervals, scores
+from gme_core.effects import Counts
 from gme_core.metrics import mean_interval, row_losses
 from gme_core.state.kinship import variances
 from gme_pipeline.jobs.features.shown import own_day, shown_rows
 from gme_pipeline.jobs.models.loaded import LoadedModel
-from gme_pipeline.jobs.models.tensors import numbered, positions
+from gme_pipeline.jobs.models.tensors import attributes_of, numbered, positions
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.state.stored import nights_outlook
 from gme_pipeline.jobs.warehouse.history import paths_of
 from gme_pipeline.schemas.tables import AD_SPLIT, IMPRESSIONS, METRICS
 
@@ -35,7 +38,7 @@ class Outcomes:
 
 
 def replay_day(night: Night, eve: Night, model: LoadedModel, published: pa.Table) -> Outcomes | None:
-    """None if only trained ads were shown. An ad without a vector gets the one that `gme predict` would give it.
+    """None if only trained ads were shown. An ad without a vector gets that of an ad that nothing is known of.
 
     Ads and users are as the night before, `eve`, knew them: tonight's may already reflect the day's clicks.
     """
@@ -43,8 +46,9 @@ def replay_day(night: Night, eve: Night, model: LoadedModel, published: pa.Table
     known = pa.concat_arrays([published["ad_id"].combine_chunks(), model.ad_ids])
     unknown = pc.unique(shown.filter(~pc.field("ad_id").isin(known))["ad_id"]).sort()
     ids = pa.concat_arrays([known[: len(published)], unknown])
-    ads = model.ads(eve, ids, linked=False)
-    attributes, cold = ads.attributes, model.core.generate(ads, torch.arange(len(published), len(ids)))
+    strangers, attributes = pa.table({"ad_id": unknown}), attributes_of(eve, model.vocabulary, ids)
+    outlook = nights_outlook(eve, model)
+    cold, _ = outlook.strangers(strangers) if outlook else model.generated_alone(strangers)
     vectors = {
         "published": torch.cat([model.vectors_in(published), cold]),
         "mean-vector": model.core.baseline_vectors("mean", len(ids)),
@@ -68,7 +72,8 @@ def _counters(eve: Night, ids: pa.Array) -> np.ndarray:
     split = eve.read(AD_SPLIT)
     impressions, clicks = (split[name].to_numpy() for name in ("impressions", "clicks"))
     rate = (clicks.sum() + 0.5) / (impressions.sum() + 1)
-    [spread] = variances([], clicks - rate * impressions, impressions * rate * (1 - rate))
+    shown = impressions > 0
+    [spread] = variances([], Counts(np.full(shown.sum(), logit(rate)), impressions[shown], clicks[shown]))
     weight = 1 / (spread * rate * (1 - rate))
     rates = np.append((clicks + weight * rate) / (impressions + weight), rate)
     return rates[positions(ids, split["ad_id"].combine_chunks()).numpy()]

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-import numpy as np
 import pyarrow as pa
 from pyspark import Broadcast
 from pyspark.sql import DataFrame
 
+from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.schemas.tables import SHARDS
 
@@ -25,5 +25,5 @@ def _encode(
     for batch in batches:
         batch = batch.rename_columns(names)
         codes = vocabulary.value.encode("context", pa.table(batch))
-        context = pa.ListArray.from_arrays(np.arange(len(codes) + 1, dtype=np.int32) * codes.shape[1], codes.ravel())
+        context = list_column(codes)
         yield batch.select(["ad_id", "label", "draw"]).append_column("context", context)

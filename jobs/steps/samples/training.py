@@ -13,7 +13,7 @@ from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.frames import day_of, named
 from gme_pipeline.jobs.gates.daily import storm_table
 from gme_pipeline.jobs.gates.limit import Limit
-from gme_pipeline.jobs.models.own_ranker import own_ranker, rankers_vocabulary
+from gme_pipeline.jobs.models.own_ranker import own_ranker, rankers_vocabulary, require_gradients
 from gme_pipeline.jobs.models.recipe import recipe_of
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
@@ -49,6 +49,7 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
     rows = encodable(impressions.where(is_kept).join(split.where("status = 'old'"), "ad_id", "left_semi"))
     if ranker:
         vocabulary, rows = rankers_vocabulary(ranker, settings), rows.limit(0)  # no backbone is trained
+        require_gradients(ranker, vocabulary)
     else:
         ads = described_ads(night).where("_status = 'old'")
         taught = encodable(impressions.where(is_kept)) if recipe.all_rows else rows

@@ -9,21 +9,24 @@ import torch
 from torch import Tensor
 
 from gme_core import Rows
+from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.features.content import vector_column
 from gme_pipeline.jobs.features.shown import own_day, shown_rows
 from gme_pipeline.jobs.features.storms import storms_of
 from gme_pipeline.jobs.gates.daily import named
+from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.vectors import vector_limits
-from gme_pipeline.jobs.models.fresh import FreshVectors, described, midnight
 from gme_pipeline.jobs.models.loaded import LoadedModel, load_model
 from gme_pipeline.jobs.models.tensors import BATCH_ROWS, numbered, positions
 from gme_pipeline.jobs.runtime.chain import finished
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.state.opening import opened
+from gme_pipeline.jobs.state.stored import saved
 from gme_pipeline.jobs.steps.score.drift import judge_drift
 from gme_pipeline.jobs.steps.score.unseen import judge_attributes, judge_context
 from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.states import SCORED, SCORED_SNAPSHOT, StateFolder
 from gme_pipeline.schemas.tables import AD_SPLIT, VECTORS, WARMED, WARMUP
 
 SAMPLE_ROWS = 20_000  # of the day, for the gates
@@ -50,18 +53,22 @@ def run(night: Night, draft: Draft) -> None:
             f"The warm-up rows do not cover the new ads of model {model.version}. Run `gme run --date {night.ds}`."
         )
     _calm_storms(night, draft, new["ad_id"].combine_chunks(), generated, vectors)
-    draft.write_batches(WARMED, [pa.table({"ad_id": new["ad_id"], "embedding": vector_column(vectors.numpy())})])
-    if model.core.recipe.levels and len(new) and vectors.isfinite().all():  # or else the gate says so
-        warmed = model.core.ad_vectors[ads.slot].index_copy(0, which, vectors)
-        if (fresh := FreshVectors(model, described(night, split), warmed, cold)).start(night):
-            vectors = fresh.refreshed(which, midnight(night), 24)
+    draft.write_batches(WARMED, [pa.table({"ad_id": new["ad_id"], "embedding": list_column(vectors.numpy())})])
+    not_finite = 0
+    if vectors.isfinite().all():  # or else the gate says so
+        state = opened(night, model, split, model.core.ad_vectors[ads.slot].index_copy(0, which, vectors), cold)
+        vectors, not_finite = state.tensor("embedding", state.places(new["ad_id"])), state.not_finite()
+        folder = StateFolder(
+            night.warehouse, night.ds, draft.staging.stage(night.warehouse.partition(SCORED, night.ds))
+        )
+        night.warehouse.storage.write_text(folder.path(SCORED_SNAPSHOT), saved(folder, state).model_dump_json())
 
     def repeated(value: object) -> pa.Array:
         return pa.repeat(value, len(new))
 
     table = {
         "ad_id": new["ad_id"],
-        "embedding": vector_column(vectors.numpy()),
+        "embedding": list_column(vectors.numpy()),
         "source": pc.if_else(used.numpy() > 0, "warmed", "generated"),
         "generator": repeated(model.core.generator_name),
         "model_version": repeated(model.version),
@@ -71,7 +78,8 @@ def run(night: Night, draft: Draft) -> None:
     }
     files = draft.write_batches(VECTORS, [pa.table(table)])
     expected = len(split) - pc.sum(pc.is_in(model.ad_ids, split["ad_id"].combine_chunks())).as_py()
-    draft.gate.require(VECTORS, *vector_limits(night.warehouse, files, expected, model.core.ad_vectors.shape[1]))
+    limits = vector_limits(night.warehouse, files, expected, model.core.ad_vectors.shape[1])
+    draft.gate.require(VECTORS, *limits, Limit.exactly("numbers of all ads' states that are not finite", not_finite, 0))
     if sample := [*shown_rows(night, own_day(night), split.select(["ad_id"]), SAMPLE_ROWS)]:
         judge_context(night, draft, model, pa.concat_tables(sample))
         judge_drift(night, draft, model, pa.table(table), pa.concat_tables(sample))

@@ -1,4 +1,4 @@
-"""The neighbor search within one block of old ads. It runs on Spark's executors.
+"""The neighbor search within one block of old ads. A night runs it on Spark's executors.
 
 An ad's scores against the whole block are one row of small counters, to which each of its values
 adds its holders: a ready-made row of ones and zeros if it has many, else a short list. No pair of
@@ -6,13 +6,16 @@ ads is ever stored, however popular a value is, and every score is exact.
 """
 
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
-from pyspark import Broadcast
 from scipy import sparse
+
+if TYPE_CHECKING:
+    from pyspark import Broadcast
 
 DENSE_SHARE = 1 / 128  # from here on, adding a whole row is faster than visiting the holders
 TIE_SAMPLE = 256

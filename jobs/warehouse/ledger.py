@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel
 
+from gme_pipeline.jobs.warehouse.files import Warehouse
+
 LEDGER = "ledger.json"
 
 
@@ -59,3 +61,10 @@ class Ledger(BaseModel):
     @property
     def newest_night(self) -> str:
         return max(self.loaded_after, default="")
+
+
+def read_ledger(warehouse: Warehouse) -> Ledger | None:
+    try:
+        return Ledger.model_validate_json(warehouse.storage.read_text(warehouse.path(LEDGER)) or "")
+    except ValueError:
+        return None

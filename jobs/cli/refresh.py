@@ -1,0 +1,64 @@
+"""`gme refresh`."""
+
+import time
+from contextlib import suppress
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+from gme_pipeline.jobs.console import say
+from gme_pipeline.jobs.errors import PipelineError, one_line
+from gme_pipeline.jobs.runtime.notify import notify
+from gme_pipeline.jobs.runtime.spark import free_cores
+from gme_pipeline.jobs.runtime.step_list import Flags
+from gme_pipeline.jobs.steps.refresh.step import Refresher
+from gme_pipeline.jobs.warehouse.states import REFRESH_FAILURE
+from gme_pipeline.schemas import Settings
+
+MOST_FAULTS = 5  # in a row. Spark may then be dead, so the loop ends, for its supervisor to start it anew.
+
+
+def run_refresh(settings: Settings, as_of: str | None, every: float | None, flags: Flags) -> None:
+    if as_of and every:
+        raise PipelineError("--every refreshes as of now, so it takes no --as-of.")
+    refresher = Refresher(settings, flags)
+    if not every:
+        return _reported(refresher, _time_in(as_of, settings) if as_of else None)
+    faults = 0
+    while True:
+        started = time.monotonic()
+        try:
+            _reported(refresher, None)
+            faults = 0
+        except Exception as error:
+            if (faults := faults + (not isinstance(error, PipelineError))) == MOST_FAULTS:
+                raise
+            say(f"Error: {one_line(error)}")
+        refresher.flags = Flags()  # what an operator accepts is one refresh's events
+        if "spark.cores.max" not in settings.spark.conf:
+            free_cores()
+        time.sleep(max(started + every * 60 - time.monotonic(), 0))
+
+
+def _reported(refresher: Refresher, as_of: datetime | None) -> None:
+    """Of several failures in a row, the first is notified."""
+    settings, warehouse = refresher.settings, refresher.store.warehouse
+    note = warehouse.path(REFRESH_FAILURE)
+    try:
+        refresher.refresh(as_of)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # a panic in Rust is no `Exception`
+        if not warehouse.storage.exists(note):
+            notify(settings, "failed", settings.today().isoformat(), "refresh", one_line(error))
+        with suppress(OSError):
+            warehouse.storage.write_text(note, one_line(error))
+        raise
+    warehouse.storage.delete(note)
+
+
+def _time_in(text: str, settings: Settings) -> datetime:
+    try:
+        given = datetime.fromisoformat(text)
+    except ValueError:
+        raise PipelineError(f"--as-of '{text}' is not an ISO time such as 2024-03-05T10:00.") from None
+    return given if given.tzinfo else given.replace(tzinfo=ZoneInfo(settings.timezone))

@@ -1,0 +1,32 @@
+"""Ads that the user's catalog has, and a night's copy of it lacks."""
+
+import pyarrow as pa
+from pyspark.sql import functions as F
+
+from gme_pipeline.jobs.console import say
+from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.sources.listing import SourceFile
+from gme_pipeline.jobs.sources.reading import catalog_mapping
+from gme_pipeline.jobs.sources.snapshots import parse_snapshot
+from gme_pipeline.schemas import Settings
+from gme_pipeline.schemas.tables import ADS, INSTANT
+
+
+def no_ads(settings: Settings) -> pa.Table:
+    return ADS.with_fields(settings.ads.parsed).arrow_schema.append(pa.field("_created", INSTANT)).empty_table()
+
+
+def ads_since(night: Night, files: list[SourceFile], day: str) -> pa.Table:
+    """Those created by the end of `day`, with their attributes and when they were `_created`."""
+    settings, mapping = night.settings, catalog_mapping(night.settings)
+    rows, _, warnings = parse_snapshot(night.spark, mapping, files, day)
+    for warning in warnings:
+        say(f"  WARNING: {warning}")
+    created = F.col("event_time") if mapping.time else F.lit(None).cast("timestamp")
+    ads = rows.where("_chosen").select(
+        F.col("_id").alias("ad_id"), *map(named, settings.ads.parsed), created.alias("_created")
+    )
+    found = ads.join(night.frame(ADS), "ad_id", "left_anti").toArrow()
+    rows.unpersist()
+    return found.cast(no_ads(settings).schema)

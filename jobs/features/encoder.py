@@ -1,0 +1,42 @@
+"""Texts as vectors, by a pretrained model."""
+
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gme_pipeline.jobs.columns import list_column
+from gme_pipeline.jobs.errors import PipelineError, one_line
+from gme_pipeline.schemas import Settings
+
+
+def encoded(encoder: str, folder: Path, texts: list[str]) -> pa.Array:
+    """`encoder` is a hub name, or a path from `folder`."""
+    model = _loaded(str(folder / encoder) if (folder / encoder).is_dir() else encoder)
+    return list_column(model.encode(texts, show_progress_bar=False))
+
+
+def with_vectors(settings: Settings, ads: pa.Table) -> pa.Table:
+    """Adds the vectors that these rows of the catalog have only the texts of."""
+    for name, attribute in settings.ads.attributes.items():
+        text, vector = f"_{name}_text", f"_{name}_vector"
+        is_lacking = text in ads.column_names and vector not in ads.column_names
+        if attribute.encoder and is_lacking and len(texts := ads[text].unique().drop_null()):
+            vectors = encoded(attribute.encoder, settings.folder, texts.to_pylist())
+            ads = ads.append_column(vector, vectors.take(pc.index_in(ads[text], texts)))
+    return ads
+
+
+@cache
+def _loaded(encoder: str) -> Any:
+    if not find_spec("sentence_transformers"):
+        raise PipelineError("An `encoder` needs the encoder extra: pip install sentence-transformers.")
+    from sentence_transformers import SentenceTransformer
+
+    try:
+        return SentenceTransformer(encoder)
+    except (OSError, ValueError) as error:
+        raise PipelineError(f"The encoder '{encoder}' cannot be loaded: {one_line(error)}") from None

@@ -1,0 +1,80 @@
+"""A night's ranker, for use without this package."""
+
+import json
+import tempfile
+from importlib.resources import files
+from importlib.util import find_spec
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gme_pipeline.jobs.columns import list_column
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.models.loaded import LoadedModel, load_model, served_vectors, with_trained
+from gme_pipeline.jobs.models.onnx_files import write_onnx
+from gme_pipeline.jobs.models.tensors import attributes_of
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.models import EXPORTS
+from gme_pipeline.schemas.sources import Feature
+from gme_pipeline.schemas.tables import USERS, VECTORS
+
+
+def export_night(night: Night, out: Path) -> None:
+    if night.settings.model.ranker:
+        raise PipelineError("The ranker is your own (model.ranker), so there is none to export.")
+    if any(out.glob("*")):
+        raise PipelineError(f"{out} is not empty. Give --out a new or empty folder.")
+    model, ads = served_vectors(night)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".gme-") as scratch:
+        _write(night, model, ads, folder := Path(scratch) / "export")
+        folder.replace(out)
+    print(f"Wrote model {model.version} and {len(ads):,} vectors of night {night.ds} to {out}. See its README.md.")
+
+
+def keep_export(night: Night, version: str | None, scratch: str) -> None:
+    """Of a night that is about to be published, unless an earlier night of its model left one."""
+    storage, target = night.warehouse.storage, night.warehouse.path(EXPORTS, version or "")
+    if not storage.exists(target):
+        model = load_model(night, version)
+        _write(night, model, with_trained(model, night.read(VECTORS)), Path(scratch))
+        storage.sync(scratch)
+        storage.install(scratch, target)
+
+
+def _write(night: Night, model: LoadedModel, ads: pa.Table, folder: Path) -> None:
+    if not find_spec("onnxscript"):
+        raise PipelineError("Exporting needs the onnx extra: pip install onnx onnxscript.")
+    settings, codes = night.settings, attributes_of(night, model.vocabulary, ads["ad_id"].combine_chunks())
+    folder.mkdir(parents=True)
+    pq.write_table(ads.append_column("attributes", list_column(codes.numpy())), folder / "ads.parquet")
+    pq.write_table(model.vocabulary.to_table(), folder / "vocabulary.parquet")
+    if settings.users:
+        users = night.read(USERS.with_fields(settings.user_features))
+        pq.write_table(users.rename_columns({"_id": settings.users.id}), folder / "users.parquet")
+    (folder / "encoding.json").write_text(json.dumps(_encoding(night, model), indent=2))
+    (folder / "README.md").write_text(files("gme_pipeline.jobs.models").joinpath("export.md").read_text())
+    write_onnx(model, folder)
+
+
+def _encoding(night: Night, model: LoadedModel) -> dict[str, object]:
+    described: dict[str, object] = {"ds": night.ds, "model_version": model.version}
+    for name, role, features in (
+        ("attributes", "attribute", night.settings.ads.attributes),
+        ("context", "context", night.settings.context_features),
+    ):
+        described[name] = [
+            {"field": each.name, "type": each.type, "width": each.width}
+            | (_origin(features[each.name]) if each.name in features else {})
+            for each in model.vocabulary.codings
+            if each.role == role
+        ]
+    described["content"] = [{"field": each.name, "width": each.width} for each in model.core.layout.content]
+    vectors, codes = model.generated_alone(pa.table({"ad_id": [""]}))
+    return described | {"unknown_ad": {"embedding": vectors[0].tolist(), "attributes": codes[0].tolist()}}
+
+
+def _origin(feature: Feature) -> dict[str, object]:
+    wanted = {"column", "sql", "separator"} if feature.type == "list" else {"column", "sql"}
+    return feature.model_dump(include=wanted, exclude_none=True)

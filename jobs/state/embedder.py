@@ -1,0 +1,96 @@
+"""A vector for an ad that no refresh has seen, inside a server."""
+
+import json
+import math
+import unicodedata
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.encoder import with_vectors
+from gme_pipeline.jobs.models.loaded import load_model
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.state.stored import load_outlook
+from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
+from gme_pipeline.schemas import Settings
+from gme_pipeline.schemas.declaration import FEATURE_TYPES
+from gme_pipeline.schemas.sources import LONGEST_VALUE, Feature
+
+
+class Embedder:
+    """The serving model, and what siblings' clicks said, as they were when this was made."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, store = settings, FeatureStore(Night(settings, "").warehouse)
+        for is_last in (False, False, True):  # it takes no lock, so a refresh may replace the files meanwhile
+            if not (nights := store.nights()):
+                raise PipelineError(f"No night has been published in {settings.warehouse}.")
+            night, record = Night(settings, nights[-1]), store.state(nights)
+            try:
+                self._outlook = load_outlook(night, record.latest) if record else None
+                break
+            except PipelineError:
+                if is_last:
+                    raise
+        self._model = self._outlook.model if self._outlook else load_model(night, store.model_version(night.ds))
+        self.model_version = self._model.version
+        # A first call builds the lookup tables, and loads any encoder.
+        self.vector({name: "0" for name, each in settings.ads.coded.items()})
+
+    def vector(self, attributes: Mapping[str, Any]) -> np.ndarray:
+        """From attributes by their names in the settings. One that is left out is missing."""
+        ad = self._parsed(attributes)
+        vectors, _ = self._outlook.strangers(ad) if self._outlook else self._model.generated_alone(ad)
+        return vectors[0].numpy()
+
+    def codes(self, attributes: Mapping[str, Any]) -> np.ndarray:
+        """The same attributes as the exported ranker takes them."""
+        return self._model.vocabulary.encode("attribute", self._parsed(attributes, with_content=False))[0]
+
+    def _parsed(self, attributes: Mapping[str, Any], with_content: bool = True) -> pa.Table:
+        declared, columns = self._settings.ads.attributes, {"ad_id": pa.array([""])}
+        for name, given in attributes.items():
+            if name not in declared:
+                raise PipelineError(f"'{name}' is not an attribute. The settings have: {', '.join(declared)}.")
+            try:
+                value = _value(given, declared[name])
+            except (TypeError, ValueError):
+                raise PipelineError(f"'{name}' is a {declared[name].type}, which {given!r:.80} is not.") from None
+            columns[name] = pa.array([value], FEATURE_TYPES[declared[name].type])
+            if declared[name].encoder and with_content:
+                columns[f"_{name}_text"] = pa.array([_text(given) or None], pa.string())
+        return with_vectors(self._settings, pa.table(columns))
+
+
+def _value(given: Any, feature: Feature) -> Any:
+    """As `sources/values.py` reads a cell."""
+    is_list = isinstance(given, list | tuple | np.ndarray)
+    if not (len(given) if is_list else _text(given)):
+        return None
+    if feature.type == "number":
+        return float(given) if math.isfinite(float(given)) else None
+    if feature.type == "vector":
+        return np.asarray_chkfinite(given if is_list else json.loads(given), np.float32).ravel()
+    text = " ".join(map(_text, given)) if is_list else _text(given, None)
+    if feature.type == "category":
+        return text[:LONGEST_VALUE]
+    if feature.type == "text":
+        runs = groupby(text.lower(), lambda character: unicodedata.category(character)[0] in "LMN")
+        pieces = ["".join(run) for is_word, run in runs if is_word]
+    else:
+        pieces = list(given) if is_list else text.split(feature.separator)
+        if not is_list and text.startswith("["):
+            with suppress(ValueError):
+                pieces = json.loads(text)
+    return [*dict.fromkeys(filter(None, map(_text, pieces)))][: feature.max_values] or None
+
+
+def _text(value: Any, most: int | None = LONGEST_VALUE) -> str:
+    if isinstance(value, float | np.floating):
+        value = None if math.isnan(value) else int(value) if value.is_integer() else value
+    return "" if value is None else (str(value).lower() if isinstance(value, bool) else str(value)).strip(" ")[:most]

@@ -1,0 +1,138 @@
+"""A night's state, from its vectors and the last days' clicks."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from scipy import sparse
+from scipy.special import expit, logit
+from torch import Tensor
+
+from gme_core.effects import Counts
+from gme_core.ranker import batched_logits
+from gme_core.state.cells import Cells
+from gme_core.state.kinship import variances
+from gme_core.state.levels import AGE_VARIANCE, Levels
+from gme_core.state.steering import lines_through, typical_logits
+from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.features.shown import joined, shown_rows
+from gme_pipeline.jobs.features.storms import storms_of
+from gme_pipeline.jobs.models.loaded import LoadedModel, served_vectors
+from gme_pipeline.jobs.models.tensors import numbered, positions
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.state.outlook import Outlook
+from gme_pipeline.jobs.state.record import State, ad_rows, hour_of, hours
+from gme_pipeline.jobs.state.traits import FIRST_FIELD, IS_TRAINED, Traits, kinds_of, values_of
+from gme_pipeline.jobs.warehouse.history import as_of, paths_of
+from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, IMPRESSIONS, WARMED
+
+TYPICAL_CONTEXTS = 8
+RECENT_DAYS, MOST_RECENT_ROWS = 14, 1_000_000
+COMMON_VARIANCE, NO_VARIANCE = 0.25, 1e-12
+NIGHT_HOURS = 24
+MOST_ADS_TO_WEIGH_ON = 50_000
+
+
+def opened(night: Night, model: LoadedModel, split: pa.Table, warmed: Tensor, cold: Tensor) -> State:
+    """`warmed` are the vectors of the ads in `split` as their own clicks leave them, and `cold` the generated ones."""
+    core, settings, ids = model.core, night.settings, split["ad_id"].combine_chunks()
+    ads = joined(split, "ad_id", night.read(ADS.with_fields(settings.ads.coded)), "ad_id")
+    recent, older = _recent_rows(night, ids)
+    ad, label, impressions = (
+        positions(recent["ad_id"], ids).numpy(),
+        recent["label"].to_numpy(),
+        split["impressions"].to_numpy(),
+    )
+    codes, context = torch.from_numpy(model.vocabulary.encode("attribute", ads)), model.context(recent)
+    contexts = (
+        context[: TYPICAL_CONTEXTS if core.layout.context else 1] if len(ad) else model.context(numbered(ids[:1]))
+    )
+    lines = lines_through(core, warmed, codes, contexts)
+    logits = batched_logits(core.ranker, warmed, codes, torch.from_numpy(ad), context).numpy().astype(float)
+    level, shown, has_levels = lines.logit.numpy(), np.unique(ad), core.recipe.levels
+
+    # What an ad learned alone from these rows is learned anew, now with its siblings. The rest stays.
+    share = (np.bincount(ad, minlength=len(ids)) / np.maximum(impressions, 1)).clip(max=1) * has_levels
+    unlearned = np.zeros(len(ids))
+    unlearned[shown] = share[shown] * (level[shown] - typical_logits(core, cold[shown], codes[shown], contexts).numpy())
+    cells = Cells.of(ad, hours(recent), label, logits - unlearned[ad])
+    if not has_levels:  # the rows then say how sure the vectors are, and move none
+        cells = cells._replace(clicks=cells.rows * expit(cells.logit))
+
+    rate = expit(level[ad]).mean() if len(ad) else 0.5
+    own, *spreads = _variances(model, ads, Cells.of(ad, np.zeros(len(ad)), label, logits - level[ad] + logit(rate)))
+    traits = Traits(np.array(spreads) * has_levels, np.zeros(0, np.uint64), np.zeros(0, np.int32))
+    traits = traits.including(model.vocabulary, ads)
+    # The generator errs in its own way on ads that the ranker has learned from, and on popular ones.
+    is_trained = (positions(ids, model.ad_ids) >= 0).numpy()
+    standing = np.stack([is_trained, np.log(np.maximum(impressions / (settings.split.threshold + 1), 1))], 1)
+    held, extra = traits.of(model.vocabulary, ads), sparse.csr_array(standing * share[:, None])
+    held += sparse.csr_array((extra.data, extra.indices + IS_TRAINED, extra.indptr), held.shape)
+
+    born = np.where(pc.is_in(ids, older).to_numpy(zero_copy_only=False), -np.inf, np.inf)
+    np.minimum.at(born, cells.ad, cells.hour)
+    prior = np.concatenate(
+        [np.full(FIRST_FIELD, COMMON_VARIANCE * has_levels), traits.variances, traits.variances[traits.kinds]]
+    )
+    levels = Levels(np.maximum(prior, NO_VARIANCE), own, cells, AGE_VARIANCE if has_levels else NO_VARIANCE)
+    midnight = settings.end_of_day(night.ds)
+    if has_levels:
+        levels = levels.with_learned_half_life(held, born, hour_of(midnight))
+    source = np.where(is_trained, "trained", np.where(impressions > 0, "warmed", "generated"))
+    rows = ad_rows(ids, codes, lines, held, source=source, impressions=impressions, unlearned=unlearned, born=born)
+    outlook = Outlook(model, traits, levels, contexts, _offset(level[ad], logits))
+    state, level, variance = State(outlook, rows, midnight).fitted(NIGHT_HOURS)
+    return _by_activity(state.moved(np.arange(len(ids)), level, variance))
+
+
+def reopened(night: Night) -> State:
+    """Of a published night whose own state is lost, or was never written."""
+    model, served = served_vectors(night)
+    split = night.read(AD_SPLIT).sort_by("ad_id")
+    ids = split["ad_id"].combine_chunks()
+    warmed = cold = model.core.generate(model.ads(night, ids), torch.arange(len(ids)))
+    for rows in (served, night.warehouse.read(WARMED, night.warehouse.files(WARMED, night.ds))):
+        at = positions(rows["ad_id"], ids)
+        warmed = warmed.index_copy(0, at[at >= 0], model.vectors_in(rows)[at >= 0])
+    return opened(night, model, split, warmed, cold)
+
+
+def _recent_rows(night: Night, ids: pa.Array) -> tuple[pa.Table, pa.Array]:
+    """A sample of them, without storms of clicks; and the ads that were shown before them."""
+    history = as_of(night.history(IMPRESSIONS), night.ds, night.settings.split.window_days)
+    before = shifted(max((each.day for each in history), default=night.ds), -RECENT_DAYS)
+    batches = [*shown_rows(night, [each for each in history if each.day > before], numbered(ids), MOST_RECENT_ROWS)]
+    rows = pa.concat_tables(batches) if batches else IMPRESSIONS.arrow_schema.empty_table()
+    rows = rows.filter(~pc.field("ad_id").isin(pa.array({each.ad_id for each in storms_of(night)}, pa.string())))
+    earlier = paths_of(each for each in night.history(DAILY_COUNTS) if each.day <= before)
+    return rows, pc.unique(night.warehouse.read(DAILY_COUNTS.only("ad_id"), earlier)["ad_id"])
+
+
+def _variances(model: LoadedModel, ads: pa.Table, cells: Cells) -> np.ndarray:
+    """`cells` has one for each ad, with the logit that any ad would have had in its place."""
+    cells = cells.where(np.sort((-cells.rows).argsort(stable=True)[:MOST_ADS_TO_WEIGH_ON]))
+    ads, kinds = ads.take(cells.ad), []
+    for name, is_whole in kinds_of(model.vocabulary):
+        owner, hashes, weight = values_of(ads, name, is_whole)
+        distinct, value = np.unique(hashes, return_inverse=True)
+        kinds.append(sparse.csr_array((weight, (owner, value)), (len(ads), max(len(distinct), 1))))
+    return variances(kinds, Counts(cells.logit, cells.rows, cells.clicks))
+
+
+def _offset(typical: np.ndarray, actual: np.ndarray) -> float:
+    offset = 0.0
+    for _ in range(5 if len(actual) else 0):
+        offset += logit(expit(actual).mean()) - logit(expit(typical + offset).mean())
+    return float(offset)
+
+
+def _by_activity(state: State) -> State:
+    """The ads that a refresh is likely to touch come last, beside those that it adds, so that most blocks rest."""
+    levels = state.outlook.levels
+    last_seen = np.where(state.column("born") == np.inf, np.inf, -np.inf)
+    np.maximum.at(last_seen, levels.cells.ad, levels.cells.hour)
+    order = last_seen.argsort(stable=True)
+    levels = replace(levels, own=levels.own[order], cells=levels.cells._replace(ad=order.argsort()[levels.cells.ad]))
+    return State(replace(state.outlook, levels=levels), state.ads.take(order), state.as_of)

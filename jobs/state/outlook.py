@@ -1,0 +1,56 @@
+"""What all ads' states share, which is enough to give a vector to an ad that nobody has seen."""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+import pyarrow as pa
+import torch
+from scipy.special import expit
+from torch import Tensor
+
+from gme_core.state.cells import Cells
+from gme_core.state.levels import Belief, Levels
+from gme_core.state.steering import lines_through, steered
+from gme_pipeline.jobs.models.loaded import LoadedModel
+from gme_pipeline.jobs.state.traits import Traits
+
+
+@dataclass(frozen=True)
+class Outlook:
+    model: LoadedModel
+    traits: Traits
+    levels: Levels
+    contexts: Tensor  # typical ones
+    offset: float  # from the logit in those to that of the log's mean click rate
+
+    def mean_level(self, belief: Belief, logit: np.ndarray) -> np.ndarray:
+        """The mean click rate of an uncertain ad is not the rate at its most probable level."""
+        doubt = (belief.variance - self.levels.observed_variance) * self.model.core.recipe.levels
+        return belief.level + doubt * (0.5 - expit(logit + self.offset))
+
+    def strangers(self, ads: pa.Table) -> tuple[Tensor, Tensor]:
+        """The vectors and codes of ads known by their attributes alone: without neighbors, but with siblings."""
+        vectors, codes = self.model.generated_alone(ads)
+        lines = lines_through(self.model.core, vectors, codes, self.contexts)
+        belief = self.levels.of_strangers(self.traits.of(self.model.vocabulary, ads))
+        shift = torch.tensor(self.mean_level(belief, lines.logit.numpy()), dtype=torch.float32)
+        return steered(self.model.core, lines, codes, self.contexts, shift), codes
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        levels = {name: value for name, value in vars(self.levels).items() if name != "cells"}
+        return {
+            **{f"levels.{name}": np.asarray(value) for name, value in levels.items()},
+            **{f"cells.{name}": value for name, value in self.levels.cells._asdict().items()},
+            **{f"traits.{each.name}": getattr(self.traits, each.name) for each in fields(Traits)},
+            "contexts": self.contexts.numpy(),
+            "offset": np.asarray(self.offset),
+            "covariance": self.model.core.prior_covariance.numpy(),
+        }
+
+    @classmethod
+    def from_arrays(cls, model: LoadedModel, arrays: dict[str, np.ndarray]) -> "Outlook":
+        def part(prefix: str) -> dict:
+            return {name.removeprefix(prefix): each[()] for name, each in arrays.items() if name.startswith(prefix)}
+
+        levels = Levels(cells=Cells(**part("cells.")), **part("levels."))
+        return cls(model, Traits(**part("traits.")), levels, torch.tensor(arrays["contexts"]), float(arrays["offset"]))

@@ -1,0 +1,74 @@
+"""The values that make ads siblings. Every value counts, also one that no old ad holds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy import sparse
+
+from gme_pipeline.jobs.features.vocabulary import Vocabulary
+
+EVERYONE, IS_TRAINED, POPULARITY, FIRST_FIELD = range(4)
+
+
+def kinds_of(vocabulary: Vocabulary) -> list[tuple[str, bool]]:
+    """Each attribute counts as a whole, and a text or list by its single values too."""
+    ways = {"number": (), "category": (True,)}
+    return [(each.name, way) for each in vocabulary.fields("attribute") for way in ways.get(each.type, (False, True))]
+
+
+def values_of(ads: pa.Table, name: str, is_whole: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The ad, the hash and the weight of each value. An ad's weights have length 1."""
+    column = ads[name].combine_chunks() if name in ads.column_names else pa.nulls(len(ads), pa.string())
+    if pa.types.is_list(column.type) and not is_whole:
+        ad, values = pc.list_parent_indices(column), column.flatten()
+    else:
+        column = pc.binary_join(column, " ") if pa.types.is_list(column.type) else column
+        ad, values = pc.indices_nonzero(column.is_valid()), column.drop_null()
+    owner = ad.to_numpy().astype(np.int64)
+    hashes = pd.util.hash_array(values.to_numpy(zero_copy_only=False), categorize=False)
+    return owner, hashes, np.bincount(owner)[owner] ** -0.5
+
+
+@dataclass(frozen=True)
+class Traits:
+    """Numbers the effects: three that all ads may have, one for each kind's unknown values, then the values'."""
+
+    variances: np.ndarray  # of a value of each kind. A kind that predicts nothing has 0, and no effects.
+    keys: np.ndarray
+    kinds: np.ndarray  # of each key
+
+    @property
+    def first_value(self) -> int:
+        return FIRST_FIELD + len(self.variances)
+
+    def including(self, vocabulary: Vocabulary, ads: pa.Table) -> "Traits":
+        keys, kinds = [self.keys], [self.kinds]
+        for kind, _, held, _ in self._held(vocabulary, ads):
+            keys.append(np.unique(held[self._index.get_indexer(held) < 0]))
+            kinds.append(np.full(len(keys[-1]), kind, np.int32))
+        return replace(self, keys=np.concatenate(keys), kinds=np.concatenate(kinds))
+
+    def of(self, vocabulary: Vocabulary, ads: pa.Table) -> sparse.csr_array:
+        """[ads, effects]"""
+        parts = [(np.arange(len(ads)), np.full(len(ads), EVERYONE), np.ones(len(ads)))]
+        for kind, ad, held, weight in self._held(vocabulary, ads):
+            place = self._index.get_indexer(held)
+            parts.append((ad, np.where(place < 0, FIRST_FIELD + kind, self.first_value + place), weight))
+        ad, effect, weight = map(np.concatenate, zip(*parts, strict=True))
+        order, ends = ad.argsort(stable=True), np.bincount(ad + 1, minlength=len(ads) + 1).cumsum()
+        return sparse.csr_array((weight[order], effect[order], ends), (len(ads), self.first_value + len(self.keys)))
+
+    def _held(self, vocabulary: Vocabulary, ads: pa.Table) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
+        for kind, (name, is_whole) in enumerate(kinds_of(vocabulary)):
+            if self.variances[kind]:
+                ad, hashes, weight = values_of(ads, name, is_whole)
+                yield kind, ad, hashes + np.uint64(kind), weight
+
+    @cached_property
+    def _index(self) -> pd.Index:
+        return pd.Index(self.keys)

@@ -1,0 +1,164 @@
+"""A refresh. It works without the feature store's lock, and starts over if a night or a rollback came between."""
+
+import time
+from datetime import UTC, datetime
+from zoneinfo import ZoneInfo
+
+import duckdb
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gme_pipeline.jobs.console import say
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.catalog import ads_since, no_ads
+from gme_pipeline.jobs.gates.daily import named
+from gme_pipeline.jobs.gates.keeper import Gatekeeper
+from gme_pipeline.jobs.runtime.draft import Draft
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.runtime.step_list import Flags
+from gme_pipeline.jobs.sources.listing import snapshot_files
+from gme_pipeline.jobs.state.advancing import Advance, advanced
+from gme_pipeline.jobs.state.newcomers import Newcomers, lacking
+from gme_pipeline.jobs.state.opening import reopened
+from gme_pipeline.jobs.state.record import PUBLISHED, State
+from gme_pipeline.jobs.state.stored import load_state, saved
+from gme_pipeline.jobs.steps.refresh.events import due_events, take_in_events
+from gme_pipeline.jobs.warehouse.current import Current, history_rows
+from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
+from gme_pipeline.jobs.warehouse.files import REFRESH, STORE
+from gme_pipeline.jobs.warehouse.manifests import Findings
+from gme_pipeline.jobs.warehouse.staging import Staging
+from gme_pipeline.jobs.warehouse.states import Inbox, Record, Snapshot, StateFolder, new_name
+from gme_pipeline.schemas import Settings
+from gme_pipeline.schemas.tables import CURRENT, HISTORY
+
+ATTEMPTS = 3
+
+
+class Refresher:
+    """Keeps the state in memory from one refresh to the next."""
+
+    state: State
+
+    def __init__(self, settings: Settings, flags: Flags) -> None:
+        self.settings, self.flags, self.anytime = settings, flags, Night(settings, "")
+        self.store, self.staging = FeatureStore(self.anytime.warehouse), Staging(self.anytime.warehouse, REFRESH)
+        self.loaded: str | None = None  # the snapshot that `state` is
+
+    def refresh(self, as_of: datetime | None) -> None:
+        if as_of and as_of > datetime.now(UTC):
+            raise PipelineError(f"--as-of {as_of.isoformat()} is in the future.")
+        with self.anytime.lock(REFRESH):
+            for _ in range(ATTEMPTS):
+                self.staging.settle()
+                try:
+                    if self._attempt(as_of.astimezone(UTC) if as_of else datetime.now(UTC)):
+                        return
+                finally:
+                    self.staging.settle()
+        raise TimeoutError("the published night kept changing during the refresh")
+
+    def _attempt(self, now: datetime) -> bool:
+        started = time.monotonic()
+        night, record = self._serving()
+        if not (record := record or self._rebuilt(night)):
+            return False
+        last, findings = record.latest, Findings()
+        if now < record.night.as_of:
+            raise PipelineError(f"Night {night.ds} serves, and has seen events from after {now.isoformat()}.")
+        if now < last.as_of:
+            say(f"`current` is as of {last.as_of.isoformat()} already.")
+            return self._commit(night, record, last)
+        gate = Gatekeeper(self.staging, findings, [], [], self.flags.accept_unusual)
+        day = now.astimezone(ZoneInfo(self.settings.timezone)).date().isoformat()
+        try:
+            advance, snapshot = self._prepare(
+                night, Draft(day, self.flags, self.staging, gate, findings, None), last, now
+            )
+        except (OSError, PipelineError, duckdb.Error):
+            if self._serving()[1] != record:  # its files went with it
+                return False
+            raise
+        if not self._commit(night, record, snapshot):
+            return False
+        added, self.state, self.loaded = len(advance.state.ads) - len(self.state.ads), advance.state, snapshot.id
+        counts = f"{advance.events:,} events, {added:,} new ads, {len(advance.changed):,} ads updated"
+        say(f"{now:%F %T} UTC, after night {night.ds}: {counts} ({time.monotonic() - started:.1f} s)")
+        return True
+
+    def _serving(self) -> tuple[Night, Record | None]:
+        with self.anytime.lock(STORE):
+            if not (nights := self.store.nights()):
+                raise PipelineError(
+                    f"No night has been published in {self.settings.warehouse}. Run `gme run --date D`."
+                )
+            return Night(self.settings, nights[-1]), self.store.state(nights)
+
+    def _rebuilt(self, night: Night) -> Record | None:
+        say(f"  Night {night.ds} has no state, so one is made from its vectors.")
+        snapshot = saved(self._staged(night), reopened(night))
+        with self.anytime.lock(STORE):
+            nights = self.store.nights()
+            if nights[-1:] == [night.ds] and not self.store.state(nights):
+                StateFolder(night.warehouse, night.ds).commit(snapshot, snapshot, self._staged(night).folder)
+                Current(night.warehouse).keep_history(snapshot)
+            return self.store.state(nights) if nights[-1:] == [night.ds] else None
+
+    def _prepare(self, night: Night, draft: Draft, last: Snapshot, now: datetime) -> tuple[Advance, Snapshot]:
+        stored, staged, inbox = (
+            StateFolder(night.warehouse, night.ds),
+            self._staged(night),
+            last.inbox.model_copy(deep=True),
+        )
+        if self.loaded != last.id:
+            self.state, self.loaded = load_state(night, last), last.id
+            self.newcomers = Newcomers(self.settings, self.state)
+        take_in_events(night, draft, inbox, stored, staged)
+        ahead = [stored.path(each.name) for each in last.inbox.events if each.last >= last.as_of.timestamp() * 1e6]
+        fresh = [staged.path(each.name) for each in inbox.events[len(last.inbox.events) :]]
+        catalog = _waiting_ads(night, draft.ds, self.state, inbox, stored)
+        advance = advanced(self.state, self.newcomers, now, catalog, due_events(night, ahead, fresh, last.as_of, now))
+        draft.gate.require(CURRENT, *advance.limits)
+        if advance.storms:
+            draft.findings.warn(f"A storm of clicks hit {named(advance.storms)}. Those ads' clicks do not count.")
+
+        waiting, state = lacking(advance.state, catalog), advance.state
+        snapshot = saved(staged, state, last, advance.changed)
+        inbox.waiting, snapshot.inbox = staged.write_block(waiting) if len(waiting) else None, inbox
+        if len(advance.changed):
+            rows = history_rows(
+                state.ads.select(PUBLISHED.arrow_schema.names).take(advance.changed), last.model_version
+            )
+            snapshot.changes = new_name(".parquet")
+            night.warehouse.write(HISTORY, staged.path(snapshot.changes), [rows])
+            draft.gate.audit(HISTORY, [staged.path(snapshot.changes)])
+        return advance, snapshot
+
+    def _commit(self, night: Night, record: Record, snapshot: Snapshot) -> bool:
+        with self.anytime.lock(STORE):
+            if self.store.state(nights := self.store.nights()) != record:
+                return False
+            if record.latest.parent:  # a refresh that was killed may have left that undone
+                Current(night.warehouse).keep_history(record.latest)
+            StateFolder(night.warehouse, night.ds).commit(record.night, snapshot, self._staged(night).folder)
+            self.store.follow(self.settings, nights, have_changed=False)
+        return True
+
+    def _staged(self, night: Night) -> StateFolder:
+        return StateFolder(night.warehouse, night.ds, self.staging.scratch("state"))
+
+
+def _waiting_ads(night: Night, day: str, state: State, inbox: Inbox, stored: StateFolder) -> pa.Table:
+    """The catalog's ads that the state lacks. A file is read once a day, and whenever it changes."""
+    waiting = no_ads(night.settings)
+    if not night.settings.ads.path:
+        return waiting
+    files = {f"{day} {file.path}": file for file in snapshot_files(night.settings.ads, "ads", day)}
+    if inbox.waiting and (earlier := next(stored.blocks([inbox.waiting]))).schema == waiting.schema:
+        waiting = earlier
+    if unread := [file for key, file in files.items() if inbox.catalogs.get(key) != file.stat]:
+        found = lacking(state, ads_since(night, unread, day))
+        kept = waiting[: 0 if len(unread) == len(files) else None]
+        waiting = pa.concat_tables([kept.filter(~pc.field("ad_id").isin(found["ad_id"].combine_chunks())), found])
+    inbox.catalogs = {key: file.stat for key, file in files.items()}
+    return waiting

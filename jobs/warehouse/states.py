@@ -1,0 +1,134 @@
+"""The stored states behind `current`: each published night's, and what refreshes have made of it.
+
+Files never change. A night's record lists those that count, so writing it is the commit.
+Whoever reads or changes them holds the lock `STORE`.
+"""
+
+import uuid
+from collections.abc import Iterator
+from datetime import datetime
+
+import numpy as np
+import pyarrow as pa
+from pydantic import BaseModel, Field
+from safetensors import SafetensorError
+from safetensors import numpy as safetensors
+
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.warehouse.files import Warehouse
+
+SCORED, PUBLISHED = "states", "feature_store/states"
+RECORD, SCORED_SNAPSHOT = "record.json", "snapshot.json"
+REFRESH_FAILURE = "refresh_failure.txt"  # why the last refresh failed, if it did
+Stat = tuple[int, int, int]
+
+
+def new_name(suffix: str = "") -> str:
+    return uuid.uuid4().hex + suffix
+
+
+class EventFile(BaseModel):
+    name: str
+    first: int  # the span of its events, in microseconds since 1970
+    last: int
+
+
+class Inbox(BaseModel):
+    """What refreshes have read since the night."""
+
+    logs: dict[str, Stat] = {}  # by path
+    pools: dict[str, int] = {}  # by a log file's path, and by its checksum: equal rows of one pool are one event
+    events: list[EventFile] = []  # each event once; those before the snapshot's `as_of` have been counted
+    catalogs: dict[str, Stat] = {}
+    waiting: str | None = None  # the catalog's ads that the state lacked when they were read
+
+
+class Snapshot(BaseModel):
+    id: str = Field(default_factory=new_name)
+    parent: str | None = None
+    ds: str
+    as_of: datetime
+    model_version: str
+    blocks: list[str]  # the ads' rows
+    outlook: str  # what all ads share
+    changes: str | None = None  # the rows that differ from the parent's
+    inbox: Inbox = Inbox()
+
+    @property
+    def files(self) -> set[str]:
+        events = (each.name for each in self.inbox.events)
+        return {*filter(None, (*self.blocks, self.outlook, self.changes, self.inbox.waiting, *events))}
+
+
+class Record(BaseModel):
+    night: Snapshot
+    latest: Snapshot
+
+
+class StateFolder:
+    def __init__(self, warehouse: Warehouse, ds: str, folder: str | None = None) -> None:
+        self.warehouse, self.storage, self.ds = warehouse, warehouse.storage, ds
+        self.folder = folder or warehouse.partition(PUBLISHED, ds)
+
+    def path(self, name: str) -> str:
+        return f"{self.folder}/{name}"
+
+    def record(self) -> Record | None:
+        try:
+            return Record.model_validate_json(self.storage.read_text(self.path(RECORD)) or "")
+        except ValueError:
+            return None
+
+    def commit(self, night: Snapshot, latest: Snapshot, staged: str) -> None:
+        """Takes the files that it lacks from the folder `staged`, and drops those that no longer count."""
+        wanted, present = night.files | latest.files, {*self.storage.names(self.folder)}
+        for name in wanted - present:
+            self.storage.copy(f"{staged}/{name}", draft := self.path(new_name()))
+            self.storage.sync(draft)
+            self.storage.install(draft, self.path(name))
+        self.storage.write_text(self.path(RECORD), Record(night=night, latest=latest).model_dump_json())
+        for name in present - wanted - {RECORD}:
+            self.storage.delete(self.path(name))
+
+    def reset(self) -> Snapshot | None:
+        """To what `score` left, if it is of a release that leaves a state."""
+        scored = self.warehouse.partition(SCORED, self.ds)
+        if (text := self.storage.read_text(f"{scored}/{SCORED_SNAPSHOT}")) is None:
+            self.storage.delete(self.folder)
+            return None
+        snapshot = Snapshot.model_validate_json(text).model_copy(update={"id": new_name()})
+        self.commit(snapshot, snapshot, scored)
+        return snapshot
+
+    def forget_refreshes(self) -> None:
+        if (record := self.record()) and record.latest != record.night:
+            self.commit(record.night, record.night, self.folder)
+
+    def write_block(self, rows: pa.Table) -> str:
+        with self.storage.create(self.path(name := new_name(".arrow"))) as stream:
+            with pa.ipc.new_file(stream, rows.schema) as writer:
+                writer.write_table(rows)
+            return name
+
+    def blocks(self, names: list[str]) -> Iterator[pa.Table]:
+        for name in names:
+            try:
+                with self.storage.fs.open_input_file(self.path(name)) as stream:
+                    yield pa.ipc.open_file(stream).read_all()
+            except (FileNotFoundError, pa.ArrowInvalid):
+                raise self._damaged(name) from None
+
+    def write_arrays(self, arrays: dict[str, np.ndarray]) -> str:
+        with self.storage.create(self.path(name := new_name(".safetensors"))) as stream:
+            stream.write(safetensors.save({key: np.array(each, order="C") for key, each in arrays.items()}))
+        return name
+
+    def arrays(self, name: str) -> dict[str, np.ndarray]:
+        try:
+            with self.storage.fs.open_input_file(self.path(name)) as stream:
+                return safetensors.load(stream.read())
+        except (FileNotFoundError, SafetensorError):
+            raise self._damaged(name) from None
+
+    def _damaged(self, name: str) -> PipelineError:
+        return PipelineError(f"{self.path(name)} is missing or damaged. Run `gme run --date {self.ds}`.")
