@@ -19,8 +19,8 @@ SETTINGS_INTRO = """\
 `${NAME}` reads the environment. Relative paths start at the file's folder.
 A feature, time or label may be written as its first key alone: `brand: category`, `time: ts`."""
 TABLES_INTRO = """\
-Every table is partitioned by `ds`, an ISO date, in folders named `ds=D`. All are plain parquet except the
-feature store. [Reading the warehouse](reading.md) has the code, and the folders that are not tables."""
+Every table but `current` is partitioned by `ds`, an ISO date, in folders named `ds=D`. All are plain parquet except
+the two Delta tables. [Reading the warehouse](reading.md) has the code, and the folders that are not tables."""
 
 
 def pages() -> dict[str, str]:
