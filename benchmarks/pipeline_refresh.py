@@ -24,6 +24,8 @@ from gme_pipeline.jobs.runtime.threads import share_cores
 from gme_pipeline.schemas import load_settings
 
 SIZES, OLD, EVENTS, NEW_ADS, RUNS = (100_000, 1_000_000), 10_000, 100_000, 100, 3
+TRAFFIC = ["first", *["Zipf", "uniform"] * RUNS]  # the first refresh starts Spark, and loads the state and the catalog
+EVERY = timedelta(minutes=15)
 
 
 def events(ads: pd.DataFrame, shown: np.ndarray, start: pd.Timestamp, seconds: int) -> pd.DataFrame:
@@ -51,29 +53,31 @@ def run_night(folder: Path, count: int) -> None:
     run_gme(folder, "run", "--date", str(LAST_DAY))
 
 
-def loop(folder: Path, count: int) -> dict[str, float]:
-    """The first refresh starts Spark, and loads the state and the whole catalog."""
+def write_day(folder: Path, count: int) -> None:
+    """Each refresh's files, beside the folders that they will be dropped into."""
+    ads, random = pd.read_parquet(folder / "ads/night.parquet"), np.random.default_rng(0)
+    skewed, midnight = 1 / np.arange(10, count + 10), pd.Timestamp(LAST_DAY + timedelta(days=1), tz="UTC")
+    for number, traffic in enumerate(TRAFFIC):
+        shown = random.choice(count, EVENTS, p=None if traffic == "uniform" else skewed / skewed.sum())
+        events(ads, shown, midnight + number * EVERY, EVERY.seconds).to_parquet(folder / f"logs-{number}")
+        ads[:NEW_ADS].assign(ad_id=f"new-{number}-" + ads.ad_id[:NEW_ADS]).to_parquet(folder / f"ads-{number}")
+
+
+def loop(folder: Path) -> dict[str, float]:
     share_cores()
     from gme_pipeline.jobs.steps.refresh.step import Refresher
 
-    settings, random = load_settings(folder / "gme.yml"), np.random.default_rng(0)
-    refresher, ads = Refresher(settings, Flags()), pd.read_parquet(folder / "ads/night.parquet", columns=["category"])
-    like, now, seconds = (
-        pd.read_parquet(folder / "ads/night.parquet")[:NEW_ADS].copy(),
-        settings.end_of_day(str(LAST_DAY)),
-        {},
-    )
-    skewed = 1 / np.arange(10, count + 10)
-    for number, traffic in enumerate(["first", *["Zipf", "uniform"] * RUNS]):
-        shown = random.choice(count, EVENTS, p=None if traffic == "uniform" else skewed / skewed.sum())
-        events(ads, shown, pd.Timestamp(now), 900).to_parquet(folder / f"logs/{number}.parquet")
-        like.assign(ad_id=f"new-{number}-" + like.ad_id).to_parquet(folder / f"ads/{number}.parquet")
+    settings, seconds = load_settings(folder / "gme.yml"), {}
+    refresher, now = Refresher(settings, Flags()), settings.end_of_day(str(LAST_DAY))
+    for number, traffic in enumerate(TRAFFIC):
+        for source in ("logs", "ads"):
+            (folder / f"{source}-{number}").rename(folder / f"{source}/{number}.parquet")
         started = time.monotonic()
-        refresher.refresh(now := now + timedelta(minutes=15))
+        refresher.refresh(now := now + EVERY)
         seconds.setdefault(f"{traffic}, s", []).append(time.monotonic() - started)
     found = {name: median(each) for name, each in seconds.items()}
-    found["Python's peak, MB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-    embedder, ad = load_embedder(settings), like.iloc[0].drop("ad_id").to_dict()
+    found["Python's peak, MB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    embedder, ad = load_embedder(settings), pd.read_parquet(folder / "ads/0.parquet").iloc[0].drop("ad_id").to_dict()
     calls = np.array(timeit.repeat(lambda: embedder.vector(ad), number=1, repeat=1000)) * 1e3
     return found | {"embedder's median, ms": np.median(calls), "embedder's 99%, ms": np.quantile(calls, 0.99)}
 
@@ -86,7 +90,8 @@ if __name__ == "__main__":
     ):
         for size in SIZES:
             pool.submit(run_night, Path(name, str(size)), size).result()
+            pool.submit(write_day, Path(name, str(size)), size).result()
         for size in SIZES:
-            results[size] = pool.submit(loop, Path(name, str(size)), size).result()
+            results[size] = pool.submit(loop, Path(name, str(size))).result()
     table = pd.DataFrame(results)
     print(table.assign(ratio=table[SIZES[1]] / table[SIZES[0]]).round(2))

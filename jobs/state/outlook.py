@@ -1,11 +1,11 @@
 """What all ads' states share, which is enough to give a vector to an ad that nobody has seen."""
 
 from dataclasses import dataclass, fields
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import torch
-from scipy.special import expit
 from torch import Tensor
 
 from gme_core.state.cells import Cells
@@ -23,18 +23,26 @@ class Outlook:
     contexts: Tensor  # typical ones
     offset: float  # from the logit in those to that of the log's mean click rate
 
-    def mean_level(self, belief: Belief, logit: np.ndarray) -> np.ndarray:
-        """The mean click rate of an uncertain ad is not the rate at its most probable level."""
+    def mean_level(self, belief: Belief, rate: np.ndarray | float) -> np.ndarray:
+        """The mean click rate of an uncertain ad is not the `rate` at its most probable level."""
         doubt = (belief.variance - self.levels.observed_variance) * self.model.core.recipe.levels
-        return belief.level + doubt * (0.5 - expit(logit + self.offset))
+        return belief.level + doubt * (0.5 - rate)
 
     def strangers(self, ads: pa.Table) -> tuple[Tensor, Tensor]:
         """The vectors and codes of ads known by their attributes alone: without neighbors, but with siblings."""
-        vectors, codes = self.model.generated_alone(ads)
-        lines = lines_through(self.model.core, vectors, codes, self.contexts)
+        core, (vectors, codes) = self.model.core, self.model.generated_alone(ads)
+        if not core.recipe.levels:
+            return vectors, codes
         belief = self.levels.of_strangers(self.traits.of(self.model.vocabulary, ads))
-        shift = torch.tensor(self.mean_level(belief, lines.logit.numpy()), dtype=torch.float32)
-        return steered(self.model.core, lines, codes, self.contexts, shift), codes
+        shift = torch.tensor(self.mean_level(belief, self._usual_rate), dtype=torch.float32)
+        if core.stores_ranker and core.recipe.has_linear_half:  # whose logit takes the first number as it is
+            vectors[:, 0] += shift
+            return vectors, codes
+        return steered(core, lines_through(core, vectors, codes, self.contexts), codes, self.contexts, shift), codes
+
+    @cached_property
+    def _usual_rate(self) -> float:
+        return (self.levels.cells.clicks.sum() + 1) / (self.levels.cells.rows.sum() + 2)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         levels = {name: value for name, value in vars(self.levels).items() if name != "cells"}

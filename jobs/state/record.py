@@ -92,7 +92,8 @@ class State:
         """With each ad's level for the coming `hours`, and its variance. No vector has moved yet."""
         levels, belief = self.outlook.levels.fitted(self.traits(), self.column("born"), hour_of(self.as_of), hours)
         outlook = replace(self.outlook, levels=levels)
-        return replace(self, outlook=outlook), outlook.mean_level(belief, self.column("logit")), belief.variance
+        level = outlook.mean_level(belief, expit(self.column("logit") + outlook.offset))
+        return replace(self, outlook=outlook), level, belief.variance
 
     def moved(self, which: np.ndarray, level: np.ndarray, variance: np.ndarray) -> "State":
         outlook, lines = self.outlook, Lines(*(self.tensor(name, which) for name in Lines._fields))

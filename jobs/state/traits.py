@@ -55,11 +55,15 @@ class Traits:
 
     def of(self, vocabulary: Vocabulary, ads: pa.Table) -> sparse.csr_array:
         """[ads, effects]"""
-        parts = [(np.arange(len(ads)), np.full(len(ads), EVERYONE), np.ones(len(ads)))]
-        for kind, ad, held, weight in self._held(vocabulary, ads):
-            place = self._index.get_indexer(held)
-            parts.append((ad, np.where(place < 0, FIRST_FIELD + kind, self.first_value + place), weight))
-        ad, effect, weight = map(np.concatenate, zip(*parts, strict=True))
+        none = np.zeros(0, np.int32)
+        parts = [(none, none.astype(np.uint64), none, none)]
+        parts += [(ad, held, weight, np.full(len(ad), kind)) for kind, ad, held, weight in self._held(vocabulary, ads)]
+        ad, held, weight, kind = map(np.concatenate, zip(*parts, strict=True))
+        place = self._index.get_indexer(held)
+        effect = np.append(
+            np.full(len(ads), EVERYONE), np.where(place < 0, FIRST_FIELD + kind, self.first_value + place)
+        )
+        ad, weight = np.append(np.arange(len(ads)), ad), np.append(np.ones(len(ads)), weight)
         order, ends = ad.argsort(stable=True), np.bincount(ad + 1, minlength=len(ads) + 1).cumsum()
         return sparse.csr_array((weight[order], effect[order], ends), (len(ads), self.first_value + len(self.keys)))
 
