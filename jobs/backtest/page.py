@@ -27,6 +27,7 @@ def render_page(replay: Replay, results: pd.DataFrame, share: float) -> str:
         ours=OURS,
         widest=gaps.abs().max().max() or 1,
         refusals={name: pipeline.refusals for name, pipeline in replay.pipelines.items()},
+        refused_refreshes={name: pipeline.refused_refreshes for name, pipeline in replay.pipelines.items()},
         share=share,
     )
 

@@ -32,7 +32,7 @@ def explain_ad(night: Night, ad_id: str) -> None:
     if not (found := rows_of(AD_SPLIT)):
         if explain_day(night, ad_id):
             return
-        raise PipelineError(f"Night {night.ds} knows no ad {ad_id!r}, from the catalog or the log.")
+        raise PipelineError(f"Night {night.ds} knows no ad {ad_id!r}, nor has a refresh taken it in. See `gme status`.")
     [ad], span = found, f" in the last {split.window_days} days" if split.window_days else ""
     print(
         f"Ad {ad_id!r} is {ad['status']} on night {night.ds}: it has {ad['impressions']:,} impressions{span} "

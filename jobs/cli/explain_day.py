@@ -1,5 +1,6 @@
 """The part of `gme explain` that is about refreshes: an ad's day, and the siblings that moved it."""
 
+from collections import defaultdict
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -42,18 +43,20 @@ def _effects(state: State, ad: int) -> list[list[object]]:
     outlook, traits = state.outlook, state.traits()
     levels, first, kinds = outlook.levels, outlook.traits.first_value, kinds_of(outlook.model.vocabulary)
     held, shown, clicked = traits[[ad]], state.column("shown"), state.column("clicked")
-    values = [
-        (weight * levels.effects[at], at) for at, weight in zip(held.indices, held.data, strict=True) if at >= first
-    ]
+    values: dict[int, list[tuple[float, int]]] = defaultdict(list)  # by kind
+    for at, weight in zip(held.indices, held.data, strict=True):
+        if at >= first:
+            values[outlook.traits.kinds[at - first]].append((weight * levels.effects[at], at))
+    effects = {kind: sum(effect for effect, _ in parts) for kind, parts in values.items()}
     rows: list[list[object]] = [
         ["its own clicks", levels.own[ad], None],
         ["all ads' clicks", levels.effects[EVERYONE], None],
     ]
-    for effect, at in sorted(values, key=lambda value: -abs(value[0]))[:MOST_VALUES]:
-        name, is_whole = kinds[outlook.traits.kinds[at - first]]
+    for kind in sorted(effects, key=lambda kind: -abs(effects[kind]))[:MOST_VALUES]:
+        (name, is_whole), (_, at) = kinds[kind], max(values[kind], key=lambda value: abs(value[0]))
         siblings = np.setdiff1d(traits[:, [at]].nonzero()[0], [ad, *(shown == 0).nonzero()[0]])
         busiest = siblings[(-shown[siblings]).argsort(stable=True)[:MOST_SIBLINGS]]
         named = [f"{state.ads['ad_id'][int(each)]} ({clicked[each]:,} / {shown[each]:,})" for each in busiest]
         more = [f"{len(siblings) - len(busiest):,} more"] * (len(siblings) > len(busiest))
-        rows.append([f"{'the same' if is_whole else 'a part of its'} {name}", effect, named + more])
+        rows.append([f"{'the same' if is_whole else 'the parts of its'} {name}", effects[kind], named + more])
     return rows

@@ -15,7 +15,7 @@ from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import AD_EMBEDDINGS, CURRENT, TABLES
 
 VIEWS = {table.name.rpartition("/")[2]: table for table in TABLES}
-SAMPLE_ROWS, PARTITIONS, QUERY_ROWS = 5, 7, 1000
+SAMPLE_ROWS, PARTITIONS, QUERY_ROWS, LIST_ITEMS = 5, 7, 1000, 10
 
 
 def show_tables(settings: Settings, name: str | None, ds: str | None, sql: str | None) -> None:
@@ -69,10 +69,15 @@ def _describe(connection: duckdb.DuckDBPyConnection, view: str) -> None:
     meanings = {column.name: column.meaning for column in table.columns} | {"ds": "The partition."}
     partition = "ds" if "ds" in rows.columns else "'all'"
     counts = rows.aggregate(f"{partition} AS ds, count(*)").order("ds DESC").fetchall()
-    print(f"{table.name}: one row per {table.row}. {sum(n for _, n in counts):,} rows in {len(counts)} partitions.")
+    where = f" in {len(counts)} partitions" * (partition == "ds")
+    print(f"{table.name}: one row per {table.row}. {sum(n for _, n in counts):,} rows{where}.")
     columns = zip(rows.columns, rows.types, strict=True)
     print_table(["column", "type", "meaning"], [(name, kind, meanings.get(name)) for name, kind in columns])
     print_table(["ds", "rows"], counts[:PARTITIONS])
     if counts:
         sample = connection.execute(f"FROM {view} WHERE {partition} = ? LIMIT {SAMPLE_ROWS}", [counts[0][0]])
-        print_table(rows.columns, sample.fetchall())
+        print_table(rows.columns, [[*map(_shortened, row)] for row in sample.fetchall()])
+
+
+def _shortened(cell: object) -> object:
+    return [*cell[:LIST_ITEMS], "..."] if isinstance(cell, list) and len(cell) > LIST_ITEMS else cell

@@ -50,9 +50,9 @@ def advanced(
 
     storms = _storms(state, settings.gates.max_ad_odds_ratio)
     hit = state.places(pa.array([storm.ad_id for storm in storms], pa.string()))
-    limits = _click_limits(state, new.where(~np.isin(new.ad, hit)), settings.gates.max_refresh_odds_ratio)
-    cells = Cells.joined(state.outlook.levels.cells, new)
-    state, level, variance = state.with_cells(cells.where(~np.isin(cells.ad, hit))).fitted(HOURS_AHEAD)
+    new = new.where(~np.isin(new.ad, hit))
+    limits = _click_limits(state, new, settings.gates.max_refresh_odds_ratio)
+    state, level, variance = state.with_cells(Cells.joined(state.outlook.levels.cells, new)).fitted(HOURS_AHEAD)
 
     drift = np.abs(level - state.column("level")) + np.abs(np.sqrt(variance) - np.sqrt(state.column("variance")))
     drift[touched] = 0
@@ -100,9 +100,13 @@ def _storms(state: State, odds_ratio: float) -> list[Storm]:
 
 
 def _click_limits(state: State, new: Cells, odds_ratio: float) -> list[Limit]:
+    """The most surprising ad is left out, so that one hit does not hold up all the others."""
+    expected = new.rows * expit(new.logit + state.column("level", new.ad))
+    is_judged = new.ad != np.abs(np.bincount(new.ad, new.clicks - expected, 1)).argmax()
+    new, expected = new.where(is_judged), expected[is_judged]
     if not (rows := round(new.rows.sum())):
         return []
-    predicted = new.rows @ expit(new.logit + state.column("level", new.ad)) / new.rows.sum()
+    predicted = expected.sum() / new.rows.sum()
     bounds = expit(logit(predicted) + np.log(odds_ratio) * np.array([-1, 1]))
     # Chance alone may put a few rows far off.
     low, high = np.sort([bounds, binom.ppf([CHANCE, 1 - CHANCE], rows, predicted) / rows], 0).diagonal().tolist()

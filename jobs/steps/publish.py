@@ -5,7 +5,7 @@ from gme_pipeline.jobs.gates.vectors import vector_limits
 from gme_pipeline.jobs.runtime.chain import finished
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.current import Current
+from gme_pipeline.jobs.warehouse.current_history import keep_history
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.manifests import Manifest
 from gme_pipeline.jobs.warehouse.models import Models
@@ -32,7 +32,7 @@ def run(night: Night, draft: Draft) -> None:
     if withdrawn.nights.pop(night.ds, None) is not None:
         withdrawn.write(night.warehouse)
     if snapshot:
-        Current(night.warehouse).keep_history(snapshot)
+        keep_history(night.warehouse, snapshot)
     store.follow(night.settings, nights := sorted({*store.nights(), night.ds}))
     for earlier in [ds for ds in nights if ds < night.ds][-1:]:
         StateFolder(night.warehouse, earlier).forget_refreshes()

@@ -13,18 +13,15 @@ from deltalake import DeltaTable
 from deltalake.transaction import AddAction, RemoveAction
 
 from gme_pipeline.jobs.columns import list_column
+from gme_pipeline.jobs.warehouse.current_history import history_rows
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.states import Snapshot, StateFolder, new_name
-from gme_pipeline.schemas.tables import CURRENT, HISTORY
+from gme_pipeline.schemas.tables import CURRENT
 
 SCHEMA = CURRENT.arrow_schema
 # A refresh replaces files every few minutes, so Delta's own week and month would fill a disk.
 RETENTION = {"delta.deletedFileRetentionDuration": "interval 1 hours", "delta.logRetentionDuration": "interval 1 days"}
 GROUP_NUMBERS = 2**21  # of covariances, in a row group
-
-
-def history_rows(ads: pa.Table, model_version: str) -> pa.Table:
-    return ads.append_column("model_version", pa.repeat(model_version, len(ads))).select(HISTORY.arrow_schema.names)
 
 
 class Current:
@@ -54,21 +51,6 @@ class Current:
             table = table or DeltaTable.create(self.path, SCHEMA, configuration=RETENTION)
             table.create_write_transaction(actions, "append", table.schema())
             self.warehouse.storage.sync(f"{self.path}/_delta_log")
-
-    def keep_history(self, snapshot: Snapshot) -> None:
-        """Of a night, all of its rows; of a refresh, those that it changed."""
-        folder, storage = StateFolder(self.warehouse, snapshot.ds), self.warehouse.storage
-        partition, draft = self.warehouse.partition(HISTORY.name, snapshot.ds), folder.path(new_name())
-        target = f"{partition}/{f'refresh-{snapshot.id}' if snapshot.parent else 'night'}.parquet"
-        if not snapshot.parent:
-            rows = (history_rows(block, snapshot.model_version) for block in folder.blocks(snapshot.blocks))
-            self.warehouse.write(HISTORY, draft, rows)
-        elif snapshot.changes and not storage.exists(target):
-            storage.copy(folder.path(snapshot.changes), draft)
-        else:
-            return
-        storage.sync(draft)
-        storage.install(draft, target)
 
     def vacuum(self) -> None:
         if table := self.table():

@@ -9,6 +9,7 @@ from deltalake import DeltaTable, write_deltalake
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse.current import Current
+from gme_pipeline.jobs.warehouse.current_history import end_history_with
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.manifests import Manifests
 from gme_pipeline.jobs.warehouse.states import Record, StateFolder
@@ -90,10 +91,10 @@ class FeatureStore:
 
     def follow(self, settings: Settings, nights: list[str], have_changed: bool = True) -> None:
         """Brings `current`, and Feast if the settings ask for it, to the published `nights`."""
-        record, current = self.state(nights), Current(self.warehouse)
-        current.follow(snapshot := record.latest if record else None)
-        if snapshot and snapshot.parent:
-            current.keep_history(snapshot)
+        record = self.state(nights)
+        Current(self.warehouse).follow(snapshot := record.latest if record else None)
+        if snapshot:
+            end_history_with(self.warehouse, snapshot)
         if settings.feast:
             if not find_spec("feast"):
                 raise PipelineError("The `feast` setting needs the feast extra: pip install 'feast[duckdb,redis]'.")

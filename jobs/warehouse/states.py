@@ -37,7 +37,6 @@ class Inbox(BaseModel):
     """What refreshes have read since the night."""
 
     logs: dict[str, Stat] = {}  # by path
-    pools: dict[str, int] = {}  # by a log file's path, and by its checksum: equal rows of one pool are one event
     events: list[EventFile] = []  # each event once; those before the snapshot's `as_of` have been counted
     catalogs: dict[str, Stat] = {}
     waiting: str | None = None  # the catalog's ads that the state lacked when they were read

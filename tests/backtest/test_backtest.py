@@ -10,6 +10,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from gme_pipeline.jobs.backtest import results
 from gme_pipeline.jobs.backtest.replay import Period
+from gme_pipeline.jobs.backtest.rivals.counters import Counter
 from gme_pipeline.jobs.backtest.verdict import verdict_of
 from gme_pipeline.jobs.errors import PipelineError
 
@@ -170,3 +171,10 @@ def test_the_verdict(ours, theirs, rows, word):
 def test_too_many_rows_are_sampled(monkeypatch):
     monkeypatch.setattr(results, "MOST_ROWS", 1500)
     assert measured(np.array, flat).impressions.iloc[0] == pytest.approx(1000, rel=0.1)
+
+
+def test_a_late_row_is_faded_and_fades_no_other():
+    counter, key = Counter(half_life=6), np.zeros(1, np.uint64)
+    for hour in (48.0, 36.0):
+        counter.add(key, np.ones(1), np.array([hour]))
+    assert counter.look_up(key, 54)[1][0, :4].tolist() == [2, 2, 0.5 + 0.125, 0.5 + 0.125]

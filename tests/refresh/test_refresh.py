@@ -1,6 +1,7 @@
 """`gme refresh`, on a synthetic log."""
 
 import os
+import re
 import shutil
 import signal
 
@@ -11,6 +12,7 @@ import torch
 from day import ADS, LOG, NIGHT, TODAY, Day, at, between, shown
 from deltalake import DeltaTable
 from processes import finish, wait_until
+from project import ROOT
 from scipy.special import logit
 
 from gme_pipeline.jobs.api import GateFailed, PipelineError, load_embedder, read_current
@@ -38,6 +40,12 @@ def commits(day):
 
 def vectors(rows):
     return np.stack(rows.embedding)
+
+
+def by_the_docs_join(day, ads):
+    snippet = re.search(r"```python\n(import pandas.*?)```", (ROOT / "docs/serving.md").read_text(), re.DOTALL)[1]
+    exec(snippet, found := {"warehouse": day.warehouse, "impressions": pd.DataFrame({"ad_id": ads, "time": at(99)})})
+    return found["rows"].set_index("ad_id").click_rate.to_dict()
 
 
 def test_a_night_gives_every_ad_a_gaussian_that_agrees_with_its_click_rate(evening):
@@ -75,7 +83,7 @@ def test_ads_get_vectors_when_created_and_learn_from_their_siblings(day):
     assert "e (90 / 200)" in (said := day.gme("explain", "x")) and f"{TODAY} 11:00" in said
 
     history = pd.read_parquet(day.warehouse / "feature_store/history").sort_values("as_of")
-    assert history.groupby("ad_id").click_rate.last().to_dict() == after.click_rate.to_dict()
+    assert by_the_docs_join(day, after.index) == after.click_rate.to_dict()
     assert history.query("ad_id == 'e'").click_rate.tolist() == [born.click_rate.e, after.click_rate.e]
 
     # An ad that no refresh has seen starts from the same siblings, by every way in.
@@ -163,11 +171,20 @@ def test_missed_refreshes_are_made_up_and_the_next_night_is_as_without_any(day, 
     pd.testing.assert_frame_equal(day.current(), refreshed)
     day.gme("rollback", "--date", TODAY)
     pd.testing.assert_frame_equal(day.current(), evening.current())
+    assert by_the_docs_join(day, day.current().index) == day.current().click_rate.to_dict()
     day.gme("rollback", "--date", NIGHT)
     with pytest.raises(LookupError):
         read_current(day.warehouse)
     with pytest.raises(PipelineError, match="No night has been published"):
         day.refresh(27)
+
+
+def test_history_ends_with_a_night_that_is_published_after_refreshes(day):
+    day.drop("1.csv", between(0, 2))
+    refreshed = day.refresh(2)
+    day.run(NIGHT, "publish")
+    rates = day.current().click_rate
+    assert by_the_docs_join(day, rates.index) == rates.to_dict() != refreshed.click_rate[rates.index].to_dict()
 
 
 def test_a_refresh_starts_over_when_a_new_model_is_published_meanwhile(day, monkeypatch):
@@ -257,6 +274,11 @@ def test_the_last_state_serves_after_a_gate_until_an_operator_accepts(day, eveni
     assert day.refresh(5, "--accept-unusual").as_of.max() == at(5) and gate not in day.gme("status")
 
 
+def test_one_surprising_ad_holds_up_no_refresh(day):
+    day.drop("1.csv", pd.concat([shown("hit", 19, 19), shown("other", 2, 0)]))
+    assert day.refresh(2).impressions.hit == 19
+
+
 def test_vectors_that_are_not_finite_are_refused(day, monkeypatch):
     monkeypatch.setattr(record, "steered", lambda model, lines, *_: lines.start * np.nan)
     with pytest.raises(GateFailed, match="not finite"):
@@ -267,9 +289,11 @@ def test_a_storm_of_clicks_moves_neither_its_ad_nor_the_siblings(day, evening, t
     calm = evening.copy(tmp_path / "calm")
     for each in (calm, day):
         each.drop("1.csv", between(0, 4).query("ad != 'a180'"))
-    day.drop("bot.csv", shown("a180", 3000, 3000, hour=1))
-    moved = (day.refresh(4).click_rate - calm.refresh(4).click_rate).abs()
+    day.drop("bot.csv", pd.concat([shown("a180", 3000, 3000, hour=1), shown("a160", 600, 600)]))
+    stormy, expected = day.refresh(4), calm.refresh(4)
+    moved = (stormy.click_rate - expected.click_rate).abs()
     assert moved.a180 < 0.02 and moved.drop("a180").max() < 0.003
+    assert stormy.click_rate_sd.a160 == pytest.approx(expected.click_rate_sd.a160, rel=0.05)  # it keeps its own past
     assert "storm of clicks hit a180" in day.output
 
 

@@ -48,9 +48,10 @@ class Counter:
 
     def add(self, keys: np.ndarray, label: np.ndarray, hour: np.ndarray) -> None:
         slots, found = self.look_up(keys, now := hour.max())
-        found[:, 4], found[:, 5] = now, np.where(found[:, 0] > 0, found[:, 5], hour)
+        found[:, 4], found[:, 5] = np.maximum(now, found[:, 4]), np.where(found[:, 0] > 0, found[:, 5], hour)
         self.counts[slots[::-1]] = found[::-1]  # the earliest row of a key is written last
-        for column, values in enumerate((np.ones(len(label)), label) * 2):
+        recency = 0.5 ** ((found[:, 4] - now) / self.half_life)  # under 1 for rows that come late
+        for column, values in enumerate((np.ones(len(label)), label, recency, recency * label)):
             np.add.at(self.counts[:, column], slots, values)
 
 

@@ -19,36 +19,29 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import list_files
 from gme_pipeline.jobs.sources.reading import content_hash, log_mapping, path_of, read_source, refuse_misread
+from gme_pipeline.jobs.steps.refresh.repeats import BATCH_ROWS, new_events
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.ledger import read_ledger
 from gme_pipeline.jobs.warehouse.states import EventFile, Inbox, StateFolder, new_name
 from gme_pipeline.schemas.declaration import Column, Table
 from gme_pipeline.schemas.tables import COUNT, CURRENT, IMPRESSIONS, USERS
 
-BATCH_ROWS = 500_000
 MOST_REFUSED = 0.5
-COARSE = 0.2  # where this share of a file's rows equal another by chance, equal rows in two files prove nothing
-
+MARKS = (
+    Column("_event", COUNT, "A hash of its ID, or else of its cells."),
+    Column("_source", COUNT, "Without an ID, a hash of its file's path.", required=False),
+)
 FILES = """
 SELECT _uri, min(_ambiguity) AS ambiguity, min(_garbled) AS garbled,
-    count(_problem) AS refused, min(_problem) AS problem, count(event_time) AS timed,
-    count(*) AS rows, count(DISTINCT _key) AS distinct_rows, (sum(_key::HUGEINT) % 9e18::BIGINT)::BIGINT AS checksum,
+    count(*) AS rows, count(_problem) AS refused, min(_problem) AS problem, count(event_time) AS timed,
     epoch_us(min(event_time)) AS first, epoch_us(max(event_time)) AS last
 FROM parsed GROUP BY ALL
-"""
-# With an ID, all copies are one event. Without, the n-th of some equal rows is the n-th in any other file of its pool.
-NEW_EVENTS = """
-WITH numbered AS (
-    SELECT *, hash(_key, if(_has_id, 0, pool), if(_has_id, 1, row_number() OVER (PARTITION BY _uri, _key))) AS hashed
-    FROM parsed JOIN pools USING (_uri) WHERE _problem IS NULL
-), events AS (SELECT *, (hashed >> 1)::BIGINT AS _event FROM numbered)
-SELECT DISTINCT ON (_event) * FROM events ANTI JOIN counted USING (_event) ORDER BY _event, event_time, label DESC
 """
 
 
 def events_table(night: Night) -> Table:
     table = IMPRESSIONS.only("ad_id", "event_time", "label").with_fields(night.settings.log_fields)
-    return replace(table, columns=(*table.columns, Column("_event", COUNT, "Equal for copies of one event.")))
+    return replace(table, columns=(*table.columns, *MARKS))
 
 
 def take_in_events(night: Night, draft: Draft, inbox: Inbox, stored: StateFolder, staged: StateFolder) -> None:
@@ -98,7 +91,8 @@ def _parse(night: Night, paths: list[str], folder: str) -> int:
     rows, names = rows.withColumnRenamed("_id", "ad_id"), ["ad_id", "event_time", "label", *sorted(settings.log_fields)]
     event_id = F.col("event_id") if settings.impressions.event_id else F.lit(None).cast("string")
     key = F.when(event_id.isNotNull(), F.xxhash64(event_id)).otherwise(content_hash(names))
-    notes = "_uri", "_problem", "_ambiguity", "_garbled", key.alias("_key"), event_id.isNotNull().alias("_has_id")
+    source = F.when(event_id.isNull(), F.xxhash64("_uri"))
+    notes = "_uri", "_problem", "_ambiguity", "_garbled", key.alias("_event"), source.alias("_source")
     rows = rows.select(*map(named, names), *notes).observe(read, F.count("*").alias("rows"))
     is_later = F.coalesce(F.col("event_time") >= F.lit(settings.end_of_day(night.ds)), F.lit(True))
     rows.where(is_later).write.parquet(folder)
@@ -126,15 +120,11 @@ def _keep_new(
     stored: StateFolder,
     staged: StateFolder,
 ) -> None:
-    table, pools = events_table(night), inbox.pools
-    for file in sorted(files, key=lambda file: path_of(file["_uri"]) not in pools):
-        path, checksum = path_of(file["_uri"]), str(file["checksum"])
-        own = file["checksum"] if file["distinct_rows"] < (1 - COARSE) * file["rows"] else 0
-        file["pool"] = pools[path] = pools[checksum] = pools.get(path, pools.get(checksum, own))
+    table = events_table(night)
     first, last = (pick(file[end] for file in files if file[end]) for pick, end in ((min, "first"), (max, "last")))
-    near = [stored.path(each.name) for each in inbox.events if each.first <= last and each.last >= first]
-    connection.register("pools", pa.Table.from_pylist(files).select(["_uri", "pool"]))
-    connection.register("counted", night.warehouse.dataset(table.only("_event"), near))
-    batches = map(pa.table, connection.sql(NEW_EVENTS).to_arrow_reader(BATCH_ROWS))
-    night.warehouse.write(table, staged.path(name := new_name(".parquet")), batches)
+    near = [each for each in inbox.events if each.first <= last and each.last >= first]
+    earlier = (night.warehouse.dataset(table, [stored.path(x.name) for x in some]) for some in (inbox.events, near))
+    night.warehouse.write(
+        table, staged.path(name := new_name(".parquet")), map(pa.table, new_events(connection, *earlier))
+    )
     inbox.events.append(EventFile(name=name, first=first, last=last))

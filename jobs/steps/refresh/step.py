@@ -23,7 +23,7 @@ from gme_pipeline.jobs.state.opening import reopened
 from gme_pipeline.jobs.state.record import PUBLISHED, State
 from gme_pipeline.jobs.state.stored import load_state, saved
 from gme_pipeline.jobs.steps.refresh.events import due_events, take_in_events
-from gme_pipeline.jobs.warehouse.current import Current, history_rows
+from gme_pipeline.jobs.warehouse.current_history import history_rows, keep_history
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import REFRESH, STORE
 from gme_pipeline.jobs.warehouse.manifests import Findings
@@ -101,7 +101,7 @@ class Refresher:
             nights = self.store.nights()
             if nights[-1:] == [night.ds] and not self.store.state(nights):
                 StateFolder(night.warehouse, night.ds).commit(snapshot, snapshot, self._staged(night).folder)
-                Current(night.warehouse).keep_history(snapshot)
+                keep_history(night.warehouse, snapshot)
             return self.store.state(nights) if nights[-1:] == [night.ds] else None
 
     def _prepare(self, night: Night, draft: Draft, last: Snapshot, now: datetime) -> tuple[Advance, Snapshot]:
@@ -139,7 +139,7 @@ class Refresher:
             if self.store.state(nights := self.store.nights()) != record:
                 return False
             if record.latest.parent:  # a refresh that was killed may have left that undone
-                Current(night.warehouse).keep_history(record.latest)
+                keep_history(night.warehouse, record.latest)
             StateFolder(night.warehouse, night.ds).commit(record.night, snapshot, self._staged(night).folder)
             self.store.follow(self.settings, nights, have_changed=False)
         return True
