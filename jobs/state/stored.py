@@ -43,4 +43,6 @@ def load_state(night: Night, snapshot: Snapshot) -> State:
 def nights_outlook(night: Night, model: LoadedModel) -> Outlook | None:
     """Of a published night, before any refresh."""
     record = FeatureStore(night.warehouse).state([night.ds])
-    return record and Outlook.from_arrays(model, StateFolder(night.warehouse, night.ds).arrays(record.night.outlook))
+    if not record:
+        return None
+    return Outlook.from_arrays(model, StateFolder(night.warehouse, night.ds).arrays(record.night.outlook))

@@ -21,6 +21,7 @@ from gme_pipeline.schemas.tables import AD_EMBEDDINGS, VECTORS
 FOLDER = "withdrawn"
 FILE, SPARE = "withdrawn.json", f"{FOLDER}/spare.json"
 ROUNDING = 1e-5  # another processor, or number of threads, moves the last digits
+MOST_ROUNDING = 0.01  # and the search for a level magnifies that for a few ads
 
 
 class Withdrawals(BaseModel):
@@ -125,5 +126,6 @@ def _are_same(one: pa.Table, other: pa.Table) -> bool:
     return (
         one["ad_id"].equals(other["ad_id"])
         and first.shape == second.shape
-        and np.allclose(first, second, ROUNDING, ROUNDING)
+        and np.abs(first - second).sum() <= ROUNDING * first.size
+        and np.allclose(first, second, ROUNDING, MOST_ROUNDING)
     )

@@ -9,7 +9,7 @@ from onnxruntime import InferenceSession
 from synthetic_log import make_log
 
 from gme_core import Field, Model, Recipe, train
-from gme_core.state.steering import steered
+from gme_core.state.steering import lines_through, steered
 
 QUICK = Recipe(generator="gme-r", meta_steps=10)
 
@@ -87,7 +87,7 @@ def test_steering_adds_to_a_networks_logit_what_was_asked():
     model = train((log := make_log()).data, replace(QUICK, all_rows=False), "cpu")
     vectors, attributes = model.generate(log.data.ads, log.new), log.data.ads.attributes[log.new]
     contexts, shift = log.rows.context[:8], torch.linspace(-2, 2, len(vectors))
-    after = steered(model, vectors, attributes, contexts, shift)
+    after = steered(model, lines_through(model, vectors, attributes, contexts), attributes, contexts, shift)
     moves = [
         model.predict(after, attributes, rows).logit() - model.predict(vectors, attributes, rows).logit()
         for rows in contexts[:, None].expand(-1, len(vectors), -1)

@@ -14,10 +14,11 @@ from project import DAYS, FIRST, SECOND, THIRD, UNRUN
 import gme_core
 from gme_pipeline.jobs.errors import GateFailed, PipelineError
 from gme_pipeline.jobs.features.vocabulary import Coding, Vocabulary
-from gme_pipeline.jobs.models import fitting, fresh
+from gme_pipeline.jobs.models import fitting
 from gme_pipeline.jobs.models.choice import choose_model
 from gme_pipeline.jobs.models.loaded import load_model
 from gme_pipeline.jobs.models.ranker_copy import restored, save_copy
+from gme_pipeline.jobs.state import record
 
 UP_TO_SCORE = ("ingest", "split", "graph", "samples", "train", "score")
 
@@ -74,8 +75,8 @@ def test_a_retyped_column_is_not_encoded_as_missing():
 
 
 def test_predictions_that_leap_from_last_nights_are_not_published(copy, monkeypatch):
-    steered = fresh.steered
-    monkeypatch.setattr(fresh, "steered", lambda *arguments: steered(*arguments) + torch.eye(10)[0] * 1.5)
+    steered = record.steered
+    monkeypatch.setattr(record, "steered", lambda *arguments: steered(*arguments) + torch.eye(10)[0] * 1.5)
     with pytest.raises(GateFailed, match="mean predicted click rate"):
         copy.run(SECOND, "score")
 

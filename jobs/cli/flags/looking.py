@@ -34,6 +34,6 @@ def export(
     date: LatestDate = None,
 ) -> None:
     """Write a night's ranker as ONNX, with its vocabulary and every ad's vector."""
-    from gme_pipeline.jobs.cli.export import export_night
+    from gme_pipeline.jobs.models.export import export_night
 
     export_night(night_or_latest(config, date), out)
