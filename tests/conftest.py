@@ -14,8 +14,9 @@ from gme_pipeline.jobs.runtime.threads import share_cores
 
 share_cores()  # as the command does
 
-# On a few rows, compiling queries and hot loops costs more than it saves.
-QUICK_JVM = "-XX:TieredStopAtLevel=1"
+# On a few rows, compiling queries and hot loops costs more than it saves. The first flag shrinks the code cache,
+# which Spark would then fill.
+QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m"
 SMALL_DATA = {
     "spark.driver.extraJavaOptions": QUICK_JVM,
     "spark.executor.extraJavaOptions": QUICK_JVM,
