@@ -26,7 +26,7 @@ class Newcomers:
     """For one night's state and its refreshes. Neighbors are trained ads, by values that the model knows."""
 
     def __init__(self, settings: Settings, state: State) -> None:
-        trained = pc.equal(state.ads["source"], "trained").to_numpy().nonzero()[0]
+        trained = (state.column("source") == "trained").nonzero()[0]
         self.settings, self.model = settings, state.outlook.model
         self.old_ids, self.old_codes = (
             state.ads["ad_id"].take(trained).combine_chunks(),
@@ -53,7 +53,7 @@ class Newcomers:
                 cells._replace(logit=cells.logit + lift[cells.ad])
             )
         outlook = replace(state.outlook, traits=traits, levels=replace(state.outlook.levels, prior=prior))
-        return State(outlook, pa.concat_tables([state.ads, rows.filter(place < 0)]), state.as_of)
+        return State(outlook, pa.concat_tables([state.ads, rows.filter(place < 0)]).combine_chunks(), state.as_of)
 
     def _generated(self, ads: pa.Table, codes: Tensor) -> tuple[Tensor, pa.Array]:
         ids, graph = ads["ad_id"].combine_chunks(), self.settings.graph
