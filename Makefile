@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 PYTEST := pytest -n 2 --dist loadfile
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-slow lint docs airflow java
+.PHONY: demo test test-slow test-figures lint docs airflow java
 
 demo: java $(INSTALLED)
 	gme demo
@@ -14,8 +14,12 @@ test: java $(INSTALLED)
 	$(PYTEST) -m "not slow"
 
 # Real servers and real data. It needs the system packages that .ci/run installs.
+# By default, the files with one long test would come last, and leave a worker idle.
 test-slow: java $(INSTALLED)
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not figures" --no-loadscope-reorder
+
+test-figures: java $(INSTALLED)
+	$(PYTEST) -m figures
 
 lint: $(INSTALLED)
 	ruff check
@@ -35,7 +39,9 @@ java:
 	@command -v "$${JAVA_HOME:+$$JAVA_HOME/bin/}java" >/dev/null || \
 		{ echo 'Spark needs Java 17 or 21: install it, e.g. `apt-get install openjdk-17-jre-headless`.' >&2; exit 1; }
 
+# pip would compile on one core. A few of the libraries' files are for later Pythons, and do not compile.
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
-	"$(BIN)/pip" install --quiet -c constraints.txt -e '.[airflow,celery,dev,encoder,feast,onnx]'
+	"$(BIN)/pip" install --quiet --no-compile -c constraints.txt -e '.[airflow,celery,dev,encoder,feast,onnx]'
+	"$(BIN)/python" -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 	touch $@

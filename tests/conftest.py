@@ -1,6 +1,8 @@
+import fcntl
 import json
 import logging
 import os
+import pickle
 import threading
 from datetime import date
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -14,11 +16,14 @@ from gme_pipeline.jobs.runtime.threads import share_cores
 
 share_cores()  # as the command does
 
-# On a few rows, compiling queries and hot loops costs more than it saves. The first flag shrinks the code cache,
-# which Spark would then fill.
-QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m"
+# On a few rows, compiling queries and hot loops costs more than it saves. Stopping at level 1 shrinks the code cache,
+# which Spark would then fill. Verifying Spark's classes takes a quarter of each JVM's start.
+QUICK_JVM = (
+    "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m "
+    "-XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
+)
+os.environ.update(dict.fromkeys(("SPARK_SUBMIT_OPTS", "SPARK_DAEMON_JAVA_OPTS", "SPARK_LAUNCHER_OPTS"), QUICK_JVM))
 SMALL_DATA = {
-    "spark.driver.extraJavaOptions": QUICK_JVM,
     "spark.executor.extraJavaOptions": QUICK_JVM,
     "spark.sql.shuffle.partitions": "2",
     "spark.sql.codegen.wholeStage": False,
@@ -40,29 +45,46 @@ def project(spark, tmp_path):
     return Project(tmp_path / "a folder $(x)")
 
 
+def made_once(tmp_path_factory, make):
+    """By whichever of xdist's workers asks first."""
+    base = tmp_path_factory.getbasetemp()
+    with ((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / make.__name__).open("a+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if not file.seek(0, os.SEEK_END):
+            pickle.dump(make(tmp_path_factory.mktemp(make.__name__)), file)
+        file.seek(0)
+        return pickle.load(file)
+
+
 @pytest.fixture(scope="session")
 def synthetic(tmp_path_factory):
     """Settings for a small synthetic log, with absolute paths."""
     from gme_pipeline.jobs.cli.demo.run import write_demo
     from gme_pipeline.jobs.cli.demo.synthetic import Size
 
-    folder = tmp_path_factory.mktemp("synthetic")
-    size = Size(days=7, daily_impressions=4000, first_ads=100, daily_ads=10, users=200)
-    write_demo(folder, date.fromisoformat(UNRUN), size)
-    given = YAML(typ="safe").load(folder / "gme.yml")
-    for source in ("impressions", "ads", "users"):
-        given[source]["path"] = str(folder / given[source]["path"])
-    model = {"generator": "gme-a", "retrain_every_days": 2, "rows_per_ad": 100}
-    return given | {"split": {"threshold": 120}, "model": model, "spark": {"conf": SMALL_DATA}}
+    def small_log(folder):
+        size = Size(days=7, daily_impressions=4000, first_ads=100, daily_ads=10, users=200)
+        write_demo(folder, date.fromisoformat(UNRUN), size)
+        given = YAML(typ="safe").load(folder / "gme.yml")
+        for source in ("impressions", "ads", "users"):
+            given[source]["path"] = str(folder / given[source]["path"])
+        model = {"generator": "gme-a", "retrain_every_days": 2, "rows_per_ad": 100}
+        return given | {"split": {"threshold": 120}, "model": model, "spark": {"conf": SMALL_DATA}}
+
+    return made_once(tmp_path_factory, small_log)
 
 
 @pytest.fixture(scope="session")
 def finished(spark, synthetic, tmp_path_factory):
     """Three nights of that log. Tests only read it."""
-    project = Project(tmp_path_factory.mktemp("finished"), synthetic)
-    for ds in (FIRST, SECOND, THIRD):
-        project.run(ds)
-    return project
+
+    def three_nights(folder):
+        project = Project(folder, synthetic)
+        for ds in (FIRST, SECOND, THIRD):
+            project.run(ds)
+        return project
+
+    return made_once(tmp_path_factory, three_nights).copy(tmp_path_factory.mktemp("finished"))
 
 
 @pytest.fixture

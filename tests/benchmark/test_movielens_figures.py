@@ -45,13 +45,17 @@ def test_the_published_counts(protocol, published, data, out):
 
 @pytest.mark.parametrize(
     ("protocol", "floors"),
-    [("gme", {0: 0.738, 20: 0.797, 40: 0.805}), ("emerg", {0: 0.758, 20: 0.81, 40: 0.818, 60: 0.822})],
+    [
+        ("gme", {0: 0.738, 20: 0.797, 40: 0.805}),
+        pytest.param("emerg", {0: 0.758, 20: 0.81, 40: 0.818, 60: 0.822}, marks=pytest.mark.figures),
+    ],
 )
 def test_the_defaults_reach_their_floors(protocol, floors, data, out):
     auc = mean_auc(data, out, "warm_rows", protocol=protocol)
     assert {rows: auc[rows] for rows, floor in floors.items() if auc[rows] < floor} == {}
 
 
+@pytest.mark.figures
 def test_the_papers_generator_beats_a_random_vector(data, out):
     auc = mean_auc(data, out, ["generator", "warm_rows"], recipe="paper", generator=["rnd-emb", "gme-a"], seeds=3)
     assert 0.700 <= auc["rnd-emb", 0] <= 0.716

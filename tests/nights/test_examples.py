@@ -22,10 +22,12 @@ def example(name, folder):
     return Project(folder, YAML(typ="safe").load(ROOT / f"examples/{name}.yml"), warehouse="warehouse")
 
 
-def test_movielens(public_data, tmp_path):
+@pytest.mark.figures
+def test_movielens(public_data, tmp_path, monkeypatch):
     public_data("ml-1m", "https://grouplens.org/datasets/movielens/1m/")
     project, first, second = example("movielens", tmp_path), "2000-11-19", "2000-11-20"
     # In a process of its own: the tests' Spark is tuned for a few rows.
+    monkeypatch.delenv("SPARK_SUBMIT_OPTS")
     finish(project.spawn("run", "--date", first, "--until", second))
     rows, counts = project.published(), project.manifest(first, "split").counts
 

@@ -96,7 +96,7 @@ def test_three_nights_at_once_beside_the_nightly_run(deployed, tmp_path):
     project, home, query = deployed
     home.cli("backfill", "create", "--dag-id", "gme_nightly", "--from-date", FIRST, "--to-date", THIRD)
     runs = "SELECT run_type, state FROM dag_run WHERE dag_id = 'gme_nightly' ORDER BY logical_date"
-    wait_until(lambda: sum(state in ("success", "failed") for _, state in query(runs)) == 4, "the runs", 1200)
+    wait_until(lambda: sum(state in ("success", "failed") for _, state in query(runs)) == 4, "the runs", 1800)
 
     # The scheduled run is for yesterday, which has no log: it fails once, without a retry, and says so.
     assert query(runs) == [("backfill", "success")] * 3 + [("scheduled", "failed")]

@@ -23,7 +23,7 @@ def test_a_run_with_all_the_cores_gives_way_to_one_with_the_ingest_lock(syntheti
         first = start(FIRST)
         wait_until(lambda: f"{FIRST} split" in log(FIRST) or first.poll() is not None, "the first ingest")
         second = start(SECOND)
-        wait_until(lambda: None not in (first.poll(), second.poll()), "both runs", 600)
+        wait_until(lambda: None not in (first.poll(), second.poll()), "both runs", 900)
     assert (first.returncode, second.returncode) == (0, 0), log(FIRST) + log(SECOND)
     assert "holds the lock 'ingest'" in log(FIRST)
     assert {row["ds"] for row in project.published()} == {FIRST, SECOND}

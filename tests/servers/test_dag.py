@@ -158,7 +158,8 @@ def test_spark_submit_hands_on_the_exit_code_and_the_cause_but_no_secret(operato
     for name in ("PATH", "PYSPARK_PYTHON", "AIRFLOW_CONN_GME_SPARK", "GME_CAUSE_FILE", *operators.ENVIRONMENT):
         monkeypatch.setenv(name, os.environ.get(name, sys.executable))  # the task sets them for its whole process
     monkeypatch.setenv("PW", "correct-horse")
-    project = Project(tmp_path, notify={"webhook": webhook.url}, spark={"conf": {"spark.x": "${PW}"}})
+    project = Project(tmp_path / "a folder $(x)", notify={"webhook": webhook.url}, spark={"conf": {"spark.x": "${PW}"}})
+    monkeypatch.setenv("GME_CONFIG", str(project.config))
     error, message = alert_of(operators, SparkStep(task_id="split"), webhook)
     assert isinstance(error, operators.StepRefused) and "Run `gme ingest" in message and message in str(error)
     assert redact("--conf spark.x=correct-horse") == "--conf spark.x=***"
@@ -182,15 +183,6 @@ def test_the_runbooks_backfill_drops_the_flags_of_an_earlier_one(tmp_path):
         home.cli(*command)
         assert [json.loads(each) for (each,) in database.execute("SELECT conf FROM dag_run").fetchall()] == [conf] * 3
         database.executescript("UPDATE dag_run SET state = 'success'; UPDATE backfill SET completed_at = created_at")
-
-
-@pytest.mark.slow
-def test_dags_test_publishes_what_gme_run_does(finished, tmp_path):
-    project = Project(tmp_path / "a folder $(x)", finished.given)
-    home = AirflowHome(project)
-    home.cli("db", "migrate")
-    home.cli("dags", "test", "gme_nightly", FIRST)
-    assert project.published() == finished.published(FIRST)
 
 
 @pytest.mark.slow

@@ -73,7 +73,7 @@ def test_an_airflow_without_torch_or_spark_runs_a_night_in_another_environment(f
     bare = environment(tmp_path / "bare", wheel, without=HEAVY)
     probe = "from importlib.util import find_spec; print(find_spec('torch'), find_spec('pyspark'))"
     assert output_of(bare, "-c", probe).split() == ["None", "None"]
-    project = Project(tmp_path / "project", finished.given, airflow={"python": str(python)})
+    project = Project(tmp_path / "a folder $(x)", finished.given, airflow={"python": str(python)})
     home = AirflowHome(project)
     home.run(bare, "-m", "airflow", "db", "migrate")
     home.run(bare, "-m", "airflow", "dags", "test", "gme_nightly", FIRST)
