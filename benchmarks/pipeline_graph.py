@@ -12,8 +12,8 @@ from pipeline_runs import SKEWED_ATTRIBUTES, skewed_ads
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
+from gme_pipeline.jobs.features.edges import attribute_values, neighbor_edges
 from gme_pipeline.jobs.runtime.spark import spark_session
-from gme_pipeline.jobs.steps.graph.edges import attribute_values, neighbor_edges
 from gme_pipeline.schemas.settings import Graph, Spark
 from gme_pipeline.schemas.sources import Feature
 

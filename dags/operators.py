@@ -88,7 +88,8 @@ class LogSensor(BaseSensorOperator):
         waited = datetime.now(UTC) - settings.end_of_day(ds)
         if waited >= timedelta(hours=settings.airflow.wait_hours):
             return True
-        return waited >= timedelta(0) and log_has_landed(settings.impressions, ds, settings.end_of_day(ds))
+        sources = filter(None, (settings.impressions, settings.clicks))
+        return waited >= timedelta(0) and all(log_has_landed(each, ds, settings.end_of_day(ds)) for each in sources)
 
 
 class PythonStep(BaseOperator):

@@ -20,21 +20,29 @@ def fingerprint(*parts: Any) -> str:
 def mapping_key(settings: Settings) -> str:
     """Changes when the log's stored rows would."""
     log = settings.impressions
-    dialect = log.model_dump(include={"columns", "decimal", "delimiter", "encoding"}, exclude_defaults=True)
+    reading = {"columns", "decimal", "delimiter", "encoding", "nulls", "quoted", "where", "whole_numbers"}
+    dialect = log.model_dump(include=reading, exclude_defaults=True)
     return fingerprint(log.ad_id, log.time, log.label, log.event_id, settings.log_fields, dialect)
+
+
+def clicks_key(settings: Settings) -> str:
+    """Changes when the stored labels would."""
+    return fingerprint(settings.clicks.model_dump(exclude={"path"}, exclude_defaults=True)) if settings.clicks else ""
 
 
 def model_key(settings: Settings) -> str:
     """Changes when a new model is called for."""
     model = settings.model.model_dump(exclude={"retrain_every_days", "device", "torchrun"}, exclude_defaults=True)
-    features = (settings.impressions.label, settings.context_features, settings.ads.attributes)
+    label = settings.impressions.label or (settings.clicks and settings.clicks.window_days)
+    features = (label, settings.context_features, settings.ads.attributes)
     return fingerprint(features, settings.split, settings.graph.neighbors, model)
 
 
 def step_key(settings: Settings, step: str) -> str:
     """Changes when the step's output would. Later steps inherit it through the manifests' chain."""
+    optional = filter(None, (clicks_key(settings), settings.ads.active, settings.split.retire_after_days))
     relevant = {
-        "ingest": (mapping_key(settings), settings.ads.attributes, settings.user_features),
+        "ingest": (mapping_key(settings), settings.ads.attributes, settings.user_features, *optional),
         "split": settings.split,
         "graph": (settings.graph, settings.model.seed),
         "samples": (model_key(settings), settings.row_fields),

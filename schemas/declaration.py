@@ -38,6 +38,9 @@ class Table:
 
     def with_fields(self, fields: Features) -> "Table":
         added = (Column(name, FEATURE_TYPES[field.type], "", required=False) for name, field in fields.items())
+        return self.with_columns(*added)
+
+    def with_columns(self, *added: Column) -> "Table":
         return replace(self, columns=(*self.columns, *added))
 
     def only(self, *names: str) -> "Table":

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from gme_pipeline.schemas.secrets import MASK, SECRET_NAME, passwords_in, remember, without_passwords
-from gme_pipeline.schemas.sources import RESERVED_NAMES, Catalog, Feature, Features, Impressions, Users
+from gme_pipeline.schemas.sources import RESERVED_NAMES, Catalog, Clicks, Feature, Features, Impressions, Users
 from gme_pipeline.schemas.strict import Section
 
 IMPORT_PATH = r"^[\w.]+:\w+$"
@@ -19,6 +19,8 @@ class SplitSettings(Section):
     """An ad is old once it has more impressions than this."""
     window_days: int | None = Field(default=None, ge=1)
     """Count and train on this many days, the night's own included. Unset: all history."""
+    retire_after_days: int | None = Field(default=None, ge=1)
+    """An ad has ended once it has not been shown, or since its creation never, for this many days. Unset: never."""
 
 
 class Graph(Section):
@@ -167,6 +169,7 @@ class Settings(Section):
     timezone: str = "UTC"
     """Of the day boundary, and of times written without an offset."""
     impressions: Impressions
+    clicks: Clicks | None = None
     ads: Catalog = Catalog()
     users: Users | None = None
     split: SplitSettings = SplitSettings()
@@ -210,8 +213,20 @@ class Settings(Section):
         return name
 
     @model_validator(mode="after")
+    def _has_labels(self) -> Self:
+        log = self.impressions
+        if bool(log.label) == bool(self.clicks):
+            raise ValueError("give either impressions.label or, for labels in files of their own, `clicks`")
+        if self.clicks and not log.event_id:
+            raise ValueError("`clicks` are joined by impressions.event_id, which is not set")
+        if log.count and (not log.label or log.label.at_least is not None):
+            raise ValueError("with impressions.count, impressions.label is the number of clicks, without `at_least`")
+        return self
+
+    @model_validator(mode="after")
     def _keep_names_apart(self) -> Self:
-        for names in ([*self.log_fields, *self.user_features], [*self.ads.attributes]):
+        label = self.impressions.label
+        for names in ([*(self.logged_attributes | self.row_fields), *self.user_features], [*self.ads.attributes]):
             folded = [name.casefold() for name in names]
             for name in names:
                 if name.casefold() in RESERVED_NAMES or name.startswith("_"):
@@ -222,7 +237,7 @@ class Settings(Section):
                     continue
                 raise ValueError(f"'{name}' {problem}; write `other_name: {{type: ..., column: {name}}}`")
         for name, feature in (self.impressions.features | self.logged_attributes).items():
-            if not feature.sql and (feature.column or name) == self.impressions.label.column:
+            if label and not feature.sql and (feature.column or name) == label.column:
                 raise ValueError(f"the feature '{name}' is the label's own column")
         for name, feature in (self.log_fields | self.user_features).items():
             if feature.is_content:
@@ -251,7 +266,11 @@ class Settings(Section):
 
     @property
     def log_fields(self) -> Features:
-        return self.logged_attributes | self.row_fields
+        return self.logged_attributes | self.row_fields | self.impressions.totals
+
+    @property
+    def ads_end(self) -> bool:
+        return bool(self.ads.active or self.split.retire_after_days)
 
     @property
     def context_features(self) -> Features:

@@ -56,21 +56,29 @@ class Time(Section):
     column: str
     """The source column."""
     format: str | None = None
-    """`epoch_seconds`, `epoch_millis` or a Spark pattern such as `dd/MM/yyyy HH:mm`. Unset: ISO or epoch."""
+    """`epoch_seconds` (or `_millis`, `_micros`), or a Spark pattern such as `dd/MM/yyyy HH:mm`. Unset: ISO or epoch."""
 
 
 class Label(Section):
     shorthand = "column"
 
-    column: str
-    """The source column: 0/1, true/false or yes/no."""
+    column: str = ""
+    """The source column: 0/1, true/false, t/f or yes/no."""
+    sql: str | None = None
+    """A Spark SQL expression in place of a column, such as `event = 'click'`."""
     at_least: float | None = None
     """Makes a number a label: 1 from this value up."""
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if bool(self.column) == bool(self.sql):
+            raise ValueError("give either `column` or `sql`")
+        return self
 
 
 class Source(Section):
     path: str | None = None
-    """A file, folder or glob of parquet, CSV or JSON Lines, gzipped or not. May hold `{ds}`."""
+    """A file, folder or glob of parquet, ORC, CSV or JSON, or a Delta table. May hold `{ds}`."""
     delimiter: str | None = Field(default=None, min_length=1)
     """Of a CSV file. Unset: a comma, semicolon, tab or bar is detected."""
     encoding: str = "utf-8"
@@ -79,6 +87,12 @@ class Source(Section):
     """Column names for a CSV file without a header."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark. Needed only when the file's numbers leave it open, as `1,234` does."""
+    quoted: bool | None = None
+    """Of a CSV file. False: `"` is a character like any other. True: a quoted cell may hold what looks like rows."""
+    nulls: list[str] = ["\\N"]
+    """The texts that stand for a missing value."""
+    whole_numbers: bool = False
+    """Reads the text `101.0` as `101`, which pandas turns into the former in a column with gaps."""
 
     @field_validator("path")
     @classmethod
@@ -106,15 +120,19 @@ class Source(Section):
 
 class Impressions(Source):
     path: str
-    """A file, folder or glob of parquet, CSV or JSON Lines, gzipped or not. May hold `{ds}`."""
+    """A file, folder or glob of parquet, ORC, CSV or JSON, or a Delta table. May hold `{ds}`."""
     ad_id: str
     """The column with the ad's ID."""
     time: Time
     """When the ad was shown."""
-    label: Label
-    """Whether it was clicked, or converted."""
+    label: Label | None = None
+    """Whether it was clicked, or converted. Needed unless `clicks` is set."""
+    count: str | None = None
+    """For rows that are totals: the column of their impressions. The label's column then counts the clicks."""
     event_id: str | None = None
     """The column that identifies an event; redelivered events are then dropped."""
+    where: str | None = None
+    """A Spark SQL condition over the source's columns. Other rows are counted as `filtered`."""
     features: Features = {}
     """The log's columns that the ranker sees, by name."""
     lateness_days: int = Field(default=3, ge=0)
@@ -122,12 +140,35 @@ class Impressions(Source):
     allow_empty_days: bool = False
     """Whether a night may run although its day has no impressions."""
 
+    @property
+    def totals(self) -> Features:
+        """The stored columns of rows that are totals."""
+        if not self.count or not self.label:
+            return {}
+        clicks = Feature(type="number", column=self.label.column or None, sql=self.label.sql)
+        return {"_impressions": Feature(type="number", column=self.count), "_clicks": clicks}
+
+
+class Clicks(Source):
+    path: str
+    """A file, folder or glob, as for the log. Each row is a click, or a conversion."""
+    event_id: str
+    """The column with the `impressions.event_id` of the impression that it belongs to."""
+    time: Time
+    """When it happened."""
+    window_days: int = Field(default=7, ge=1, le=365)
+    """How long after its impression it still counts."""
+    where: str | None = None
+    """A Spark SQL condition over the source's columns. Other rows are passed over."""
+
 
 class Catalog(Source):
     id: str | None = None
     """The catalog's column with the ad's ID. Unset: the same name as in the log."""
     created: Time | None = None
     """When the ad was created; it does not exist on earlier nights."""
+    active: str | None = None
+    """A Spark SQL condition over the catalog's columns. Other ads have ended: they teach, but get no vector."""
     attributes: Features = {}
     """What describes an ad, by name. Without `path` they are read from the log."""
 
@@ -135,6 +176,8 @@ class Catalog(Source):
     def _created_needs_catalog(self) -> Self:
         if self.created and not self.path:
             raise ValueError("`created` is a column of the catalog, so it needs `path`")
+        if self.active and not self.path:
+            raise ValueError("`active` is a condition on the catalog, so it needs `path`")
         return self
 
     @property

@@ -19,6 +19,7 @@ class Section(BaseModel):
             return {cls.shorthand: given} if cls.shorthand and not isinstance(given, cls) else given
         for key in given:
             if key not in cls.model_fields:
-                nearest = difflib.get_close_matches(str(key), cls.model_fields, n=1, cutoff=0)[0]
-                raise ValueError(f"unknown key '{key}'; did you mean '{nearest}'?")
+                nearest = difflib.get_close_matches(str(key), cls.model_fields, n=1, cutoff=0.7)
+                advice = f"did you mean '{nearest[0]}'?" if nearest else f"the keys are {', '.join(cls.model_fields)}"
+                raise ValueError(f"unknown key '{key}'; {advice}")
         return given

@@ -14,7 +14,7 @@ LABEL = Column("label", SMALL, "1 for a click, else 0.", allowed=(0, 1))
 ARRIVED = Column("arrived_ds", TEXT, "The first night that may use it.")
 DRAW = Column("draw", COUNT, "A pseudo-random number fixed by the event; samples are drawn by it.")
 MODEL_VERSION = Column("model_version", TEXT, "The model that the vector belongs to, a folder of `models/`.")
-CLICKS = Column("clicks", COUNT, "How many of those were clicked.", minimum=0)
+CLICK_COUNT = Column("clicks", COUNT, "How many of those were clicked.", minimum=0)
 LOG_FEATURES = "the log's features"
 
 IMPRESSIONS = Table(
@@ -30,7 +30,30 @@ IMPRESSIONS = Table(
         DRAW,
     ),
     key=("ad_id", "event_time", "draw"),
-    also=LOG_FEATURES,
+    also=f"{LOG_FEATURES}, and for a row of totals its `_impressions` and `_clicks`",
+)
+EVENT_ID = Column("event_id", TEXT, "The impression's event ID.")
+CLICKS = Table(
+    "clicks",
+    "ingest",
+    "distinct row of `clicks.path`, whether or not it labels an impression, under the day on which it happened",
+    (EVENT_ID, Column("click_time", INSTANT, "When it happened."), ARRIVED),
+    key=("event_id", "click_time"),
+)
+LABELS = Table(
+    "labels",
+    "ingest",
+    "impression that one of `clicks` came for in time, under the impression's day",
+    (
+        AD_ID,
+        EVENT_ID,
+        Column("event_time", INSTANT, "When the ad was shown."),
+        Column("known_at", INSTANT, "The first click's time, or else the start of the later day on which it came."),
+        ARRIVED,
+        Column("_impressions", COUNT, "0, so that these rows add to those of `daily_counts`.", allowed=(0,)),
+        Column("_clicks", COUNT, "1.", allowed=(1,)),
+    ),
+    key=("event_id", "event_time"),
 )
 QUARANTINE = Table(
     "quarantine",
@@ -61,12 +84,23 @@ DAILY_COUNTS = Table(
         AD_ID,
         ARRIVED,
         Column("_impressions", COUNT, "Impressions.", minimum=1),
-        replace(CLICKS, name="_clicks"),
+        replace(CLICK_COUNT, name="_clicks"),
         Column("event_time", INSTANT, "The latest of them."),
     ),
     also="the ad's attributes at that time, when there is no catalog",
 )
-ADS = Table("ads", "ingest", "ad of the night's catalog", (AD_ID,), key=("ad_id",), also="the attributes")
+ADS = Table(
+    "ads",
+    "ingest",
+    "ad of the night's catalog",
+    (AD_ID,),
+    key=("ad_id",),
+    also="the attributes, and where ads end `_is_active` and `_created`",
+)
+LIFE = (
+    Column("_is_active", pa.bool_(), "Whether it meets `ads.active`.", required=False),
+    Column("_created", INSTANT, "From `ads.created`.", required=False),
+)
 USERS = Table(
     "users",
     "ingest",
@@ -78,11 +112,11 @@ USERS = Table(
 AD_SPLIT = Table(
     "ad_split",
     "split",
-    "ad known on the night, from the catalog or the log",
+    "live ad known on the night, from the catalog or the log",
     (
         AD_ID,
         Column("impressions", COUNT, "Impressions so far, or within `split.window_days`.", minimum=0),
-        CLICKS,
+        CLICK_COUNT,
         Column("status", TEXT, "`old` above `split.threshold` impressions.", allowed=("old", "new")),
     ),
     key=("ad_id",),
@@ -129,6 +163,18 @@ SHARDS = Table(
     (AD_ID, LABEL, DRAW, Column("context", pa.list_(SMALL), "The context fields' codes, side by side.")),
 )
 TASKS = replace(SHARDS, name="samples/tasks", row="impression of a generator's task, on nights that train")
+ENDED_SPLIT = replace(
+    AD_SPLIT,
+    name="samples/ended_split",
+    step="samples",
+    row="ended ad that has impressions to teach with, on nights that train",
+)
+ENDED_ADS = replace(
+    ADS, name="samples/ended_ads", step="samples", row="such ad, without a catalog", also="the attributes"
+)
+ENDED_NEIGHBORS = replace(
+    NEIGHBORS, name="samples/ended_neighbors", step="samples", row="edge from one of those to an old ad, live or ended"
+)
 VECTORS = Table(
     "vectors",
     "score",
@@ -210,7 +256,7 @@ METRICS = Table(
         Column("high", REAL, "Its upper end.", required=False),
         Column("ads", COUNT, "Ads measured.", minimum=1),
         Column("impressions", COUNT, "Impressions measured.", minimum=1),
-        CLICKS,
+        CLICK_COUNT,
         MODEL_VERSION,
     ),
     key=("vectors", "bucket", "metric"),
@@ -221,6 +267,8 @@ TABLES = (
     CURRENT,
     HISTORY,
     IMPRESSIONS,
+    CLICKS,
+    LABELS,
     ORIGINS,
     QUARANTINE,
     DAILY_COUNTS,
@@ -232,6 +280,9 @@ TABLES = (
     VOCABULARY,
     SHARDS,
     TASKS,
+    ENDED_SPLIT,
+    ENDED_ADS,
+    ENDED_NEIGHBORS,
     WARMED,
     VECTORS,
     METRICS,

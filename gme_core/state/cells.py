@@ -16,8 +16,11 @@ class Cells(NamedTuple):
     clicks: np.ndarray
 
     @classmethod
-    def of(cls, ad: np.ndarray, hour: np.ndarray, label: np.ndarray, logits: np.ndarray) -> "Cells":
-        return cls(ad, hour, logits.astype(np.float64), np.ones(len(ad)), label).merged(np.floor(hour), np.inf)
+    def of(
+        cls, ad: np.ndarray, hour: np.ndarray, clicks: np.ndarray, logits: np.ndarray, rows: np.ndarray | float = 1
+    ) -> "Cells":
+        single = cls(ad, hour, logits.astype(np.float64), rows * np.ones(len(ad)), clicks)
+        return single.merged(np.floor(hour), np.inf)
 
     @classmethod
     def joined(cls, *parts: "Cells") -> "Cells":

@@ -4,16 +4,20 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.features.shown import joined
+from gme_pipeline.jobs.features.shown import joined, one_by_one, weights_of
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import run_step
 from gme_pipeline.jobs.runtime.step_list import STEPS, Flags, Step
+from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.settings import Notify, Publish
-from gme_pipeline.schemas.tables import ADS, IMPRESSIONS, USERS
+from gme_pipeline.schemas.tables import ADS, IMPRESSIONS, LABELS, USERS
 
 INGEST, *LEARNING, _REPORT = STEPS
 
@@ -24,8 +28,13 @@ class Log:
         self.settings = settings.model_copy(
             update={"warehouse": folder, "notify": Notify(), "feast": None, "publish": Publish()}
         )
-        self.take_in(last)
+        Forgotten.read(Warehouse(settings.warehouse)).write(self.night(last).warehouse)
+        # The last day's labels go on coming for a window.
+        final = min(shifted(last, settings.clicks.window_days if settings.clicks else 0), f"{settings.today()}")
+        for ds in dict.fromkeys([max(final, last), last]):
+            self.take_in(ds)
         self.last, self.slices = last, self.night(last).history(IMPRESSIONS)
+        self.label_slices = self.night(final).history(LABELS)
 
     def night(self, ds: str) -> Night:
         return Night(self.settings, ds)
@@ -47,9 +56,19 @@ class Log:
         return None
 
     def rows(self, slices: Iterable[Slice]) -> pa.Table:
-        """In order of time."""
-        dataset = self.night("").warehouse.dataset(IMPRESSIONS.with_fields(self.settings.log_fields), paths_of(slices))
-        return dataset.to_table().sort_by([("event_time", "ascending"), ("draw", "ascending")])
+        """Single impressions in order of time, with their final labels. Late labels have their `known_at`."""
+        slices, table = [*slices], IMPRESSIONS.with_fields(self.settings.log_fields)
+        rows = self.night("").warehouse.read(table, paths_of(slices))
+        rows = rows.sort_by([("event_time", "ascending"), ("draw", "ascending")])
+        if self.settings.clicks:
+            days = {each.day for each in slices}
+            labels = self.labels(each for each in self.label_slices if each.day in days)
+            rows = joined(rows, "event_id", labels.select(["event_id", "known_at"]), "event_id")
+            return with_label(rows, pc.or_(rows["known_at"].is_valid(), pc.equal(rows["label"], 1)))
+        return one_by_one(rows, *weights_of(rows)) if self.settings.impressions.count else rows
+
+    def labels(self, slices: Iterable[Slice]) -> pa.Table:
+        return self.night("").warehouse.read(LABELS, paths_of(slices))
 
     def with_users(self, rows: pa.Table, ds: str) -> pa.Table:
         if not (users := self.settings.users):
@@ -58,3 +77,7 @@ class Log:
 
     def catalog(self, ds: str) -> pa.Table:
         return self.night(ds).read(ADS.with_fields(self.settings.ads.coded))
+
+
+def with_label(rows: pa.Table, label: pa.Array | pa.ChunkedArray) -> pa.Table:
+    return rows.set_column(rows.column_names.index("label"), "label", label.cast(pa.int32()))

@@ -1,12 +1,13 @@
 """What the pipeline would have served: its own nights, and between them its own refreshes."""
 
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from gme_pipeline.jobs.backtest.log import INGEST, LEARNING, Log
+from gme_pipeline.jobs.backtest.log import INGEST, LEARNING, Log, with_label
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.catalog import ads_since, no_ads
 from gme_pipeline.jobs.features.encoder import with_vectors
@@ -53,9 +54,11 @@ class Pipeline:
     def refresh(self, now: datetime) -> None:
         if not self.refreshes:
             return
-        advance = advanced(
-            self.state, self.newcomers, now, self.catalog, [pa.concat_tables(self.unread)] if self.unread else []
-        )
+        events, known_at = [pa.concat_tables(self.unread)] if self.unread else [], pc.field("known_at")
+        tomorrow = f"{now + timedelta(days=1):%F}"
+        labels = self.log.labels(each for each in self.log.label_slices if self.serving < each.arrived <= tomorrow)
+        labels = labels.filter((known_at >= self.state.as_of) & (known_at < now))
+        advance = advanced(self.state, self.newcomers, now, self.catalog, events, labels)
         if not all(limit.holds for limit in advance.limits):
             self.refused_refreshes += 1
             return
@@ -71,6 +74,7 @@ class Pipeline:
 
     def observe(self, rows: pa.Table) -> None:
         if self.refreshes:
+            rows = with_label(rows, pa.repeat(0, len(rows))) if self.log.settings.clicks else rows
             self.unread.append(self._own(rows))
 
     def night(self, day: str) -> None:
@@ -85,9 +89,10 @@ class Pipeline:
             record = FeatureStore(night.warehouse).state([ds])
             assert record, "it was published just now"
             self.state = load_state(night, record.night)
-            self.newcomers = Newcomers(night.settings, self.state)
+            self.newcomers = Newcomers(night, self.state)
         self.served = Served.by_state(night.settings, self.state) if self.refreshes else Served.by_night(night)
 
     def _own(self, rows: pa.Table) -> pa.Table:
-        names = {name: name for name in ("ad_id", "event_time", "label", *self.log.settings.log_fields)} | self.columns
+        fields = self.log.settings.logged_attributes | self.log.settings.row_fields
+        names = {name: name for name in ("ad_id", "event_time", "label", *fields)} | self.columns
         return self.log.with_users(pa.table({name: rows[column] for name, column in names.items()}), self.serving)

@@ -14,11 +14,12 @@ import pyarrow.compute as pc
 from gme_pipeline.jobs.backtest.log import Log
 from gme_pipeline.jobs.backtest.ours import Pipeline
 from gme_pipeline.jobs.backtest.rivals.team import Rivals
+from gme_pipeline.jobs.backtest.rivals.waiting import AWAITED_SHARE, WaitingRoom
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.days import days_between, shifted
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.features.shown import joined
-from gme_pipeline.jobs.state.record import hours
+from gme_pipeline.jobs.features.delays import delay_of
+from gme_pipeline.jobs.features.shown import hours, joined
 from gme_pipeline.jobs.warehouse.history import Slice
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.sources import Feature
@@ -53,7 +54,8 @@ class Replay:
         if not any(each.day >= question.first for each in self.log.slices):
             raise PipelineError(f"The log has no impressions from {question.first} to {question.last}.")
         # Columns that only the judging needs are read into a warehouse of their own, so that no model sees them.
-        theirs = {n: f for n, f in other.log_fields.items() if settings.log_fields.get(n) != f} if other else {}
+        fields = other.logged_attributes | other.row_fields if other else {}
+        theirs = {name: each for name, each in fields.items() if settings.log_fields.get(name) != each}
         extra = {
             f"other {n}": f if f.sql else f.model_copy(update={"column": f.column or n}) for n, f in theirs.items()
         }
@@ -70,7 +72,9 @@ class Replay:
             columns = {name: f"other {name}" for name in theirs}
             self.pipelines[OTHER] = Pipeline(Log(other, folder / OTHER, question.last), eve, refreshes, columns)
         self.step = (question.every_minutes or 25 * 60) / 60  # a day has at most 25 hours
-        self.rivals = Rivals(settings, self.step)
+        self.rivals, delay = Rivals(settings, self.step), delay_of(self.log.night(eve))
+        history = 24 * days_between(min(each.day for each in self.log.slices), question.first)
+        self.room = WaitingRoom(self.rivals, min(delay.hours_until(AWAITED_SHARE), history / 2) if delay else None)
 
     def periods(self) -> Iterator[Period]:
         question, late = self.question, defaultdict[str, list[Slice]](list)
@@ -80,6 +84,7 @@ class Replay:
         for night in sorted(night for night in late if night < question.first):
             for day in sorted({each.day for each in late[night]}):
                 self._teach(day, [each for each in late[night] if each.day == day])
+        self.room.release(self._midnight(question.first))
         self.rivals.fit()
         for offset in range(days := days_between(question.first, question.last) + 1):
             say(f"Day {offset + 1} of {days}: {(day := shifted(question.first, offset))}")
@@ -88,6 +93,7 @@ class Replay:
                 continue
             for earlier in sorted({each.day for each in late[day]} - {day}):
                 self._teach(earlier, [each for each in late[day] if each.day == earlier])
+            self.room.release(self._midnight(shifted(day, 1)))
             with ThreadPoolExecutor(1) as beside:  # a small night leaves cores idle
                 fitted = beside.submit(self.rivals.fit)
                 for pipeline in self.pipelines.values():
@@ -105,6 +111,8 @@ class Replay:
                 pipeline.refresh(datetime.fromtimestamp(round(now * 3600), UTC))
             if not len(period):
                 continue
+            if not frozen:
+                self.room.release(now)
             features = self.rivals.counters.features(period, self._midnight(self.question.first) if frozen else now)
             found = {name: pipeline.predict(period) for name, pipeline in self.pipelines.items()}
             found |= self.rivals.predict(period, features)
@@ -113,14 +121,15 @@ class Replay:
             yield Period(period, features[:, 1], features[:, 3], found)
             on_time = pc.less_equal(period["arrived_ds"], day).to_numpy()
             if not frozen and len(period := period.filter(on_time)):
-                self.rivals.observe(period, features[on_time])
+                self.room.observe(period, features[on_time])
                 for pipeline in self.pipelines.values():
                     pipeline.observe(period)
 
     def _teach(self, day: str, slices: list[Slice]) -> None:
         for now, period in self._cut(day, self._described(self.judged.rows(slices), self.pipelines[OURS].serving)):
             if len(period):
-                self.rivals.observe(period, self.rivals.counters.features(period, now))
+                self.room.release(now)
+                self.room.observe(period, self.rivals.counters.features(period, now))
 
     def _described(self, rows: pa.Table, catalog_night: str) -> pa.Table:
         if self.log.settings.ads.path:

@@ -25,7 +25,7 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Start": [starting.demo, starting.init, starting.check],
     "Run": [nights.run, nights.refresh, nights.predict],
     "Run one step": [nights.step_command(step) for step in STEPS],
-    "Operate": [operating.status, operating.rollback, operating.restore, operating.prune],
+    "Operate": [operating.status, operating.rollback, operating.restore, operating.forget, operating.prune],
     "Measure": [measuring.backtest, measuring.benchmark, measuring.study],
     "Look": [looking.show, looking.explain, looking.export],
 }

@@ -21,7 +21,9 @@ from gme_pipeline.jobs.models.tensors import BATCH_ROWS, positions
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.dialect import dialect_of, plain
 from gme_pipeline.jobs.sources.listing import snapshot_files
-from gme_pipeline.jobs.sources.reading import Mapping, findings, log_mapping, read_source, refuse_misread
+from gme_pipeline.jobs.sources.mapping import Mapping, log_mapping
+from gme_pipeline.jobs.sources.misreads import damage_named, findings, refuse_misread
+from gme_pipeline.jobs.sources.reading import read_source
 from gme_pipeline.jobs.sources.values import LATEST
 from gme_pipeline.jobs.state.serving import Served
 
@@ -87,8 +89,10 @@ def _parse(night: Night, input: Path, folder: Path) -> list[Path]:
     if rows is None:
         raise PipelineError(f"{input} is empty.")
     rows = rows.withColumnRenamed("_id", "ad_id")
-    found = rows.groupBy("_uri").agg(F.count("*"), F.count("_problem"), F.min("_problem"), *findings()).collect()
-    refuse_misread(mapping, found)
+    with damage_named():
+        found = rows.groupBy("_uri").agg(F.count("*"), F.count("_problem"), F.min("_problem"), *findings()).collect()
+    for warning in refuse_misread(mapping, found):
+        say(f"WARNING: {warning}")
     for _, total, faulty, example, *_ in found:
         if 2 * faulty > total:
             raise PipelineError(f"{input} does not read like the log: in {faulty:,} of {total:,} rows, {example}.")
@@ -100,9 +104,12 @@ def _parse(night: Night, input: Path, folder: Path) -> list[Path]:
 
 def _mapping_for(night: Night, input: Path) -> Mapping:
     """The log's. A header that names the ad's ID wins over the log's `columns` and `delimiter`."""
-    mapping = replace(log_mapping(night.settings), time=None, label=None, event_id=None)
+    settings = night.settings
+    features = settings.logged_attributes | settings.row_fields
+    mapping = Mapping("impressions", settings.impressions, settings.impressions.ad_id, features)
+    mapping = replace(mapping, shared_folder=log_mapping(settings).shared_folder)
     headed = mapping.source.model_copy(update={"columns": None, "delimiter": None})
-    dialect = dialect_of(str(input), headed, mapping.id)
+    dialect = dialect_of(str(input), headed, [mapping.id])
     if dialect and plain(mapping.id) in map(plain, dialect.columns):
         mapping, columns = replace(mapping, source=headed), {*map(plain, dialect.columns)}
         given = {

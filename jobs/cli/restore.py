@@ -9,6 +9,7 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import new_draft
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.steps.ingest.corrections import keep_replaced
+from gme_pipeline.jobs.steps.ingest.labels import relabel
 from gme_pipeline.jobs.steps.ingest.stored import Change, Stored, events_in, of_days, origins_in, stage_days
 from gme_pipeline.jobs.warehouse.files import INGEST
 from gme_pipeline.jobs.warehouse.history import RECORD, REPLACED, Correction, Slice
@@ -52,6 +53,7 @@ def restore_day(night: Night) -> None:
         ledger.loads += 1
         draft = new_draft(night, "ingest", staging, Flags())
         after = stage_days(night, draft, stored, ledger.loads, events, events, Change(origins, [day]))
+        relabel(night, draft, after.impressions, [day])
         correction.parts, correction.night = {key: key for key in correction.parts.values()}, ledger.newest_night
         keep_replaced(staging, stored, day, ledger.loads, correction)
         for part in parts:

@@ -7,10 +7,10 @@ from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import SourceFile
-from gme_pipeline.jobs.sources.reading import catalog_mapping
+from gme_pipeline.jobs.sources.mapping import catalog_mapping
 from gme_pipeline.jobs.sources.snapshots import parse_snapshot
 from gme_pipeline.schemas import Settings
-from gme_pipeline.schemas.tables import ADS, INSTANT
+from gme_pipeline.schemas.tables import ADS, INSTANT, LIFE
 
 
 def no_ads(settings: Settings) -> pa.Table:
@@ -18,15 +18,16 @@ def no_ads(settings: Settings) -> pa.Table:
 
 
 def ads_since(night: Night, files: list[SourceFile], day: str) -> pa.Table:
-    """Those created by the end of `day`, with their attributes and when they were `_created`."""
+    """The active ones created by the end of `day`, with their attributes and when they were `_created`."""
     settings, mapping = night.settings, catalog_mapping(night.settings)
     rows, _, warnings = parse_snapshot(night.spark, mapping, files, day)
     for warning in warnings:
         say(f"  WARNING: {warning}")
     created = F.col("event_time") if mapping.time else F.lit(None).cast("timestamp")
-    ads = rows.where("_chosen").select(
+    ads = rows.where("_chosen AND _passes").select(
         F.col("_id").alias("ad_id"), *map(named, settings.ads.parsed), created.alias("_created")
     )
-    found = ads.join(night.frame(ADS), "ad_id", "left_anti").toArrow()
+    known = night.frame(ADS.with_columns(*LIFE)).where(F.coalesce("_is_active", F.lit(True)))
+    found = ads.join(known, "ad_id", "left_anti").toArrow()
     rows.unpersist()
     return found.cast(no_ads(settings).schema)

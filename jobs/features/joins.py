@@ -5,13 +5,12 @@ from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.schemas.tables import AD_SPLIT, ADS, USERS
+from gme_pipeline.schemas.tables import USERS
 
 
-def described_ads(night: Night) -> DataFrame:
-    """Every ad of the night with its `_status` and its attributes, which are null outside the catalog."""
-    split = night.frame(AD_SPLIT).select("ad_id", F.col("status").alias("_status"))
-    return split.join(night.frame(ADS.with_fields(night.settings.ads.stored)), "ad_id", "left")
+def described(split: DataFrame, catalog: DataFrame) -> DataFrame:
+    """Every ad of the split with its `_status` and its attributes, which are null outside the catalog."""
+    return split.select("ad_id", F.col("status").alias("_status")).join(catalog, "ad_id", "left")
 
 
 def with_users(night: Night, rows: DataFrame) -> DataFrame:

@@ -2,18 +2,29 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gme_pipeline.jobs.features.delay_curve import Delay
+from gme_pipeline.jobs.features.delays import delay_of
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of
-from gme_pipeline.schemas.tables import IMPRESSIONS, USERS
+from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS, USERS
+
+BATCH_ROWS = 100_000
 
 
-def shown_rows(night: Night, slices: list[Slice], ads: pa.Table, most: int) -> Iterator[pa.Table]:
-    """The rows of these `ads` with their columns, and with `night`'s users. Past `most`, a uniform sample."""
-    table = IMPRESSIONS.with_fields(night.settings.row_fields)
+def counted_rows(
+    night: Night, slices: list[Slice], ads: pa.Table, most: int, users_of: Night | None = None
+) -> Iterator[pa.Table]:
+    """The stored rows of these `ads`, with their columns and their users. Past `most`, a uniform sample.
+
+    Each has the `_share` of all that the sample is, and its `label` as of the night.
+    """
+    settings = night.settings
+    table = IMPRESSIONS.with_fields(settings.row_fields | settings.impressions.totals)
     with duck.connect() as connection:
         connection.register("ads", ads)
         connection.register("shown", night.warehouse.dataset(table, paths_of(slices)))
@@ -21,10 +32,57 @@ def shown_rows(night: Night, slices: list[Slice], ads: pa.Table, most: int) -> I
         [(count,)] = rows.count("*").fetchall()
         if count > most:
             rows = rows.filter(f"draw & {2**32 - 1} < {2**32 * most // count}")
-        if users := night.settings.users:  # as `joins` does in Spark
-            stored = connection.from_arrow(night.dataset(USERS.with_fields(users.features)))
+        rows = rows.select(f"*, {min(most / max(count, 1), 1)}::DOUBLE AS _share")
+        if settings.clicks:
+            labels = night.warehouse.dataset(LABELS, paths_of(labels_of(night, slices)))
+            found = connection.from_arrow(labels).select("event_id, event_time, _clicks AS _label")
+            rows = rows.join(found, "event_id, event_time", how="left")
+            rows = rows.select("* EXCLUDE (_label, label), coalesce(_label::INTEGER, label) AS label")
+        if users := settings.users:  # as `joins` does in Spark
+            stored = connection.from_arrow((users_of or night).dataset(USERS.with_fields(users.features)))
             rows = rows.join(stored, f"{duck.quoted(users.id)} = _id", how="left")
-        yield from map(pa.table, rows.order("draw").to_arrow_reader(100_000))
+        yield from map(pa.table, rows.order("draw").to_arrow_reader(BATCH_ROWS))
+
+
+def shown_rows(
+    night: Night, slices: list[Slice], ads: pa.Table, most: int, users_of: Night | None = None
+) -> Iterator[pa.Table]:
+    """The same as single impressions, among which the young ones without a label are as rare as they are sure."""
+    batches = counted_rows(night, slices, ads, most, users_of)
+    if not (night.settings.clicks or night.settings.impressions.count):
+        yield from batches
+    elif found := [*batches]:
+        rows = pa.concat_tables(found)
+        impressions, clicks = weights_of(rows, delay_of(night), night.settings.end_of_day(night.ds).timestamp() / 3600)
+        share = min(most / impressions.sum(), 1)
+        yield from map(pa.table, one_by_one(rows, share * impressions, share * clicks).to_batches(BATCH_ROWS))
+
+
+def weights_of(rows: pa.Table, delay: Delay | None = None, now: float = 0) -> tuple[np.ndarray, np.ndarray]:
+    """How many impressions and clicks each row counts for, at the hour `now`."""
+    label = rows["label"].to_numpy().astype(float)
+    if "_impressions" in rows.column_names:  # which is null in rows that were stored before `count` was set
+        return rows["_impressions"].fill_null(1).to_numpy(), pc.coalesce(rows["_clicks"], pa.array(label)).to_numpy()
+    return label + (1 - label) * (delay.weight(now - hours(rows)) if delay else 1), label
+
+
+def one_by_one(rows: pa.Table, impressions: np.ndarray, clicks: np.ndarray) -> pa.Table:
+    """A row for each impression. Fractions are rounded by the rows' draws."""
+    chance = (rows["draw"].to_numpy() >> 32) % 2**24 / 2**24
+    counts = np.floor(np.stack([clicks, impressions - clicks], 1) + chance[:, None]).astype(np.int64).ravel()
+    place = np.arange(len(counts)).repeat(counts)
+    single = rows.drop_columns([name for name in ("label", "_impressions", "_clicks") if name in rows.column_names])
+    return single.take(place // 2).append_column("label", pa.array(1 - place % 2, pa.int32()))
+
+
+def labels_of(night: Night, slices: list[Slice]) -> list[Slice]:
+    days = {each.day for each in slices}
+    return [each for each in night.history(LABELS) if each.day in days]
+
+
+def hours(rows: pa.Table, column: str = "event_time") -> np.ndarray:
+    """Since 1970."""
+    return rows[column].cast(pa.int64()).to_numpy() / 3.6e9
 
 
 def own_day(night: Night) -> list[Slice]:

@@ -20,7 +20,8 @@ NAMED = 10
 STORMS = """
 CREATE MACRO wilson(c, n, side) AS (c + 4.5 + side * 3 * sqrt(c * (n - c) / n + 2.25)) / (n + 9);
 CREATE MACRO odds(p) AS p / greatest(1 - p, 1e-12);
-WITH suspects AS (SELECT ad_id FROM counts WHERE _clicks >= $fewest / 4 AND _clicks >= $calmest * _impressions),
+WITH suspects AS (SELECT ad_id FROM counts
+    WHERE _impressions = 0 OR _clicks >= greatest($fewest / 4, $calmest * _impressions)),
 ads AS (SELECT day, ad_id, sum(_impressions) n, sum(_clicks) c
     FROM counts SEMI JOIN suspects USING (ad_id) GROUP BY ALL),
 days AS (SELECT day, sum(_impressions) all_n, sum(_clicks) all_c FROM counts GROUP BY ALL)

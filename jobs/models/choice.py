@@ -4,6 +4,7 @@ from gme_pipeline.jobs.days import days_between
 from gme_pipeline.jobs.fingerprint import fingerprint, model_key, step_key
 from gme_pipeline.jobs.models.own_ranker import own_ranker_digest
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.jobs.warehouse.manifests import Choice
 from gme_pipeline.jobs.warehouse.models import ModelRecord, Models
 from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
@@ -29,7 +30,8 @@ def choose_model(night: Night, retrain: bool = False, recorded: Choice | None = 
     while promoted and not models.is_intact(promoted[-1]):
         damaged.append(promoted.pop().version)
     serving = promoted[-1] if promoted else None
-    among = fingerprint([*records], withdrawn, damaged, ranker, kept, *misfits)
+    is_tainted = bool(serving and serving.version in Forgotten.read(night.warehouse).models)
+    among = fingerprint([*records], withdrawn, damaged, ranker, kept, *misfits, *["forgotten"] * is_tainted)
     if recorded and recorded.among == among and not retrain:
         return recorded
 
@@ -39,6 +41,8 @@ def choose_model(night: Night, retrain: bool = False, recorded: Choice | None = 
         due = f"the features or model settings have changed: {misfits[max(misfits)]}"
     elif serving is None:
         due = "there is no model to serve"
+    elif is_tainted:
+        due = f"model {serving.version} learned from users who have since been forgotten"
     elif serving.version == kept:
         due = None
     elif serving.model_key != key:

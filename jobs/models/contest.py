@@ -12,7 +12,7 @@ from gme_pipeline.jobs.features.storms import storms_of
 from gme_pipeline.jobs.gates.usual import LOOK_BACK
 from gme_pipeline.jobs.models.loaded import JUDGES_FILE, LoadedModel, load_model, model_in
 from gme_pipeline.jobs.models.own_ranker import own_ranker
-from gme_pipeline.jobs.models.tensors import numbered, positions
+from gme_pipeline.jobs.models.tensors import TeachingNight, numbered, positions
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.models import AD_IDS, Models
 from gme_pipeline.schemas.tables import AD_SPLIT, IMPRESSIONS
@@ -22,6 +22,7 @@ MOST_ROWS = 200_000
 
 def defeat(night: Night, folder: str, serving: str) -> str | None:
     """Why the model in `folder` loses, if it does. Both generate vectors for ads that neither has learned from."""
+    night = TeachingNight(night.settings, night.ds)
     new, old = model_in(night, folder, "new", own_ranker(night.settings)), load_model(night, serving)
     ids, judges = night.read(AD_SPLIT)["ad_id"].combine_chunks().sort(), _judges(night, folder)
     ads = numbered(ids).filter(~pc.field("ad_id").isin(old.ad_ids))

@@ -1,7 +1,7 @@
 """A night's tables as gme_core's records."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -12,13 +12,27 @@ from torch import Tensor
 
 from gme_core import Ads, Field, Layout, Rows, TrainingData
 from gme_pipeline.jobs.features.content import matrix_of
+from gme_pipeline.jobs.features.delays import labelled_share
 from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Role, Vocabulary
 from gme_pipeline.jobs.models.own_ranker import own_ranker
+from gme_pipeline.jobs.runtime.chain import finished
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.schemas.tables import AD_SPLIT, ADS, NEIGHBORS, SHARDS, TASKS
+from gme_pipeline.schemas.declaration import Table
+from gme_pipeline.schemas.tables import AD_SPLIT, ADS, ENDED_ADS, ENDED_NEIGHBORS, ENDED_SPLIT, NEIGHBORS, SHARDS, TASKS
 
 BATCH_ROWS = 100_000
+NEGATIVE_RATE = "share of non-clicks among the training rows"  # as `samples` records it, where it chose one
+ENDED = {AD_SPLIT.name: ENDED_SPLIT, ADS.name: ENDED_ADS, NEIGHBORS.name: ENDED_NEIGHBORS}
+
+
+@dataclass
+class TeachingNight(Night):
+    """A night that trains. Its split, catalog and graph have the ended ads too."""
+
+    def files(self, table: Table) -> list[str]:
+        samples, ended = self.manifests.get(self.ds, "samples"), ENDED.get(table.name)
+        return super().files(table) + (super().files(ended) if samples and ended and ended.name in samples.rows else [])
 
 
 def positions(ids: pa.Array | pa.ChunkedArray, among: pa.Array) -> Tensor:
@@ -79,6 +93,7 @@ def ads_of(night: Night, vocabulary: Vocabulary, ids: pa.Array, trained_ids: pa.
 
 def training_data(night: Night, vocabulary: Vocabulary) -> tuple[TrainingData, pa.Array]:
     """Also the IDs of its ads, the old ones first."""
+    night = TeachingNight(night.settings, night.ds)
     settings, split = night.settings, night.read(AD_SPLIT).sort_by("ad_id")
     if ranker := own_ranker(settings):
         old = pa.array(ranker.ad_ids, pa.string())
@@ -89,6 +104,8 @@ def training_data(night: Night, vocabulary: Vocabulary) -> tuple[TrainingData, p
     ids = pa.concat_arrays([old, _shuffled(shown.filter(pc.invert(pc.is_in(shown, old))), settings.model.seed)])
     counts = split.take(pc.index_in(ids, split["ad_id"].combine_chunks()))
     impressions, clicks = (torch.tensor(counts[name].fill_null(0).to_numpy()) for name in ("impressions", "clicks"))
+    if settings.clicks:
+        clicks = (clicks / labelled_share(night)).round().long().minimum(impressions)
 
     def shard(file: str) -> Rows:
         return _rows(night.warehouse.read(SHARDS, [file]), old)
@@ -104,7 +121,7 @@ def training_data(night: Night, vocabulary: Vocabulary) -> tuple[TrainingData, p
         clicks,
         [partial(shard, file) for file in night.files(SHARDS)],
         task_rows[task_rows.ad.argsort(stable=True)],
-        settings.model.negative_rate,
+        finished(night, "samples").shares.get(NEGATIVE_RATE, settings.model.negative_rate),
     )
     return data, ids
 

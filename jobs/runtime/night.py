@@ -16,7 +16,7 @@ from gme_pipeline.jobs.warehouse.manifests import Manifests
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.settings import Settings
-from gme_pipeline.schemas.tables import DAILY_COUNTS, IMPRESSIONS
+from gme_pipeline.schemas.tables import DAILY_COUNTS, IMPRESSIONS, LABELS
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -60,15 +60,21 @@ class Night:
         return self.warehouse.dataset(table, self.files(table))
 
     def history(self, table: Table) -> list[Slice]:
-        """All that the night may see of `impressions` or `daily_counts`, as of the step's first look at either."""
+        """All that the night may see of `impressions`, `labels` or `daily_counts`, which takes in `labels`.
+
+        As of the step's first look at any.
+        """
         return self._history[table.name]
 
     @cached_property
     def _history(self) -> dict[str, list[Slice]]:
         with self.lock(INGEST):  # so that no list comes from the middle of a commit
             Staging(self.warehouse, INGEST).settle()
-            tables = (IMPRESSIONS, DAILY_COUNTS)
-            return {table.name: as_of(stored_slices(self.warehouse, table), self.ds) for table in tables}
+            events, counts, labels = (
+                as_of(stored_slices(self.warehouse, table), self.ds) for table in (IMPRESSIONS, DAILY_COUNTS, LABELS)
+            )
+        labels = labels if self.settings.clicks else []
+        return {IMPRESSIONS.name: events, LABELS.name: labels, DAILY_COUNTS.name: counts + labels}
 
     def lock(self, name: str | None = None) -> AbstractContextManager:
         """By default the night's own. Waiting ends our Spark application, since the holder may need its cores.

@@ -17,6 +17,7 @@ from gme_pipeline.jobs.runtime.chain import input_token
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.step_list import STEPS, Flags, Step
+from gme_pipeline.jobs.sources.stand_ins import discard_stand_ins
 from gme_pipeline.jobs.warehouse.files import INGEST, MODELS, STORE
 from gme_pipeline.jobs.warehouse.manifests import Failure, Findings, Manifest
 from gme_pipeline.jobs.warehouse.retention import pruned_before
@@ -94,6 +95,7 @@ def _fill(night: Night, step: Step, draft: Draft) -> Manifest:
         importlib.import_module(f"gme_pipeline.jobs.steps.{step.module}").run(night, draft)
     finally:
         if "spark" in vars(night):
+            discard_stand_ins()
             with suppress(Exception):  # with a dead JVM, this error would hide the step's own
                 night.spark.catalog.clearCache()
     findings.seconds = (datetime.now(UTC) - started).total_seconds()

@@ -27,7 +27,7 @@ def launch_conf(spark: Spark) -> dict[str, str]:
         # With pruning, whether a row is ragged would depend on the columns that a query reads.
         "spark.sql.csv.parser.columnPruning.enabled": "false",
         "spark.sql.legacy.parquet.nanosAsLong": "true",  # pandas writes nanoseconds
-        "spark.sql.legacy.javaCharsets": "true",
+        "spark.sql.legacy.javaCharsets": "true",  # for cp1252
         # Spark's defaults, which a cluster or a program's own session may have changed.
         "spark.sql.caseSensitive": "false",
         "spark.sql.files.ignoreCorruptFiles": "false",

@@ -1,18 +1,18 @@
-"""Files of one dialect as a Spark frame whose cells can be had as text, whatever the format."""
+"""A frame of a source's columns, whose cells can be had as text whatever the format."""
 
 import difflib
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
+from typing import NamedTuple
 
-import pyarrow as pa
 from pyspark.errors import AnalysisException
-from pyspark.sql import Column, DataFrame, DataFrameReader, SparkSession
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from gme_pipeline.jobs.errors import PipelineError, one_line
-from gme_pipeline.jobs.frames import literal_paths, named
+from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.sources.dialect import Dialect, plain
 from gme_pipeline.schemas.sources import Source
 
@@ -20,11 +20,23 @@ MALFORMED = "_malformed"
 DEEPEST_NESTING = 8
 
 
+class NoColumn(PipelineError):
+    pass
+
+
+class Text(NamedTuple):
+    cell: Column  # null when blank
+    is_array: bool
+    kind: T.DataType  # that the file has
+
+
 @dataclass(frozen=True)
 class Cells:
     frame: DataFrame  # the source's columns, `_uri`, `_block`, and MALFORMED with the text of a ragged row
+    source: Source
     dialect: Dialect
     path: str  # the first of the files, for messages
+    twins: set[str]  # names that several columns have
 
     @property
     def own_fields(self) -> list[T.StructField]:
@@ -37,15 +49,16 @@ class Cells:
             "_position": F.struct("_block", F.monotonically_increasing_id()),
         }
 
-    def swallows_rows(self) -> Column:
-        """Whether a quote that was never closed has made one cell of the rows after it."""
-        if self.dialect.format != "csv":
+    def is_another_header(self) -> Column:
+        """Whether the row names the columns again, but differently. The rows after it would be misread."""
+        names = [name.lower() for name in self.dialect.columns]
+        if self.dialect.format != "csv" or self.source.columns or len(names) < 2:
             return F.lit(False)
-        columns, mark = self.frame.columns[: len(self.dialect.columns)], self.dialect.delimiter
-        cell = rf"(?:(?!\Q{mark}\E).)*+"
-        three_rows = rf"(?:\r?\n{cell}(?:\Q{mark}\E{cell}){{{len(columns) - 1}}}){{3}}"
-        text = F.coalesce(F.col(MALFORMED), named(columns[-1]))
-        return text.contains("\n") & text.rlike(three_rows)
+        row, header = F.lower(F.concat_ws("\x1f", *map(named, self.frame.columns[: len(names)]))), F.lit(names)
+        is_suspect = reduce(or_, (F.lower(named(name)).isin(*names) for name in self.frame.columns[:2]))
+        shared = F.size(F.array_intersect(F.split(row, "\x1f"), header))
+        is_same = (row == "\x1f".join(filter(None, names))) & F.col(MALFORMED).isNull()
+        return F.when(is_suspect, (shared >= max(2, len(names) / 2)) & ~is_same)
 
     def column(self, name: str) -> Column:
         """Case and stray spaces do not count. A name with dots is a nested column, unless one has that name."""
@@ -63,8 +76,8 @@ class Cells:
             fields = inner if isinstance(inner, T.StructType) else T.StructType()
         return reduce(Column.getField, found[1:], named(found[0]))
 
-    def text(self, cell: Column, name: str, as_list: bool = False) -> tuple[Column, bool]:
-        """The cell as text, null when blank; or as an array of texts, which the flag then says."""
+    def text(self, cell: Column, name: str, as_list: bool = False) -> Text:
+        """The cell as text; or with `as_list`, perhaps as an array of texts."""
         try:
             kind = self.frame.select(cell).schema[0].dataType
         except AnalysisException as error:
@@ -78,19 +91,21 @@ class Cells:
         if isinstance(kind, T.ArrayType):
             texts = F.transform(cell, lambda value: _as_text(value, element))
             if as_list:
-                return texts, True
+                return Text(texts, True, kind)
             text = F.array_join(texts, " ")
         else:
             text = _as_text(cell, kind)
-        return F.when(F.trim(text) != "", text), False
+        if self.source.whole_numbers:
+            text = F.regexp_replace(text, r"^(-?\d+)\.0$", "$1")
+        return Text(F.when(~F.trim(text).isin("", *self.source.nulls), text), False, kind)
 
     def _match(self, fields: T.StructType, name: str) -> str | None:
         matches = [each for each in fields.names if plain(each) == plain(name)]
-        if len(matches) > 1 or (matches and sum(plain(c) == plain(name) for c in self.dialect.columns) > 1):
+        if len(matches) > 1 or plain(name) in self.twins:
             raise PipelineError(f"{self.path} has more than one column named '{name}'.")
         return matches[0] if matches else None
 
-    def _missing(self, name: str) -> PipelineError:
+    def _missing(self, name: str) -> NoColumn:
         names = [field.name for field in self.own_fields]
         nearest = difflib.get_close_matches(name, names, n=1)
         advice = f"Did you mean '{nearest[0]}'?" if nearest else f"It has: {', '.join(names[:30])[:500]}."
@@ -98,70 +113,7 @@ class Cells:
             advice += " For another separator set `delimiter`; for a file without a header, `columns`."
         if "\ufffd" in "".join(names):
             advice = "Its header is in another encoding: set `encoding`."
-        return PipelineError(f"{self.path} has no column '{name}'. {advice}")
-
-
-def open_cells(spark: SparkSession, source: Source, dialect: Dialect, paths: list[str]) -> Cells:
-    reader = spark.read.options(recursiveFileLookup=True, columnNameOfCorruptRecord=MALFORMED)
-    if dialect.format == "csv":
-        frame = _csv(reader, source, dialect, paths)
-    elif dialect.format == "json":
-        encoding = None if source.encoding == "utf-8" else source.encoding
-        frame = reader.json(literal_paths(paths), primitivesAsString=True, encoding=encoding)
-        frame = frame.select("*", *_origin())
-    else:
-        frame = _with_nanoseconds(reader.parquet(*literal_paths(paths)).select("*", *_origin()), dialect)
-    if MALFORMED not in frame.columns:
-        frame = frame.withColumn(MALFORMED, F.lit(None).cast("string"))
-    for key in {*dialect.folder_keys}:
-        if plain(key) not in map(plain, frame.columns):
-            value = decoded(F.regexp_extract(decoded(F.col("_uri")), rf".*/\Q{key}\E=([^/]*)/", 1))
-            frame = frame.withColumn(key, F.nullif(value, F.lit("__HIVE_DEFAULT_PARTITION__")))
-    return Cells(frame, dialect, paths[0])
-
-
-def decoded(text: Column) -> Column:
-    return F.coalesce(F.try_url_decode(F.replace(text, F.lit("+"), F.lit("%2B"))), text)
-
-
-def _csv(reader: DataFrameReader, source: Source, dialect: Dialect, paths: list[str]) -> DataFrame:
-    seen: set[str] = set()
-    names = []
-    for at, name in enumerate(dialect.columns):
-        names.append(name if name and plain(name) not in seen else f"_c{at}")
-        seen.add(plain(name))
-    frame = reader.csv(
-        literal_paths(paths),
-        schema=T.StructType([T.StructField(name, T.StringType()) for name in (*names, MALFORMED)]),
-        sep=dialect.delimiter.replace("\\", "\\\\"),
-        escape=dialect.escape,
-        encoding=source.encoding,
-        multiLine=True,
-        lineSep=dialect.line_end,
-        ignoreLeadingWhiteSpace=True,
-        ignoreTrailingWhiteSpace=True,
-    ).select("*", *_origin())
-    cells = [F.nullif(F.trim(named(name)), F.lit("")) for name in names]
-    not_data = {"\x1f".join(filter(None, row[: len(names)])) for row in ((), *dialect.top_rows)}
-    first_cells = {row[0] for row in dialect.top_rows if row[0]}
-    suspect = reduce(or_, [cells[0].isNull(), *(cells[0].endswith(cell) for cell in first_cells)])
-    joined = F.replace(F.concat_ws("\x1f", *cells), F.lit("\ufeff"))
-    return frame.where(~(suspect & joined.isin(*not_data)))
-
-
-def _with_nanoseconds(frame: DataFrame, dialect: Dialect) -> DataFrame:
-    """Spark reads these times as plain integers."""
-    for field in dialect.schema or ():
-        if pa.types.is_timestamp(field.type) and isinstance(frame.schema[field.name].dataType, T.LongType):
-            micros = (named(field.name) - named(field.name) % 1000).cast("decimal(19,0)") / 1000
-            time = F.timestamp_micros(micros.cast("long"))
-            wall_clock = F.convert_timezone(F.current_timezone(), F.lit("UTC"), time.cast("timestamp_ntz"))
-            frame = frame.withColumn(field.name, time if field.type.tz else wall_clock)
-    return frame
-
-
-def _origin() -> list[Column]:
-    return [F.col("_metadata.file_path").alias("_uri"), F.col("_metadata.file_block_start").alias("_block")]
+        return NoColumn(f"{self.path} has no column '{name}'. {advice}")
 
 
 def _as_text(value: Column, kind: T.DataType) -> Column:
@@ -171,6 +123,10 @@ def _as_text(value: Column, kind: T.DataType) -> Column:
         large = F.regexp_replace(spelled.cast("decimal(38,6)").cast("string"), r"\.?0+$", "")
         whole_or_large = (value == F.rint(value)) | (F.abs(value) >= 1e7)
         return F.when(~F.isnan(value), F.coalesce(F.when(whole_or_large, large), spelled))
+    if isinstance(kind, T.DecimalType):  # as warehouses export whole numbers too
+        return F.when(value == F.floor(value), F.floor(value).cast("string")).otherwise(value.cast("string"))
+    if isinstance(kind, T.BinaryType):
+        return F.coalesce(F.try_validate_utf8(value.cast("string")), F.lower(F.hex(value)))
     if isinstance(kind, T.TimestampType):
         return F.date_format(value, "yyyy-MM-dd HH:mm:ss.SSSSSSXXX")
     return value.cast("string")

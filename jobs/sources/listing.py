@@ -9,11 +9,18 @@ from itertools import takewhile
 from pathlib import Path
 
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.warehouse.delta_source import live_files
 from gme_pipeline.schemas.sources import Source
 
 DAY = "[0-9][0-9][0-9][0-9]-[0-1][0-9]-[0-3][0-9]"
+COMPACT_DAY = "[12][09][0-9][0-9][0-1][0-9][0-3][0-9]"
+ANY_DAY = rf"{DAY}|(?<!\d)(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])"
 WILDCARD = re.compile(r"(?<!\[)[*?]|\{ds\}")
-NOT_DATA = (".md", ".tmp", ".part", ".partial", ".crc", ".md5")
+NOT_DATA = re.compile(
+    r"\.(md|tmp|part|partial|crdownload|inprogress|_COPYING_|crc|md5|sha\d+|metadata|done|ok)$|~$|^~\$"
+    r"|manifest(\.json|\.csv)?$|^(readme(\.txt)?|thumbs\.db|desktop\.ini)$",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -33,21 +40,14 @@ class SourceFile:
 
 def list_files(source: Source, since: str = "") -> list[SourceFile]:
     """`since` is the first `{ds}` to list."""
-    pattern = source.path or ""
-    found: dict[Path, SourceFile] = {}
-    fixed = len([*takewhile(lambda part: not WILDCARD.search(part), Path(pattern).parent.parts)])
-    for match in glob.glob(pattern.replace("{ds}", DAY), recursive=True):  # noqa: PTH207
-        ds = _day_in(match, pattern) if source.is_dated else None
-        if source.is_dated and (not ds or ds < since):
-            continue
-        top = Path(match)
-        for path in top.rglob("*") if top.is_dir() else [top]:
-            # Names that start with . or _ are other tools' marks and unfinished work.
-            hidden = any(part.startswith((".", "_")) for part in (path.name, *path.relative_to(top).parts))
-            if path.is_file() and not hidden and path.suffix not in NOT_DATA and (stat := path.stat()).st_size:
-                real, name = path.resolve(), "/".join(path.parts[fixed:])
-                found[real] = SourceFile(str(real), stat.st_size, stat.st_mtime_ns, ds, name, stat.st_ctime_ns)
-    return [found[path] for path in sorted(found)]
+    files, superseded = _matches(source, since), set[str]()
+    for folder in {folder for each in {Path(file.path).parent for file in files} for folder in (each, *each.parents)}:
+        if (folder / ".hoodie").is_dir():
+            raise PipelineError(f"{folder} is a Hudi table, which is not read. Export it as parquet.")
+        if (folder / "_delta_log").is_dir():
+            inside = {file.path for file in files if file.path.startswith(f"{folder}/")}
+            superseded |= inside - live_files(folder)
+    return [file for file in files if file.path not in superseded]
 
 
 def snapshot_files(source: Source, name: str, ds: str) -> list[SourceFile]:
@@ -62,10 +62,38 @@ def snapshot_files(source: Source, name: str, ds: str) -> list[SourceFile]:
 
 def log_has_landed(log: Source, ds: str, end_of_day: datetime) -> bool:
     """With `{ds}`, the day has a file. Without, some file was written after the day ended."""
-    files = list_files(log)
+    files = _matches(log)
     return any(file.ds == ds if log.is_dated else file.modified_ns >= end_of_day.timestamp() * 1e9 for file in files)
 
 
+def days_in(path: str) -> list[str]:
+    return [re.sub(r"(\d{4})-?(\d\d)-?", r"\1-\2-", day) for day in re.findall(ANY_DAY, path)]
+
+
+def _matches(source: Source, since: str = "") -> list[SourceFile]:
+    pattern = source.path or ""
+    found: dict[Path, SourceFile] = {}
+    fixed = len([*takewhile(lambda part: not WILDCARD.search(part), Path(pattern).parent.parts)])
+    spelled_out = {*Path(pattern).parts}
+    for each in {pattern.replace("{ds}", form) for form in (DAY, COMPACT_DAY)}:
+        for match in glob.glob(each, recursive=True):  # noqa: PTH207
+            ds = _day_in(match, pattern) if source.is_dated else None
+            if source.is_dated and (not ds or ds < since):
+                continue
+            top = Path(match)
+            for path in top.rglob("*") if top.is_dir() else [top]:
+                # Names that start with . or _ are other tools' marks and unfinished work.
+                hidden = any(part.startswith((".", "_")) and part not in spelled_out for part in path.parts[fixed:])
+                is_data = not hidden and (path.name in spelled_out or not NOT_DATA.search(path.name))
+                if is_data and path.is_file() and (stat := path.stat()).st_size:
+                    real, name = path.resolve(), "/".join(path.parts[fixed:])
+                    found[real] = SourceFile(str(real), stat.st_size, stat.st_mtime_ns, ds, name, stat.st_ctime_ns)
+    return [found[path] for path in sorted(found)]
+
+
 def _day_in(match: str, pattern: str) -> str | None:
-    days = reversed(re.findall(DAY, match))
-    return next((day for day in days if fnmatchcase(match, pattern.replace("{ds}", day).replace("**/", "*"))), None)
+    for day in reversed(days_in(match)):
+        for spelled in (day, day.replace("-", "")):
+            if fnmatchcase(match, pattern.replace("{ds}", spelled).replace("**/", "*")):
+                return day
+    return None

@@ -1,173 +1,204 @@
 """A source's files as one typed frame, by its column mapping."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
-from operator import or_
-from urllib.parse import unquote
 
-import pyarrow as pa
-from pyspark.sql import Column, DataFrame, Row, SparkSession
+from py4j.protocol import Py4JJavaError
+from pyspark.errors import PySparkException
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
+from pyspark.sql import types as T
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.sources import values
-from gme_pipeline.jobs.sources.cells import MALFORMED, Cells, decoded, open_cells
+from gme_pipeline.jobs.sources.cells import MALFORMED, Cells, NoColumn, Text
+from gme_pipeline.jobs.sources.conditions import with_sql
 from gme_pipeline.jobs.sources.dialect import Dialect, dialect_of
+from gme_pipeline.jobs.sources.formats import open_cells
+from gme_pipeline.jobs.sources.mapping import Mapping
+from gme_pipeline.jobs.sources.stand_ins import for_spark
 from gme_pipeline.jobs.sources.values import Parsed
-from gme_pipeline.schemas.settings import Settings
-from gme_pipeline.schemas.sources import Feature, Features, Label, Source, Time
+from gme_pipeline.jobs.warehouse.forgotten import BETWEEN_CELLS, DIGITS, Forgotten
+from gme_pipeline.schemas.sources import Feature
 
-UNCLOSED = "a quote is never closed, so the rows after it read as one cell; mend the file named"
-
-
-@dataclass(frozen=True)
-class Mapping:
-    """Which of a source's columns become which of ours."""
-
-    name: str  # the settings section
-    source: Source
-    id: str  # the column of the ad's or user's ID, which becomes `_id`
-    features: Features
-    time: Time | None = None  # becomes `event_time`
-    label: Label | None = None
-    event_id: str | None = None
-    time_is_optional: bool = field(default=False, kw_only=True)
-
-    @property
-    def number_columns(self) -> list[str]:
-        columns = [each.column or name for name, each in self.features.items() if each.type == "number"]
-        return columns + ([self.label.column] if self.label and self.label.at_least is not None else [])
-
-
-def log_mapping(settings: Settings) -> Mapping:
-    log = settings.impressions
-    return Mapping("impressions", log, log.ad_id, settings.log_fields, log.time, log.label, log.event_id)
-
-
-def catalog_mapping(settings: Settings) -> Mapping:
-    ads = settings.ads
-    id_column = ads.id or settings.impressions.ad_id
-    return Mapping("ads", ads, id_column, ads.parsed, ads.created, time_is_optional=True)
-
-
-def users_mapping(settings: Settings) -> Mapping:
-    assert settings.users
-    return Mapping("users", settings.users, settings.users.column or settings.users.id, settings.users.features)
+SECOND_HEADER = "a second header differs from the first; split the file there, or set `columns`"
 
 
 def read_source(
     spark: SparkSession, mapping: Mapping, paths: list[str], keep_original: bool = False
 ) -> DataFrame | None:
-    """The mapped columns, and beside them `_uri`, `_problem`, `_raw`, `_cut` and what `findings` reads.
+    """The mapped columns, and beside them `_uri`, `_passes`, `_problem`, `_raw`, `_cut` and what `findings` reads.
 
     None when the files hold only blank lines. `keep_original` adds the columns of `Cells.original`.
     """
-    by_dialect: dict[Dialect, list[str]] = defaultdict(list)
-    for path in paths:
-        if dialect := dialect_of(path, mapping.source, mapping.id, mapping.number_columns):
-            by_dialect[dialect].append(path)
-    frames = [
-        _typed(open_cells(spark, mapping.source, dialect, files), mapping, keep_original)
-        for dialect, files in by_dialect.items()
-    ]
-    return reduce(DataFrame.unionByName, frames) if frames else None
+    _require_time_format(spark, mapping)
+    groups = [open_cells(spark, mapping.source, *group) for group in by_dialect(mapping, paths).items()]
+    lacking = [_keys_lacking(cells, mapping) for cells in groups]
+    frames = [_typed(cells, mapping, keep_original, absent) for cells, absent in zip(groups, lacking, strict=True)]
+    if not frames:
+        return None
+    rows = reduce(DataFrame.unionByName, frames)
+    if mapping.forgotten:
+        rows = _keeping_out(rows, mapping.forgotten)
+    if nowhere := set.intersection(*lacking):
+        return rows.withColumn("_doubt", F.lit(f"no row has the key of '{min(nowhere)}', which is a feature"))
+    return rows
 
 
-def findings() -> list[Column]:
-    """Aggregates over a file's rows, for `refuse_misread`."""
-    return [F.min("_ambiguity").alias("ambiguity"), F.min("_garbled").alias("garbled")]
-
-
-def refuse_misread(mapping: Mapping, by_file: Iterable[Row | dict]) -> None:
-    """Takes rows of `_uri` and `findings`. Stops where reading on would be a guess."""
-    decodes: set[str] = set()
-    for row in by_file:
-        path = path_of(row["_uri"])
-        if row["ambiguity"]:
-            raise PipelineError(f"{path}: {row['ambiguity']} under `{mapping.name}`.")
-        if row["garbled"] and path not in decodes and not path.endswith(".parquet"):
-            try:  # Spark puts U+FFFD for bytes that it cannot decode, but a file may also hold that character
-                with pa.transcoding_input_stream(pa.input_stream(path), mapping.source.encoding, "utf-16") as text:
-                    while text.read(1 << 20):
-                        pass
-            except UnicodeDecodeError:
-                raise PipelineError(
-                    f"{path}: {row['garbled']} is not valid {mapping.source.encoding}. "
-                    f"Set {mapping.name}.encoding to the file's encoding, such as cp1252 or latin-1."
-                ) from None
-            decodes.add(path)
-
-
-def path_of(uri: str) -> str:
-    return "/" + unquote(uri.removeprefix("file:")).lstrip("/")
-
-
-def source_file() -> Column:
-    """`path_of`, in Spark."""
-    return decoded(F.regexp_replace("_uri", "^file:/+", "/")).alias("source_file")
-
-
-def _typed(cells: Cells, mapping: Mapping, keep_original: bool) -> DataFrame:
-    decimal = cells.dialect.decimal
-    texts: list[Column] = []
-    shown: dict[str, Column] = {}
-    parsed: dict[str, Parsed] = {}
-
-    def take(target: str, column: str, parse: Callable[[Column, bool], Parsed], how: Feature | None = None) -> None:
-        cell = F.expr(how.sql) if how and how.sql else cells.column(column)
-        text, is_array = cells.text(cell, column, as_list=bool(how and how.type in ("list", "vector")))
-        alias = f"_text{len(texts)}"
-        texts.append(text.alias(alias))
-        shown[column] = F.col(alias)
-        parsed[target] = parse(F.col(alias), is_array)
-
-    def take_feature(name: str, how: Feature) -> None:
-        column = how.column or name
-        take(name, column, lambda cell, array: values.parse_feature(cell, array, how, column, decimal), how)
-
-    take("_id", mapping.id, lambda text, _: values.parse_id(text, mapping.id))
-    if time := mapping.time:
-        setting = f"{mapping.name}.{'created' if mapping.time_is_optional else 'time'}"
-        take("event_time", time.column, lambda text, _: values.parse_time(text, time, setting))
-        if mapping.time_is_optional:
-            found = parsed["event_time"]
-            parsed["event_time"] = Parsed(found.value, F.when(shown[time.column].isNotNull(), found.problem))
-    if label := mapping.label:
-        take("label", label.column, lambda text, _: values.parse_label(text, label, decimal))
-    if mapping.event_id:
-        take("event_id", mapping.event_id, lambda text, _: Parsed(text))
-    for name, feature in mapping.features.items():
-        take_feature(name, feature)
-
-    nothing, malformed = F.lit(None).cast("string"), F.col(MALFORMED)
-    shape = "is not valid JSON" if cells.dialect.format == "json" else "has more or fewer fields than the header"
-    problems = [each.problem for each in parsed.values() if each.problem is not None]
-    garbled = [F.when(text.cast("string").contains("\ufffd"), f"column '{name}'") for name, text in shown.items()]
-    ambiguities = [each.ambiguity for each in parsed.values() if each.ambiguity is not None]
-    cuts = [each.cut for each in parsed.values() if each.cut is not None]
-    as_json = F.to_json(F.struct(*(text.alias(name) for name, text in shown.items())))
-    notes = {
-        "_problem": F.coalesce(F.when(malformed.isNotNull(), f"the row {shape}"), *problems),
-        "_is_malformed": malformed.isNotNull(),
-        "_raw": F.coalesce(malformed, as_json),
-        "_cut": F.coalesce(reduce(or_, cuts, F.lit(False)), F.lit(False)),
-        "_ambiguity": F.when(F.col("_swallows"), UNCLOSED).when(malformed.isNull(), F.coalesce(nothing, *ambiguities)),
-        "_garbled": F.coalesce(*garbled, F.when(malformed.contains("\ufffd"), "a row")),
-    }
-    original = cells.original() if keep_original else {}
-    # Only in a log: a catalog may have so few columns that the lines of a description look like its rows.
-    swallows = (cells.swallows_rows() if mapping.label else F.lit(False)).alias("_swallows")
-    rows = cells.frame.select(
-        "_uri", MALFORMED, swallows, *texts, *(cell.alias(name) for name, cell in original.items())
-    )
-    columns = {name: each.value for name, each in parsed.items()} | notes
-    rows = rows.select("_uri", *original, *(column.alias(name) for name, column in columns.items()))
-    return rows.withColumn("_raw", F.when(F.col("_problem").isNotNull(), F.col("_raw")))
+def by_dialect(mapping: Mapping, paths: Sequence[str]) -> dict[Dialect, dict[str, str]]:
+    """Each file, with the one that Spark reads for it."""
+    source, groups = mapping.source, defaultdict[Dialect, dict[str, str]](dict)
+    found = {path: dialect_of(path, source, mapping.columns, mapping.number_columns) for path in paths}
+    with_commas = {each.delimiter for each in found.values() if each and each.decimal == ","}
+    for path, dialect in found.items():
+        if dialect:
+            if dialect.format == "csv" and not dialect.decimal and dialect.delimiter in with_commas:
+                dialect = replace(dialect, decimal=",")
+            readable, dialect = for_spark(path, source, dialect, mapping.shared_folder)
+            groups[dialect][path] = readable
+    return groups
 
 
 def content_hash(names: list[str]) -> Column:
     # xxhash64 skips nulls, so without the flags ("a", null) would equal (null, "a").
     return F.xxhash64(*(part for name in names for part in (named(name).isNull(), named(name))))
+
+
+def _keeping_out(rows: DataFrame, forgotten: Forgotten) -> DataFrame:
+    for field, digests in forgotten.digests.items():
+        if digests:
+            own = F.array(named(field) if field in rows.columns else F.lit(None).cast("string"))
+            cells = F.when(F.col("_is_malformed"), F.split("_raw", BETWEEN_CELLS)).otherwise(own)
+            # As SQL, since each of many literals would take a call to the JVM.
+            listed = "', '".join(re.findall("[0-9a-f]+", " ".join(digests)))
+            is_hit = F.expr(f"exists(_cells, x -> left(sha2('{forgotten.salt}' || x, 256), {DIGITS}) IN ('{listed}'))")
+            rows = rows.withColumn("_cells", cells).withColumn("_cells", F.coalesce(is_hit, F.lit(False)))
+            marks = {
+                "_passes": F.col("_passes") & ~F.col("_cells"),
+                "_doubt": F.when(~F.col("_cells"), F.col("_doubt")),
+            }
+            rows = rows.withColumns(marks).drop("_cells")
+    return rows
+
+
+def _time_setting(mapping: Mapping) -> str:
+    return f"{mapping.name}.{'created' if mapping.time_is_optional else 'time'}"
+
+
+def _require_time_format(spark: SparkSession, mapping: Mapping) -> None:
+    if mapping.time and (pattern := mapping.time.format) and pattern not in values.EPOCHS:
+        try:
+            spark.sql("SELECT try_to_timestamp('', :pattern)", {"pattern": pattern}).collect()
+        except (PySparkException, Py4JJavaError):
+            raise PipelineError(
+                f"{_time_setting(mapping)}.format '{pattern}' is neither a Spark pattern, such as "
+                f"'dd/MM/yyyy HH:mm', nor one of {', '.join(values.EPOCHS)}."
+            ) from None
+
+
+def _keys_lacking(cells: Cells, mapping: Mapping) -> set[str]:
+    """JSON writers leave out a key whose value is missing, so a whole file may lack it."""
+    lacking = set()
+    for name, how in mapping.features.items() if cells.dialect.format == "json" else ():
+        try:
+            if not how.sql:
+                cells.column(how.column or name)
+        except NoColumn:
+            lacking.add(name)
+    return lacking
+
+
+def _decimal(dialect: Dialect, kind: T.DataType) -> str | None:
+    if isinstance(kind, T.NumericType):
+        return "."
+    if dialect.format == "json" and dialect.decimal == ",":  # whose own numbers have points all the same
+        return values.EITHER
+    return dialect.decimal or (values.LIKELY_COMMA if dialect.delimiter == ";" else None)
+
+
+def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]) -> DataFrame:
+    texts: list[Column] = []
+    shown: dict[str, Column] = {}
+    parsed: dict[str, Parsed] = {}
+    original, dialect = cells.original() if keep_original else {}, cells.dialect
+
+    def take(
+        target: str, column: str, parse: Callable[[Text], Parsed], cell: Column | None = None, as_list: bool = False
+    ) -> None:
+        text = cells.text(cells.column(column) if cell is None else cell, column, as_list)
+        texts.append(text.cell.alias(alias := f"_text{len(texts)}"))
+        shown[column] = F.col(alias)
+        parsed[target] = parse(text._replace(cell=F.col(alias)))
+
+    def take_feature(name: str, how: Feature) -> None:
+        def parse(text: Text) -> Parsed:
+            if name in ("_impressions", "_clicks"):
+                return values.parse_count(text.cell, how.column or "label.sql", _decimal(dialect, text.kind))
+            return values.parse_feature(text.cell, text.is_array, how, how.column or name, _decimal(dialect, text.kind))
+
+        cell = F.expr(how.sql) if how.sql else F.lit(None).cast("string") if name in absent else None
+        take(name, how.column or name, parse, cell, how.type in ("list", "vector"))
+
+    take("_id", mapping.id, lambda x: values.parse_id(x.cell, mapping.id, x.kind))
+    if time := mapping.time:
+        setting, zone = _time_setting(mapping), cells.frame.sparkSession.conf.get("spark.sql.session.timeZone") or "UTC"
+        take("event_time", time.column, lambda x: values.parse_time(x.cell, time, setting, x.kind, zone))
+        if mapping.time_is_optional:
+            found = parsed["event_time"]
+            parsed["event_time"] = Parsed(found.value, F.when(shown[time.column].isNotNull(), found.problem))
+    if label := mapping.label:
+        if label.sql:
+            cells = with_sql(cells, "_label", label.sql, "impressions.label.sql")
+        cell = F.col("_label") if label.sql else None
+        take(
+            "label",
+            label.column or "label",
+            lambda x: values.parse_label(x.cell, label, _decimal(dialect, x.kind)),
+            cell,
+        )
+    if mapping.event_id:
+        take("event_id", mapping.event_id, lambda x: Parsed(x.cell))
+    for name, feature in mapping.features.items():
+        take_feature(name, feature)
+
+    passes = counts = F.lit(True)
+    if mapping.has_totals:
+        parsed["label"] = values.label_of_totals(*(parsed[name].value for name in ("_impressions", "_clicks")))
+        counts = F.coalesce(F.col("_impressions") + F.col("_clicks") > 0, F.lit(True)) | F.col("_problem").isNotNull()
+    elif mapping.name == "impressions" and mapping.time and not mapping.label:
+        parsed["label"] = Parsed(F.lit(0))  # until a click comes
+    if mapping.where:
+        cells = with_sql(cells, "_where", mapping.where, f"the condition under `{mapping.name}`")
+        passes = F.coalesce(F.col("_where").cast("boolean"), F.lit(False)) | F.col(MALFORMED).isNotNull()
+    marks = passes.alias("_passes"), cells.is_another_header().alias("_is_header")
+    rows = cells.frame.select("_uri", MALFORMED, *marks, *texts, *(cell.alias(name) for name, cell in original.items()))
+    columns = {name: each.value for name, each in parsed.items()} | _notes(dialect, parsed, shown)
+    rows = rows.select("_uri", "_passes", *original, *(column.alias(name) for name, column in columns.items()))
+    raw = F.when(F.col("_problem").isNotNull(), F.col("_raw"))
+    return rows.withColumns({"_raw": raw, "_passes": F.col("_passes") & counts})
+
+
+def _notes(dialect: Dialect, parsed: dict[str, Parsed], shown: dict[str, Column]) -> dict[str, Column]:
+    def all_of(note: str) -> list[Column]:
+        return [found for each in parsed.values() if (found := getattr(each, note)) is not None]
+
+    nothing, malformed = F.lit(None).cast("string"), F.col(MALFORMED)
+    shape = "is not valid JSON" if dialect.format == "json" else "has more or fewer fields than the header"
+    garbled = [F.when(text.cast("string").contains("\ufffd"), f"column '{name}'") for name, text in shown.items()]
+    cut = (F.when(each.cut, name) for name, each in parsed.items() if each.cut is not None)
+    is_whole = malformed.isNull() & F.col("_passes")
+    return {
+        "_problem": F.coalesce(F.when(malformed.isNotNull(), f"the row {shape}"), *all_of("problem")),
+        "_is_malformed": malformed.isNotNull(),
+        "_raw": F.coalesce(malformed, F.to_json(F.struct(*(text.alias(name) for name, text in shown.items())))),
+        "_cut": F.coalesce(nothing, *cut),  # the first feature that was
+        "_ambiguity": F.when(F.col("_is_header"), SECOND_HEADER).when(
+            is_whole, F.coalesce(nothing, *all_of("ambiguity"))
+        ),
+        "_garbled": F.coalesce(*garbled, F.when(malformed.contains("\ufffd"), "a row")),
+        "_doubt": F.coalesce(nothing, *all_of("doubt")),
+    }

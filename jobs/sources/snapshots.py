@@ -3,22 +3,27 @@
 from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
+from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.frames import day_of, named
-from gme_pipeline.jobs.sources.listing import SourceFile
-from gme_pipeline.jobs.sources.reading import Mapping, content_hash, findings, path_of, read_source, refuse_misread
+from gme_pipeline.jobs.sources.listing import SourceFile, days_in
+from gme_pipeline.jobs.sources.mapping import Mapping
+from gme_pipeline.jobs.sources.misreads import damage_named, findings, path_of, refuse_misread
+from gme_pipeline.jobs.sources.reading import content_hash, read_source
 
 
 def one_row_each(rows: DataFrame, mapping: Mapping, ds: str) -> DataFrame:
     """Adds `_chosen`, true on one row of each ID that exists on `ds`, and `_repeat` on its other rows.
 
-    The newest `created` wins, then the row with the fewest gaps; never the order of the rows.
+    The newest `created` wins, then an active row, then that with the fewest gaps; never the order of the rows.
     """
     created: Column = F.col("event_time") if mapping.time else F.lit(None).cast("timestamp")
     exists = F.col("_id").isNotNull() & ~F.col("_is_malformed") & F.coalesce(day_of(created) <= ds, F.lit(True))
     names = sorted(mapping.features)
     gaps = sum((named(name).isNull().cast("int") for name in names), F.lit(0))
-    best = Window.partitionBy("_id").orderBy(exists.desc(), created.desc(), gaps, content_hash(["_id", *names]))
+    best = Window.partitionBy("_id").orderBy(
+        exists.desc(), created.desc(), F.desc("_passes"), gaps, content_hash(["_id", *names])
+    )
     is_first = F.row_number().over(best) == 1
     return rows.withColumns({"_chosen": exists & is_first, "_repeat": exists & ~is_first})
 
@@ -30,24 +35,46 @@ def parse_snapshot(
     rows = read_source(spark, mapping, [file.path for file in files])
     if rows is None:
         raise PipelineError(f"{files[0].path} is empty.")
-    rows = one_row_each(rows, mapping, ds).persist()
+    rows = rows.where("_passes") if mapping.forgotten else rows
+    rows = one_row_each(_without_totals(rows, mapping), mapping, ds).persist()
     tallies = {
         "repeated": F.count_if("_repeat"),
         "quarantined": F.count("_problem"),
-        "cut": F.count_if(F.col("_cut") & F.col("_chosen")),
+        "cut": F.count(F.when(F.col("_chosen"), F.col("_cut"))),
     }
-    extras = [F.min("_problem").alias("problem"), *findings()]
+    extras = [F.min("_problem").alias("problem"), F.collect_set("_cut").alias("long"), *findings()]
     if mapping.time:
         unread = F.col("_problem").contains("created.format")
         extras.append(F.when(F.count("event_time") == 0, F.min(F.when(unread, F.col("_problem")))).alias("time"))
-    by_file = rows.groupBy("_uri").agg(*(c.alias(name) for name, c in tallies.items()), *extras).collect()
-    refuse_misread(mapping, by_file)
+    with damage_named():
+        by_file = rows.groupBy("_uri").agg(*(c.alias(name) for name, c in tallies.items()), *extras).collect()
+    warnings = refuse_misread(mapping, by_file)
     for row in by_file:
         if mapping.time and row["time"]:
             raise PipelineError(f"{path_of(row['_uri'])}: {row['time']}.")
-    warnings = [
+    warnings += [
         f"{path_of(row['_uri'])} has {row['quarantined']:,} faulty rows, such as: {row['problem']}."
         for row in by_file
         if row["problem"]
     ]
-    return rows, {name: sum(row[name] for row in by_file) for name in tallies}, warnings
+    counts = {name: sum(row[name] for row in by_file) for name in tallies}
+    if counts["cut"]:
+        long = ", ".join(sorted({f"'{name}'" for row in by_file for name in row["long"] if not name.startswith("_")}))
+        say(f"  {counts['cut']:,} {mapping.name} are kept, with a long {long or 'text'} cut short; see `max_values`.")
+    if not by_file:
+        warnings.append(f"{files[0].path} has no rows, so {mapping.name}.path describes nothing.")
+    if counts["repeated"] and not mapping.time and len({(*days_in(file.path),) for file in files}) > 1:
+        warnings.append(
+            f"{mapping.name}.path holds snapshots of several days, and any of an ID's rows may win. "
+            "Put {ds} in place of the date, and each night takes the newest."
+        )
+    return rows, counts, warnings
+
+
+def _without_totals(rows: DataFrame, mapping: Mapping) -> DataFrame:
+    """A report's last row has a word for an ID, and nothing else but numbers."""
+    is_total = F.col("_id").rlike(r"(?i)^(grand )?totals?(:.*)?$")
+    for name in (name for name, each in mapping.features.items() if each.type != "number"):
+        is_total &= named(name).isNull()
+    marks = {"_id": F.lit(None), "_problem": F.lit("it is a row of totals"), "_raw": F.col("_id")}
+    return rows.withColumns({name: F.when(is_total, mark).otherwise(F.col(name)) for name, mark in marks.items()})

@@ -1,18 +1,25 @@
 """One cell's text as an ID, a time, a label or a feature."""
 
+import re
 from dataclasses import dataclass
+from datetime import datetime
+from zoneinfo import ZoneInfo
 
 from pyspark.sql import Column
 from pyspark.sql import functions as F
+from pyspark.sql import types as T
 
+from gme_pipeline.jobs.sources import patterns
 from gme_pipeline.schemas.sources import LONGEST_VALUE, Feature, Label, Time
 
 LONGEST_ID = 1_000
 LONGEST_CELL = 100_000
 EARLIEST, LATEST = "1971-01-01", "2101-01-01"  # times outside these are placeholders
 NO_NUMBER = ("na", "n/a", "nan", "null", "none", "-", "\\n")
-CLICKED, NOT_CLICKED = r"1([.,]0+)?|true|yes", r"0([.,]0+)?|false|no"
+CLICKED, NOT_CLICKED = r"1([.,]0+)?|t|true|y|yes", r"0([.,]0+)?|f|false|n|no"
 ISO_DAY, COMPACT_DAY, HOUR = r"\d{4}[-/]\d\d?[-/]\d\d?", r"20[0-3]\d[01]\d[0-3]\d", r"[0-2]\d"
+EPOCHS = {"epoch_seconds": 6, "epoch_millis": 3, "epoch_micros": 0}  # the digits that each lacks
+EITHER, LIKELY_COMMA = "either", "likely comma"
 NOT_A_WORD = r"[^\p{L}\p{M}\p{N}]+"
 
 
@@ -22,22 +29,32 @@ class Parsed:
     problem: Column | None = None  # why the value is unusable
     ambiguity: Column | None = None  # why the whole file needs a setting
     cut: Column | None = None
+    doubt: Column | None = None  # why it may be misread
 
 
-def parse_id(text: Column, column: str) -> Parsed:
-    problem = F.when(text.isNull(), f"column '{column}' has no ID").when(
-        F.length(text) > LONGEST_ID, f"column '{column}' has an ID of over {LONGEST_ID:,} characters"
+def parse_id(text: Column, column: str, kind: T.DataType) -> Parsed:
+    is_rounded = text.rlike(r"^\d([.,]\d+)?[eE]\+\d+$")
+    if isinstance(kind, T.FloatType | T.DoubleType):
+        is_rounded = F.abs(text.cast("double")) >= 2 ** (24 if isinstance(kind, T.FloatType) else 53)
+    problem = (
+        F.when(text.isNull(), f"column '{column}' has no ID")
+        .when(F.length(text) > LONGEST_ID, f"column '{column}' has an ID of over {LONGEST_ID:,} characters")
+        .when(is_rounded, _about(column, text, "an ID rounded to a float or scientific notation; export it as text"))
     )
-    return Parsed(F.when(problem.isNull(), text), problem)
+    return Parsed(F.when(problem.isNull(), text), problem, doubt=_float_id(text, column))
 
 
-def parse_time(text: Column, time: Time, setting: str) -> Parsed:
+def parse_time(text: Column, time: Time, setting: str, kind: T.DataType, timezone: str) -> Parsed:
     text = F.trim(text)
-    iso = F.when(text.rlike(rf"^{ISO_DAY}(\D|$)"), _iso(text))
-    if time.format in ("epoch_seconds", "epoch_millis"):
-        value = F.coalesce(_epoch(text, 6 if time.format == "epoch_seconds" else 3), iso)
+    iso = F.when(text.rlike(rf"^{ISO_DAY}(\D|$)"), _iso(text, timezone))
+    if isinstance(kind, T.TimestampType | T.TimestampNTZType | T.DateType):
+        value = text.cast("timestamp")
+    elif time.format in EPOCHS:
+        value = F.coalesce(_epoch(text, EPOCHS[time.format]), iso)
     elif time.format:
-        value = F.coalesce(F.try_to_timestamp(text, F.lit(time.format)), iso)
+        value = F.try_to_timestamp(text, F.lit(time.format))
+        if not re.match(r"y+\W?d", time.format):  # or else ISO would swap the day and the month
+            value = F.coalesce(value, iso)
     else:
         value = (
             F.when(~text.rlike(r"^\d+(\.\d+)?$"), iso)
@@ -58,34 +75,54 @@ def parse_time(text: Column, time: Time, setting: str) -> Parsed:
 
 
 def parse_label(text: Column, label: Label, decimal: str | None) -> Parsed:
+    column = label.column or "label.sql"
     if label.at_least is not None:
-        number = parse_number(text, label.column, decimal)
+        number = parse_number(text, column, decimal)
         value, ambiguity = (number.value >= label.at_least).cast("int"), number.ambiguity
         advice = "which is not a number"
     else:
         word, ambiguity = F.lower(F.trim(text)), None
         value = F.when(word.rlike(f"^({NOT_CLICKED})$"), 0).when(word.rlike(f"^({CLICKED})$"), 1)
         advice = "which is not 0/1, true/false or yes/no; for a count or rating set label.at_least"
-    problem = F.when(text.isNull(), f"column '{label.column}' has no label").when(
-        value.isNull(), _about(label.column, text, advice)
+    problem = F.when(text.isNull(), f"column '{column}' has no label").when(
+        value.isNull(), _about(column, text, advice)
     )
     return Parsed(value, problem, ambiguity)
 
 
 def parse_number(text: Column, column: str, decimal: str | None) -> Parsed:
+    """A `decimal` of `EITHER` takes whichever mark the text has; one of `LIKELY_COMMA` takes a point with doubt."""
     text = F.trim(text)
     comma = F.when(text.rlike(r"^[-+]?(\d*|[1-9]\d{0,2}([. \u00a0]\d{3})+)(,\d+)?([eE][-+]?\d+)?$"), text)
     point = F.when(text.rlike(r"^[-+]?(\d*|[1-9]\d{0,2}([, \u00a0]\d{3})+)(\.\d*)?([eE][-+]?\d+)?$"), text)
     by_comma = F.translate(comma, ",. \u00a0", ".").cast("double")
     by_point = F.translate(point, ", \u00a0", "").cast("double")
-    value = F.coalesce(by_comma, by_point) if decimal == "," else F.coalesce(by_point, by_comma)
+    by_mark = {",": by_comma, EITHER: F.when(text.contains(","), by_comma)}.get(decimal or "")
+    value = F.coalesce(by_point, by_comma) if by_mark is None else F.coalesce(by_mark, by_point)
     value = F.when(F.abs(value) < float("inf"), value)
     open_to_both = F.when(
         text.rlike(r"^[-+]?[1-9]\d{0,2},\d{3}$"),
         _about(column, text, "where the comma may mark decimals or thousands; set `decimal` to ',' or '.'"),
     )
-    problem = F.when(value.isNull() & ~F.lower(text).isin(*NO_NUMBER), _about(column, text, "not a number"))
+    advice = "not a number; `sql` can strip a currency or unit"
+    problem = F.when(value.isNull() & ~F.lower(text).isin(*NO_NUMBER), _about(column, text, advice))
+    if decimal == LIKELY_COMMA:
+        finding = "whose point was read as a decimal mark; set `decimal` to ',' if it marks thousands, or else to '.'"
+        doubt = F.when(text.rlike(r"^[-+]?[1-9]\d{0,2}\.\d{3}$"), _about(column, text, finding))
+        return Parsed(value, problem, open_to_both, doubt=doubt)
     return Parsed(value, problem, None if decimal else open_to_both)
+
+
+def parse_count(text: Column, column: str, decimal: str | None) -> Parsed:
+    """A blank is 0. A count has no fraction, so the mark of `1,234` is that of thousands."""
+    number = parse_number(F.coalesce(text, F.lit("0")), column, "," if decimal in (",", LIKELY_COMMA) else ".").value
+    value = F.when((number >= 0) & (number == F.rint(number)) & (number < 2**48), number)
+    advice = "not a whole number from 0 up; if a point marks its thousands, set `decimal` to ','"
+    return Parsed(value, F.when(value.isNull(), _about(column, text, advice)))
+
+
+def label_of_totals(impressions: Column, clicks: Column) -> Parsed:
+    return Parsed((clicks > 0).cast("int"), F.when(clicks > impressions, "the row has more clicks than impressions"))
 
 
 def parse_vector(cell: Column, is_array: bool, column: str) -> Parsed:
@@ -104,23 +141,49 @@ def parse_feature(cell: Column, is_array: bool, feature: Feature, column: str, d
     if feature.type == "number":
         return parse_number(cell, column, decimal)
     if feature.type == "category":
-        return Parsed(F.left(F.trim(cell), F.lit(LONGEST_VALUE)), cut=F.length(cell) > LONGEST_VALUE)
+        doubt = _float_id(cell, column) if column.lower().endswith("id") else None
+        return Parsed(F.left(F.trim(cell), F.lit(LONGEST_VALUE)), cut=F.length(cell) > LONGEST_VALUE, doubt=doubt)
     if is_array:
         pieces, cut = cell, F.lit(False)
     else:
         text, cut = F.left(cell, F.lit(LONGEST_CELL)), F.length(cell) > LONGEST_CELL
-        if feature.type == "text":
-            pieces = F.split(F.lower(text), NOT_A_WORD)
-        else:
-            as_json = F.when(text.startswith("["), F.from_json(text, "array<string>"))
-            pieces = F.coalesce(as_json, F.split(text, rf"\Q{feature.separator}\E"))
+        pieces = _words(F.lower(text)) if feature.type == "text" else _list_values(text, feature.separator)
     trimmed = F.transform(pieces, lambda piece: F.left(F.trim(piece), F.lit(LONGEST_VALUE)))
     values = F.array_distinct(F.filter(trimmed, lambda piece: piece != ""))
     kept = F.when(F.size(values) > 0, F.slice(values, 1, feature.max_values))
     return Parsed(kept, cut=cut | (F.size(values) > feature.max_values))
 
 
-def _iso(text: Column) -> Column:
+def _words(text: Column) -> Column:
+    spaced = F.split(F.regexp_replace(text, patterns.UNSPACED_RUN, " "), NOT_A_WORD)
+    return F.concat(spaced, F.regexp_extract_all(text, F.lit(patterns.UNSPACED_PAIR), 1))
+
+
+def _list_values(text: Column, separator: str) -> Column:
+    inner = F.substring(text, 2, F.length(text) - 2)
+    found = F.regexp_extract_all(inner, F.lit(patterns.printed_value(separator)), 0)
+    unquoted = F.transform(
+        found, lambda x: F.when(~x.isin(*patterns.NO_VALUE), F.regexp_replace(x, patterns.QUOTED, "$2"))
+    )
+    printed = F.when(inner.rlike(patterns.SPACED_NUMBERS), F.split(inner, r"\s+")).otherwise(unquoted)
+    return F.coalesce(
+        F.when(text.startswith("["), F.from_json(text, "array<string>")),
+        F.when(text.rlike(patterns.PRINTED_LIST), printed),
+        F.split(text, rf"\Q{separator}\E"),
+    )
+
+
+def _float_id(text: Column, column: str) -> Column:
+    finding = "which is another ID than without the .0; if it should not be, set `whole_numbers: true`"
+    return F.when(text.endswith(".0") & text.rlike(r"^\d+\.0$"), _about(column, text, finding))
+
+
+def _iso(text: Column, timezone: str) -> Column:
+    """A zone's short name is the `timezone`'s own, if it has it. Java takes BST for Bangladesh and AST for Alaska."""
+    seasons = (datetime(2020, month, 1, tzinfo=ZoneInfo(timezone)) for month in (1, 7))
+    offsets = {"BST": "?", "AST": "?"} | {f"{each:%Z}": f"{each:%z}" for each in seasons if f"{each:%Z}".isalpha()}
+    for name in sorted(offsets.keys() - {"UTC"}):
+        text = F.replace(text, F.lit(f" {name}"), F.lit(offsets[name]))
     return F.regexp_replace(text, r"^(\d+)/(\d+)/", "$1-$2-").cast("timestamp")
 
 

@@ -12,11 +12,12 @@ from scipy.special import expit, logit
 from scipy.stats import binom
 
 from gme_core.state.cells import Cells
+from gme_pipeline.jobs.features.shown import hours, weights_of
 from gme_pipeline.jobs.gates.daily import Storm, storms_in
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.usual import FEWEST_CASES
 from gme_pipeline.jobs.state.newcomers import Newcomers, first_rows, lacking
-from gme_pipeline.jobs.state.record import State, hours
+from gme_pipeline.jobs.state.record import State, hour_of
 
 HOURS_AHEAD = 1  # the age that a vector is made for, however often refreshes come
 WORTH_MOVING = 0.01  # in logits
@@ -34,24 +35,42 @@ class Advance:
 
 
 def advanced(
-    state: State, newcomers: Newcomers, now: datetime, catalog: pa.Table, events: Iterable[pa.Table]
+    state: State,
+    newcomers: Newcomers,
+    now: datetime,
+    catalog: pa.Table,
+    events: Iterable[pa.Table],
+    labels: pa.Table | None = None,
 ) -> Advance:
-    """`catalog` has ads' attributes and when they were `_created`. `events` come in order of time, with their users."""
+    """`catalog` has ads' attributes and when they were `_created`. `events` come in order of time, with their users.
+
+    `labels` has the `ad_id` and `event_time` of the impressions that a click has just come for.
+    """
     before, settings, catalog = state, newcomers.settings, lacking(state, catalog)
     is_due = pc.field("_created").is_null() | (pc.field("_created") <= now)
     state, parts = newcomers.admitted(replace(state, as_of=now), catalog.filter(is_due)), []
     for rows in filter(len, events):
-        state, cells = _counted(state, newcomers, catalog, rows)
-        parts.append(cells)
+        if len(rows := newcomers.without_inactive(state, catalog, rows)):
+            state, cells = _counted(state, newcomers, catalog, rows)
+            parts.append(cells)
     new = Cells.joined(*parts)
-    touched = np.union1d(new.ad, pc.indices_nonzero(state.ads["as_of"].is_null()).to_numpy().astype(np.int64))
+    touched = new.ad
+    if ripening := state.outlook.ripening:
+        state, clicked = _labelled(state, labels, ripening.night)
+        ripening, new = ripening.advanced(hour_of(before.as_of), hour_of(now), new, clicked)
+        state, touched = (
+            replace(state, outlook=replace(state.outlook, ripening=ripening)),
+            np.append(touched, clicked.ad),
+        )
+    touched = np.union1d(touched, pc.indices_nonzero(state.ads["as_of"].is_null()).to_numpy().astype(np.int64))
     if now == before.as_of and not len(touched):
         return Advance(before, touched, 0, [], [])
 
     storms = _storms(state, settings.gates.max_ad_odds_ratio)
     hit = state.places(pa.array([storm.ad_id for storm in storms], pa.string()))
     new = new.where(~np.isin(new.ad, hit))
-    limits = _click_limits(state, new, settings.gates.max_refresh_odds_ratio)
+    # Files of clicks keep their own hours, so their share in one refresh says nothing.
+    limits = [] if ripening else _click_limits(state, new, settings.gates.max_refresh_odds_ratio)
     state, level, variance = state.with_cells(Cells.joined(state.outlook.levels.cells, new)).fitted(HOURS_AHEAD)
 
     drift = np.abs(level - state.column("level")) + np.abs(np.sqrt(variance) - np.sqrt(state.column("variance")))
@@ -72,23 +91,35 @@ def _counted(state: State, newcomers: Newcomers, catalog: pa.Table, rows: pa.Tab
     if (ad < 0).any():  # an ad that is shown exists, whatever the catalog says
         strangers = first_rows(rows.filter(ad < 0))
         listed = catalog.filter(pc.is_in(catalog["ad_id"], strangers["ad_id"].combine_chunks()))
+        listed = pa.concat_tables([listed, newcomers.returning(strangers["ad_id"], listed)])
         others = strangers.filter(~pc.field("ad_id").isin(listed["ad_id"].combine_chunks()))
         others = others.select(["ad_id", *settings.logged_attributes])
         state = newcomers.admitted(newcomers.admitted(state, listed), others, bool(settings.ads.path))
         ad = state.places(rows["ad_id"])
-    hour, label, context = hours(rows), rows["label"].to_numpy(), state.outlook.model.context(rows)
-    order = np.lexsort((*context.numpy().T, label, hour, ad))  # so that rounding does not depend on the files
-    ad, hour, label = ad[order], hour[order], label[order]
-    cells = Cells.of(ad, hour, label, state.logits(ad, context[order]))
-    which, first, shown = np.unique(ad, return_index=True, return_counts=True)
+    hour, (count, clicks), context = hours(rows), weights_of(rows), state.outlook.model.context(rows)
+    order = np.lexsort((*context.numpy().T, count, clicks, hour, ad))  # so that rounding does not depend on the files
+    ad, hour, count, clicks = ad[order], hour[order], count[order], clicks[order]
+    cells = Cells.of(ad, hour, clicks, state.logits(ad, context[order]), count)
+    which, first = np.unique(ad, return_index=True)
+    shown = np.add.reduceat(count, first)
     return state.with_values(
         which,
         impressions=state.column("impressions", which) + shown,
         shown=state.column("shown", which) + shown,
-        clicked=state.column("clicked", which) + np.add.reduceat(label, first),
+        clicked=state.column("clicked", which) + np.add.reduceat(clicks, first),
         born=np.minimum(state.column("born", which), cells.hour[np.searchsorted(cells.ad, which)]),
         source=pc.replace_substring(state.ads["source"].take(which), "generated", "warmed").combine_chunks(),
     ), cells
+
+
+def _labelled(state: State, labels: pa.Table | None, night: float) -> tuple[State, Cells]:
+    if labels is None or not len(labels := labels.filter(state.places(labels["ad_id"]) >= 0)):
+        return state, Cells.joined()
+    ad, hour = state.places(labels["ad_id"]), hours(labels)
+    logits = state.column("logit", ad) - state.column("unlearned", ad) + state.outlook.offset
+    which, clicks = np.unique(ad[hour >= night], return_counts=True)
+    clicked = np.minimum(state.column("clicked", which) + clicks, state.column("shown", which))
+    return state.with_values(which, clicked=clicked), Cells.of(ad, hour, np.ones(len(ad)), logits)
 
 
 def _storms(state: State, odds_ratio: float) -> list[Storm]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,6 +16,7 @@ from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.encoder import with_vectors
 from gme_pipeline.jobs.models.loaded import load_model
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.sources import patterns
 from gme_pipeline.jobs.state.stored import load_outlook
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.schemas import Settings
@@ -80,14 +82,27 @@ def _value(given: Any, feature: Feature) -> Any:
     if feature.type == "category":
         return text[:LONGEST_VALUE]
     if feature.type == "text":
-        runs = groupby(text.lower(), lambda character: unicodedata.category(character)[0] in "LMN")
-        pieces = ["".join(run) for is_word, run in runs if is_word]
+        pieces = _words(text.lower())
     else:
-        pieces = list(given) if is_list else text.split(feature.separator)
-        if not is_list and text.startswith("["):
-            with suppress(ValueError):
-                pieces = json.loads(text)
+        pieces = list(given) if is_list else _list_values(text, feature.separator)
     return [*dict.fromkeys(filter(None, map(_text, pieces)))][: feature.max_values] or None
+
+
+def _words(text: str) -> list[str]:
+    runs = groupby(re.sub(patterns.UNSPACED_RUN, " ", text), lambda each: unicodedata.category(each)[0] in "LMN")
+    return ["".join(run) for is_word, run in runs if is_word] + re.findall(patterns.UNSPACED_PAIR, text)
+
+
+def _list_values(text: str, separator: str) -> list[Any]:
+    with suppress(ValueError):
+        if text.startswith("["):
+            return json.loads(text)
+    if not re.match(patterns.PRINTED_LIST, text):
+        return text.split(separator)
+    if re.match(patterns.SPACED_NUMBERS, text[1:-1]):
+        return text[1:-1].split()
+    found = re.findall(patterns.printed_value(separator), text[1:-1])
+    return [re.sub(patterns.QUOTED, r"\2", each) for each in found if each not in patterns.NO_VALUE]
 
 
 def _text(value: Any, most: int | None = LONGEST_VALUE) -> str:

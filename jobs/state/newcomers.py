@@ -16,8 +16,9 @@ from gme_core.state.steering import lines_through
 from gme_pipeline.jobs.features.encoder import with_vectors
 from gme_pipeline.jobs.features.search import OldAds
 from gme_pipeline.jobs.models.tensors import content_in, positions
+from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.record import State, ad_rows
-from gme_pipeline.schemas import Settings
+from gme_pipeline.schemas.tables import ADS, LIFE
 
 KEPT = ("source", "impressions", "born", "shown", "clicked")  # of an ad that the catalog describes late
 
@@ -25,9 +26,9 @@ KEPT = ("source", "impressions", "born", "shown", "clicked")  # of an ad that th
 class Newcomers:
     """For one night's state and its refreshes. Neighbors are trained ads, by values that the model knows."""
 
-    def __init__(self, settings: Settings, state: State) -> None:
+    def __init__(self, night: Night, state: State) -> None:
         trained = (state.column("source") == "trained").nonzero()[0]
-        self.settings, self.model = settings, state.outlook.model
+        self.night, self.settings, self.model = night, night.settings, state.outlook.model
         self.old_ids, self.old_codes = (
             state.ads["ad_id"].take(trained).combine_chunks(),
             state.tensor("attributes", trained),
@@ -54,6 +55,25 @@ class Newcomers:
             )
         outlook = replace(state.outlook, traits=traits, levels=replace(state.outlook.levels, prior=prior))
         return State(outlook, pa.concat_tables([state.ads, rows.filter(place < 0)]).combine_chunks(), state.as_of)
+
+    def without_inactive(self, state: State, catalog: pa.Table, rows: pa.Table) -> pa.Table:
+        """An ad that is shown once more after `ads.active` has ended it does not come back by that."""
+        if not self.settings.ads.active:
+            return rows
+        strangers = rows["ad_id"].filter(state.places(rows["ad_id"]) < 0)
+        inactive = self._listed(strangers, catalog).filter(~pc.field("_is_active"))
+        return rows.filter(~pc.field("ad_id").isin(inactive["ad_id"].combine_chunks()))
+
+    def returning(self, ids: pa.ChunkedArray, catalog: pa.Table) -> pa.Table:
+        """Those of the ads that were retired, as rows like those of the `catalog` of later ads."""
+        if not (self.settings.ads.path and self.settings.ads_end):
+            return catalog[:0]
+        return self._listed(ids, catalog).select(catalog.column_names).cast(catalog.schema)
+
+    def _listed(self, ids: pa.ChunkedArray, catalog: pa.Table) -> pa.Table:
+        table, ad = ADS.with_fields(self.settings.ads.stored).with_columns(*LIFE), pc.field("ad_id")
+        wanted = ad.isin(ids.unique()) & ~ad.isin(catalog["ad_id"].combine_chunks())
+        return self.night.dataset(table).to_table(filter=wanted) if len(ids) else table.arrow_schema.empty_table()
 
     def _generated(self, ads: pa.Table, codes: Tensor) -> tuple[Tensor, pa.Array]:
         ids, graph = ads["ad_id"].combine_chunks(), self.settings.graph

@@ -17,13 +17,15 @@ from gme_core.state.kinship import variances
 from gme_core.state.levels import AGE_VARIANCE, Levels
 from gme_core.state.steering import lines_through, typical_logits
 from gme_pipeline.jobs.days import shifted
-from gme_pipeline.jobs.features.shown import joined, shown_rows
+from gme_pipeline.jobs.features.delays import delay_of
+from gme_pipeline.jobs.features.shown import counted_rows, hours, joined, weights_of
 from gme_pipeline.jobs.features.storms import storms_of
 from gme_pipeline.jobs.models.loaded import LoadedModel, served_vectors
 from gme_pipeline.jobs.models.tensors import numbered, positions
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.outlook import Outlook
-from gme_pipeline.jobs.state.record import State, ad_rows, hour_of, hours
+from gme_pipeline.jobs.state.record import State, ad_rows, hour_of
+from gme_pipeline.jobs.state.ripening import Ripening
 from gme_pipeline.jobs.state.traits import FIRST_FIELD, IS_TRAINED, Traits, kinds_of, values_of
 from gme_pipeline.jobs.warehouse.history import as_of, paths_of
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, IMPRESSIONS, WARMED
@@ -40,11 +42,9 @@ def opened(night: Night, model: LoadedModel, split: pa.Table, warmed: Tensor, co
     core, settings, ids = model.core, night.settings, split["ad_id"].combine_chunks()
     ads = joined(split, "ad_id", night.read(ADS.with_fields(settings.ads.coded)), "ad_id")
     recent, older = _recent_rows(night, ids)
-    ad, label, impressions = (
-        positions(recent["ad_id"], ids).numpy(),
-        recent["label"].to_numpy(),
-        split["impressions"].to_numpy(),
-    )
+    ad, impressions = positions(recent["ad_id"], ids).numpy(), split["impressions"].to_numpy()
+    midnight, delay = settings.end_of_day(night.ds), delay_of(night)
+    (weight, clicks), count = weights_of(recent, delay, hour_of(midnight)), weights_of(recent)[0]
     codes, context = torch.from_numpy(model.vocabulary.encode("attribute", ads)), model.context(recent)
     contexts = (
         context[: TYPICAL_CONTEXTS if core.layout.context else 1] if len(ad) else model.context(numbered(ids[:1]))
@@ -54,15 +54,16 @@ def opened(night: Night, model: LoadedModel, split: pa.Table, warmed: Tensor, co
     level, shown, has_levels = lines.logit.numpy(), np.unique(ad), core.recipe.levels
 
     # What an ad learned alone from these rows is learned anew, now with its siblings. The rest stays.
-    share = (np.bincount(ad, minlength=len(ids)) / np.maximum(impressions, 1)).clip(max=1) * has_levels
+    share = (np.bincount(ad, count, len(ids)) / np.maximum(impressions, 1)).clip(max=1) * has_levels
     unlearned = np.zeros(len(ids))
     unlearned[shown] = share[shown] * (level[shown] - typical_logits(core, cold[shown], codes[shown], contexts).numpy())
-    cells = Cells.of(ad, hours(recent), label, logits - unlearned[ad])
+    cells = Cells.of(ad, hours(recent), clicks, logits - unlearned[ad], weight)
     if not has_levels:  # the rows then say how sure the vectors are, and move none
         cells = cells._replace(clicks=cells.rows * expit(cells.logit))
 
-    rate = expit(level[ad]).mean() if len(ad) else 0.5
-    own, *spreads = _variances(model, ads, Cells.of(ad, np.zeros(len(ad)), label, logits - level[ad] + logit(rate)))
+    rate = np.average(expit(level[ad]), weights=count) if len(ad) else 0.5
+    by_ad = Cells.of(ad, np.zeros(len(ad)), clicks, logits - level[ad] + logit(rate), weight)
+    own, *spreads = _variances(model, ads, by_ad)
     traits = Traits(np.array(spreads) * has_levels, np.zeros(0, np.uint64), np.zeros(0, np.int32))
     traits = traits.including(model.vocabulary, ads)
     # The generator errs in its own way on ads that the ranker has learned from, and on popular ones.
@@ -77,12 +78,16 @@ def opened(night: Night, model: LoadedModel, split: pa.Table, warmed: Tensor, co
         [np.full(FIRST_FIELD, COMMON_VARIANCE * has_levels), traits.variances, traits.variances[traits.kinds]]
     )
     levels = Levels(np.maximum(prior, NO_VARIANCE), own, cells, AGE_VARIANCE if has_levels else NO_VARIANCE)
-    midnight = settings.end_of_day(night.ds)
     if has_levels:
         levels = levels.with_learned_half_life(held, born, hour_of(midnight))
     source = np.where(is_trained, "trained", np.where(impressions > 0, "warmed", "generated"))
     rows = ad_rows(ids, codes, lines, held, source=source, impressions=impressions, unlearned=unlearned, born=born)
-    outlook = Outlook(model, traits, levels, contexts, _offset(level[ad], logits))
+    outlook = Outlook(model, traits, levels, contexts, _offset(level[ad], logits, count))
+    if delay:
+        now, sampled = hour_of(midnight), recent["_share"][0].as_py() if len(ad) else 1
+        waiting = Cells(ad, hours(recent), logits - unlearned[ad], count, clicks)
+        ripening = Ripening(delay, waiting, now, waiting.hour.min(initial=now), sampled)
+        outlook = replace(outlook, ripening=ripening.awaiting(waiting, now))
     state, level, variance = State(outlook, rows, midnight).fitted(NIGHT_HOURS)
     return _by_activity(state.moved(np.arange(len(ids)), level, variance))
 
@@ -103,7 +108,7 @@ def _recent_rows(night: Night, ids: pa.Array) -> tuple[pa.Table, pa.Array]:
     """A sample of them, without storms of clicks; and the ads that were shown before them."""
     history = as_of(night.history(IMPRESSIONS), night.ds, night.settings.split.window_days)
     before = shifted(max((each.day for each in history), default=night.ds), -RECENT_DAYS)
-    batches = [*shown_rows(night, [each for each in history if each.day > before], numbered(ids), MOST_RECENT_ROWS)]
+    batches = [*counted_rows(night, [each for each in history if each.day > before], numbered(ids), MOST_RECENT_ROWS)]
     rows = pa.concat_tables(batches) if batches else IMPRESSIONS.arrow_schema.empty_table()
     rows = rows.filter(~pc.field("ad_id").isin(pa.array({each.ad_id for each in storms_of(night)}, pa.string())))
     earlier = paths_of(each for each in night.history(DAILY_COUNTS) if each.day <= before)
@@ -121,10 +126,10 @@ def _variances(model: LoadedModel, ads: pa.Table, cells: Cells) -> np.ndarray:
     return variances(kinds, Counts(cells.logit, cells.rows, cells.clicks))
 
 
-def _offset(typical: np.ndarray, actual: np.ndarray) -> float:
+def _offset(typical: np.ndarray, actual: np.ndarray, count: np.ndarray) -> float:
     offset = 0.0
     for _ in range(5 if len(actual) else 0):
-        offset += logit(expit(actual).mean()) - logit(expit(typical + offset).mean())
+        offset += logit(count @ expit(actual) / count.sum()) - logit(count @ expit(typical + offset) / count.sum())
     return float(offset)
 
 
@@ -134,5 +139,7 @@ def _by_activity(state: State) -> State:
     last_seen = np.where(state.column("born") == np.inf, np.inf, -np.inf)
     np.maximum.at(last_seen, levels.cells.ad, levels.cells.hour)
     order = last_seen.argsort(stable=True)
-    levels = replace(levels, own=levels.own[order], cells=levels.cells._replace(ad=order.argsort()[levels.cells.ad]))
-    return State(replace(state.outlook, levels=levels), state.ads.take(order), state.as_of)
+    place, ripening = order.argsort(), state.outlook.ripening
+    levels = replace(levels, own=levels.own[order], cells=levels.cells._replace(ad=place[levels.cells.ad]))
+    ripening = ripening and replace(ripening, waiting=ripening.waiting._replace(ad=place[ripening.waiting.ad]))
+    return State(replace(state.outlook, levels=levels, ripening=ripening), state.ads.take(order), state.as_of)

@@ -11,7 +11,9 @@ from torch import Tensor
 from gme_core.state.cells import Cells
 from gme_core.state.levels import Belief, Levels
 from gme_core.state.steering import lines_through, steered
+from gme_pipeline.jobs.features.delay_curve import Delay
 from gme_pipeline.jobs.models.loaded import LoadedModel
+from gme_pipeline.jobs.state.ripening import Ripening
 from gme_pipeline.jobs.state.traits import Traits
 
 
@@ -22,6 +24,7 @@ class Outlook:
     levels: Levels
     contexts: Tensor  # typical ones
     offset: float  # from the logit in those to that of the log's mean click rate
+    ripening: Ripening | None = None  # where labels come in files of their own
 
     def mean_level(self, belief: Belief, rate: np.ndarray | float) -> np.ndarray:
         """The mean click rate of an uncertain ad is not the `rate` at its most probable level."""
@@ -50,6 +53,7 @@ class Outlook:
             **{f"levels.{name}": np.asarray(value) for name, value in levels.items()},
             **{f"cells.{name}": value for name, value in self.levels.cells._asdict().items()},
             **{f"traits.{each.name}": getattr(self.traits, each.name) for each in fields(Traits)},
+            **(_ripening_arrays(self.ripening) if self.ripening else {}),
             "contexts": self.contexts.numpy(),
             "offset": np.asarray(self.offset),
             "covariance": self.model.core.prior_covariance.numpy(),
@@ -61,4 +65,14 @@ class Outlook:
             return {name.removeprefix(prefix): each[()] for name, each in arrays.items() if name.startswith(prefix)}
 
         levels = Levels(cells=Cells(**part("cells.")), **part("levels."))
-        return cls(model, Traits(**part("traits.")), levels, torch.tensor(arrays["contexts"]), float(arrays["offset"]))
+        ripening = None
+        if delay := part("delay."):
+            ripening = Ripening(Delay(**delay), Cells(**part("waiting.")), **part("ripening."))
+        contexts = torch.tensor(arrays["contexts"])
+        return cls(model, Traits(**part("traits.")), levels, contexts, float(arrays["offset"]), ripening)
+
+
+def _ripening_arrays(ripening: Ripening) -> dict[str, np.ndarray]:
+    own = {name: value for name, value in vars(ripening).items() if name not in ("delay", "waiting")}
+    parts = {"delay": vars(ripening.delay), "waiting": ripening.waiting._asdict(), "ripening": own}
+    return {f"{part}.{name}": np.asarray(value) for part, named in parts.items() for name, value in named.items()}

@@ -135,8 +135,3 @@ def ad_rows(ids: pa.Array, codes: Tensor, lines: Lines, traits: sparse.csr_array
 
 def hour_of(time: datetime) -> float:
     return time.timestamp() / 3600
-
-
-def hours(rows: pa.Table) -> np.ndarray:
-    """Since 1970."""
-    return rows["event_time"].cast(pa.int64()).to_numpy() / 3.6e9

@@ -12,6 +12,7 @@ from gme_pipeline.jobs.runtime.chain import finished
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.notify import notify
+from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.jobs.warehouse.models import RECORD, ModelRecord, Models
 from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
 from gme_pipeline.schemas.tables import SHARDS
@@ -55,10 +56,10 @@ def _stage_new_model(night: Night, draft: Draft) -> ModelRecord:
         checksums=checksums,
         settings=night.settings.without_secrets(),
     )
-    stored = models.record(record.version)
+    stored, serving = models.record(record.version), draft.findings.model_version
     if stored and stored.verdict != "rejected":  # it has won its place before
         record = stored
-    elif record.verdict != "rejected" and (serving := draft.findings.model_version):
+    elif record.verdict != "rejected" and serving and serving not in Forgotten.read(night.warehouse).models:
         from gme_pipeline.jobs.models.contest import defeat
 
         if reason := defeat(night, scratch, serving):

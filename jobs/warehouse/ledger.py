@@ -38,6 +38,11 @@ class StoredDay(BaseModel):
     clicks: int
 
 
+class ClickFile(BaseModel):
+    stat: tuple[int, int, int]
+    next_day: str | None  # the first of those that lay ahead when it was read
+
+
 class FormatOneFile(BaseModel):
     bytes: int
     modified_ns: int
@@ -56,6 +61,8 @@ class Ledger(BaseModel):
     names: dict[str, Sighting] = {}
     contents: dict[str, Content] = {}
     days: dict[str, StoredDay] = {}
+    clicks_key: str = ""
+    click_files: dict[str, ClickFile] = {}  # by name
     files: dict[str, FormatOneFile] = {}  # by path; only until the first load of format 2
 
     @property

@@ -40,6 +40,8 @@ class Inbox(BaseModel):
     events: list[EventFile] = []  # each event once; those before the snapshot's `as_of` have been counted
     catalogs: dict[str, Stat] = {}
     waiting: str | None = None  # the catalog's ads that the state lacked when they were read
+    click_logs: dict[str, Stat] = {}
+    clicks: str | None = None  # each click once, and whether it has been counted
 
 
 class Snapshot(BaseModel):
@@ -56,7 +58,9 @@ class Snapshot(BaseModel):
     @property
     def files(self) -> set[str]:
         events = (each.name for each in self.inbox.events)
-        return {*filter(None, (*self.blocks, self.outlook, self.changes, self.inbox.waiting, *events))}
+        return {
+            *filter(None, (*self.blocks, self.outlook, self.changes, self.inbox.waiting, self.inbox.clicks, *events))
+        }
 
 
 class Record(BaseModel):

@@ -11,9 +11,7 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-
-from gme_pipeline.jobs.sources.listing import list_files
-from gme_pipeline.jobs.sources.reading import findings, log_mapping, read_source, refuse_misread
+from rows_read import read
 
 ZONE = ZoneInfo("Asia/Kolkata")
 FEATURES = {"user id": "category", "a.b": "category", "select": "text", "price": "number", "tags": "list"}
@@ -91,13 +89,6 @@ def as_parquet(rows, draw):
     return ".parquet", stream.getvalue()
 
 
-def read(project):
-    night, mapping = project.night("2024-03-09"), log_mapping(project.settings)
-    rows = read_source(night.spark, mapping, [file.path for file in list_files(mapping.source)]).persist()
-    refuse_misread(mapping, rows.groupBy("_uri").agg(*findings()).collect())
-    return rows.toArrow().to_pylist()
-
-
 @pytest.mark.parametrize("seed", range(4))
 def test_every_form_of_a_random_log_gives_its_rows(project, seed):
     project.change(timezone=ZONE.key, impressions={"path": "logs", "features": FEATURES})
@@ -169,6 +160,6 @@ def test_values_past_the_limits_are_cut_or_refused(project):
     rows = [f"a,2024-03-04,0,{many},x", f"b,2024-03-04,0,t,{'x' * 200_000}", f"{'c' * 1001},2024-03-04,0,t,x"]
     project.write("log.csv", "ad,ts,click,tags,note\n" + "\n".join(rows))
     long_list, long_value, long_id = read(project)
-    assert (len(long_list["tags"]), long_list["_cut"]) == (64, True)
-    assert (len(long_value["note"]), long_value["_cut"]) == (1000, True)
+    assert (len(long_list["tags"]), long_list["_cut"]) == (64, "tags")
+    assert (len(long_value["note"]), long_value["_cut"]) == (1000, "note")
     assert "over 1,000 characters" in long_id["_problem"]

@@ -1,7 +1,10 @@
 """What cannot be read for certain gets a message that names the file, the column and the setting."""
 
 import gzip
+import io
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from project import csv_of
 
@@ -10,6 +13,13 @@ from gme_pipeline.jobs.errors import PipelineError
 DS = "2024-03-04"
 PRICED = {"features": {"price": "number"}}
 NESTED = '{"ad": "a", "ts": "2024-03-04", "click": 0, "device": {"os": "ios"}}'
+
+
+def with_broken_page():
+    pq.write_table(pa.table({"ad": ["a"], "ts": [DS], "click": [0]}), stream := io.BytesIO())
+    return b"PAR1" + b"\xff" * 30 + stream.getvalue()[34:]
+
+
 CASES = {
     "ambiguous date": (".csv", csv_of("a,03/04/2024,0"), {}, r"'ts' holds '03/04/2024'.*impressions\.time\.format"),
     "ambiguous comma": (".csv", 'ad,ts,click,price\na,2024-03-04,0,"1,234"\n', PRICED, "'price'.*set `decimal`"),
@@ -20,7 +30,13 @@ CASES = {
     "doubled column": (".csv", "ad,ts,click,Click\na,2024-03-04,0,1\n", {}, "more than one column named 'click'"),
     "cut parquet": (".parquet", b"PAR1 and no more", {}, "cannot be read"),
     "cut gzip": (".csv.gz", gzip.compress(csv_of("a,2024-03-04,0").encode())[:-12], {}, "cannot be read"),
-    "json array": (".json", f"[{NESTED}]", {}, "Save it as JSON Lines"),
+    "cut json array": (".json", f"[{NESTED},{NESTED[:20]}", {}, "not valid JSON"),
+    "avro": (".avro", b"Obj\x01", {}, "Avro, which is not read"),
+    "snappy": (".csv.snappy", b"\0\0\0\1", {}, "Use gzip or zstd"),
+    "endless line": (".csv", csv_of("a" * 20_000_001), {}, "line 2 has over 20,000,000 characters"),
+    "second header": (".csv", csv_of("a,2024-03-04,0", "click,ts,ad", "0,2024-03-04,1"), {}, "a second header differs"),
+    "broken page": (".parquet", with_broken_page(), {}, "cannot be read"),
+    "bad filter": (".csv", csv_of("a,2024-03-04,0"), {"where": "nope > 1"}, "condition under `impressions` fails"),
     "open quote": (
         ".csv",
         csv_of('a,2024-03-04,0,"Big', *["b,2024-03-04,0,x"] * 4, header="ad,ts,click,t"),

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 import pyarrow as pa
 import pytest
 
-from gme_pipeline.jobs.steps.graph.edges import attribute_values, neighbor_edges, popular_values
+from gme_pipeline.jobs.features.edges import attribute_values, neighbor_edges, popular_values
 from gme_pipeline.schemas.settings import Graph
 from gme_pipeline.schemas.sources import Feature
 

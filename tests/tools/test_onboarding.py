@@ -80,8 +80,48 @@ def test_init_says_what_it_cannot_find(project):
     project.config.unlink()
     with pytest.raises(PipelineError, match="matches no file"):
         project.gme("init", project.folder / "nothing")
-    with pytest.raises(PipelineError, match="looks like the time; it has a, b"):
+    with pytest.raises(PipelineError, match=r"looks like the time or .*; it has a, b\. Name it with --time"):
         project.gme("init", project.write("log.csv", csv_of("x,1", "y,0", header="a,b")))
+    with pytest.raises(PipelineError, match="--ad-id: the log has no column 'c'"):
+        project.gme("init", project.folder / "log.csv", "--ad-id", "c")
+
+
+def test_init_asks_for_the_columns_that_it_cannot_tell_and_writes_what_it_found(project):
+    project.config.unlink()
+    rows = (f"{row};{row % 7}.0;{row % 3};{FIRST};{row % 5};{row % 9},5" for row in range(200))
+    log = project.write("log.csv", csv_of(*rows, header="RatingID;MovieID;StudioID;Day;Rating;Price"))
+    with pytest.raises(PipelineError, match=r"looks like the ad's ID;"):
+        project.gme("init", log)
+    project.gme("init", log, "--ad-id", "movieid")
+    found = project.settings.impressions
+    assert (found.label.column, found.delimiter, found.decimal, found.whole_numbers) == ("Rating", ";", ",", True)
+    assert project.settings.split.retire_after_days
+
+
+def test_init_and_check_notice_totals(project):
+    rows = (f"a{row % 4},{FIRST},{100 + row},{row % 5}" for row in range(20))
+    log = project.write("log.csv", csv_of(*rows, header="ad,ts,Impressions,click"))
+    project.change(impressions={"path": "log.csv", "label": {"column": "click", "at_least": 1}})
+    assert "look like totals, of 2,190 impressions with 1.8% clicked" in project.gme("check")
+    project.config.unlink()
+    project.gme("init", log)
+    assert project.settings.impressions.count == "Impressions" and "(40 of 2,190)" in project.gme("check")
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "kind"),
+    [
+        ("tag", ["20,43", "20", "43", "39", "39"], "list"),
+        ("size", ["20,43", "7,5", "12"], "number"),
+        ("likes", [str(n) for n in range(50)], "number"),
+        ("zone", [str(n) for n in range(50)], "category"),
+        ("image", ["[0.5, -1.25, 3e-2, 1]"] * 2, "vector"),
+        ("image", [np.array(["0.5", "1", "2.5", "-1"], object)] * 2, "vector"),
+        ("years", ["[1990, 1991, 1992, 1993]"] * 2, "list"),
+    ],
+)
+def test_feature_types(name, values, kind):
+    assert guesses.feature_type(name, pd.Series(values)) == kind
 
 
 @pytest.mark.parametrize(

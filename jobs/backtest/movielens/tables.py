@@ -18,14 +18,15 @@ from gme_pipeline.jobs.backtest.movielens.source import FILES, Protocol, setting
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.codings import fit_codings
+from gme_pipeline.jobs.features.counts import split_ads
+from gme_pipeline.jobs.features.edges import attribute_values, neighbor_edges
 from gme_pipeline.jobs.features.joins import join_users
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.fingerprint import fingerprint
 from gme_pipeline.jobs.frames import literal_paths
 from gme_pipeline.jobs.runtime.spark import spark_session
-from gme_pipeline.jobs.sources.reading import Mapping, catalog_mapping, log_mapping, read_source, users_mapping
-from gme_pipeline.jobs.steps.graph.edges import attribute_values, neighbor_edges
-from gme_pipeline.jobs.steps.split import split_ads
+from gme_pipeline.jobs.sources.mapping import Mapping, catalog_mapping, log_mapping, users_mapping
+from gme_pipeline.jobs.sources.reading import read_source
 from gme_pipeline.schemas.settings import Graph
 
 

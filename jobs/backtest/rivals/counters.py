@@ -5,7 +5,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gme_pipeline.jobs.state.record import hours
+from gme_pipeline.jobs.features.shown import hours
 from gme_pipeline.schemas import Settings
 
 PRIOR_CLICKS = 3  # in the trees' rates; they also get the counts, to judge a rate by

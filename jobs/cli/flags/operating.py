@@ -1,6 +1,7 @@
 """Watching, undoing and cleaning up."""
 
 from datetime import datetime
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -48,6 +49,18 @@ def restore(date: Annotated[datetime, day_option("The day that was corrected.")]
     from gme_pipeline.jobs.cli.restore import restore_day
 
     restore_day(night_or_latest(config, date))
+
+
+def forget(
+    config: Config = None,
+    user: Annotated[list[str] | None, typer.Option(help="The user's ID. May be repeated.")] = None,
+    file: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="A file with one ID a line.")] = None,
+    feature: Annotated[str | None, typer.Option(help="The log's feature with that ID. Default: users.id.")] = None,
+) -> None:
+    """Erase users from the warehouse, for good."""
+    from gme_pipeline.jobs.cli.forget.run import forget_users
+
+    forget_users(settings_from(config), user or [], file, feature)
 
 
 def prune(

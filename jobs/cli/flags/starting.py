@@ -25,11 +25,17 @@ def init(
     users: Annotated[str | None, typer.Option(help="The users' features.")] = None,
     encoding: Annotated[str, typer.Option(help="Of the text files.")] = "utf-8",
     config: Config = None,
+    label: Annotated[str | None, typer.Option(help="The log's column with the label.")] = None,
+    time: Annotated[str | None, typer.Option(help="Its column with the time.")] = None,
+    ad_id: Annotated[str | None, typer.Option(help="Its column with the ad's ID.")] = None,
+    count: Annotated[str | None, typer.Option(help="For rows that are totals, its column of impressions.")] = None,
+    event_id: Annotated[str | None, typer.Option(help="Its column that identifies an event.")] = None,
 ) -> None:
     """Write a commented settings file, guessed from a sample of your files."""
     from gme_pipeline.jobs.cli.onboarding.init import write_settings
+    from gme_pipeline.jobs.cli.onboarding.roles import Roles
 
-    write_settings(config, log, ads, users, encoding)
+    write_settings(config, log, ads, users, encoding, Roles(time, label, ad_id, count, event_id))
 
 
 def check(

@@ -7,20 +7,24 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from gme_core.evaluation import FEWEST_ADS, FEWEST_CLICKS
+from gme_pipeline.jobs.cli.onboarding import guesses
 from gme_pipeline.jobs.cli.onboarding.sample import MOST_ROWS, newest_files, studied
 from gme_pipeline.jobs.cli.onboarding.suspects import suspicion
 from gme_pipeline.jobs.cli.printing import print_table
 from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.counts import split_ads, with_counts
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.models.own_ranker import own_ranker, rankers_vocabulary
 from gme_pipeline.jobs.models.recipe import recipe_of
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.sources.formats import open_cells
 from gme_pipeline.jobs.sources.listing import list_files, snapshot_files
-from gme_pipeline.jobs.sources.reading import Mapping, catalog_mapping, log_mapping, read_source, users_mapping
+from gme_pipeline.jobs.sources.mapping import Mapping, catalog_mapping, clicks_mapping, log_mapping, users_mapping
+from gme_pipeline.jobs.sources.misreads import damage_named
+from gme_pipeline.jobs.sources.reading import by_dialect, read_source
 from gme_pipeline.jobs.sources.snapshots import parse_snapshot
 from gme_pipeline.jobs.steps.ingest.survey import as_events, count_days
-from gme_pipeline.jobs.steps.split import split_ads
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.secrets import masked
 
@@ -48,10 +52,16 @@ def check_settings(settings: Settings, ds: str | None) -> None:
     print(f"Java and Spark {night.spark.version} start on {masked(settings.spark.master)}.")
 
     events, is_whole = _read_log(night, findings)
-    first, last, rows, clicks = events.agg(F.min("ds"), F.max("ds"), F.count("*"), F.sum("label")).collect()[0]
+    events = with_counts(_with_clicks(night, events, findings) if settings.clicks else events)
+    [(first, last, rows, shown, clicks)] = events.agg(
+        F.min("ds"), F.max("ds"), F.count("*"), F.sum("_impressions"), F.sum("_clicks")
+    ).collect()
     if not rows:
         raise PipelineError(f"The log has no usable row up to {night.ds}.")
-    print(f"Its events run from {first} to {last}, with a click rate of {clicks / rows:.2%} ({clicks:,} of {rows:,}).")
+    print(
+        f"Its events run from {first} to {last}, with a click rate of {clicks / shown:.2%} ({clicks:,} of {shown:,})."
+    )
+    _check_totals(night, findings)
     if ds and ds != last and is_whole and not settings.impressions.allow_empty_days:
         findings.obstacles.append(f"The log has no impressions for {ds}.")
     night = Night(settings, ds or last)
@@ -77,8 +87,13 @@ def _read_log(night: Night, findings: Findings) -> tuple[DataFrame, bool]:
     if (parsed := read_source(night.spark, log_mapping(night.settings), chosen)) is None:
         raise PipelineError(f"impressions.path matches no file with content up to {night.ds}: {log.path}")
     rows = as_events(parsed).withColumn("_content", F.lit(0)).limit(MOST_ROWS).persist()
-    count = sum(count for days in count_days(night, rows)[1].values() for count, _ in days.values())
-    is_whole = len(chosen) == len(files) and count < MOST_ROWS
+    survey, rows = count_days(night, rows), rows.where("_passes")
+    count = sum(count for days in survey.seen.values() for count, _ in days.values())
+    for warning in survey.warnings:
+        findings.warn(warning)
+    if survey.filtered:
+        print(f"{survey.filtered:,} rows are filtered out.")
+    is_whole = len(chosen) == len(files) and count + survey.filtered < MOST_ROWS
     print(f"The log has {len(files):,} files; {'all its' if is_whole else 'a sample of'} {count:,} rows were read.")
     faulty, example = rows.agg(F.count("_problem"), F.min("_problem")).collect()[0]
     if faulty:
@@ -88,6 +103,46 @@ def _read_log(night: Night, findings: Findings) -> tuple[DataFrame, bool]:
     shown = [F.col("event_time").cast("string"), "label", *map(named, [*night.settings.log_fields][:SHOWN_FEATURES])]
     _show(events.select("ad_id", *shown))
     return events, is_whole
+
+
+def _with_clicks(night: Night, events: DataFrame, findings: Findings) -> DataFrame:
+    mapping = clicks_mapping(night.settings)
+    files = [file for file in list_files(mapping.source) if (file.ds or "") <= night.ds]
+    if (rows := read_source(night.spark, mapping, newest_files(files))) is None:
+        raise PipelineError(f"clicks.path matches no file with content up to {night.ds}: {mapping.source.path}")
+    rows = rows.where("_passes").limit(MOST_ROWS).persist()
+    with damage_named():
+        [(count, faulty, example)] = rows.agg(F.count("*"), F.count("_problem"), F.min("_problem")).collect()
+    clicked = rows.where("_problem IS NULL").select(F.col("_id").alias("event_id"), F.lit(1).alias("label")).distinct()
+    events = events.drop("label").join(clicked, "event_id", "left").fillna({"label": 0}).persist()
+    labelled = events.where("label = 1").count()
+    print(f"clicks: {count:,} rows were read, which label {labelled:,} impressions.")
+    if faulty:
+        findings.warn(f"{faulty:,} clicks would go to quarantine, such as: {example}.")
+    elif not labelled:
+        findings.warn(f"No click has an impression. Is '{mapping.id}' the right column?")
+    return events
+
+
+def _check_totals(night: Night, findings: Findings) -> None:
+    log = night.settings.impressions
+    if log.count or not log.label or not log.label.column:
+        return
+    mapping = log_mapping(night.settings)
+    dialect, files = next(iter(by_dialect(mapping, newest_files(list_files(log))).items()))
+    if not (count := guesses.first_named(dialect.columns, guesses.COUNT_NAMES)):
+        return
+    cells = open_cells(night.spark, log, dialect, files)
+    texts = [
+        cells.text(cells.column(name), name).cell.alias(f"_{at}") for at, name in enumerate((count, log.label.column))
+    ]
+    rows = cells.frame.select(texts).limit(MOST_ROWS).toArrow().to_pandas()
+    if guesses.are_totals(rows["_0"], rows["_1"]):
+        shown, clicks = (guesses.as_count(rows[name]).sum() for name in rows)
+        findings.warn(
+            f"The rows look like totals, of {shown:,.0f} impressions with {clicks / shown:.1%} clicked, but each is "
+            f"read as one impression. Set `count: {count}` and `label: {log.label.column}` under `impressions`."
+        )
 
 
 def _read_snapshot(night: Night, mapping: Mapping, logged_ids: DataFrame, findings: Findings) -> DataFrame:
@@ -101,6 +156,8 @@ def _read_snapshot(night: Night, mapping: Mapping, logged_ids: DataFrame, findin
     _show(rows.select(F.col("_id").alias(mapping.id), *map(named, [*mapping.features][:SHOWN_FEATURES])))
     for warning in warnings:
         findings.warn(warning)
+    if mapping.where and not rows.where("_passes").take(1):
+        findings.obstacles.append("No ad meets ads.active.")
     if share < 0.5:
         findings.warn(f"Most impressions are not in {mapping.name}.path. Is '{mapping.id}' the right column?")
     return rows.select("_id")
@@ -116,7 +173,7 @@ def _check_features(settings: Settings, sample: DataFrame, findings: Findings) -
     for name, how in fields.items():
         if not rows[name].count():
             findings.warn(f"The feature '{name}' is empty in every row that was examined.")
-        elif flaw := suspicion(rows[name], rows["label"], how.type == "number"):
+        elif flaw := suspicion(rows[name], None if settings.impressions.count else rows["label"], how.type == "number"):
             findings.warn(f"The feature '{name}' {flaw}.")
 
 
@@ -128,8 +185,7 @@ def _check_split(night: Night, events: DataFrame, known: DataFrame, is_whole: bo
         events = events.where("event_id IS NULL").unionByName(
             events.dropna(subset="event_id").dropDuplicates(["event_id"])
         )
-    counts = events.select("ad_id", F.lit(1).alias("_impressions"), F.col("label").alias("_clicks"))
-    ads = split_ads(counts, known, split.threshold).toArrow().to_pandas()
+    ads = split_ads(events, known, split.threshold).toArrow().to_pandas()
     old, new = ads[ads.status == "old"], ads[ads.status == "new"]
     print(
         f"At a threshold of {split.threshold:,}, {len(old):,} ads are old, with {old.impressions.sum():,} impressions "

@@ -12,8 +12,12 @@ AD_NAMES = (r"^ad_?id$", r"^(ad|adgroup|advert\w*|creative|banner|item|product|o
 TIME_NAMES = (r"^(ts|time|timestamp|time_stamp|event_time|datetime)$", r"time|date|hour|_at$|_ts$|^day$")
 LABEL_NAMES = (r"^(is_|was_|has_)?(click|clicked|clk|label)$", r"^(?!no).*(click|clk|conver|label|target)")
 EVENT_NAMES = (r"^(impression|event|imp|log|row)_?id$", r"^(id|uuid)$")
-CREATED_NAMES = (r"creat(ed|ion)|launch|start",)
-QUANTITY = r"price|cost|bid|budget|amount|count|score|rate|duration|weight|size$"
+COUNT_NAMES = (r"^(n_|num_|total_)?(impressions|impr_?|imps|views|shown)$", r"^(count|n)$|impr.*(s|count)$")
+OUTCOMES = r"cost|spen[dt]|ctr|cp[acm]|revenue|conver|reach|click|impr|views"
+USER_NAMES = r"user|device|session|visitor|customer|^uid$"
+CREATED_NAMES = (r"creat(ed|ion)|launch|start|upload",)
+QUANTITY = r"price|cost|bid|budget|amount|count|score|rate|duration|weight|size$|(^|_)(n|num|cnt|total)(_|$)|[^su]s$"
+MOST_LIST_VALUES, FEWEST_IN_VECTOR = 8, 4
 NUMBER = r"[-+]?\d[\d., ]*([eE][-+]?\d+)?"
 TIME_FORMATS = {
     rf"{ISO_DAY}(\D.*)?": None,
@@ -58,8 +62,25 @@ def is_binary(values: pd.Series) -> bool:
     return mostly(values, f"{CLICKED}|{NOT_CLICKED}")
 
 
+def is_id(name: str) -> bool:
+    return bool(re.search(r"(?i:(^|[\W_])(id|key|uid))$|[a-z](ID|Id)$", name.strip()))
+
+
+def is_id_as_float(name: str, values: pd.Series) -> bool:
+    return is_id(name) and mostly(values, r"\d+\.0", 0.01) and mostly(values, r"\d+(\.0)?", 1)
+
+
+def are_totals(impressions: pd.Series, clicks: pd.Series) -> bool:
+    shown, clicked = as_count(impressions), as_count(clicks)
+    return bool(shown.max() > 1 and clicked.notna().any() and (clicked > shown).mean() < 0.05)
+
+
 def as_label(values: pd.Series) -> pd.Series:
     return values.fillna("").str.strip().str.fullmatch(CLICKED, case=False).astype(int)
+
+
+def as_count(values: pd.Series) -> pd.Series:
+    return pd.to_numeric(values.str.replace(r"[,. ](?=\d{3})", "", regex=True), errors="coerce")
 
 
 def as_number(values: pd.Series) -> pd.Series:
@@ -68,12 +89,53 @@ def as_number(values: pd.Series) -> pd.Series:
 
 def feature_type(name: str, values: pd.Series) -> str:
     present = values.dropna()
-    if present.map(lambda cell: isinstance(cell, np.ndarray)).any() or mostly(present, r".*\|.*|\[.*\]", 0.05):
-        return "list"
-    if mostly(present, f"{NUMBER}|null|na|nan") and not first_named([name], [r"(^|_)id$"]):
+    if lists_in(present) is not None:
+        return "vector" if _is_vector(present) else "list"
+    if mostly(present, f"{NUMBER}|null|na|nan") and not is_id(name):
         has_fractions = mostly(present, r".*[.,]\d*[1-9].*", 0.02)
-        return "number" if has_fractions or (first_named([name], [QUANTITY]) and present.nunique() > 20) else "category"
+        is_quantity = first_named([name], [QUANTITY]) or _falls_off(as_number(present))
+        return "number" if has_fractions or (is_quantity and present.nunique() > 20) else "category"
     return "text" if mostly(present, r".*\w\s+\w.*", 0.5) and present.nunique() > 30 else "category"
+
+
+def separator_in(values: pd.Series) -> str:
+    return "|" if mostly(values, r".*\|.*|\[.*\]", 0.05) else ","
+
+
+def lists_in(values: pd.Series) -> pd.Series | None:
+    """Each cell's values, if the cells are lists."""
+    present = values.dropna().head(2000)
+    if present.map(lambda cell: isinstance(cell, np.ndarray)).any():
+        return present
+    if separator_in(present) == "|" or _are_comma_lists(present):
+        return present.str.findall(r"[^\s,|\[\]][^,|\[\]]*")
+    return None
+
+
+def _are_comma_lists(present: pd.Series) -> bool:
+    """`20,43` is one if its parts also stand alone or trade places, as the digits after a decimal comma do not."""
+    if not mostly(present, r"\w[\w-]*(,\w[\w-]*)*") or not mostly(present, ".*,.*", 0.02):
+        return False
+    if not mostly(present, r"\d+(,\d+)?|\d{1,3}(,\d{3})+"):
+        return True
+    pairs = present.str.partition(",")
+    later, alone = pairs[2][pairs[2] != ""], pairs[0][pairs[2] == ""]
+    return bool(len(alone) > len(later) and later.isin(alone).mean() > 0.8 and not later.str.startswith("0").any())
+
+
+def _is_vector(present: pd.Series) -> bool:
+    cells = present.head(200).map(lambda cell: re.findall(r"[^\s,;|\[\]']+", " ".join(map(str, np.atleast_1d(cell)))))
+    numbers = cells.explode()
+    is_even = cells.map(len).nunique() == 1 and len(cells.iloc[0]) >= FEWEST_IN_VECTOR
+    return is_even and mostly(numbers, r"[-+]?[\d.]+(e[-+]?\d+)?", 1) and mostly(numbers, r".*\..*", 0.2)
+
+
+def _falls_off(numbers: pd.Series) -> bool:
+    """Whether small values are far commoner than large ones, as with counts and unlike codes."""
+    return bool(
+        numbers.max() > 10 * (numbers.median() + 1)
+        and numbers.value_counts().sort_index().reset_index().corr("spearman").iloc[0, 1] < -0.6
+    )
 
 
 def joining_column(table: pd.DataFrame, ids: pd.Series) -> str | None:

@@ -1,31 +1,23 @@
 """`gme init`."""
 
-import glob
 import json
-import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from pydantic import ValidationError
-from pyspark.sql import DataFrame
-from pyspark.sql import types as T
+from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.cli.onboarding import guesses
-from gme_pipeline.jobs.cli.onboarding.sample import MOST_ROWS, newest_files, studied
+from gme_pipeline.jobs.cli.onboarding.cells import Sampled, sampled
+from gme_pipeline.jobs.cli.onboarding.roles import Roles, roles_in
 from gme_pipeline.jobs.cli.onboarding.suspects import suspicion
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.frames import named
-from gme_pipeline.jobs.runtime.spark import spark_session
-from gme_pipeline.jobs.sources.cells import open_cells
-from gme_pipeline.jobs.sources.dialect import dialect_of
-from gme_pipeline.jobs.sources.listing import DAY, list_files
-from gme_pipeline.schemas.settings import Spark
 from gme_pipeline.schemas.settings_file import settings_path
-from gme_pipeline.schemas.sources import RESERVED_NAMES, Source
+from gme_pipeline.schemas.sources import RESERVED_NAMES
 
+RETIRE_AFTER_DAYS = 30
 HEAD = """\
 # Written by `gme init` from a sample of your files. Everything marked "guess" is one: read it over,
 # then run `gme check`. Relative paths start at this file's folder.
@@ -33,74 +25,70 @@ warehouse: warehouse
 timezone: UTC  # guess: the zone of the day boundary, and of times written without an offset"""
 
 
-@dataclass(frozen=True)
-class Sampled:
-    settings: list[str]  # its path and encoding
-    texts: DataFrame
-    rows: pd.DataFrame
-
-
-def write_settings(config: Path | None, log: str, ads: str | None, users: str | None, encoding: str) -> None:
+def write_settings(
+    config: Path | None, log: str, ads: str | None, users: str | None, encoding: str, given: Roles
+) -> None:
     target = settings_path(config)
     if target.exists():
         raise PipelineError(f"{target} exists already. Remove it, or name another file with --config.")
-    impressions, catalog, people = (path and _sample(path, encoding, target.parent) for path in (log, ads, users))
-    assert impressions
-    lines = [HEAD, *SettingsGuess(impressions, catalog or None, people or None).lines()]
+    impressions = sampled(log, encoding, target.parent, next(iter(given.columns), None))
+    catalog, people = (sampled(path, encoding, target.parent) if path else None for path in (ads, users))
+    lines = [HEAD, *SettingsGuess(impressions, catalog, people, given).lines()]
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text("\n".join(lines) + "\n", encoding="utf-8")
     print(f"Wrote {target}. Read its guesses over, then run `gme check`.")
 
 
 class SettingsGuess:
-    def __init__(self, log: Sampled, ads: Sampled | None, users: Sampled | None) -> None:
-        self.log, self.ads, self.users, rows = log, ads, users, log.rows
-        self.taken = set(RESERVED_NAMES)
-        times, flags = ([name for name in rows if fits(rows[name])] for fits in (guesses.is_time, guesses.is_binary))
-        self.time = guesses.first_named(times, (*guesses.TIME_NAMES, "")) or guesses.first_named(
-            rows, guesses.TIME_NAMES
-        )
-        self.label = guesses.first_named(flags, guesses.LABEL_NAMES) or guesses.first_named(rows, guesses.LABEL_NAMES)
-        self.label = self.label or guesses.first_named(rows, ["rating"]) or guesses.first_named(flags, [""])
-        self.event_id = guesses.first_named(
-            (n for n in rows if rows[n].astype(str).nunique() > 0.9 * len(rows)), guesses.EVENT_NAMES
-        )
-        others = [name for name in rows if name not in (self.time, self.label, self.event_id)]
-        in_catalog = [name for name in others if ads and guesses.joining_column(ads.rows, rows[name].astype(str))]
-        self.ad_id = guesses.first_named(others, guesses.AD_NAMES) or guesses.first_named(
-            in_catalog or others, (r"^(?!.*(user|device|session)).*id$", "")
-        )
-        for role, column in (("time", self.time), ("label", self.label), ("ad's ID", self.ad_id)):
-            if not column:
-                raise PipelineError(
-                    f"No column of the log looks like the {role}; it has {', '.join(rows)[:500]}. If the file has no "
-                    "header or an unusual delimiter, write the settings by hand, as examples/movielens.yml does."
-                )
-        self.others = [name for name in others if name != self.ad_id]
+    def __init__(self, log: Sampled, ads: Sampled | None, users: Sampled | None, given: Roles) -> None:
+        self.log, self.ads, self.users, self.given = log, ads, users, given
+        self.roles, self.taken = roles_in(log.rows, ads.rows if ads else None, given), set(RESERVED_NAMES)
+        self.ad_id, self.others = self.roles.ad_id, [name for name in log.rows if name not in self.roles.columns]
 
     def lines(self) -> list[str]:
-        rows = self.log.rows
-        is_binary = guesses.is_binary(rows[self.label])
-        at_least = 1 if is_binary else max(1.0, guesses.as_number(rows[self.label]).median())
-        clicks = guesses.as_label(rows[self.label]) if is_binary else None
-        attributes = (
-            [] if self.ads else [name for name in self.others if guesses.describes_ad(rows[name], rows[self.ad_id])]
-        )
+        rows, roles = self.log.rows, self.roles
+        label, clicks = self._label()
+        attributes = [] if self.ads else [name for name in self.others if self._describes_ad(name)]
+        features = rows[[name for name in self.others if name not in attributes]]
         user_lines = self._users()
-        label = _text(self.label) if is_binary else f"{{column: {_text(self.label)}, at_least: {at_least:g}}}"
+        if roles.count:
+            print(f"The rows are totals: '{roles.count}' counts their impressions, and '{roles.label}' their clicks.")
         return [
             "impressions:",
-            *self.log.settings,
-            f"  ad_id: {_text(self.ad_id)}  # guess",
-            _time("time", rows[self.time]),
-            f"  label: {label}  # guess",
-            *[f"  event_id: {_text(n)}  # guess: rows that repeat it are dropped" for n in [self.event_id] if n],
-            *self._features("features", rows[[name for name in self.others if name not in attributes]], clicks),
+            *_found(self.log),
+            f"  ad_id: {_text(self.ad_id)}{'  # guess' * (not self.given.ad_id)}",
+            _time("time", rows[roles.time]),
+            f"  label: {label}",
+            *[
+                f"  count: {_text(n)}  # guess: rows are totals, and the label counts clicks"
+                for n in [roles.count]
+                if n
+            ],
+            *[f"  event_id: {_text(n)}  # guess: rows that repeat it are dropped" for n in [roles.event_id] if n],
+            *self._features("features", features, clicks),
             "ads:",
             *(self._catalog(self.ads) if self.ads else self._features("attributes", rows[attributes])),
             *user_lines,
             *self._split(),
         ]
+
+    def _label(self) -> tuple[str, pd.Series | None]:
+        """Its setting, and the labels of single impressions."""
+        values, column = self.log.rows[self.roles.label], _text(self.roles.label)
+        if self.roles.count or guesses.is_binary(values):
+            return column + "  # guess" * (not self.given.label), None if self.roles.count else guesses.as_label(values)
+        if not guesses.mostly(values, guesses.NUMBER):
+            raise PipelineError(
+                f"'{self.roles.label}' holds neither flags nor numbers. Name another with --label, or write the "
+                """settings by hand, with `label: {sql: "event = 'click'"}`."""
+            )
+        numbers = guesses.as_number(values)
+        at_least = max(1.0, numbers.median())
+        return f"{{column: {column}, at_least: {at_least:g}}}  # guess", (numbers >= at_least).astype(int)
+
+    def _describes_ad(self, name: str) -> bool:
+        ads = self.log.rows[self.ad_id]
+        return ads.is_unique or guesses.describes_ad(self.log.rows[name], ads)
 
     def _catalog(self, ads: Sampled) -> list[str]:
         key = guesses.joining_column(ads.rows, self.log.rows[self.ad_id])
@@ -109,10 +97,10 @@ class SettingsGuess:
         created = guesses.first_named((n for n in ads.rows if guesses.is_time(ads.rows[n])), guesses.CREATED_NAMES)
         self.taken = set(RESERVED_NAMES)  # attributes from a catalog have names of their own
         return [
-            *ads.settings,
+            *_found(ads),
             f"  id: {_text(key)}  # guess",
             *([_time("created", ads.rows[created])] if created else []),
-            *self._features("attributes", ads.rows.drop(columns=[key, created], errors="ignore")),
+            *self._features("attributes", ads.rows.drop(columns=[key, created], errors="ignore"), is_catalog=True),
         ]
 
     def _users(self) -> list[str]:
@@ -128,9 +116,11 @@ class SettingsGuess:
         features = rows.drop(
             columns=[name for name in rows if name == key or name.casefold() in map(str.casefold, log)]
         )
-        return ["users:", *self.users.settings, *ids, *self._features("features", features)]
+        return ["users:", *_found(self.users), *ids, *self._features("features", features)]
 
-    def _features(self, key: str, rows: pd.DataFrame, clicks: pd.Series | None = None) -> list[str]:
+    def _features(
+        self, key: str, rows: pd.DataFrame, clicks: pd.Series | None = None, is_catalog: bool = False
+    ) -> list[str]:
         lines = []
         for column in rows:
             values, kind = rows[column], guesses.feature_type(column, rows[column])
@@ -139,6 +129,10 @@ class SettingsGuess:
                 flaw: str | None = "has one value"
             elif guesses.mostly(values, r"\d{4}-\d\d-\d\d.*"):
                 flaw = "is a time"
+            elif kind == "vector" and not is_catalog:
+                flaw = "is a vector, as only an attribute from a catalog may be"
+            elif self.roles.count and not is_catalog and guesses.first_named([column], [guesses.OUTCOMES]):
+                flaw = "probably follows from the row's impressions and clicks"
             elif kind in ("category", "number"):
                 flaw = suspicion(guesses.as_number(texts) if kind == "number" else texts, clicks, kind == "number")
             else:
@@ -147,55 +141,39 @@ class SettingsGuess:
             while name.casefold() in self.taken or name.startswith("_"):
                 name = f"the_{name}"
             self.taken.add(name.casefold())
-            entry = f"{_text(name)}: " + (kind if name == column else f"{{type: {kind}, column: {_text(column)}}}")
+            options = ([] if name == column else [f"column: {_text(column)}"]) + _list_options(kind, values)
+            entry = f"{_text(name)}: " + (f"{{type: {kind}, {', '.join(options)}}}" if options else kind)
             lines.append(f"    # {entry}  # left out: it {flaw}" if flaw else f"    {entry}")
         is_empty = all(line.startswith("    #") for line in lines)
-        return [f"  {key}:{' {}' * is_empty}  # guesses: category, text, list or number", *lines]
+        return [f"  {key}:{' {}' * is_empty}  # guesses: category, text, list, number or vector", *lines]
 
     def _split(self) -> list[str]:
-        counts = self.log.texts.groupBy(named(str(self.ad_id)).alias("ad")).count().toArrow()["count"].to_numpy()
+        count = (
+            F.regexp_replace(named(self.roles.count), r"\.0*$|\D", "").cast("long") if self.roles.count else F.lit(1)
+        )
+        by_ad = self.log.texts.groupBy(named(str(self.ad_id)).alias("ad")).agg(F.sum(count).alias("impressions"))
+        counts = by_ad.toArrow()["impressions"].fill_null(0).to_numpy()
         threshold = guesses.threshold_for(counts)
-        old = f"{(counts > threshold).sum():,} of the {len(counts):,} ads in the {counts.sum():,} rows read"
-        return ["split:", f"  threshold: {threshold}  # guess: {old} have more impressions, and so are old"]
+        old = f"{(counts > threshold).sum():,} of the {len(counts):,} ads in the {counts.sum():,} impressions read"
+        return [
+            "split:",
+            f"  threshold: {threshold}  # guess: {old} have more, and so are old",
+            f"  retire_after_days: {RETIRE_AFTER_DAYS}  # an ad that is not shown for so long gets no vector",
+        ]
 
 
-def _sample(path: str, encoding: str, folder: Path) -> Sampled:
-    try:
-        source = Source(path=path, encoding=encoding)
-    except ValidationError:
-        raise PipelineError(f"'{encoding}' is not a known encoding.") from None
-    files = list_files(source)
-    dialects = {each: dialect_of(each, source, None) for each in newest_files(files)}
-    if not (dialect := next(filter(None, dialects.values()), None)):
-        raise PipelineError(f"{path} matches no file with content.")
-    cells = open_cells(
-        spark_session(Spark()), source, dialect, [each for each in dialects if dialects[each] == dialect]
-    )
-    names = _flat_names(T.StructType([field for field in cells.own_fields if not re.fullmatch(r"_c\d+", field.name)]))
-    texts = cells.frame.select([cells.text(cells.column(name), name, as_list=True)[0].alias(name) for name in names])
-    texts = texts.limit(MOST_ROWS).persist()
-    rows = studied(texts, texts.count()).toArrow().to_pandas()
-    if rows.empty:
-        raise PipelineError(f"{path} has no rows.")
-    patterns = {re.sub(DAY, "{ds}", glob.escape(file.path)) for file in files}
-    if len(files) > 1 and len(patterns) == 1 and "{ds}" in (pattern := patterns.pop()):
-        path = pattern
-    relative = os.path.relpath(Path(path).expanduser(), folder)
-    settings = [
-        f"  path: {_text(str(Path(path).expanduser().absolute()) if relative.startswith('../..') else relative)}"
-    ]
-    return Sampled(settings + [f"  encoding: {encoding}"] * (source.encoding != "utf-8"), texts, rows)
+def _found(source: Sampled) -> list[str]:
+    return [f"  {key}: {_text(value) if isinstance(value, str) else 'true'}" for key, value in source.found.items()]
 
 
-def _flat_names(fields: T.StructType) -> list[str]:
-    names = []
-    for field in fields:
-        kind = field.dataType.elementType if isinstance(field.dataType, T.ArrayType) else field.dataType
-        if isinstance(kind, T.StructType):
-            names += [f"{field.name}.{inner}" for inner in _flat_names(kind)]
-        elif not isinstance(kind, T.MapType | T.ArrayType):
-            names.append(field.name)
-    return names
+def _list_options(kind: str, values: pd.Series) -> list[str]:
+    if kind != "list" or (lists := guesses.lists_in(values)) is None:
+        return []
+    is_text = isinstance(values.dropna().iloc[0], str)
+    options = ['separator: ","'] if is_text and guesses.separator_in(values) == "," else []
+    # Each shared value counts alike toward a neighbor, so a long list would outvote all other attributes.
+    is_long = bool(lists.map(len).mean() > guesses.MOST_LIST_VALUES)
+    return options + [f"max_values: {guesses.MOST_LIST_VALUES}"] * is_long
 
 
 def _time(key: str, values: pd.Series) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
+from gme_pipeline.jobs.features.counts import latest, with_counts
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.sources.reading import content_hash
 from gme_pipeline.schemas import Settings
@@ -113,17 +114,13 @@ def _conflict(lateness_days: int) -> Column:
 
 
 def daily_counts(events: DataFrame, attributes: Features) -> DataFrame:
-    return events.groupBy("ds", "arrived_ds", "ad_id").agg(
-        F.count("*").alias("_impressions"),
-        F.sum("label").alias("_clicks"),
-        F.max("event_time").alias("event_time"),
-        *latest(attributes),
+    return (
+        with_counts(events)
+        .groupBy("ds", "arrived_ds", "ad_id")
+        .agg(
+            F.sum("_impressions").alias("_impressions"),
+            F.sum("_clicks").alias("_clicks"),
+            F.max("event_time").alias("event_time"),
+            *latest(attributes),
+        )
     )
-
-
-def latest(attributes: Features) -> list[Column]:
-    """Aggregates that take each attribute's latest value; a row that lacks it does not erase it."""
-    return [
-        F.max(F.when(named(name).isNotNull(), F.struct("event_time", named(name).alias("value"))))["value"].alias(name)
-        for name in attributes
-    ]

@@ -13,14 +13,16 @@ from gme_pipeline.jobs.fingerprint import mapping_key
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.sources.reading import log_mapping, read_source, source_file
+from gme_pipeline.jobs.sources.mapping import log_mapping
+from gme_pipeline.jobs.sources.misreads import source_file
+from gme_pipeline.jobs.sources.reading import read_source
 from gme_pipeline.jobs.steps.ingest.events import judged, with_hashes
 from gme_pipeline.jobs.steps.ingest.holders import Held, delivered
-from gme_pipeline.jobs.steps.ingest.plan import Load, Seen, plan_load
+from gme_pipeline.jobs.steps.ingest.plan import Load, plan_load
 from gme_pipeline.jobs.steps.ingest.refusals import quarantine_rows, refused_earlier_tonight, without_old_refusals
 from gme_pipeline.jobs.steps.ingest.selection import Selection
 from gme_pipeline.jobs.steps.ingest.stored import Change, Stored, events_in, of_days, origins_in, stage_days
-from gme_pipeline.jobs.steps.ingest.survey import as_events, count_days, overlap_of
+from gme_pipeline.jobs.steps.ingest.survey import Survey, as_events, count_days, overlap_of
 from gme_pipeline.jobs.warehouse.manifests import InputFile
 from gme_pipeline.schemas.declaration import FEATURE_TYPES
 from gme_pipeline.schemas.tables import IMPRESSIONS
@@ -37,9 +39,11 @@ class Intake:
 
 
 def take_in(night: Night, draft: Draft, selection: Selection, stored: Stored) -> Intake:
-    rows, uris, seen = _parse(night, selection)
+    rows, (uris, seen, filtered, warnings) = _parse(night, selection)
+    for warning in warnings:
+        draft.findings.warn(warning)
     load = plan_load(selection, seen, partial(overlap_of, night, rows, uris, stored.origins))
-    _account(draft, selection, load)
+    _account(draft, selection, load, filtered)
     refused, held = refused_earlier_tonight(night, selection), Held(night, selection, load, stored)
     _note_mapping(night, draft, selection, load, held)
     if not (load.deliveries or held.rewritten or selection.request.untracked):
@@ -50,7 +54,7 @@ def take_in(night: Night, draft: Draft, selection: Selection, stored: Stored) ->
     if any(each.read_before or each.part.key in load.replaced for each in load.deliveries):
         events = without_old_refusals(night, events, refused)
     events, tally, counts = events.persist(), Counter[str](), draft.findings.counts
-    for fate, rows_of_fate, cut in events.groupBy("_fate").agg(F.count("*"), F.count_if("_cut")).collect():
+    for fate, rows_of_fate, cut in events.groupBy("_fate").agg(F.count("*"), F.count("_cut")).collect():
         tally.update({fate: rows_of_fate, "rows_cut": cut if fate == "kept" else 0})
     counts |= {name: counts[name] + tally[name] for name in (*FATES, "rows_cut")}
 
@@ -68,14 +72,15 @@ def take_in(night: Night, draft: Draft, selection: Selection, stored: Stored) ->
     return Intake(load, after, refused.unionByName(tonight), removed)
 
 
-def _parse(night: Night, selection: Selection) -> tuple[DataFrame, dict[str, str], Seen]:
+def _parse(night: Night, selection: Selection) -> tuple[DataFrame, Survey]:
     paths = [file.path for file in selection.to_read]
     if (parsed := read_source(night.spark, log_mapping(night.settings), paths)) is None:
-        blank = dict.fromkeys(("_uri", "_problem", "_raw"), F.lit(None).cast("string")) | {"_cut": F.lit(False)}
-        return _hashed(night, selection, events_in(night, []).drop("draw", "arrived_ds").withColumns(blank)), {}, {}
+        nothing = Survey({}, {}, 0, [])
+        blank = dict.fromkeys(("_uri", "_problem", "_raw", "_cut"), F.lit(None).cast("string"))
+        return _hashed(night, selection, events_in(night, []).drop("draw", "arrived_ds").withColumns(blank)), nothing
     # Parsed once, so that a file which grows meanwhile is the same to every look.
     rows = _hashed(night, selection, as_events(parsed)).persist()
-    return rows, *count_days(night, rows)
+    return rows.where("_passes"), count_days(night, rows)
 
 
 def _hashed(night: Night, selection: Selection, rows: DataFrame) -> DataFrame:
@@ -108,11 +113,12 @@ def _note_mapping(night: Night, draft: Draft, selection: Selection, load: Load, 
     load.ledger.mapping_key, load.ledger.field_types = mapping_key(night.settings), earlier | types
 
 
-def _account(draft: Draft, selection: Selection, load: Load) -> None:
+def _account(draft: Draft, selection: Selection, load: Load, filtered: int) -> None:
     findings, previous = draft.findings, draft.previous
-    read = load.future_rows + load.skipped_rows + sum(each.rows for each in load.deliveries)
+    read = filtered + load.future_rows + load.skipped_rows + sum(each.rows for each in load.deliveries)
     findings.counts = {"read": read, **dict.fromkeys(FATES, 0), "future": load.future_rows, "rows_cut": 0}
     findings.counts |= {"read_before": load.skipped_rows, "removed": 0, "files_known": selection.known_anew()}
+    findings.counts |= {"filtered": filtered} if filtered or (previous and "filtered" in previous.counts) else {}
     findings.inputs = [InputFile(path=file.path, bytes=file.bytes) for file in selection.to_read]
     if previous and not load.deliveries:  # a rerun with nothing new: the first run's account stands
         logs = {each.path for each in selection.ledger.contents.values()}

@@ -10,6 +10,7 @@ from gme_pipeline.jobs.gates.traffic import VOLUME, Traffic, day_limits
 from gme_pipeline.jobs.gates.usual import LOOK_BACK, size_limits
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.steps.ingest.stored import of_days
 from gme_pipeline.jobs.warehouse.history import Slice, as_of, stored_slices
 from gme_pipeline.schemas.tables import ADS, DAILY_COUNTS, IMPRESSIONS
 
@@ -17,8 +18,11 @@ MOST_NAMED = 10  # broken limits of other days; any one of them stops the night
 SAME_FIGURE = 1.1  # a few late rows move a figure by less than this factor
 
 
-def judge_days(night: Night, draft: Draft, counts: list[Slice], changed: set[str], is_first_load: bool) -> None:
-    """`counts` are all slices of `daily_counts` as they will be after the commit; `changed` the days that differ."""
+def judge_days(
+    night: Night, draft: Draft, counts: list[Slice], labels: list[Slice], changed: set[str], is_first_load: bool
+) -> None:
+    """`counts` and `labels` are all slices as they will be after the commit; `changed` the days that differ."""
+    labels = [each for each in labels if each.arrived == each.day]  # so that all days have waited as long
     ds, gates, manifests = night.ds, night.settings.gates, night.manifests
     begun = {*manifests.nights()}
     ingested = [each for each in begun if night.warehouse.storage.exists(manifests.path(each, "ingest"))]
@@ -33,12 +37,16 @@ def judge_days(night: Night, draft: Draft, counts: list[Slice], changed: set[str
     }
     others = sorted({day for day in changed if day <= newest} - {ds} | passed_over, reverse=True)
     horizon, first = newest if changed - {ds} else ds, min([ds, *others])
-    days, storms = _traffic(night, as_of(counts, horizon), first)
+    days, storms = _traffic(night, as_of(counts + labels, horizon), first)
     if storms := [storm for storm in storms if storm.day in {ds, *others}]:
         draft.findings.warn(f"A storm of clicks hit {named(storms)}. No model learns from those rows.")
 
     broken = [(day, limit) for day in others for limit in day_limits(days, day, gates) if not limit.holds]
-    stored = _traffic(night, as_of(stored_slices(night.warehouse, DAILY_COUNTS), horizon), first)[0] if broken else {}
+    stored = {}
+    if broken:
+        before = stored_slices(night.warehouse, DAILY_COUNTS)
+        before += of_days(labels, {each.day for each in before})
+        stored = _traffic(night, as_of(before, horizon), first)[0]
     refused, noted = list[Limit](), list[Limit]()
     for day, limit in broken:
         if is_first_load:

@@ -4,13 +4,12 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import pyarrow as pa
-
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.fingerprint import mapping_key
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import SourceFile, list_files
+from gme_pipeline.jobs.sources.packing import unpacked
 from gme_pipeline.jobs.steps.ingest.selection import Request, Selection
 from gme_pipeline.jobs.steps.ingest.stored import Stored
 from gme_pipeline.jobs.warehouse.ledger import LEDGER, Ledger, read_ledger
@@ -66,12 +65,7 @@ def _with_content(file: SourceFile, ledger: Ledger) -> SourceFile:
     if (last := ledger.names.get(file.name)) and last.stat == file.stat:
         return replace(file, content=last.content)
     digest = hashlib.sha256()
-    try:
-        with pa.input_stream(file.path) as stream:
-            while block := stream.read(1 << 20):
-                digest.update(block)
-    except OSError as error:
-        if error.errno:  # the system's, which may pass; the decompressor's have none
-            raise
-        raise PipelineError(f"{file.path} cannot be read: {error}") from None
+    with unpacked(file.path) as stream:
+        while block := stream.read(1 << 20):
+            digest.update(block)
     return replace(file, content=digest.hexdigest()[:32])

@@ -4,7 +4,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.sources.reading import source_file
+from gme_pipeline.jobs.sources.misreads import source_file
 from gme_pipeline.jobs.steps.ingest.selection import Selection
 from gme_pipeline.schemas.tables import QUARANTINE
 

@@ -6,7 +6,7 @@ from pyspark.sql import functions as F
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import snapshot_files
-from gme_pipeline.jobs.sources.reading import Mapping
+from gme_pipeline.jobs.sources.mapping import Mapping
 from gme_pipeline.jobs.sources.snapshots import parse_snapshot
 from gme_pipeline.jobs.steps.ingest.refusals import quarantine_rows
 from gme_pipeline.jobs.warehouse.manifests import InputFile

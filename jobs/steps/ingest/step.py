@@ -1,23 +1,26 @@
 """The `ingest` step."""
 
+from pyspark.sql import functions as F
+
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.counts import is_recent, logged_ads
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.usual import FEWEST_CASES
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.sources.reading import catalog_mapping, users_mapping
+from gme_pipeline.jobs.sources.mapping import catalog_mapping, users_mapping
+from gme_pipeline.jobs.steps.ingest.clicks import Days, take_in_clicks
 from gme_pipeline.jobs.steps.ingest.content import with_content
 from gme_pipeline.jobs.steps.ingest.corrections import settle_days
-from gme_pipeline.jobs.steps.ingest.events import latest
 from gme_pipeline.jobs.steps.ingest.intake import Intake, take_in
 from gme_pipeline.jobs.steps.ingest.judging import judge_catalog, judge_days
 from gme_pipeline.jobs.steps.ingest.opening import select_files
 from gme_pipeline.jobs.steps.ingest.snapshots import read_snapshot
 from gme_pipeline.jobs.steps.ingest.stored import Stored
 from gme_pipeline.jobs.warehouse.files import FORMAT_FILE, FORMAT_STAMP
-from gme_pipeline.jobs.warehouse.history import as_of, digest_of, paths_of
+from gme_pipeline.jobs.warehouse.history import Slice, as_of, digest_of
 from gme_pipeline.jobs.warehouse.ledger import LEDGER
-from gme_pipeline.schemas.tables import ADS, DAILY_COUNTS, QUARANTINE, USERS
+from gme_pipeline.schemas.tables import ADS, LIFE, QUARANTINE, USERS
 
 MOST_QUARANTINED_AT_FIRST = 0.5  # with no earlier night to compare with
 
@@ -26,29 +29,37 @@ def run(night: Night, draft: Draft) -> None:
     settings, warehouse = night.settings, night.warehouse
     stored = Stored.find(warehouse)
     selection = select_files(night, draft, stored)
+    newest_night = selection.ledger.newest_night
     intake = take_in(night, draft, selection, stored)
     _judge_rows(night, draft, intake, is_first_load=not stored.counts)
     changed = settle_days(night, draft, selection, stored, intake)
-    judge_days(night, draft, intake.stored.counts, changed, is_first_load=not stored.counts)
+    refused, labels = intake.refused, list[Slice]()
+    if settings.clicks:
+        days = Days(newest_night, changed, {*intake.removed, *selection.request.untracked})
+        labels, refused_clicks = take_in_clicks(night, draft, intake.load.ledger, intake.stored.impressions, days)
+        refused = refused.unionByName(refused_clicks)
+    judge_days(night, draft, intake.stored.counts, labels, changed, is_first_load=not stored.counts)
 
-    refused = intake.refused
+    table = ADS.with_fields(settings.ads.stored)
     if settings.ads.path:
         ads, refused_ads = read_snapshot(night, draft, catalog_mapping(settings))
         ads, refused = ads.withColumnRenamed("_id", "ad_id"), refused.unionByName(refused_ads)
-        ads = with_content(night, draft, ads)
+        life = {
+            "_is_active": F.col("_passes"),
+            "_created": F.col("event_time") if settings.ads.created else F.lit(None),
+        }
+        ads, table = with_content(night, draft, ads.withColumns(life)), table.with_columns(*LIFE * settings.ads_end)
     else:
-        table = DAILY_COUNTS.with_fields(settings.logged_attributes)
-        counts = night.frame(table, paths_of(as_of(intake.stored.counts, night.ds)))
-        attributes = latest(settings.logged_attributes)
-        ads = counts.groupBy("ad_id").agg(*attributes) if attributes else counts.select("ad_id").distinct()
-    judge_catalog(night, draft, draft.write_frame(ADS.with_fields(settings.ads.stored), ads))
+        ads = logged_ads(night, as_of(intake.stored.counts, night.ds))
+        ads = ads.where(is_recent(night, F.col("_shown"), settings.split.retire_after_days))
+    judge_catalog(night, draft, draft.write_frame(table, ads))
     if settings.users:
         users, refused_users = read_snapshot(night, draft, users_mapping(settings))
         draft.write_frame(USERS.with_fields(settings.user_features), users)
         refused = refused.unionByName(refused_users)
     draft.write_frame(QUARANTINE, refused)
 
-    draft.findings.history = digest_of(as_of(intake.stored.impressions, night.ds))
+    draft.findings.history = digest_of(as_of(intake.stored.impressions + labels, night.ds))
     warehouse.storage.write_text(draft.staging.stage(warehouse.path(LEDGER)), intake.load.ledger.model_dump_json())
     warehouse.storage.write_text(draft.staging.stage(warehouse.path(FORMAT_FILE)), FORMAT_STAMP)
 

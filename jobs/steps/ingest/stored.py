@@ -95,13 +95,13 @@ def stage_days(
     counts = Change(daily_counts(counted.rows, settings.logged_attributes), counted.rewritten)
     origins = Change(origins.rows.withColumn("arrived_ds", F.col("ds")), origins.rewritten)
     return Stored(
-        _stage(draft, IMPRESSIONS.with_fields(settings.log_fields), events, stored.impressions, load),
-        _stage(draft, DAILY_COUNTS.with_fields(settings.logged_attributes), counts, stored.counts, load),
-        _stage(draft, ORIGINS, origins, stored.origins, load),
+        stage_slices(draft, IMPRESSIONS.with_fields(settings.log_fields), events, stored.impressions, load),
+        stage_slices(draft, DAILY_COUNTS.with_fields(settings.logged_attributes), counts, stored.counts, load),
+        stage_slices(draft, ORIGINS, origins, stored.origins, load),
     )
 
 
-def _stage(draft: Draft, table: Table, change: Change, stored: list[Slice], load: int) -> list[Slice]:
+def stage_slices(draft: Draft, table: Table, change: Change, stored: list[Slice], load: int) -> list[Slice]:
     """Stages a whole new partition for each day that changes, and returns all of the table's slices."""
     warehouse, scratch = draft.staging.warehouse, draft.staging.scratch(table.name)
     storage = warehouse.storage

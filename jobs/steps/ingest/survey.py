@@ -1,6 +1,7 @@
 """The two looks that the planner takes at the rows of new files, through Spark."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, Window
@@ -9,7 +10,8 @@ from pyspark.sql import functions as F
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.frames import day_of
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.sources.reading import findings, log_mapping, path_of, refuse_misread
+from gme_pipeline.jobs.sources.mapping import log_mapping
+from gme_pipeline.jobs.sources.misreads import damage_named, findings, path_of, refuse_misread
 from gme_pipeline.jobs.steps.ingest.overlap import Overlap, Question, Tally
 from gme_pipeline.jobs.steps.ingest.plan import Seen
 from gme_pipeline.jobs.steps.ingest.selection import NO_DAY
@@ -22,16 +24,26 @@ def as_events(rows: DataFrame) -> DataFrame:
     return rows.withColumnRenamed("_id", "ad_id").withColumn("ds", F.coalesce(day_of("event_time"), F.lit(NO_DAY)))
 
 
-def count_days(night: Night, rows: DataFrame) -> tuple[dict[str, str], Seen]:
-    """Each file's URI, as Spark spells it, and what it has of each day. `rows` have their `_content`."""
+class Survey(NamedTuple):
+    uris: dict[str, str]  # of each file, as Spark spells it
+    seen: Seen
+    filtered: int
+    warnings: list[str]
+
+
+def count_days(night: Night, rows: DataFrame) -> Survey:
+    """What each file has of each day, among the rows that pass the filter. `rows` have their `_content`."""
     unread_time = F.min(F.when(F.col("_problem").rlike(r"holds '\d[\d./-]{5}.*time\.format"), F.col("_problem")))
     figures = {
         "rows": F.count("*"),
         "checksum": F.sum(F.shiftright(F.xxhash64("_content", "_raw"), 16)),
         "time": unread_time,
     }
-    found = rows.groupBy("_uri", "ds").agg(*(c.alias(name) for name, c in figures.items()), *findings()).collect()
-    refuse_misread(log_mapping(night.settings), found)
+    by_day = rows.groupBy("_uri", "ds", "_passes").agg(*(c.alias(name) for name, c in figures.items()), *findings())
+    with damage_named():
+        found = by_day.collect()
+    warnings = refuse_misread(log_mapping(night.settings), found)
+    filtered, found = sum(row["rows"] for row in found if not row["_passes"]), [row for row in found if row["_passes"]]
     seen: Seen = defaultdict(dict)
     for row in found:
         seen[path_of(row["_uri"])][row["ds"]] = row["rows"], row["checksum"]
@@ -41,7 +53,7 @@ def count_days(night: Night, rows: DataFrame) -> tuple[dict[str, str], Seen]:
                 f"{path_of(row['_uri'])}: {row['time']}. Give a pattern such as 'dd/MM/yyyy HH:mm', "
                 "'MM/dd/yyyy HH:mm' or 'yyMMddHH', or epoch_seconds or epoch_millis."
             )
-    return {path_of(row["_uri"]): row["_uri"] for row in found}, dict(seen)
+    return Survey({path_of(row["_uri"]): row["_uri"] for row in found}, dict(seen), filtered, warnings)
 
 
 def overlap_of(

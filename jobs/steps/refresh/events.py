@@ -18,7 +18,9 @@ from gme_pipeline.jobs.gates.usual import FEWEST_CASES
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import list_files
-from gme_pipeline.jobs.sources.reading import content_hash, log_mapping, path_of, read_source, refuse_misread
+from gme_pipeline.jobs.sources.mapping import log_mapping
+from gme_pipeline.jobs.sources.misreads import damage_named, path_of, refuse_misread
+from gme_pipeline.jobs.sources.reading import content_hash, read_source
 from gme_pipeline.jobs.steps.refresh.repeats import BATCH_ROWS, new_events
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.ledger import read_ledger
@@ -32,7 +34,7 @@ MARKS = (
     Column("_source", COUNT, "Without an ID, a hash of its file's path.", required=False),
 )
 FILES = """
-SELECT _uri, min(_ambiguity) AS ambiguity, min(_garbled) AS garbled,
+SELECT _uri, min(_ambiguity) AS ambiguity, min(_garbled) AS garbled, min(_doubt) AS doubt,
     count(*) AS rows, count(_problem) AS refused, min(_problem) AS problem, count(event_time) AS timed,
     epoch_us(min(event_time)) AS first, epoch_us(max(event_time)) AS last
 FROM parsed GROUP BY ALL
@@ -92,15 +94,17 @@ def _parse(night: Night, paths: list[str], folder: str) -> int:
     event_id = F.col("event_id") if settings.impressions.event_id else F.lit(None).cast("string")
     key = F.when(event_id.isNotNull(), F.xxhash64(event_id)).otherwise(content_hash(names))
     source = F.when(event_id.isNull(), F.xxhash64("_uri"))
-    notes = "_uri", "_problem", "_ambiguity", "_garbled", key.alias("_event"), source.alias("_source")
-    rows = rows.select(*map(named, names), *notes).observe(read, F.count("*").alias("rows"))
+    notes = "_uri", "_problem", "_ambiguity", "_garbled", "_doubt", key.alias("_event"), source.alias("_source")
+    rows = rows.where("_passes").select(*map(named, names), *notes).observe(read, F.count("*").alias("rows"))
     is_later = F.coalesce(F.col("event_time") >= F.lit(settings.end_of_day(night.ds)), F.lit(True))
-    rows.where(is_later).write.parquet(folder)
+    with damage_named():
+        rows.where(is_later).write.parquet(folder)
     return read.get["rows"]
 
 
 def _judge(night: Night, draft: Draft, files: list[dict], total: int) -> None:
-    refuse_misread(log_mapping(night.settings), files)
+    for warning in refuse_misread(log_mapping(night.settings), files):
+        draft.findings.warn(warning)
     if refused := sum(file["refused"] for file in files):
         worst = max(files, key=lambda file: file["refused"])
         draft.findings.warn(

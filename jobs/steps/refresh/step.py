@@ -17,11 +17,13 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.sources.listing import snapshot_files
+from gme_pipeline.jobs.sources.stand_ins import discard_stand_ins
 from gme_pipeline.jobs.state.advancing import Advance, advanced
 from gme_pipeline.jobs.state.newcomers import Newcomers, lacking
 from gme_pipeline.jobs.state.opening import reopened
 from gme_pipeline.jobs.state.record import PUBLISHED, State
 from gme_pipeline.jobs.state.stored import load_state, saved
+from gme_pipeline.jobs.steps.refresh.clicks import due_labels
 from gme_pipeline.jobs.steps.refresh.events import due_events, take_in_events
 from gme_pipeline.jobs.warehouse.current_history import history_rows, keep_history
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
@@ -56,6 +58,7 @@ class Refresher:
                         return
                 finally:
                     self.staging.settle()
+                    discard_stand_ins()
         raise TimeoutError("the published night kept changing during the refresh")
 
     def _attempt(self, now: datetime) -> bool:
@@ -112,12 +115,15 @@ class Refresher:
         )
         if self.loaded != last.id:
             self.state, self.loaded = load_state(night, last), last.id
-            self.newcomers = Newcomers(self.settings, self.state)
+            self.newcomers = Newcomers(night, self.state)
         take_in_events(night, draft, inbox, stored, staged)
         ahead = [stored.path(each.name) for each in last.inbox.events if each.last >= last.as_of.timestamp() * 1e6]
         fresh = [staged.path(each.name) for each in inbox.events[len(last.inbox.events) :]]
         catalog = _waiting_ads(night, draft.ds, self.state, inbox, stored)
-        advance = advanced(self.state, self.newcomers, now, catalog, due_events(night, ahead, fresh, last.as_of, now))
+        every = [stored.path(each.name) for each in last.inbox.events] + fresh
+        labels = due_labels(night, draft, inbox, (stored, staged), every, now)
+        events = due_events(night, ahead, fresh, last.as_of, now)
+        advance = advanced(self.state, self.newcomers, now, catalog, events, labels)
         draft.gate.require(CURRENT, *advance.limits)
         if advance.storms:
             draft.findings.warn(f"A storm of clicks hit {named(advance.storms)}. Those ads' clicks do not count.")

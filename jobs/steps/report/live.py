@@ -12,6 +12,7 @@ from gme_core import intervals, scores
 from gme_core.effects import Counts
 from gme_core.metrics import mean_interval, row_losses
 from gme_core.state.kinship import variances
+from gme_pipeline.jobs.features.delays import labelled_share
 from gme_pipeline.jobs.features.shown import own_day, shown_rows
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import attributes_of, numbered, positions
@@ -55,7 +56,7 @@ def replay_day(night: Night, eve: Night, model: LoadedModel, published: pa.Table
         "random": model.core.baseline_vectors("random", len(ids)),
     }
     parts = []
-    for rows in shown_rows(eve, own_day(night), numbered(ids), MOST_ROWS):
+    for rows in shown_rows(night, own_day(night), numbered(ids), MOST_ROWS, users_of=eve):
         ad, context = torch.tensor(rows["_row"].to_numpy()), model.context(rows)
         predicted = [model.core.predict(each[ad], attributes[ad], context).numpy() for each in vectors.values()]
         parts.append([ad.numpy(), rows["label"].to_numpy(), *predicted])
@@ -71,6 +72,7 @@ def _counters(eve: Night, ids: pa.Array) -> np.ndarray:
     """Each ad's click rate so far, smoothed toward all ads' by as much as they are alike."""
     split = eve.read(AD_SPLIT)
     impressions, clicks = (split[name].to_numpy() for name in ("impressions", "clicks"))
+    clicks = np.minimum(clicks / labelled_share(eve), impressions)
     rate = (clicks.sum() + 0.5) / (impressions.sum() + 1)
     shown = impressions > 0
     [spread] = variances([], Counts(np.full(shown.sum(), logit(rate)), impressions[shown], clicks[shown]))

@@ -7,15 +7,16 @@ from gme_pipeline.jobs.models.choice import choose_model
 from gme_pipeline.jobs.runtime.chain import finished, input_token
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.steps.samples.rows import impressions_in
 from gme_pipeline.jobs.steps.samples.warmup import write_warmup_rows
-from gme_pipeline.jobs.warehouse.history import as_of, digest_of, paths_of
-from gme_pipeline.schemas.tables import IMPRESSIONS, SHARDS, TASKS, VOCABULARY
+from gme_pipeline.jobs.warehouse.history import as_of, digest_of
+from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS, WARMUP
 
 
 def run(night: Night, draft: Draft) -> None:
     settings, findings, previous = night.settings, draft.findings, draft.previous
     history = night.history(IMPRESSIONS)
-    if digest_of(history) != finished(night, "ingest").history:
+    if digest_of(history + night.history(LABELS)) != finished(night, "ingest").history:
         raise PipelineError(
             f"The stored impressions have changed since this night took them in. Run `gme ingest --date {night.ds}`."
         )
@@ -26,13 +27,12 @@ def run(night: Night, draft: Draft) -> None:
         from gme_pipeline.jobs.steps.samples.training import write_training_input  # which loads torch
 
         say(f"  A model is due: {choice.due}.")
-        impressions = night.frame(IMPRESSIONS.with_fields(settings.row_fields), paths_of(history))
-        write_training_input(night, draft, impressions)
+        write_training_input(night, draft, impressions_in(night, history))
     elif previous and (previous.after, previous.settings_key) == (
         input_token(night, "samples"),
         step_key(settings, "samples"),
     ):
         # What the night's first run wrote for training still stands.
-        names = {VOCABULARY.name, SHARDS.name, TASKS.name}
-        findings.rows |= {name: rows for name, rows in previous.rows.items() if name in names}
+        findings.rows |= {name: rows for name, rows in previous.rows.items() if name != WARMUP.name}
+        findings.shares = previous.shares
     write_warmup_rows(night, draft, history, choice.serving)

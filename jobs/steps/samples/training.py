@@ -7,7 +7,7 @@ from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.codings import fit_codings
-from gme_pipeline.jobs.features.joins import described_ads, with_users
+from gme_pipeline.jobs.features.joins import described, with_users
 from gme_pipeline.jobs.features.storms import storms_of
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.frames import day_of, named
@@ -15,19 +15,23 @@ from gme_pipeline.jobs.gates.daily import storm_table
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.models.own_ranker import own_ranker, rankers_vocabulary, require_gradients
 from gme_pipeline.jobs.models.recipe import recipe_of
+from gme_pipeline.jobs.models.tensors import NEGATIVE_RATE
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.samples.encoding import encoded
-from gme_pipeline.jobs.steps.samples.rows import by_chance, capped
-from gme_pipeline.schemas.tables import AD_SPLIT, SHARDS, TASKS, VOCABULARY
+from gme_pipeline.jobs.steps.samples.ended import teaching_ads
+from gme_pipeline.jobs.steps.samples.rows import by_chance, capped, thinned
+from gme_pipeline.schemas.tables import SHARDS, TASKS, VOCABULARY
 
 SHARD_ROWS = 500_000  # the trainer holds one shard at a time
 TASK_ROWS = 2_000_000  # and all the tasks
+# Rows that are totals give this many impressions to train on, or this many each if that is more.
+DRAWN_FROM_TOTALS, DRAWN_FROM_EACH = 2_000_000, 10
 
 
 def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> None:
     settings, model = night.settings, night.settings.model
-    recipe, ranker, split = recipe_of(model), own_ranker(settings), night.frame(AD_SPLIT)
+    recipe, ranker, (split, catalog) = recipe_of(model), own_ranker(settings), teaching_ads(night, draft)
     totals = {row["status"]: row for row in _totals(split, model.rows_per_ad).collect()}
     if "old" not in totals:
         raise PipelineError(
@@ -45,14 +49,20 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
     def encodable(rows: DataFrame) -> DataFrame:
         return with_users(night, rows).select("ad_id", "label", "draw", *map(named, settings.context_features))
 
-    old, is_kept = totals["old"], (F.col("label") == 1) | by_chance("draw", model.negative_rate, model.seed)
-    rows = encodable(impressions.where(is_kept).join(split.where("status = 'old'"), "ad_id", "left_semi"))
+    old, share, negative_rate = totals["old"], 1.0, model.negative_rate
+    if settings.impressions.count:
+        most = max(DRAWN_FROM_TOTALS, DRAWN_FROM_EACH * impressions.count())
+        clicks, impressions_in_all = (sum(each[name] for each in totals.values()) for name in ("clicks", "impressions"))
+        share, negative_rate = _thinning(clicks, impressions_in_all - clicks, most, negative_rate)
+        draft.findings.shares[NEGATIVE_RATE] = negative_rate
+    kept = thinned(impressions, share, negative_rate, model.seed)
+    rows = encodable(kept.join(split.where("status = 'old'"), "ad_id", "left_semi"))
     if ranker:
         vocabulary, rows = rankers_vocabulary(ranker, settings), rows.limit(0)  # no backbone is trained
         require_gradients(ranker, vocabulary)
     else:
-        ads = described_ads(night).where("_status = 'old'")
-        taught = encodable(impressions.where(is_kept)) if recipe.all_rows else rows
+        ads = described(split, catalog).where("_status = 'old'")
+        taught = encodable(kept) if recipe.all_rows else rows
         vocabulary = Vocabulary(
             fit_codings(ads, "attribute", settings.ads.coded, recipe.min_ads_per_value, model.max_vocabulary)
             + fit_codings(taught, "context", settings.context_features, recipe.min_rows_per_value, model.max_vocabulary)
@@ -65,10 +75,10 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
     draft.write_batches(VOCABULARY, [vocabulary.to_table()])
 
     shared = night.spark.sparkContext.broadcast(vocabulary)
-    expected = old["clicks"] + (old["impressions"] - old["clicks"]) * model.negative_rate
+    expected = share * (old["clicks"] + (old["impressions"] - old["clicks"]) * negative_rate)
     draft.write_frame(SHARDS, encoded(rows, shared), files=1 if ranker else math.ceil(expected / SHARD_ROWS))
     if not ranker:
-        fewest = old["impressions"] if model.negative_rate == 1 else old["clicks"]
+        fewest = old["impressions"] if negative_rate == 1 and not settings.clicks else old["clicks"] * (share == 1)
         fewest -= sum(storm.impressions for storm in storms)
         draft.gate.require(SHARDS, Limit("rows", draft.findings.rows[SHARDS.name], fewest, old["impressions"]))
 
@@ -82,6 +92,14 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
     shared.destroy()
     written = draft.findings.rows
     draft.findings.counts |= {"training_rows": written[SHARDS.name], "task_rows": written[TASKS.name]}
+
+
+def _thinning(clicks: int, others: int, most: int, negative_rate: float) -> tuple[float, float]:
+    """The shares for `thinned` that leave `most` rows. A click says more, so they get up to half."""
+    if clicks + others * negative_rate <= most:
+        return 1, negative_rate
+    negative_rate = min(max(most - clicks, clicks) / max(others, 1), negative_rate)
+    return min(most / (clicks + others * negative_rate), 1), negative_rate
 
 
 def _totals(split: DataFrame, rows_per_ad: int) -> DataFrame:

@@ -11,19 +11,20 @@ from gme_pipeline.jobs.fingerprint import step_key
 from gme_pipeline.jobs.frames import day_of
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.steps.samples.rows import capped
+from gme_pipeline.jobs.steps.samples.rows import capped, impressions_in
 from gme_pipeline.jobs.warehouse.history import Slice, as_of, digest_of, paths_of
 from gme_pipeline.jobs.warehouse.models import AD_IDS, Models
-from gme_pipeline.schemas.tables import DAILY_COUNTS, WARMUP
+from gme_pipeline.schemas.tables import AD_SPLIT, DAILY_COUNTS, WARMUP
 
 
 def write_warmup_rows(night: Night, draft: Draft, history: list[Slice], serving: str | None) -> None:
     settings, ads = night.settings, _ads_to_warm(night, serving).persist()
     table = WARMUP.with_fields(settings.row_fields)
     with ExitStack() as stack:
-        carried = _last_nights_rows(night, history, ads, stack)
+        are_final = not (settings.clicks or settings.impressions.count)  # last night's labels, and its picks
+        carried = _last_nights_rows(night, history, ads, stack) if are_final else None
         if carried is None:
-            rows = night.frame(table, paths_of(history))
+            rows = impressions_in(night, history)
         else:
             seen = {*as_of(history, shifted(night.ds, -1))}
             rows = carried.unionByName(night.frame(table, [each.path for each in history if each not in seen]))
@@ -47,6 +48,8 @@ def _ads_to_warm(night: Night, serving: str | None) -> DataFrame:
 
     long_old = impressions(settings.model.retrain_every_days) > settings.split.threshold
     ads = counts.groupBy("ad_id").agg(impressions(1).alias("last_night"), long_old.alias("is_trained"))
+    if settings.ads_end:
+        ads = ads.join(night.frame(AD_SPLIT), "ad_id", "left_semi")
     if serving:
         trained = night.frame(AD_IDS, [Models(night.warehouse).ad_ids_file(serving)])
         ads = ads.join(trained.withColumn("is_served", F.lit(True)), "ad_id", "left")

@@ -48,7 +48,10 @@ def run(night: Night, draft: Draft) -> None:
         chosen, local, counts = rows.ad.unique_consecutive(return_inverse=True, return_counts=True)
         vectors[chosen] = model.core.warm_up(vectors[chosen], attributes[chosen], Rows(local, rows.context, rows.label))
         used[chosen] = counts
-    if not np.array_equal(used, np.minimum(new["impressions"], night.settings.model.rows_per_ad)):
+    wanted = np.minimum(new["impressions"], night.settings.model.rows_per_ad)
+    if night.settings.clicks:  # of the young impressions without a label, any number may be left out
+        wanted = np.maximum(np.minimum(wanted, used.numpy()), np.minimum(new["clicks"], 1))
+    if not np.array_equal(used, wanted):
         raise PipelineError(
             f"The warm-up rows do not cover the new ads of model {model.version}. Run `gme run --date {night.ds}`."
         )

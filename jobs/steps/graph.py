@@ -2,18 +2,19 @@
 
 import pyarrow.compute as pc
 
-from gme_pipeline.jobs.features.joins import described_ads
+from gme_pipeline.jobs.features.edges import attribute_values, neighbor_edges, popular_values
+from gme_pipeline.jobs.features.joins import described
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.runtime.chain import finished
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.steps.graph.edges import attribute_values, neighbor_edges, popular_values
-from gme_pipeline.schemas.tables import AD_SPLIT, NEIGHBORS
+from gme_pipeline.schemas.tables import AD_SPLIT, ADS, NEIGHBORS
 
 
 def run(night: Night, draft: Draft) -> None:
     settings, graph = night.settings, night.settings.graph
-    ads = attribute_values(described_ads(night), settings.ads.coded | settings.ads.contents).persist()
+    ads = described(night.frame(AD_SPLIT), night.frame(ADS.with_fields(settings.ads.stored)))
+    ads = attribute_values(ads, settings.ads.coded | settings.ads.contents).persist()
     files = draft.write_frame(NEIGHBORS, neighbor_edges(ads, graph, settings.model.seed))
 
     split = finished(night, "split")

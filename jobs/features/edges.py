@@ -7,10 +7,10 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.features.codings import bucket_edges
+from gme_pipeline.jobs.features.regions import regions
 from gme_pipeline.jobs.features.search import search
 from gme_pipeline.jobs.features.vocabulary import bucket_labels
 from gme_pipeline.jobs.frames import named
-from gme_pipeline.jobs.steps.graph.regions import regions
 from gme_pipeline.schemas.settings import Graph
 from gme_pipeline.schemas.sources import Features
 from gme_pipeline.schemas.tables import NEIGHBORS
@@ -33,13 +33,15 @@ def attribute_values(ads: DataFrame, attributes: Features) -> DataFrame:
     return ads.select("ad_id", is_old.alias("is_old"), values.alias("values"))
 
 
-def neighbor_edges(ads: DataFrame, graph: Graph, seed: int) -> DataFrame:
-    """The `neighbors` table, from the result of `attribute_values`."""
+def neighbor_edges(ads: DataFrame, graph: Graph, seed: int, asking: DataFrame | None = None) -> DataFrame:
+    """The `neighbors` table, from the result of `attribute_values`: of all those ads, or of the `asking` ones."""
     context = ads.sparkSession.sparkContext
-    ads = ads.where(F.size("values") > 0).withColumn("hash", F.xxhash64(F.lit(seed), "ad_id"))
-    old = ads.where("is_old").drop("is_old")
+    old, queries = (
+        each.where(F.size("values") > 0).withColumn("hash", F.xxhash64(F.lit(seed), "ad_id")).drop("is_old")
+        for each in (ads.where("is_old"), ads if asking is None else asking)
+    )
     blocks = max(math.ceil(old.count() / graph.block_size), 1)
-    queries = ads.drop("is_old").repartition(context.defaultParallelism)
+    queries = queries.repartition(context.defaultParallelism)
     schema = NEIGHBORS.spark_schema.add("tie", "long")
     found = []
     for block in range(blocks):

@@ -1,0 +1,85 @@
+"""A source that has no settings yet, as texts."""
+
+import glob
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+from pydantic import ValidationError
+from pyspark.sql import DataFrame
+from pyspark.sql import types as T
+
+from gme_pipeline.jobs.cli.onboarding import guesses
+from gme_pipeline.jobs.cli.onboarding.sample import MOST_ROWS, newest_files, studied
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.runtime.spark import spark_session
+from gme_pipeline.jobs.sources.dialect import decimal_mark
+from gme_pipeline.jobs.sources.formats import open_cells
+from gme_pipeline.jobs.sources.listing import ANY_DAY, list_files
+from gme_pipeline.jobs.sources.mapping import Mapping
+from gme_pipeline.jobs.sources.misreads import damage_named
+from gme_pipeline.jobs.sources.reading import by_dialect
+from gme_pipeline.schemas.settings import Spark
+from gme_pipeline.schemas.sources import Source
+
+
+@dataclass(frozen=True)
+class Sampled:
+    found: dict[str, str | bool]  # its path, and how to read it
+    texts: DataFrame
+    rows: pd.DataFrame
+
+
+def sampled(path: str, encoding: str, folder: Path, anchor: str | None = None) -> Sampled:
+    """`folder` is the settings file's. The header is the row that has the column `anchor`."""
+    try:
+        source = Source(path=path, encoding=encoding)
+    except ValidationError:
+        raise PipelineError(f"'{encoding}' is not a known encoding.") from None
+    files = list_files(source)
+    if not (groups := by_dialect(Mapping("", source, anchor or "", {}), newest_files(files))):
+        raise PipelineError(f"{path} matches no file with content.")
+    dialect, chosen = next(iter(groups.items()))
+    cells = open_cells(spark_session(Spark()), source, dialect, chosen)
+    names = _flat_names(T.StructType([field for field in cells.own_fields if not re.fullmatch(r"_c\d+", field.name)]))
+    texts = cells.frame.select([cells.text(cells.column(name), name, as_list=True)[0].alias(name) for name in names])
+    with damage_named():
+        texts = texts.limit(MOST_ROWS).persist()
+        rows = studied(texts, texts.count()).toArrow().to_pandas()
+    if rows.empty:
+        raise PipelineError(f"{path} has no rows.")
+    if "\ufffd" in "".join(rows):
+        raise PipelineError(f"{path} is not valid {encoding}. Give its --encoding, such as cp1252.")
+
+    patterns = {re.sub(ANY_DAY, "{ds}", glob.escape(file.path)) for file in files}
+    if len(files) > 1 and len(patterns) == 1 and "{ds}" in (pattern := patterns.pop()):
+        path = pattern
+    relative = os.path.relpath(Path(path).expanduser(), folder)
+    found: dict[str, str | bool] = {
+        "path": str(Path(path).expanduser().absolute()) if relative.startswith("../..") else relative
+    }
+    if source.encoding != "utf-8":
+        found["encoding"] = encoding
+    if dialect.format == "csv":
+        numbers = [rows[name].dropna() for name in rows if guesses.feature_type(name, rows[name]) == "number"]
+        if len({each.delimiter for each in groups}) == 1 and dialect.delimiter != ",":
+            found["delimiter"] = dialect.delimiter
+        if mark := decimal_mark(value for values in numbers for value in values):
+            found["decimal"] = mark
+    if any(guesses.is_id_as_float(name, rows[name]) for name in rows):
+        found["whole_numbers"] = True
+        rows = rows.replace(r"^(-?\d+)\.0$", r"\1", regex=True)
+    return Sampled(found, texts, rows)
+
+
+def _flat_names(fields: T.StructType) -> list[str]:
+    names = []
+    for field in fields:
+        kind = field.dataType.elementType if isinstance(field.dataType, T.ArrayType) else field.dataType
+        if isinstance(kind, T.StructType):
+            names += [f"{field.name}.{inner}" for inner in _flat_names(kind)]
+        elif not isinstance(kind, T.MapType | T.ArrayType):
+            names.append(field.name)
+    return names

@@ -1,0 +1,70 @@
+"""Which of a log's columns are the time, the label and the IDs. Where their names do not say, the user must."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+
+import pandas as pd
+
+from gme_pipeline.jobs.cli.onboarding import guesses
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.sources.dialect import plain
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Each is named as its flag is."""
+
+    time: str | None = None
+    label: str | None = None
+    ad_id: str | None = None
+    count: str | None = None
+    event_id: str | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        return [column for column in vars(self).values() if column]
+
+
+def roles_in(rows: pd.DataFrame, catalog: pd.DataFrame | None, given: Roles) -> Roles:
+    spelled = {each.name: _column(rows, each.name, getattr(given, each.name)) for each in fields(Roles)}
+    given = Roles(**spelled)
+    free = [name for name in rows if name not in given.columns]
+    times = [name for name in free if guesses.is_time(rows[name])]
+    time = given.time or guesses.first_named(times, guesses.TIME_NAMES) or _only(times)
+    measures = [name for name in free if name != time and not guesses.is_id(name)]
+    flags = [name for name in measures if guesses.is_binary(rows[name])]
+    numbers = [name for name in measures if guesses.mostly(rows[name], guesses.NUMBER)]
+    label = given.label or guesses.first_named(flags + numbers, guesses.LABEL_NAMES)
+    label = label or guesses.first_named(numbers, ["^rating$"])
+    counts = [name for name in numbers if label and name != label and guesses.are_totals(rows[name], rows[label])]
+    count = given.count or guesses.first_named(counts, guesses.COUNT_NAMES)
+    others = [name for name in free if name not in (time, label, count)]
+    unique = (name for name in others if rows[name].astype(str).nunique() > 0.9 * len(rows))
+    event_id = given.event_id or guesses.first_named(unique, guesses.EVENT_NAMES[: 1 if count else None])
+    others = [name for name in others if name != event_id]
+    joining = [] if catalog is None else [n for n in others if guesses.joining_column(catalog, rows[n].astype(str))]
+    ids = [name for name in others if guesses.is_id(name) and not guesses.first_named([name], [guesses.USER_NAMES])]
+    ad_id = given.ad_id or guesses.first_named(others, guesses.AD_NAMES)
+    ad_id = ad_id or _only(name for name in ids if name in joining) or _only(joining) or _only(ids)
+    roles = {"--time": ("time", time), "--label": ("label", label), "--ad-id": ("ad's ID", ad_id)}
+    if unknown := {flag: role for flag, (role, column) in roles.items() if not column}:
+        raise PipelineError(
+            f"No column of the log clearly looks like the {' or the '.join(unknown.values())}; it has "
+            f"{', '.join(rows)[:500]}. Name it with {' and '.join(unknown)}. For a file without a header, write the "
+            "settings by hand, as examples/movielens.yml does."
+        )
+    return Roles(time, label, ad_id, count, event_id)
+
+
+def _column(rows: pd.DataFrame, role: str, name: str | None) -> str | None:
+    found = next((each for each in rows if name and plain(each) == plain(name)), None)
+    if name and not found:
+        raise PipelineError(
+            f"--{role.replace('_', '-')}: the log has no column '{name}'; it has {', '.join(rows)[:500]}."
+        )
+    return found
+
+
+def _only(names: Iterable[str]) -> str | None:
+    names = [*names]
+    return names[0] if len(names) == 1 else None

@@ -1,0 +1,51 @@
+"""Ads as their counts describe them, in Spark."""
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.frames import day_of, named
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.history import Slice, paths_of
+from gme_pipeline.schemas.sources import Features
+from gme_pipeline.schemas.tables import DAILY_COUNTS
+
+
+def with_counts(events: DataFrame) -> DataFrame:
+    """Adds `_impressions` and `_clicks` to the rows that are no totals."""
+    single = {"_impressions": F.lit(1), "_clicks": F.col("label")}
+    if "_impressions" in events.columns:
+        single = {name: F.coalesce(F.col(name).cast("long"), value) for name, value in single.items()}
+    return events.withColumns(single)
+
+
+def split_ads(counts: DataFrame, known: DataFrame, threshold: int) -> DataFrame:
+    """`counts` has the daily counts that matter, `known` the `ad_id` of ads that exist even without any."""
+    never_shown = known.select("ad_id", F.lit(0).alias("_impressions"), F.lit(0).alias("_clicks"))
+    totals = (
+        counts.select(*never_shown.columns)
+        .unionByName(never_shown)
+        .groupBy("ad_id")
+        .agg(F.sum("_impressions").alias("impressions"), F.sum("_clicks").alias("clicks"))
+    )
+    return totals.withColumn("status", F.when(F.col("impressions") > threshold, "old").otherwise("new"))
+
+
+def logged_ads(night: Night, slices: list[Slice]) -> DataFrame:
+    """Without a catalog: the ads of these daily counts, with their attributes and when they were last `_shown`."""
+    attributes = night.settings.logged_attributes
+    counts = night.frame(DAILY_COUNTS.with_fields(attributes), paths_of(slices))
+    return counts.groupBy("ad_id").agg(F.max("event_time").alias("_shown"), *latest(attributes))
+
+
+def is_recent(night: Night, time: Column, days: int | None) -> Column:
+    """Within so many days, the night's own included. An unknown time is, and so is any if `days` is unset."""
+    return F.coalesce(day_of(time) > shifted(night.ds, -days), F.lit(True)) if days else F.lit(True)
+
+
+def latest(attributes: Features) -> list[Column]:
+    """Aggregates that take each attribute's latest value; a row that lacks it does not erase it."""
+    return [
+        F.max(F.when(named(name).isNotNull(), F.struct("event_time", named(name).alias("value"))))["value"].alias(name)
+        for name in attributes
+    ]

@@ -1,0 +1,52 @@
+"""The delay of a log's labels, as a night learns it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from gme_pipeline.jobs.days import days_between
+from gme_pipeline.jobs.features.delay_curve import STEPS_PER_DOUBLING, Delay
+from gme_pipeline.jobs.gates.daily import counts_of
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.history import as_of, paths_of
+from gme_pipeline.schemas.tables import DAILY_COUNTS, LABELS
+
+RIPE_DAYS = 28  # that it is learned from, beyond the window
+DELAYS = f"""
+CREATE MACRO steps(micros) AS {STEPS_PER_DOUBLING} * log2(greatest(micros / 6e7, 1));
+SELECT ceil(steps(epoch_us(known_at) - epoch_us(event_time))), floor(steps($now - epoch_us(event_time))), count(*)
+FROM labels GROUP BY ALL ORDER BY ALL
+"""
+
+
+def delay_of(night: Night) -> Delay | None:
+    """None where labels come with their impressions."""
+    if not (clicks := night.settings.clicks):
+        return None
+    days, midnight = clicks.window_days + RIPE_DAYS, night.settings.end_of_day(night.ds)
+    with duck.connect() as connection:
+        labels = night.warehouse.dataset(LABELS, paths_of(as_of(night.history(LABELS), night.ds, days)))
+        connection.register("labels", labels)
+        found = connection.execute(DELAYS, {"now": midnight.timestamp() * 1e6}).fetchall()
+    delay = Delay.learned(*np.reshape(found, (-1, 3)).T)
+    hours, impressions, labelled = _days(night, days)
+    return replace(delay, rate=min(labelled.sum() / max(impressions @ delay.share(hours), 1), 0.9))
+
+
+def labelled_share(night: Night) -> float:
+    """Of the labels that the night's impressions will get in the end, the share that has come."""
+    if not (delay := delay_of(night)):
+        return 1
+    hours, impressions, _ = _days(night, night.settings.split.window_days)
+    return float(impressions @ delay.share(hours) / impressions.sum()) if len(hours) else 1
+
+
+def _days(night: Night, most: int | None) -> np.ndarray:
+    """Each day's mean age in hours, its impressions and its labels."""
+    with duck.connect() as connection:
+        connection.register("counts", counts_of(night.warehouse, as_of(night.history(DAILY_COUNTS), night.ds, most)))
+        days = connection.sql(
+            "SELECT day, sum(_impressions), sum(_clicks) FROM counts GROUP BY 1 ORDER BY 1"
+        ).fetchall()
+    return np.reshape([(24 * days_between(day, night.ds) + 12, *counts) for day, *counts in days], (-1, 3)).T

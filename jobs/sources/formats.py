@@ -1,0 +1,108 @@
+"""Files of one dialect, opened in Spark."""
+
+from collections import Counter
+from functools import reduce
+from operator import or_
+
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame, DataFrameReader, SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from gme_pipeline.jobs.frames import literal_paths, named
+from gme_pipeline.jobs.sources.cells import MALFORMED, Cells
+from gme_pipeline.jobs.sources.dialect import Dialect, plain
+from gme_pipeline.jobs.sources.stand_ins import ORIGINAL
+from gme_pipeline.schemas.sources import Source
+
+CASE_COUNTS = "spark.sql.caseSensitive"
+
+
+def open_cells(spark: SparkSession, source: Source, dialect: Dialect, files: dict[str, str]) -> Cells:
+    """`files` has, by each file's path, the one that Spark reads for it."""
+    reader = spark.read.options(recursiveFileLookup=True, columnNameOfCorruptRecord=MALFORMED)
+    paths, names = literal_paths(files.values()), [*map(plain, dialect.columns)]
+    twins = {name for name in names if names.count(name) > 1}
+    if dialect.format == "csv":
+        frame = _csv(reader, source, dialect, paths)
+    elif dialect.format == "json":
+        reader = reader.options(primitivesAsString=True, encoding=dialect.encoding.replace("utf-8", "") or None)
+        frame = reader.json(paths, _without_twins(_json_schema(spark, reader, paths), twins)).select("*", *_origin())
+    else:
+        frame = _with_nanoseconds(reader.load(paths, dialect.format).select("*", *_origin()), dialect)
+    if dialect.stands_in:
+        frame = frame.withColumn("_uri", F.concat(F.lit("file:"), decoded(F.regexp_extract("_uri", ORIGINAL, 1))))
+    if MALFORMED not in frame.columns:
+        frame = frame.withColumn(MALFORMED, F.lit(None).cast("string"))
+    for key in {*dialect.folder_keys}:
+        if plain(key) not in map(plain, frame.columns):
+            value = decoded(F.regexp_extract(decoded(F.col("_uri")), rf".*/\Q{key}\E=([^/]*)/", 1))
+            frame = frame.withColumn(key, F.nullif(value, F.lit("__HIVE_DEFAULT_PARTITION__")))
+    return Cells(frame, source, dialect, next(iter(files)), twins)
+
+
+def decoded(text: Column) -> Column:
+    return F.coalesce(F.try_url_decode(F.replace(text, F.lit("+"), F.lit("%2B"))), text)
+
+
+def _csv(reader: DataFrameReader, source: Source, dialect: Dialect, paths: list[str]) -> DataFrame:
+    seen: set[str] = set()
+    names = []
+    for at, name in enumerate(dialect.columns):
+        names.append(name if name and plain(name) not in seen else f"_c{at}")
+        seen.add(plain(name))
+    frame = reader.csv(
+        paths,
+        schema=T.StructType([T.StructField(name, T.StringType()) for name in (*names, MALFORMED)]),
+        sep=dialect.delimiter.replace("\\", "\\\\"),
+        escape=dialect.escape,
+        quote="" if source.quoted is False else '"',
+        encoding=dialect.encoding,
+        multiLine=True,
+        lineSep=dialect.line_end,
+        ignoreLeadingWhiteSpace=True,
+        ignoreTrailingWhiteSpace=True,
+    ).select("*", *_origin())
+    cells = [F.nullif(F.trim(named(name)), F.lit("")) for name in names]
+    not_data = {"\x1f".join(filter(None, row[: len(names)])) for row in ((), *dialect.top_rows)}
+    first_cells = {row[0] for row in dialect.top_rows if row[0]}
+    suspect = reduce(or_, [cells[0].isNull(), *(cells[0].endswith(cell) for cell in first_cells)])
+    joined = F.replace(F.concat_ws("\x1f", *cells), F.lit("\ufeff"))
+    return frame.where(~(suspect & joined.isin(*not_data)))
+
+
+def _json_schema(spark: SparkSession, reader: DataFrameReader, paths: list[str]) -> T.StructType:
+    before = spark.conf.get(CASE_COUNTS) or "false"
+    spark.conf.set(CASE_COUNTS, "true")  # or else two keys that differ in case only are an error
+    try:
+        return reader.json(paths).schema
+    finally:
+        spark.conf.set(CASE_COUNTS, before)
+
+
+def _without_twins(fields: T.StructType, twins: set[str]) -> T.StructType:
+    """Adds their names to `twins`."""
+
+    def cleaned(kind: T.DataType) -> T.DataType:
+        if isinstance(kind, T.ArrayType):
+            return T.ArrayType(cleaned(kind.elementType))
+        return _without_twins(kind, twins) if isinstance(kind, T.StructType) else kind
+
+    counts = Counter(map(plain, fields.names))
+    twins |= {name for name, count in counts.items() if count > 1}
+    return T.StructType([T.StructField(x.name, cleaned(x.dataType)) for x in fields if counts[plain(x.name)] == 1])
+
+
+def _with_nanoseconds(frame: DataFrame, dialect: Dialect) -> DataFrame:
+    """Spark reads these times as plain integers."""
+    for field in dialect.schema or ():
+        if pa.types.is_timestamp(field.type) and isinstance(frame.schema[field.name].dataType, T.LongType):
+            micros = (named(field.name) - named(field.name) % 1000).cast("decimal(19,0)") / 1000
+            time = F.timestamp_micros(micros.cast("long"))
+            wall_clock = F.convert_timezone(F.current_timezone(), F.lit("UTC"), time.cast("timestamp_ntz"))
+            frame = frame.withColumn(field.name, time if field.type.tz else wall_clock)
+    return frame
+
+
+def _origin() -> list[Column]:
+    return [F.col("_metadata.file_path").alias("_uri"), F.col("_metadata.file_block_start").alias("_block")]

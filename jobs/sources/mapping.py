@@ -1,0 +1,72 @@
+"""Which of a source's columns become which of ours."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.jobs.warehouse.forgotten import Forgotten
+from gme_pipeline.schemas.settings import Settings
+from gme_pipeline.schemas.sources import Features, Label, Source, Time
+
+STAND_INS = "_stand_ins"
+
+
+@dataclass(frozen=True)
+class Mapping:
+    name: str  # the settings section
+    source: Source
+    id: str  # the column of the ad's or user's ID, which becomes `_id`
+    features: Features
+    time: Time | None = None  # becomes `event_time`
+    label: Label | None = None
+    event_id: str | None = None
+    time_is_optional: bool = field(default=False, kw_only=True)
+    where: str | None = field(default=None, kw_only=True)  # becomes `_passes`
+    shared_folder: Path | None = field(default=None, kw_only=True)  # with the executors, unless they are local
+    forgotten: Forgotten | None = field(default=None, kw_only=True)  # whose rows do not pass
+
+    @property
+    def columns(self) -> list[str]:
+        named = [each.column for each in (self.time, self.label) if each and each.column]
+        features = (each.column or name for name, each in self.features.items() if not each.sql)
+        return [*filter(None, (self.id, *named, *features))]
+
+    @property
+    def has_totals(self) -> bool:
+        return "_impressions" in self.features
+
+    @property
+    def number_columns(self) -> list[str]:
+        columns = [each.column or name for name, each in self.features.items() if each.type == "number"]
+        return columns + ([self.label.column] if self.label and self.label.at_least is not None else [])
+
+
+def log_mapping(settings: Settings) -> Mapping:
+    log, shared = settings.impressions, _shared(settings)
+    columns = log.ad_id, settings.log_fields, log.time, None if log.count else log.label, log.event_id
+    forgotten = Forgotten.read(Warehouse(settings.warehouse))
+    return Mapping("impressions", log, *columns, where=log.where, shared_folder=shared, forgotten=forgotten)
+
+
+def clicks_mapping(settings: Settings) -> Mapping:
+    clicks, shared = settings.clicks, _shared(settings)
+    assert clicks
+    return Mapping("clicks", clicks, clicks.event_id, {}, clicks.time, where=clicks.where, shared_folder=shared)
+
+
+def catalog_mapping(settings: Settings) -> Mapping:
+    ads, shared = settings.ads, _shared(settings)
+    columns = ads.id or settings.impressions.ad_id, ads.parsed, ads.created
+    return Mapping("ads", ads, *columns, time_is_optional=True, where=ads.active, shared_folder=shared)
+
+
+def users_mapping(settings: Settings) -> Mapping:
+    users = settings.users
+    assert users
+    forgotten, column = Forgotten.read(Warehouse(settings.warehouse)), users.column or users.id
+    forgotten.digests = {"_id": forgotten.digests.get(users.id, [])}
+    return Mapping("users", users, column, users.features, shared_folder=_shared(settings), forgotten=forgotten)
+
+
+def _shared(settings: Settings) -> Path | None:
+    return None if settings.spark.master.startswith("local") else settings.warehouse / STAND_INS

@@ -1,0 +1,55 @@
+"""A file's bytes, however it is compressed and whatever its name says."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+
+from gme_pipeline.jobs.errors import PipelineError
+
+# By their first bytes.
+CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bz2", b"\x04\x22\x4d\x18": "lz4"}
+CODECS |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 9)}
+UNREAD = {b"Obj\x01": "Avro", b"\xfd7zXZ": "xz", b"PK\x03\x04": "a spreadsheet or zip file", b"ARROW1": "Arrow"}
+HADOOPS_OWN = (".snappy", ".lz4", ".deflate", ".lzo")  # which have no mark
+
+
+def codec_of(path: str) -> str | None:
+    with Path(path).open("rb") as file:
+        head = file.read(8)
+    for mark, kind in UNREAD.items():
+        if head.startswith(mark):
+            raise PipelineError(f"{path} is {kind}, which is not read. Save it as parquet or CSV first.")
+    codec = next((codec for mark, codec in CODECS.items() if head.startswith(mark)), None)
+    if not codec and path.endswith(HADOOPS_OWN) and not head.startswith((b"PAR1", b"ORC")):
+        raise PipelineError(f"{path} is compressed with Hadoop's {Path(path).suffix[1:]}. Use gzip or zstd instead.")
+    return codec
+
+
+@contextmanager
+def blamed(path: str) -> Iterator[None]:
+    """Turns what libraries raise for bad content into an error that names the file."""
+    try:
+        yield
+    except UnicodeError as error:
+        raise PipelineError(f"{path} is not in the `encoding` that is set for it: {error}.") from None
+    except (OSError, pa.ArrowException) as error:
+        # Arrow reports bad content as an OSError too, but without a number. The system's own may pass, so are retried.
+        if (number := getattr(error, "errno", None)) and not isinstance(error, PermissionError):
+            raise OSError(number, os.strerror(number), path) from error
+        raise PipelineError(f"{path} cannot be read: {error}") from None
+
+
+@contextmanager
+def unpacked(path: str) -> Iterator[pa.NativeFile]:
+    with blamed(path), pa.input_stream(path, compression=codec_of(path)) as stream:
+        yield stream
+
+
+@contextmanager
+def as_text(path: str, encoding: str, errors: str = "strict", line_end: str = "") -> Iterator[io.TextIOWrapper]:
+    with unpacked(path) as stream:
+        yield io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding, errors, line_end)

@@ -1,0 +1,15 @@
+"""How a cell splits into words or list values. Java and Python read these alike."""
+
+# Scripts without spaces between words. Each pair of characters counts as one.
+UNSPACED = "[\u0e00-\u0e7f\u3041-\u30fa\u30fc\u3400-\u9fff]"
+UNSPACED_RUN, UNSPACED_PAIR = f"{UNSPACED}{{2,}}", f"(?=({UNSPACED}{{2}}))"
+# A list as Python, NumPy, Athena or PostgreSQL prints it.
+PRINTED_LIST = r"""(?s)^(?:[\[({]\s*['"].*|[\[{][^\[\]{}]*|\([^()]*,[^()]*)[\])}]$"""
+SPACED_NUMBERS = r"^[\d\s.eE+-]*$"
+QUOTED = r"""^(['"])(.*)\1$"""
+NO_VALUE = ("None", "NULL", "null", "nan")
+
+
+def printed_value(separator: str) -> str:
+    marks = "," + "".join(each if each.isalnum() else f"\\{each}" for each in separator.strip()[:1])
+    return rf"""'[^']*'|"[^"]*"|[^\s{marks}][^{marks}]*"""

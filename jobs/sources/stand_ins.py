@@ -1,0 +1,119 @@
+"""Links and copies that Spark reads in place of files that it cannot open, or would misread, as they are."""
+
+import glob
+import re
+import shutil
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.sources.dialect import LONGEST_LINE, Dialect
+from gme_pipeline.jobs.sources.lines import escape_of, is_json_lines
+from gme_pipeline.jobs.sources.packing import as_text, blamed, codec_of
+from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.schemas.sources import Source
+
+PREFIX = "gme-stand-ins-"
+ORIGINAL = rf".*?/{PREFIX}[^/]+(/.*)/data[^/]*$"  # within a stand-in's path
+SPARKS_ENCODINGS = ("utf-8", "iso8859-1", "cp1252")  # Java has other names, or other tables, for many of the rest
+SPARKS_SUFFIXES = {None: "", "gzip": ".gz", "bz2": ".bz2", "zstd": ".zst"}  # which is all that it goes by
+_in_use = ExitStack()
+
+
+def for_spark(path: str, source: Source, dialect: Dialect, shared: Path | None) -> tuple[str, Dialect]:
+    """What to read, and how. `shared` is a folder that the executors see, unless they are local."""
+    codec, is_text = codec_of(path), dialect.format in ("csv", "json")
+    if dialect.format == "csv":
+        dialect = replace(dialect, escape=escape_of(path, source, dialect))
+    is_loose = dialect.format == "json" and not is_json_lines(path, source)
+    if is_loose or (is_text and (source.encoding not in SPARKS_ENCODINGS or codec not in SPARKS_SUFFIXES)):
+        with (
+            as_text(path, source.encoding) as text,
+            (target := _place(path, shared)).open("w", -1, "utf-8", newline="") as out,
+        ):
+            shutil.copyfileobj(text, out)
+        return str(_as_json_lines(path, target) if is_loose else target), replace(dialect, stands_in=True)
+    if dialect.format == "parquet" and _is_beyond_spark(path):
+        _as_plain_parquet(path, target := _place(path, shared))
+        return str(target), replace(dialect, stands_in=True, schema=pq.read_schema(target).remove_metadata())
+
+    dialect, suffix = replace(dialect, encoding=source.encoding), Path(path).suffix
+    named = suffix if suffix.lower() in (".gz", ".gzip", ".bz2", ".zst", ".zstd") else ""
+    if ":" in path or (is_text and named != SPARKS_SUFFIXES[codec]):
+        (target := _place(path, shared).with_suffix(SPARKS_SUFFIXES[codec])).symlink_to(path)
+        return str(target), replace(dialect, stands_in=True)
+    return path, dialect
+
+
+def discard_stand_ins() -> None:
+    """Once no frame of them is needed. The end of the process does it too."""
+    _folder.cache_clear()
+    _in_use.close()
+
+
+@cache
+def _folder(shared: Path | None) -> str:
+    if shared:
+        shared.mkdir(parents=True, exist_ok=True)
+    return _in_use.enter_context(tempfile.TemporaryDirectory(prefix=PREFIX, dir=shared))
+
+
+def _place(path: str, shared: Path | None) -> Path:
+    """Below the file's own path, so that each row can say where it is from."""
+    folder = Path(_folder(shared) + path.replace("%", "%25").replace(":", "%3A"))
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder / "data"
+
+
+def _as_json_lines(path: str, loose: Path) -> Path:
+    with loose.open("rb") as head:
+        layout = "array" if head.read(1000).lstrip().startswith(b"[") else "unstructured"
+    objects = "read_json_objects(?, format = ?, maximum_object_size = ?)"
+    query = rf"SELECT regexp_replace(json, '[\r\n]', ' ', 'g') FROM {objects}"
+    try:
+        with duck.connect() as connection, (target := loose.with_suffix(".jsonl")).open("w", encoding="utf-8") as out:
+            connection.execute(query, [glob.escape(str(loose)), layout, LONGEST_LINE])
+            while rows := connection.fetchmany(10_000):
+                out.writelines(f"{line}\n" for (line,) in rows)
+    except duckdb.InvalidInputException as error:
+        raise PipelineError(
+            f"{path} is not valid JSON: {str(error).splitlines()[0].replace(str(loose), path)}"
+        ) from None
+    return target
+
+
+def _is_beyond_spark(path: str) -> bool:
+    stored = pq.read_metadata(path)
+    codecs = {stored.row_group(0).column(at).compression for at in range(stored.num_columns) if stored.num_row_groups}
+    kinds = [(each.path, str(each.logical_type)) for each in stored.schema]
+    return "BROTLI" in codecs or any(
+        re.match(r"UUID|Float16|Time\(", kind) or ("." in name and "nanoseconds" in kind) for name, kind in kinds
+    )
+
+
+def _as_plain_parquet(path: str, target: Path) -> None:
+    def plain(kind: object) -> str:
+        without_nanos = re.sub(r"\bTIMESTAMP_NS\b", "TIMESTAMP", str(kind))
+        return re.sub(r"\b(UUID|TIME(_NS| WITH TIME ZONE)?)(?=[,)\[]|$)", "VARCHAR", without_nanos)
+
+    with duck.connect() as connection, blamed(path):
+        try:
+            rows = connection.read_parquet(glob.escape(path), hive_partitioning=False)
+            casts = (
+                f"{duck.quoted(n)}::{plain(kind)} AS {duck.quoted(n)}"
+                for n, kind in zip(rows.columns, rows.types, strict=True)
+            )
+            batches = rows.select(", ".join(casts)).to_arrow_reader()
+        except duckdb.Error as error:
+            raise pa.ArrowInvalid(str(error)) from None
+        with pq.ParquetWriter(target, batches.schema) as writer:
+            for batch in batches:
+                writer.write_batch(batch)

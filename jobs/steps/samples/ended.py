@@ -1,0 +1,30 @@
+"""The ads that have ended. Only a night that trains spends anything on them."""
+
+from pyspark.sql import DataFrame
+
+from gme_pipeline.jobs.features.counts import logged_ads, split_ads
+from gme_pipeline.jobs.features.edges import attribute_values, neighbor_edges
+from gme_pipeline.jobs.features.joins import described
+from gme_pipeline.jobs.runtime.draft import Draft
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.history import as_of, paths_of
+from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, ENDED_ADS, ENDED_NEIGHBORS, ENDED_SPLIT
+
+
+def teaching_ads(night: Night, draft: Draft) -> tuple[DataFrame, DataFrame]:
+    """The split and the catalog of the live and the ended ads. Writes what `train` needs of the ended ones."""
+    settings, history = night.settings, night.history(DAILY_COUNTS)
+    split, ads = night.frame(AD_SPLIT), night.frame(ADS.with_fields(settings.ads.stored))
+    if not settings.ads_end:
+        return split, ads
+    counts = night.frame(DAILY_COUNTS, paths_of(as_of(history, night.ds, settings.split.window_days)))
+    ended = split_ads(counts.join(split, "ad_id", "left_anti"), split.limit(0), settings.split.threshold)
+    ended = night.frame(ENDED_SPLIT, draft.write_frame(ENDED_SPLIT, ended))
+    if not settings.ads.path:
+        table, gone = ENDED_ADS.with_fields(settings.ads.stored), logged_ads(night, history)
+        ads = ads.unionByName(night.frame(table, draft.write_frame(table, gone.join(ended, "ad_id", "left_semi"))))
+    split = split.unionByName(ended)
+    values = attribute_values(described(split, ads), settings.ads.coded | settings.ads.contents).persist()
+    asking = values.join(ended, "ad_id", "left_semi")
+    draft.write_frame(ENDED_NEIGHBORS, neighbor_edges(values, settings.graph, settings.model.seed, asking))
+    return split, ads

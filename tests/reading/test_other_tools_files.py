@@ -1,0 +1,140 @@
+"""Files as warehouses, streams and ad platforms write them."""
+
+import bz2
+import gzip
+import io
+import json
+import string
+import struct
+import uuid
+from datetime import UTC, datetime
+from decimal import Decimal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from deltalake import DeltaTable, write_deltalake
+from project import csv_of
+from pyarrow import orc
+from rows_read import read
+
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.sources.listing import list_files
+from gme_pipeline.jobs.sources.misreads import path_of
+
+TIME = datetime(2024, 3, 4, 10, tzinfo=UTC)
+ROWS = [{"ad": "7", "ts": "2024-03-04T10:00:00Z", "click": 1}, {"ad": "8", "ts": "2024-03-04T10:00:00Z", "click": 0}]
+CSV, TABLE = csv_of(*(",".join(map(str, row.values())) for row in ROWS)), pa.Table.from_pylist(ROWS)
+LINES = "\n".join(map(json.dumps, ROWS))
+
+
+def saved(write=pq.write_table, options=None, **columns):
+    write(pa.table(TABLE.to_pydict() | columns), stream := io.BytesIO(), **options or {})
+    return stream.getvalue()
+
+
+def packed(text, codec):
+    with pa.CompressedOutputStream(stream := pa.BufferOutputStream(), codec) as out:
+        out.write(text.encode())
+    return stream.getvalue().to_pybytes()
+
+
+SAME_ROWS = {
+    "gzip-without-suffix": gzip.compress(CSV.encode()),
+    "plain.csv.gz": CSV,
+    "a.csv.bz2": bz2.compress(CSV.encode()),
+    "a.csv.lz4": packed(CSV, "lz4"),
+    "10:00:00.csv": CSV,
+    "flags.csv": CSV.replace(",1\n", ",t\n").replace(",0\n", ",f\n"),
+    "trailing.csv": CSV.replace("1\n", "1,\n").replace("0\n", "0,\n"),
+    "report.csv": "Campaign report\nDate range,March,2024,UTC\n\nReport Fields\n" + CSV,
+    "json-without-suffix": LINES,
+    "a.json.zst": packed(LINES, "zstd"),
+    "firehose": LINES.replace("\n", ""),
+    "array.json": json.dumps(ROWS, indent=2),
+    "cases.json": "\n".join(json.dumps(row | {"x": 1, "X": 2}) for row in ROWS),
+    "a.orc": saved(orc.write_table),
+    "parquet-without-suffix": saved(options={"compression": "brotli"}),
+    "uuid.parquet": saved(trace=pa.array([uuid.UUID(int=1).bytes] * 2, pa.uuid())),
+    "binary.parquet": saved(ad=[b"7", b"8"]),
+    "decimal.parquet": saved(ad=[Decimal("7.000"), Decimal("8.000")]),
+    "int96.parquet": saved(
+        options={"use_deprecated_int96_timestamps": True}, ts=pa.array([TIME] * 2, pa.timestamp("ns"))
+    ),
+    "nanos.parquet": saved(ts=pa.array([TIME] * 2, pa.timestamp("ns"))),
+}
+NOT_DATA = ["a.csv.metadata", "_temporary/0/part.csv", ".a.csv.crc", "b.csv.tmp", "README.md", "manifest.json"]
+
+
+def test_each_gives_the_same_rows_and_side_files_give_none(project):
+    for name, content in (SAME_ROWS | dict.fromkeys(NOT_DATA, CSV)).items():
+        project.write(f"logs/{name}", content)
+    by_file = {}
+    for row in read(project.change(impressions={"path": "logs"})):
+        by_file.setdefault(path_of(row["_uri"]).rpartition("/")[2], []).append(
+            (row["_id"], row["event_time"], row["label"])
+        )
+    assert by_file == {name: [("7", TIME, 1), ("8", TIME, 0)] for name in SAME_ROWS}
+
+
+@pytest.mark.parametrize(
+    ("settings", "content", "values"),
+    [
+        ({"encoding": "cp932"}, "①髙".encode("cp932"), ["①髙"]),
+        ({"nulls": ["NULL"]}, b"NULL\nb,2024-03-04,0,\\N", [None, "\\N"]),
+        ({"whole_numbers": True}, b"101.0", ["101"]),
+        ({"quoted": False}, b'"5 inch\nb,2024-03-04,0,6"', ['"5 inch', '6"']),
+        ({}, b'"a \\"b\\", c"', ['a "b", c']),
+        ({"features": {"x": "list"}}, b"\"['a', 'b c']\"\nb,2024-03-04,0,\"[a, b]\"", [["a", "b c"], ["a", "b"]]),
+        ({"features": {"x": "text"}}, "红色鞋 sale".encode(), [["sale", "红色", "色鞋"]]),
+    ],
+)
+def test_a_cell(project, settings, content, values):
+    project.change(impressions={"features": {"x": "category"}} | settings)
+    project.write("logs/20240304.csv", b"ad,ts,click,x\na,2024-03-04,0," + content)
+    assert [row["x"] for row in read(project)] == values
+
+
+def test_ids_that_a_spreadsheet_has_spoiled(project):
+    project.write("logs/2024-03-04.csv", csv_of("1.23457E+17,2024-03-04,0", "101.0,2024-03-04,0"))
+    rounded, _ = read(project)
+    assert "scientific notation" in rounded["_problem"] and "whole_numbers" in project.warnings[0]
+
+
+def test_a_time_without_a_zone_is_the_settings_own_wherever_it_stands(project):
+    project.change(timezone="Europe/London", impressions={"path": "logs", "time": "at.ts"})
+    summer = datetime(2024, 7, 1, 11)  # noqa: DTZ001
+    for unit in ("us", "ns"):
+        project.write(
+            f"logs/{unit}.parquet", saved(at=pa.array([{"ts": summer}] * 2, pa.struct({"ts": pa.timestamp(unit)})))
+        )
+    project.write("logs/a.csv", csv_of("a,2024-07-01 11:00:00 BST,0", header="ad,at.ts,click"))
+    assert {row["event_time"] for row in read(project)} == {datetime(2024, 7, 1, 10, tzinfo=UTC)}
+
+
+def test_a_delta_table_is_its_live_files(project):
+    folder = project.folder / "logs"
+    project.change(impressions={"path": "logs", "features": {"region": "category"}})
+    write_deltalake(folder, TABLE.append_column("region", [["a b", "c"]]), partition_by="region")
+    DeltaTable(folder).update({"click": "0"}, predicate="ad = '7'")
+    assert sorted((row["_id"], row["label"], row["region"]) for row in read(project)) == [
+        ("7", 0, "a b"),
+        ("8", 0, "c"),
+    ]
+
+    protocol = {"minReaderVersion": 3, "minWriterVersion": 7}
+    protocol |= {name: ["deletionVectors"] for name in ("readerFeatures", "writerFeatures")}
+    added = json.loads(next(line for line in (folder / "_delta_log" / f"{1:020}.json").open() if '"add"' in line))
+    first_row = struct.pack("<IQIIIHHIH", 1681511377, 1, 0, 12346, 1, 0, 0, 16, 0)  # as a roaring bitmap
+    words = struct.unpack(">9I", first_row + b"\0\0")
+    digits = string.digits + string.ascii_letters + ".-:+=^!/*?&<>()[]{}@%$#"
+    z85 = "".join(digits[word // 85**power % 85] for word in words for power in range(4, -1, -1))
+    vector = {"storageType": "i", "pathOrInlineDv": z85, "sizeInBytes": len(first_row), "cardinality": 1}
+    removed = {"remove": {"path": added["add"]["path"], "dataChange": True}}
+    added["add"]["deletionVector"] = vector
+    project.write(f"logs/_delta_log/{2:020}.json", "\n".join(map(json.dumps, [{"protocol": protocol}, removed, added])))
+    with pytest.raises(PipelineError, match="deletion vectors"):
+        list_files(project.settings.impressions)
+    (folder / ".hoodie").mkdir()
+    with pytest.raises(PipelineError, match="Hudi"):
+        list_files(project.settings.impressions)
