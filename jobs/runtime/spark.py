@@ -1,6 +1,5 @@
 """The Spark session."""
 
-import logging
 import os
 import shutil
 import sys
@@ -8,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pyspark.errors import PySparkRuntimeError
+from pyspark.logger import PySparkLogger
 from pyspark.sql import SparkSession
 
 from gme_pipeline.jobs.errors import PipelineError
@@ -33,7 +33,7 @@ def spark_session(spark: Spark, timezone: str = "UTC") -> SparkSession:
             os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
         for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
-            logging.getLogger(name).disabled = True  # they print the Java stack of errors that we handle
+            PySparkLogger.getLogger(name).disabled = True  # they print the Java stack of errors that we handle
         builder = SparkSession.builder.appName("gme").master(spark.master)
         try:
             session = builder.config(map=dict(launch_conf(spark))).getOrCreate()

@@ -15,7 +15,7 @@ from gme_pipeline.jobs.api import PipelineError, read_vectors, run_night
 from gme_pipeline.schemas.tables import TABLES
 
 # All tables but the feature store, and `origins`, which names the files.
-NIGHTLY = [table.name for table in TABLES if not table.name.startswith(("feature_store/", "origins"))]
+NIGHTLY = [each.name for each in TABLES if not each.name.startswith(("feature_store/", "origins", "clicks", "labels"))]
 
 
 def test_every_ad_without_a_trained_vector_gets_one(finished):

@@ -46,7 +46,7 @@ def settings(section, prefix=""):
         kinds = [field.annotation, *get_args(field.annotation)]
         inner = [kind for kind in kinds if inspect.isclass(kind) and issubclass(kind, BaseModel)]
         default = "" if inner or field.is_required() else f" = {json.dumps(to_jsonable_python(field.default))}"
-        yield f"setting {prefix}{name}{default}"
+        yield from {f"setting {prefix}{name}", f"setting {prefix}{name}{default}"}  # a required one may gain a default
         for kind in inner:
             yield from settings(kind, f"{prefix}{name}.")
 

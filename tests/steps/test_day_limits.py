@@ -48,7 +48,7 @@ def ingest(tmp_path, monkeypatch):
                 path = f"{draft.staging.stage(night.warehouse.partition(DAILY_COUNTS.name, day))}/{name}"
                 night.warehouse.write(DAILY_COUNTS.only(*table.columns), path, [pa.table(table)])
                 counts[day] = Slice(day, name, path)
-            judge_days(night, draft, [*counts.values()], {*days}, is_first_load=not stored)
+            judge_days(night, draft, [*counts.values()], [], {*days}, is_first_load=not stored)
             for day in days:
                 name = counts[day].name
                 stored[day] = Slice(day, name, f"{night.warehouse.partition(DAILY_COUNTS.name, day)}/{name}")
