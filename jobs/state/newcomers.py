@@ -27,7 +27,7 @@ class Newcomers:
     """For one night's state and its refreshes. Neighbors are trained ads, by values that the model knows."""
 
     def __init__(self, night: Night, state: State) -> None:
-        trained = (state.column("source") == "trained").nonzero()[0]
+        trained = pc.equal(state.ads["source"], "trained").to_numpy().nonzero()[0]
         self.night, self.settings, self.model = night, night.settings, state.outlook.model
         self.old_ids, self.old_codes = (
             state.ads["ad_id"].take(trained).combine_chunks(),
@@ -54,7 +54,7 @@ class Newcomers:
                 cells._replace(logit=cells.logit + lift[cells.ad])
             )
         outlook = replace(state.outlook, traits=traits, levels=replace(state.outlook.levels, prior=prior))
-        return State(outlook, pa.concat_tables([state.ads, rows.filter(place < 0)]).combine_chunks(), state.as_of)
+        return State(outlook, pa.concat_tables([state.ads, rows.filter(place < 0)]), state.as_of)
 
     def without_inactive(self, state: State, catalog: pa.Table, rows: pa.Table) -> pa.Table:
         """An ad that is shown once more after `ads.active` has ended it does not come back by that."""

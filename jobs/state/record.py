@@ -42,7 +42,7 @@ COLUMNS = pa.schema(
 @dataclass(frozen=True)
 class State:
     outlook: Outlook
-    ads: pa.Table
+    ads: pa.Table  # in chunks, so that a state shares its unchanged columns with the one before it
     as_of: datetime
 
     def column(self, name: str, which: np.ndarray | slice = slice(None)) -> np.ndarray:

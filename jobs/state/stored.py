@@ -19,7 +19,7 @@ def saved(
     """Writes what differs from the `parent`: the blocks of the rows `changed`, and the outlook."""
     blocks = dict(enumerate(parent.blocks if parent else []))
     for block in np.unique((np.arange(len(state.ads)) if changed is None else changed) // BLOCK_ADS).tolist():
-        blocks[block] = folder.write_block(state.ads.slice(block * BLOCK_ADS, BLOCK_ADS))
+        blocks[block] = folder.write_block(state.ads.slice(block * BLOCK_ADS, BLOCK_ADS).combine_chunks())
     return Snapshot(
         parent=parent.id if parent else None,
         ds=folder.ds,
@@ -36,7 +36,7 @@ def load_outlook(night: Night, snapshot: Snapshot) -> Outlook:
 
 
 def load_state(night: Night, snapshot: Snapshot) -> State:
-    ads = pa.concat_tables(StateFolder(night.warehouse, snapshot.ds).blocks(snapshot.blocks)).combine_chunks()
+    ads = pa.concat_tables(StateFolder(night.warehouse, snapshot.ds).blocks(snapshot.blocks))
     return State(load_outlook(night, snapshot), ads, snapshot.as_of)
 
 
