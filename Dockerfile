@@ -10,10 +10,12 @@ COPY gme_core /src/gme_core
 COPY jobs /src/jobs
 COPY schemas /src/schemas
 COPY src /src/src
-RUN pip install --no-cache-dir -c /src/constraints.txt '/src[airflow,celery,feast,onnx]'
+ARG TORCH_INDEX=""
+RUN if [ -n "$TORCH_INDEX" ]; then pip install --no-cache-dir -c /src/constraints.txt --no-deps -i "$TORCH_INDEX" torch; fi \
+    && pip install --no-cache-dir -c /src/constraints.txt '/src[airflow,celery,encoder,feast,onnx]'
 
 ARG UID=1000
-RUN useradd --uid "$UID" --create-home gme \
+RUN useradd --non-unique --uid "$UID" --create-home gme \
     && mkdir -p /home/gme/airflow/dags /home/gme/airflow/logs \
     && echo "from gme_pipeline.dags.gme_nightly import dag  # an Airflow DAG" > /home/gme/airflow/dags/gme.py \
     && echo "from gme_pipeline.dags.gme_refresh import dag  # an Airflow DAG" > /home/gme/airflow/dags/gme_refresh.py \

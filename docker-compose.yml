@@ -3,9 +3,7 @@ name: gme
 
 x-gme: &gme
   image: gme-pipeline:0.1.0
-  build:
-    context: .
-    args: {UID: "${GME_UID:-1000}"}
+  pull_policy: never # `migrate` builds it
   init: true
   restart: unless-stopped
   volumes:
@@ -17,6 +15,7 @@ x-airflow: &airflow
   environment:
     GME_CONFIG: /project/gme.yml
     SPARK_MASTER: spark://spark-master:7077 # for `spark: {master: "${SPARK_MASTER}"}`
+    SPARK_EXECUTOR_MEMORY: ${SPARK_EXECUTOR_MEMORY:-4g}
     AIRFLOW__CORE__EXECUTOR: CeleryExecutor
     AIRFLOW__CORE__LOAD_EXAMPLES: "false"
     AIRFLOW__CORE__EXECUTION_API_SERVER_URL: http://api-server:8080/execution/
@@ -38,6 +37,7 @@ x-checks: &checks {interval: 30s, timeout: 30s, retries: 5, start_period: 60s}
 x-trainer: &trainer
   <<: *airflow
   command: airflow celery worker --queues gpu --concurrency 1 --skip-serve-logs
+  shm_size: 2gb # for the ranks of torchrun
   healthcheck: &worker-check
     <<: *checks
     test: celery --app airflow.providers.celery.executors.celery_executor.app inspect ping -d "celery@$$(hostname)"
@@ -53,12 +53,17 @@ services:
   redis:
     image: redis:7.4.1-bookworm
     restart: unless-stopped
-    command: [redis-server, --requirepass, "${REDIS_PASSWORD:?}"]
+    command: [redis-server, --appendonly, "yes", --requirepass, "${REDIS_PASSWORD:?}"]
+    volumes: [redis:/data] # queued tasks outlast `down`
     environment: {REDISCLI_AUTH: "${REDIS_PASSWORD:?}"}
     healthcheck: {<<: *checks, interval: 5s, test: redis-cli ping | grep PONG}
 
   migrate:
     <<: *airflow
+    pull_policy: build
+    build:
+      context: .
+      args: {UID: "${GME_UID:-1000}", TORCH_INDEX: "${GME_TORCH_INDEX:-}"}
     restart: "no"
     command: airflow db migrate
     depends_on:
@@ -124,4 +129,5 @@ services:
 
 volumes:
   postgres:
+  redis:
   airflow-logs:

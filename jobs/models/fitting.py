@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import torch
+
 from gme_core import TooLittleData, train
 from gme_core.model import pick_device
 from gme_pipeline.jobs.console import say
@@ -17,13 +19,20 @@ from gme_pipeline.jobs.warehouse.models import AD_IDS, AD_IDS_FILE, VOCABULARY_F
 from gme_pipeline.schemas.tables import VOCABULARY
 
 
+def device_name(setting: str | None) -> str:
+    """Of what would train, such as `cpu` or `cuda (NVIDIA H100)`."""
+    try:
+        device = pick_device(setting)
+    except (ValueError, RuntimeError) as error:
+        raise PipelineError(f"model.device: {error}") from None
+    if device.type == "mps":
+        raise PipelineError("model.device: mps has no float64, which training needs. Use cpu.")
+    return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
+
+
 def fit(night: Night, folder: str | None, device: str | None) -> None:
     """Writes the model's files into `folder`. Ranks other than the first have none, and keep quiet."""
     settings, warehouse = night.settings, night.warehouse
-    try:
-        pick_device(device)
-    except (ValueError, RuntimeError) as error:
-        raise PipelineError(f"model.device: {error}") from None
     vocabulary = Vocabulary.from_table(night.read(VOCABULARY))
     data, ids = training_data(night, vocabulary)
     progress = (lambda text: say(f"  {text}")) if folder else None

@@ -34,11 +34,11 @@ def _run_rank(warehouse: Warehouse) -> None:
     import torch
     from torch import distributed
 
-    from gme_pipeline.jobs.models.fitting import fit
+    from gme_pipeline.jobs.models.fitting import device_name, fit
 
     job = json.loads(warehouse.storage.read_text(warehouse.path(JOB)) or "")
     settings = Settings.model_validate(job["settings"], context={"folder": Path(job["settings_folder"])})
-    on_gpu = torch.cuda.is_available() and settings.model.device != "cpu"
+    on_gpu = device_name(settings.model.device).startswith("cuda")
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     distributed.init_process_group("nccl" if on_gpu else "gloo")

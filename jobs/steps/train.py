@@ -35,12 +35,13 @@ def run(night: Night, draft: Draft) -> None:
 
 
 def _stage_new_model(night: Night, draft: Draft) -> ModelRecord:
+    from gme_pipeline.jobs.models.fitting import device_name, fit  # which loads torch
+
     models, scratch = Models(night.warehouse), draft.staging.scratch("model")
+    say(f"  Training on {(device := device_name(night.settings.model.device))}.")
     if night.settings.model.torchrun:
         fit_on_ranks(night, scratch)
     else:
-        from gme_pipeline.jobs.models.fitting import fit  # which loads torch
-
         fit(night, scratch, night.settings.model.device)
     description = models.description(scratch)
     checksums, key, ranker = models.checksums(scratch), model_key(night.settings), own_ranker_digest(night.settings)
@@ -53,6 +54,7 @@ def _stage_new_model(night: Night, draft: Draft) -> ModelRecord:
         generator=description["generator"],
         model_key=key,
         own_ranker=ranker,
+        device=device,
         checksums=checksums,
         settings=night.settings.without_secrets(),
     )

@@ -26,6 +26,7 @@ class ModelRecord(BaseModel):
     generator: str
     model_key: str
     own_ranker: str | None = None  # a digest of the user's ranker, if it was trained for one
+    device: str | None = None  # that trained it
     checksums: dict[str, str]
     settings: dict[str, Any]
 

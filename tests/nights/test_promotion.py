@@ -1,9 +1,11 @@
 """Which model serves."""
 
+import json
 import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 from project import FIRST, SECOND, THIRD, UNRUN
 
 import gme_core
@@ -87,9 +89,19 @@ def test_warm_up_rows_that_do_not_cover_the_ads_are_refused(copy):
         copy.run(SECOND, "score")
 
 
-def test_a_device_that_does_not_exist(copy):
-    with pytest.raises(PipelineError, match=r"model\.device"):
-        copy.change(model={"device": "abacus"}).run(THIRD, "train", retrain=True)
+@pytest.mark.parametrize(
+    ("device", "torchrun", "cause"),
+    [("abacus", [], "abacus"), ("mps", [], "float64"), ("cuda", [], "no CUDA"), ("cuda", ["--standalone"], "no CUDA")],
+)
+def test_a_device_that_cannot_train_is_refused(copy, monkeypatch, device, torchrun, cause):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    with pytest.raises(PipelineError, match=rf"model\.device.*{cause}"):
+        copy.change(model={"device": device, "torchrun": torchrun}).run(THIRD, "train", retrain=True)
+
+
+def test_the_device_that_trained_is_recorded(finished):
+    record = json.loads((finished.warehouse / f"models/{version(finished, FIRST)}/record.json").read_text())
+    assert record["device"].split()[0] == ("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def test_retrain_applies_to_every_night_of_a_range(copy, monkeypatch):

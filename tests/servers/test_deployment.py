@@ -30,6 +30,8 @@ def test_the_compose_file_is_valid_pinned_checked_and_on_loopback(flags, trainer
         assert service["image"].partition(":")[2][:1].isdigit()
         assert name == "migrate" or "healthcheck" in service
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
+    assert [name for name, service in services.items() if "build" in service] == ["migrate"]
+    assert int(services[trainer]["shm_size"]) >= 2**30 and services["redis"]["volumes"]
     copied = [line.split()[1:-1] for line in (ROOT / "Dockerfile").read_text().splitlines() if line.startswith("COPY")]
     assert copied and all((ROOT / name).exists() for names in copied for name in names)
 
