@@ -1,5 +1,7 @@
 """The `gme` command. Each subcommand imports what it needs when it runs, so that help answers at once."""
 
+import atexit
+import gc
 import os
 import sys
 import traceback
@@ -36,6 +38,7 @@ for panel, commands in COMMANDS.items():
 
 def main() -> None:
     share_cores()
+    atexit.register(gc.freeze)  # collecting the libraries' objects on the way out would take two seconds
     try:
         app(prog_name="gme")
     except (SystemExit, KeyboardInterrupt):

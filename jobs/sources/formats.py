@@ -1,8 +1,6 @@
 """Files of one dialect, opened in Spark."""
 
 from collections import Counter
-from functools import reduce
-from operator import or_
 
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, DataFrameReader, SparkSession
@@ -65,8 +63,8 @@ def _csv(reader: DataFrameReader, source: Source, dialect: Dialect, paths: list[
     ).select("*", *_origin())
     cells = [F.nullif(F.trim(named(name)), F.lit("")) for name in names]
     not_data = {"\x1f".join(filter(None, row[: len(names)])) for row in ((), *dialect.top_rows)}
-    first_cells = {row[0] for row in dialect.top_rows if row[0]}
-    suspect = reduce(or_, [cells[0].isNull(), *(cells[0].endswith(cell) for cell in first_cells)])
+    first_cells = {"", *(row[0] for row in dialect.top_rows)}
+    suspect = cells[0].isNull() | F.replace(cells[0], F.lit("\ufeff")).isin(*first_cells)
     joined = F.replace(F.concat_ws("\x1f", *cells), F.lit("\ufeff"))
     return frame.where(~(suspect & joined.isin(*not_data)))
 

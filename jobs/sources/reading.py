@@ -52,6 +52,7 @@ def read_source(
 def by_dialect(mapping: Mapping, paths: Sequence[str]) -> dict[Dialect, dict[str, str]]:
     """Each file, with the one that Spark reads for it."""
     source, groups = mapping.source, defaultdict[Dialect, dict[str, str]](dict)
+    top_rows = defaultdict[Dialect, set[tuple[str, ...]]](set)
     found = {path: dialect_of(path, source, mapping.columns, mapping.number_columns) for path in paths}
     with_commas = {each.delimiter for each in found.values() if each and each.decimal == ","}
     for path, dialect in found.items():
@@ -59,8 +60,10 @@ def by_dialect(mapping: Mapping, paths: Sequence[str]) -> dict[Dialect, dict[str
             if dialect.format == "csv" and not dialect.decimal and dialect.delimiter in with_commas:
                 dialect = replace(dialect, decimal=",")
             readable, dialect = for_spark(path, source, dialect, mapping.shared_folder)
-            groups[dialect][path] = readable
-    return groups
+            untitled = replace(dialect, top_rows=())  # or each file with a title of its own would be a query
+            groups[untitled][path] = readable
+            top_rows[untitled].update(dialect.top_rows)
+    return {replace(each, top_rows=tuple(sorted(top_rows[each]))): files for each, files in groups.items()}
 
 
 def content_hash(names: list[str]) -> Column:

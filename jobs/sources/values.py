@@ -81,8 +81,8 @@ def parse_label(text: Column, label: Label, decimal: str | None) -> Parsed:
         value, ambiguity = (number.value >= label.at_least).cast("int"), number.ambiguity
         advice = "which is not a number"
     else:
-        word, ambiguity = F.lower(F.trim(text)), None
-        value = F.when(word.rlike(f"^({NOT_CLICKED})$"), 0).when(word.rlike(f"^({CLICKED})$"), 1)
+        word, ambiguity = F.trim(text), None
+        value = F.when(word.rlike(f"(?i)^({NOT_CLICKED})$"), 0).when(word.rlike(f"(?i)^({CLICKED})$"), 1)
         advice = "which is not 0/1, true/false or yes/no; for a count or rating set label.at_least"
     problem = F.when(text.isNull(), f"column '{column}' has no label").when(
         value.isNull(), _about(column, text, advice)

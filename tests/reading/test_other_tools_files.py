@@ -20,7 +20,9 @@ from rows_read import read
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.sources.listing import list_files
+from gme_pipeline.jobs.sources.mapping import log_mapping
 from gme_pipeline.jobs.sources.misreads import path_of
+from gme_pipeline.jobs.sources.reading import by_dialect
 
 TIME = datetime(2024, 3, 4, 10, tzinfo=UTC)
 ROWS = [{"ad": "7", "ts": "2024-03-04T10:00:00Z", "click": 1}, {"ad": "8", "ts": "2024-03-04T10:00:00Z", "click": 0}]
@@ -138,3 +140,12 @@ def test_a_delta_table_is_its_live_files(project):
     (folder / ".hoodie").mkdir()
     with pytest.raises(PipelineError, match="Hudi"):
         list_files(project.settings.impressions)
+
+
+def test_files_that_each_have_their_own_title_are_read_as_one_query(project):
+    project.change(impressions={"path": "logs"})
+    for number in range(5):
+        project.write(f"logs/{number}.csv", f"Report {number}\n{CSV}")
+    files = [file.path for file in list_files(project.settings.impressions)]
+    assert len(by_dialect(log_mapping(project.settings), files)) == 1
+    assert sorted((row["_id"], row["_problem"]) for row in read(project)) == [("7", None)] * 5 + [("8", None)] * 5

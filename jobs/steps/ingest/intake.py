@@ -8,6 +8,7 @@ from functools import partial
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.fingerprint import mapping_key
 from gme_pipeline.jobs.gates.limit import Limit
@@ -28,6 +29,7 @@ from gme_pipeline.schemas.declaration import FEATURE_TYPES
 from gme_pipeline.schemas.tables import IMPRESSIONS
 
 FATES = ("kept", "duplicate", "late", "quarantined", "read_before")
+QUIET_MEGABYTES = 5  # less is read in seconds
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,13 @@ class Intake:
 
 
 def take_in(night: Night, draft: Draft, selection: Selection, stored: Stored) -> Intake:
+    megabytes = sum(file.bytes for file in selection.to_read) / 1e6
+
+    def show(stage: str) -> None:
+        if megabytes >= QUIET_MEGABYTES:
+            say(f"  {stage}")
+
+    show(f"reading {megabytes:,.0f} MB of the log")
     rows, (uris, seen, filtered, warnings) = _parse(night, selection)
     for warning in warnings:
         draft.findings.warn(warning)
@@ -49,6 +58,7 @@ def take_in(night: Night, draft: Draft, selection: Selection, stored: Stored) ->
     if not (load.deliveries or held.rewritten or selection.request.untracked):
         return Intake(load, stored, refused, {})
 
+    show(f"looking for copies among {sum(each.rows for each in load.deliveries):,} rows")
     copied = _hashed(night, selection, held.comparable())
     events = judged(delivered(rows, uris, load, selection), copied, held.taken(), night.settings, load.ledger.loads)
     if any(each.read_before or each.part.key in load.replaced for each in load.deliveries):
@@ -58,6 +68,7 @@ def take_in(night: Night, draft: Draft, selection: Selection, stored: Stored) ->
         tally.update({fate: rows_of_fate, "rows_cut": cut if fate == "kept" else 0})
     counts |= {name: counts[name] + tally[name] for name in (*FATES, "rows_cut")}
 
+    show(f"storing and checking {tally['kept']:,} rows")
     kept, untracked = events.where("_fate = 'kept'"), selection.request.untracked.keys()
     written, counted = (held.joined_by(kept, days) for days in (held.rewritten, held.rewritten | untracked))
     origins = _origins(night, stored, load, events, untracked)
