@@ -1,30 +1,32 @@
-"""Backbone training from parquet shards, against Torch-RecHub and the machine's matrix rate. Synthetic data.
+"""Backbone training from parquet shards, taking turns with Torch-RecHub. Synthetic data.
 
 pip install -e '.[dev]' && python benchmarks/core_backbone.py
 """
 
 import contextlib
 import io
+import os
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import torch
 from core_harness import ADS, measured, on_disk, seconds, synthetic_log, training_rate
 
 from gme_core import Recipe
 from gme_core.backbones.layers import HIDDEN
+from gme_pipeline.jobs.runtime.threads import share_cores
 
-ROWS, RECHUB_ROWS, FIELDS = 1_000_000, 100_000, 8
+ROWS, RECHUB_ROWS, RUNS = 1_000_000, 100_000, 3
 RECIPE = Recipe()
 
 
-def ours(backbone: str, mixed_precision: bool, threads: int) -> float:
-    torch.set_num_threads(threads)
+def ours(mixed_precision: bool) -> float:
     with TemporaryDirectory() as folder:
         data = on_disk(synthetic_log(ROWS), Path(folder))
-        return training_rate(data, Recipe(backbone=backbone, mixed_precision=mixed_precision))
+        return training_rate(data, Recipe(backbone="deepfm", mixed_precision=mixed_precision))
 
 
 def rechub() -> float:
@@ -50,19 +52,16 @@ def rechub() -> float:
         return len(rows) / seconds(lambda: trainer.train_one_epoch(loader))
 
 
-def matrix_limit() -> float:
-    """The rows a second that the DNN's float32 products alone would allow: forward, and two for backward."""
-    square = torch.randn(2048, 2048)
-    flops = 2 * len(square) ** 3 / seconds(lambda: square @ square, repeats=8)
-    return flops / (3 * 2 * sum(a * b for a, b in pairwise((FIELDS * RECIPE.embedding_dim, *HIDDEN, 1))))
+def as_shipped(mixed_precision: bool) -> float:
+    """With the threads that `gme train` has. The rival keeps torch's own."""
+    with patch.dict(os.environ):
+        share_cores()
+        return measured(f"deepfm, {mixed_precision=}", "rows/s", partial(ours, mixed_precision))
 
 
 if __name__ == "__main__":
-    print(f"{torch.get_num_threads()} threads, batches of {RECIPE.batch_size:,}")
-    limit = measured("float32 matrix rate", "rows/s", matrix_limit)
-    theirs = measured("Torch-RecHub DeepFM", "rows/s", rechub)
-    cores = torch.get_num_threads()
-    for way, how in {"mixed precision": (True, cores), "one thread": (True, 1), "float32": (False, cores)}.items():
-        deepfm = measured(f"deepfm, {way}", "rows/s", partial(ours, "deepfm", *how))
-        dnn = measured(f"dnn, {way}", "rows/s", partial(ours, "dnn", *how))
-        print(f"  deepfm is {deepfm / theirs:.1f}x Torch-RecHub; dnn is {dnn / limit:.0%} of the float32 matrix rate")
+    sides = partial(measured, "Torch-RecHub DeepFM", "rows/s", rechub), *(partial(as_shipped, x) for x in (True, False))
+    runs = [[side() for side in sides] for _ in range(RUNS)]
+    for at, name in ((1, "as shipped"), (2, "in float32")):
+        ratios = [rates[at] / rates[0] for rates in runs]
+        print(f"{name}: {median(ratios):.1f}x Torch-RecHub ({min(ratios):.1f} to {max(ratios):.1f})")
