@@ -14,7 +14,7 @@ from pyspark.sql import functions as F
 from gme_pipeline.jobs.cli.output_file import converted, text_format
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.features.catalog import ads_since, no_ads
+from gme_pipeline.jobs.features.catalog import ads_since, ended_among, no_ads
 from gme_pipeline.jobs.features.joins import with_users
 from gme_pipeline.jobs.features.shown import joined
 from gme_pipeline.jobs.models.tensors import BATCH_ROWS, positions
@@ -38,10 +38,12 @@ class Describer:
 
     def __call__(self, rows: pa.Table) -> pa.Table:
         settings, ids = self.night.settings, rows.select(["ad_id"])
-        self.unknown_rows += (count := int((positions(rows["ad_id"], self.known) < 0).sum()))
-        if not settings.ads.path or not count:
+        unknown = rows["ad_id"].filter((positions(rows["ad_id"], self.known) < 0).numpy())
+        self.unknown_rows += len(unknown)
+        if not settings.ads.path or not len(unknown):
             return rows.select(["ad_id", *settings.logged_attributes])
-        listed = joined(ids, "ad_id", self._catalog, "ad_id")
+        catalog = pa.concat_tables([self._catalog, ended_among(self.night, unknown, self._catalog)])
+        listed = joined(ids, "ad_id", catalog, "ad_id")
         for name in settings.ads.parsed:
             column = listed[name]
             if GIVEN + name in rows.column_names:

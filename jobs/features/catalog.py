@@ -1,6 +1,7 @@
-"""Ads that the user's catalog has, and a night's copy of it lacks."""
+"""The catalog's ads that a night made no vector for: later ones, and ended ones."""
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.console import say
@@ -31,3 +32,17 @@ def ads_since(night: Night, files: list[SourceFile], day: str) -> pa.Table:
     found = ads.join(known, "ad_id", "left_anti").toArrow()
     rows.unpersist()
     return found.cast(no_ads(settings).schema)
+
+
+def listed(night: Night, ids: pa.ChunkedArray, later: pa.Table) -> pa.Table:
+    """The night's rows of those ads, unless they are among the `later` ones."""
+    table, ad = ADS.with_fields(night.settings.ads.stored).with_columns(*LIFE), pc.field("ad_id")
+    wanted = ad.isin(ids.unique()) & ~ad.isin(later["ad_id"].combine_chunks())
+    return night.dataset(table).to_table(filter=wanted) if len(ids) else table.arrow_schema.empty_table()
+
+
+def ended_among(night: Night, ids: pa.ChunkedArray, later: pa.Table) -> pa.Table:
+    """Of ads without a vector, those that had ended, as rows like the `later` ones."""
+    if not (night.settings.ads.path and night.settings.ads_end):
+        return later[:0]
+    return listed(night, ids, later).select(later.column_names).cast(later.schema)

@@ -13,12 +13,12 @@ from torch import Tensor
 from gme_core import Ads
 from gme_core.data import FIRST_CODE, column_offsets
 from gme_core.state.steering import lines_through
+from gme_pipeline.jobs.features.catalog import listed
 from gme_pipeline.jobs.features.encoder import with_vectors
 from gme_pipeline.jobs.features.search import OldAds
 from gme_pipeline.jobs.models.tensors import content_in, positions
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.record import State, ad_rows
-from gme_pipeline.schemas.tables import ADS, LIFE
 
 KEPT = ("source", "impressions", "born", "shown", "clicked")  # of an ad that the catalog describes late
 
@@ -61,19 +61,8 @@ class Newcomers:
         if not self.settings.ads.active:
             return rows
         strangers = rows["ad_id"].filter(state.places(rows["ad_id"]) < 0)
-        inactive = self._listed(strangers, catalog).filter(~pc.field("_is_active"))
+        inactive = listed(self.night, strangers, catalog).filter(~pc.field("_is_active"))
         return rows.filter(~pc.field("ad_id").isin(inactive["ad_id"].combine_chunks()))
-
-    def returning(self, ids: pa.ChunkedArray, catalog: pa.Table) -> pa.Table:
-        """Those of the ads that were retired, as rows like those of the `catalog` of later ads."""
-        if not (self.settings.ads.path and self.settings.ads_end):
-            return catalog[:0]
-        return self._listed(ids, catalog).select(catalog.column_names).cast(catalog.schema)
-
-    def _listed(self, ids: pa.ChunkedArray, catalog: pa.Table) -> pa.Table:
-        table, ad = ADS.with_fields(self.settings.ads.stored).with_columns(*LIFE), pc.field("ad_id")
-        wanted = ad.isin(ids.unique()) & ~ad.isin(catalog["ad_id"].combine_chunks())
-        return self.night.dataset(table).to_table(filter=wanted) if len(ids) else table.arrow_schema.empty_table()
 
     def _generated(self, ads: pa.Table, codes: Tensor) -> tuple[Tensor, pa.Array]:
         ids, graph = ads["ad_id"].combine_chunks(), self.settings.graph

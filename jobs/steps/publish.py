@@ -1,5 +1,6 @@
 """The `publish` step: the night's vectors enter the feature store in one commit."""
 
+from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.gates.vectors import vector_limits
 from gme_pipeline.jobs.runtime.chain import finished
@@ -36,6 +37,8 @@ def run(night: Night, draft: Draft) -> None:
     store.follow(night.settings, nights := sorted({*store.nights(), night.ds}))
     for earlier in [ds for ds in nights if ds < night.ds][-1:]:
         StateFolder(night.warehouse, earlier).forget_refreshes()
+    if not count:
+        say("  No ad is new, so the night publishes no vector. `current` has the old ads'; see `split.threshold`.")
     draft.findings.model_version, draft.findings.counts = scored.model_version, {"vectors_published": count}
 
 

@@ -43,6 +43,13 @@ def test_ended_ads_teach_but_get_no_vector_and_a_retired_one_can_return(spark, s
     model = project.warehouse / "models" / project.manifest(FIRST, "train").trained_version
     assert ended_old <= {*pq.read_table(model / "ads.parquet")["ad_id"].to_pylist()}
 
+    asked = csv_of(
+        *(f"{ad},u1,1,phone" for ad in (*sorted(ended_old)[:2], "x", "y")), header="ad_id,user_id,position,device"
+    )
+    project.gme("predict", "--date", FIRST, "--input", project.write("in.csv", asked), "--output", tmp_path / "out.csv")
+    first, second, unlisted, twin = pd.read_csv(tmp_path / "out.csv").probability
+    assert unlisted == pytest.approx(twin) and len({round(each, 5) for each in (first, second, unlisted)}) == 3
+
     for ds in project.night(FIRST).manifests.nights()[1:]:
         project.gme("rollback", "--date", ds)
     assert {*project.current().index} == live.keys()

@@ -112,6 +112,8 @@ def test_init_and_check_notice_totals(project):
     ("name", "values", "kind"),
     [
         ("tag", ["20,43", "20", "43", "39", "39"], "list"),
+        ("tag", ["39,68"] * 50 + ["39"] * 149 + ["12,54,60"], "list"),
+        ("size", ["39,68"] * 50 + ["39"] * 149 + ["NA"], "number"),
         ("size", ["20,43", "7,5", "12"], "number"),
         ("likes", [str(n) for n in range(50)], "number"),
         ("zone", [str(n) for n in range(50)], "category"),

@@ -113,10 +113,10 @@ def lists_in(values: pd.Series) -> pd.Series | None:
 
 
 def _are_comma_lists(present: pd.Series) -> bool:
-    """`20,43` is one if its parts also stand alone or trade places, as the digits after a decimal comma do not."""
+    """`20,43` is one beside `12,54,60`, or if its parts also stand alone, as decimals do not."""
     if not mostly(present, r"\w[\w-]*(,\w[\w-]*)*") or not mostly(present, ".*,.*", 0.02):
         return False
-    if not mostly(present, r"\d+(,\d+)?|\d{1,3}(,\d{3})+"):
+    if not mostly(present, r"\d+(,\d+)?|\d{1,3}(,\d{3})+") or mostly(present, r"\d+(,\d\d?){2,}", 0.001):
         return True
     pairs = present.str.partition(",")
     later, alone = pairs[2][pairs[2] != ""], pairs[0][pairs[2] == ""]

@@ -52,6 +52,8 @@ def roles_in(rows: pd.DataFrame, catalog: pd.DataFrame | None, given: Roles) -> 
             f"No column of the log clearly looks like the {' or the '.join(unknown.values())}; it has "
             f"{', '.join(rows)[:500]}. Name it with {' and '.join(unknown)}. For a file without a header, write the "
             "settings by hand, as examples/movielens.yml does."
+            + " For clicks in files of their own, docs/shapes.md has the settings."
+            * ("--label" in unknown)
         )
     return Roles(time, label, ad_id, count, event_id)
 
