@@ -79,6 +79,7 @@ def test_the_delay_is_learned_although_young_impressions_hide_the_long_ones():
     assert labelled / (labelled + (1 - labelled) * learned.weight(hours)) == pytest.approx(0.2)
 
 
+@pytest.mark.slow
 def test_conversions_that_take_days_leave_nights_and_refreshes_calibrated(project):
     """Synthetic. Most impressions are of the last days, and a conversion takes up to five."""
     draw, midnight, size = np.random.default_rng(1), pd.Timestamp(THURSDAY), 40_000

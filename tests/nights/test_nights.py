@@ -15,7 +15,8 @@ from gme_pipeline.jobs.api import PipelineError, read_vectors, run_night
 from gme_pipeline.schemas.tables import TABLES
 
 # All tables but the feature store, and `origins`, which names the files.
-NIGHTLY = [each.name for each in TABLES if not each.name.startswith(("feature_store/", "origins", "clicks", "labels"))]
+OPTIONAL = ("clicks", "labels", "samples/ended_")  # which these settings do not ask for
+NIGHTLY = [each.name for each in TABLES if not each.name.startswith(("feature_store/", "origins", *OPTIONAL))]
 
 
 def test_every_ad_without_a_trained_vector_gets_one(finished):

@@ -1,12 +1,14 @@
 """The limits that bound memory, set low enough for a small log to reach them."""
 
 from collections import Counter
+from copy import deepcopy
 
 import pyarrow.parquet as pq
 import pytest
 from project import FIRST, SECOND
 
 import gme_core
+from gme_core.ranker import logits_and_slopes
 from gme_pipeline.jobs.gates import audit
 from gme_pipeline.jobs.steps.samples import training
 from gme_pipeline.schemas.tables import AD_SPLIT
@@ -27,14 +29,21 @@ def test_shards_and_tasks_keep_to_their_sizes(finished, copy, monkeypatch):
     assert {status for ad, status in copy.rows("ad_split", FIRST, "ad_id", "status") if ad in kept} == {"old", "new"}
 
 
-def test_scoring_in_batches_smaller_than_an_ad_gives_the_same_vectors(finished, copy, monkeypatch):
-    calls, warm_up = [], gme_core.Model.warm_up
+def test_scoring_in_batches_smaller_than_an_ad_gives_the_same_vectors(copy, monkeypatch):
+    # In float32, rounding depends on the batch's size, and can put a row on the other side of a ReLU's kink.
+    def in_float64(ranker, vectors, *codes):
+        return [each.float() for each in logits_and_slopes(deepcopy(ranker).double(), vectors.double(), *codes)]
+
+    def scored():
+        copy.run(SECOND, "score")
+        return dict(copy.rows("vectors", SECOND, "ad_id", "embedding"))
+
+    monkeypatch.setattr("gme_core.warmup.bayesian.logits_and_slopes", in_float64)
+    whole, calls, warm_up = scored(), [], gme_core.Model.warm_up
     monkeypatch.setattr(gme_core.Model, "warm_up", lambda *arguments: calls.append(1) or warm_up(*arguments))
     for module in ("steps.score.step", "models.tensors"):
         monkeypatch.setattr(f"gme_pipeline.jobs.{module}.BATCH_ROWS", 64)
-    copy.run(SECOND, "score")
-    batched, whole = (dict(each.rows("vectors", SECOND, "ad_id", "embedding")) for each in (copy, finished))
-    assert len(calls) > 10 and batched == {ad: pytest.approx(vector, abs=1e-4) for ad, vector in whole.items()}
+    assert scored() == {ad: pytest.approx(vector, abs=1e-5) for ad, vector in whole.items()} and len(calls) > 10
 
 
 def test_the_audit_reaches_a_bad_row_in_its_last_batch(finished, tmp_path, monkeypatch):

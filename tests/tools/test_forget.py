@@ -25,6 +25,7 @@ def files_that_name(folder, user):
     return {path.relative_to(folder).parts[0] for path in found}
 
 
+@pytest.mark.slow
 def test_a_forgotten_user_is_in_no_file_and_does_not_come_back(copy, synthetic):
     logs = shutil.copytree(Path(synthetic["impressions"]["path"]).parent, copy.folder / "logs")
     copy.change(impressions={"path": "logs/{ds}.csv"}, publish={"export": True})
