@@ -1,7 +1,6 @@
 """Synthetic projects for the pipeline's benchmarks, and running their steps with a watch on memory."""
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -35,13 +34,8 @@ class Run:
 
 
 def run_gme(folder: Path, *arguments: str) -> Run:
-    return run_python(folder, "-m", "gme_pipeline.jobs", *arguments)
-
-
-def run_python(folder: Path, *arguments: str, path: Path | None = None) -> Run:
-    environment = os.environ | {"SPARK_LOCAL_IP": "127.0.0.1"} | ({"PYTHONPATH": str(path)} if path else {})
     started, peak = time.monotonic(), {"python": 0, "java": 0}
-    with psutil.Popen([sys.executable, *arguments], cwd=folder, env=environment) as process:
+    with psutil.Popen([sys.executable, "-m", "gme_pipeline.jobs", *arguments], cwd=folder) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
                 peak["python"] = max(peak["python"], process.memory_info().rss)
