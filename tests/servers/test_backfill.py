@@ -65,6 +65,8 @@ def deployed(synthetic, tmp_path):
         home = AirflowHome(
             project,
             AIRFLOW__CORE__EXECUTOR="CeleryExecutor",
+            # West of the pipeline's, so that the scheduled run's day has ended there at whatever hour this runs.
+            AIRFLOW__CORE__DEFAULT_TIMEZONE="America/Los_Angeles",
             AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION="false",
             AIRFLOW__CORE__EXECUTION_API_SERVER_URL=f"http://127.0.0.1:{api}/execution/",
             AIRFLOW__API_AUTH__JWT_SECRET="s" * 64,
