@@ -9,10 +9,9 @@ import pyarrow.compute as pc
 
 from gme_pipeline.jobs.backtest.log import INGEST, LEARNING, Log, with_label
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.features.catalog import ads_since, ended_among, no_ads
+from gme_pipeline.jobs.features.catalog import ads_since, no_ads, with_ended
 from gme_pipeline.jobs.features.encoder import with_vectors
 from gme_pipeline.jobs.features.shown import joined
-from gme_pipeline.jobs.models.tensors import positions
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import snapshot_files
 from gme_pipeline.jobs.state.advancing import advanced
@@ -70,9 +69,8 @@ class Pipeline:
         rows, settings = self._own(rows), self.log.settings
         described = rows.select(["ad_id", *settings.logged_attributes])
         if settings.ads.path:
-            unknown = rows["ad_id"].filter((positions(rows["ad_id"], self.served.ids) < 0).numpy())
-            ended = ended_among(self.log.night(self.serving), unknown, self.catalog)
-            described = joined(described, "ad_id", pa.concat_tables([self.catalog, ended]), "ad_id")
+            catalog = with_ended(self.log.night(self.serving), self.served.without_vector(rows["ad_id"]), self.catalog)
+            described = joined(described, "ad_id", catalog, "ad_id")
         return self.served.probabilities(rows, described).numpy()
 
     def observe(self, rows: pa.Table) -> None:

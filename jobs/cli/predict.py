@@ -14,10 +14,10 @@ from pyspark.sql import functions as F
 from gme_pipeline.jobs.cli.output_file import converted, text_format
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.features.catalog import ads_since, ended_among, no_ads
+from gme_pipeline.jobs.features.catalog import ads_since, no_ads, with_ended
 from gme_pipeline.jobs.features.joins import with_users
 from gme_pipeline.jobs.features.shown import joined
-from gme_pipeline.jobs.models.tensors import BATCH_ROWS, positions
+from gme_pipeline.jobs.models.tensors import BATCH_ROWS
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.dialect import dialect_of, plain
 from gme_pipeline.jobs.sources.listing import snapshot_files
@@ -34,16 +34,15 @@ class Describer:
     """The attributes of ads without a vector: the input's, and where it has none the catalog's."""
 
     def __init__(self, night: Night, served: Served) -> None:
-        self.night, self.known, self.unknown_rows = night, served.ids, 0
+        self.night, self.served, self.unknown_rows = night, served, 0
 
     def __call__(self, rows: pa.Table) -> pa.Table:
         settings, ids = self.night.settings, rows.select(["ad_id"])
-        unknown = rows["ad_id"].filter((positions(rows["ad_id"], self.known) < 0).numpy())
+        unknown = self.served.without_vector(rows["ad_id"])
         self.unknown_rows += len(unknown)
         if not settings.ads.path or not len(unknown):
             return rows.select(["ad_id", *settings.logged_attributes])
-        catalog = pa.concat_tables([self._catalog, ended_among(self.night, unknown, self._catalog)])
-        listed = joined(ids, "ad_id", catalog, "ad_id")
+        listed = joined(ids, "ad_id", with_ended(self.night, unknown, self._catalog), "ad_id")
         for name in settings.ads.parsed:
             column = listed[name]
             if GIVEN + name in rows.column_names:

@@ -41,8 +41,8 @@ def listed(night: Night, ids: pa.ChunkedArray, later: pa.Table) -> pa.Table:
     return night.dataset(table).to_table(filter=wanted) if len(ids) else table.arrow_schema.empty_table()
 
 
-def ended_among(night: Night, ids: pa.ChunkedArray, later: pa.Table) -> pa.Table:
-    """Of ads without a vector, those that had ended, as rows like the `later` ones."""
+def with_ended(night: Night, ids: pa.ChunkedArray, later: pa.Table) -> pa.Table:
+    """The `later` ads, and in the same form those of `ids`, which have no vector, that had ended."""
     if not (night.settings.ads.path and night.settings.ads_end):
-        return later[:0]
-    return listed(night, ids, later).select(later.column_names).cast(later.schema)
+        return later
+    return pa.concat_tables([later, listed(night, ids, later).select(later.column_names).cast(later.schema)])

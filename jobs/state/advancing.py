@@ -12,7 +12,7 @@ from scipy.special import expit, logit
 from scipy.stats import binom
 
 from gme_core.state.cells import Cells
-from gme_pipeline.jobs.features.catalog import ended_among
+from gme_pipeline.jobs.features.catalog import with_ended
 from gme_pipeline.jobs.features.shown import hours, weights_of
 from gme_pipeline.jobs.gates.daily import Storm, storms_in
 from gme_pipeline.jobs.gates.limit import Limit
@@ -92,7 +92,7 @@ def _counted(state: State, newcomers: Newcomers, catalog: pa.Table, rows: pa.Tab
     if (ad < 0).any():  # an ad that is shown exists, whatever the catalog says
         strangers = first_rows(rows.filter(ad < 0))
         listed = catalog.filter(pc.is_in(catalog["ad_id"], strangers["ad_id"].combine_chunks()))
-        listed = pa.concat_tables([listed, ended_among(newcomers.night, strangers["ad_id"], listed)])
+        listed = with_ended(newcomers.night, strangers["ad_id"], listed)
         others = strangers.filter(~pc.field("ad_id").isin(listed["ad_id"].combine_chunks()))
         others = others.select(["ad_id", *settings.logged_attributes])
         state = newcomers.admitted(newcomers.admitted(state, listed), others, bool(settings.ads.path))

@@ -58,6 +58,9 @@ class Served:
         tensors = (torch.from_numpy(state.column(name)) for name in ("embedding", "attributes"))
         return cls(settings, state.outlook.model, state.outlook, state.ads["ad_id"].combine_chunks(), *tensors)
 
+    def without_vector(self, ids: pa.ChunkedArray) -> pa.ChunkedArray:
+        return ids.filter((positions(ids, self.ids) < 0).numpy())
+
     def probabilities(self, rows: pa.Table, described: pa.Table) -> Tensor:
         """`described` has each row's `ad_id` and attributes, which count only for an ad without a vector."""
         ad = positions(rows["ad_id"], self.ids)
