@@ -42,6 +42,6 @@ java:
 # pip would compile on one core. A few of the libraries' files are for later Pythons, and do not compile.
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
-	"$(BIN)/pip" install --quiet --no-compile -c constraints.txt -e '.[airflow,celery,dev,encoder,feast,onnx]'
+	"$(BIN)/pip" install --quiet --no-compile -c constraints.txt -e '.[airflow,celery,dev,encoder,feast,kubernetes,onnx]'
 	"$(BIN)/python" -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 	touch $@

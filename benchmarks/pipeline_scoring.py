@@ -1,41 +1,54 @@
-"""Scoring and publishing a million new ads, against building their graph."""
+"""`score` on a `local-cluster`: a full pass, and the next night's, after 1% of the ads were shown.
+
+`pipeline_scoring.py [ADS ...]`. The first day's log is the same at every size, so that only the catalog grows.
+"""
 
 import json
+import sys
 import tempfile
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from pipeline_runs import LAST_DAY, SKEWED_ATTRIBUTES, manifests, run_gme, skewed_ads
 
-from gme_pipeline.jobs.runtime.step_list import STEPS
+OLD, NEW_AND_SHOWN, NEIGHBORS = 5_000, 50_000, 3
+NIGHTS = str(LAST_DAY - timedelta(days=1)), str(LAST_DAY)
+CLUSTER = {"master": "local-cluster[2,1,3072]", "conf": {"spark.executor.memory": "3g"}}
 
-OLD, NEW, NEW_AND_SHOWN = 100_000, 1_000_000, 100_000
 
-
-def write_project(folder: Path) -> None:
-    random, ads = np.random.default_rng(0), skewed_ads(OLD, NEW)
-    shown = np.concatenate([np.arange(OLD).repeat(5), np.arange(OLD, OLD + NEW_AND_SHOWN).repeat(3)])
-    rate = 0.02 + 0.02 * (ads.category.astype(int).to_numpy()[shown] % 5)
-    log = {"ad_id": shown, "ts": str(LAST_DAY), "click": random.random(len(shown)) < rate}
-    pd.DataFrame(log | {"slot": random.integers(5, size=len(shown))}).to_parquet(folder / "log.parquet")
-    ads.to_parquet(folder / "ads.parquet")
-    impressions = {"path": "log.parquet", "ad_id": "ad_id", "time": "ts", "label": "click"}
+def write_project(folder: Path, count: int) -> None:
+    random, ads = np.random.default_rng(0), skewed_ads(OLD, count - OLD)
+    first = np.concatenate([np.arange(OLD).repeat(20), np.arange(OLD, OLD + NEW_AND_SHOWN).repeat(3)])
+    for ds, shown in zip(NIGHTS, (first, np.arange(OLD, OLD + count // 100).repeat(3)), strict=True):
+        rate = 0.02 + 0.02 * (ads.category.to_numpy()[shown].astype(int) % 5)
+        log = {"ad_id": shown, "ts": ds, "click": random.random(len(shown)) < rate}
+        pd.DataFrame(log | {"slot": random.integers(5, size=len(shown))}).to_parquet(folder / f"{ds}.parquet")
+    ads.to_parquet(folder / "ads.parquet", row_group_size=250_000)
+    impressions = {"path": "{ds}.parquet", "ad_id": "ad_id", "time": "ts", "label": "click"}
     settings = {
         "impressions": impressions | {"features": {"slot": "category"}},
         "ads": {"path": "ads.parquet", "attributes": SKEWED_ATTRIBUTES},
-        "split": {"threshold": 4},
+        "split": {"threshold": 10},
+        "graph": {"neighbors": NEIGHBORS},
         "model": {"generator": "gme-a"},  # the costliest to run
+        "spark": {"conf": {"spark.driver.memory": "6g"}},
     }
     (folder / "gme.yml").write_text(json.dumps(settings))
+    (folder / "cluster.yml").write_text(json.dumps(settings | {"spark": CLUSTER}))
+
+
+def measure(folder: Path, count: int) -> None:
+    write_project(folder, count)
+    for ds in NIGHTS:
+        for step in ("ingest", "split", "graph", "samples", "train", "score", "publish")[: 7 - (ds != NIGHTS[0])]:
+            run = run_gme(folder, step, "--date", ds, "-c", "cluster.yml" if step == "score" else "gme.yml")
+            computed = manifests(folder, ds)[step]["counts"].get("ads_computed")
+            print(f"== {count:,} ads, {ds} {step}: {run.seconds:.0f} s, {run.memory}; computed {computed}", flush=True)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as name:
-        write_project(folder := Path(name))
-        runs = {step.name: run_gme(folder, step.name, "--date", str(LAST_DAY)) for step in STEPS[:-1]}
-        print(manifests(folder, str(LAST_DAY))["score"]["counts"])
-    for step in ("graph", "score", "publish"):
-        print(f"{step}: {runs[step].seconds:.1f} s, {runs[step].memory}")
-    ratio = (runs["score"].seconds + runs["publish"].seconds) / runs["graph"].seconds
-    print(f"score and publish over graph: {ratio:.2f}x")
+    for count in [*map(int, sys.argv[1:])] or (500_000, 5_000_000):
+        with tempfile.TemporaryDirectory() as name:
+            measure(Path(name), count)

@@ -24,13 +24,16 @@ class SparkStep(SparkSubmitOperator):
         super().__init__(conn_id=CONNECTION, name=f"gme {arguments['task_id']}", **arguments)
 
     def execute(self, context: Context) -> None:
-        spark = load_settings().spark
+        settings = load_settings()
         # The hook reads the master from a connection alone, and finds spark-submit on this process's PATH.
-        os.environ[f"AIRFLOW_CONN_{CONNECTION.upper()}"] = json.dumps({"conn_type": "spark", "host": spark.master})
+        os.environ[f"AIRFLOW_CONN_{CONNECTION.upper()}"] = json.dumps(
+            {"conn_type": "spark", "host": settings.spark.master}
+        )
         os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
         self.application = str(files("gme_pipeline.jobs") / "__main__.py")
-        self.application_args, self.conf = step_arguments(self.task_id, context), launch_conf(spark)
+        self.application_args = step_arguments(self.task_id, context)
+        self.conf = launch_conf(settings.spark, settings.addresses)
         with step_environment() as environment:
             os.environ.update(environment)
             try:

@@ -1,11 +1,14 @@
 """Naming and reading things in Spark."""
 
+import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
+from gme_pipeline.schemas.addresses import is_address, parts_of
 from gme_pipeline.schemas.declaration import Table
 
 
@@ -14,9 +17,17 @@ def named(name: str) -> Column:
     return F.col("`" + name.replace("`", "``") + "`")
 
 
+def hadoop_path(path: str) -> str:
+    """A local one needs its scheme too, where the default file system is another, as on YARN."""
+    if path.startswith("az://"):
+        _, container, key = parts_of(path)
+        return f"abfss://{container}@{os.environ['AZURE_STORAGE_ACCOUNT_NAME']}.dfs.core.windows.net/{key}"
+    return path if is_address(path) else f"file://{Path(path).absolute()}"
+
+
 def literal_paths(paths: Iterable[str]) -> list[str]:
     """Spark takes every path for a glob."""
-    return [re.sub(r"([\\*?\[\]{}])", r"\\\1", path) for path in paths]
+    return [re.sub(r"([\\*?\[\]{}])", r"\\\1", hadoop_path(path)) for path in paths]
 
 
 def read_table(spark: SparkSession, table: Table, files: Iterable[str]) -> DataFrame:

@@ -1,5 +1,6 @@
 """Keeping secrets out of text. Loading settings registers theirs for the whole process."""
 
+import os
 import re
 from collections.abc import Iterable
 from urllib.parse import quote
@@ -10,6 +11,7 @@ SECRET_NAME = re.compile(r"secret|passw|pwd|token|credential|key", re.IGNORECASE
 PASSWORD = re.compile(r"(://[^/\s:@]*:)[^/\s]+(?=@)|((?:secret|password|passwd|pwd|token)=)[^\s,;&\"']+", re.IGNORECASE)
 # Hiding a `${CORES}` of 2 wherever it occurs would garble every date and count.
 COMMONPLACE = re.compile(r".{0,3}|\d{4,5}|true|false", re.IGNORECASE)
+CLOUD_SECRET = re.compile(r"(AWS|AZURE|GOOGLE)_\w*(KEY|KEY_ID|SECRET|TOKEN|CONNECTION_STRING)")
 
 _known: set[str] = set()
 
@@ -18,6 +20,10 @@ def remember(secrets: Iterable[str]) -> None:
     for secret in map(str.strip, secrets):
         if not COMMONPLACE.fullmatch(secret):
             _known.update((secret, quote(secret), repr(secret)[1:-1]))  # as errors are apt to spell it
+
+
+def cloud_secrets() -> list[str]:
+    return [value for name, value in os.environ.items() if CLOUD_SECRET.fullmatch(name)]
 
 
 def passwords_in(text: str) -> list[str]:

@@ -7,7 +7,8 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
-from gme_pipeline.schemas.secrets import MASK, SECRET_NAME, passwords_in, remember, without_passwords
+from gme_pipeline.schemas.addresses import address_in, is_address
+from gme_pipeline.schemas.secrets import MASK, SECRET_NAME, cloud_secrets, passwords_in, remember, without_passwords
 from gme_pipeline.schemas.sources import RESERVED_NAMES, Catalog, Clicks, Feature, Features, Impressions, Users
 from gme_pipeline.schemas.strict import Section
 
@@ -123,6 +124,10 @@ class Spark(Section):
     """Any Spark master URL."""
     conf: dict[str, str | bool] = {}
     """Spark properties."""
+    own_connectors: bool = False
+    """True for a cluster that reads your buckets already, as EMR and Dataproc do: no jar or property is added."""
+    driver_rows: int = Field(default=2_000_000, ge=0)
+    """Past this many rows, the gates' passes over a table run on the executors; so does `score`, at ten rows an ad."""
 
 
 class Airflow(Section):
@@ -164,8 +169,8 @@ class Feast(Section):
 
 
 class Settings(Section):
-    warehouse: Path = Field(default=Path("warehouse"), validate_default=True)
-    """The folder of everything that the pipeline writes."""
+    warehouse: Path | str = Field(default=Path("warehouse"), validate_default=True)
+    """The folder of everything that the pipeline writes, or an `s3://`, `gs://` or `az://` address."""
     timezone: str = "UTC"
     """Of the day boundary, and of times written without an offset."""
     impressions: Impressions
@@ -198,10 +203,8 @@ class Settings(Section):
 
     @field_validator("warehouse")
     @classmethod
-    def _anchor(cls, path: Path, info: ValidationInfo) -> Path:
-        if path.parts and path.parts[0].endswith(":"):
-            raise ValueError("must be a folder on a local or mounted file system, not a URL")
-        return (info.context or {}).get("folder", Path.cwd()) / path.expanduser()
+    def _anchor(cls, path: Path | str, info: ValidationInfo) -> Path | str:
+        return address_in(str(path)) or (info.context or {}).get("folder", Path.cwd()) / Path(path).expanduser()
 
     @field_validator("timezone")
     @classmethod
@@ -276,6 +279,17 @@ class Settings(Section):
     def context_features(self) -> Features:
         return self.impressions.features | self.user_features
 
+    @property
+    def addresses(self) -> list[str]:
+        """Those of the warehouse and the sources that lie in buckets."""
+        sources = filter(None, (self.impressions, self.clicks, self.ads, self.users))
+        return [str(path) for path in (self.warehouse, *(each.path for each in sources)) if is_address(path)]
+
+    def on_this_host(self) -> Self:
+        """For a command whose own files are local. The executors of a team with a bucket could not see those."""
+        local = self.spark.model_copy(update={"master": Spark().master})
+        return self.model_copy(update={"spark": local}) if is_address(self.warehouse) else self
+
     def secrets(self) -> list[str]:
         conf = {key: value for key, value in self.spark.conf.items() if isinstance(value, str)}
         webhook, redis = self.notify.webhook or "", (self.feast and self.feast.redis) or ""
@@ -284,6 +298,7 @@ class Settings(Section):
             *(value for key, value in conf.items() if SECRET_NAME.search(key)),
             *(each for text in (*conf.values(), self.spark.master, webhook, redis) for each in passwords_in(text)),
             webhook,
+            *(cloud_secrets() if self.addresses else ()),
         ]
         return list(filter(None, found))
 

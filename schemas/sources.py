@@ -7,6 +7,7 @@ from typing import Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from gme_pipeline.schemas.addresses import address_in
 from gme_pipeline.schemas.strict import Section
 
 FeatureType = Literal["category", "text", "list", "number", "vector"]
@@ -78,7 +79,7 @@ class Label(Section):
 
 class Source(Section):
     path: str | None = None
-    """A file, folder or glob of parquet, ORC, CSV or JSON, or a Delta table. May hold `{ds}`."""
+    """A file, folder or glob of parquet, ORC, CSV or JSON, or a Delta table, local or in a bucket. May hold `{ds}`."""
     delimiter: str | None = Field(default=None, min_length=1)
     """Of a CSV file. Unset: a comma, semicolon, tab or bar is detected."""
     encoding: str = "utf-8"
@@ -100,6 +101,8 @@ class Source(Section):
         """Returns an absolute glob, in which what names an existing file is never a wildcard."""
         if path is None:
             return None
+        if address := address_in(path):
+            return address
         folder, given = (info.context or {}).get("folder", Path.cwd()), Path(path).expanduser()
         if (folder / given).exists():
             return glob.escape(str(folder / given))
@@ -120,7 +123,7 @@ class Source(Section):
 
 class Impressions(Source):
     path: str
-    """A file, folder or glob of parquet, ORC, CSV or JSON, or a Delta table. May hold `{ds}`."""
+    """A file, folder or glob of parquet, ORC, CSV or JSON, or a Delta table, local or in a bucket. May hold `{ds}`."""
     ad_id: str
     """The column with the ad's ID."""
     time: Time

@@ -9,8 +9,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
+from processes import Servers
 from project import FIRST, SECOND, THIRD, UNRUN, Project
 from ruamel.yaml import YAML
+from s3_server import S3, environment, proxy_to
 
 from gme_pipeline.jobs.runtime.threads import share_cores
 
@@ -119,6 +121,25 @@ def webhook():
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with Servers(tmp_path_factory.mktemp("s3")) as servers, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.delenv("AWS_SESSION_TOKEN", raising=False)
+        server = S3(servers)
+        for name, value in environment(server.port).items():
+            patch.setenv(name, value)
+        yield server
+
+
+@pytest.fixture
+def proxy(s3):
+    """For the processes that get its `env`."""
+    with proxy_to(s3.port) as proxy:
+        proxy.env = environment(proxy.server_port) | {"GME_LEASE_SECONDS": "2"}
+        yield proxy
 
 
 @pytest.fixture

@@ -74,12 +74,23 @@ class Levels:
             newborn=young @ _is_past(cells, born) @ fit.ageing / max(young.sum(), 1e-9),
             observed_variance=information[shown] @ of_shown / max(information.sum(), 1e-9),
         )
-        level, variance = fit.of_strangers(traits)
-        lived = (born < np.inf).nonzero()[0]
-        is_past = (((now + hours - born[lived])[:, None] - AGES) / hours).clip(0, 1)
-        level[lived] += is_past @ fit.ageing - fit.newborn
+        level, variance = fit.of_resting(traits, born, now, hours)
         variance[shown] = of_shown
         return fit, Belief(level + fit.own, variance)
+
+    def of_resting(self, traits: sparse.csr_array, born: np.ndarray, now: float, hours: float) -> Belief:
+        """Of ads without cells, by their siblings and their age."""
+        level, variance = self.of_strangers(traits)
+        lived = (born < np.inf).nonzero()[0]
+        is_past = (((now + hours - born[lived])[:, None] - AGES) / hours).clip(0, 1)
+        level[lived] += is_past @ self.ageing - self.newborn
+        return Belief(level, variance)
+
+    def widened(self, variances: np.ndarray, ads: int) -> "Levels":
+        """With further effects that nothing is known of, and for so many ads."""
+        prior, posterior = np.append(self.prior, variances), np.append(self.posterior, variances)
+        effects, own = _padded(self.effects, len(prior)), _padded(self.own, ads)
+        return replace(self, prior=prior, posterior=posterior, effects=effects, own=own)
 
     def of_strangers(self, traits: sparse.csr_array) -> Belief:
         """Of ads that were never shown, by their siblings alone."""

@@ -25,7 +25,7 @@ INGEST, *LEARNING, _REPORT = STEPS
 class Log:
     def __init__(self, settings: Settings, folder: Path, last: str) -> None:
         """Takes in all of the log through `last` in one pass. Each night then sees only what had arrived by it."""
-        self.settings = settings.model_copy(
+        self.settings = settings.on_this_host().model_copy(
             update={"warehouse": folder, "notify": Notify(), "feast": None, "publish": Publish()}
         )
         Forgotten.read(Warehouse(settings.warehouse)).write(self.night(last).warehouse)

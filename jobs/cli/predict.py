@@ -17,6 +17,7 @@ from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.catalog import ads_since, no_ads, with_ended
 from gme_pipeline.jobs.features.joins import with_users
 from gme_pipeline.jobs.features.shown import joined
+from gme_pipeline.jobs.frames import hadoop_path
 from gme_pipeline.jobs.models.tensors import BATCH_ROWS
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.dialect import dialect_of, plain
@@ -62,6 +63,7 @@ class Describer:
 def predict_file(night: Night, input: Path, output: Path, is_current: bool = False) -> None:
     if output.exists() and output.samefile(input):
         raise PipelineError("--output is the input file, which would be lost.")
+    night = Night(night.settings.on_this_host(), night.ds)
     as_text, served = text_format(output), Served.by_current(night) if is_current else Served.by_night(night)
     describe = Describer(night, served)
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -99,7 +101,7 @@ def _parse(night: Night, input: Path, folder: Path) -> list[Path]:
             raise PipelineError(f"{input} does not read like the log: in {faulty:,} of {total:,} rows, {example}.")
         if faulty:
             say(f"WARNING: faulty rows are scored with what they have: {faulty:,} of them. Such as: {example}.")
-    with_users(night, rows).orderBy("_position").write.parquet(str(folder))
+    with_users(night, rows).orderBy("_position").write.parquet(hadoop_path(str(folder)))
     return sorted(folder.glob("*.parquet"))
 
 

@@ -49,7 +49,7 @@ def prune_warehouse(settings: Settings, keep_days: int, dry_run: bool) -> None:
     for ds in old:
         with warehouse.night_lock(ds):
             delete(warehouse.partition(table, ds) for table in NIGHTLY)
-            delete(Staging(warehouse, f"{ds}-{step.name}").folder for step in STEPS)
+            delete(folder for step in STEPS for folder in Staging(warehouse, f"{ds}-{step.name}").folders())
     with warehouse.lock(STORE):
         unpublished = [ds for ds in store.files() if ds < first_kept]
         if not dry_run and (table := store.table()):

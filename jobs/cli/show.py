@@ -1,9 +1,10 @@
 """`gme show`."""
 
 import difflib
-import glob
 
 import duckdb
+import pyarrow as pa
+import pyarrow.dataset as pads
 
 from gme_pipeline.jobs.cli.printing import print_table
 from gme_pipeline.jobs.errors import PipelineError
@@ -48,8 +49,10 @@ def _open(connection: duckdb.DuckDBPyConnection, warehouse: Warehouse, view: str
         connection.register(view, Current(warehouse).dataset())
         return True
     if files := warehouse.parquet_files(warehouse.partition(table.name, ds) if ds else warehouse.path(table.name)):
-        rows = connection.read_parquet(list(map(glob.escape, files)), hive_partitioning=True, union_by_name=True)
-        rows.select("* REPLACE (ds::VARCHAR AS ds)").create_view(view)
+        schemas = (warehouse.parquet(file).schema_arrow.remove_metadata() for file in files)
+        schema = pa.unify_schemas([*schemas], promote_options="permissive").append(pa.field("ds", pa.string()))
+        days = [pads.field("ds") == file.rpartition("/ds=")[2][:10] for file in files]
+        connection.register(view, warehouse.files_as(schema, files, days))
     return bool(files)
 
 

@@ -6,9 +6,8 @@ from pyspark.sql import functions as F
 from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.frames import day_of, named
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.history import Slice, paths_of
+from gme_pipeline.jobs.warehouse.history import Slice
 from gme_pipeline.schemas.sources import Features
-from gme_pipeline.schemas.tables import DAILY_COUNTS
 
 
 def with_counts(events: DataFrame) -> DataFrame:
@@ -34,7 +33,7 @@ def split_ads(counts: DataFrame, known: DataFrame, threshold: int) -> DataFrame:
 def logged_ads(night: Night, slices: list[Slice]) -> DataFrame:
     """Without a catalog: the ads of these daily counts, with their attributes and when they were last `_shown`."""
     attributes = night.settings.logged_attributes
-    counts = night.frame(DAILY_COUNTS.with_fields(attributes), paths_of(slices))
+    counts = night.counts(slices, attributes)
     return counts.groupBy("ad_id").agg(F.max("event_time").alias("_shown"), *latest(attributes))
 
 

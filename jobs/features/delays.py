@@ -6,7 +6,7 @@ import numpy as np
 
 from gme_pipeline.jobs.days import days_between
 from gme_pipeline.jobs.features.delay_curve import STEPS_PER_DOUBLING, Delay
-from gme_pipeline.jobs.gates.daily import counts_of
+from gme_pipeline.jobs.gates.daily import counts_of, register_counts
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.history import as_of, paths_of
@@ -45,7 +45,7 @@ def labelled_share(night: Night) -> float:
 def _days(night: Night, most: int | None) -> np.ndarray:
     """Each day's mean age in hours, its impressions and its labels."""
     with duck.connect() as connection:
-        connection.register("counts", counts_of(night.warehouse, as_of(night.history(DAILY_COUNTS), night.ds, most)))
+        register_counts(connection, counts_of(night.warehouse, as_of(night.history(DAILY_COUNTS), night.ds, most)))
         days = connection.sql(
             "SELECT day, sum(_impressions), sum(_clicks) FROM counts GROUP BY 1 ORDER BY 1"
         ).fetchall()

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.dataset as pads
+from duckdb import DuckDBPyConnection, DuckDBPyRelation
 
 from gme_pipeline.jobs.features.delay_curve import Delay
 from gme_pipeline.jobs.features.delays import delay_of
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of
+from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS, USERS
 
 BATCH_ROWS = 100_000
@@ -23,25 +26,56 @@ def counted_rows(
 
     Each has the `_share` of all that the sample is, and its `label` as of the night.
     """
-    settings = night.settings
-    table = IMPRESSIONS.with_fields(settings.row_fields | settings.impressions.totals)
     with duck.connect() as connection:
         connection.register("ads", ads)
-        connection.register("shown", night.warehouse.dataset(table, paths_of(slices)))
+        connection.register("shown", night.warehouse.dataset(rows_table(night), paths_of(slices)))
         rows = connection.sql("FROM shown JOIN ads USING (ad_id)")
         [(count,)] = rows.count("*").fetchall()
-        if count > most:
-            rows = rows.filter(f"draw & {2**32 - 1} < {2**32 * most // count}")
-        rows = rows.select(f"*, {min(most / max(count, 1), 1)}::DOUBLE AS _share")
-        if settings.clicks:
-            labels = night.warehouse.dataset(LABELS, paths_of(labels_of(night, slices)))
-            found = connection.from_arrow(labels).select("event_id, event_time, _clicks AS _label")
-            rows = rows.join(found, "event_id, event_time", how="left")
-            rows = rows.select("* EXCLUDE (_label, label), coalesce(_label::INTEGER, label) AS label")
-        if users := settings.users:  # as `joins` does in Spark
-            stored = connection.from_arrow((users_of or night).dataset(USERS.with_fields(users.features)))
-            rows = rows.join(stored, f"{duck.quoted(users.id)} = _id", how="left")
-        yield from map(pa.table, rows.order("draw").to_arrow_reader(BATCH_ROWS))
+        yield from _completed(
+            connection, night, rows.filter(drawn(count, most)), slices, most / max(count, 1), users_of
+        )
+
+
+def completed_rows(night: Night, slices: list[Slice], sample: pa.Table, share: float) -> Iterator[pa.Table]:
+    """As `counted_rows`, of a sample that has been drawn elsewhere."""
+    with duck.connect() as connection:
+        yield from _completed(connection, night, connection.from_arrow(sample), slices, share)
+
+
+def rows_table(night: Night) -> Table:
+    return IMPRESSIONS.with_fields(night.settings.row_fields | night.settings.impressions.totals)
+
+
+def drawn(count: int, most: int) -> str:
+    """A condition that about `most` of `count` rows meet."""
+    return f"(draw & {2**32 - 1}) < {2**32 * most // count}" if count > most else "true"
+
+
+def _completed(
+    connection: DuckDBPyConnection,
+    night: Night,
+    rows: DuckDBPyRelation,
+    slices: list[Slice],
+    share: float,
+    users_of: Night | None = None,
+) -> Iterator[pa.Table]:
+    rows = rows.select(f"*, {min(share, 1)}::DOUBLE AS _share")
+    if night.settings.clicks:
+        labels = night.warehouse.dataset(LABELS, paths_of(labels_of(night, slices)))
+        found = connection.from_arrow(labels).select("event_id, event_time, _clicks AS _label")
+        rows = rows.join(found, "event_id, event_time", how="left")
+        rows = rows.select("* EXCLUDE (_label, label), coalesce(_label::INTEGER, label) AS label")
+    if users := night.settings.users:  # as `joins` does in Spark
+        stored = connection.from_arrow((users_of or night).dataset(USERS.with_fields(users.features)))
+        rows = rows.join(stored, f"{duck.quoted(users.id)} = _id", how="left")
+    yield from map(pa.table, rows.order("draw").to_arrow_reader(BATCH_ROWS))
+
+
+def some_ads(rows: pads.Dataset, one_in: int) -> pa.Array:
+    """The same ones of any night and table, in order."""
+    with duck.connect() as connection:
+        ids = connection.from_arrow(rows).select("ad_id").filter(f"hash(ad_id) % {one_in} = 0")
+        return ids.order("ad_id").to_arrow_table()[0].combine_chunks().cast(pa.string())
 
 
 def shown_rows(

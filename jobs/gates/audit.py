@@ -1,6 +1,5 @@
 """Running a table's Great Expectations suites over staged files."""
 
-import glob
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -8,18 +7,14 @@ from typing import Any
 import great_expectations as gx
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 from great_expectations import expectations as expect
 from great_expectations.core.batch_definition import BatchDefinition
 from great_expectations.data_context.types.base import ProgressBarsConfig
 
 from gme_pipeline.jobs.gates.limit import Limit, figure
-from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.jobs.gates.staged import Staged
 from gme_pipeline.jobs.warehouse.manifests import GateResult
 from gme_pipeline.schemas.declaration import Table
-
-BATCH_ROWS = 500_000
 
 
 @dataclass(frozen=True)
@@ -29,27 +24,22 @@ class Profile:
     limits: list[Limit]
 
 
-def profile_of(table: Table, files: list[str], spill_folder: str) -> Profile:
+def profile_of(staged: Staged) -> Profile:
     """What no single batch can tell."""
-    if not files:
+    if not staged.files:
         return Profile(0, "", [])
-    declared = table.arrow_schema
-    off_schema = sum(list(map(_any_element, pq.read_schema(file).types)) != declared.types for file in files)
-    columns, key = (", ".join(map(duck.quoted, names)) for names in (declared.names, table.key))
-    with duck.connect(spill_folder) as connection:
-        staged = connection.read_parquet([glob.escape(file) for file in files], hive_partitioning=False)
-        [(rows, digest)] = staged.aggregate(f"count(*), sum(hash({columns}))").fetchall()
-        limits = [Limit.exactly("files with other column types than declared", off_schema, 0)]
-        if key:
-            [(distinct,)] = staged.select(key).distinct().count("*").fetchall()
-            limits.append(Limit.exactly(f"repeats of the key ({', '.join(table.key)})", rows - distinct, 0))
-    return Profile(rows, str(digest), limits)
+    table, (digest, keys) = staged.table, staged.digest_and_keys()
+    off_schema = sum([*map(_any_element, schema.types)] != table.arrow_schema.types for schema, _ in staged.footers)
+    limits = [Limit.exactly("files with other column types than declared", off_schema, 0)]
+    if table.key:
+        limits.append(Limit.exactly(f"repeats of the key ({', '.join(table.key)})", staged.rows - keys, 0))
+    return Profile(staged.rows, digest, limits)
 
 
-def audit_rows(warehouse: Warehouse, table: Table, files: list[str]) -> list[GateResult]:
+def audit_rows(staged: Staged) -> list[GateResult]:
     """Validates in batches of bounded size, and stops at the first that fails."""
-    checked, results = table.only(*(column.name for column in table.columns if column.required)), []
-    for rows in warehouse.batches(checked, files, BATCH_ROWS):
+    table, results = staged.table, []
+    for rows in staged.batches():
         batch = _batch_definition().get_batch({"dataframe": rows.to_pandas(types_mapper=_keep_in_arrow)})
         results = [_row_result(table, result) for result in batch.validate(_suite_for(table)).results]
         if any(result.outcome == "failed" for result in results):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+import duckdb
 import pyarrow as pa
 import pyarrow.dataset as pads
 
@@ -11,6 +12,7 @@ from gme_pipeline.jobs.gates.usual import FEWEST_CASES
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of
+from gme_pipeline.jobs.warehouse.packs import DAY, packed
 from gme_pipeline.schemas.tables import DAILY_COUNTS
 
 CALMEST_STORM = 0.1  # a click rate under this may be an honest ad's, however low the others'
@@ -59,18 +61,24 @@ class Storm:
 
 
 def counts_of(warehouse: Warehouse, slices: list[Slice]) -> pads.Dataset:
-    """These slices of `daily_counts`, with their `day`."""
-    schema = DAILY_COUNTS.only("ad_id", "_impressions", "_clicks").arrow_schema.append(pa.field("day", pa.string()))
-    days = [pads.field("day") == each.day for each in slices]
-    return pads.FileSystemDataset.from_paths(
-        paths_of(slices), schema, pads.ParquetFileFormat(), warehouse.storage.fs, days
+    """These slices of `daily_counts`, with their `_day`."""
+    schema = DAILY_COUNTS.only("ad_id", "_impressions", "_clicks").arrow_schema.append(pa.field(DAY, pa.string()))
+    slices = packed(warehouse, slices)
+    days = [pads.field(DAY) == each.day if each.day else pads.scalar(True) for each in slices]
+    return warehouse.files_as(schema, paths_of(slices), days)
+
+
+def register_counts(connection: duckdb.DuckDBPyConnection, counts: pads.Dataset) -> None:
+    """As the view `counts`, with a column `day`."""
+    connection.from_arrow(counts).select(f"* RENAME {DAY} AS day" if DAY in counts.schema.names else "*").create_view(
+        "counts"
     )
 
 
 def storms_in(counts: pads.Dataset, odds_ratio: float) -> list[Storm]:
     """The largest first."""
     with duck.connect() as connection:
-        connection.register("counts", counts)
+        register_counts(connection, counts)
         given = {"fewest": FEWEST_CASES, "calmest": CALMEST_STORM, "ratio": odds_ratio}
         return [Storm(*row) for row in connection.execute(STORMS, given).fetchall()]
 
@@ -79,7 +87,7 @@ def traffic_by_day(counts: pads.Dataset, storms: list[Storm], threshold: int, si
     """The days after `since`, without the `storms`."""
     parts: dict[str, dict[str, Count]] = defaultdict(lambda: defaultdict(Count))
     with duck.connect() as connection:
-        connection.register("counts", counts)
+        register_counts(connection, counts)
         connection.register("storms", storm_table(storms))
         query = f"SELECT day, part, sum(n), sum(c) FROM ({TRAFFIC}) WHERE part IS NOT NULL GROUP BY ALL"
         for day, part, *count in connection.execute(query, {"since": since, "threshold": threshold}).fetchall():

@@ -1,10 +1,11 @@
 """Judging one step's staged output, and recording the verdicts."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gme_pipeline.jobs.errors import GateFailed
 from gme_pipeline.jobs.gates.limit import Limit
+from gme_pipeline.jobs.gates.staged import Executors, Staged
 from gme_pipeline.jobs.gates.usual import share_limits
 from gme_pipeline.jobs.warehouse.manifests import Findings, GateResult, Manifest
 from gme_pipeline.jobs.warehouse.staging import Staging
@@ -18,15 +19,19 @@ class Gatekeeper:
     earlier: list[Manifest]  # the step's, on the nights before
     last_run: list[GateResult]  # what an operator accepted then stays accepted
     accept_unusual: bool = False
+    executors: Executors = field(default=lambda _: None, kw_only=True)
+
+    def staged(self, table: Table, files: list[str]) -> Staged:
+        return Staged(self.staging, table, files, self.executors)
 
     def audit(self, table: Table, files: list[str]) -> str:
         """Holds the files to the table's declaration, and returns a digest of their rows."""
         started = time.monotonic()
         from gme_pipeline.jobs.gates.audit import audit_limits, audit_rows, profile_of
 
-        profile = profile_of(table, files, self.staging.scratch("spill"))
+        profile = profile_of(staged := self.staged(table, files))
         self.findings.rows[table.name] = profile.rows
-        self._judge(audit_limits(table, profile.limits) + audit_rows(self.staging.warehouse, table, files), started)
+        self._judge(audit_limits(table, profile.limits) + audit_rows(staged), started)
         return profile.digest
 
     def require(self, table: Table, *limits: Limit, advice: str = "") -> None:

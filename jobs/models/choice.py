@@ -1,5 +1,7 @@
 """Which stored model a night would serve, and whether it should train a new one."""
 
+from itertools import chain, groupby
+
 from gme_pipeline.jobs.days import days_between
 from gme_pipeline.jobs.fingerprint import fingerprint, model_key, step_key
 from gme_pipeline.jobs.models.own_ranker import own_ranker_digest
@@ -17,21 +19,27 @@ def choose_model(night: Night, retrain: bool = False, recorded: Choice | None = 
     earlier = night.manifests.get(night.ds, "train")
     kept = earlier.model_version if earlier and earlier.settings_key == step_key(night.settings, "train") else None
     withdrawn, ranker = Withdrawals.read(night.warehouse).models, own_ranker_digest(night.settings)
-    records = {version: models.record(version) for version in models.versions() if version[:10] <= night.ds}
-    damaged = [version for version, record in records.items() if record is None]
-    promoted = [
-        each
-        for each in records.values()
-        if each and each.verdict != "rejected" and each.version not in withdrawn and each.own_ranker == ranker
-    ]
-    misfits = {each.version: reason for each in promoted if (reason := misfit(each, night.settings))}
-    promoted = [each for each in promoted if each.version not in misfits]
-    promoted.sort(key=lambda each: (each.version == kept, each.ds, each.model_key == key, each.created_at))
-    while promoted and not models.is_intact(promoted[-1]):
-        damaged.append(promoted.pop().version)
-    serving = promoted[-1] if promoted else None
+    versions = [version for version in models.versions() if version[:10] <= night.ds]
+    serving, damaged, misfits = None, list[str](), dict[str, str]()
+    # The kept one comes first, and then each day's, so that no older record is read.
+    days = (list(group) for _, group in groupby(versions[::-1], lambda version: version[:10]))
+    for group in chain([[version for version in versions if version == kept]], days):
+        records = {version: models.record(version) for version in group if version not in damaged}
+        damaged += [version for version, record in records.items() if record is None]
+        promoted = [
+            each
+            for each in records.values()
+            if each and each.verdict != "rejected" and each.version not in withdrawn and each.own_ranker == ranker
+        ]
+        misfits |= {each.version: reason for each in promoted if (reason := misfit(each, night.settings))}
+        promoted = [each for each in promoted if each.version not in misfits]
+        promoted.sort(key=lambda each: (each.model_key == key, each.created_at))
+        while promoted and not models.is_intact(promoted[-1]):
+            damaged.append(promoted.pop().version)
+        if serving := promoted[-1] if promoted else None:
+            break
     is_tainted = bool(serving and serving.version in Forgotten.read(night.warehouse).models)
-    among = fingerprint([*records], withdrawn, damaged, ranker, kept, *misfits, *["forgotten"] * is_tainted)
+    among = fingerprint(versions, withdrawn, damaged, ranker, kept, *misfits, *["forgotten"] * is_tainted)
     if recorded and recorded.among == among and not retrain:
         return recorded
 

@@ -12,7 +12,7 @@ from gme_pipeline.jobs.features.storms import storms_of
 from gme_pipeline.jobs.gates.usual import LOOK_BACK
 from gme_pipeline.jobs.models.loaded import JUDGES_FILE, LoadedModel, load_model, model_in
 from gme_pipeline.jobs.models.own_ranker import own_ranker
-from gme_pipeline.jobs.models.tensors import TeachingNight, numbered, positions
+from gme_pipeline.jobs.models.tensors import TeachingNight, numbered, old_ids, positions
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.models import AD_IDS, Models
 from gme_pipeline.schemas.tables import AD_SPLIT, IMPRESSIONS
@@ -24,8 +24,8 @@ def defeat(night: Night, folder: str, serving: str) -> str | None:
     """Why the model in `folder` loses, if it does. Both generate vectors for ads that neither has learned from."""
     night = TeachingNight(night.settings, night.ds)
     new, old = model_in(night, folder, "new", own_ranker(night.settings)), load_model(night, serving)
-    ids, judges = night.read(AD_SPLIT)["ad_id"].combine_chunks().sort(), _judges(night, folder)
-    ads = numbered(ids).filter(~pc.field("ad_id").isin(old.ad_ids))
+    shown = night.dataset(AD_SPLIT).to_table(["ad_id"], pc.field("impressions") > 0)[0].combine_chunks().sort()
+    judges, ads = _judges(night, folder), numbered(shown).filter(~pc.field("ad_id").isin(old.ad_ids))
     ads = ads.filter(~pc.field("ad_id").isin(pa.array([each.ad_id for each in storms_of(night)], pa.string())))
     since = max(serving[:10], shifted(night.ds, -LOOK_BACK))
     if since == night.ds:  # the serving model has seen every day, so only its own judges are news to it
@@ -40,7 +40,7 @@ def defeat(night: Night, folder: str, serving: str) -> str | None:
         label, ad = rows["label"].to_numpy(), rows["_row"].to_numpy()
         if not can_judge(label, ad):
             continue
-        ours, theirs = (_cold_predictions(night, model, ids, rows) for model in (new, old))
+        ours, theirs = (_cold_predictions(night, model, rows) for model in (new, old))
         if is_clearly_worse(label, ad, ours, theirs, night.settings.gates.max_loss_increase):
             return (
                 f"On {len(rows):,} rows of {len(np.unique(ad)):,} new ads, its log loss of "
@@ -55,7 +55,8 @@ def _judges(night: Night, folder: str) -> pa.Array:
     return night.warehouse.read(AD_IDS, [*files])["ad_id"].combine_chunks()
 
 
-def _cold_predictions(night: Night, model: LoadedModel, ids: pa.Array, rows: pa.Table) -> np.ndarray:
+def _cold_predictions(night: Night, model: LoadedModel, rows: pa.Table) -> np.ndarray:
+    ids = pa.concat_arrays([rows["ad_id"].unique(), old_ids(night)]).unique().sort()
     ad = positions(rows["ad_id"], ids)
     which, local = ad.unique(return_inverse=True)
     ads = model.ads(night, ids)

@@ -36,9 +36,10 @@ def export_night(night: Night, out: Path) -> None:
 def keep_export(night: Night, version: str | None, scratch: str) -> None:
     """Of a night that is about to be published, unless an earlier night of its model left one."""
     storage, target = night.warehouse.storage, night.warehouse.path(EXPORTS, version or "")
-    if not storage.exists(target):
+    if not storage.exists(f"{target}/encoding.json"):
         model = load_model(night, version)
-        _write(night, model, with_trained(model, night.read(VECTORS)), Path(scratch))
+        with storage.on_disk(scratch, changing=True) as local:
+            _write(night, model, with_trained(model, night.read(VECTORS)), local)
         storage.sync(scratch)
         storage.install(scratch, target)
 
@@ -47,7 +48,7 @@ def _write(night: Night, model: LoadedModel, ads: pa.Table, folder: Path) -> Non
     if not find_spec("onnxscript"):
         raise PipelineError("Exporting needs the onnx extra: pip install onnx onnxscript.")
     settings, codes = night.settings, attributes_of(night, model.vocabulary, ads["ad_id"].combine_chunks())
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     pq.write_table(ads.append_column("attributes", list_column(codes.numpy())), folder / "ads.parquet")
     pq.write_table(model.vocabulary.to_table(), folder / "vocabulary.parquet")
     if settings.users:

@@ -1,15 +1,15 @@
 """Training a model on a night's samples."""
 
-from pathlib import Path
-
+import pyarrow as pa
 import torch
 
-from gme_core import TooLittleData, train
+from gme_core import TooLittleData, TrainingData, train
 from gme_core.model import pick_device
+from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
-from gme_pipeline.jobs.models.loaded import JUDGES_FILE
+from gme_pipeline.jobs.models.loaded import CONTEXTS, CONTEXTS_FILE, JUDGES_FILE, TYPICAL_CONTEXTS
 from gme_pipeline.jobs.models.own_ranker import own_ranker
 from gme_pipeline.jobs.models.ranker_copy import save_copy
 from gme_pipeline.jobs.models.recipe import recipe_of
@@ -41,10 +41,21 @@ def fit(night: Night, folder: str | None, device: str | None) -> None:
     except TooLittleData as error:
         raise PipelineError(f"Too little data to train on: {error}. Lower split.threshold, or add history.") from None
     if folder:
-        model.save(Path(folder))
+        with warehouse.storage.on_disk(folder, changing=True) as local:
+            model.save(local)
+            if ranker := own_ranker(settings):
+                save_copy(ranker, vocabulary, local)
         warehouse.write(VOCABULARY, f"{folder}/{VOCABULARY_FILE}", [vocabulary.to_table()])
         warehouse.write(AD_IDS, f"{folder}/{AD_IDS_FILE}", [numbered(ids[: data.old_ads])])
+        if len(contexts := _typical_contexts(data)):
+            warehouse.write(
+                CONTEXTS, f"{folder}/{CONTEXTS_FILE}", [pa.table({"context": list_column(contexts.numpy())})]
+            )
         if model.judges is not None:
             warehouse.write(AD_IDS, f"{folder}/{JUDGES_FILE}", [numbered(ids.take(model.judges.numpy()))])
-        if ranker := own_ranker(settings):
-            save_copy(ranker, vocabulary, folder)
+
+
+def _typical_contexts(data: TrainingData) -> torch.Tensor:
+    """They stay with the model, so that an ad whose inputs stay as they are needs no new look at the ranker."""
+    rows = next(filter(len, (shard() for shard in data.shards)), None) or data.tasks
+    return rows.context[:: max(len(rows) // TYPICAL_CONTEXTS, 1)][: TYPICAL_CONTEXTS if data.layout.context else 1]

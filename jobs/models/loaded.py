@@ -1,7 +1,6 @@
 """A stored model, ready to score."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,19 +8,21 @@ import torch
 from torch import Tensor
 
 from gme_core import Ads, Model, Ranker
+from gme_core.model import DESCRIPTION, WEIGHTS
 from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.models.choice import misfit
 from gme_pipeline.jobs.models.own_ranker import own_ranker, own_ranker_digest
-from gme_pipeline.jobs.models.ranker_copy import restored
+from gme_pipeline.jobs.models.ranker_copy import COPY_FILE, restored
 from gme_pipeline.jobs.models.tensors import ads_of, content_in
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.models import AD_IDS, AD_IDS_FILE, VOCABULARY_FILE, Models
-from gme_pipeline.schemas.tables import VOCABULARY
+from gme_pipeline.schemas.tables import SHARDS, VOCABULARY
 
 JUDGES_FILE = "judges.parquet"  # the ads that the model learned nothing from
+CONTEXTS_FILE, CONTEXTS, TYPICAL_CONTEXTS = "contexts.parquet", SHARDS.only("context"), 8
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class LoadedModel:
     core: Model
     vocabulary: Vocabulary
     ad_ids: pa.Array  # of `core.ad_vectors`
+    contexts: Tensor | None  # of a few of its training rows, unless an earlier release made it
 
     def context(self, rows: pa.Table) -> Tensor:
         return torch.from_numpy(self.vocabulary.encode("context", rows))
@@ -62,13 +64,18 @@ def load_model(night: Night, version: str | None, as_it_served: bool = False) ->
     if record.own_ranker == own_ranker_digest(night.settings):
         return model_in(night, folder, version, ranker)
     if as_it_served and ranker and record.own_ranker:
-        return model_in(night, folder, version, restored(ranker, _vocabulary_in(night, folder), folder))
+        with night.warehouse.storage.on_disk(folder, COPY_FILE) as local:
+            return model_in(night, folder, version, restored(ranker, _vocabulary_in(night, folder), local))
     raise PipelineError(f"Model {version} was made for another ranker than model.ranker gives now. {advice}")
 
 
 def model_in(night: Night, folder: str, version: str, ranker: Ranker | None) -> LoadedModel:
     ids = night.warehouse.read(AD_IDS, [f"{folder}/{AD_IDS_FILE}"])["ad_id"].combine_chunks()
-    return LoadedModel(version, Model.load(Path(folder), "cpu", ranker), _vocabulary_in(night, folder), ids)
+    contexts = None
+    if night.warehouse.storage.exists(file := f"{folder}/{CONTEXTS_FILE}"):
+        contexts = torch.tensor(night.warehouse.read(CONTEXTS, [file])[0].to_pylist(), dtype=torch.int32)
+    with night.warehouse.storage.on_disk(folder, WEIGHTS, DESCRIPTION) as local:
+        return LoadedModel(version, Model.load(local, "cpu", ranker), _vocabulary_in(night, folder), ids, contexts)
 
 
 def _vocabulary_in(night: Night, folder: str) -> Vocabulary:

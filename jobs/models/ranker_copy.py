@@ -14,7 +14,7 @@ from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Role, Vocabulary
 from gme_pipeline.jobs.models.own_ranker import OwnRanker
 
-FILE = "ranker.safetensors"
+COPY_FILE = "ranker.safetensors"
 PROBES = 256
 
 
@@ -25,17 +25,17 @@ class EarlierRanker:
     logits: Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def save_copy(ranker: OwnRanker, vocabulary: Vocabulary, folder: str) -> None:
+def save_copy(ranker: OwnRanker, vocabulary: Vocabulary, folder: Path) -> None:
     tensors = {f"state.{name}": value for name, value in ranker.state_dict().items()}
     tensors |= {"ad_vectors": ranker.ad_vectors, "answers": _answers(ranker, vocabulary)}
-    save_file({name: value.detach().cpu().contiguous().clone() for name, value in tensors.items()}, Path(folder) / FILE)
+    save_file({name: value.detach().cpu().contiguous().clone() for name, value in tensors.items()}, folder / COPY_FILE)
 
 
-def restored(ranker: OwnRanker, vocabulary: Vocabulary, folder: str) -> Ranker:
+def restored(ranker: OwnRanker, vocabulary: Vocabulary, folder: Path) -> Ranker:
     """Today's code with the stored weights, provided that it then answers as the ranker did."""
     refusal = "The earlier weights of model.ranker cannot be put back"
     try:
-        stored, twin = load_file(Path(folder) / FILE, str(ranker.ad_vectors.device)), copy.deepcopy(ranker)
+        stored, twin = load_file(folder / COPY_FILE, str(ranker.ad_vectors.device)), copy.deepcopy(ranker)
         state = twin.state_dict(keep_vars=True) if isinstance(twin, torch.nn.Module) else twin.state_dict()
         todays = ranker.state_dict()
         for name, tensor in state.items():

@@ -55,4 +55,4 @@ def _run_rank(warehouse: Warehouse) -> None:
 
 
 if __name__ == "__main__":
-    _run_rank(Warehouse(Path(sys.argv[1])))
+    _run_rank(Warehouse(sys.argv[1]))

@@ -40,6 +40,14 @@ def positions(ids: pa.Array | pa.ChunkedArray, among: pa.Array) -> Tensor:
     return torch.from_numpy(np.array(pc.index_in(ids, among).fill_null(-1), np.int64))
 
 
+def tensor_of(column: pa.ChunkedArray) -> Tensor:
+    """A column of lists is a matrix."""
+    if not pa.types.is_list(column.type):
+        return torch.tensor(column.to_numpy())
+    values = torch.tensor(pc.list_flatten(column).to_numpy())
+    return values.reshape(len(column), len(values) // max(len(column), 1))
+
+
 def numbered(ids: pa.Array) -> pa.Table:
     return pa.table({"ad_id": ids, "_row": np.arange(len(ids))})
 
@@ -56,7 +64,7 @@ def attributes_of(night: Night, vocabulary: Vocabulary, ids: pa.Array) -> Tensor
     codes = vocabulary.encode("attribute", numbered(ids))
     with duck.connect() as connection:
         connection.register("ids", numbered(ids))
-        connection.register("ads", night.dataset(ADS.with_fields(night.settings.ads.coded)))
+        connection.register("ads", night.dataset(ADS.with_fields(night.settings.ads.coded), ids))
         for batch in connection.sql("FROM ads JOIN ids USING (ad_id)").to_arrow_reader(BATCH_ROWS):
             codes[batch["_row"].to_numpy()] = vocabulary.encode("attribute", pa.table(batch))
     return torch.from_numpy(codes)
@@ -70,7 +78,7 @@ def content_in(ads: pa.Table, fields: Sequence[Field]) -> Tensor:
 def _contents(night: Night, ids: pa.Array) -> pa.Table:
     if not (names := night.settings.ads.contents):
         return numbered(ids).select(["ad_id"])
-    stored = night.read(ADS.with_fields(names))
+    stored = night.dataset(ADS.with_fields(names), ids).to_table()
     return stored.take(pc.index_in(ids, stored["ad_id"].combine_chunks()))
 
 
@@ -79,7 +87,7 @@ def ads_of(night: Night, vocabulary: Vocabulary, ids: pa.Array, trained_ids: pa.
     neighbors = np.full((len(ids), night.settings.graph.neighbors), -1, np.int32)
     with duck.connect() as connection:
         connection.register("ids", numbered(ids))
-        connection.register("edges", night.dataset(NEIGHBORS))
+        connection.register("edges", night.dataset(NEIGHBORS, ids))
         edges = connection.sql(
             "SELECT ad._row, rank - 1, neighbor._row FROM edges "
             "JOIN ids ad ON ad.ad_id = edges.ad_id JOIN ids neighbor ON neighbor.ad_id = neighbor_id"
@@ -91,17 +99,22 @@ def ads_of(night: Night, vocabulary: Vocabulary, ids: pa.Array, trained_ids: pa.
     return Ads(codes, torch.from_numpy(neighbors), slots, content_in(_contents(night, ids), content))
 
 
+def old_ids(night: Night) -> pa.Array:
+    return night.dataset(AD_SPLIT).to_table(["ad_id"], pc.field("status") == "old")[0].combine_chunks().sort()
+
+
 def training_data(night: Night, vocabulary: Vocabulary) -> tuple[TrainingData, pa.Array]:
     """Also the IDs of its ads, the old ones first."""
     night = TeachingNight(night.settings, night.ds)
-    settings, split = night.settings, night.read(AD_SPLIT).sort_by("ad_id")
+    settings = night.settings
     if ranker := own_ranker(settings):
         old = pa.array(ranker.ad_ids, pa.string())
     else:
-        old = _shuffled(split.filter(pc.field("status") == "old")["ad_id"], settings.model.seed)
+        old = _shuffled(old_ids(night), settings.model.seed)
     tasks = night.read(TASKS)
     shown = pc.unique(tasks["ad_id"]).sort()
     ids = pa.concat_arrays([old, _shuffled(shown.filter(pc.invert(pc.is_in(shown, old))), settings.model.seed)])
+    split = night.dataset(AD_SPLIT, ids).to_table()
     counts = split.take(pc.index_in(ids, split["ad_id"].combine_chunks()))
     impressions, clicks = (torch.tensor(counts[name].fill_null(0).to_numpy()) for name in ("impressions", "clicks"))
     if settings.clicks:
@@ -132,7 +145,5 @@ def _shuffled(ids: pa.Array | pa.ChunkedArray, seed: int) -> pa.Array:
 
 def _rows(table: pa.Table, ids: pa.Array) -> Rows:
     """In the order of their draws, which does not depend on how Spark cut them up."""
-    codes = pc.list_flatten(table["context"]).to_numpy()
-    context = torch.tensor(codes.reshape(len(table), len(codes) // max(len(table), 1)))
-    rows = Rows(positions(table["ad_id"], ids), context, torch.tensor(table["label"].to_numpy()).float())
+    rows = Rows(positions(table["ad_id"], ids), tensor_of(table["context"]), tensor_of(table["label"]).float())
     return rows[torch.tensor(table["draw"].to_numpy()).argsort()]

@@ -28,13 +28,14 @@ class Draft:
 
     def write_frame(self, table: Table, frame: "DataFrame", files: int | None = None) -> list[str]:
         """Stages and audits the night's partition, in well-sized files unless their number is given."""
-        from gme_pipeline.jobs.frames import conformed
+        from gme_pipeline.jobs.frames import conformed, hadoop_path
 
         warehouse, folder, scratch = self.staging.warehouse, self._partition(table), self.staging.scratch(table.name)
         rows = conformed(frame, table)
-        (rows.repartition(files, "draw") if files else rows.hint("rebalance")).write.parquet(scratch)
+        (rows.repartition(files, "draw") if files else rows.hint("rebalance")).write.parquet(hadoop_path(scratch))
         for part, file in enumerate(warehouse.parquet_files(scratch)):
-            warehouse.storage.install(file, f"{folder}/part-{part:05}.parquet")
+            # The first is always overwritten. The others may be deleted, so no later holder's may have their names.
+            warehouse.storage.install(file, f"{folder}/part-{part:05}{warehouse.storage.holder * bool(part)}.parquet")
         return self._audited(table, folder)
 
     def write_batches(self, table: Table, batches: Iterable[pa.Table]) -> list[str]:

@@ -11,11 +11,13 @@ import pyarrow.dataset as pads
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse.files import INGEST, Warehouse
-from gme_pipeline.jobs.warehouse.history import Slice, as_of, stored_slices
+from gme_pipeline.jobs.warehouse.history import Slice, as_of, paths_of, stored_slices
 from gme_pipeline.jobs.warehouse.manifests import Manifests
+from gme_pipeline.jobs.warehouse.packs import packed
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.settings import Settings
+from gme_pipeline.schemas.sources import Features
 from gme_pipeline.schemas.tables import DAILY_COUNTS, IMPRESSIONS, LABELS
 
 if TYPE_CHECKING:
@@ -39,7 +41,11 @@ class Night:
     def spark(self) -> "SparkSession":
         from gme_pipeline.jobs.runtime.spark import spark_session
 
-        return spark_session(self.settings.spark, self.settings.timezone)
+        return spark_session(self.settings.spark, self.settings.timezone, self.settings.addresses)
+
+    def executors_for(self, rows: int) -> "SparkSession | None":
+        """For a pass over more rows than the driver takes, in a step that uses Spark anyway."""
+        return vars(self).get("spark") if rows > self.settings.spark.driver_rows else None
 
     def files(self, table: Table) -> list[str]:
         files = self.warehouse.files(table, self.ds)
@@ -53,11 +59,18 @@ class Night:
 
         return read_table(self.spark, table, self.files(table) if files is None else files)
 
+    def counts(self, slices: list[Slice], attributes: Features | None = None) -> "DataFrame":
+        """These slices of `daily_counts` and `labels`."""
+        files = paths_of(packed(self.warehouse, slices, attributes))
+        return self.frame(DAILY_COUNTS.with_fields(attributes or {}), files)
+
     def read(self, table: Table) -> pa.Table:
         return self.warehouse.read(table, self.files(table))
 
-    def dataset(self, table: Table) -> pads.Dataset:
-        return self.warehouse.dataset(table, self.files(table))
+    def dataset(self, table: Table, ads: pa.Array | None = None) -> pads.Dataset:
+        """Of all ads, or only of these."""
+        rows = self.warehouse.dataset(table, self.files(table))
+        return rows if ads is None else rows.filter(pads.field("ad_id").isin(ads))
 
     def history(self, table: Table) -> list[Slice]:
         """All that the night may see of `impressions`, `labels` or `daily_counts`, which takes in `labels`.

@@ -74,7 +74,14 @@ def run_step(night: Night, step: Step, flags: Flags) -> Manifest:
 def new_draft(night: Night, step: str, staging: Staging, flags: Flags) -> Draft:
     findings, previous = Findings(), night.manifests.get(night.ds, step)
     earlier = night.manifests.before(night.ds, step, LOOK_BACK)
-    gate = Gatekeeper(staging, findings, earlier, previous.gates if previous else [], flags.accept_unusual)
+    gate = Gatekeeper(
+        staging,
+        findings,
+        earlier,
+        previous.gates if previous else [],
+        flags.accept_unusual,
+        executors=night.executors_for,
+    )
     return Draft(night.ds, flags, staging, gate, findings, previous)
 
 

@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from pyspark.errors import PySparkRuntimeError
@@ -11,6 +11,7 @@ from pyspark.logger import PySparkLogger
 from pyspark.sql import SparkSession
 
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.runtime.connectors import secret_conf
 from gme_pipeline.jobs.runtime.spark_conf import OURS, launch_conf
 from gme_pipeline.schemas.settings import Spark
 
@@ -24,8 +25,8 @@ def require_java() -> None:
         raise PipelineError(INSTALL_JAVA + (f" JAVA_HOME is {home}, which has none." if home else ""))
 
 
-def spark_session(spark: Spark, timezone: str = "UTC") -> SparkSession:
-    """The process's one session, started on first use."""
+def spark_session(spark: Spark, timezone: str = "UTC", addresses: Collection[str] = ()) -> SparkSession:
+    """The process's one session, started on first use. It can read the buckets of these `addresses`."""
     session = _running()
     if session is None:
         require_java()
@@ -36,10 +37,11 @@ def spark_session(spark: Spark, timezone: str = "UTC") -> SparkSession:
             PySparkLogger.getLogger(name).disabled = True  # they print the Java stack of errors that we handle
         builder = SparkSession.builder.appName("gme").master(spark.master)
         try:
-            session = builder.config(map=dict(launch_conf(spark))).getOrCreate()
+            session = builder.config(map=dict(launch_conf(spark, addresses))).getOrCreate()
         except PySparkRuntimeError as error:
             raise PipelineError(f"Spark did not start; check `spark.conf`. {INSTALL_JAVA}") from error
-    session.conf.set(TIME_ZONE, timezone)
+    for key, value in ({TIME_ZONE: timezone} | (secret_conf() if addresses else {})).items():
+        session.conf.set(key, value)
     return session
 
 

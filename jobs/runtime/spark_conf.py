@@ -1,14 +1,16 @@
 """The properties that Spark is launched with, by `gme` or by `spark-submit`."""
 
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
+from gme_pipeline.jobs.runtime.connectors import connector_conf
 from gme_pipeline.schemas.settings import Spark
 
 OURS = "spark.gme.launched"  # marks an application that we may stop
 
 
-def launch_conf(spark: Spark) -> dict[str, str]:
+def launch_conf(spark: Spark, addresses: Collection[str] = ()) -> dict[str, str]:
     log_config = Path(__file__).with_name("log4j2.properties").as_uri()
     conf = {
         OURS: "true",
@@ -39,4 +41,8 @@ def launch_conf(spark: Spark) -> dict[str, str]:
             "spark.driver.bindAddress": "127.0.0.1",
             "spark.sql.shuffle.partitions": "16",
         }
-    return conf | {key: str(value).lower() if isinstance(value, bool) else value for key, value in spark.conf.items()}
+    conf |= connector_conf(() if spark.own_connectors else addresses)
+    given = {key: str(value).lower() if isinstance(value, bool) else value for key, value in spark.conf.items()}
+    if "spark.jars" in conf.keys() & given:
+        given["spark.jars"] += f",{conf['spark.jars']}"
+    return conf | given

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from pyarrow import orc
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.sources.packing import unpacked
+from gme_pipeline.jobs.sources.packing import opened, unpacked
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.schemas.sources import Source
 
@@ -59,11 +59,11 @@ def dialect_of(path: str, source: Source, anchor: Sequence[str] = (), numbers: C
     with unpacked(path) as stream:
         head = stream.read(HEAD_BYTES)
         if head.startswith(b"PAR1") or path.lower().endswith(".parquet"):
-            stored = pq.read_metadata(path).schema
+            stored = pq.read_metadata(opened(path)).schema
             schema, types = stored.to_arrow_schema().remove_metadata(), tuple(each.physical_type for each in stored)
             return Dialect("parquet", tuple(schema.names), keys, schema, types, decimal=source.decimal)
         if head.startswith(b"ORC") and (b"\0" in head or path.lower().endswith(".orc")):
-            schema = orc.ORCFile(path).schema.remove_metadata()
+            schema = orc.ORCFile(opened(path)).schema.remove_metadata()
             return Dialect("orc", tuple(schema.names), keys, schema, decimal=source.decimal)
     text = head.decode(source.encoding, errors="replace").removeprefix("\ufeff")
     if "\0" in text[:1000]:

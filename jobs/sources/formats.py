@@ -29,7 +29,10 @@ def open_cells(spark: SparkSession, source: Source, dialect: Dialect, files: dic
     else:
         frame = _with_nanoseconds(reader.load(paths, dialect.format).select("*", *_origin()), dialect)
     if dialect.stands_in:
-        frame = frame.withColumn("_uri", F.concat(F.lit("file:"), decoded(F.regexp_extract("_uri", ORIGINAL, 1))))
+        original = decoded(F.regexp_extract("_uri", ORIGINAL, 1))
+        frame = frame.withColumn(
+            "_uri", F.regexp_replace(F.regexp_replace(original, "^/(s3|gs|az)%3A/", "$1://"), "^/", "file:/")
+        )
     if MALFORMED not in frame.columns:
         frame = frame.withColumn(MALFORMED, F.lit(None).cast("string"))
     for key in {*dialect.folder_keys}:

@@ -1,21 +1,22 @@
 """Which files a source's `path` stands for."""
 
-import glob
 import re
 from dataclasses import dataclass
 from datetime import datetime
 from fnmatch import fnmatchcase
 from itertools import takewhile
-from pathlib import Path
 
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.sources.trees import BucketTree, DiskTree, upward
 from gme_pipeline.jobs.warehouse.delta_source import live_files
+from gme_pipeline.schemas.addresses import is_address
 from gme_pipeline.schemas.sources import Source
 
 DAY = "[0-9][0-9][0-9][0-9]-[0-1][0-9]-[0-3][0-9]"
 COMPACT_DAY = "[12][09][0-9][0-9][0-1][0-9][0-3][0-9]"
 ANY_DAY = rf"{DAY}|(?<!\d)(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])"
 WILDCARD = re.compile(r"(?<!\[)[*?]|\{ds\}")
+TABLE_MARKS = (".hoodie", "_delta_log")
 NOT_DATA = re.compile(
     r"\.(md|tmp|part|partial|crdownload|inprogress|_COPYING_|crc|md5|sha\d+|metadata|done|ok)$|~$|^~\$"
     r"|manifest(\.json|\.csv)?$|^(readme(\.txt)?|thumbs\.db|desktop\.ini)$",
@@ -40,13 +41,11 @@ class SourceFile:
 
 def list_files(source: Source, since: str = "") -> list[SourceFile]:
     """`since` is the first `{ds}` to list."""
-    files, superseded = _matches(source, since), set[str]()
-    for folder in {folder for each in {Path(file.path).parent for file in files} for folder in (each, *each.parents)}:
-        if (folder / ".hoodie").is_dir():
+    (files, marks), superseded = _matches(source, since), set[str]()
+    for folder, _, mark in (each.rpartition("/") for each in sorted(marks)):
+        if mark == ".hoodie":
             raise PipelineError(f"{folder} is a Hudi table, which is not read. Export it as parquet.")
-        if (folder / "_delta_log").is_dir():
-            inside = {file.path for file in files if file.path.startswith(f"{folder}/")}
-            superseded |= inside - live_files(folder)
+        superseded |= {file.path for file in files if file.path.startswith(f"{folder}/")} - live_files(folder)
     return [file for file in files if file.path not in superseded]
 
 
@@ -62,7 +61,7 @@ def snapshot_files(source: Source, name: str, ds: str) -> list[SourceFile]:
 
 def log_has_landed(log: Source, ds: str, end_of_day: datetime) -> bool:
     """With `{ds}`, the day has a file. Without, some file was written after the day ended."""
-    files = _matches(log)
+    files, _ = _matches(log)
     return any(file.ds == ds if log.is_dated else file.modified_ns >= end_of_day.timestamp() * 1e9 for file in files)
 
 
@@ -70,25 +69,29 @@ def days_in(path: str) -> list[str]:
     return [re.sub(r"(\d{4})-?(\d\d)-?", r"\1-\2-", day) for day in re.findall(ANY_DAY, path)]
 
 
-def _matches(source: Source, since: str = "") -> list[SourceFile]:
-    pattern = source.path or ""
-    found: dict[Path, SourceFile] = {}
-    fixed = len([*takewhile(lambda part: not WILDCARD.search(part), Path(pattern).parent.parts)])
-    spelled_out = {*Path(pattern).parts}
+def _matches(source: Source, since: str = "") -> tuple[list[SourceFile], set[str]]:
+    """Also the folders that mark tables of other formats, among those that hold the files."""
+    pattern, found = source.path or "", dict[str, SourceFile]()
+    parts = pattern.split("/")
+    fixed = len([*takewhile(lambda part: not WILDCARD.search(part), parts[:-1])])
+    tree = (BucketTree if is_address(pattern) else DiskTree)(pattern)
     for each in {pattern.replace("{ds}", form) for form in (DAY, COMPACT_DAY)}:
-        for match in glob.glob(each, recursive=True):  # noqa: PTH207
+        for match in tree.matches(each):
             ds = _day_in(match, pattern) if source.is_dated else None
             if source.is_dated and (not ds or ds < since):
                 continue
-            top = Path(match)
-            for path in top.rglob("*") if top.is_dir() else [top]:
+            for path in tree.below(match):
+                own = path.split("/")[fixed:]
                 # Names that start with . or _ are other tools' marks and unfinished work.
-                hidden = any(part.startswith((".", "_")) and part not in spelled_out for part in path.parts[fixed:])
-                is_data = not hidden and (path.name in spelled_out or not NOT_DATA.search(path.name))
-                if is_data and path.is_file() and (stat := path.stat()).st_size:
-                    real, name = path.resolve(), "/".join(path.parts[fixed:])
-                    found[real] = SourceFile(str(real), stat.st_size, stat.st_mtime_ns, ds, name, stat.st_ctime_ns)
-    return [found[path] for path in sorted(found)]
+                hidden = any(part.startswith((".", "_")) and part not in parts for part in own)
+                is_data = not hidden and (own[-1] in parts or not NOT_DATA.search(own[-1]))
+                if is_data and (file := tree.file(path)) and file.bytes:
+                    found[file.path] = SourceFile(
+                        file.path, file.bytes, file.modified_ns, ds, "/".join(own), file.change
+                    )
+    folders = {folder for path in {path.rpartition("/")[0] for path in found} for folder in upward(path)}
+    marks = {mark for folder in folders for name in TABLE_MARKS if tree.is_folder(mark := f"{folder}/{name}")}
+    return [found[path] for path in sorted(found, key=lambda path: path.split("/"))], marks
 
 
 def _day_in(match: str, pattern: str) -> str | None:

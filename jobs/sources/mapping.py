@@ -1,7 +1,6 @@
 """Which of a source's columns become which of ours."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.forgotten import Forgotten
@@ -22,7 +21,7 @@ class Mapping:
     event_id: str | None = None
     time_is_optional: bool = field(default=False, kw_only=True)
     where: str | None = field(default=None, kw_only=True)  # becomes `_passes`
-    shared_folder: Path | None = field(default=None, kw_only=True)  # with the executors, unless they are local
+    shared_folder: str | None = field(default=None, kw_only=True)  # with the executors, unless they are local
     forgotten: Forgotten | None = field(default=None, kw_only=True)  # whose rows do not pass
 
     @property
@@ -68,5 +67,5 @@ def users_mapping(settings: Settings) -> Mapping:
     return Mapping("users", users, column, users.features, shared_folder=_shared(settings), forgotten=forgotten)
 
 
-def _shared(settings: Settings) -> Path | None:
-    return None if settings.spark.master.startswith("local") else settings.warehouse / STAND_INS
+def _shared(settings: Settings) -> str | None:
+    return None if settings.spark.master.startswith("local") else f"{settings.warehouse}/{STAND_INS}"

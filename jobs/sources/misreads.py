@@ -12,9 +12,10 @@ from pyspark.sql import functions as F
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.sources.formats import decoded
 from gme_pipeline.jobs.sources.mapping import Mapping
-from gme_pipeline.jobs.sources.packing import as_text, blamed, unpacked
+from gme_pipeline.jobs.sources.packing import as_text, blamed, opened, unpacked
 
 NOTES = ("ambiguity", "garbled", "doubt")
+LOCAL, AZURE = "^file:/+", "^abfss://([^@]+)@[^/]+"  # as Hadoop spells them
 
 
 def findings() -> list[Column]:
@@ -48,20 +49,20 @@ def damage_named() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if found := re.search(r"FAILED_READ_FILE.*? file (file:\S+?)\.?\s", str(error)):
+        if found := re.search(r"FAILED_READ_FILE.*? file (\w+:/\S+?)\.?\s", str(error)):
             with blamed(path := path_of(found[1])):
-                for _ in pq.ParquetFile(path).iter_batches() if _is_columnar(path) else ():
+                for _ in pq.ParquetFile(opened(path)).iter_batches() if _is_columnar(path) else ():
                     pass
         raise
 
 
 def path_of(uri: str) -> str:
-    return "/" + unquote(uri.removeprefix("file:")).lstrip("/")
+    return unquote(re.sub(AZURE, "az://\\1", re.sub(LOCAL, "/", uri)))
 
 
 def source_file() -> Column:
     """`path_of`, in Spark."""
-    return decoded(F.regexp_replace("_uri", "^file:/+", "/")).alias("source_file")
+    return decoded(F.regexp_replace(F.regexp_replace("_uri", LOCAL, "/"), AZURE, "az://$1")).alias("source_file")
 
 
 def _is_columnar(path: str) -> bool:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,16 +10,24 @@ from pathlib import Path
 import pyarrow as pa
 
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.warehouse.bucket import storage_of
+from gme_pipeline.schemas.addresses import is_address
 
 # By their first bytes.
 CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bz2", b"\x04\x22\x4d\x18": "lz4"}
 CODECS |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 9)}
 UNREAD = {b"Obj\x01": "Avro", b"\xfd7zXZ": "xz", b"PK\x03\x04": "a spreadsheet or zip file", b"ARROW1": "Arrow"}
 HADOOPS_OWN = (".snappy", ".lz4", ".deflate", ".lzo")  # which have no mark
+READ_AHEAD = 8 * 2**20  # in a bucket, each read is a request
+STORE_FAULT = re.compile("AWS Error (?!ACCESS_DENIED)|google::cloud::Status|Azure Error")
+
+
+def opened(path: str) -> pa.NativeFile:
+    return storage_of(path).open(path)
 
 
 def codec_of(path: str) -> str | None:
-    with Path(path).open("rb") as file:
+    with opened(path) as file:
         head = file.read(8)
     for mark, kind in UNREAD.items():
         if head.startswith(mark):
@@ -40,12 +49,14 @@ def blamed(path: str) -> Iterator[None]:
         # Arrow reports bad content as an OSError too, but without a number. The system's own may pass, so are retried.
         if (number := getattr(error, "errno", None)) and not isinstance(error, PermissionError):
             raise OSError(number, os.strerror(number), path) from error
+        if STORE_FAULT.search(str(error)):
+            raise ConnectionError(f"{path}: {error}") from None
         raise PipelineError(f"{path} cannot be read: {error}") from None
 
 
 @contextmanager
 def unpacked(path: str) -> Iterator[pa.NativeFile]:
-    with blamed(path), pa.input_stream(path, compression=codec_of(path)) as stream:
+    with blamed(path), pa.input_stream(opened(path), codec_of(path), READ_AHEAD * is_address(path)) as stream:
         yield stream
 
 

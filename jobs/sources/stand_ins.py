@@ -1,9 +1,11 @@
 """Links and copies that Spark reads in place of files that it cannot open, or would misread, as they are."""
 
+import atexit
 import glob
 import re
 import shutil
 import tempfile
+import uuid
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
@@ -16,8 +18,10 @@ import pyarrow.parquet as pq
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.sources.dialect import LONGEST_LINE, Dialect
 from gme_pipeline.jobs.sources.lines import escape_of, is_json_lines
-from gme_pipeline.jobs.sources.packing import as_text, blamed, codec_of
+from gme_pipeline.jobs.sources.packing import as_text, blamed, codec_of, opened
 from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.bucket import storage_of, transfer
+from gme_pipeline.schemas.addresses import is_address
 from gme_pipeline.schemas.sources import Source
 
 PREFIX = "gme-stand-ins-"
@@ -27,8 +31,18 @@ SPARKS_SUFFIXES = {None: "", "gzip": ".gz", "bz2": ".bz2", "zstd": ".zst"}  # wh
 _in_use = ExitStack()
 
 
-def for_spark(path: str, source: Source, dialect: Dialect, shared: Path | None) -> tuple[str, Dialect]:
+def for_spark(path: str, source: Source, dialect: Dialect, shared: str | None) -> tuple[str, Dialect]:
     """What to read, and how. `shared` is a folder that the executors see, unless they are local."""
+    readable, dialect = _on_disk(path, source, dialect, shared)
+    if not (shared and is_address(shared) and dialect.stands_in):
+        return readable, dialect
+    transfer(readable, target := _in_bucket(shared) + readable.removeprefix(_folder(None)))
+    Path(readable).unlink()
+    return target, dialect
+
+
+def _on_disk(path: str, source: Source, dialect: Dialect, shared: str | None) -> tuple[str, Dialect]:
+    shared = None if is_address(shared) else shared
     codec, is_text = codec_of(path), dialect.format in ("csv", "json")
     if dialect.format == "csv":
         dialect = replace(dialect, escape=escape_of(path, source, dialect))
@@ -46,8 +60,8 @@ def for_spark(path: str, source: Source, dialect: Dialect, shared: Path | None) 
 
     dialect, suffix = replace(dialect, encoding=source.encoding), Path(path).suffix
     named = suffix if suffix.lower() in (".gz", ".gzip", ".bz2", ".zst", ".zstd") else ""
-    if ":" in path or (is_text and named != SPARKS_SUFFIXES[codec]):
-        (target := _place(path, shared).with_suffix(SPARKS_SUFFIXES[codec])).symlink_to(path)
+    if ":" in storage_of(path).inner(path) or (is_text and named != SPARKS_SUFFIXES[codec]):
+        _link(path, target := _place(path, shared).with_suffix(SPARKS_SUFFIXES[codec]))
         return str(target), replace(dialect, stands_in=True)
     return path, dialect
 
@@ -55,22 +69,39 @@ def for_spark(path: str, source: Source, dialect: Dialect, shared: Path | None) 
 def discard_stand_ins() -> None:
     """Once no frame of them is needed. The end of the process does it too."""
     _folder.cache_clear()
+    _in_bucket.cache_clear()
     _in_use.close()
 
 
+atexit.register(discard_stand_ins)
+
+
 @cache
-def _folder(shared: Path | None) -> str:
+def _folder(shared: str | None) -> str:
     if shared:
-        shared.mkdir(parents=True, exist_ok=True)
+        Path(shared).mkdir(parents=True, exist_ok=True)
     return _in_use.enter_context(tempfile.TemporaryDirectory(prefix=PREFIX, dir=shared))
 
 
-def _place(path: str, shared: Path | None) -> Path:
+@cache
+def _in_bucket(shared: str) -> str:
+    _in_use.callback(storage_of(shared).delete, folder := f"{shared}/{PREFIX}{uuid.uuid4().hex}")
+    return folder
+
+
+def _place(path: str, shared: str | None) -> Path:
     """Below the file's own path, so that each row can say where it is from."""
-    folder = Path(_folder(shared) + path.replace("%", "%25").replace(":", "%3A"))
+    folder = Path(_folder(shared), path.lstrip("/").replace("%", "%25").replace(":", "%3A"))
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     return folder / "data"
+
+
+def _link(path: str, target: Path) -> None:
+    if is_address(path):
+        transfer(path, str(target))
+    else:
+        target.symlink_to(path)
 
 
 def _as_json_lines(path: str, loose: Path) -> Path:
@@ -91,7 +122,7 @@ def _as_json_lines(path: str, loose: Path) -> Path:
 
 
 def _is_beyond_spark(path: str) -> bool:
-    stored = pq.read_metadata(path)
+    stored = pq.read_metadata(opened(path))
     codecs = {stored.row_group(0).column(at).compression for at in range(stored.num_columns) if stored.num_row_groups}
     kinds = [(each.path, str(each.logical_type)) for each in stored.schema]
     return "BROTLI" in codecs or any(
@@ -105,8 +136,9 @@ def _as_plain_parquet(path: str, target: Path) -> None:
         return re.sub(r"\b(UUID|TIME(_NS| WITH TIME ZONE)?)(?=[,)\[]|$)", "VARCHAR", without_nanos)
 
     with duck.connect() as connection, blamed(path):
+        _link(path, original := target.with_name("original"))
         try:
-            rows = connection.read_parquet(glob.escape(path), hive_partitioning=False)
+            rows = connection.read_parquet(glob.escape(str(original)), hive_partitioning=False)
             casts = (
                 f"{duck.quoted(n)}::{plain(kind)} AS {duck.quoted(n)}"
                 for n, kind in zip(rows.columns, rows.types, strict=True)

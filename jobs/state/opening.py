@@ -1,6 +1,8 @@
 """A night's state, from its vectors and the last days' clicks."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,48 +17,69 @@ from gme_core.ranker import batched_logits
 from gme_core.state.cells import Cells
 from gme_core.state.kinship import variances
 from gme_core.state.levels import AGE_VARIANCE, Levels
-from gme_core.state.steering import lines_through, typical_logits
+from gme_core.state.steering import Lines, lines_through, typical_logits
 from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.features.delays import delay_of
 from gme_pipeline.jobs.features.shown import counted_rows, hours, joined, weights_of
 from gme_pipeline.jobs.features.storms import storms_of
-from gme_pipeline.jobs.models.loaded import LoadedModel, served_vectors
+from gme_pipeline.jobs.models.loaded import TYPICAL_CONTEXTS, LoadedModel, served_vectors
 from gme_pipeline.jobs.models.tensors import numbered, positions
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.outlook import Outlook
 from gme_pipeline.jobs.state.record import State, ad_rows, hour_of
 from gme_pipeline.jobs.state.ripening import Ripening
 from gme_pipeline.jobs.state.traits import FIRST_FIELD, IS_TRAINED, Traits, kinds_of, values_of
-from gme_pipeline.jobs.warehouse.history import as_of, paths_of
+from gme_pipeline.jobs.warehouse.history import Slice, as_of, paths_of
+from gme_pipeline.jobs.warehouse.packs import packed
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, IMPRESSIONS, WARMED
 
-TYPICAL_CONTEXTS = 8
 RECENT_DAYS, MOST_RECENT_ROWS = 14, 1_000_000
 COMMON_VARIANCE, NO_VARIANCE = 0.25, 1e-12
 NIGHT_HOURS = 24
 MOST_ADS_TO_WEIGH_ON = 50_000
 
 
+class Starts(NamedTuple):
+    """What is known of some ads before their levels are."""
+
+    ads: pa.Table  # by `ad_id`, with their `_impressions` and attributes
+    codes: Tensor
+    lines: Lines  # through their vectors as their own clicks leave them
+    cold_logit: np.ndarray  # of the generated vector, for those with recent rows
+    is_older: np.ndarray  # whether they were shown before those
+
+
 def opened(night: Night, model: LoadedModel, split: pa.Table, warmed: Tensor, cold: Tensor) -> State:
     """`warmed` are the vectors of the ads in `split` as their own clicks leave them, and `cold` the generated ones."""
-    core, settings, ids = model.core, night.settings, split["ad_id"].combine_chunks()
-    ads = joined(split, "ad_id", night.read(ADS.with_fields(settings.ads.coded)), "ad_id")
-    recent, older = _recent_rows(night, ids)
-    ad, impressions = positions(recent["ad_id"], ids).numpy(), split["impressions"].to_numpy()
+    ids, counts = split["ad_id"].combine_chunks(), split.select(["ad_id", "impressions"])
+    catalog = night.read(ADS.with_fields(night.settings.ads.coded))
+    ads = joined(counts.rename_columns(["ad_id", "_impressions"]), "ad_id", catalog, "ad_id")
+    slices, earlier = recent_slices(night)
+    recent = without_storms(night, counted_rows(night, slices, numbered(ids), MOST_RECENT_ROWS))
+    codes, contexts = torch.from_numpy(model.vocabulary.encode("attribute", ads)), typical_contexts(model, recent)
+    shown, cold_logit = positions(recent["ad_id"].unique(), ids).sort().values, np.zeros(len(ids))
+    cold_logit[shown.numpy()] = typical_logits(model.core, cold[shown], codes[shown], contexts).numpy()
+    older = night.warehouse.read(DAILY_COUNTS.only("ad_id"), paths_of(packed(night.warehouse, earlier)))[0].unique()
+    is_older = pc.is_in(ids, older).to_numpy(zero_copy_only=False)
+    starts = Starts(ads, codes, lines_through(model.core, warmed, codes, contexts), cold_logit, is_older)
+    return leveled(night, model, starts, recent)
+
+
+def leveled(night: Night, model: LoadedModel, starts: Starts, recent: pa.Table) -> State:
+    """Of these ads, which are at least all those of the `recent` rows."""
+    core, settings, (ads, codes, lines, *_) = model.core, night.settings, starts
+    ids, impressions = ads["ad_id"].combine_chunks(), ads["_impressions"].to_numpy()
+    ad, contexts = positions(recent["ad_id"], ids).numpy(), typical_contexts(model, recent)
     midnight, delay = settings.end_of_day(night.ds), delay_of(night)
     (weight, clicks), count = weights_of(recent, delay, hour_of(midnight)), weights_of(recent)[0]
-    codes, context = torch.from_numpy(model.vocabulary.encode("attribute", ads)), model.context(recent)
-    contexts = (
-        context[: TYPICAL_CONTEXTS if core.layout.context else 1] if len(ad) else model.context(numbered(ids[:1]))
-    )
-    lines = lines_through(core, warmed, codes, contexts)
-    logits = batched_logits(core.ranker, warmed, codes, torch.from_numpy(ad), context).numpy().astype(float)
+    logits = batched_logits(core.ranker, lines.start, codes, torch.from_numpy(ad), model.context(recent))
+    logits = logits.numpy().astype(float)
     level, shown, has_levels = lines.logit.numpy(), np.unique(ad), core.recipe.levels
 
     # What an ad learned alone from these rows is learned anew, now with its siblings. The rest stays.
     share = (np.bincount(ad, count, len(ids)) / np.maximum(impressions, 1)).clip(max=1) * has_levels
     unlearned = np.zeros(len(ids))
-    unlearned[shown] = share[shown] * (level[shown] - typical_logits(core, cold[shown], codes[shown], contexts).numpy())
+    unlearned[shown] = share[shown] * (level[shown] - starts.cold_logit[shown])
     cells = Cells.of(ad, hours(recent), clicks, logits - unlearned[ad], weight)
     if not has_levels:  # the rows then say how sure the vectors are, and move none
         cells = cells._replace(clicks=cells.rows * expit(cells.logit))
@@ -72,7 +95,7 @@ def opened(night: Night, model: LoadedModel, split: pa.Table, warmed: Tensor, co
     held, extra = traits.of(model.vocabulary, ads), sparse.csr_array(standing * share[:, None])
     held += sparse.csr_array((extra.data, extra.indices + IS_TRAINED, extra.indptr), held.shape)
 
-    born = np.where(pc.is_in(ids, older).to_numpy(zero_copy_only=False), -np.inf, np.inf)
+    born = np.where(starts.is_older, -np.inf, np.inf)
     np.minimum.at(born, cells.ad, cells.hour)
     prior = np.concatenate(
         [np.full(FIRST_FIELD, COMMON_VARIANCE * has_levels), traits.variances, traits.variances[traits.kinds]]
@@ -80,7 +103,7 @@ def opened(night: Night, model: LoadedModel, split: pa.Table, warmed: Tensor, co
     levels = Levels(np.maximum(prior, NO_VARIANCE), own, cells, AGE_VARIANCE if has_levels else NO_VARIANCE)
     if has_levels:
         levels = levels.with_learned_half_life(held, born, hour_of(midnight))
-    source = np.where(is_trained, "trained", np.where(impressions > 0, "warmed", "generated"))
+    source = sources(is_trained, impressions)
     rows = ad_rows(ids, codes, lines, held, source=source, impressions=impressions, unlearned=unlearned, born=born)
     outlook = Outlook(model, traits, levels, contexts, _offset(level[ad], logits, count))
     if delay:
@@ -104,15 +127,27 @@ def reopened(night: Night) -> State:
     return opened(night, model, split, warmed, cold)
 
 
-def _recent_rows(night: Night, ids: pa.Array) -> tuple[pa.Table, pa.Array]:
-    """A sample of them, without storms of clicks; and the ads that were shown before them."""
+def recent_slices(night: Night) -> tuple[list[Slice], list[Slice]]:
+    """Of the impressions that the levels learn from, and of the daily counts before them."""
     history = as_of(night.history(IMPRESSIONS), night.ds, night.settings.split.window_days)
     before = shifted(max((each.day for each in history), default=night.ds), -RECENT_DAYS)
-    batches = [*counted_rows(night, [each for each in history if each.day > before], numbered(ids), MOST_RECENT_ROWS)]
-    rows = pa.concat_tables(batches) if batches else IMPRESSIONS.arrow_schema.empty_table()
-    rows = rows.filter(~pc.field("ad_id").isin(pa.array({each.ad_id for each in storms_of(night)}, pa.string())))
-    earlier = paths_of(each for each in night.history(DAILY_COUNTS) if each.day <= before)
-    return rows, pc.unique(night.warehouse.read(DAILY_COUNTS.only("ad_id"), earlier)["ad_id"])
+    return [x for x in history if x.day > before], [x for x in night.history(DAILY_COUNTS) if x.day <= before]
+
+
+def without_storms(night: Night, batches: Iterable[pa.Table]) -> pa.Table:
+    rows = pa.concat_tables([*batches] or [IMPRESSIONS.arrow_schema.empty_table()])
+    return rows.filter(~pc.field("ad_id").isin(pa.array({each.ad_id for each in storms_of(night)}, pa.string())))
+
+
+def typical_contexts(model: LoadedModel, recent: pa.Table) -> Tensor:
+    if model.contexts is not None:
+        return model.contexts
+    rows = recent[: TYPICAL_CONTEXTS if model.core.layout.context else 1]
+    return model.context(rows if len(rows) else pa.table({"ad_id": [""]}))
+
+
+def sources(is_trained: np.ndarray, impressions: np.ndarray) -> np.ndarray:
+    return np.where(is_trained, "trained", np.where(impressions > 0, "warmed", "generated"))
 
 
 def _variances(model: LoadedModel, ads: pa.Table, cells: Cells) -> np.ndarray:

@@ -37,6 +37,7 @@ COLUMNS = pa.schema(
         ("awaits_catalog", pa.bool_()),
     ]
 )
+KEYS = pa.field("keys", pa.list_(pa.int64()))  # in the blocks that executors made
 
 
 @dataclass(frozen=True)

@@ -53,19 +53,32 @@ class Traits:
             kinds.append(np.full(len(keys[-1]), kind, np.int32))
         return replace(self, keys=np.concatenate(keys), kinds=np.concatenate(kinds))
 
+    def with_keys(self, keys: np.ndarray, kinds: np.ndarray) -> tuple["Traits", np.ndarray]:
+        """Also the effect of each."""
+        place, distinct = pd.factorize(np.append(self.keys, keys))
+        all_kinds = np.empty(len(distinct), np.int32)
+        all_kinds[place] = np.append(self.kinds, kinds)
+        return replace(self, keys=distinct, kinds=all_kinds), self.first_value + place[len(self.keys) :]
+
     def of(self, vocabulary: Vocabulary, ads: pa.Table) -> sparse.csr_array:
         """[ads, effects]"""
+        return self.keyed(vocabulary, ads)[0]
+
+    def keyed(self, vocabulary: Vocabulary, ads: pa.Table) -> tuple[sparse.csr_array, pa.Array]:
+        """Also each ad's keys of the values that have no effect of their own yet, in the order of its entries."""
         none = np.zeros(0, np.int32)
         parts = [(none, none.astype(np.uint64), none, none)]
         parts += [(ad, held, weight, np.full(len(ad), kind)) for kind, ad, held, weight in self._held(vocabulary, ads)]
         ad, held, weight, kind = map(np.concatenate, zip(*parts, strict=True))
         place = self._index.get_indexer(held)
+        owner, keys = ad[place < 0], held[place < 0].view(np.int64)
+        unknown = pa.ListArray.from_arrays(_ends(owner, len(ads)).astype(np.int32), keys[owner.argsort(stable=True)])
         effect = np.append(
             np.full(len(ads), EVERYONE), np.where(place < 0, FIRST_FIELD + kind, self.first_value + place)
         )
         ad, weight = np.append(np.arange(len(ads)), ad), np.append(np.ones(len(ads)), weight)
-        order, ends = ad.argsort(stable=True), np.bincount(ad + 1, minlength=len(ads) + 1).cumsum()
-        return sparse.csr_array((weight[order], effect[order], ends), (len(ads), self.first_value + len(self.keys)))
+        order, shape = ad.argsort(stable=True), (len(ads), self.first_value + len(self.keys))
+        return sparse.csr_array((weight[order], effect[order], _ends(ad, len(ads))), shape), unknown
 
     def _held(self, vocabulary: Vocabulary, ads: pa.Table) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
         for kind, (name, is_whole) in enumerate(kinds_of(vocabulary)):
@@ -76,3 +89,7 @@ class Traits:
     @cached_property
     def _index(self) -> pd.Index:
         return pd.Index(self.keys)
+
+
+def _ends(owners: np.ndarray, ads: int) -> np.ndarray:
+    return np.bincount(owners + 1, minlength=ads + 1).cumsum()

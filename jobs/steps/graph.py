@@ -1,7 +1,5 @@
 """The `graph` step."""
 
-import pyarrow.compute as pc
-
 from gme_pipeline.jobs.features.edges import attribute_values, neighbor_edges, popular_values
 from gme_pipeline.jobs.features.joins import described
 from gme_pipeline.jobs.gates.limit import Limit
@@ -19,18 +17,15 @@ def run(night: Night, draft: Draft) -> None:
 
     split = finished(night, "split")
     draft.findings.popular_values = popular_values(ads, graph.max_holders)
-    connected = loops = deepest = 0
-    for edges in night.warehouse.batches(NEIGHBORS.only("ad_id", "neighbor_id", "rank"), files):
-        connected += pc.sum(pc.equal(edges["rank"], 1)).as_py()
-        loops += pc.sum(pc.equal(edges["ad_id"], edges["neighbor_id"])).as_py()
-        deepest = max(deepest, pc.max(edges["rank"]).as_py())
+    figures = "count(CASE WHEN rank = 1 THEN 1 END)", "count(CASE WHEN ad_id = neighbor_id THEN 1 END)", "max(rank)"
+    connected, loops, deepest = draft.gate.staged(NEIGHBORS, files).figures(*figures)
     total = split.rows[AD_SPLIT.name]
     alone = total - connected
     draft.findings.counts = {"edges": draft.findings.rows[NEIGHBORS.name], "ads_without_neighbors": alone}
     draft.gate.require(
         NEIGHBORS,
         Limit.exactly("edges from an ad to itself", loops, 0),
-        Limit("highest rank", deepest, maximum=graph.neighbors),
+        Limit("highest rank", deepest or 0, maximum=graph.neighbors),
     )
     jump = settings.gates.max_no_neighbor_jump
     draft.gate.require_usual_share(NEIGHBORS, "share of ads without neighbors", alone, total, jump)

@@ -1,6 +1,5 @@
 """The `split` step: old ads have more than `threshold` impressions as of the night."""
 
-import pyarrow.compute as pc
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
@@ -10,7 +9,7 @@ from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.runtime.chain import finished
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.history import as_of, paths_of
+from gme_pipeline.jobs.warehouse.history import as_of
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, LIFE
 
 MOST_ENDING = 0.5  # of the catalog, above the usual share: more is likelier a renamed status
@@ -19,7 +18,7 @@ MOST_ENDING = 0.5  # of the catalog, above the usual share: more is likelier a r
 def _live(night: Night) -> DataFrame:
     """Where a catalog says which ads are active, one that it lacks is live only while it is being shown."""
     settings, days = night.settings, night.settings.split.retire_after_days
-    history = night.frame(DAILY_COUNTS, paths_of(night.history(DAILY_COUNTS)))
+    history = night.counts(night.history(DAILY_COUNTS))
     shown = history.groupBy("ad_id").agg(F.max("event_time").alias("_shown"))
     ads = night.frame(ADS.with_columns(*LIFE)).withColumn("_is_listed", F.lit(True)).join(shown, "ad_id", "full")
     is_live = F.when(F.col("_is_listed"), is_recent(night, F.greatest("_shown", "_created"), days)).otherwise(
@@ -30,10 +29,10 @@ def _live(night: Night) -> DataFrame:
 
 def run(night: Night, draft: Draft) -> None:
     split, history = night.settings.split, night.history(DAILY_COUNTS)
-    counts = night.frame(DAILY_COUNTS, paths_of(as_of(history, night.ds, split.window_days)))
+    counts = night.counts(as_of(history, night.ds, split.window_days))
     known = night.frame(ADS)
     if split.window_days:  # an ad last shown before the window still exists
-        known = known.unionByName(night.frame(DAILY_COUNTS, paths_of(history)).select("ad_id"))
+        known = known.unionByName(night.counts(history).select("ad_id"))
     ads, catalog_ads = split_ads(counts, known, split.threshold), finished(night, "ingest").rows[ADS.name]
     listed = catalog_ads
     if night.settings.ads_end:
@@ -42,7 +41,7 @@ def run(night: Night, draft: Draft) -> None:
     files = draft.write_frame(AD_SPLIT, ads)
 
     total, gates = draft.findings.rows[AD_SPLIT.name], night.settings.gates
-    old = sum(pc.sum(pc.equal(b["status"], "old")).as_py() for b in night.warehouse.batches(AD_SPLIT, files))
+    [old] = draft.gate.staged(AD_SPLIT, files).figures("count(CASE WHEN status = 'old' THEN 1 END)")
     draft.findings.counts = {"old_ads": old, "new_ads": total - old, "not_in_catalog": total - listed}
     if night.settings.ads_end and not total:
         raise PipelineError(f"On {night.ds} every ad has ended. See ads.active and split.retire_after_days.")

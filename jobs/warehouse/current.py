@@ -14,6 +14,7 @@ from deltalake.transaction import AddAction, RemoveAction
 
 from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.warehouse.current_history import history_rows
+from gme_pipeline.jobs.warehouse.delta import delta_options, in_turn, open_table
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.states import Snapshot, StateFolder, new_name
 from gme_pipeline.schemas.tables import CURRENT
@@ -29,8 +30,7 @@ class Current:
         self.warehouse, self.path = warehouse, warehouse.path(CURRENT.name)
 
     def table(self) -> DeltaTable | None:
-        exists = self.warehouse.storage.exists(self.path) and DeltaTable.is_deltatable(self.path)
-        return DeltaTable(self.path) if exists else None
+        return open_table(self.path)
 
     def dataset(self) -> pads.Dataset:
         table = self.table()
@@ -48,8 +48,10 @@ class Current:
         if snapshot and (lacking := [name for block, name in wanted.items() if block not in held]):
             actions += self._written(snapshot, lacking)
         if actions:
-            table = table or DeltaTable.create(self.path, SCHEMA, configuration=RETENTION)
-            table.create_write_transaction(actions, "append", table.schema())
+            table = table or DeltaTable.create(
+                self.path, SCHEMA, configuration=RETENTION, storage_options=delta_options(self.path)
+            )
+            table.create_write_transaction(actions, "append", table.schema(), commit_properties=in_turn(self.path))
             self.warehouse.storage.sync(f"{self.path}/_delta_log")
 
     def vacuum(self) -> None:
@@ -69,7 +71,7 @@ class Current:
                 for batch in ads.to_batches(max(GROUP_NUMBERS // prior.size, 1)):
                     writer.write_table(_rows(pa.table(batch), prior, snapshot.model_version))
             storage.sync(path)
-            size, stats = storage.fs.get_file_info(path).size, json.dumps({"numRecords": len(ads)})
+            size, stats = storage.fs.get_file_info(storage.inner(path)).size, json.dumps({"numRecords": len(ads)})
             return AddAction(path.rpartition("/")[2], size, {}, _now(), True, stats)
 
         with ThreadPoolExecutor(min(pa.cpu_count(), 4)) as pool:

@@ -25,8 +25,7 @@ def keep_history(warehouse: Warehouse, snapshot: Snapshot) -> None:
     if not snapshot.parent:
         _keep_whole(warehouse, snapshot, "night", snapshot.as_of)
     elif snapshot.changes and not warehouse.storage.exists(_path(warehouse, snapshot, name)):
-        warehouse.storage.copy(folder.path(snapshot.changes), draft := folder.path(new_name()))
-        _install(warehouse, draft, _path(warehouse, snapshot, name))
+        warehouse.storage.install_copy(folder.path(snapshot.changes), _path(warehouse, snapshot, name))
 
 
 def end_history_with(warehouse: Warehouse, snapshot: Snapshot) -> None:
@@ -54,13 +53,8 @@ def _keep_whole(warehouse: Warehouse, snapshot: Snapshot, name: str, as_of: date
     warehouse.write(
         HISTORY, draft := folder.path(new_name()), (history_rows(x, snapshot.model_version) for x in blocks)
     )
-    _install(warehouse, draft, _path(warehouse, snapshot, name))
+    warehouse.storage.move(draft, _path(warehouse, snapshot, name))
 
 
 def _path(warehouse: Warehouse, snapshot: Snapshot, name: str) -> str:
     return f"{warehouse.partition(HISTORY.name, snapshot.ds)}/{name}.parquet"
-
-
-def _install(warehouse: Warehouse, draft: str, target: str) -> None:
-    warehouse.storage.sync(draft)
-    warehouse.storage.install(draft, target)

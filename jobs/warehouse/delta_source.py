@@ -1,16 +1,16 @@
 """A user's Delta table, as the files of its latest version."""
 
-from pathlib import Path
-
 from gme_pipeline.jobs.errors import PipelineError
 
 
-def live_files(table: Path) -> set[str]:
+def live_files(table: str) -> set[str]:
     from deltalake import DeltaTable
     from deltalake.exceptions import DeltaError
 
+    from gme_pipeline.jobs.warehouse.delta import delta_options
+
     try:
-        opened = DeltaTable(table)
+        opened = DeltaTable(table, storage_options=delta_options(table))
         features, properties = opened.protocol().reader_features or [], opened.metadata().configuration
         if properties.get("delta.columnMapping.mode", "none") != "none":
             raise PipelineError(f"The Delta table {table} maps its columns, which is not read. Export it as parquet.")

@@ -10,7 +10,6 @@ import re
 import sqlite3
 from datetime import UTC, datetime
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -73,11 +72,14 @@ class FeastRepo:
         return self._apply(redis, nights, snapshot)
 
     def _apply(self, redis: str | None, nights: list[str] | None, snapshot: Snapshot | None) -> None:
-        feast = Feast(self.folder, config=RepoConfig(repo_path=Path(self.folder), **_config(redis)))
-        feast.apply(self._definitions())
-        if nights is not None:
-            self._put_night(feast, nights[-1] if nights else None)
-        self._put_current(feast, snapshot)
+        with self.warehouse.storage.on_disk(self.folder, REGISTRY, ONLINE, changing=True) as folder:
+            feast = Feast(str(folder), config=RepoConfig(repo_path=folder, **_config(redis)))
+            feast.apply(self._definitions())
+            if nights is not None:
+                self._put_night(feast, nights[-1] if nights else None)
+            self._put_current(feast, snapshot)
+        if snapshot:
+            self.warehouse.storage.write_text(f"{self.folder}/{SYNCED}", snapshot.id)
 
     def _export(self, nights: list[str]) -> None:
         """A parquet file a night: Feast cannot read a Delta table without downloading an extension."""
@@ -117,8 +119,6 @@ class FeastRepo:
             rows, now = dataset.to_table(HISTORY.arrow_schema.names), datetime.now(UTC)
             listed = rows = _with_retired(rows, self._listed(listing, HISTORY), "as_of", now)
         self._put_online(feast, CURRENT_VIEW, rows, listing, listed)
-        if snapshot:
-            storage.write_text(marker, snapshot.id)
 
     def _listed(self, listing: str, source: Table) -> pa.ChunkedArray:
         try:
@@ -130,6 +130,7 @@ class FeastRepo:
     def _put_online(self, feast: Feast, view: str, rows: pa.Table, listing: str, listed: pa.Table) -> None:
         self._replace(IDS, listing, listed)  # first, so that a crash leaves no ad online but unlisted
         for start in range(0, len(rows), ONLINE_BATCH_ROWS):
+            self.warehouse.storage.require_turn()
             feast.write_to_online_store(view, rows.slice(start, ONLINE_BATCH_ROWS).to_pandas(integer_object_nulls=True))
         self._replace(IDS, listing, listed.filter(pc.field("source") != "retired"))
 
@@ -139,16 +140,17 @@ class FeastRepo:
 
     def _replace(self, table: Table, name: str, rows: pa.Table) -> None:
         self.warehouse.write(table, draft := f"{self.folder}/.draft", [rows])
-        self.warehouse.storage.install(draft, f"{self.folder}/{name}")
+        self.warehouse.storage.move(draft, f"{self.folder}/{name}")
 
     def _definitions(self) -> list[Any]:
         ad = Entity(name="ad", join_keys=["ad_id"], value_type=ValueType.STRING)
         return [ad, self._view(ad, VIEW, VECTORS, "event_timestamp"), self._view(ad, CURRENT_VIEW, HISTORY, "as_of")]
 
     def _view(self, ad: Entity, name: str, table: Table, time: str) -> FeatureView:
+        storage = self.warehouse.storage
         source = FileSource(
             name="published_vectors" if name == VIEW else "history",
-            path=os.path.normpath(f"{self.folder}/{OFFLINE_FILES[name]}"),
+            path=storage.prefix + os.path.normpath(f"{storage.inner(self.folder)}/{OFFLINE_FILES[name]}"),
             file_format=ParquetFormat(),
             timestamp_field=time,
         )

@@ -10,6 +10,7 @@ from deltalake import DeltaTable, write_deltalake
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse.current import Current
 from gme_pipeline.jobs.warehouse.current_history import end_history_with
+from gme_pipeline.jobs.warehouse.delta import delta_options, in_turn, open_table
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.manifests import Manifests
 from gme_pipeline.jobs.warehouse.states import Record, StateFolder
@@ -25,8 +26,7 @@ class FeatureStore:
         self.warehouse, self.path = warehouse, warehouse.path(AD_EMBEDDINGS.name)
 
     def table(self) -> DeltaTable | None:
-        exists = self.warehouse.storage.exists(self.path) and DeltaTable.is_deltatable(self.path)
-        return DeltaTable(self.path) if exists else None
+        return open_table(self.path)
 
     def dataset(self) -> pads.Dataset:
         table = self.table()
@@ -71,12 +71,20 @@ class FeatureStore:
             for batch in rows.add_column(1, "ds", pa.repeat(ds, len(rows))).cast(SCHEMA).to_batches()
         )
         rows = pa.RecordBatchReader.from_batches(SCHEMA, batches)
-        write_deltalake(self.path, rows, mode="overwrite", partition_by=["ds"], predicate=f"ds = '{ds}'")
+        write_deltalake(
+            self.table() or self.path,
+            rows,
+            mode="overwrite",
+            partition_by=["ds"],
+            predicate=f"ds = '{ds}'",
+            storage_options=delta_options(self.path),
+            commit_properties=in_turn(self.path),
+        )
         self._sync(self.warehouse.partition(AD_EMBEDDINGS.name, ds))
 
     def remove(self, nights: list[str]) -> None:
         if nights and (table := self.table()):
-            table.delete(f"ds IN ({', '.join(map(repr, nights))})")
+            table.delete(f"ds IN ({', '.join(map(repr, nights))})", commit_properties=in_turn(self.path))
             self._sync()
 
     def _sync(self, *folders: str) -> None:
@@ -105,7 +113,7 @@ class FeatureStore:
 
 def read_vectors(warehouse: str | Path, ds: str | None = None) -> pa.Table:
     """The published vectors of night `ds`; by default, of the latest night."""
-    store = FeatureStore(Warehouse(Path(warehouse)))
+    store = FeatureStore(Warehouse(warehouse))
     nights = store.nights()
     if not nights or (ds and ds not in nights):
         raise LookupError(f"{store.path} has no published night{f' {ds}' if ds else ''}")
@@ -114,7 +122,7 @@ def read_vectors(warehouse: str | Path, ds: str | None = None) -> pa.Table:
 
 def read_current(warehouse: str | Path) -> pa.Table:
     """The table `current`, as of one commit."""
-    current = Current(Warehouse(Path(warehouse)))
+    current = Current(Warehouse(warehouse))
     if not len(rows := current.dataset().to_table()):
         raise LookupError(f"{current.path} has no rows")
     return rows

@@ -11,7 +11,9 @@ import pyarrow.dataset as pads
 import pyarrow.parquet as pq
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.warehouse.storage import Disk
+from gme_pipeline.jobs.warehouse.bucket import storage_of
+from gme_pipeline.jobs.warehouse.objects import require_access
+from gme_pipeline.schemas.addresses import address_in, is_address
 from gme_pipeline.schemas.declaration import Table
 
 FORMAT_VERSION = 2
@@ -23,13 +25,16 @@ UNFIT_FOR_DELTA = re.compile(r"[\[\]|\\\x00-\x1f\x7f]|%[0-9A-Fa-f]{2}")
 
 
 class Warehouse:
-    def __init__(self, root: Path) -> None:
-        self.root, self.storage = str(root.resolve()), Disk()
+    def __init__(self, root: Path | str) -> None:
+        self.root = address_in(str(root)) or str(Path(root).resolve())
+        self.storage = storage_of(self.root)
         if unfit := UNFIT_FOR_DELTA.search(self.root):
             raise PipelineError(
                 f"The warehouse's path {self.root} holds {unfit[0]!r}, which Delta Lake cannot open. "
                 "Rename the folder, or set `warehouse` to another."
             )
+        if is_address(self.root):
+            require_access(self.root)
         if (found := self.stored_format()) > FORMAT_VERSION:
             raise PipelineError(
                 f"{self.root} has format version {found}, and this release reads up to {FORMAT_VERSION}. Upgrade it."
@@ -70,7 +75,18 @@ class Warehouse:
 
     def dataset(self, table: Table, files: list[str]) -> pads.Dataset:
         """A column that a file lacks reads as null."""
-        return pads.dataset(files, schema=table.arrow_schema, format="parquet", filesystem=self.storage.fs)
+        return self.files_as(table.arrow_schema, files)
+
+    def files_as(self, schema: pa.Schema, files: list[str], known: list[pads.Expression] | None = None) -> pads.Dataset:
+        """`known` says of each file what holds for all its rows."""
+        paths, storage = [*map(self.storage.inner, files)], self.storage
+        return pads.FileSystemDataset.from_paths(paths, schema, pads.ParquetFileFormat(), storage.fs, known)
+
+    def parquet(self, file: str) -> pq.ParquetFile:
+        return pq.ParquetFile(self.storage.inner(file), filesystem=self.storage.fs)
+
+    def row_count(self, files: list[str]) -> int:
+        return self.files_as(pa.schema([]), files).count_rows()
 
     def read(self, table: Table, files: list[str]) -> pa.Table:
         return self.dataset(table, files).to_table()
@@ -79,7 +95,7 @@ class Warehouse:
         """Each has at least this many `rows`, except that the last has at least one."""
         pending = table.arrow_schema.empty_table()
         for file in files:
-            with pq.ParquetFile(file, filesystem=self.storage.fs) as stored:
+            with self.parquet(file) as stored:
                 for batch in stored.iter_batches(columns=table.arrow_schema.names):
                     pending = pa.concat_tables([pending, pa.table(batch).cast(pending.schema)])
                     if len(pending) >= rows:

@@ -63,7 +63,7 @@ class Models:
     def checksums(self, folder: str) -> dict[str, str]:
         found = {}
         for path in self.warehouse.storage.sizes(folder):
-            with self.warehouse.storage.fs.open_input_file(path) as stream:
+            with self.warehouse.storage.open(path) as stream:
                 found[path.removeprefix(f"{folder}/")] = hashlib.file_digest(stream, "sha256").hexdigest()
         return found
 

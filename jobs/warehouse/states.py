@@ -86,9 +86,7 @@ class StateFolder:
         """Takes the files that it lacks from the folder `staged`, and drops those that no longer count."""
         wanted, present = night.files | latest.files, {*self.storage.names(self.folder)}
         for name in wanted - present:
-            self.storage.copy(f"{staged}/{name}", draft := self.path(new_name()))
-            self.storage.sync(draft)
-            self.storage.install(draft, self.path(name))
+            self.storage.install_copy(f"{staged}/{name}", self.path(name))
         self.storage.write_text(self.path(RECORD), Record(night=night, latest=latest).model_dump_json())
         for name in present - wanted - {RECORD}:
             self.storage.delete(self.path(name))
@@ -116,7 +114,7 @@ class StateFolder:
     def blocks(self, names: list[str]) -> Iterator[pa.Table]:
         for name in names:
             try:
-                with self.storage.fs.open_input_file(self.path(name)) as stream:
+                with self.storage.open(self.path(name)) as stream:
                     yield pa.ipc.open_file(stream).read_all()
             except (FileNotFoundError, pa.ArrowInvalid):
                 raise self._damaged(name) from None
@@ -128,7 +126,7 @@ class StateFolder:
 
     def arrays(self, name: str) -> dict[str, np.ndarray]:
         try:
-            with self.storage.fs.open_input_file(self.path(name)) as stream:
+            with self.storage.open(self.path(name)) as stream:
                 return safetensors.load(stream.read())
         except (FileNotFoundError, SafetensorError):
             raise self._damaged(name) from None

@@ -52,7 +52,7 @@ class WithdrawnVectors:
     def add(self, rows: pa.Table) -> None:
         if not self.include(rows):
             self.warehouse.write(VECTORS, draft := f"{self.folder}/.draft", [rows])
-            self.warehouse.storage.install(draft, f"{self.folder}/part-{len(self.files()):05}.parquet")
+            self.warehouse.storage.move(draft, f"{self.folder}/part-{len(self.files()):05}.parquet")
 
     def include(self, rows: pa.Table) -> bool:
         return any(_are_same(self.read(file), rows) for file in self.files())

@@ -119,6 +119,9 @@ def test_a_storm_moves_its_ad_no_further_than_others_move_and_teaches_no_model(f
     before = {row["ad_id"]: np.array(row["embedding"]) for row in finished.published(THIRD)}
     moved = np.linalg.norm(dict(copy.rows("vectors", UNRUN, "ad_id", "embedding"))[ad] - before[ad])
     assert moved < 2 * np.linalg.norm(np.std([*before.values()], axis=0))
+    calmed = dict(copy.rows("warmed", UNRUN, "ad_id", "embedding"))[ad]
+    copy.change(spark={"driver_rows": 0}).run(UNRUN, "score")
+    assert dict(copy.rows("warmed", UNRUN, "ad_id", "embedding"))[ad] == pytest.approx(calmed, abs=1e-3)
     copy.run(UNRUN, "samples", retrain=True)
     assert 0 < copy.rows("samples/shards", UNRUN, "ad_id").count((ad,)) < 20
 

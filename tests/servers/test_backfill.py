@@ -1,5 +1,5 @@
 """The topology of docker-compose.yml as native processes: PostgreSQL, Redis, Airflow with Celery, a default
-worker, a worker on the gpu queue, and a Spark master and worker."""
+worker, a worker on the gpu queue, and a Spark master and worker. The log and the warehouse are in a bucket."""
 
 import json
 import os
@@ -47,14 +47,16 @@ def start_postgres(servers, folder):
 
 
 @pytest.fixture
-def deployed(synthetic, tmp_path):
+def deployed(s3, synthetic, tmp_path):
     with tempfile.TemporaryDirectory() as data, Servers(tmp_path) as servers:
         database, redis, api = start_postgres(servers, data), free_port(), free_port()
         servers.start("redis", "redis-server", "--bind", "127.0.0.1", "--port", redis)
         conf = {"spark.driver.host": "127.0.0.1"}
+        sources = Path(synthetic["ads"]["path"]).parent
         project = Project(
             tmp_path,
-            synthetic,
+            json.loads(json.dumps(synthetic).replace(str(sources), s3.folder(like=sources))),
+            warehouse=s3.folder(),
             timezone="America/New_York",
             spark={"master": start_spark(servers), "conf": conf},
             airflow={"wait_hours": 0, "poll_minutes": 1, "retry_minutes": 0},
@@ -81,8 +83,9 @@ def deployed(synthetic, tmp_path):
         servers.start("api-server", airflow, "api-server", "--host", "127.0.0.1", "--port", api, env=home.env)
         for queue, slots in (("default", 2), ("gpu", 1)):
             flags = ["-q", queue, "-H", queue, "-c", slots, "--pid", tmp_path / f"{queue}.pid", "--skip-serve-logs"]
-            own_logs = {"AIRFLOW__LOGGING__BASE_LOG_FOLDER": str(tmp_path / f"{queue}-logs")}
-            servers.start(queue, airflow, "celery", "worker", *flags, env=home.env | own_logs)
+            (own := tmp_path / f"{queue}-logs").mkdir()
+            apart = {"AIRFLOW__LOGGING__BASE_LOG_FOLDER": str(own), "TMPDIR": tempfile.mkdtemp(dir=data)}
+            servers.start(queue, airflow, "celery", "worker", *flags, env=home.env | apart, cwd=own)
         wait_for_port(api)
         servers.start("scheduler", airflow, "scheduler", "--skip-serve-logs", env=home.env)
 
@@ -94,7 +97,7 @@ def deployed(synthetic, tmp_path):
         yield project, home, query
 
 
-def test_three_nights_at_once_beside_the_nightly_run(deployed, tmp_path):
+def test_three_nights_at_once_beside_the_nightly_run(s3, deployed, tmp_path):
     project, home, query = deployed
     home.cli("backfill", "create", "--dag-id", "gme_nightly", "--from-date", FIRST, "--to-date", THIRD)
     runs = "SELECT run_type, state FROM dag_run WHERE dag_id = 'gme_nightly' ORDER BY logical_date"
@@ -106,7 +109,8 @@ def test_three_nights_at_once_beside_the_nightly_run(deployed, tmp_path):
     [page] = map(json.loads, (tmp_path / "pager.py.out").read_text().splitlines())
     assert page["event"] == "failed" and "has no impressions" in page["message"]
 
-    rows = project.published()
+    assert not project.warehouse.exists()
+    rows = s3.download(project.given["warehouse"], project).published()
     assert sorted({row["ds"] for row in rows}) == [FIRST, SECOND, THIRD]
     for ds in (FIRST, SECOND, THIRD):
         [version] = {row["model_version"] for row in project.published(ds)}
@@ -119,7 +123,7 @@ def test_three_nights_at_once_beside_the_nightly_run(deployed, tmp_path):
         for event in project.rows("impressions", day[3:], "event_id")
     ]
     assert len(events) == len({*events}) == 6 * 4000
-    assert read_vectors(project.warehouse)["ds"][0].as_py() == THIRD
+    assert read_vectors(project.given["warehouse"])["ds"][0].as_py() == THIRD
 
     def tasks_on(queue):
         return [folder.name.removeprefix("task_id=") for folder in tmp_path.glob(f"{queue}-logs/*/*/task_id=*")]

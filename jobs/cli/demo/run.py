@@ -1,5 +1,6 @@
 """Writing the demo's files and running its nights."""
 
+import re
 from datetime import UTC, date, datetime
 from importlib.resources import files
 from pathlib import Path
@@ -17,8 +18,11 @@ from gme_pipeline.jobs.runtime.spark import require_java
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.steps.refresh.step import Refresher
 from gme_pipeline.jobs.steps.report.page import page_path
+from gme_pipeline.jobs.warehouse.bucket import transfer
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore, read_current
+from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.schemas import load_settings
+from gme_pipeline.schemas.addresses import address_in, is_address
 
 SETTINGS = files("gme_pipeline.jobs.cli.demo").joinpath("gme.yml").read_text()
 WHOLE_DAYS = 14
@@ -41,7 +45,28 @@ def write_demo(folder: Path, last_day: date, size: Size, now: datetime | None = 
     (folder / "gme.yml").write_text(settings)
 
 
-def run_demo(folder: Path, nights: int) -> None:
+def _move_to_bucket(folder: Path, bucket: str) -> None:
+    """Uploads the log, and points the settings at it."""
+    if not is_address(bucket):
+        raise PipelineError("--bucket takes an address such as s3://bucket/gme-demo.")
+    try:
+        warehouse = Warehouse(f"{address_in(bucket)}/warehouse")
+    except ValueError as error:
+        raise PipelineError(f"--bucket: {error}.") from None
+    config, bucket = folder / "gme.yml", warehouse.root.removesuffix("/warehouse")
+    if str(load_settings(config).warehouse) == warehouse.root:
+        return
+    if warehouse.storage.sizes(bucket):
+        raise PipelineError(f"{bucket} holds other files. Give --bucket a new folder.")
+    say(f"Uploading it to {bucket}.")
+    for file in folder.rglob("*.csv"):
+        transfer(str(file), f"{bucket}/{file.relative_to(folder)}")
+    place = r"(?m)^(warehouse|  path): .*?(warehouse|logs/{ds}.csv|ads.csv|users.csv)'?$"
+    quoted = bucket.replace("'", "''")
+    config.write_text(re.sub(place, lambda found: f"{found[1]}: '{quoted}/{found[2]}'", config.read_text()))
+
+
+def run_demo(folder: Path, nights: int, bucket: str | None = None) -> None:
     require_java()
     config = folder / "gme.yml"
     if config.is_file() and config.read_bytes().startswith(SETTINGS.splitlines()[0].encode()):
@@ -51,6 +76,8 @@ def run_demo(folder: Path, nights: int) -> None:
     else:
         say(f"Writing a synthetic ad log to {folder}.")
         write_demo(folder, (now := datetime.now(UTC)).date(), Size(WHOLE_DAYS + 1, daily_impressions=21_000), now)
+    if bucket:
+        _move_to_bucket(folder, bucket)
     if not nights:
         return
     settings = load_settings(config)

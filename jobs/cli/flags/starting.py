@@ -12,11 +12,14 @@ from gme_pipeline.jobs.cli.flags.options import Config, day_option, ds_of, setti
 def demo(
     dir: Annotated[Path, typer.Option(file_okay=False, help="A new or empty folder.")] = Path("demo"),
     nights: Annotated[int, typer.Option(min=0, max=14, help="How many nights to run.")] = 4,
+    bucket: Annotated[
+        str | None, typer.Option(help="Keep the log and the warehouse below this s3://, gs:// or az:// address.")
+    ] = None,
 ) -> None:
     """Write a synthetic ad log, and run a few nights and a refresh on it."""
     from gme_pipeline.jobs.cli.demo.run import run_demo
 
-    run_demo(dir, nights)
+    run_demo(dir, nights, bucket)
 
 
 def init(

@@ -71,7 +71,7 @@ class Traces:
 
     def _rewrite(self, path: str) -> bool:
         storage, change = self.warehouse.storage, self._without_users
-        with pq.ParquetFile(path, filesystem=storage.fs) as file:
+        with self.warehouse.parquet(path) as file:
             if all(change(rows).equals(rows) for rows in map(pa.table, _searchable(file, self.fields))):
                 return False
             with (
@@ -80,8 +80,7 @@ class Traces:
             ):
                 for batch in file.iter_batches():
                     writer.write_table(change(pa.table(batch)).cast(file.schema_arrow))
-        storage.sync(draft)
-        storage.install(draft, path)
+        storage.move(draft, path)
         return True
 
 

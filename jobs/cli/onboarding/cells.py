@@ -21,6 +21,7 @@ from gme_pipeline.jobs.sources.listing import ANY_DAY, list_files
 from gme_pipeline.jobs.sources.mapping import Mapping
 from gme_pipeline.jobs.sources.misreads import damage_named
 from gme_pipeline.jobs.sources.reading import by_dialect
+from gme_pipeline.schemas.addresses import address_in
 from gme_pipeline.schemas.settings import Spark
 from gme_pipeline.schemas.sources import Source
 
@@ -32,17 +33,20 @@ class Sampled:
     rows: pd.DataFrame
 
 
-def sampled(path: str, encoding: str, folder: Path, anchor: str | None = None) -> Sampled:
-    """`folder` is the settings file's. The header is the row that has the column `anchor`."""
+def sampled(path: str, encoding: str, folder: Path, addresses: list[str], anchor: str | None = None) -> Sampled:
+    """`folder` is the settings file's, and `addresses` are all the sources in buckets.
+
+    The header is the row that has the column `anchor`.
+    """
     try:
         source = Source(path=path, encoding=encoding)
-    except ValidationError:
-        raise PipelineError(f"'{encoding}' is not a known encoding.") from None
+    except ValidationError as error:
+        raise PipelineError(f"{error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
     files = list_files(source)
     if not (groups := by_dialect(Mapping("", source, anchor or "", {}), newest_files(files))):
         raise PipelineError(f"{path} matches no file with content.")
     dialect, chosen = next(iter(groups.items()))
-    cells = open_cells(spark_session(Spark()), source, dialect, chosen)
+    cells = open_cells(spark_session(Spark(), addresses=addresses), source, dialect, chosen)
     names = _flat_names(T.StructType([field for field in cells.own_fields if not re.fullmatch(r"_c\d+", field.name)]))
     texts = cells.frame.select([cells.text(cells.column(name), name, as_list=True)[0].alias(name) for name in names])
     with damage_named():
@@ -56,10 +60,10 @@ def sampled(path: str, encoding: str, folder: Path, anchor: str | None = None) -
     patterns = {re.sub(ANY_DAY, "{ds}", glob.escape(file.path)) for file in files}
     if len(files) > 1 and len(patterns) == 1 and "{ds}" in (pattern := patterns.pop()):
         path = pattern
-    relative = os.path.relpath(Path(path).expanduser(), folder)
-    found: dict[str, str | bool] = {
-        "path": str(Path(path).expanduser().absolute()) if relative.startswith("../..") else relative
-    }
+    if not address_in(path):
+        relative = os.path.relpath(Path(path).expanduser(), folder)
+        path = str(Path(path).expanduser().absolute()) if relative.startswith("../..") else relative
+    found: dict[str, str | bool] = {"path": path}
     if source.encoding != "utf-8":
         found["encoding"] = encoding
     if dialect.format == "csv":

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
@@ -25,6 +26,7 @@ from gme_pipeline.jobs.sources.misreads import damage_named
 from gme_pipeline.jobs.sources.reading import by_dialect, read_source
 from gme_pipeline.jobs.sources.snapshots import parse_snapshot
 from gme_pipeline.jobs.steps.ingest.survey import as_events, count_days
+from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.secrets import masked
 
@@ -46,9 +48,7 @@ def check_settings(settings: Settings, ds: str | None) -> None:
     recipe_of(settings.model)
     if ranker := own_ranker(settings):
         rankers_vocabulary(ranker, settings)
-    folder = next(path for path in (settings.warehouse, *settings.warehouse.parents) if path.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise PipelineError(f"The warehouse cannot be written: {folder} is not a writable folder.")
+    _check_warehouse(settings.warehouse)
     print(f"Java and Spark {night.spark.version} start on {masked(settings.spark.master)}.")
 
     events, is_whole = _read_log(night, findings)
@@ -77,6 +77,15 @@ def check_settings(settings: Settings, ds: str | None) -> None:
     if findings.obstacles:
         raise PipelineError(f"Night {night.ds} would fail. {' '.join(findings.obstacles)}")
     print(f"Night {night.ds} would run{', but see the warnings' * bool(findings.warnings)}: gme run --date {night.ds}")
+
+
+def _check_warehouse(root: Path | str) -> None:
+    if isinstance(root, str):
+        Warehouse(root)  # which lists the bucket
+        return
+    folder = next(path for path in (root, *root.parents) if path.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise PipelineError(f"The warehouse cannot be written: {folder} is not a writable folder.")
 
 
 def _read_log(night: Night, findings: Findings) -> tuple[DataFrame, bool]:

@@ -14,6 +14,7 @@ from gme_pipeline.jobs.cli.onboarding.roles import Roles, roles_in
 from gme_pipeline.jobs.cli.onboarding.suspects import suspicion
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.frames import named
+from gme_pipeline.schemas.addresses import address_in, is_address
 from gme_pipeline.schemas.settings_file import settings_path
 from gme_pipeline.schemas.sources import RESERVED_NAMES
 
@@ -31,8 +32,9 @@ def write_settings(
     target = settings_path(config)
     if target.exists():
         raise PipelineError(f"{target} exists already. Remove it, or name another file with --config.")
-    impressions = sampled(log, encoding, target.parent, next(iter(given.columns), None))
-    catalog, people = (sampled(path, encoding, target.parent) if path else None for path in (ads, users))
+    addresses = [str(address_in(path)) for path in (log, ads, users) if path and is_address(path)]
+    impressions = sampled(log, encoding, target.parent, addresses, next(iter(given.columns), None))
+    catalog, people = (sampled(path, encoding, target.parent, addresses) if path else None for path in (ads, users))
     lines = [HEAD, *SettingsGuess(impressions, catalog, people, given).lines()]
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text("\n".join(lines) + "\n", encoding="utf-8")

@@ -1,6 +1,7 @@
 """The catalog's vectors: checking the user's own, and encoding texts."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
@@ -36,8 +37,12 @@ def _encoded(night: Night, draft: Draft, ads: DataFrame, name: str, encoder: str
     """A text keeps the vector that a stored catalog has for it."""
     warehouse, text, vector = night.warehouse, f"_{name}_text", f"_{name}_vector"
     pairs = ADS.with_fields(night.settings.ads.stored).only(text, vector)
-    nights = [ds for ds in warehouse.days(ADS.name) if _encoder_of(night, ds, name) == encoder]
-    nearest = {*nights[-1:], *[ds for ds in nights if ds <= night.ds][-1:]}
+    nights = warehouse.days(ADS.name)[::-1]
+    nearest = {
+        ds
+        for among in (nights, [ds for ds in nights if ds <= night.ds])
+        for ds in islice((ds for ds in among if _encoder_of(night, ds, name) == encoder), 1)
+    }
     kept = night.frame(pairs, [file for ds in sorted(nearest) for file in warehouse.files(ADS, ds)])
     lacking = ads.select(named(text)).where(named(text).isNotNull()).subtract(kept.select(named(text)))
     texts = lacking.toArrow()[0].sort().to_pylist()

@@ -1,6 +1,6 @@
 """Whether what a night takes in is like what the log usually holds."""
 
-from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
 from gme_pipeline.jobs.days import shifted
@@ -25,8 +25,12 @@ def judge_days(
     labels = [each for each in labels if each.arrived == each.day]  # so that all days have waited as long
     ds, gates, manifests = night.ds, night.settings.gates, night.manifests
     begun = {*manifests.nights()}
-    ingested = [each for each in begun if night.warehouse.storage.exists(manifests.path(each, "ingest"))]
-    last, newest = max((each for each in ingested if each < ds), default=None), max([ds, *ingested])
+
+    def latest_ingested(nights: Iterable[str]) -> str | None:
+        exists = night.warehouse.storage.exists
+        return next((each for each in sorted(nights, reverse=True) if exists(manifests.path(each, "ingest"))), None)
+
+    last, newest = latest_ingested(x for x in begun if x < ds), latest_ingested(x for x in begun if x > ds) or ds
 
     def has_failed(day: str) -> bool:
         return day in begun and manifests.failure(day) is not None
@@ -70,12 +74,11 @@ def judge_catalog(night: Night, draft: Draft, files: list[str]) -> None:
     if night.settings.ads.path:
         earlier = [each.rows[ADS.name] for each in draft.gate.earlier if each.settings["ads"]["path"]]
         draft.gate.require(ADS, *size_limits("ads in the catalog", total, earlier, gates))
-    missing = Counter[str]()
-    for batch in night.warehouse.batches(ADS.with_fields(attributes), files):
-        missing.update({name: batch[name].null_count for name in attributes})
-    for name in attributes:
+    staged = draft.gate.staged(ADS.with_fields(attributes), files)
+    filled = staged.figures(*(f"count({staged.quoted(name)})" for name in attributes)) if attributes else ()
+    for name, count in zip(attributes, filled, strict=True):
         jump = gates.max_missing_attribute_jump
-        draft.gate.require_usual_share(ADS, f"share of ads without {name}", missing[name], total, jump)
+        draft.gate.require_usual_share(ADS, f"share of ads without {name}", total - count, total, jump)
 
 
 def _traffic(night: Night, slices: list[Slice], first: str) -> tuple[dict[str, Traffic], list[Storm]]:

@@ -20,6 +20,7 @@ from gme_pipeline.jobs.steps.ingest.stored import Stored
 from gme_pipeline.jobs.warehouse.files import FORMAT_FILE, FORMAT_STAMP
 from gme_pipeline.jobs.warehouse.history import Slice, as_of, digest_of
 from gme_pipeline.jobs.warehouse.ledger import LEDGER
+from gme_pipeline.jobs.warehouse.packs import stage_packs
 from gme_pipeline.schemas.tables import ADS, LIFE, QUARANTINE, USERS
 
 MOST_QUARANTINED_AT_FIRST = 0.5  # with no earlier night to compare with
@@ -59,6 +60,8 @@ def run(night: Night, draft: Draft) -> None:
         refused = refused.unionByName(refused_users)
     draft.write_frame(QUARANTINE, refused)
 
+    if night.ds >= newest_night:
+        stage_packs(draft.staging, intake.stored.counts + labels, night.ds, settings.logged_attributes)
     draft.findings.history = digest_of(as_of(intake.stored.impressions + labels, night.ds))
     warehouse.storage.write_text(draft.staging.stage(warehouse.path(LEDGER)), intake.load.ledger.model_dump_json())
     warehouse.storage.write_text(draft.staging.stage(warehouse.path(FORMAT_FILE)), FORMAT_STAMP)

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.fingerprint import fingerprint
-from gme_pipeline.jobs.frames import conformed, day_of
+from gme_pipeline.jobs.frames import conformed, day_of, hadoop_path
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.ingest.events import daily_counts
@@ -47,7 +46,7 @@ class Stored:
         for each in self.impressions:
             try:
                 if each.day in rows:
-                    rows[each.day] += pq.read_metadata(each.path, filesystem=warehouse.storage.fs).num_rows
+                    rows[each.day] += warehouse.row_count([each.path])
             except pa.ArrowInvalid:
                 raise PipelineError(
                     f"{each.path} is damaged. Delete it and run `gme ingest` again, to read that day from the log."
@@ -106,7 +105,7 @@ def stage_slices(draft: Draft, table: Table, change: Change, stored: list[Slice]
     warehouse, scratch = draft.staging.warehouse, draft.staging.scratch(table.name)
     storage = warehouse.storage
     rows = conformed(change.rows.withColumn("_arrived", F.col("arrived_ds")), table, "ds", "_arrived")
-    rows.hint("rebalance", "ds", "_arrived").write.partitionBy("ds", "_arrived").parquet(scratch)
+    rows.hint("rebalance", "ds", "_arrived").write.partitionBy("ds", "_arrived").parquet(hadoop_path(scratch))
 
     def folder_of(day: str) -> str:
         return draft.staging.stage(warehouse.partition(table.name, day))

@@ -12,7 +12,7 @@ from pyspark.sql import Observation
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.features.shown import joined
-from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.frames import hadoop_path, named
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.usual import FEWEST_CASES
 from gme_pipeline.jobs.runtime.draft import Draft
@@ -58,8 +58,8 @@ def take_in_events(night: Night, draft: Draft, inbox: Inbox, stored: StateFolder
     scratch = draft.staging.scratch("parsed")
     if not unread or not (total := _parse(night, [file.path for file in unread], scratch)):
         return
-    with duck.connect(draft.staging.scratch("spill")) as connection:
-        parsed = [*map(glob.escape, night.warehouse.parquet_files(scratch))]
+    with night.warehouse.storage.on_disk(scratch) as local, duck.connect(draft.staging.spill_folder()) as connection:
+        parsed = [glob.escape(str(file)) for file in sorted(local.glob("*.parquet"))]
         connection.read_parquet(parsed, hive_partitioning=False).create_view("parsed")
         files = connection.sql(FILES).to_arrow_table().to_pylist()
         _judge(night, draft, files, total)
@@ -98,7 +98,7 @@ def _parse(night: Night, paths: list[str], folder: str) -> int:
     rows = rows.where("_passes").select(*map(named, names), *notes).observe(read, F.count("*").alias("rows"))
     is_later = F.coalesce(F.col("event_time") >= F.lit(settings.end_of_day(night.ds)), F.lit(True))
     with damage_named():
-        rows.where(is_later).write.parquet(folder)
+        rows.where(is_later).write.parquet(hadoop_path(folder))
     return read.get["rows"]
 
 

@@ -7,7 +7,7 @@ from gme_pipeline.jobs.features.edges import attribute_values, neighbor_edges
 from gme_pipeline.jobs.features.joins import described
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.history import as_of, paths_of
+from gme_pipeline.jobs.warehouse.history import as_of
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, ENDED_ADS, ENDED_NEIGHBORS, ENDED_SPLIT
 
 
@@ -17,7 +17,7 @@ def teaching_ads(night: Night, draft: Draft) -> tuple[DataFrame, DataFrame]:
     split, ads = night.frame(AD_SPLIT), night.frame(ADS.with_fields(settings.ads.stored))
     if not settings.ads_end:
         return split, ads
-    counts = night.frame(DAILY_COUNTS, paths_of(as_of(history, night.ds, settings.split.window_days)))
+    counts = night.counts(as_of(history, night.ds, settings.split.window_days))
     ended = split_ads(counts.join(split, "ad_id", "left_anti"), split.limit(0), settings.split.threshold)
     ended = night.frame(ENDED_SPLIT, draft.write_frame(ENDED_SPLIT, ended))
     if not settings.ads.path:

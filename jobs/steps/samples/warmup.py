@@ -12,7 +12,7 @@ from gme_pipeline.jobs.frames import day_of
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.samples.rows import capped, impressions_in
-from gme_pipeline.jobs.warehouse.history import Slice, as_of, digest_of, paths_of
+from gme_pipeline.jobs.warehouse.history import Slice, as_of, digest_of
 from gme_pipeline.jobs.warehouse.models import AD_IDS, Models
 from gme_pipeline.schemas.tables import AD_SPLIT, DAILY_COUNTS, WARMUP
 
@@ -40,7 +40,7 @@ def _ads_to_warm(night: Night, serving: str | None) -> DataFrame:
     That model is not settled yet: tonight's may be rejected, and a night running beside this one may supply it.
     """
     settings, window = night.settings, night.settings.split.window_days
-    counts = night.frame(DAILY_COUNTS, paths_of(as_of(night.history(DAILY_COUNTS), night.ds, window)))
+    counts = night.counts(as_of(night.history(DAILY_COUNTS), night.ds, window))
 
     def impressions(days_ago: int) -> Column:
         is_known = F.greatest("arrived_ds", day_of("event_time")) <= shifted(night.ds, -days_ago)

@@ -6,6 +6,7 @@ import pyarrow.compute as pc
 from scipy.special import expit, logit
 
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.shown import some_ads
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.usual import FEWEST_CASES
 from gme_pipeline.jobs.models.loaded import LoadedModel, load_model
@@ -19,14 +20,18 @@ from gme_pipeline.schemas.tables import VECTORS
 MOST_ADS = 2000
 ROWS_PER_AD = 8
 MOST_MOVED = 0.5
+ONE_AT_A_TIME = {"batch_readahead": 1, "fragment_readahead": 1}
 
 
-def judge_drift(night: Night, draft: Draft, model: LoadedModel, vectors: pa.Table, rows: pa.Table) -> None:
+def judge_drift(night: Night, draft: Draft, model: LoadedModel, files: list[str], rows: pa.Table) -> None:
     store = FeatureStore(night.warehouse)
     if not (ds := max((each for each in store.nights() if each < night.ds), default=None)):
         return
-    published, ids = store.read(ds), vectors["ad_id"].combine_chunks()
-    ids = ids.filter(pc.is_in(ids, published["ad_id"].combine_chunks()))
+    staged, names = night.warehouse.dataset(VECTORS, files), ["ad_id", "embedding", "model_version"]
+    ids = some_ads(staged, 1 + draft.findings.rows[VECTORS.name] // (10 * MOST_ADS))
+    vectors = staged.to_table(names, pc.field("ad_id").isin(ids), **ONE_AT_A_TIME)
+    published = store.dataset().to_table(names, (pc.field("ds") == ds) & pc.field("ad_id").isin(ids), **ONE_AT_A_TIME)
+    ids = ids.filter(pc.is_in(ids, published["ad_id"].combine_chunks().cast(pa.string())))
     if len(ids) < FEWEST_CASES:
         return
     ids = ids[:: 1 + len(ids) // MOST_ADS]

@@ -7,10 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from gme_pipeline.jobs.features.shown import some_ads
 from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, MISSING, UNSEEN, Role, Vocabulary
 from gme_pipeline.jobs.gates.usual import share_limit, share_limits
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import attributes_of
+from gme_pipeline.jobs.runtime.chain import finished
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.schemas.tables import ADS, VECTORS
@@ -30,11 +32,10 @@ def judge_attributes(night: Night, draft: Draft, model: LoadedModel) -> None:
     stored = ingested.settings["ads"]["attributes"] if ingested else {}
     if any(stored.get(name, {}).get("type") != each.type for name, each in attributes.items()):
         return  # that catalog was read with other settings
-    ids = night.read(ADS)["ad_id"].combine_chunks()
-    ids = ids.filter(pc.is_in(ids, then.read(ADS)["ad_id"].combine_chunks())).sort()
-    if not len(ids):
+    one_in = 1 + finished(night, "ingest").rows[ADS.name] // MOST_ADS
+    ids, earlier = (some_ads(each.dataset(ADS), one_in) for each in (night, then))
+    if not len(ids := ids.filter(pc.is_in(ids, earlier))):
         return
-    ids = ids[:: 1 + len(ids) // MOST_ADS]
     before, after = (
         _by_field(model.vocabulary, "attribute", attributes_of(each, model.vocabulary, ids).numpy())
         for each in (then, night)

@@ -1,0 +1,89 @@
+"""The jars and properties with which Spark reads buckets. As a module, it fetches the jars of the schemes given."""
+
+import os
+import sys
+from collections.abc import Collection
+from importlib.util import find_spec
+from pathlib import Path
+
+from gme_pipeline.jobs.console import say
+from gme_pipeline.jobs.errors import PipelineError, one_line
+from gme_pipeline.schemas.addresses import parts_of
+
+MAVEN_CENTRAL = "https://repo.maven.apache.org/maven2"
+CONNECTORS = {"s3": "hadoop-aws-*.jar", "gs": "hadoop-gcp-*.jar", "az": "hadoop-azure-*.jar"}
+S3A, CLOUD = "org.apache.hadoop.fs.s3a", "org.apache.spark.internal.io.cloud"
+# Spark hands the driver's AWS keys to the executors itself, so that they are on no command line.
+S3_CREDENTIALS = (
+    f"{S3A}.TemporaryAWSCredentialsProvider,{S3A}.SimpleAWSCredentialsProvider,"
+    "software.amazon.awssdk.auth.credentials.DefaultCredentialsProvider"
+)
+
+
+def connector_conf(addresses: Collection[str]) -> dict[str, str]:
+    conf, by_scheme = {}, {parts_of(address)[0]: address for address in addresses}
+    if "s3" in by_scheme:
+        conf |= _s3_conf(by_scheme["s3"])
+    if "gs" in by_scheme:
+        conf["spark.hadoop.fs.gs.impl"] = "org.apache.hadoop.fs.gs.GoogleHadoopFileSystem"
+        conf["spark.hadoop.fs.gs.auth.type"] = "APPLICATION_DEFAULT"
+    spark = find_spec("pyspark")
+    own = Path(os.environ.get("SPARK_HOME") or Path((spark and spark.origin) or "").parent, "jars")
+    if jars := fetched([scheme for scheme in by_scheme if not any(own.glob(CONNECTORS[scheme]))]):
+        conf["spark.jars"] = ",".join(jar.as_uri() for jar in jars)
+    return conf
+
+
+def secret_conf() -> dict[str, str]:
+    """For a session that has started."""
+    account, key = (os.environ.get(f"AZURE_STORAGE_ACCOUNT_{name}") for name in ("NAME", "KEY"))
+    return {f"fs.azure.account.key.{account}.dfs.core.windows.net": key} if account and key else {}
+
+
+def fetched(schemes: Collection[str]) -> list[Path]:
+    """Each is checked against its digest as it comes."""
+    if not schemes:
+        return []
+    import pooch
+
+    lines = map(str.split, Path(__file__).with_name("jars.txt").read_text().splitlines())
+    wanted = {path: digest for scheme, path, digest in lines if scheme in schemes}
+    folder = Path(os.environ.get("GME_JARS") or pooch.os_cache("gme") / "jars").absolute()
+    repository = os.environ.get("GME_MAVEN_URL", MAVEN_CENTRAL).rstrip("/")
+    if lacking := [path for path in wanted if not (folder / Path(path).name).exists()]:
+        say(f"  Fetching Spark's connector, {len(lacking)} jars, into {folder}.")
+        pooch.get_logger().setLevel("WARNING")
+    for path in lacking:
+        try:
+            pooch.retrieve(f"{repository}/{path}", wanted[path], Path(path).name, folder)
+        except (OSError, ValueError) as error:
+            raise PipelineError(
+                f"{Path(path).name} cannot be fetched into {folder}: {one_line(error)} Set GME_MAVEN_URL to a mirror, "
+                "or GME_JARS to a folder that has the jars."
+            ) from None
+    return [folder / Path(path).name for path in wanted]
+
+
+def _s3_conf(address: str) -> dict[str, str]:
+    from gme_pipeline.jobs.warehouse.objects import options  # which an Airflow without buckets need not have
+
+    given = options(address)
+    hadoop = {
+        "fs.s3.impl": f"{S3A}.S3AFileSystem",
+        "fs.s3a.aws.credentials.provider": S3_CREDENTIALS,
+        "fs.s3a.endpoint.region": given["region"],
+        "fs.s3a.input.stream.type": "classic",
+        # Tasks upload to their files' final names, and the job completes the uploads: nothing is renamed.
+        "fs.s3a.committer.name": "magic",
+        "mapreduce.outputcommitter.factory.scheme.s3": f"{S3A}.commit.S3ACommitterFactory",
+    }
+    if "endpoint" in given:
+        hadoop |= {"fs.s3a.endpoint": given["endpoint"], "fs.s3a.path.style.access": "true"}
+    return {f"spark.hadoop.{key}": value for key, value in hadoop.items()} | {
+        "spark.sql.sources.commitProtocolClass": f"{CLOUD}.PathOutputCommitProtocol",
+        "spark.sql.parquet.output.committer.class": f"{CLOUD}.BindingParquetOutputCommitter",
+    }
+
+
+if __name__ == "__main__":
+    fetched(sys.argv[1:] or CONNECTORS)

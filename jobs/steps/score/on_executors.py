@@ -1,0 +1,119 @@
+"""Scoring a night of any number of ads. The driver holds only those of the recent rows, whose levels hang together."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql.pandas.types import from_arrow_schema
+from torch import Tensor
+
+from gme_core.state.cells import Cells
+from gme_core.state.steering import lines_through
+from gme_pipeline.jobs.console import say
+from gme_pipeline.jobs.features.shown import completed_rows, drawn, joined, rows_table
+from gme_pipeline.jobs.features.storms import storms_of
+from gme_pipeline.jobs.frames import hadoop_path
+from gme_pipeline.jobs.gates.limit import Limit
+from gme_pipeline.jobs.models.loaded import LoadedModel
+from gme_pipeline.jobs.models.tensors import tensor_of
+from gme_pipeline.jobs.runtime.draft import Draft
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.state.opening import (
+    MOST_RECENT_ROWS,
+    Starts,
+    leveled,
+    recent_slices,
+    typical_contexts,
+    without_storms,
+)
+from gme_pipeline.jobs.state.record import COLUMNS, KEYS, State
+from gme_pipeline.jobs.state.stored import BLOCK_ADS, saved_with_rest
+from gme_pipeline.jobs.steps.score.blocks import RESTING, TALLIES, lines_in, rested
+from gme_pipeline.jobs.steps.score.scored import Scored
+from gme_pipeline.jobs.steps.score.starts import write_starts
+from gme_pipeline.jobs.steps.score.warming import calmed, not_covered, storms_among
+from gme_pipeline.jobs.warehouse.history import Slice, paths_of
+from gme_pipeline.jobs.warehouse.states import StateFolder
+from gme_pipeline.schemas.tables import AD_SPLIT, VECTORS
+
+NEW_ADS = ["ad_id", "embedding", "start", "impressions", "source", *TALLIES.names]
+
+
+def score(night: Night, draft: Draft, model: LoadedModel, folder: StateFolder) -> Scored:
+    slices, earlier = recent_slices(night)
+    recent = _recent_rows(night, slices)
+    contexts = typical_contexts(model, recent)
+    starts = write_starts(night, draft, model, contexts, folder)
+    is_wild = F.exists("start", lambda number: ~(F.abs(number) < float("inf")))
+    [(expected, uncovered, wild, first)] = starts.agg(
+        F.count_if(~F.col("is_trained")), F.count_if(~F.col("is_covered")), F.count_if(is_wild), F.min("ad_id")
+    ).collect()
+    if uncovered:
+        raise not_covered(night, model)
+    draft.gate.require(VECTORS, Limit.exactly("vectors with numbers that are not finite", wild, 0))
+
+    older = night.counts(earlier).select("ad_id", F.lit(True).alias("is_older")).distinct()
+    starts = starts.join(older, "ad_id", "left").fillna({"is_older": False})
+    others = pa.array([first, *(storm.ad_id for storm in storms_of(night))])  # a state needs an ad
+    ids = pa.concat_arrays([recent["ad_id"].unique(), others]).unique()
+    held = F.broadcast(night.spark.createDataFrame(pa.table({"ad_id": ids})))
+    own = starts.join(held, "ad_id", "left_semi").toArrow().sort_by("ad_id")
+    say(f"  fitting the levels of {len(own):,} ads")
+    state = leveled(night, model, _starts_in(night, draft, model, own, starts, contexts), recent)
+    shown = joined(state.ads, "ad_id", own.select(["ad_id", *TALLIES.names]), "ad_id")
+    del own, recent
+
+    say("  setting the other ads' levels")
+    files = _write_resting(night, state, starts.join(held, "ad_id", "left_anti"), draft.staging.scratch("resting"))
+
+    def resting(names: list[str]) -> Iterator[pa.Table]:
+        schema = pa.schema(map(RESTING.field, names))
+        for file in files:
+            with night.warehouse.parquet(file) as stored:
+                yield from (pa.table(batch).cast(schema) for batch in stored.iter_batches(BLOCK_ADS, columns=names))
+
+    def new_ads() -> Iterator[pa.Table]:
+        for batches in ([shown.select(NEW_ADS)], resting(NEW_ADS)):
+            yield from (ads.filter(pc.field("source") != "trained") for ads in batches)
+
+    not_finite = state.not_finite() + sum(pc.sum(each[0]).as_py() for each in resting(["not_finite"]))
+    snapshot = saved_with_rest(folder, state, resting([*COLUMNS.names, KEYS.name]))
+    return Scored(new_ads, expected, snapshot, not_finite, shown["ad_id"].combine_chunks())
+
+
+def _recent_rows(night: Night, slices: list[Slice]) -> pa.Table:
+    table = rows_table(night)
+    rows = night.frame(table, paths_of(slices)).join(night.frame(AD_SPLIT), "ad_id", "left_semi")
+    count = rows.count()
+    sample = rows.where(drawn(count, MOST_RECENT_ROWS)).toArrow().cast(table.arrow_schema)
+    return without_storms(night, completed_rows(night, slices, sample, MOST_RECENT_ROWS / max(count, 1)))
+
+
+def _starts_in(
+    night: Night, draft: Draft, model: LoadedModel, own: pa.Table, everyone: DataFrame, contexts: Tensor
+) -> Starts:
+    codes, lines = tensor_of(own["attributes"]), lines_in(own)
+    new = (~tensor_of(own["is_trained"])).nonzero()[:, 0]
+    if len(hit := new[storms_among(night, draft, own["ad_id"].take(new.numpy()).combine_chunks())]):
+        others = everyone.where("moved > 0 AND NOT is_trained")
+        others = others.where(~F.col("ad_id").isin(own["ad_id"].take(hit.numpy()).to_pylist()))
+        [(longest,)] = others.selectExpr("percentile_disc(0.5) WITHIN GROUP (ORDER BY moved)").collect()
+        vectors = calmed(tensor_of(own["cold"])[hit], lines.start[hit], longest or 0)
+        for whole, part in zip(lines, lines_through(model.core, vectors, codes[hit], contexts), strict=True):
+            whole[hit] = part
+    ads = pa.Table.from_struct_array(own["ad"])
+    return Starts(ads, codes, lines, own["cold_logit"].to_numpy().astype(float), own["is_older"].to_numpy())
+
+
+def _write_resting(night: Night, state: State, starts: DataFrame, folder: str) -> list[str]:
+    """The ads that are yet to be shown come last, so that a refresh leaves most blocks of the others alone."""
+    levels = replace(state.outlook.levels, cells=Cells.joined())
+    shared = night.spark.sparkContext.broadcast(replace(state.outlook, levels=levels, ripening=None))
+    rows = starts.drop("cold").mapInArrow(partial(rested, shared, state.as_of), from_arrow_schema(RESTING))
+    rows.write.partitionBy("is_unborn").option("parquet.block.size", 16 * 2**20).parquet(hadoop_path(folder))
+    shared.destroy()
+    return night.warehouse.parquet_files(folder)
