@@ -12,7 +12,10 @@ COPY schemas /src/schemas
 COPY src /src/src
 ARG TORCH_INDEX=""
 RUN if [ -n "$TORCH_INDEX" ]; then pip install --no-cache-dir -c /src/constraints.txt --no-deps -i "$TORCH_INDEX" torch; fi \
-    && pip install --no-cache-dir -c /src/constraints.txt '/src[airflow,celery,encoder,feast,onnx]'
+    && pip install --no-cache-dir -c /src/constraints.txt '/src[airflow,celery,encoder,feast,kubernetes,onnx]'
+# Spark's connectors to buckets.
+ENV GME_JARS=/opt/gme/jars
+RUN python -m gme_pipeline.jobs.runtime.connectors && chmod -R a+rX /opt/gme
 
 ARG UID=1000
 RUN useradd --non-unique --uid "$UID" --create-home gme \

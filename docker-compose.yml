@@ -28,6 +28,12 @@ x-airflow: &airflow
     AIRFLOW__CELERY__BROKER_URL: redis://:${REDIS_PASSWORD:?}@redis:6379/0
     AIRFLOW__SCHEDULER__TASK_QUEUED_TIMEOUT: "86400" # in a backfill, nights queue for the one trainer
     AIRFLOW_ADMIN_PASSWORD: ${AIRFLOW_ADMIN_PASSWORD:?}
+    # For a bucket. Each is passed on if it is set.
+    AWS_ACCESS_KEY_ID:
+    AWS_SECRET_ACCESS_KEY:
+    AWS_SESSION_TOKEN:
+    AWS_REGION:
+    AWS_ENDPOINT_URL:
   depends_on:
     migrate: {condition: service_completed_successfully}
     redis: {condition: service_healthy}
@@ -127,7 +133,26 @@ services:
       spark-master: {condition: service_healthy}
     healthcheck: {<<: *checks, test: "curl -fs http://spark-worker:8082/json/"}
 
+  # A bucket named gme, at http://s3:8333. Only its S3 port leaves the container, and it does not start without a key.
+  s3:
+    image: chrislusf/seaweedfs:4.18
+    profiles: [s3]
+    restart: unless-stopped
+    entrypoint: [sh, -c]
+    command:
+      - >-
+        test -n "$$AWS_ACCESS_KEY_ID" -a -n "$$AWS_SECRET_ACCESS_KEY" && exec weed server -s3 -dir=/data
+        -ip=127.0.0.1 -ip.bind=127.0.0.1 -s3.ip.bind=0.0.0.0 -master.volumeSizeLimitMB=1024 -volume.max=0
+    environment: {AWS_ACCESS_KEY_ID: null, AWS_SECRET_ACCESS_KEY: null}
+    volumes: [s3:/data]
+    ports: ["127.0.0.1:8333:8333"]
+    healthcheck:
+      <<: *checks
+      interval: 5s
+      test: curl -fsI http://127.0.0.1:8888/buckets/gme/ || curl -fs -X POST http://127.0.0.1:8888/buckets/gme/
+
 volumes:
+  s3:
   postgres:
   redis:
   airflow-logs:

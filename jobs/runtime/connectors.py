@@ -21,7 +21,7 @@ S3_CREDENTIALS = (
 
 
 def connector_conf(addresses: Collection[str]) -> dict[str, str]:
-    conf, by_scheme = {}, {parts_of(address)[0]: address for address in addresses}
+    conf, by_scheme = dict[str, str](), {parts_of(address)[0]: address for address in addresses}
     if "s3" in by_scheme:
         conf |= _s3_conf(by_scheme["s3"])
     if "gs" in by_scheme:

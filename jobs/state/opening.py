@@ -72,8 +72,8 @@ def leveled(night: Night, model: LoadedModel, starts: Starts, recent: pa.Table) 
     ad, contexts = positions(recent["ad_id"], ids).numpy(), typical_contexts(model, recent)
     midnight, delay = settings.end_of_day(night.ds), delay_of(night)
     (weight, clicks), count = weights_of(recent, delay, hour_of(midnight)), weights_of(recent)[0]
-    logits = batched_logits(core.ranker, lines.start, codes, torch.from_numpy(ad), model.context(recent))
-    logits = logits.numpy().astype(float)
+    context = model.context(recent)
+    logits = batched_logits(core.ranker, lines.start, codes, torch.from_numpy(ad), context).numpy().astype(float)
     level, shown, has_levels = lines.logit.numpy(), np.unique(ad), core.recipe.levels
 
     # What an ad learned alone from these rows is learned anew, now with its siblings. The rest stays.

@@ -14,8 +14,9 @@ from deltalake.transaction import AddAction, RemoveAction
 
 from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.warehouse.current_history import history_rows
-from gme_pipeline.jobs.warehouse.delta import delta_options, in_turn, open_table
+from gme_pipeline.jobs.warehouse.delta import in_turn, open_table
 from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.jobs.warehouse.objects import delta_options
 from gme_pipeline.jobs.warehouse.states import Snapshot, StateFolder, new_name
 from gme_pipeline.schemas.tables import CURRENT
 

@@ -2,15 +2,8 @@
 
 from deltalake import CommitProperties, DeltaTable
 
-from gme_pipeline.jobs.warehouse import objects
 from gme_pipeline.jobs.warehouse.bucket import storage_of
-from gme_pipeline.schemas.addresses import is_address
-
-
-def delta_options(path: str) -> dict[str, str] | None:
-    if not is_address(path):
-        return None
-    return objects.options(path) | {"allow_http": str(objects.is_plain_http(path)).lower()}
+from gme_pipeline.jobs.warehouse.objects import delta_options
 
 
 def open_table(path: str) -> DeltaTable | None:

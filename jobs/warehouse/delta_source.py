@@ -7,7 +7,7 @@ def live_files(table: str) -> set[str]:
     from deltalake import DeltaTable
     from deltalake.exceptions import DeltaError
 
-    from gme_pipeline.jobs.warehouse.delta import delta_options
+    from gme_pipeline.jobs.warehouse.objects import delta_options
 
     try:
         opened = DeltaTable(table, storage_options=delta_options(table))

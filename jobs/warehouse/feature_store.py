@@ -10,9 +10,10 @@ from deltalake import DeltaTable, write_deltalake
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse.current import Current
 from gme_pipeline.jobs.warehouse.current_history import end_history_with
-from gme_pipeline.jobs.warehouse.delta import delta_options, in_turn, open_table
+from gme_pipeline.jobs.warehouse.delta import in_turn, open_table
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.manifests import Manifests
+from gme_pipeline.jobs.warehouse.objects import delta_options
 from gme_pipeline.jobs.warehouse.states import Record, StateFolder
 from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
 from gme_pipeline.schemas import Settings

@@ -12,7 +12,7 @@ from obstore import exceptions
 from obstore.store import from_url
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.schemas.addresses import parts_of
+from gme_pipeline.schemas.addresses import is_address, parts_of
 from gme_pipeline.schemas.secrets import cloud_secrets, remember
 
 RETRIES = 8
@@ -44,7 +44,11 @@ def options(address: str) -> dict[str, str]:
     return found
 
 
-def is_plain_http(address: str) -> bool:
+def delta_options(path: str) -> dict[str, str] | None:
+    return options(path) | {"allow_http": str(_is_plain_http(path)).lower()} if is_address(path) else None
+
+
+def _is_plain_http(address: str) -> bool:
     return options(address).get("endpoint", "").startswith("http://")
 
 
@@ -98,7 +102,7 @@ def require_access(folder: str) -> None:
 def _store(scheme: str, bucket: str) -> Any:
     remember(cloud_secrets())
     url, retries = f"{scheme}://{bucket}", {"max_retries": RETRIES, "backoff": BACKOFF}
-    given: Any = {"client_options": {"allow_http": is_plain_http(url)}, "retry_config": retries, **options(url)}
+    given: Any = {"client_options": {"allow_http": _is_plain_http(url)}, "retry_config": retries, **options(url)}
     return from_url(url, **given)
 
 

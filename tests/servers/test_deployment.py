@@ -20,7 +20,10 @@ def compose_config(*flags, secrets=SECRETS):
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
 
 
-@pytest.mark.parametrize(("flags", "trainer"), [([], "trainer"), (["--profile", "gpu"], "gpu-trainer")])
+@pytest.mark.parametrize(
+    ("flags", "trainer"),
+    [([], "trainer"), (["--profile", "gpu"], "gpu-trainer"), (["--profile", "s3", "--profile", "cpu"], "trainer")],
+)
 def test_the_compose_file_is_valid_pinned_checked_and_on_loopback(flags, trainer):
     config = compose_config(*flags)
     assert config.returncode == 0, config.stderr
@@ -30,6 +33,7 @@ def test_the_compose_file_is_valid_pinned_checked_and_on_loopback(flags, trainer
         assert service["image"].partition(":")[2][:1].isdigit()
         assert name == "migrate" or "healthcheck" in service
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
+    assert ("s3" in services) == ("s3" in flags)
     assert [name for name, service in services.items() if "build" in service] == ["migrate"]
     assert int(services[trainer]["shm_size"]) >= 2**30 and services["redis"]["volumes"]
     copied = [line.split()[1:-1] for line in (ROOT / "Dockerfile").read_text().splitlines() if line.startswith("COPY")]
