@@ -27,6 +27,7 @@ class Run:
     seconds: float
     python_mb: float  # peaks of resident memory
     java_mb: float
+    core_seconds: float  # of the command and all that it starts
 
     @property
     def memory(self) -> str:
@@ -35,15 +36,17 @@ class Run:
 
 def run_gme(folder: Path, *arguments: str) -> Run:
     started, peak = time.monotonic(), {"python": 0, "java": 0}
+    used: dict[int, float] = {}
     with psutil.Popen([sys.executable, "-m", "gme_pipeline.jobs", *arguments], cwd=folder) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
                 peak["python"] = max(peak["python"], process.memory_info().rss)
                 peak["java"] = max([peak["java"], *(child.memory_info().rss for child in process.children())])
-            time.sleep(0.1)
+                used |= {each.pid: sum(each.cpu_times()[:2]) for each in (process, *process.children(recursive=True))}
+            time.sleep(0.2)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, arguments)
-    return Run(time.monotonic() - started, peak["python"] / 1e6, peak["java"] / 1e6)
+    return Run(time.monotonic() - started, peak["python"] / 1e6, peak["java"] / 1e6, sum(used.values()))
 
 
 def manifests(folder: Path, ds: str) -> dict[str, dict[str, Any]]:

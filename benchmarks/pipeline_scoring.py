@@ -45,7 +45,8 @@ def measure(folder: Path, count: int) -> None:
         for step in ("ingest", "split", "graph", "samples", "train", "score", "publish")[: 7 - (ds != NIGHTS[0])]:
             run = run_gme(folder, step, "--date", ds, "-c", "cluster.yml" if step == "score" else "gme.yml")
             computed = manifests(folder, ds)[step]["counts"].get("ads_computed")
-            print(f"== {count:,} ads, {ds} {step}: {run.seconds:.0f} s, {run.memory}; computed {computed}", flush=True)
+            cost = f"{run.seconds:.0f} s, {run.core_seconds:.0f} core-s"
+            print(f"== {count:,} ads, {ds} {step}: {cost}, {run.memory}; computed {computed}", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from gme_pipeline.schemas.declaration import Column, Table
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
-BATCH_ROWS = 500_000
+BATCH_ROWS = 125_000
 Executors = Callable[[int], "SparkSession | None"]  # for so many rows, if they are worth it
 
 
