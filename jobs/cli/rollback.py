@@ -16,7 +16,8 @@ from gme_pipeline.schemas.tables import VECTORS
 def roll_back(settings: Settings, ds: str | None, version: str | None, undo: bool) -> None:
     warehouse = Warehouse(settings.warehouse)
     with warehouse.lock(STORE):
-        store, withdrawn = FeatureStore(warehouse), mended(warehouse)
+        (store := FeatureStore(warehouse)).bar_late_commits()
+        withdrawn = mended(warehouse)
         if not undo:
             _withdraw(store, withdrawn, ds, version)
         elif ds:

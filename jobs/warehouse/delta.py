@@ -1,9 +1,13 @@
 """Opening Delta tables, wherever they lie."""
 
+from typing import Any
+
+import pyarrow as pa
 from deltalake import CommitProperties, DeltaTable
 
 from gme_pipeline.jobs.warehouse.bucket import storage_of
 from gme_pipeline.jobs.warehouse.objects import delta_options
+from gme_pipeline.schemas.addresses import is_address
 
 
 def open_table(path: str) -> DeltaTable | None:
@@ -15,3 +19,14 @@ def in_turn(path: str) -> CommitProperties:
     """For a commit to a table that is open. It fails if another has come since, as one may have if we stalled."""
     storage_of(path).require_turn()
     return CommitProperties(max_commit_retries=0)
+
+
+def bar_late_commits(path: str, schema: pa.Schema, **creation: Any) -> None:
+    """In a bucket, an empty commit takes the place that a stalled holder's would have."""
+    if not is_address(path):
+        return
+    if table := open_table(path):
+        partitions = table.metadata().partition_columns
+        table.create_write_transaction([], "append", table.schema(), partitions, commit_properties=in_turn(path))
+    else:
+        DeltaTable.create(path, schema, storage_options=delta_options(path), **creation)

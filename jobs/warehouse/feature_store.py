@@ -8,16 +8,16 @@ import pyarrow.dataset as pads
 from deltalake import DeltaTable, write_deltalake
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.warehouse.current import Current
+from gme_pipeline.jobs.warehouse.current import RETENTION, Current
 from gme_pipeline.jobs.warehouse.current_history import end_history_with
-from gme_pipeline.jobs.warehouse.delta import in_turn, open_table
+from gme_pipeline.jobs.warehouse.delta import bar_late_commits, in_turn, open_table
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.manifests import Manifests
 from gme_pipeline.jobs.warehouse.objects import delta_options
 from gme_pipeline.jobs.warehouse.states import Record, StateFolder
 from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
 from gme_pipeline.schemas import Settings
-from gme_pipeline.schemas.tables import AD_EMBEDDINGS, VECTORS
+from gme_pipeline.schemas.tables import AD_EMBEDDINGS, CURRENT, VECTORS
 
 SCHEMA = AD_EMBEDDINGS.arrow_schema.insert(1, pa.field("ds", pa.string()))
 
@@ -87,6 +87,11 @@ class FeatureStore:
         if nights and (table := self.table()):
             table.delete(f"ds IN ({', '.join(map(repr, nights))})", commit_properties=in_turn(self.path))
             self._sync()
+
+    def bar_late_commits(self) -> None:
+        """For a change that may commit nothing, but which a publish that has stalled must not outlive."""
+        bar_late_commits(self.path, SCHEMA, partition_by=["ds"])
+        bar_late_commits(Current(self.warehouse).path, CURRENT.arrow_schema, configuration=RETENTION)
 
     def _sync(self, *folders: str) -> None:
         """delta-rs does not."""

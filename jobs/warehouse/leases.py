@@ -36,7 +36,7 @@ class Lease:
         self.depth -= 1
         if not self.depth:
             del _held[self.path, threading.get_ident()]
-            with self.writing, suppress(OSError):  # then it expires
+            with self.writing, suppress(Exception):  # then it expires
                 self.ended.set()
                 if self.version:
                     self.write(0)

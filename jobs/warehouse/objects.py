@@ -117,7 +117,7 @@ def _client(address: str) -> Iterator[tuple[Any, str]]:
         status = "".join(re.findall(r"status code: (\d+)", said)[:1])
         if status == "404":
             problem = f"There is no bucket {scheme}://{bucket} at {place}."
-        elif status in ("400", "401", "403"):
+        elif status in ("401", "403") or re.search("<Code>(ExpiredToken|InvalidToken|Authorization)", said):
             problem = f"Access to {address} is refused ({status}). Check {CREDENTIALS[scheme]}, and its rights."
         elif "incorrectly configured region" in said:
             problem = f"{scheme}://{bucket} is in another region. Set AWS_REGION."

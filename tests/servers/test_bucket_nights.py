@@ -10,10 +10,15 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from processes import output_of
-from project import FIRST, THIRD, UNRUN, Project
+from project import FIRST, SECOND, THIRD, UNRUN, Project
 from s3_server import KEY, SECRET
+from typer.testing import CliRunner
 
-from gme_pipeline.jobs.api import read_current, read_vectors
+from gme_pipeline.jobs.api import PipelineError, read_current, read_vectors
+from gme_pipeline.jobs.cli.app import app
+from gme_pipeline.jobs.sources.listing import list_files
+from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
+from gme_pipeline.schemas import load_settings
 
 pytestmark = pytest.mark.slow
 # One process, since Spark gets its connector when it starts.
@@ -72,10 +77,10 @@ def test_a_refresh_a_night_and_the_other_commands_give_what_they_do_on_a_disk(s3
     assert not [name for name in stored if name.startswith(("_staging", "_stand_ins"))]
     assert f"exports/{project.manifest(UNRUN, 'score').model_version}/ranker.onnx" in stored
 
-    from feast import FeatureStore
+    from feast import FeatureStore as Feast
 
     ad, folder = copy.published(UNRUN)[0], project.warehouse / "feature_store/feast"
-    feast = FeatureStore(folder, fs_yaml_file=folder / "mounted.yaml")
+    feast = Feast(folder, fs_yaml_file=folder / "mounted.yaml")
     online = feast.get_online_features(["ad_embeddings:embedding"], [{"ad_id": ad["ad_id"]}]).to_dict()
     assert online["embedding"] == [ad["embedding"]]
     for command in (["explain", ad["ad_id"]], ["show", "--sql", "SELECT ds, count(*) FROM ads GROUP BY 1 ORDER BY 1"]):
@@ -102,14 +107,16 @@ def test_a_publish_that_is_killed_or_stalls_in_its_delta_commit_harms_nothing(s3
         if has_stalled.is_set():
             woken.wait(120)
 
-    proxy.fault = freeze
+    # With its night out already, withdrawing the model leaves nothing to delete, and must still stop the publish.
+    proxy.fault, version = freeze, finished.published(THIRD)[0]["model_version"]
+    FeatureStore(project.night(THIRD).warehouse).remove([THIRD])
     with project.spawn("publish", "--date", THIRD, env=os.environ | proxy.env) as late:
         assert has_stalled.wait(120)
-        project.gme("rollback", "--date", THIRD)
+        assert "no night" in project.gme("rollback", "--model", version)
         woken.set()
         assert "Error" in late.stdout.read() and late.wait() == 1
-    assert THIRD not in read_vectors(root)["ds"].to_pylist()
-    project.gme("rollback", "--date", THIRD, "--undo")
+    assert {*read_vectors(root)["ds"].to_pylist()} == {SECOND}
+    project.gme("rollback", "--model", version, "--undo")
 
     def kill(method, path):
         if method == "PUT" and f"x%29/manifests/ds%3D{THIRD}/publish.json" in path.replace(")", "%29").replace(
@@ -125,3 +132,19 @@ def test_a_publish_that_is_killed_or_stalls_in_its_delta_commit_harms_nothing(s3
     assert not project.manifest(THIRD, "publish")
     project.run(THIRD, "publish", "report")
     assert s3.download(root, project).published() == finished.published()
+
+
+def test_the_demo_uploads_its_log_to_a_folder_of_its_own(s3, tmp_path):
+    def demo(bucket):
+        CliRunner().invoke(
+            app, ["demo", "--nights", "0", "--dir", str(tmp_path), "--bucket", bucket], catch_exceptions=False
+        )
+
+    s3.write(f"{(taken := s3.folder())}/ads.csv", b"theirs")
+    with pytest.raises(PipelineError, match="holds other files"):
+        demo(taken)
+    s3.write(f"{(begun := s3.folder())}/ads.csv", (tmp_path / "ads.csv").read_bytes())
+    demo(begun)
+    settings = load_settings(tmp_path / "gme.yml")
+    assert settings.warehouse == f"{begun}/warehouse" and len(settings.addresses) == 4
+    assert len(list_files(settings.impressions)) == 15 and s3.files(taken) == {"ads.csv": b"theirs"}

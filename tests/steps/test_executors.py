@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from project import THIRD, UNRUN
 
+from gme_pipeline.jobs.errors import GateFailed
 from gme_pipeline.jobs.state import opening, stored
 from gme_pipeline.jobs.steps.score import on_executors
 
@@ -78,3 +79,19 @@ def test_only_the_ads_whose_inputs_changed_are_computed_again(finished, tmp_path
     assert 5 < project.run(UNRUN, "score", accept_unusual=True).counts["ads_computed"] == changed < len(after)
     anew.run(UNRUN, "score", accept_unusual=True)
     assert_alike(table(project, "vectors", UNRUN), table(anew, "vectors", UNRUN))
+
+
+def test_a_damaged_cache_is_passed_over_and_lost_rows_fail_the_gate(finished, tmp_path, monkeypatch):
+    project = finished.copy(tmp_path, spark=EVERYTHING)
+    count = project.run(THIRD, "score").counts["ads_computed"]
+    next(project.warehouse.glob(f"states/ds={THIRD}/starts-*/*.parquet")).write_bytes(b"PAR1")
+    whole = on_executors.write_starts
+
+    def lossy(night, draft, *more):
+        starts = whole(night, draft, *more)
+        assert draft.findings.counts["ads_computed"] == count
+        return starts.limit(count - 1)
+
+    monkeypatch.setattr(on_executors, "write_starts", lossy)
+    with pytest.raises(GateFailed, match=rf"ads scored: exactly {count}\) saw {count - 1}"):
+        project.run(THIRD, "score")

@@ -56,11 +56,13 @@ def _move_to_bucket(folder: Path, bucket: str) -> None:
     config, bucket = folder / "gme.yml", warehouse.root.removesuffix("/warehouse")
     if str(load_settings(config).warehouse) == warehouse.root:
         return
-    if warehouse.storage.sizes(bucket):
+    targets = {f"{bucket}/{file.relative_to(folder)}": file for file in folder.rglob("*.csv")}
+    ours = {target: file.stat().st_size for target, file in targets.items()}
+    if not warehouse.storage.sizes(bucket).items() <= ours.items():  # as an upload that was cut short leaves it
         raise PipelineError(f"{bucket} holds other files. Give --bucket a new folder.")
     say(f"Uploading it to {bucket}.")
-    for file in folder.rglob("*.csv"):
-        transfer(str(file), f"{bucket}/{file.relative_to(folder)}")
+    for target, file in targets.items():
+        transfer(str(file), target)
     place = r"(?m)^(warehouse|  path): .*?(warehouse|logs/{ds}.csv|ads.csv|users.csv)'?$"
     quoted = bucket.replace("'", "''")
     config.write_text(re.sub(place, lambda found: f"{found[1]}: '{quoted}/{found[2]}'", config.read_text()))

@@ -20,6 +20,7 @@ from gme_pipeline.jobs.frames import hadoop_path
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import tensor_of
+from gme_pipeline.jobs.runtime.chain import finished
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.opening import (
@@ -49,12 +50,17 @@ def score(night: Night, draft: Draft, model: LoadedModel, folder: StateFolder) -
     contexts = typical_contexts(model, recent)
     starts = write_starts(night, draft, model, contexts, folder)
     is_wild = F.exists("start", lambda number: ~(F.abs(number) < float("inf")))
-    [(expected, uncovered, wild, first)] = starts.agg(
-        F.count_if(~F.col("is_trained")), F.count_if(~F.col("is_covered")), F.count_if(is_wild), F.min("ad_id")
+    [(count, expected, uncovered, wild, first)] = starts.agg(
+        F.count("*"),
+        F.count_if(~F.col("is_trained")),
+        F.count_if(~F.col("is_covered")),
+        F.count_if(is_wild),
+        F.min("ad_id"),
     ).collect()
     if uncovered:
         raise not_covered(night, model)
-    draft.gate.require(VECTORS, Limit.exactly("vectors with numbers that are not finite", wild, 0))
+    everyone = Limit.exactly("ads scored", count, finished(night, "split").rows[AD_SPLIT.name])
+    draft.gate.require(VECTORS, everyone, Limit.exactly("vectors with numbers that are not finite", wild, 0))
 
     older = night.counts(earlier).select("ad_id", F.lit(True).alias("is_older")).distinct()
     starts = starts.join(older, "ad_id", "left").fillna({"is_older": False})

@@ -94,10 +94,9 @@ def _earlier_files(night: Night, name: str, stack: ExitStack) -> list[str]:
     """Of the night's own last run, or of the night before it, unless that is running."""
     warehouse = night.warehouse
     for ds in [ds for ds in warehouse.days(SCORED) if ds <= night.ds][:-3:-1]:
-        with suppress(TimeoutError):
+        with suppress(TimeoutError, pa.ArrowInvalid):  # or damaged
             stack.enter_context(warehouse.night_lock(ds, wait=False))
-            if night.manifests.get(ds, "score") and (
-                files := warehouse.parquet_files(f"{warehouse.partition(SCORED, ds)}/{name}")
-            ):
+            files = warehouse.parquet_files(f"{warehouse.partition(SCORED, ds)}/{name}")
+            if night.manifests.get(ds, "score") and warehouse.row_count(files):
                 return files
     return []
