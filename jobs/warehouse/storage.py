@@ -56,7 +56,7 @@ class Storage(ABC):
         self.delete(draft)
 
     def install_copy(self, source: str, target: str) -> None:
-        self.copy(source, draft := _beside(source))
+        self.copy(source, draft := _beside(target))
         self.move(draft, target)
 
     @contextmanager
