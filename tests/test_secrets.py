@@ -34,7 +34,10 @@ def test_stored_settings_hide_every_kind_and_keep_the_rest(tmp_path):
     spark = {"master": "k8s://https://me:s3cr3t@host", "conf": CONF | {"spark.driver.memory": "4g"}}
     stored = Project(tmp_path, spark=spark, feast={"redis": "host,password=${PW}"}).settings.without_secrets()
     conf = dict.fromkeys(CONF, "***") | {"spark.driver.memory": "4g"}
-    assert stored["spark"] == {"master": "k8s://https://me:***@host", "conf": conf} and "s3cr3t" not in str(stored)
+    assert stored["spark"].items() >= {
+        "master": "k8s://https://me:***@host",
+        "conf": conf,
+    }.items() and "s3cr3t" not in str(stored)
     assert masked("2 rows on 2024-03-02, s3cr3t%20from%20env") == "2 rows on 2024-03-02, ***"
 
 

@@ -12,7 +12,7 @@ from gme_pipeline.schemas import SettingsError, load_settings
     [
         ({"split": {"treshold": 3}}, "split: unknown key 'treshold'; did you mean 'threshold'"),
         ({"timezone": "Mars/Olympus"}, "not a time zone"),
-        ({"warehouse": "s3://bucket/x"}, "not a URL"),
+        ({"warehouse": "ftp://host/x"}, "ftp:// is not supported"),
         ({"impressions": {"encoding": "utf-9"}}, "not a known encoding"),
         ({"impressions": {"features": {"label": "category"}}}, "a name that the warehouse uses"),
         ({"impressions": {"features": {"a": "category", "A": "text"}}}, "names two features"),

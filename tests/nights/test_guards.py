@@ -163,10 +163,10 @@ def test_a_ranker_that_is_retrained_daily_is_measured_with_the_weights_that_serv
 def test_earlier_weights_are_used_only_if_they_answer_as_they_did_and_never_touch_todays(tmp_path):
     exec(RANKER.format(ads=30), found := {})
     vocabulary = Vocabulary([Coding("attribute", "brand", "category", 1, pa.array(["a"]))])
-    save_copy(found["Ranker"](30), vocabulary, str(tmp_path))
+    save_copy(found["Ranker"](30), vocabulary, tmp_path)
     today = found["Ranker"](36)
-    assert len(restored(today, vocabulary, str(tmp_path)).ad_vectors) == 30
+    assert len(restored(today, vocabulary, tmp_path).ad_vectors) == 30
     assert (len(today.ad_vectors), today.bias) == (36, -3)
     found["Ranker"].logits = lambda self, vectors, *_: vectors[:, 1] + self.bias
     with pytest.raises(PipelineError, match="other logits than it did"):
-        restored(today, vocabulary, str(tmp_path))
+        restored(today, vocabulary, tmp_path)

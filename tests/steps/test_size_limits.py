@@ -9,8 +9,9 @@ from project import FIRST, SECOND
 
 import gme_core
 from gme_core.ranker import logits_and_slopes
-from gme_pipeline.jobs.gates import audit
+from gme_pipeline.jobs.gates import audit, staged
 from gme_pipeline.jobs.steps.samples import training
+from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.schemas.tables import AD_SPLIT
 
 
@@ -41,19 +42,20 @@ def test_scoring_in_batches_smaller_than_an_ad_gives_the_same_vectors(copy, monk
     monkeypatch.setattr("gme_core.warmup.bayesian.logits_and_slopes", in_float64)
     whole, calls, warm_up = scored(), [], gme_core.Model.warm_up
     monkeypatch.setattr(gme_core.Model, "warm_up", lambda *arguments: calls.append(1) or warm_up(*arguments))
-    for module in ("steps.score.step", "models.tensors"):
+    for module in ("steps.score.on_driver", "models.tensors"):
         monkeypatch.setattr(f"gme_pipeline.jobs.{module}.BATCH_ROWS", 64)
     assert scored() == {ad: pytest.approx(vector, abs=1e-5) for ad, vector in whole.items()} and len(calls) > 10
 
 
 def test_the_audit_reaches_a_bad_row_in_its_last_batch(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(audit, "BATCH_ROWS", 2)
+    monkeypatch.setattr(staged, "BATCH_ROWS", 2)
     night = finished.night(FIRST)
     good = night.read(AD_SPLIT)[:2]
     files = [str(tmp_path / name) for name in "ab"]
     bad = good.set_column(good.schema.get_field_index("status"), "status", [["old", "ancient"]])
     for file, rows in zip(files, (good, bad), strict=True):
         night.warehouse.write(AD_SPLIT, file, [rows])
-    assert [len(batch) for batch in night.warehouse.batches(AD_SPLIT, files, audit.BATCH_ROWS)] == [2, 2]
-    [failed] = [each for each in audit.audit_rows(night.warehouse, AD_SPLIT, files) if each.outcome == "failed"]
+    assert [len(batch) for batch in night.warehouse.batches(AD_SPLIT, files, staged.BATCH_ROWS)] == [2, 2]
+    rows = staged.Staged(Staging(night.warehouse, "test"), AD_SPLIT, files, lambda _: None)
+    [failed] = [each for each in audit.audit_rows(rows) if each.outcome == "failed"]
     assert "status" in failed.expectation
