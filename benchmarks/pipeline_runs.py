@@ -1,6 +1,7 @@
 """Synthetic projects for the pipeline's benchmarks, and running their steps with a watch on memory."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -35,9 +36,15 @@ class Run:
 
 
 def run_gme(folder: Path, *arguments: str) -> Run:
+    return run_python(folder, "-m", "gme_pipeline.jobs", *arguments)
+
+
+def run_python(folder: Path, *arguments: str, path: Path | None = None) -> Run:
+    """`path` is where it imports from first."""
+    env = os.environ | ({"PYTHONPATH": str(path)} if path else {})
     started, peak = time.monotonic(), {"python": 0, "java": 0}
     used: dict[int, float] = {}
-    with psutil.Popen([sys.executable, "-m", "gme_pipeline.jobs", *arguments], cwd=folder) as process:
+    with psutil.Popen([sys.executable, *arguments], cwd=folder, env=env) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
                 peak["python"] = max(peak["python"], process.memory_info().rss)
@@ -63,6 +70,20 @@ def write_project(folder: Path, size: Size) -> None:
         log.to_parquet(folder / f"logs/{day}.parquet", index=False)
     settings["impressions"]["path"] = "logs/{ds}.parquet"
     (folder / "gme.yml").write_text(json.dumps(settings))
+
+
+def made_log(folder: Path, rows: int, days: int, features: int = 3, files: int = 1, titled: bool = False) -> None:
+    """Of 200 ads, with settings. Each file is named after its first day."""
+    random, end = np.random.default_rng(0), np.datetime64(LAST_DAY, "s") + 86_399
+    fields = {f"feature{at}": random.integers(20, size=rows) for at in range(features)}
+    times, ads = end - np.linspace(days * 86_400 - 1, 0, rows).astype(int), random.integers(200, size=rows)
+    log = pd.DataFrame({"ts": times, "ad": ads, "click": random.random(rows) < 0.05 + ads / 2000} | fields)
+    (folder / "logs").mkdir(parents=True)
+    for part in np.array_split(log.index, files):
+        day = log.ts[part[0]].date()
+        (folder / f"logs/{day}.csv").write_text(f"Report of {day}\n" * titled + log.loc[part].to_csv(index=False))
+    mapping = {"ad_id": "ad", "time": "ts", "label": "click", "features": dict.fromkeys(fields, "category")}
+    (folder / "gme.yml").write_text(json.dumps({"impressions": {"path": "logs"} | mapping}))
 
 
 def skewed_ads(old: int, new: int) -> pd.DataFrame:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
-from sklearn.metrics import roc_auc_score
 
 FIGURES = ("auc", "logloss", "calibration")
 RESAMPLES = 200
@@ -32,6 +31,8 @@ def row_losses(label: np.ndarray, probability: np.ndarray) -> np.ndarray:
 
 
 def scores(label: np.ndarray, probability: np.ndarray) -> Scores:
+    from sklearn.metrics import roc_auc_score  # here, so that whoever only scores ads never loads it
+
     label, probability = _checked(label, probability)
     clicks = label.sum()
     return Scores(

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from scipy import sparse
-from sklearn.linear_model import Ridge
 from torch import Tensor
 
 from gme_core.data import PADDING, UNSEEN, Field, column_offsets
@@ -40,5 +39,7 @@ def ridge(x: sparse.csr_array, vectors: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _fit(x: sparse.csr_array, y: np.ndarray, strength: float) -> tuple[np.ndarray, np.ndarray]:
+    from sklearn.linear_model import Ridge  # here, so that whoever only scores ads never loads it
+
     fitted = Ridge(strength, solver="sparse_cg", tol=1e-3).fit(x, y)
     return np.reshape(fitted.intercept_, -1), fitted.coef_.reshape(y.shape[1], -1).T

@@ -39,8 +39,15 @@ def lines_through(model: Model, vectors: Tensor, attributes: Tensor, contexts: T
     return Lines(vectors, means[:, 0], likeliest / spread[:, None], spread)
 
 
+def adds_first_number(model: Model) -> bool:
+    """Whether the ranker adds a vector's first number to the logit as it is, in every context."""
+    return model.stores_ranker and model.recipe.has_linear_half
+
+
 def steered(model: Model, lines: Lines, attributes: Tensor, contexts: Tensor, shift: Tensor) -> Tensor:
     """By the secant method. A step that misses by more is shortened."""
+    if adds_first_number(model):
+        return torch.column_stack([lines.start[:, 0] + shift, lines.start[:, 1:]])
     along, miss, gain = torch.zeros_like(shift), shift.clone(), torch.ones_like(shift)
     for _ in range(STEPS):
         if not len(ads := (miss.abs() > CLOSE_ENOUGH).nonzero()[:, 0]):

@@ -38,6 +38,7 @@ for panel, commands in COMMANDS.items():
 
 def main() -> None:
     share_cores()
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own holds on to what is freed
     atexit.register(gc.freeze)  # collecting the libraries' objects on the way out would take two seconds
     try:
         app(prog_name="gme")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gme_core.state.cells import Cells
 from gme_core.state.levels import Belief, Levels
-from gme_core.state.steering import lines_through, steered
+from gme_core.state.steering import adds_first_number, lines_through, steered
 from gme_pipeline.jobs.features.delay_curve import Delay
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.state.ripening import Ripening
@@ -38,7 +38,7 @@ class Outlook:
             return vectors, codes
         belief = self.levels.of_strangers(self.traits.of(self.model.vocabulary, ads))
         shift = torch.tensor(self.mean_level(belief, self._usual_rate), dtype=torch.float32)
-        if core.stores_ranker and core.recipe.has_linear_half:  # whose logit takes the first number as it is
+        if adds_first_number(core):  # so no lines are needed
             vectors[:, 0] += shift
             return vectors, codes
         return steered(core, lines_through(core, vectors, codes, self.contexts), codes, self.contexts, shift), codes

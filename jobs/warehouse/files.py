@@ -83,7 +83,8 @@ class Warehouse:
         return pads.FileSystemDataset.from_paths(paths, schema, pads.ParquetFileFormat(), storage.fs, known)
 
     def parquet(self, file: str) -> pq.ParquetFile:
-        return pq.ParquetFile(self.storage.inner(file), filesystem=self.storage.fs)
+        """Without `pre_buffer`, with which reading it in batches would hold all of it."""
+        return pq.ParquetFile(self.storage.inner(file), filesystem=self.storage.fs, pre_buffer=False)
 
     def row_count(self, files: list[str]) -> int:
         return self.files_as(pa.schema([]), files).count_rows()
@@ -104,9 +105,11 @@ class Warehouse:
         yield from filter(len, [pending])
 
     def write(self, table: Table, path: str, batches: Iterable[pa.Table]) -> None:
-        with self.storage.create(path) as stream, pq.ParquetWriter(stream, table.arrow_schema) as writer:
+        schema = table.arrow_schema
+        # Naming the columns leaves the numbers of a list, which rarely repeat, without a dictionary.
+        with self.storage.create(path) as stream, pq.ParquetWriter(stream, schema, use_dictionary=schema.names) as file:
             for batch in batches:
-                writer.write_table(batch.select(table.arrow_schema.names).cast(table.arrow_schema))
+                file.write_table(batch.select(schema.names).cast(schema))
 
     def night_lock(self, ds: str, wait: bool = True) -> AbstractContextManager:
         return self.lock(f"night-{ds}", wait)

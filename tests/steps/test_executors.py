@@ -84,7 +84,7 @@ def test_only_the_ads_whose_inputs_changed_are_computed_again(finished, tmp_path
 def test_a_damaged_cache_is_passed_over_and_lost_rows_fail_the_gate(finished, tmp_path, monkeypatch):
     project = finished.copy(tmp_path, spark=EVERYTHING)
     count = project.run(THIRD, "score").counts["ads_computed"]
-    next(project.warehouse.glob(f"states/ds={THIRD}/starts-*/*.parquet")).write_bytes(b"PAR1")
+    next(project.warehouse.glob(f"states/ds={THIRD}/starts-*/base/*.parquet")).write_bytes(b"PAR1")
     whole = on_executors.write_starts
 
     def lossy(night, draft, *more):

@@ -20,6 +20,7 @@ from gme_pipeline.jobs.models.tensors import content_in, positions, tensor_of
 from gme_pipeline.jobs.state.opening import NIGHT_HOURS, sources
 from gme_pipeline.jobs.state.outlook import Outlook
 from gme_pipeline.jobs.state.record import COLUMNS, KEYS, State, ad_rows, hour_of
+from gme_pipeline.jobs.state.stored import BLOCK_ADS
 from gme_pipeline.jobs.steps.score.warming import are_covered, warm_up
 from gme_pipeline.schemas.declaration import FLOATS
 from gme_pipeline.schemas.tables import COUNT, SMALL, TEXT
@@ -40,7 +41,9 @@ STARTS = pa.schema(
         *TALLIES,
     ]
 )
-RESTING = pa.schema([*COLUMNS, KEYS, *TALLIES, ("not_finite", COUNT), ("is_unborn", pa.bool_())])
+RESTING = pa.schema([*COLUMNS, KEYS, *TALLIES])
+# Spark would take many times longer over their lists than over the bytes of an Arrow stream.
+PACKED = pa.schema({"resting": pa.binary(), "not_finite": COUNT, "is_unborn": pa.bool_()})
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ def lines_in(starts: pa.Table) -> Lines:
 def rested(
     shared: "Broadcast[Outlook]", midnight: datetime, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    """`RESTING`, from the starts of ads without recent rows, and whether each `is_older` than those."""
+    """`PACKED` blocks of `RESTING`, from the starts of ads without recent rows, and whether each `is_older`."""
     outlook = shared.value
     for starts in map(pa.table, batches):
         ads, lines = pa.Table.from_struct_array(starts["ad"]), lines_in(starts)
@@ -118,6 +121,12 @@ def rested(
         belief = outlook.levels.of_resting(held, born, hour_of(midnight), NIGHT_HOURS)
         level = outlook.mean_level(belief, expit(lines.logit.numpy() + outlook.offset))
         state = State(outlook, rows, midnight).moved(np.arange(len(rows)), level, belief.variance)
-        faults = np.append(state.not_finite(), np.zeros(len(rows) - 1, np.int64))
-        columns = [*state.ads.columns, keys, *starts.select(TALLIES.names).columns, faults, born == np.inf]
-        yield from pa.table(columns, schema=RESTING).to_batches()
+        resting = pa.table([*state.ads.columns, keys, *starts.select(TALLIES.names).columns], schema=RESTING)
+        for is_unborn in (False, True):
+            chosen = np.flatnonzero((born == np.inf) == is_unborn)
+            for start in range(0, len(chosen), BLOCK_ADS):
+                block = resting.take(chosen[start : start + BLOCK_ADS])
+                with pa.ipc.new_stream(sink := pa.BufferOutputStream(), RESTING) as stream:
+                    stream.write_table(block)
+                cells = sink.getvalue().to_pybytes(), State(outlook, block, midnight).not_finite(), is_unborn
+                yield pa.record_batch([[cell] for cell in cells], PACKED)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -33,7 +34,7 @@ from gme_pipeline.jobs.state.opening import (
 )
 from gme_pipeline.jobs.state.record import COLUMNS, KEYS, State
 from gme_pipeline.jobs.state.stored import BLOCK_ADS, saved_with_rest
-from gme_pipeline.jobs.steps.score.blocks import RESTING, TALLIES, lines_in, rested
+from gme_pipeline.jobs.steps.score.blocks import PACKED, TALLIES, lines_in, rested
 from gme_pipeline.jobs.steps.score.scored import Scored
 from gme_pipeline.jobs.steps.score.starts import write_starts
 from gme_pipeline.jobs.steps.score.warming import calmed, not_covered, storms_among
@@ -42,6 +43,12 @@ from gme_pipeline.jobs.warehouse.states import StateFolder
 from gme_pipeline.schemas.tables import AD_SPLIT, VECTORS
 
 NEW_ADS = ["ad_id", "embedding", "start", "impressions", "source", *TALLIES.names]
+BLOCK_BY_BLOCK = {  # so that the driver reads one at a time
+    "compression": "none",
+    "parquet.enable.dictionary": "false",
+    "parquet.block.row.count.limit": "1",
+    "parquet.column.statistics.enabled": "false",
+}
 
 
 def score(night: Night, draft: Draft, model: LoadedModel, folder: StateFolder) -> Scored:
@@ -49,22 +56,19 @@ def score(night: Night, draft: Draft, model: LoadedModel, folder: StateFolder) -
     recent = _recent_rows(night, slices)
     contexts = typical_contexts(model, recent)
     starts = write_starts(night, draft, model, contexts, folder)
-    is_wild = F.exists("start", lambda number: ~(F.abs(number) < float("inf")))
-    [(count, expected, uncovered, wild, first)] = starts.agg(
-        F.count("*"),
-        F.count_if(~F.col("is_trained")),
-        F.count_if(~F.col("is_covered")),
-        F.count_if(is_wild),
-        F.min("ad_id"),
-    ).collect()
+    tallies = "NOT is_trained", "NOT is_covered", "NOT moved < double('inf')"
+    [(count, expected, uncovered, wild)] = starts.agg(F.count("*"), *(F.count_if(F.expr(x)) for x in tallies)).collect()
     if uncovered:
         raise not_covered(night, model)
     everyone = Limit.exactly("ads scored", count, finished(night, "split").rows[AD_SPLIT.name])
-    draft.gate.require(VECTORS, everyone, Limit.exactly("vectors with numbers that are not finite", wild, 0))
+    limits = everyone, Limit.exactly("vectors with numbers that are not finite", wild, 0)
+    if not all(limit.holds for limit in limits):  # else later, so that the gates' libraries and the fit never add up
+        draft.gate.require(VECTORS, *limits)
 
     older = night.counts(earlier).select("ad_id", F.lit(True).alias("is_older")).distinct()
     starts = starts.join(older, "ad_id", "left").fillna({"is_older": False})
-    others = pa.array([first, *(storm.ad_id for storm in storms_of(night))])  # a state needs an ad
+    first = [] if len(recent) else starts.agg(F.min("ad_id")).collect()[0]  # a state needs an ad
+    others = pa.array([*first, *(storm.ad_id for storm in storms_of(night))], pa.string())
     ids = pa.concat_arrays([recent["ad_id"].unique(), others]).unique()
     held = F.broadcast(night.spark.createDataFrame(pa.table({"ad_id": ids})))
     own = starts.join(held, "ad_id", "left_semi").toArrow().sort_by("ad_id")
@@ -72,21 +76,24 @@ def score(night: Night, draft: Draft, model: LoadedModel, folder: StateFolder) -
     state = leveled(night, model, _starts_in(night, draft, model, own, starts, contexts), recent)
     shown = joined(state.ads, "ad_id", own.select(["ad_id", *TALLIES.names]), "ad_id")
     del own, recent
+    pa.default_memory_pool().release_unused()
+    draft.gate.require(VECTORS, *limits)
 
     say("  setting the other ads' levels")
     files = _write_resting(night, state, starts.join(held, "ad_id", "left_anti"), draft.staging.scratch("resting"))
 
     def resting(names: list[str]) -> Iterator[pa.Table]:
-        schema = pa.schema(map(RESTING.field, names))
         for file in files:
             with night.warehouse.parquet(file) as stored:
-                yield from (pa.table(batch).cast(schema) for batch in stored.iter_batches(BLOCK_ADS, columns=names))
+                for packed in stored.iter_batches(1, columns=["resting"], use_threads=False):
+                    yield pa.ipc.open_stream(packed[0][0].as_buffer()).read_all().select(names)
 
     def new_ads() -> Iterator[pa.Table]:
-        for batches in ([shown.select(NEW_ADS)], resting(NEW_ADS)):
-            yield from (ads.filter(pc.field("source") != "trained") for ads in batches)
+        for ads in chain(map(pa.table, shown.select(NEW_ADS).to_batches(BLOCK_ADS)), resting(NEW_ADS)):
+            yield ads.filter(pc.not_equal(ads["source"], "trained"))
 
-    not_finite = state.not_finite() + sum(pc.sum(each[0]).as_py() for each in resting(["not_finite"]))
+    faults = night.warehouse.files_as(PACKED, files).to_table(["not_finite"])[0]
+    not_finite = state.not_finite() + sum(faults.to_pylist())
     snapshot = saved_with_rest(folder, state, resting([*COLUMNS.names, KEYS.name]))
     return Scored(new_ads, expected, snapshot, not_finite, shown["ad_id"].combine_chunks())
 
@@ -119,7 +126,7 @@ def _write_resting(night: Night, state: State, starts: DataFrame, folder: str) -
     """The ads that are yet to be shown come last, so that a refresh leaves most blocks of the others alone."""
     levels = replace(state.outlook.levels, cells=Cells.joined())
     shared = night.spark.sparkContext.broadcast(replace(state.outlook, levels=levels, ripening=None))
-    rows = starts.drop("cold").mapInArrow(partial(rested, shared, state.as_of), from_arrow_schema(RESTING))
-    rows.write.partitionBy("is_unborn").option("parquet.block.size", 16 * 2**20).parquet(hadoop_path(folder))
+    rows = starts.drop("cold").mapInArrow(partial(rested, shared, state.as_of), from_arrow_schema(PACKED))
+    rows.write.partitionBy("is_unborn").options(**BLOCK_BY_BLOCK).parquet(hadoop_path(folder))
     shared.destroy()
     return night.warehouse.parquet_files(folder)

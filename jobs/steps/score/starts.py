@@ -1,30 +1,37 @@
-"""Every ad's vector before its level is set, from Spark's executors. An ad whose inputs are the same keeps its row."""
+"""Every ad's vector before its level is set, from Spark's executors. An ad whose inputs are the same keeps its row.
+
+The rows are in two layers. `BASE` is from the last full pass, and is handed on from night to night without being
+written again. `RECENT` has the ads that differ from it.
+"""
 
 import math
 from contextlib import ExitStack, suppress
+from functools import partial, reduce
 from importlib.metadata import version
 
-import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
+from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_schema
 from torch import Tensor
 
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.fingerprint import fingerprint
-from gme_pipeline.jobs.frames import hadoop_path, literal_paths, named
+from gme_pipeline.jobs.frames import hadoop_path, literal_paths
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import attributes_of, old_ids, positions
 from gme_pipeline.jobs.runtime.chain import finished
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.sources.reading import content_hash
 from gme_pipeline.jobs.steps.score.blocks import STARTS, Given, started
+from gme_pipeline.jobs.steps.score.inputs import Inputs
 from gme_pipeline.jobs.warehouse.states import SCORED, StateFolder
-from gme_pipeline.schemas.tables import AD_SPLIT, ADS, NEIGHBORS, WARMUP
+from gme_pipeline.schemas.tables import AD_SPLIT, WARMUP
 
 BLOCK_ADS, BLOCK_ROWS = 20_000, 200_000
+BASE, RECENT = "base", "recent"
+MOST_RECENT = 0.2  # of the ads; past it, all rows are written as a new base
 
 
 def write_starts(night: Night, draft: Draft, model: LoadedModel, contexts: Tensor, folder: StateFolder) -> DataFrame:
@@ -32,71 +39,75 @@ def write_starts(night: Night, draft: Draft, model: LoadedModel, contexts: Tenso
     settings, spark, old = night.settings, night.spark, old_ids(night)
     codes, slots = attributes_of(night, model.vocabulary, old), positions(old, model.ad_ids)
     options = settings.graph.neighbors, settings.model.rows_per_ad, bool(settings.clicks)
-    ads, edges, rows = _inputs(night, old)
-    schema = from_arrow_schema(STARTS).add(ads.schema["ad"]).toNullable()
+    inputs = Inputs(night, old)
+    described = T.StructType([*inputs.counts.schema, *inputs.catalog.schema.fields[1:]])
+    schema = from_arrow_schema(STARTS).add("ad", described).toNullable()
     name = "starts-" + fingerprint(model.version, contexts.tolist(), options, schema.json(), version("gme-pipeline"))
+    warehouse, total = night.warehouse, finished(night, "split").rows[AD_SPLIT.name]
 
     def read(files: list[str]) -> DataFrame:
-        return spark.read.schema(schema).parquet(*literal_paths(files))
+        return spark.read.schema(schema).parquet(*literal_paths(files)) if files else spark.createDataFrame([], schema)
+
+    def written(layer: str, starts: DataFrame) -> DataFrame:
+        starts.write.parquet(hadoop_path(path := folder.path(f"{name}/{layer}")))
+        return read(warehouse.parquet_files(path))
 
     with ExitStack() as stack:
-        changed, kept = ads.persist(), spark.createDataFrame([], schema)
-        if files := _earlier_files(night, name, stack):
-            earlier, both = read(files), ["ad_id", "key"]
-            differing = ads.withColumn("is_here", F.lit(True)).join(
-                earlier.select(*both, F.lit(True).alias("was_here")), both, "full"
-            )
-            differing = differing.where("is_here IS NULL OR was_here IS NULL").persist()
-            differing.count()  # so that Spark knows how few they are, and broadcasts them
-            changed = differing.where("is_here").select(*ads.columns)
-            kept = earlier.join(differing.where("was_here").select("ad_id"), "ad_id", "left_anti")
-        draft.findings.counts["ads_computed"] = count = changed.count()
+        base, recent = _earlier_layers(night, name, stack)
+        differing = _differing(inputs.parts, read(base), read(recent)).persist()
+        [(apart, count)] = differing.agg(F.count("*"), F.count_if("is_due")).collect()  # so that few are broadcast
+        draft.findings.counts["ads_computed"] = count
         say(f"  computing {count:,} ads on the executors")
-        share = count / finished(night, "split").rows[AD_SPLIT.name]
-        sizes = count / BLOCK_ADS, min(10 * share, 1) * finished(night, "samples").rows[WARMUP.name] / BLOCK_ROWS
+        changed = differing.where("is_due").select("ad_id", "key")
+        parts = inputs.described(changed, count == total), inputs.rows.join(changed, "ad_id", "left_semi")
+        rows = min(10 * count / total, 1) * finished(night, "samples").rows[WARMUP.name]  # changed ads have more
+        sizes = count / BLOCK_ADS, rows / BLOCK_ROWS
         block = F.pmod(F.xxhash64("ad_id"), F.lit(max(math.ceil(max(sizes)), 1))).alias("block")
-        lists = edges.join(changed, "ad_id", "left_semi").groupBy("ad_id").agg(F.collect_list("edge").alias("edges"))
-        parts = changed.join(lists, "ad_id", "left"), rows.join(changed, "ad_id", "left_semi")
         tasks = min(math.ceil(max(*sizes, 1)), 64 * spark.sparkContext.defaultParallelism)
         blocks, their_rows = (each.select("*", block).repartition(tasks, "block").groupBy("block") for each in parts)
         shared = spark.sparkContext.broadcast(Given(model, contexts, codes, slots, *options))
         fresh = blocks.cogroup(their_rows).applyInArrow(lambda ads, rows: started(shared, ads, rows), schema)
-        fresh.unionByName(kept).write.parquet(hadoop_path(folder.path(name)))
+        fresh = fresh.unionByName(read(recent).join(differing.where("is_recent"), "ad_id", "left_semi"))
+        if not base or apart > MOST_RECENT * total:
+            starts = written(BASE, fresh.unionByName(read(base).join(differing, "ad_id", "left_anti")))
+        else:
+            copies = [folder.path(f"{name}/{BASE}/{file.rpartition('/')[2]}") for file in base]
+            for file, copy in zip(base, copies, strict=True):
+                warehouse.storage.copy(file, copy)
+            # Apart from its sources, since the earlier night's files may go.
+            differing.select("ad_id").write.parquet(hadoop_path(scratch := draft.staging.scratch("outdated")))
+            outdated = night.frame(AD_SPLIT.only("ad_id"), warehouse.parquet_files(scratch))
+            starts = written(RECENT, fresh).unionByName(read(copies).join(outdated, "ad_id", "left_anti"))
     shared.destroy()
     spark.catalog.clearCache()
-    return read(night.warehouse.parquet_files(folder.path(name)))
+    return starts
 
 
-def _inputs(night: Night, old: pa.Array) -> tuple[DataFrame, DataFrame, DataFrame]:
-    """The ads with their keys, their edges to the places of the `old` ads, and their warm-up rows."""
-    settings, attributes = night.settings, night.settings.ads.coded | night.settings.ads.contents
-    counts = night.frame(AD_SPLIT).select("ad_id", *(F.col(x).alias(f"_{x}") for x in ("impressions", "clicks")))
-    catalog = night.frame(ADS.with_fields(attributes))
-    places = night.spark.createDataFrame(pa.table({"ad_id": old, "_place": np.arange(len(old))}))
-    looks = places.join(catalog, "ad_id", "left").select(
-        F.col("ad_id").alias("neighbor_id"), "_place", content_hash(["ad_id", *attributes]).alias("looks")
+def _differing(parts: list[DataFrame], base: DataFrame, recent: DataFrame) -> DataFrame:
+    """The ads whose `key` is not the base's. Each `is_recent`, `is_due`, or else is no longer live.
+
+    In one shuffle of narrow rows, where joins would take several.
+    """
+    stored = base.selectExpr("ad_id", "key AS base"), recent.selectExpr("ad_id", "key AS recent")
+    ads = (
+        reduce(partial(DataFrame.unionByName, allowMissingColumns=True), [*parts, *stored])
+        .groupBy("ad_id")
+        .agg(F.bit_xor("part").alias("key"), *(F.max(name).alias(name) for name in ("is_live", "base", "recent")))
+        .withColumn("key", F.when(F.col("is_live"), F.col("key")))
     )
-    edge = F.col("_place") * settings.graph.neighbors + F.col("rank") - 1
-    edges = night.frame(NEIGHBORS).join(F.broadcast(looks), "neighbor_id")
-    edges = edges.select("ad_id", edge.alias("edge"), F.xxhash64("rank", "looks").alias("part"))
-    rows = night.frame(WARMUP.with_fields(settings.context_features))
-    rows = rows.select(
-        "ad_id", F.struct(*map(named, rows.columns)).alias("row"), content_hash(rows.columns).alias("part")
-    )
-    parts = edges.select("ad_id", "part").unionByName(rows.select("ad_id", "part"))
-    digests = parts.groupBy("ad_id").agg(F.bit_xor("part").alias("_digest"))
-    ads = counts.join(catalog, "ad_id", "left")
-    described = F.struct(*map(named, ads.columns)).alias("ad"), content_hash([*ads.columns, "_digest"]).alias("key")
-    return ads.join(digests, "ad_id", "left").select("ad_id", *described), edges.drop("part"), rows.drop("part")
+    is_live, is_recent = F.col("key").isNotNull(), F.col("key").eqNullSafe(F.col("recent"))
+    marks = (is_live & is_recent).alias("is_recent"), (is_live & ~is_recent).alias("is_due")
+    return ads.where("NOT key <=> base").select("ad_id", "key", *marks)
 
 
-def _earlier_files(night: Night, name: str, stack: ExitStack) -> list[str]:
-    """Of the night's own last run, or of the night before it, unless that is running."""
+def _earlier_layers(night: Night, name: str, stack: ExitStack) -> tuple[list[str], list[str]]:
+    """The files of the night's own last run, or of the night before it, unless that is running."""
     warehouse = night.warehouse
     for ds in [ds for ds in warehouse.days(SCORED) if ds <= night.ds][:-3:-1]:
         with suppress(TimeoutError, pa.ArrowInvalid):  # or damaged
             stack.enter_context(warehouse.night_lock(ds, wait=False))
-            files = warehouse.parquet_files(f"{warehouse.partition(SCORED, ds)}/{name}")
-            if night.manifests.get(ds, "score") and warehouse.row_count(files):
-                return files
-    return []
+            folder = f"{warehouse.partition(SCORED, ds)}/{name}"
+            base, recent = (warehouse.parquet_files(f"{folder}/{layer}") for layer in (BASE, RECENT))
+            if night.manifests.get(ds, "score") and warehouse.row_count(base + recent):
+                return base, recent
+    return [], []
