@@ -129,6 +129,10 @@ class Spark(Section):
     driver_rows: int = Field(default=2_000_000, ge=0)
     """Past this many rows, the gates' passes over a table run on the executors; so does `score`, at ten rows an ad."""
 
+    @property
+    def is_in_process(self) -> bool:
+        return self.master.partition("[")[0] == "local"
+
 
 class Airflow(Section):
     python: str | None = None

@@ -45,7 +45,10 @@ class Night:
 
     def executors_for(self, rows: int) -> "SparkSession | None":
         """For a pass over more rows than the driver takes, in a step that uses Spark anyway."""
-        return vars(self).get("spark") if rows > self.settings.spark.driver_rows else None
+        spark = self.settings.spark
+        if spark.is_in_process and "driver_rows" not in spark.model_fields_set:
+            return None  # on the same cores, DuckDB is faster
+        return vars(self).get("spark") if rows > spark.driver_rows else None
 
     def files(self, table: Table) -> list[str]:
         files = self.warehouse.files(table, self.ds)

@@ -4,7 +4,8 @@ import os
 import shutil
 import sys
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from threading import Thread
 
 from pyspark.errors import PySparkRuntimeError
 from pyspark.logger import PySparkLogger
@@ -13,6 +14,7 @@ from pyspark.sql import SparkSession
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.runtime.connectors import secret_conf
 from gme_pipeline.jobs.runtime.spark_conf import OURS, launch_conf
+from gme_pipeline.jobs.runtime.startup import expected_bytes, importing_meanwhile
 from gme_pipeline.schemas.settings import Spark
 
 TIME_ZONE = "spark.sql.session.timeZone"
@@ -36,13 +38,22 @@ def spark_session(spark: Spark, timezone: str = "UTC", addresses: Collection[str
         for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
             PySparkLogger.getLogger(name).disabled = True  # they print the Java stack of errors that we handle
         builder = SparkSession.builder.appName("gme").master(spark.master)
+        builder = builder.config(map=dict(launch_conf(spark, addresses, expected_bytes())))
         try:
-            session = builder.config(map=dict(launch_conf(spark, addresses))).getOrCreate()
+            with importing_meanwhile():
+                session = builder.getOrCreate()
+                Thread(target=_load_case_tables, args=[session], daemon=True).start()
         except PySparkRuntimeError as error:
             raise PipelineError(f"Spark did not start; check `spark.conf`. {INSTALL_JAVA}") from error
     for key, value in ({TIME_ZONE: timezone} | (secret_conf() if addresses else {})).items():
         session.conf.set(key, value)
     return session
+
+
+def _load_case_tables(session: SparkSession) -> None:
+    """The first `lower` takes seconds, which another core can spend while the first query is built."""
+    with suppress(Exception):
+        session.sql("SELECT lower('A')").collect()
 
 
 def free_cores() -> None:

@@ -1,5 +1,6 @@
 """The properties that Spark is launched with, by `gme` or by `spark-submit`."""
 
+import math
 import sys
 from collections.abc import Collection
 from pathlib import Path
@@ -8,14 +9,28 @@ from gme_pipeline.jobs.runtime.connectors import connector_conf
 from gme_pipeline.schemas.settings import Spark
 
 OURS = "spark.gme.launched"  # marks an application that we may stop
+JAVA_OPTIONS = "spark.driver.defaultJavaOptions"
+HUGE_METHODS = "-XX:-DontCompileHugeMethods"  # the code that Spark writes to parse a row would stay interpreted
+# Below these sizes, compiling costs more than it saves: first the JVM's optimizing compiler, then Spark's own.
+SMALL_BYTES, TINY_BYTES = 50e6, 5e6
+QUICK_START = (  # the first option shrinks the code cache, which Spark would fill
+    "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m "
+    "-XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
+)
+INTERPRETED = {
+    "spark.sql.shuffle.partitions": "2",
+    "spark.sql.codegen.wholeStage": "false",
+    "spark.sql.codegen.factoryMode": "NO_CODEGEN",
+}
 
 
-def launch_conf(spark: Spark, addresses: Collection[str] = ()) -> dict[str, str]:
+def launch_conf(spark: Spark, addresses: Collection[str] = (), input_bytes: float = math.inf) -> dict[str, str]:
+    """`input_bytes` is all that a local Spark may have to read, as text."""
     log_config = Path(__file__).with_name("log4j2.properties").as_uri()
     conf = {
         OURS: "true",
         "spark.driver.memory": "2g",
-        "spark.driver.defaultJavaOptions": f"-Dlog4j2.configurationFile={log_config} -XX:+UseParallelGC",
+        JAVA_OPTIONS: f"-Dlog4j2.configurationFile={log_config} -XX:+UseParallelGC {HUGE_METHODS}",
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": str(sys.stderr.isatty()).lower(),
         "spark.python.sql.dataFrameDebugging.enabled": "false",
@@ -23,6 +38,8 @@ def launch_conf(spark: Spark, addresses: Collection[str] = ()) -> dict[str, str]
         "spark.sql.sources.parallelPartitionDiscovery.threshold": "10000",
         "spark.sql.execution.arrow.maxRecordsPerBatch": "100000",
         "spark.sql.optimizer.canChangeCachedPlanOutputPartitioning": "true",
+        "spark.sql.inMemoryColumnarStorage.compressed": "false",  # a cache is read a few times, and soon dropped
+        "spark.sql.constraintPropagation.enabled": "false",  # which takes long to plan over many features
         # A value that does not parse becomes null, and its row goes to quarantine.
         "spark.sql.ansi.enabled": "false",
         "spark.sql.legacy.timeParserPolicy": "CORRECTED",
@@ -41,6 +58,9 @@ def launch_conf(spark: Spark, addresses: Collection[str] = ()) -> dict[str, str]
             "spark.driver.bindAddress": "127.0.0.1",
             "spark.sql.shuffle.partitions": "16",
         }
+    if spark.is_in_process:
+        conf[JAVA_OPTIONS] += f" {QUICK_START}" * (input_bytes < SMALL_BYTES)
+        conf |= INTERPRETED if input_bytes < TINY_BYTES else {}
     conf |= connector_conf(() if spark.own_connectors else addresses)
     given = {key: str(value).lower() if isinstance(value, bool) else value for key, value in spark.conf.items()}
     if "spark.jars" in conf.keys() & given:

@@ -125,6 +125,7 @@ def _decimal(dialect: Dialect, kind: T.DataType) -> str | None:
 
 def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]) -> DataFrame:
     texts: list[Column] = []
+    times: list[Column] = []
     shown: dict[str, Column] = {}
     parsed: dict[str, Parsed] = {}
     original, dialect = cells.original() if keep_original else {}, cells.dialect
@@ -149,7 +150,12 @@ def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]
     take("_id", mapping.id, lambda x: values.parse_id(x.cell, mapping.id, x.kind))
     if time := mapping.time:
         setting, zone = _time_setting(mapping), cells.frame.sparkSession.conf.get("spark.sql.session.timeZone") or "UTC"
-        take("event_time", time.column, lambda x: values.parse_time(x.cell, time, setting, x.kind, zone))
+
+        def parse_time(text: Text) -> Parsed:
+            times.append(values.time_in(text.cell, time, text.kind, zone).alias("_time"))
+            return values.parse_time(text.cell, F.col("_time"), time, setting)
+
+        take("event_time", time.column, parse_time)
         if mapping.time_is_optional:
             found = parsed["event_time"]
             parsed["event_time"] = Parsed(found.value, F.when(shown[time.column].isNotNull(), found.problem))
@@ -180,6 +186,7 @@ def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]
     marks = passes.alias("_passes"), cells.is_another_header().alias("_is_header")
     rows = cells.frame.select("_uri", MALFORMED, *marks, *texts, *(cell.alias(name) for name, cell in original.items()))
     columns = {name: each.value for name, each in parsed.items()} | _notes(dialect, parsed, shown)
+    rows = rows.select("*", *times)
     rows = rows.select("_uri", "_passes", *original, *(column.alias(name) for name, column in columns.items()))
     raw = F.when(F.col("_problem").isNotNull(), F.col("_raw"))
     return rows.withColumns({"_raw": raw, "_passes": F.col("_passes") & counts})

@@ -44,7 +44,7 @@ def parse_id(text: Column, column: str, kind: T.DataType) -> Parsed:
     return Parsed(F.when(problem.isNull(), text), problem, doubt=_float_id(text, column))
 
 
-def parse_time(text: Column, time: Time, setting: str, kind: T.DataType, timezone: str) -> Parsed:
+def time_in(text: Column, time: Time, kind: T.DataType, timezone: str) -> Column:
     text = F.trim(text)
     iso = F.when(text.rlike(rf"^{ISO_DAY}(\D|$)"), _iso(text, timezone))
     if isinstance(kind, T.TimestampType | T.TimestampNTZType | T.DateType):
@@ -64,6 +64,12 @@ def parse_time(text: Column, time: Time, setting: str, kind: T.DataType, timezon
             .when(text.rlike(r"^1\d{15}$"), _epoch(text, 0))
             .when(text.rlike(r"^1\d{18}$"), _epoch(F.left(text, F.lit(16)), 0))
         )
+    return value
+
+
+def parse_time(text: Column, value: Column, time: Time, setting: str) -> Parsed:
+    """`value` is a column of its own that holds `time_in`, or else Spark would compute that for each use."""
+    text = F.trim(text)
     expected = f"does not fit {setting}.format" if time.format else f"needs {setting}.format to be read"
     usable = value.between(F.lit(EARLIEST).cast("timestamp"), F.lit(LATEST).cast("timestamp"))
     problem = (

@@ -24,9 +24,12 @@ class Staging:
 
     def stage(self, target: str) -> str:
         """Where to write what will replace `target`."""
-        relative = target.removeprefix(self.warehouse.path(""))
-        self._targets.add(relative)
-        return f"{self.folder}/new/{relative}"
+        self._targets.add(target.removeprefix(self.warehouse.path("")))
+        return self.staged(target)
+
+    def staged(self, path: str) -> str:
+        """Where to find what has been staged for `path`, or below it."""
+        return f"{self.folder}/new/{path.removeprefix(self.warehouse.path(''))}"
 
     def scratch(self, name: str) -> str:
         """A place that is not committed."""

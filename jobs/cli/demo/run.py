@@ -12,6 +12,7 @@ from gme_pipeline.jobs.cli.demo.campaigns import campaigns
 from gme_pipeline.jobs.cli.demo.synthetic import AdServer, Size
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.runtime import startup
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import run_night
 from gme_pipeline.jobs.runtime.spark import require_java
@@ -83,6 +84,7 @@ def run_demo(folder: Path, nights: int, bucket: str | None = None) -> None:
     if not nights:
         return
     settings = load_settings(config)
+    startup.expect(startup.sources_of(settings))
     for ds in sorted(file.stem for file in (folder / "logs").glob("*.csv"))[:WHOLE_DAYS][-nights:]:
         run_night(night := Night(settings, ds), Flags())
     Refresher(settings, Flags()).refresh(None)

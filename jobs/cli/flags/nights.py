@@ -33,13 +33,17 @@ def run(
     accept_unusual: Accept = False,
 ) -> None:
     """Run whole nights, without Airflow."""
-    from gme_pipeline.jobs.models.recipe import recipe_of
+    from gme_pipeline.jobs.runtime import startup
 
     settings, first, last = settings_from(config), ds_of(date), ds_of(until or date)
     if last < first:
         raise PipelineError(f"--until {last} is before --date {first}.")
-    with _notifying(settings, first, "train"):
-        recipe_of(settings.model)  # a misspelled name is better found before the log is read
+    if settings.model.model_fields_set:  # a misspelled name is better found before the log is read
+        from gme_pipeline.jobs.models.recipe import recipe_of
+
+        with _notifying(settings, first, "train"):
+            recipe_of(settings.model)
+    startup.expect(startup.sources_of(settings), startup.GATES, startup.MODELS)
     for offset in range(days_between(first, last) + 1):
         _run_steps(settings, shifted(first, offset), STEPS, Flags(retrain, reload, accept_unusual))
 
@@ -53,7 +57,12 @@ def step_command(step: Step) -> Callable[..., None]:
         accept_unusual: Accept = False,
         will_retry: Annotated[bool, typer.Option("--will-retry", hidden=True)] = False,
     ) -> None:
-        _run_steps(settings_from(config), ds_of(date), [step], Flags(retrain, reload, accept_unusual), will_retry)
+        from gme_pipeline.jobs.runtime import startup
+
+        settings = settings_from(config)
+        if step.engine == "spark":
+            startup.expect(startup.sources_of(settings), startup.GATES)
+        _run_steps(settings, ds_of(date), [step], Flags(retrain, reload, accept_unusual), will_retry)
 
     command.__name__, command.__doc__ = step.name, step.summary
     return command

@@ -9,7 +9,9 @@ from gme_pipeline.jobs.features.counts import latest, with_counts
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.sources.reading import content_hash
 from gme_pipeline.schemas import Settings
-from gme_pipeline.schemas.sources import Features
+from gme_pipeline.schemas.sources import Features, Impressions
+
+SIFTED_ROWS = 200_000  # from here on, it pays to find the few rows that have a like, and sort only those
 
 
 def event_columns(fields: Iterable[str]) -> list[str]:
@@ -23,54 +25,35 @@ def with_hashes(rows: DataFrame, fields: Features, comparable: Iterable[str]) ->
 
 
 def judged(
-    delivered: DataFrame, stored: DataFrame, taken: DataFrame | None, settings: Settings, load: int
+    delivered: DataFrame, stored: DataFrame, taken: DataFrame | None, settings: Settings, load: int, count: int
 ) -> DataFrame:
     """Adds `draw`, `_fate` (kept, duplicate, late, quarantined or read_before), and `_problem` and `_raw`.
 
-    `delivered` has the parsed columns, their hashes and the columns of their delivery. `stored` has each stored
-    event once for every `_batch` that may repeat it. `taken` has the draws that a new row must not get.
+    `delivered` has `count` rows of the parsed columns, their hashes and the columns of their delivery. `stored` has
+    each stored event once for every `_batch` that may repeat it. `taken` has the draws that a new row must not get.
     """
     log, event_id, is_stored = settings.impressions, F.col("event_id"), F.col("_is_stored")
     is_usable, has_id = F.col("_problem").isNull(), F.col("_has_id")
+    identity = F.when(has_id, F.concat(F.lit("="), event_id)).otherwise(F.concat_ws(" ", "_match", is_usable))
     rows = (
         delivered.withColumn("_is_stored", F.lit(False))
         .unionByName(stored.withColumn("_is_stored", F.lit(True)), allowMissingColumns=True)
         .withColumn("_has_id", event_id.isNotNull() & is_usable)
-        .withColumns(
-            {
-                "_identity": F.when(has_id, F.concat(F.lit("="), event_id)).otherwise(
-                    F.concat_ws(" ", "_match", is_usable)
-                ),
-                "_pool": F.when(has_id, "").otherwise(F.concat_ws(" ", "_batch", "_scope")),
-            }
-        )
-        .repartition("_identity")
+        .withColumn("_identity", identity)
     )
-
-    # Within a batch, the n-th of some equal rows is a copy of the n-th stored one. The rest are numbered anew,
-    # and those with the same number are one event whatever their batch. With an ID, all are one event.
-    equal = Window.partitionBy("_identity", "_match", "_pool")
-    in_order = equal.orderBy(is_stored.desc(), "arrived_ds", "draw", "_uri")
-    held, place = F.sum(is_stored.cast("int")).over(in_order), F.row_number().over(in_order)
-    slot = F.when(has_id, 0).when(is_stored, place).otherwise(place - held)
-    number = place - F.rank().over(equal.orderBy(is_stored.desc(), "arrived_ds")) + 1
-    rows = rows.withColumns({"_slot": slot, "_held": held, "_number": F.when(has_id, 1).otherwise(number).cast("long")})
-    is_new = ~has_id & (F.col("_slot") > F.col("_held"))
-    event = F.when(is_new, F.concat_ws(" ", "_scope", F.col("_slot") - F.col("_held"))).otherwise(
-        F.concat_ws("/", "_pool", "_slot")
-    )
-    draw = F.xxhash64("_content", "_number", "arrived_ds", F.when(~has_id, F.col("_salt")))
-    rows = rows.withColumns({"_event": event, "draw": F.coalesce("draw", draw)})
-    if taken is not None:
-        rows = rows.join(taken.select("draw", F.lit(True).alias("_taken")), "draw", "left")
-        rows = rows.withColumn(
-            "draw", F.when(F.col("_taken") & ~is_stored, F.xxhash64("draw", F.lit(load))).otherwise(F.col("draw"))
-        )
-    copies = Window.partitionBy("_identity", "_match", "_event").orderBy(
-        is_stored.desc(), "arrived_ds", "_part", "draw"
-    )
-    rows = rows.withColumns({"_is_copy": F.row_number().over(copies) > 1, "draw": F.first("draw").over(copies)})
-    rows = rows.withColumn("_conflict", _conflict(log.lateness_days) if log.event_id else F.lit(None).cast("string"))
+    if count < SIFTED_ROWS:
+        rows = _among_likes(rows, taken, log, load)
+    else:
+        rows = rows.withColumn("_like", F.xxhash64("_identity"))
+        repeated = rows.select("_like").repartition("_like").groupBy("_like").count().where("count > 1").persist()
+        has_likes = repeated.count()  # which also lets Spark broadcast a few
+        alone = rows.where(~is_stored).join(repeated, "_like", "left_anti").withColumn("_number", F.lit(1).cast("long"))
+        marks = {"_is_copy": F.lit(False), "_conflict": F.lit(None).cast("string")}
+        alone = _drawn(alone, taken, load).withColumns(marks)
+        if has_likes:
+            others = _among_likes(rows.join(repeated, "_like", "left_semi"), taken, log, load)
+            alone = alone.unionByName(others, allowMissingColumns=True)
+        rows = alone
     lateness = F.format_string(
         f"late: an event of %s arrived on %s, past impressions.lateness_days ({log.lateness_days})", "ds", "arrived_ds"
     )
@@ -92,6 +75,42 @@ def judged(
         problem.alias("_problem"),
         F.coalesce("_raw", F.when(problem.isNotNull(), F.to_json(F.struct(*columns)))).alias("_raw"),
     )
+
+
+def _among_likes(rows: DataFrame, taken: DataFrame | None, log: Impressions, load: int) -> DataFrame:
+    """Adds `draw`, `_is_copy` and `_conflict` to all the rows of some `_identity`s."""
+    is_stored, has_id = F.col("_is_stored"), F.col("_has_id")
+    pool = F.when(has_id, "").otherwise(F.concat_ws(" ", "_batch", "_scope"))
+    rows = rows.withColumn("_pool", pool).repartition("_identity")
+
+    # Within a batch, the n-th of some equal rows is a copy of the n-th stored one. The rest are numbered anew,
+    # and those with the same number are one event whatever their batch. With an ID, all are one event.
+    equal = Window.partitionBy("_identity", "_match", "_pool")
+    in_order = equal.orderBy(is_stored.desc(), "arrived_ds", "draw", "_uri")
+    held, place = F.sum(is_stored.cast("int")).over(in_order), F.row_number().over(in_order)
+    slot = F.when(has_id, 0).when(is_stored, place).otherwise(place - held)
+    number = place - F.rank().over(equal.orderBy(is_stored.desc(), "arrived_ds")) + 1
+    rows = rows.withColumns({"_slot": slot, "_held": held, "_number": F.when(has_id, 1).otherwise(number).cast("long")})
+    is_new = ~has_id & (F.col("_slot") > F.col("_held"))
+    event = F.when(is_new, F.concat_ws(" ", "_scope", F.col("_slot") - F.col("_held"))).otherwise(
+        F.concat_ws("/", "_pool", "_slot")
+    )
+    rows = _drawn(rows.withColumn("_event", event), taken, load)
+    copies = Window.partitionBy("_identity", "_match", "_event").orderBy(
+        is_stored.desc(), "arrived_ds", "_part", "draw"
+    )
+    rows = rows.withColumns({"_is_copy": F.row_number().over(copies) > 1, "draw": F.first("draw").over(copies)})
+    return rows.withColumn("_conflict", _conflict(log.lateness_days) if log.event_id else F.lit(None).cast("string"))
+
+
+def _drawn(rows: DataFrame, taken: DataFrame | None, load: int) -> DataFrame:
+    draw = F.xxhash64("_content", "_number", "arrived_ds", F.when(~F.col("_has_id"), F.col("_salt")))
+    rows = rows.withColumn("draw", F.coalesce("draw", draw))
+    if taken is None:
+        return rows
+    rows = rows.join(taken.select("draw", F.lit(True).alias("_taken")), "draw", "left")
+    is_taken = F.col("_taken") & ~F.col("_is_stored")
+    return rows.withColumn("draw", F.when(is_taken, F.xxhash64("draw", F.lit(load))).otherwise(F.col("draw")))
 
 
 def _conflict(lateness_days: int) -> Column:

@@ -5,6 +5,7 @@ from collections.abc import Set
 from dataclasses import dataclass
 from functools import partial
 
+import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
@@ -15,7 +16,6 @@ from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.mapping import log_mapping
-from gme_pipeline.jobs.sources.misreads import source_file
 from gme_pipeline.jobs.sources.reading import read_source
 from gme_pipeline.jobs.steps.ingest.events import judged, with_hashes
 from gme_pipeline.jobs.steps.ingest.holders import Held, delivered
@@ -30,6 +30,8 @@ from gme_pipeline.schemas.tables import IMPRESSIONS
 
 FATES = ("kept", "duplicate", "late", "quarantined", "read_before")
 QUIET_MEGABYTES = 5  # less is read in seconds
+FILE_NAMES = pa.schema({"_uri": pa.string(), "source_file": pa.string()})
+MANY_DAYS, CELLS_PER_ROW = 30, 10
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,11 @@ def take_in(night: Night, draft: Draft, selection: Selection, stored: Stored) ->
     if not (load.deliveries or held.rewritten or selection.request.untracked):
         return Intake(load, stored, refused, {})
 
-    show(f"looking for copies among {sum(each.rows for each in load.deliveries):,} rows")
+    count = sum(each.rows for each in load.deliveries)
+    show(f"looking for copies among {count:,} rows")
     copied = _hashed(night, selection, held.comparable())
-    events = judged(delivered(rows, uris, load, selection), copied, held.taken(), night.settings, load.ledger.loads)
+    new = delivered(rows, uris, load, selection)
+    events = judged(new, copied, held.taken(), night.settings, load.ledger.loads, count)
     if any(each.read_before or each.part.key in load.replaced for each in load.deliveries):
         events = without_old_refusals(night, events, refused)
     events, tally, counts = events.persist(), Counter[str](), draft.findings.counts
@@ -71,12 +75,16 @@ def take_in(night: Night, draft: Draft, selection: Selection, stored: Stored) ->
     show(f"storing and checking {tally['kept']:,} rows")
     kept, untracked = events.where("_fate = 'kept'"), selection.request.untracked.keys()
     written, counted = (held.joined_by(kept, days) for days in (held.rewritten, held.rewritten | untracked))
-    origins = _origins(night, stored, load, events, untracked)
-    after = stage_days(night, draft, stored, load.ledger.loads, written, counted, origins)
+    origins = _origins(night, stored, load, events, uris, untracked)
+    # Spark takes longer to open a file than to fill it with a thin day.
+    cells = count * (len(night.settings.log_fields) + len(IMPRESSIONS.columns))
+    is_thin = len({each.day for each in load.deliveries}) >= MANY_DAYS and not stored.impressions
+    on_driver = is_thin and cells <= CELLS_PER_ROW * night.settings.spark.driver_rows
+    after = stage_days(night, draft, stored, load.ledger.loads, written, counted, origins, on_driver)
     carried, removed = held.fates(kept)
     draft.gate.require(
         IMPRESSIONS,
-        Limit.exactly("rows accounted for", sum(tally[f] for f in FATES), sum(d.rows for d in load.deliveries)),
+        Limit.exactly("rows accounted for", sum(tally[f] for f in FATES), count),
         Limit.exactly("rows written", draft.findings.rows[IMPRESSIONS.name], tally["kept"] + carried),
     )
     tonight = quarantine_rows(events.where(F.col("_fate").isin("late", "quarantined")))
@@ -99,10 +107,14 @@ def _hashed(night: Night, selection: Selection, rows: DataFrame) -> DataFrame:
     return with_hashes(rows, fields, fields.keys() & stored.keys() if selection.request.remap else fields)
 
 
-def _origins(night: Night, stored: Stored, load: Load, events: DataFrame, untracked: Set[str]) -> Change:
+def _origins(
+    night: Night, stored: Stored, load: Load, events: DataFrame, uris: dict[str, str], untracked: Set[str]
+) -> Change:
     ended = load.replaced | load.extended
     others = origins_in(night, of_days(stored.origins, {*ended.values()})).where(~F.col("part").isin(*ended))
-    names = source_file(), F.col("_part").alias("part"), F.col("_content").alias("content"), "draw", "ds"
+    files = night.spark.createDataFrame(pa.table([[*uris.values()], [*uris]], schema=FILE_NAMES))
+    events = events.join(F.broadcast(files), "_uri")
+    names = "source_file", F.col("_part").alias("part"), F.col("_content").alias("content"), "draw", "ds"
     return Change(events.where("_is_usable").select(*names).unionByName(others), {*ended.values(), *untracked})
 
 

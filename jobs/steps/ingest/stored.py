@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -87,35 +89,54 @@ class Change:
 
 
 def stage_days(
-    night: Night, draft: Draft, stored: Stored, load: int, events: Change, counted: Change, origins: Change
+    night: Night,
+    draft: Draft,
+    stored: Stored,
+    load: int,
+    events: Change,
+    counted: Change,
+    origins: Change,
+    on_driver: bool = False,
 ) -> Stored:
     """`counted` holds events too. The result's paths can be read until the commit."""
     settings = night.settings
     counts = Change(daily_counts(counted.rows, settings.logged_attributes), counted.rewritten)
     origins = Change(origins.rows.withColumn("arrived_ds", F.col("ds")), origins.rewritten)
+    stage = partial(stage_slices, draft, load=load, on_driver=on_driver)
     return Stored(
-        stage_slices(draft, IMPRESSIONS.with_fields(settings.log_fields), events, stored.impressions, load),
-        stage_slices(draft, DAILY_COUNTS.with_fields(settings.logged_attributes), counts, stored.counts, load),
-        stage_slices(draft, ORIGINS, origins, stored.origins, load),
+        stage(IMPRESSIONS.with_fields(settings.log_fields), events, stored.impressions),
+        stage(DAILY_COUNTS.with_fields(settings.logged_attributes), counts, stored.counts),
+        stage(ORIGINS, origins, stored.origins),
     )
 
 
-def stage_slices(draft: Draft, table: Table, change: Change, stored: list[Slice], load: int) -> list[Slice]:
+def stage_slices(
+    draft: Draft, table: Table, change: Change, stored: list[Slice], load: int, on_driver: bool = False
+) -> list[Slice]:
     """Stages a whole new partition for each day that changes, and returns all of the table's slices."""
-    warehouse, scratch = draft.staging.warehouse, draft.staging.scratch(table.name)
-    storage = warehouse.storage
-    rows = conformed(change.rows.withColumn("_arrived", F.col("arrived_ds")), table, "ds", "_arrived")
-    rows.hint("rebalance", "ds", "_arrived").write.partitionBy("ds", "_arrived").parquet(hadoop_path(scratch))
+    warehouse, storage, added = draft.staging.warehouse, draft.staging.warehouse.storage, list[Slice]()
 
     def folder_of(day: str) -> str:
         return draft.staging.stage(warehouse.partition(table.name, day))
 
-    added, sizes = [], storage.sizes(scratch)
-    for part, file in enumerate(warehouse.parquet_files(scratch)):
-        day, arrived = (folder.partition("=")[2] for folder in file.split("/")[-3:-1])
-        name = slice_name(arrived, load, part)
-        added.append(Slice(day, name, f"{folder_of(day)}/{name}", sizes[file]))
-        storage.install(file, added[-1].path)
+    def next_path(day: str, arrived: str) -> str:
+        name = slice_name(arrived, load, len(added))
+        added.append(Slice(day, name, f"{folder_of(day)}/{name}"))
+        return added[-1].path
+
+    rows = conformed(change.rows.withColumn("_arrived", F.col("arrived_ds")), table, "ds", "_arrived")
+    if on_driver:
+        held, start = rows.toArrow().sort_by([("ds", "ascending"), ("_arrived", "ascending")]), 0
+        for key, equal in groupby(zip(held["ds"].to_pylist(), held["_arrived"].to_pylist(), strict=True)):
+            warehouse.write(table, next_path(*key), [part := held.slice(start, len([*equal]))])
+            start += len(part)
+    else:
+        scratch = draft.staging.scratch(table.name)
+        rows.hint("rebalance", "ds", "_arrived").write.partitionBy("ds", "_arrived").parquet(hadoop_path(scratch))
+        for file in warehouse.parquet_files(scratch):
+            storage.install(file, next_path(*(folder.partition("=")[2] for folder in file.split("/")[-3:-1])))
+    sizes = storage.sizes(draft.staging.staged(warehouse.path(table.name)))
+    added = [replace(each, bytes=sizes[each.path]) for each in added]
     draft.gate.audit(table, paths_of(added))
     days = {each.day for each in added}
     for day in {each.day for each in of_days(stored, change.rewritten)} - days:
