@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from statistics import median
 
 from scipy.special import expit
-from scipy.stats import binom, poisson
 
 from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.gates.limit import Limit
@@ -64,6 +63,8 @@ def traffic_limits(today: Traffic, earlier: list[Traffic], gates: Gates) -> list
 
 
 def fixed_floor(expected: float, ratio: float) -> float:
+    from scipy.stats import poisson  # which loads with Great Expectations, while Spark starts
+
     return min(expected * ratio, float(poisson.ppf(CHANCE, expected))) if expected else 0.0
 
 
@@ -84,6 +85,8 @@ def _volume_limit(seen: int, earlier: list[int], gates: Gates) -> Limit:
 
 def _rate_limits(name: str, today: Count, earlier: list[Count], gates: Gates) -> list[Limit]:
     """In odds, so that a rate near one half or near 1 has a ceiling that means something."""
+    from scipy.stats import binom
+
     rows, earlier = today.impressions, [day for day in earlier if day.impressions]
     if len(earlier) < FEWEST_DAYS or not rows:
         return []

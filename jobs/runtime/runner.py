@@ -16,6 +16,7 @@ from gme_pipeline.jobs.gates.usual import LOOK_BACK
 from gme_pipeline.jobs.runtime.chain import input_token
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.runtime.progress import reporting
 from gme_pipeline.jobs.runtime.step_list import STEPS, Flags, Step
 from gme_pipeline.jobs.sources.stand_ins import discard_stand_ins
 from gme_pipeline.jobs.warehouse.files import INGEST, MODELS, STORE
@@ -99,7 +100,8 @@ def _fill(night: Night, step: Step, draft: Draft) -> Manifest:
     started, findings = datetime.now(UTC), draft.findings
     after, key = input_token(night, step.name), step_key(night.settings, step.name)
     try:
-        importlib.import_module(f"gme_pipeline.jobs.steps.{step.module}").run(night, draft)
+        with reporting(night):
+            importlib.import_module(f"gme_pipeline.jobs.steps.{step.module}").run(night, draft)
     finally:
         if "spark" in vars(night):
             discard_stand_ins()

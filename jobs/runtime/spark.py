@@ -42,7 +42,8 @@ def spark_session(spark: Spark, timezone: str = "UTC", addresses: Collection[str
         try:
             with importing_meanwhile():
                 session = builder.getOrCreate()
-                Thread(target=_load_case_tables, args=[session], daemon=True).start()
+                if spark.is_in_process:
+                    Thread(target=_load_case_tables, args=[session], daemon=True).start()
         except PySparkRuntimeError as error:
             raise PipelineError(f"Spark did not start; check `spark.conf`. {INSTALL_JAVA}") from error
     for key, value in ({TIME_ZONE: timezone} | (secret_conf() if addresses else {})).items():

@@ -83,8 +83,9 @@ def test_content_tells_new_ads_apart_in_any_rankers_space(own_ranker, tmp_path):
         loaded.generate(replace(log.data.ads, content=content[:, :3]), log.new)
 
 
-def test_steering_adds_to_a_networks_logit_what_was_asked():
-    model = train((log := make_log()).data, replace(QUICK, all_rows=False), "cpu")
+@pytest.mark.parametrize(("all_rows", "error"), [(False, 0.01), (True, 1e-4)])
+def test_steering_adds_to_the_logit_what_was_asked(all_rows, error):
+    model = train((log := make_log()).data, replace(QUICK, all_rows=all_rows), "cpu")
     vectors, attributes = model.generate(log.data.ads, log.new), log.data.ads.attributes[log.new]
     contexts, shift = log.rows.context[:8], torch.linspace(-2, 2, len(vectors))
     after = steered(model, lines_through(model, vectors, attributes, contexts), attributes, contexts, shift)
@@ -92,4 +93,4 @@ def test_steering_adds_to_a_networks_logit_what_was_asked():
         model.predict(after, attributes, rows).logit() - model.predict(vectors, attributes, rows).logit()
         for rows in contexts[:, None].expand(-1, len(vectors), -1)
     ]
-    assert torch.stack(moves).mean(0).numpy() == pytest.approx(shift.numpy(), abs=0.01)
+    assert torch.stack(moves).mean(0).numpy() == pytest.approx(shift.numpy(), abs=error)

@@ -9,7 +9,7 @@ from project import THIRD, UNRUN
 
 from gme_pipeline.jobs.errors import GateFailed
 from gme_pipeline.jobs.state import opening, stored
-from gme_pipeline.jobs.steps.score import on_executors
+from gme_pipeline.jobs.steps.score import on_executors, starts
 
 pytestmark = pytest.mark.slow
 EVERYTHING = {"driver_rows": 0}
@@ -49,7 +49,8 @@ def test_a_night_and_its_refresh_are_the_drivers(finished, tmp_path, monkeypatch
         assert_alike(driver.current(), executors.current())
 
 
-def test_only_the_ads_whose_inputs_changed_are_computed_again(finished, tmp_path):
+def test_only_the_ads_whose_inputs_changed_are_computed_again(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(starts, "MOST_RECENT", 1)
     project = finished.copy(tmp_path / "kept", spark=EVERYTHING)
     project.run(THIRD, "score")
     assert project.run(THIRD, "score").counts["ads_computed"] == 0
@@ -78,6 +79,11 @@ def test_only_the_ads_whose_inputs_changed_are_computed_again(finished, tmp_path
     changed = sum(before.get(ad) != after[ad] for ad in after)
     assert 5 < project.run(UNRUN, "score", accept_unusual=True).counts["ads_computed"] == changed < len(after)
     anew.run(UNRUN, "score", accept_unusual=True)
+    assert_alike(table(project, "vectors", UNRUN), table(anew, "vectors", UNRUN))
+    assert [*project.warehouse.glob(f"states/ds={UNRUN}/starts-*/recent")]
+    monkeypatch.setattr(starts, "MOST_RECENT", 0)  # so both layers become one
+    assert project.run(UNRUN, "score", accept_unusual=True).counts["ads_computed"] == 0
+    assert not [*project.warehouse.glob(f"states/ds={UNRUN}/starts-*/recent")]
     assert_alike(table(project, "vectors", UNRUN), table(anew, "vectors", UNRUN))
 
 

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gme_pipeline.jobs.cli.flags.options import Config, Date, day_option, ds_of, night_or_latest, settings_from
+from gme_pipeline.jobs.cli.flags.options import (
+    Config,
+    Date,
+    day_option,
+    ds_of,
+    night_or_latest,
+    settings_from,
+    start_spark_beside,
+)
 from gme_pipeline.jobs.days import days_between, shifted
 from gme_pipeline.jobs.errors import PipelineError, one_line
 from gme_pipeline.jobs.runtime.step_list import STEPS, Flags, Step
@@ -90,11 +98,16 @@ def predict(
     config: Config = None,
 ) -> None:
     """Add a click probability to each row of a file, by the serving ranker and published vectors."""
-    from gme_pipeline.jobs.cli.predict import predict_file
+    from gme_pipeline.schemas.sources import Source
 
     if bool(date) == current:
         raise PipelineError("Give either --date or --current.")
-    predict_file(night_or_latest(config, date), input, output, current)
+    night = night_or_latest(config, date)
+    sources = Source(path=str(input)), night.settings.ads, night.settings.users
+    start_spark_beside("gme_pipeline.jobs.cli.predict", night.settings, [x for x in sources if x and x.path])
+    from gme_pipeline.jobs.cli.predict import predict_file
+
+    predict_file(night, input, output, current)
 
 
 def _run_steps(settings: "Settings", ds: str, steps: Sequence[Step], flags: Flags, will_retry: bool = False) -> None:

@@ -11,6 +11,7 @@ from gme_pipeline.jobs.errors import PipelineError
 if TYPE_CHECKING:
     from gme_pipeline.jobs.runtime.night import Night
     from gme_pipeline.schemas import Settings
+    from gme_pipeline.schemas.sources import Source
 
 
 def day_option(help: str) -> Any:
@@ -48,3 +49,13 @@ def night_or_latest(config: Path | None, day: datetime | None) -> "Night":
     if not nights:
         raise PipelineError(f"No night has been published in {settings.warehouse}. Run `gme run --date D`.")
     return Night(settings, nights[-1])
+
+
+def start_spark_beside(module: str, settings: "Settings", sources: "list[Source]") -> None:
+    """For a command that would otherwise load its `module`, and only then wait for a local Spark."""
+    from gme_pipeline.jobs.runtime import startup
+    from gme_pipeline.jobs.runtime.spark import spark_session
+
+    if settings.spark.is_in_process and not settings.addresses:
+        startup.expect(sources, module)
+        spark_session(settings.spark, settings.timezone)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gme_pipeline.jobs.cli.flags.options import Config, day_option, ds_of, settings_from
+from gme_pipeline.jobs.cli.flags.options import Config, day_option, ds_of, settings_from, start_spark_beside
 
 
 def demo(
@@ -46,6 +46,10 @@ def check(
     date: Annotated[datetime | None, day_option("The night to check. Default: the log's last day.")] = None,
 ) -> None:
     """Say whether a night would run, writing nothing."""
+    from gme_pipeline.jobs.runtime.startup import sources_of
+
+    settings = settings_from(config)
+    start_spark_beside("gme_pipeline.jobs.cli.onboarding.check", settings, sources_of(settings))
     from gme_pipeline.jobs.cli.onboarding.check import check_settings
 
-    check_settings(settings_from(config), ds_of(date) if date else None)
+    check_settings(settings, ds_of(date) if date else None)

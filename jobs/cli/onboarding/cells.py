@@ -33,15 +33,19 @@ class Sampled:
     rows: pd.DataFrame
 
 
+def source_at(path: str, encoding: str) -> Source:
+    try:
+        return Source(path=path, encoding=encoding)
+    except ValidationError as error:
+        raise PipelineError(f"{error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
+
+
 def sampled(path: str, encoding: str, folder: Path, addresses: list[str], anchor: str | None = None) -> Sampled:
     """`folder` is the settings file's, and `addresses` are all the sources in buckets.
 
     The header is the row that has the column `anchor`.
     """
-    try:
-        source = Source(path=path, encoding=encoding)
-    except ValidationError as error:
-        raise PipelineError(f"{error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
+    source = source_at(path, encoding)
     files = list_files(source)
     if not (groups := by_dialect(Mapping("", source, anchor or "", {}), newest_files(files))):
         raise PipelineError(f"{path} matches no file with content.")

@@ -9,11 +9,12 @@ import pandas as pd
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.cli.onboarding import guesses
-from gme_pipeline.jobs.cli.onboarding.cells import Sampled, sampled
+from gme_pipeline.jobs.cli.onboarding.cells import Sampled, sampled, source_at
 from gme_pipeline.jobs.cli.onboarding.roles import Roles, roles_in
 from gme_pipeline.jobs.cli.onboarding.suspects import suspicion
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.runtime import startup
 from gme_pipeline.schemas.addresses import address_in, is_address
 from gme_pipeline.schemas.settings_file import settings_path
 from gme_pipeline.schemas.sources import RESERVED_NAMES
@@ -33,6 +34,7 @@ def write_settings(
     if target.exists():
         raise PipelineError(f"{target} exists already. Remove it, or name another file with --config.")
     addresses = [str(address_in(path)) for path in (log, ads, users) if path and is_address(path)]
+    startup.expect([source_at(path, encoding) for path in (log, ads, users) if path], "sklearn.metrics")
     impressions = sampled(log, encoding, target.parent, addresses, next(iter(given.columns), None))
     catalog, people = (sampled(path, encoding, target.parent, addresses) if path else None for path in (ads, users))
     lines = [HEAD, *SettingsGuess(impressions, catalog, people, given).lines()]

@@ -1,7 +1,6 @@
 """Columns that would harm a model as features."""
 
 import pandas as pd
-from sklearn.metrics import roc_auc_score
 
 FEWEST_ROWS = 100
 FEWEST_OF_EACH_LABEL = 5
@@ -21,6 +20,8 @@ def suspicion(values: pd.Series, label: pd.Series | None, is_number: bool) -> st
 
 def _gives_away(values: pd.Series, label: pd.Series) -> bool:
     """Whether each value's click rate on half of the rows all but predicts the other half."""
+    from sklearn.metrics import roc_auc_score  # which loads while Spark starts
+
     codes = pd.Series(values.factorize(use_na_sentinel=False)[0], values.index)
     seen, judged = label.iloc[::2], label.iloc[1::2]
     if min(judged.sum(), (1 - judged).sum()) < FEWEST_OF_EACH_LABEL:

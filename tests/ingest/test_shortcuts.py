@@ -1,0 +1,36 @@
+"""The ways that a large load and a long, thin one take must store what the plain way stores."""
+
+from random import Random
+
+import pytest
+from project import Project, csv_of
+
+from gme_pipeline.jobs.steps.ingest import events, intake
+
+pytestmark = pytest.mark.slow
+DAYS = "2024-03-04", "2024-03-05", "2024-03-06"
+
+
+@pytest.mark.parametrize("log", [{}, {"event_id": "id"}])
+def test_sifting_and_splitting_on_the_driver_change_no_row(spark, tmp_path, monkeypatch, log):
+    draw, project = Random(0), Project(tmp_path, impressions={"path": "logs", "lateness_days": 1} | log)
+    times = [f"{day} 0{hour}:00" for day in DAYS for hour in range(3)]
+    cells = [f"a{ad}" for ad in range(20)], times, "000001x", range(900)
+    rows = [",".join(str(draw.choice(each)) for each in cells) for _ in range(400)]
+    loads = [*rows[:250], *rows[:20]], rows[230:]
+
+    def stored(name):
+        project.change(warehouse=name).warehouse = tmp_path / name
+        (tmp_path / "logs/1.csv").unlink(missing_ok=True)
+        found = []
+        for number, (ds, load) in enumerate(zip(DAYS[1:], loads, strict=True)):
+            project.write(f"logs/{number}.csv", csv_of(*load, header="ad,ts,click,id"))
+            found.append(project.run(ds, "ingest", accept_unusual=True).counts)
+        tables = "impressions", "daily_counts", "origins", "quarantine"
+        return found, {table: [project.rows(table, ds) for ds in DAYS] for table in tables}
+
+    plain = stored("plain")
+    assert all(sum(counts[fate] for counts in plain[0]) for fate in ("kept", "quarantined", "duplicate"))
+    monkeypatch.setattr(events, "SIFTED_ROWS", 0)
+    monkeypatch.setattr(intake, "MANY_DAYS", 1)
+    assert stored("shortcuts") == plain
