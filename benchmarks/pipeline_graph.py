@@ -3,6 +3,8 @@
 import resource
 import time
 from collections.abc import Callable
+from functools import partial
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
@@ -32,12 +34,41 @@ def self_join(ads: DataFrame) -> DataFrame:
     return pairs.agg(F.count("*").alias("score")).withColumn("rank", F.row_number().over(best)).where("rank <= 10")
 
 
+def frame_of(table: pd.DataFrame, old: int) -> DataFrame:
+    table = table.assign(_status=np.where(table.index < old, "old", "new"))
+    features = {name: Feature(type="category") for name in SKEWED_ATTRIBUTES}
+    return attribute_values(spark_session(Spark()).createDataFrame(pa.table(table)), features).localCheckpoint()
+
+
+def after_a_change(share: float) -> tuple[float, float]:
+    """What bounds any update of last night's graph, once a `share` of the ads have other attributes.
+
+    The share of ads whose edges differ, and the time to copy the edges over that to find and write them.
+    """
+    table = skewed_ads(OLD, NEW)
+    changed, rows = table.copy(), table.sample(frac=share, random_state=0).index
+    changed.loc[rows, [*SKEWED_ATTRIBUTES]] = table.sample(len(rows), random_state=1)[[*SKEWED_ATTRIBUTES]].to_numpy()
+    read = spark_session(Spark()).read.parquet
+    with TemporaryDirectory() as folder:
+
+        def seconds(edges: Callable[[], DataFrame], name: str) -> float:
+            started = time.monotonic()
+            edges().hint("rebalance").write.parquet(f"{folder}/{name}")
+            return time.monotonic() - started
+
+        seconds(partial(ours, frame_of(table, OLD)), "before")
+        whole = seconds(partial(ours, frame_of(changed, OLD)), "after")
+        copied = seconds(partial(read, f"{folder}/before"), "copy")
+        before, after = (
+            read(f"{folder}/{name}").select("ad_id", "rank", "neighbor_id") for name in ("before", "after")
+        )
+        return after.exceptAll(before).select("ad_id").distinct().count() / len(table), copied / whole
+
+
 def measure(search: Callable[[DataFrame], DataFrame], divisor: int) -> tuple[float, float]:
     """Seconds, and the neighbors' scores over the exact ones, on a sample of the ads."""
     old, table = OLD // divisor, skewed_ads(OLD // divisor, NEW // divisor)
-    table["_status"] = np.where(table.index < old, "old", "new")
-    features = {name: Feature(type="category") for name in SKEWED_ATTRIBUTES}
-    ads = attribute_values(spark_session(Spark()).createDataFrame(pa.table(table)), features).localCheckpoint()
+    ads = frame_of(table, old)
     started = time.monotonic()
     edges = search(ads).localCheckpoint()
     seconds = time.monotonic() - started
@@ -65,5 +96,7 @@ if __name__ == "__main__":
         measure(warm_up, 50)
     (tenth, _), (whole, share) = measure(ours, 10), measure(ours, 1)
     print(f"whole {whole:.1f} s, a tenth {tenth:.1f} s: {whole / tenth:.1f}x; scores {share:.2%} of exact; {peak_mb()}")
+    differing, copying = after_a_change(0.01)
+    print(f"after 1% changed, {differing:.0%} of ads have other edges; copying takes {copying:.2f}x a full build")
     joined, _ = measure(self_join, 10)
     print(f"self-join of a tenth {joined:.1f} s: {joined / tenth:.1f}x ours; {peak_mb()}")

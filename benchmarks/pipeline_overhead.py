@@ -5,7 +5,6 @@ Each side is a whole process on synthetic data. The two take turns, `RUNS` times
 
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -16,13 +15,12 @@ from statistics import median
 from typing import Any
 
 import pandas as pd
-from pipeline_runs import LAST_DAY, Run, made_log, run_gme, run_python
+from pipeline_runs import LAST_DAY, Run, first_release, made_log, run_gme, run_python
 
 from gme_pipeline.jobs.cli.demo.run import write_demo
 from gme_pipeline.jobs.cli.demo.synthetic import Size
 
 RUNS = int(os.environ.get("RUNS", "3"))
-FIRST_RELEASE = "3e9efa5"
 DS, DAY_BEFORE = str(LAST_DAY), str(LAST_DAY - timedelta(days=1))
 SMALL = Size(days=5, daily_impressions=4000, first_ads=100, daily_ads=10, users=200)
 PLAIN_JOB = """
@@ -84,10 +82,6 @@ def history(folder: Path) -> tuple[Side, Side]:
 
 
 def beside_first_release(folder: Path, *arguments: str) -> tuple[Side, Side]:
-    code, archive = folder / "code", folder / "code.tar"
-    subprocess.run(["git", "archive", "-o", archive, FIRST_RELEASE], cwd=Path(__file__).parent.parent, check=True)
-    shutil.unpack_archive(archive, code, filter="data")
-
     def side(run: Callable[..., Run], project: Path) -> Side:
         if arguments[0] == "predict":
             run(project, "run", "--date", DS)
@@ -99,17 +93,22 @@ def beside_first_release(folder: Path, *arguments: str) -> tuple[Side, Side]:
 
         return once
 
-    def released(project: Path, *arguments: str) -> Run:
-        return run_python(project, "-m", "jobs", *arguments, path=code)
+    return side(run_gme, small_project(folder / "now")), side(first_release(folder), small_project(folder / "then"))
 
-    return side(run_gme, small_project(folder / "now")), side(released, small_project(folder / "then"))
+
+def demo(folder: Path) -> tuple[Side, Side]:
+    def once(run: Callable[..., Run]) -> Run:
+        shutil.rmtree(folder / "demo", ignore_errors=True)
+        return run(folder, "demo")
+
+    return partial(once, run_gme), partial(once, first_release(folder))
 
 
 def command(line: str) -> Callable[[Path], tuple[Side, Side]]:
     return lambda folder: beside_first_release(folder, *line.split())
 
 
-COMPARISONS = {each.__name__: each for each in (ingest, night, titles, features, history)} | {
+COMPARISONS = {each.__name__: each for each in (ingest, night, titles, features, history, demo)} | {
     "predict": command(f"predict --date {DS} --input few.csv --output scored.parquet"),
     "init": command("init logs --ads ads.csv --users users.csv -c guessed.yml"),
     "check": command("check"),

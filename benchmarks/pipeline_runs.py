@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
@@ -19,6 +21,7 @@ from ruamel.yaml import YAML
 from gme_pipeline.jobs.cli.demo.run import SETTINGS
 from gme_pipeline.jobs.cli.demo.synthetic import AdServer, Size
 
+FIRST_RELEASE = "3e9efa5"
 LAST_DAY = date(2024, 3, 31)
 SKEWED_ATTRIBUTES = dict.fromkeys(("format", "category", "brand", "advertiser", "campaign"), "category")
 
@@ -37,6 +40,14 @@ class Run:
 
 def run_gme(folder: Path, *arguments: str) -> Run:
     return run_python(folder, "-m", "gme_pipeline.jobs", *arguments)
+
+
+def first_release(folder: Path) -> Callable[..., Run]:
+    """Unpacks it there, and returns its `run_gme`."""
+    code, archive = folder / "code", folder / "code.tar"
+    subprocess.run(["git", "archive", "-o", archive, FIRST_RELEASE], cwd=Path(__file__).parent.parent, check=True)
+    shutil.unpack_archive(archive, code, filter="data")
+    return lambda project, *arguments: run_python(project, "-m", "jobs", *arguments, path=code)
 
 
 def run_python(folder: Path, *arguments: str, path: Path | None = None) -> Run:
