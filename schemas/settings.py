@@ -127,7 +127,8 @@ class Spark(Section):
     own_connectors: bool = False
     """True for a cluster that reads your buckets already, as EMR and Dataproc do: no jar or property is added."""
     driver_rows: int = Field(default=2_000_000, ge=0)
-    """Past this many rows, the gates' passes over a table run on the executors; so does `score`, at ten rows an ad."""
+    """Past this many rows, `score` runs on the executors, at ten rows an ad; so do the gates' passes over a table.
+    With a `local` master, the gates move only if this is set."""
 
     @property
     def is_in_process(self) -> bool:

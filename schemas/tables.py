@@ -226,6 +226,7 @@ HISTORY = replace(
     ),
     name="feature_store/history",
     row="row that `publish` or a refresh put into `current`, under the night that it followed",
+    key=(),
 )
 METRICS = Table(
     "metrics",

@@ -1,5 +1,6 @@
-"""Signs of life from a long step, for a log that shows no progress bar."""
+"""Signs of life from a long step."""
 
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +19,9 @@ def reporting(night: Night) -> Iterator[None]:
 
     def report() -> None:
         while not done.wait(min(max(FIRST_SECONDS, (time.monotonic() - started) / 4), LONGEST_SECONDS)):
-            say(f"  running for {time.monotonic() - started:.0f} s{_tasks(night)}")
+            tasks = _tasks(night)
+            if not done.is_set() and not (tasks and sys.stderr.isatty()):  # where Spark draws its own bar
+                say(f"  running for {time.monotonic() - started:.0f} s{tasks}")
 
     Thread(target=report, daemon=True).start()
     try:

@@ -1,5 +1,6 @@
 """The Spark session."""
 
+import math
 import os
 import shutil
 import sys
@@ -38,7 +39,8 @@ def spark_session(spark: Spark, timezone: str = "UTC", addresses: Collection[str
         for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
             PySparkLogger.getLogger(name).disabled = True  # they print the Java stack of errors that we handle
         builder = SparkSession.builder.appName("gme").master(spark.master)
-        builder = builder.config(map=dict(launch_conf(spark, addresses, expected_bytes())))
+        input_bytes = expected_bytes() if spark.is_in_process else math.inf
+        builder = builder.config(map=dict(launch_conf(spark, addresses, input_bytes)))
         try:
             with importing_meanwhile():
                 session = builder.getOrCreate()

@@ -1,5 +1,6 @@
 """The ways that a large load and a long, thin one take must store what the plain way stores."""
 
+import shutil
 from random import Random
 
 import pytest
@@ -13,17 +14,20 @@ DAYS = "2024-03-04", "2024-03-05", "2024-03-06"
 
 @pytest.mark.parametrize("log", [{}, {"event_id": "id"}])
 def test_sifting_and_splitting_on_the_driver_change_no_row(spark, tmp_path, monkeypatch, log):
-    draw, project = Random(0), Project(tmp_path, impressions={"path": "logs", "lateness_days": 1} | log)
+    features = {"source_file": {"type": "category", "column": "ad"}}  # as a column of `origins` is named
+    draw, project = Random(0), Project(tmp_path, impressions={"path": "logs", "features": features} | log)
+    project.change(impressions={"lateness_days": 1})
     times = [f"{day} 0{hour}:00" for day in DAYS for hour in range(3)]
     cells = [f"a{ad}" for ad in range(20)], times, "000001x", range(900)
     rows = [",".join(str(draw.choice(each)) for each in cells) for _ in range(400)]
-    loads = [*rows[:250], *rows[:20]], rows[230:]
+    clean = [f"b{ad},{DAYS[2]},0,e{ad}" for ad in range(10)]
+    loads = [*rows[:250], *rows[:20]], rows[230:], clean
 
     def stored(name):
         project.change(warehouse=name).warehouse = tmp_path / name
-        (tmp_path / "logs/1.csv").unlink(missing_ok=True)
+        shutil.rmtree(tmp_path / "logs", ignore_errors=True)
         found = []
-        for number, (ds, load) in enumerate(zip(DAYS[1:], loads, strict=True)):
+        for number, (ds, load) in enumerate(zip([*DAYS[1:], DAYS[2]], loads, strict=True)):
             project.write(f"logs/{number}.csv", csv_of(*load, header="ad,ts,click,id"))
             found.append(project.run(ds, "ingest", accept_unusual=True).counts)
         tables = "impressions", "daily_counts", "origins", "quarantine"

@@ -32,7 +32,8 @@ def table(project, name, ds):
 
 
 def test_a_night_and_its_refresh_are_the_drivers(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(stored, "BLOCK_ADS", 16)
+    for module in (stored, on_executors):
+        monkeypatch.setattr(module, "BLOCK_ADS", 16)
     monkeypatch.setattr(opening, "RECENT_DAYS", 1)
     for module in (opening, on_executors):  # so that most ads have no recent row
         monkeypatch.setattr(module, "MOST_RECENT_ROWS", 150)

@@ -98,11 +98,13 @@ def predict(
     config: Config = None,
 ) -> None:
     """Add a click probability to each row of a file, by the serving ranker and published vectors."""
+    from gme_pipeline.jobs.cli.output_file import text_format
     from gme_pipeline.schemas.sources import Source
 
     if bool(date) == current:
         raise PipelineError("Give either --date or --current.")
     night = night_or_latest(config, date)
+    text_format(output)  # a wrong suffix is better found before Spark starts
     sources = Source(path=str(input)), night.settings.ads, night.settings.users
     start_spark_beside("gme_pipeline.jobs.cli.predict", night.settings, [x for x in sources if x and x.path])
     from gme_pipeline.jobs.cli.predict import predict_file

@@ -30,8 +30,8 @@ from gme_pipeline.schemas.tables import IMPRESSIONS
 
 FATES = ("kept", "duplicate", "late", "quarantined", "read_before")
 QUIET_MEGABYTES = 5  # less is read in seconds
-FILE_NAMES = pa.schema({"_uri": pa.string(), "source_file": pa.string()})
-MANY_DAYS, CELLS_PER_ROW = 30, 10
+FILE_NAMES = pa.schema({"_uri": pa.string(), "_source_file": pa.string()})
+MANY_DAYS, THIN_DAY_ROWS, THIN_MEGABYTES = 30, 2_000, 25
 
 
 @dataclass(frozen=True)
@@ -77,9 +77,9 @@ def take_in(night: Night, draft: Draft, selection: Selection, stored: Stored) ->
     written, counted = (held.joined_by(kept, days) for days in (held.rewritten, held.rewritten | untracked))
     origins = _origins(night, stored, load, events, uris, untracked)
     # Spark takes longer to open a file than to fill it with a thin day.
-    cells = count * (len(night.settings.log_fields) + len(IMPRESSIONS.columns))
-    is_thin = len({each.day for each in load.deliveries}) >= MANY_DAYS and not stored.impressions
-    on_driver = is_thin and cells <= CELLS_PER_ROW * night.settings.spark.driver_rows
+    days, most = len({each.day for each in load.deliveries}), night.settings.spark.driver_rows
+    is_thin = days >= MANY_DAYS and count <= min(days * THIN_DAY_ROWS, most) and megabytes <= THIN_MEGABYTES
+    on_driver = is_thin and not stored.impressions
     after = stage_days(night, draft, stored, load.ledger.loads, written, counted, origins, on_driver)
     carried, removed = held.fates(kept)
     draft.gate.require(
@@ -114,7 +114,7 @@ def _origins(
     others = origins_in(night, of_days(stored.origins, {*ended.values()})).where(~F.col("part").isin(*ended))
     files = night.spark.createDataFrame(pa.table([[*uris.values()], [*uris]], schema=FILE_NAMES))
     events = events.join(F.broadcast(files), "_uri")
-    names = "source_file", F.col("_part").alias("part"), F.col("_content").alias("content"), "draw", "ds"
+    names = *(F.col(f"_{name}").alias(name) for name in ("source_file", "part", "content")), "draw", "ds"
     return Change(events.where("_is_usable").select(*names).unionByName(others), {*ended.values(), *untracked})
 
 

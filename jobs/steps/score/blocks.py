@@ -20,7 +20,6 @@ from gme_pipeline.jobs.models.tensors import content_in, positions, tensor_of
 from gme_pipeline.jobs.state.opening import NIGHT_HOURS, sources
 from gme_pipeline.jobs.state.outlook import Outlook
 from gme_pipeline.jobs.state.record import COLUMNS, KEYS, State, ad_rows, hour_of
-from gme_pipeline.jobs.state.stored import BLOCK_ADS
 from gme_pipeline.jobs.steps.score.warming import are_covered, warm_up
 from gme_pipeline.schemas.declaration import FLOATS
 from gme_pipeline.schemas.tables import COUNT, SMALL, TEXT
@@ -108,7 +107,7 @@ def lines_in(starts: pa.Table) -> Lines:
 
 
 def rested(
-    shared: "Broadcast[Outlook]", midnight: datetime, batches: Iterable[pa.RecordBatch]
+    shared: "Broadcast[Outlook]", midnight: datetime, block_ads: int, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     """`PACKED` blocks of `RESTING`, from the starts of ads without recent rows, and whether each `is_older`."""
     outlook = shared.value
@@ -124,8 +123,8 @@ def rested(
         resting = pa.table([*state.ads.columns, keys, *starts.select(TALLIES.names).columns], schema=RESTING)
         for is_unborn in (False, True):
             chosen = np.flatnonzero((born == np.inf) == is_unborn)
-            for start in range(0, len(chosen), BLOCK_ADS):
-                block = resting.take(chosen[start : start + BLOCK_ADS])
+            for start in range(0, len(chosen), block_ads):
+                block = resting.take(chosen[start : start + block_ads])
                 with pa.ipc.new_stream(sink := pa.BufferOutputStream(), RESTING) as stream:
                     stream.write_table(block)
                 cells = sink.getvalue().to_pybytes(), State(outlook, block, midnight).not_finite(), is_unborn

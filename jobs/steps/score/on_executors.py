@@ -126,7 +126,7 @@ def _write_resting(night: Night, state: State, starts: DataFrame, folder: str) -
     """The ads that are yet to be shown come last, so that a refresh leaves most blocks of the others alone."""
     levels = replace(state.outlook.levels, cells=Cells.joined())
     shared = night.spark.sparkContext.broadcast(replace(state.outlook, levels=levels, ripening=None))
-    rows = starts.drop("cold").mapInArrow(partial(rested, shared, state.as_of), from_arrow_schema(PACKED))
+    rows = starts.drop("cold").mapInArrow(partial(rested, shared, state.as_of, BLOCK_ADS), from_arrow_schema(PACKED))
     rows.write.partitionBy("is_unborn").options(**BLOCK_BY_BLOCK).parquet(hadoop_path(folder))
     shared.destroy()
     return night.warehouse.parquet_files(folder)

@@ -1,7 +1,7 @@
 """Every ad's vector before its level is set, from Spark's executors. An ad whose inputs are the same keeps its row.
 
-The rows are in two layers. `BASE` is from the last full pass, and is handed on from night to night without being
-written again. `RECENT` has the ads that differ from it.
+The rows are in two layers. `BASE` is from the last full pass, and its files are handed on from night to night
+as they are. `RECENT` has the ads that differ from it.
 """
 
 import math
@@ -104,10 +104,11 @@ def _earlier_layers(night: Night, name: str, stack: ExitStack) -> tuple[list[str
     """The files of the night's own last run, or of the night before it, unless that is running."""
     warehouse = night.warehouse
     for ds in [ds for ds in warehouse.days(SCORED) if ds <= night.ds][:-3:-1]:
-        with suppress(TimeoutError, pa.ArrowInvalid):  # or damaged
-            stack.enter_context(warehouse.night_lock(ds, wait=False))
+        with suppress(OSError, pa.ArrowInvalid), ExitStack() as lock:  # or damaged
+            lock.enter_context(warehouse.night_lock(ds, wait=False))
             folder = f"{warehouse.partition(SCORED, ds)}/{name}"
             base, recent = (warehouse.parquet_files(f"{folder}/{layer}") for layer in (BASE, RECENT))
             if night.manifests.get(ds, "score") and warehouse.row_count(base + recent):
+                stack.push(lock.pop_all())
                 return base, recent
     return [], []
