@@ -12,6 +12,7 @@ from gme_pipeline.jobs.features.delay_curve import Delay
 from gme_pipeline.jobs.features.delays import delay_of
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.files import streamed
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS, USERS
@@ -74,8 +75,11 @@ def _completed(
 def some_ads(rows: pads.Dataset, one_in: int) -> pa.Array:
     """The same ones of any night and table, in order."""
     with duck.connect() as connection:
-        ids = connection.from_arrow(rows).select("ad_id").filter(f"hash(ad_id) % {one_in} = 0")
-        return ids.order("ad_id").to_arrow_table()[0].combine_chunks().cast(pa.string())
+        chosen = [
+            connection.from_arrow(ids).filter(f"hash(ad_id) % {one_in} = 0").to_arrow_table()[0].cast(pa.string())
+            for ids in streamed(rows, ["ad_id"])
+        ]
+    return pa.chunked_array([part for ids in chosen for part in ids.chunks], pa.string()).combine_chunks().sort()
 
 
 def shown_rows(

@@ -18,6 +18,7 @@ from gme_pipeline.jobs.models.own_ranker import own_ranker
 from gme_pipeline.jobs.runtime.chain import finished
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.files import rows_of_ads
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, ENDED_ADS, ENDED_NEIGHBORS, ENDED_SPLIT, NEIGHBORS, SHARDS, TASKS
 
@@ -61,13 +62,10 @@ def layout_of(vocabulary: Vocabulary) -> Layout:
 
 def attributes_of(night: Night, vocabulary: Vocabulary, ids: pa.Array) -> Tensor:
     """Codes [ads, W]; all missing for an ad outside the catalog."""
-    codes = vocabulary.encode("attribute", numbered(ids))
-    with duck.connect() as connection:
-        connection.register("ids", numbered(ids))
-        connection.register("ads", night.dataset(ADS.with_fields(night.settings.ads.coded), ids))
-        for batch in connection.sql("FROM ads JOIN ids USING (ad_id)").to_arrow_reader(BATCH_ROWS):
-            codes[batch["_row"].to_numpy()] = vocabulary.encode("attribute", pa.table(batch))
-    return torch.from_numpy(codes)
+    table = ADS.with_fields(night.settings.ads.coded)
+    listed = rows_of_ads(night.dataset(table), table.arrow_schema.names, ids)
+    ads = listed.take(pc.index_in(ids, listed["ad_id"].combine_chunks()))
+    return torch.from_numpy(vocabulary.encode("attribute", ads))
 
 
 def content_in(ads: pa.Table, fields: Sequence[Field]) -> Tensor:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.dataset as pads
 import pyarrow.parquet as pq
 
@@ -116,3 +117,22 @@ class Warehouse:
 
     def lock(self, name: str, wait: bool = True) -> AbstractContextManager:
         return self.storage.lease(self.path("_locks", name), wait)
+
+
+def streamed(
+    rows: pads.Dataset, columns: list[str], batch_rows: int = 0, files: pads.Expression | None = None
+) -> Iterator[pa.Table]:
+    """Holds one batch, where Arrow's own scan reads far ahead. `files` is a filter of partitions."""
+    for fragment in rows.get_fragments(files):
+        with pq.ParquetFile(fragment.open(), pre_buffer=False, buffer_size=2**18) as file:
+            held = pa.schema(rows.schema.field(name) for name in columns if name in file.schema_arrow.names)
+            for batch in file.iter_batches(max(batch_rows, 2**15), columns=held.names, use_threads=False):
+                yield pa.table(batch).select(held.names).cast(held)
+
+
+def rows_of_ads(
+    rows: pads.Dataset, columns: list[str], ids: pa.Array, files: pads.Expression | None = None
+) -> pa.Table:
+    found = [x.filter(pc.is_in(x["ad_id"], ids)) for x in streamed(rows, columns, len(ids), files)]
+    none = pa.schema(map(rows.schema.field, columns)).empty_table()
+    return pa.concat_tables([none, *found], promote_options="default")

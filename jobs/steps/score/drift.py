@@ -14,13 +14,13 @@ from gme_pipeline.jobs.models.tensors import attributes_of
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
+from gme_pipeline.jobs.warehouse.files import rows_of_ads
 from gme_pipeline.jobs.warehouse.models import Models
 from gme_pipeline.schemas.tables import VECTORS
 
 MOST_ADS = 2000
 ROWS_PER_AD = 8
 MOST_MOVED = 0.5
-ONE_AT_A_TIME = {"batch_readahead": 1, "fragment_readahead": 1}
 
 
 def judge_drift(night: Night, draft: Draft, model: LoadedModel, files: list[str], rows: pa.Table) -> None:
@@ -29,8 +29,8 @@ def judge_drift(night: Night, draft: Draft, model: LoadedModel, files: list[str]
         return
     staged, names = night.warehouse.dataset(VECTORS, files), ["ad_id", "embedding", "model_version"]
     ids = some_ads(staged, 1 + draft.findings.rows[VECTORS.name] // (10 * MOST_ADS))
-    vectors = staged.to_table(names, pc.field("ad_id").isin(ids), **ONE_AT_A_TIME)
-    published = store.dataset().to_table(names, (pc.field("ds") == ds) & pc.field("ad_id").isin(ids), **ONE_AT_A_TIME)
+    vectors = rows_of_ads(staged, names, ids)
+    published = rows_of_ads(store.dataset(), names, ids, pc.field("ds") == ds)
     ids = ids.filter(pc.is_in(ids, published["ad_id"].combine_chunks().cast(pa.string())))
     if len(ids) < FEWEST_CASES:
         return

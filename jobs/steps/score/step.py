@@ -25,7 +25,6 @@ ROWS_PER_AD = 10  # that cost as much as an ad does
 
 def run(night: Night, draft: Draft) -> None:
     model, warehouse = load_model(night, finished(night, "train").model_version), night.warehouse
-    judge_attributes(night, draft, model)
     folder = StateFolder(warehouse, night.ds, draft.staging.stage(warehouse.partition(SCORED, night.ds)))
     if _is_for_executors(night, model):
         from gme_pipeline.jobs.steps.score import on_executors  # which loads Spark
@@ -33,6 +32,8 @@ def run(night: Night, draft: Draft) -> None:
         scored = on_executors.score(night, draft, model, folder)
     else:
         scored = on_driver.score(night, draft, model, folder)
+    pa.default_memory_pool().release_unused()
+    judge_attributes(night, draft, model)  # not before, so that the gates' libraries and the fit never add up
     if scored.snapshot:
         warehouse.storage.write_text(folder.path(SCORED_SNAPSHOT), scored.snapshot.model_dump_json())
     draft.write_batches(WARMED, (pa.table([x["ad_id"], x["start"]], ["ad_id", "embedding"]) for x in scored.new_ads()))
@@ -40,6 +41,7 @@ def run(night: Night, draft: Draft) -> None:
     finite = Limit.exactly("numbers of all ads' states that are not finite", scored.not_finite, 0)
     draft.gate.require(VECTORS, *vector_limits(warehouse, files, scored.expected, length), finite)
     if sample := [*shown_rows(night, own_day(night), pa.table({"ad_id": scored.shown}), SAMPLE_ROWS)]:
+        pa.default_memory_pool().release_unused()
         judge_context(night, draft, model, pa.concat_tables(sample))
         judge_drift(night, draft, model, files, pa.concat_tables(sample))
     [warmed] = draft.gate.staged(VECTORS, files).figures("count(CASE WHEN source = 'warmed' THEN 1 END)")

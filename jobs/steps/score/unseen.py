@@ -17,7 +17,7 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.schemas.tables import ADS, VECTORS
 
-MOST_ADS = 100_000
+MOST_ADS = 20_000
 FEW_VALUES = 100  # a field with more is like an ID, of which every day brings new ones
 RETRAIN = " For a model that knows the new values, rerun the night with --retrain."
 
