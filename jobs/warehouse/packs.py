@@ -18,6 +18,7 @@ from gme_pipeline.schemas.sources import Features
 from gme_pipeline.schemas.tables import DAILY_COUNTS, LABELS, TEXT
 
 PACKS, DAY = "_packs", "_day"
+GROUP_ROWS = 500_000  # since each row group costs its reader a request
 LOOSE_DAYS = 16  # stay unpacked, since some readers leave out the last two weeks; as many more call for a new pack
 
 
@@ -42,9 +43,16 @@ def stage_packs(staging: Staging, slices: list[Slice], ds: str, attributes: Feat
     table = DAILY_COUNTS.with_fields(attributes)
 
     def rows_of(parts: list[Slice]) -> Iterator[pa.Table]:
+        pending, rows = list[pa.Table](), 0
         for each in parts:
             for batch in warehouse.dataset(with_day if not each.day else table, [each.path]).to_batches():
-                yield pa.table(batch.append_column(DAY, pa.repeat(each.day, len(batch))) if each.day else batch)
+                dated = batch.append_column(DAY, pa.repeat(each.day, len(batch))) if each.day else batch
+                pending.append(pa.table(dated))
+                if (rows := rows + len(batch)) >= GROUP_ROWS:
+                    yield pa.concat_tables(pending)
+                    pending, rows = [], 0
+        if pending:
+            yield pa.concat_tables(pending)
 
     with_day = table.with_columns(Column(DAY, TEXT, ""))
     for kind, own in _by_kind(as_of(slices, through)).items():

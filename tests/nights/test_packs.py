@@ -2,6 +2,7 @@
 
 import shutil
 
+import pyarrow.parquet as pq
 import pytest
 from project import Project, csv_of
 
@@ -35,6 +36,7 @@ def test_packs_hold_the_same_counts_in_few_files_and_give_way_to_a_correction(sp
 
     assert night(DAYS[40]) == 17
     assert night(DAYS[56]) == 17 and len([*project.warehouse.glob("_packs/*")]) == 2
+    assert {pq.read_metadata(pack).num_row_groups for pack in project.warehouse.glob("_packs/*")} == {1}
     log[DAYS[2]].pop()
     assert night(DAYS[57]) == 17
     shutil.rmtree(project.warehouse / "_packs")
