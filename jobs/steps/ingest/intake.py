@@ -114,8 +114,10 @@ def _origins(
     others = origins_in(night, of_days(stored.origins, {*ended.values()})).where(~F.col("part").isin(*ended))
     files = night.spark.createDataFrame(pa.table([[*uris.values()], [*uris]], schema=FILE_NAMES))
     events = events.join(F.broadcast(files), "_uri")
-    names = *(F.col(f"_{name}").alias(name) for name in ("source_file", "part", "content")), "draw", "ds"
-    return Change(events.where("_is_usable").select(*names).unionByName(others), {*ended.values(), *untracked})
+    names = [F.col(f"_{name}").alias(name) for name in ("source_file", "part", "content")]
+    return Change(
+        events.where("_is_usable").select(*names, "draw", "ds").unionByName(others), {*ended.values(), *untracked}
+    )
 
 
 def _note_mapping(night: Night, draft: Draft, selection: Selection, load: Load, held: Held) -> None:
