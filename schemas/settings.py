@@ -127,8 +127,7 @@ class Spark(Section):
     own_connectors: bool = False
     """True for a cluster that reads your buckets already, as EMR and Dataproc do: no jar or property is added."""
     driver_rows: int = Field(default=2_000_000, ge=0)
-    """Past this many rows, `score` runs on the executors, at ten rows an ad; so do the gates' passes over a table.
-    With a `local` master, the gates move only if this is set."""
+    """Rows past which executors run `score`, at ten an ad, and the gates; on a `local` master, those only if set."""
 
     @property
     def is_in_process(self) -> bool:
