@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain, islice, repeat
 
 import torch
@@ -16,6 +17,10 @@ from gme_core.training.ranks import gathered, own_rank, rank_count
 from gme_core.training.shards import Batch, Shards
 from gme_core.training.tasks import Holdout
 from gme_core.training.trainer import Trainer
+
+Step = Callable[[Batch], None]
+FUSED = {"dnn": (False, False), "wide-deep": (True, False), "deepfm": (True, True)}  # has a linear term, and pairs
+FEWEST_ROWS_TO_FUSE = 800_000  # in all passes, to repay the compiling
 
 # Cold-aware training only.
 FEWEST_STEPS_PER_PASS = 100
@@ -35,7 +40,6 @@ def train_backbone(
     shards = Shards(data, holdout.known)
     census = take_census(shards, device)
     trainer = Trainer(data, recipe, census, device)
-    step = Graphed(trainer.step, device) if device.type == "cuda" and rank_count() == 1 else trainer.step
 
     unseen = holdout.fit.thinned(PROBE_ROWS)
     steered = recipe.cold_aware and recipe.unseen_ads and unseen.rarer_outcome() >= FEWEST_CLICKS_TO_STEER
@@ -50,20 +54,31 @@ def train_backbone(
 
     random = torch.Generator().manual_seed(recipe.seed + own_rank())
     best_loss, best = math.inf, None
-    for done in range(passes):
-        progress(f"backbone {recipe.backbone}: pass {done + 1} of {passes} over {census.rows:,} rows")
-        batches = chain(shards.batches(size, trainer.hidden_share, random, device), repeat(filler))
-        for number, batch in enumerate(islice(batches, steps)):
-            if recipe.cold_aware:
-                # The first pass cools down by itself, since on a sparse log it is the one that is kept.
-                elapsed = (done - 1 + number / steps) / (passes - 1) if done else number / steps
-                trainer.learning_rate.fill_(recipe.learning_rate * min(1, 2 - 2 * elapsed))
-            step(batch)
-        if steered and trainer.penalties:
-            # Rank 0 decides, so that rounding cannot set the ranks on different courses.
-            findings = probe(trainer.ranker, trainer.lift(unseen.ads), unseen)
-            loss, pressure = (gathered(finding[None], device)[0] for finding in findings)
-            trainer.penalties.adapt(pressure)
-            if loss < best_loss:
-                best_loss, best = float(loss), trainer.frozen()
+    with _stepping(trainer, recipe, size, passes * census.rows) as step:
+        for done in range(passes):
+            progress(f"backbone {recipe.backbone}: pass {done + 1} of {passes} over {census.rows:,} rows")
+            batches = chain(shards.batches(size, trainer.hidden_share, random, device), repeat(filler))
+            for number, batch in enumerate(islice(batches, steps)):
+                if recipe.cold_aware:
+                    # The first pass cools down by itself, since on a sparse log it is the one that is kept.
+                    elapsed = (done - 1 + number / steps) / (passes - 1) if done else number / steps
+                    trainer.learning_rate.fill_(recipe.learning_rate * min(1, 2 - 2 * elapsed))
+                step(batch)
+            if steered and trainer.penalties:
+                # Rank 0 decides, so that rounding cannot set the ranks on different courses.
+                findings = probe(trainer.ranker, trainer.lift(unseen.ads), unseen)
+                loss, pressure = (gathered(finding[None], device)[0] for finding in findings)
+                trainer.penalties.adapt(pressure)
+                if loss < best_loss:
+                    best_loss, best = float(loss), trainer.frozen()
     return best or trainer.frozen()
+
+
+def _stepping(trainer: Trainer, recipe: Recipe, size: int, rows: int) -> AbstractContextManager[Step]:
+    if rank_count() == 1 and trainer.device.type == "cuda":
+        return nullcontext(Graphed(trainer.step, trainer.device))
+    if rank_count() == 1 and trainer.device.type == "cpu" and recipe.backbone in FUSED and rows >= FEWEST_ROWS_TO_FUSE:
+        from gme_core.training.fused import fused_steps  # which loads Numba
+
+        return fused_steps(trainer, size, *FUSED[recipe.backbone])
+    return nullcontext(trainer.step)
