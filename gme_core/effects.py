@@ -33,7 +33,8 @@ class Design:
 
     @cached_property
     def squared(self) -> "Design":
-        return Design(self.ad, self.of_ads.power(2), self.of_rows.power(2))
+        of_rows = self.of_rows if (self.of_rows.data == 1).all() else self.of_rows.power(2)
+        return Design(self.ad, self.of_ads.power(2), of_rows)
 
 
 class Counts(NamedTuple):
@@ -57,7 +58,12 @@ class Curvature:
         x, scale = self.x, self.diagonal**-0.5
 
         def scaled(v: np.ndarray) -> np.ndarray:
-            return scale * (scale * v / self.variance + x.sums(self.information * (x @ (scale * v))))
+            logits = x @ (v := scale * v)
+            logits *= self.information
+            v /= self.variance
+            v += x.sums(logits)
+            v *= scale
+            return v
 
         hessian = LinearOperator((len(target), len(target)), scaled, dtype=float)
         return scale * cg(hessian, scale * target, rtol=1e-2, maxiter=60)[0]
@@ -83,9 +89,10 @@ def learned_variances(x: Design, counts: Counts, field: np.ndarray, first: np.nd
     That number is a trace, which one random solve a round estimates.
     """
     random, variances, effects = np.random.default_rng(seed), first, np.zeros(len(field))
+    sizes = np.bincount(field, minlength=len(first))
     for done in range(LEARNING_ROUNDS):
         effects, curvature = most_probable(x, counts, variances[field], effects, 1 if done else 3)
         probe = x.sums(curvature.information**0.5 * random.choice([-1.0, 1.0], len(x.ad)))
-        determined = np.bincount(field, probe * curvature.solve(probe), len(first)).clip(0, np.bincount(field))
+        determined = np.bincount(field, probe * curvature.solve(probe), len(first)).clip(0, sizes)
         variances = (np.bincount(field, effects**2, len(first)) + TRUST * first) / (determined + TRUST)
     return variances

@@ -6,6 +6,7 @@ Each effect has a Gaussian prior. A click counts half after a half-life, so that
 `traits` is [ads, effects] throughout, and `born` each ad's first hour: infinity if it is yet to be shown.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -50,15 +51,16 @@ class Levels:
         """The one with which each of the last days would have been predicted best from the days before it."""
         day = (now - self.cells.hour) // 24
 
-        def loss(half_life: float, back: int) -> float:
-            earlier = replace(self, cells=self.cells.where(day > back), half_life=half_life)
-            fit, later = earlier._solved(traits, born, now - 24 * (back + 1))[0], self.cells.where(day == back)
-            logits = later.logit + (traits @ fit.effects + fit.own)[later.ad] + _is_past(later, born) @ fit.ageing
-            return later.rows @ np.logaddexp(0, logits) - later.clicks @ logits
+        def losses(back: int) -> Iterator[float]:
+            fit, later = replace(self, cells=self.cells.where(day > back)), self.cells.where(day == back)
+            for half_life in HALF_LIVES:  # each fit starts from the last
+                fit = replace(fit, half_life=half_life)._solved(traits, born, now - 24 * (back + 1))[0]
+                logits = later.logit + (traits @ fit.effects + fit.own)[later.ad] + _is_past(later, born) @ fit.ageing
+                yield later.rows @ np.logaddexp(0, logits) - later.clicks @ logits
 
         if not (days := np.unique(day)[:-1][:DAYS_TO_LEARN_ON].tolist()):
             return self
-        return replace(self, half_life=min(HALF_LIVES, key=lambda each: sum(loss(each, back) for back in days)))
+        return replace(self, half_life=HALF_LIVES[np.sum([[*losses(back)] for back in days], 0).argmin()])
 
     def fitted(self, traits: sparse.csr_array, born: np.ndarray, now: float, hours: float) -> tuple["Levels", Belief]:
         """With the belief in each ad's level over the coming `hours`. The cells are merged, so do not pile up."""

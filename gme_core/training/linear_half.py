@@ -30,11 +30,17 @@ def fit_linear_half(data: TrainingData, recipe: Recipe, rows: Rows) -> LinearHal
     layout, ads = data.layout, data.ads
     base = float((data.clicks.sum() / data.impressions.sum()).logit())
     rows, shown, clicks = _distinct(rows, recipe.seed)
-    counts = Counts(base - np.log(data.negative_rate) * (rows.ad < data.old_ads).numpy(), shown, clicks)
+    user, columns = _user_and_partners(layout, torch.cat([ads.attributes[rows.ad], rows.context], 1))
+    # With each user's rows and pairs side by side, a product reads its memory in order.
+    users = rows.context[:, int(user) - ads.attributes.shape[1]] if columns else rows.ad
+    order = users.argsort(stable=True)
+    rows, sample = rows[order], order.argsort()[:MOST_DISTINCT_ROWS_TO_LEARN_ON].numpy()
+    logit = base - np.log(data.negative_rate) * (rows.ad < data.old_ads).numpy()
+    counts = Counts(logit, shown[order.numpy()], clicks[order.numpy()])
 
     codes = torch.cat([ads.attributes[rows.ad], rows.context], 1)
-    user, columns = _user_and_partners(layout, codes)
     pairs = [_pairs(codes, column_offsets(layout.attributes + layout.context), user, each) for each in columns]
+    keys = [each for _, each in pairs]
     traits = UNPENALIZED * np.stack([np.ones(len(ads)), popularity(data, recipe).numpy()], 1)
     content = [sparse.csr_array(each.numpy()) for each in standardized(ads.content, layout.content)[2]]
     of_ads = [
@@ -44,14 +50,18 @@ def fit_linear_half(data: TrainingData, recipe: Recipe, rows: Rows) -> LinearHal
         *_values(ads.attributes, layout.attributes),
     ]
     of_rows = [*_values(rows.context, layout.context), *(matrix for matrix, _ in pairs)]
-    variances, (own, (intercept, slope), *effects) = _solved(rows.ad.numpy(), of_ads, of_rows, counts, recipe.seed)
+    sizes = [each.shape[1] for each in (*of_ads, *of_rows)]
+    nothing = sparse.csr_array((len(rows), 0))
+    x = Design(rows.ad.numpy(), sparse.hstack(of_ads, format="csr"), sparse.hstack([nothing, *of_rows], format="csr"))
+    del codes, pairs, of_rows
+    variances, (own, (intercept, slope), *effects) = _solved(x, sizes, counts, sample, recipe.seed)
 
     from_content = sum((matrix @ effects.pop(0) for matrix in content), np.zeros(len(ads)))
-    values = np.concatenate([np.zeros(0), *effects[: len(effects) - len(pairs)]])
-    kept = [at for at in range(-len(pairs), 0) if variances[at] >= LEAST_PAIR_VARIANCE]
-    table = torch.zeros(8 * sum(len(pairs[at][1]) for at in kept) + 1)
+    values = np.concatenate([np.zeros(0), *effects[: len(effects) - len(keys)]])
+    kept = [at for at in range(-len(keys), 0) if variances[at] >= LEAST_PAIR_VARIANCE]
+    table = torch.zeros(8 * sum(len(keys[at]) for at in kept) + 1)
     for at in kept:
-        table.index_add_(0, pairs[at][1] % len(table), _floats(effects[at]))
+        table.index_add_(0, keys[at] % len(table), _floats(effects[at]))
     paired = torch.cat([user[:0], *(columns[at] for at in kept)])
     wide = Wide(layout, _floats(values), table, user, paired, torch.zeros(()), _floats(base + UNPENALIZED * intercept))
     return LinearHalf(wide, _floats(own + traits[:, 1] * slope + from_content), _floats(from_content))
@@ -66,15 +76,14 @@ def _distinct(rows: Rows, seed: int) -> tuple[Rows, np.ndarray, np.ndarray]:
 
 
 def _solved(
-    ad: np.ndarray, of_ads: list[sparse.sparray], of_rows: list[sparse.csr_array], counts: Counts, seed: int
+    x: Design, sizes: list[int], counts: Counts, sample: np.ndarray, seed: int
 ) -> tuple[np.ndarray, list[np.ndarray]]:
-    """The variance and the effects of each field, those of the ads first."""
-    nothing = sparse.csr_array((len(ad), 0))
-    x = Design(ad, sparse.hstack(of_ads, format="csr"), sparse.hstack([nothing, *of_rows], format="csr"))
-    sizes = [each.shape[1] for each in (*of_ads, *of_rows)]
-    field, some = np.repeat(np.arange(len(sizes)), sizes), slice(MOST_DISTINCT_ROWS_TO_LEARN_ON)
-    sample = Design(ad[some], x.of_ads, x.of_rows[some]), Counts(*(each[some] for each in counts))
-    variances = learned_variances(*sample, field, np.full(len(sizes), FIRST_VARIANCE), seed)
+    """The variance of each field, as the rows `sample` tell it, and its effects."""
+    field, of_rows, described = np.repeat(np.arange(len(sizes)), sizes), x.of_rows[sample], x.of_ads.shape[1]
+    held = np.unique(of_rows.indices)
+    some = Design(x.ad[sample], x.of_ads, of_rows[:, held]), Counts(*(each[sample] for each in counts))
+    their_field = np.concatenate([field[:described], field[described + held]])
+    variances = learned_variances(*some, their_field, np.full(len(sizes), FIRST_VARIANCE), seed)
     effects, _ = most_probable(x, counts, variances[field], np.zeros(len(field)))
     return variances, np.split(effects, np.cumsum(sizes)[:-1])
 
@@ -92,8 +101,10 @@ def _values(codes: Tensor, fields: tuple[Field, ...]) -> list[sparse.csr_array]:
 def _pairs(codes: Tensor, offsets: Tensor, user: Tensor, columns: Tensor) -> tuple[sparse.csr_array, Tensor]:
     """[rows, pairs], and the pairs' keys."""
     keys, is_known = pair_keys(codes, offsets, user, columns)
-    distinct, index = keys[is_known].unique(return_inverse=True)
-    return _indicators(index, is_known, max(len(distinct), 1)), distinct if len(distinct) else keys[:1, 0]
+    by_user = (codes[:, user].long() * MOST_PAIRED_VALUES + codes[:, columns])[is_known]
+    distinct, index = by_user.unique(return_inverse=True)
+    own = keys[:1, 0].repeat(max(len(distinct), 1)).scatter_(0, index, keys[is_known])
+    return _indicators(index, is_known, len(own)), own
 
 
 def _indicators(index: Tensor, is_held: Tensor, size: int) -> sparse.csr_array:
