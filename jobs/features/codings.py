@@ -1,5 +1,7 @@
 """Finding the values, and the buckets of numbers, that get an embedding."""
 
+from functools import reduce
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,7 +17,7 @@ SAMPLE_ROWS = 100_000
 
 
 def fit_codings(rows: DataFrame, role: Role, features: Features, fewest_rows: int, most_values: int) -> list[Coding]:
-    """A value needs `fewest_rows` of `rows`, which are old ads or impressions."""
+    """A value needs `fewest_rows` of `rows`, which are old ads or impressions, or stand for `_rows` of those."""
     key = "ad_id" if role == "attribute" else "draw"
     codings = [
         Coding(role, name, "number", 1, pa.array(bucket_edges(rows, name, key), pa.float64()))
@@ -25,19 +27,26 @@ def fit_codings(rows: DataFrame, role: Role, features: Features, fewest_rows: in
     worded = [name for name, feature in features.items() if feature.type != "number"]
     if not worded:
         return codings
-    lists = [named(name) if features[name].is_multivalued else F.array(named(name)) for name in worded]
+    weight = (F.col("_rows") if "_rows" in rows.columns else F.lit(1)).alias("rows")
+    parts = []
+    if singles := {at: named(name) for at, name in enumerate(worded) if not features[name].is_multivalued}:
+        cells = rows.select(weight, *(cell.alias(str(at)) for at, cell in singles.items()))
+        parts.append(cells.unpivot("rows", None, "field", "value").withColumn("width", F.lit(1)))
+    if lists := {at: named(name) for at, name in enumerate(worded) if at not in singles}:
+        cells = rows.select(weight, *(cell.cast("array<string>").alias(str(at)) for at, cell in lists.items()))
+        cells = cells.unpivot("rows", None, "field", "values")
+        parts.append(cells.select("rows", "field", F.explode("values").alias("value"), F.size("values").alias("width")))
     counted = (
-        rows.select(F.posexplode(F.array(*lists)).alias("field", "values"))
-        .select("field", F.size("values").alias("width"), F.explode("values").alias("value"))
+        reduce(DataFrame.unionByName, parts)
         .where(F.col("value").isNotNull())
         .groupBy("field", "value")
-        .agg(F.count("*").alias("rows"), F.max("width").alias("width"))
+        .agg(F.sum("rows").alias("rows"), F.max("width").alias("width"))
         .where(F.col("rows") >= fewest_rows)
     )
     place = F.row_number().over(Window.partitionBy("field").orderBy(F.desc("rows"), "value"))
     kept = counted.withColumn("place", place).where(F.col("place") <= most_values).toArrow().sort_by("value")
     for at, name in enumerate(worded):
-        field = kept.filter(pc.field("field") == at)
+        field = kept.filter(pc.field("field") == str(at))
         width = pc.max(field["width"]).as_py() or 1
         codings.append(Coding(role, name, features[name].type, width, field["value"].combine_chunks()))
     return codings

@@ -1,6 +1,7 @@
 """A model's input: the vocabulary, the backbone's shards and the generators' tasks."""
 
 import math
+from functools import partial
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
@@ -9,8 +10,8 @@ from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.codings import fit_codings
 from gme_pipeline.jobs.features.joins import described, with_users
 from gme_pipeline.jobs.features.storms import storms_of
-from gme_pipeline.jobs.features.vocabulary import Vocabulary
-from gme_pipeline.jobs.frames import day_of, named
+from gme_pipeline.jobs.features.vocabulary import Coding, Vocabulary
+from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.gates.daily import storm_table
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.models.own_ranker import own_ranker, rankers_vocabulary, require_gradients
@@ -43,7 +44,7 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
     storms = storms_of(night)
     if storms:
         hit = night.spark.createDataFrame(storm_table(storms)).toDF("_day", "ad_id")
-        by_day = impressions.withColumn("_day", day_of("event_time").cast("string"))
+        hit, by_day = hit.withColumn("_day", F.to_date("_day")), impressions.withColumn("_day", F.to_date("event_time"))
         impressions = by_day.join(F.broadcast(hit), ["_day", "ad_id"], "left_anti")
 
     def encodable(rows: DataFrame) -> DataFrame:
@@ -56,16 +57,15 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
         share, negative_rate = _thinning(clicks, impressions_in_all - clicks, most, negative_rate)
         draft.findings.shares[NEGATIVE_RATE] = negative_rate
     kept = thinned(impressions, share, negative_rate, model.seed)
-    rows = encodable(kept.join(split.where("status = 'old'"), "ad_id", "left_semi"))
+    rows = kept.join(split.where("status = 'old'"), "ad_id", "left_semi")
     if ranker:
         vocabulary, rows = rankers_vocabulary(ranker, settings), rows.limit(0)  # no backbone is trained
         require_gradients(ranker, vocabulary)
     else:
         ads = described(split, catalog).where("_status = 'old'")
-        taught = encodable(kept) if recipe.all_rows else rows
         vocabulary = Vocabulary(
             fit_codings(ads, "attribute", settings.ads.coded, recipe.min_ads_per_value, model.max_vocabulary)
-            + fit_codings(taught, "context", settings.context_features, recipe.min_rows_per_value, model.max_vocabulary)
+            + _context_codings(night, kept if recipe.all_rows else rows, recipe.min_rows_per_value)
         )
     for coding in vocabulary.codings:
         if len(coding.values) == model.max_vocabulary:
@@ -76,7 +76,7 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
 
     shared = night.spark.sparkContext.broadcast(vocabulary)
     expected = share * (old["clicks"] + (old["impressions"] - old["clicks"]) * negative_rate)
-    draft.write_frame(SHARDS, encoded(rows, shared), files=1 if ranker else math.ceil(expected / SHARD_ROWS))
+    draft.write_frame(SHARDS, encoded(encodable(rows), shared), 1 if ranker else math.ceil(expected / SHARD_ROWS))
     if not ranker:
         fewest = old["impressions"] if negative_rate == 1 and not settings.clicks else old["clicks"] * (share == 1)
         fewest -= sum(storm.impressions for storm in storms)
@@ -92,6 +92,18 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
     shared.destroy()
     written = draft.findings.rows
     draft.findings.counts |= {"training_rows": written[SHARDS.name], "task_rows": written[TASKS.name]}
+
+
+def _context_codings(night: Night, rows: DataFrame, fewest_rows: int) -> list[Coding]:
+    settings = night.settings
+    fit = partial(fit_codings, role="context", fewest_rows=fewest_rows, most_values=settings.model.max_vocabulary)
+    codings = fit(rows, features=settings.impressions.features)
+    if users := settings.users:
+        numbers = {name: each for name, each in users.features.items() if each.type == "number"}
+        others = {name: each for name, each in users.features.items() if name not in numbers}
+        by_user = rows.groupBy(named(users.id)).agg(F.count("*").alias("_rows"))  # far fewer to join
+        codings += fit(with_users(night, rows), features=numbers) + fit(with_users(night, by_user), features=others)
+    return codings
 
 
 def _thinning(clicks: int, others: int, most: int, negative_rate: float) -> tuple[float, float]:
