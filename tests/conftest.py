@@ -14,23 +14,13 @@ from project import FIRST, SECOND, THIRD, UNRUN, Project
 from ruamel.yaml import YAML
 from s3_server import S3, environment, proxy_to
 
+from gme_pipeline.jobs.runtime.spark_conf import INTERPRETED, QUICK_START
 from gme_pipeline.jobs.runtime.threads import share_cores
 
 share_cores()  # as the command does
 
-# On a few rows, compiling queries and hot loops costs more than it saves. Stopping at level 1 shrinks the code cache,
-# which Spark would then fill. Verifying Spark's classes takes a quarter of each JVM's start.
-QUICK_JVM = (
-    "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m "
-    "-XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
-)
-os.environ.update(dict.fromkeys(("SPARK_SUBMIT_OPTS", "SPARK_DAEMON_JAVA_OPTS", "SPARK_LAUNCHER_OPTS"), QUICK_JVM))
-SMALL_DATA = {
-    "spark.executor.extraJavaOptions": QUICK_JVM,
-    "spark.sql.shuffle.partitions": "2",
-    "spark.sql.codegen.wholeStage": False,
-    "spark.sql.codegen.factoryMode": "NO_CODEGEN",
-}
+os.environ.update(dict.fromkeys(("SPARK_SUBMIT_OPTS", "SPARK_DAEMON_JAVA_OPTS", "SPARK_LAUNCHER_OPTS"), QUICK_START))
+SMALL_DATA = {"spark.executor.extraJavaOptions": QUICK_START} | INTERPRETED
 
 
 @pytest.fixture(scope="session")

@@ -24,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Start": [starting.demo, starting.init, starting.check],
+    "Start": [starting.demo, starting.init, starting.check, starting.precompile],
     "Run": [nights.run, nights.refresh, nights.predict],
     "Run one step": [nights.step_command(step) for step in STEPS],
     "Operate": [operating.status, operating.rollback, operating.restore, operating.forget, operating.prune],

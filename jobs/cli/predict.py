@@ -61,8 +61,6 @@ class Describer:
 
 
 def predict_file(night: Night, input: Path, output: Path, is_current: bool = False) -> None:
-    if output.exists() and output.samefile(input):
-        raise PipelineError("--output is the input file, which would be lost.")
     night = Night(night.settings.on_this_host(), night.ds)
     as_text, served = text_format(output), Served.by_current(night) if is_current else Served.by_night(night)
     describe = Describer(night, served)

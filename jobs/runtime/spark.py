@@ -63,7 +63,7 @@ def free_cores() -> None:
     """Ends our application on a cluster. The next step that needs Spark starts another."""
     if session := _running():
         context = session.sparkContext
-        if context.getConf().get(OURS) and str(context.master).partition("[")[0] != "local":
+        if context.getConf().get(OURS) and not Spark(master=str(context.master)).is_in_process:
             session.stop()
 
 

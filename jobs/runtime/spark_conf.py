@@ -1,6 +1,8 @@
 """The properties that Spark is launched with, by `gme` or by `spark-submit`."""
 
 import math
+import os
+import shlex
 import sys
 from collections.abc import Collection
 from pathlib import Path
@@ -17,11 +19,17 @@ QUICK_START = (  # the first option shrinks the code cache, which Spark would fi
     "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m "
     "-XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 )
+ARCHIVE_VARIABLE = "GME_CLASS_ARCHIVE"
 INTERPRETED = {
     "spark.sql.shuffle.partitions": "2",
     "spark.sql.codegen.wholeStage": "false",
     "spark.sql.codegen.factoryMode": "NO_CODEGEN",
 }
+
+
+def class_archive() -> Path:
+    """Where `gme precompile` keeps Spark's classes, ready to be mapped into a JVM."""
+    return Path(os.environ.get(ARCHIVE_VARIABLE) or f"{sys.prefix}/share/gme/spark-classes.jsa").absolute()
 
 
 def launch_conf(spark: Spark, addresses: Collection[str] = (), input_bytes: float = math.inf) -> dict[str, str]:
@@ -40,6 +48,7 @@ def launch_conf(spark: Spark, addresses: Collection[str] = (), input_bytes: floa
         "spark.sql.optimizer.canChangeCachedPlanOutputPartitioning": "true",
         "spark.sql.inMemoryColumnarStorage.compressed": "false",  # a cache is read a few times, and soon dropped
         "spark.sql.constraintPropagation.enabled": "false",  # which takes long to plan over many features
+        "spark.sql.maxConcurrentOutputFileWriters": "4",  # so that a task with few days does not sort its rows
         # A value that does not parse becomes null, and its row goes to quarantine.
         "spark.sql.ansi.enabled": "false",
         "spark.sql.legacy.timeParserPolicy": "CORRECTED",
@@ -60,6 +69,9 @@ def launch_conf(spark: Spark, addresses: Collection[str] = (), input_bytes: floa
         }
     if spark.is_in_process:
         conf[JAVA_OPTIONS] += f" {QUICK_START}" * (input_bytes < SMALL_BYTES)
+        if os.access(archive := class_archive(), os.R_OK):  # the JVM passes over a damaged or outdated one
+            option = shlex.quote(f"-XX:SharedArchiveFile={archive}")
+            conf[JAVA_OPTIONS] += f" {option} -XX:+VerifySharedSpaces -Xlog:cds*=off"
         conf |= INTERPRETED if input_bytes < TINY_BYTES else {}
     conf |= connector_conf(() if spark.own_connectors else addresses)
     given = {key: str(value).lower() if isinstance(value, bool) else value for key, value in spark.conf.items()}

@@ -17,7 +17,6 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import run_night
 from gme_pipeline.jobs.runtime.spark import require_java
 from gme_pipeline.jobs.runtime.step_list import Flags
-from gme_pipeline.jobs.steps.refresh.step import Refresher
 from gme_pipeline.jobs.steps.report.page import page_path
 from gme_pipeline.jobs.warehouse.bucket import transfer
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore, read_current
@@ -84,9 +83,11 @@ def run_demo(folder: Path, nights: int, bucket: str | None = None) -> None:
     if not nights:
         return
     settings = load_settings(config)
-    startup.expect(startup.sources_of(settings))
+    startup.expect(startup.sources_of(settings), startup.GATES, startup.MODELS)
     for ds in sorted(file.stem for file in (folder / "logs").glob("*.csv"))[:WHOLE_DAYS][-nights:]:
         run_night(night := Night(settings, ds), Flags())
+    from gme_pipeline.jobs.steps.refresh.step import Refresher  # so that torch loads while Spark starts
+
     Refresher(settings, Flags()).refresh(None)
     store = FeatureStore(night.warehouse)
     vectors = store.read(night.ds).sort_by([("impressions", "descending"), ("ad_id", "ascending")])

@@ -105,8 +105,10 @@ def predict(
         raise PipelineError("Give either --date or --current.")
     night = night_or_latest(config, date)
     text_format(output)  # a wrong suffix is better found before Spark starts
+    if output.exists() and output.samefile(input):
+        raise PipelineError("--output is the input file, which would be lost.")
     sources = Source(path=str(input)), night.settings.ads, night.settings.users
-    start_spark_beside("gme_pipeline.jobs.cli.predict", night.settings, [x for x in sources if x and x.path])
+    start_spark_beside(night.settings, [x for x in sources if x and x.path], "gme_pipeline.jobs.cli.predict")
     from gme_pipeline.jobs.cli.predict import predict_file
 
     predict_file(night, input, output, current)

@@ -51,11 +51,11 @@ def night_or_latest(config: Path | None, day: datetime | None) -> "Night":
     return Night(settings, nights[-1])
 
 
-def start_spark_beside(module: str, settings: "Settings", sources: "list[Source]") -> None:
-    """For a command that would otherwise load its `module`, and only then wait for a local Spark."""
+def start_spark_beside(settings: "Settings", sources: "list[Source]", *modules: str) -> None:
+    """For a command that would otherwise load its `modules`, and only then wait for a local Spark."""
     from gme_pipeline.jobs.runtime import startup
     from gme_pipeline.jobs.runtime.spark import spark_session
 
     if settings.spark.is_in_process and not settings.addresses:
-        startup.expect(sources, module)
+        startup.expect(sources, *modules)
         spark_session(settings.spark, settings.timezone)

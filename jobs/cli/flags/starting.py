@@ -49,7 +49,14 @@ def check(
     from gme_pipeline.jobs.runtime.startup import sources_of
 
     settings = settings_from(config)
-    start_spark_beside("gme_pipeline.jobs.cli.onboarding.check", settings, sources_of(settings))
+    start_spark_beside(settings, sources_of(settings), "gme_pipeline.jobs.cli.onboarding.check", "sklearn.metrics")
     from gme_pipeline.jobs.cli.onboarding.check import check_settings
 
     check_settings(settings, ds_of(date) if date else None)
+
+
+def precompile() -> None:
+    """Once for an installation: archive Spark's classes, so that a local Spark starts seconds sooner."""
+    from gme_pipeline.jobs.cli.precompile import write_archive
+
+    write_archive()

@@ -1,0 +1,42 @@
+"""`gme precompile`."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from datetime import date
+from pathlib import Path
+
+from gme_pipeline.jobs.cli.demo.run import write_demo
+from gme_pipeline.jobs.cli.demo.synthetic import Size
+from gme_pipeline.jobs.console import say
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.runtime.spark import require_java
+from gme_pipeline.jobs.runtime.spark_conf import ARCHIVE_VARIABLE, class_archive
+
+DRAFT = "draft.jsa"
+DAY, SIZE = date(2024, 3, 31), Size(days=5, daily_impressions=8000, first_ads=100, daily_ads=10, users=200)
+
+
+def write_archive() -> None:
+    require_java()
+    archive = class_archive()
+    try:
+        archive.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(dir=archive.parent, prefix=".gme-")
+    except OSError as error:
+        advice = f"Set {ARCHIVE_VARIABLE} to another file."
+        raise PipelineError(f"Cannot write {archive}: {error.strerror}. {advice}") from None
+    with scratch as name:
+        say("Running a small synthetic night, to see which classes Spark loads. This takes about a minute.")
+        write_demo(folder := Path(name), DAY, SIZE)
+        options = f"{os.environ.get('SPARK_SUBMIT_OPTS', '')} -XX:ArchiveClassesAtExit={DRAFT}"
+        env = os.environ | {"SPARK_SUBMIT_OPTS": options, ARCHIVE_VARIABLE: str(folder / "none")}
+        command = [sys.executable, "-m", "gme_pipeline.jobs", "run", "--date", str(DAY), "-c", "gme.yml"]
+        # The JVM writes the archive as it exits, and holds the pipes until then.
+        night = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, errors="replace")
+        if night.returncode or not (folder / DRAFT).exists():
+            said = (night.stderr if night.returncode else night.stdout).strip()[-500:]
+            raise PipelineError(f"Java wrote no archive; all else works without one. It said: {said}")
+        (folder / DRAFT).replace(archive)
+    print(f"Wrote {archive} ({archive.stat().st_size / 1e6:.0f} MB). Run this again after upgrading Java or Spark.")
