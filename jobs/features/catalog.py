@@ -21,7 +21,7 @@ def no_ads(settings: Settings) -> pa.Table:
 def ads_since(night: Night, files: list[SourceFile], day: str) -> pa.Table:
     """The active ones created by the end of `day`, with their attributes and when they were `_created`."""
     settings, mapping = night.settings, catalog_mapping(night.settings)
-    rows, _, warnings = parse_snapshot(night.spark, mapping, files, day)
+    rows, _, warnings, _ = parse_snapshot(night.spark, mapping, files, day)
     for warning in warnings:
         say(f"  WARNING: {warning}")
     created = F.col("event_time") if mapping.time else F.lit(None).cast("timestamp")

@@ -25,7 +25,7 @@ class Profile:
 
 
 def profile_of(staged: Staged) -> Profile:
-    """What no single batch can tell."""
+    """What no single row can tell."""
     if not staged.files:
         return Profile(0, "", [])
     table, (digest, keys) = staged.table, staged.digest_and_keys()
@@ -37,14 +37,11 @@ def profile_of(staged: Staged) -> Profile:
 
 
 def audit_rows(staged: Staged) -> list[GateResult]:
-    """Validates in batches of bounded size, and stops at the first that fails."""
-    table, results = staged.table, []
-    for rows in staged.batches():
-        batch = _batch_definition().get_batch({"dataframe": rows.to_pandas(types_mapper=_keep_in_arrow)})
-        results = [_row_result(table, result) for result in batch.validate(_suite_for(table)).results]
-        if any(result.outcome == "failed" for result in results):
-            break
-    return results
+    if not staged.rows:
+        return []
+    rows = staged.rows_to_validate().to_pandas(types_mapper=_keep_in_arrow)
+    batch = _batch_definition().get_batch({"dataframe": rows})
+    return [_row_result(staged.table, result) for result in batch.validate(_suite_for(staged.table)).results]
 
 
 def audit_limits(table: Table, limits: list[Limit]) -> list[GateResult]:
@@ -68,7 +65,7 @@ def audit_limits(table: Table, limits: list[Limit]) -> list[GateResult]:
 
 
 def _suite_for(table: Table) -> gx.ExpectationSuite:
-    """The row-wise expectations. They hold for a table when they hold for each batch of it."""
+    """The row-wise expectations."""
     found: list[expect.Expectation] = []
     for column in table.columns:
         if column.required:

@@ -17,7 +17,7 @@ from gme_pipeline.schemas.declaration import Column, Table
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
-BATCH_ROWS = 125_000
+MOST_ROWS, SOUND_ROWS = 125_000, 100
 Executors = Callable[[int], "SparkSession | None"]  # for so many rows, if they are worth it
 
 
@@ -56,19 +56,27 @@ class Staged:
             keys = frame.selectExpr(*map(self.quoted, self.table.key)).distinct().count() if key else self.rows
             return str(digest), keys
         with self._relation() as rows:
-            [(digest,)] = rows.aggregate(f"sum(hash({columns}))").fetchall()
-            return str(digest), rows.select(key).distinct().count("*").fetchall()[0][0] if key else self.rows
+            hashes = f"count(DISTINCT hash({key}))" if key else "count(*)"
+            [(digest, keys)] = rows.aggregate(f"sum(hash({columns})), {hashes}").fetchall()
+            if keys < self.rows:  # two keys may only share their hash
+                [(keys,)] = rows.select(key).distinct().count("*").fetchall()
+            return str(digest), keys
 
-    def batches(self) -> Iterator[pa.Table]:
-        """The required columns. Executors hand over only the rows that could fail, or else a few others."""
+    def rows_to_validate(self) -> pa.Table:
+        """The required columns. Of a large table only the rows that could fail, or else a few others."""
         columns = [column for column in self.table.columns if column.required]
-        checked = self.table.only(*(column.name for column in columns))
-        if self._frame is None:
-            yield from self.staging.warehouse.batches(checked, self.files, BATCH_ROWS)
-            return
-        rows = self._frame.selectExpr(*(self.quoted(column.name) for column in columns))
-        suspects = rows.where(" OR ".join(map(self._is_suspect, columns)) or "false").limit(BATCH_ROWS).toArrow()
-        yield suspects if len(suspects) else rows.limit(100).toArrow()
+        names = [self.quoted(column.name) for column in columns]
+        is_suspect = " OR ".join(map(self._is_suspect, columns)) or "false"
+        if self._frame is not None:
+            rows = self._frame.selectExpr(*names)
+            return rows.where(is_suspect).limit(MOST_ROWS).toArrow() or rows.limit(SOUND_ROWS).toArrow()
+        if self.rows <= MOST_ROWS:
+            return self.staging.warehouse.read(self.table.only(*(column.name for column in columns)), self.files)
+        with self._relation() as relation:
+            found = relation.select(", ".join(names))
+            return (
+                found.filter(is_suspect).limit(MOST_ROWS).to_arrow_table() or found.limit(SOUND_ROWS).to_arrow_table()
+            )
 
     def _is_suspect(self, column: Column) -> str:
         name = self.quoted(column.name)

@@ -1,6 +1,6 @@
 """A step's output until it is committed: write, audit, publish."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -30,17 +30,23 @@ class Draft:
         """Stages and audits the night's partition, in well-sized files unless their number is given."""
         from gme_pipeline.jobs.frames import conformed, hadoop_path
 
-        warehouse, folder, scratch = self.staging.warehouse, self._partition(table), self.staging.scratch(table.name)
-        rows = conformed(frame, table)
+        warehouse, scratch, rows = self.staging.warehouse, self.staging.scratch(table.name), conformed(frame, table)
         (rows.repartition(files, "draw") if files else rows.hint("rebalance")).write.parquet(hadoop_path(scratch))
-        for part, file in enumerate(warehouse.parquet_files(scratch)):
-            # The first is always overwritten. The others may be deleted, so no later holder's may have their names.
-            warehouse.storage.install(file, f"{folder}/part-{part:05}{warehouse.storage.holder * bool(part)}.parquet")
-        return self._audited(table, folder)
+        return self._placed(table, warehouse.parquet_files(scratch), warehouse.storage.install)
+
+    def copy_files(self, table: Table, files: list[str]) -> list[str]:
+        return self._placed(table, files, self.staging.warehouse.storage.copy)
 
     def write_batches(self, table: Table, batches: Iterable[pa.Table]) -> list[str]:
         folder = self._partition(table)
         self.staging.warehouse.write(table, f"{folder}/part-00000.parquet", batches)
+        return self._audited(table, folder)
+
+    def _placed(self, table: Table, files: list[str], place: Callable[[str, str], None]) -> list[str]:
+        folder, holder = self._partition(table), self.staging.warehouse.storage.holder
+        for part, file in enumerate(files):
+            # The first is always overwritten. The others may be deleted, so no later holder's may have their names.
+            place(file, f"{folder}/part-{part:05}{holder * bool(part)}.parquet")
         return self._audited(table, folder)
 
     def _partition(self, table: Table) -> str:

@@ -1,6 +1,7 @@
 """A frame of a source's columns, whose cells can be had as text whatever the format."""
 
 import difflib
+import re
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
@@ -18,6 +19,7 @@ from gme_pipeline.schemas.sources import Source
 
 MALFORMED = "_malformed"
 DEEPEST_NESTING = 8
+TIMES = T.TimestampType, T.TimestampNTZType, T.DateType
 
 
 class NoColumn(PipelineError):
@@ -55,7 +57,7 @@ class Cells:
         if self.dialect.format != "csv" or self.source.columns or len(names) < 2:
             return F.lit(False)
         row, header = F.lower(F.concat_ws("\x1f", *map(named, self.frame.columns[: len(names)]))), F.lit(names)
-        is_suspect = reduce(or_, (F.lower(named(name)).isin(*names) for name in self.frame.columns[:2]))
+        is_suspect = reduce(or_, (_is_among(named(name), names) for name in self.frame.columns[:2]))
         shared = F.size(F.array_intersect(F.split(row, "\x1f"), header))
         is_same = (row == "\x1f".join(filter(None, names))) & F.col(MALFORMED).isNull()
         return F.when(is_suspect, (shared >= max(2, len(names) / 2)) & ~is_same)
@@ -89,12 +91,12 @@ class Cells:
                 f"Name a field of it with `column: {name}.field`, or use `sql`."
             )
         if isinstance(kind, T.ArrayType):
-            texts = F.transform(cell, lambda value: _as_text(value, element))
+            texts = F.transform(cell, lambda value: as_text(value, element))
             if as_list:
                 return Text(texts, True, kind)
             text = F.array_join(texts, " ")
         else:
-            text = _as_text(cell, kind)
+            text = as_text(cell, kind)
         if self.source.whole_numbers:
             text = F.regexp_replace(text, r"^(-?\d+)\.0$", "$1")
         return Text(F.when(~F.trim(text).isin("", *self.source.nulls), text), False, kind)
@@ -116,7 +118,14 @@ class Cells:
         return NoColumn(f"{self.path} has no column '{name}'. {advice}")
 
 
-def _as_text(value: Column, kind: T.DataType) -> Column:
+def _is_among(cell: Column, names: list[str]) -> Column:
+    """In any case. Without `lower`, whose first use takes Spark seconds."""
+    initials = {ord(spelled[0]) for name in names if name for spelled in (name, name.upper())}
+    could_be = F.octet_length(cell).isin(*{len(name.encode()) for name in names}) & F.ascii(cell).isin(*initials)
+    return could_be & cell.rlike(rf"(?iu)\A({'|'.join(map(re.escape, names))})\z")
+
+
+def as_text(value: Column, kind: T.DataType) -> Column:
     if isinstance(kind, T.FloatType | T.DoubleType):
         # pandas turns integers into floats as soon as one is missing: 7.0 is still 7.
         spelled = value.cast("string")

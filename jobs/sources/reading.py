@@ -15,7 +15,7 @@ from pyspark.sql import types as T
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.sources import values
-from gme_pipeline.jobs.sources.cells import MALFORMED, Cells, NoColumn, Text
+from gme_pipeline.jobs.sources.cells import MALFORMED, TIMES, Cells, NoColumn, Text, as_text
 from gme_pipeline.jobs.sources.conditions import with_sql
 from gme_pipeline.jobs.sources.dialect import Dialect, dialect_of
 from gme_pipeline.jobs.sources.formats import open_cells
@@ -127,6 +127,7 @@ def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]
     texts: list[Column] = []
     times: list[Column] = []
     shown: dict[str, Column] = {}
+    written: list[str] = []  # as text, which may be in another encoding
     parsed: dict[str, Parsed] = {}
     original, dialect = cells.original() if keep_original else {}, cells.dialect
 
@@ -136,6 +137,7 @@ def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]
         text = cells.text(cells.column(column) if cell is None else cell, column, as_list)
         texts.append(text.cell.alias(alias := f"_text{len(texts)}"))
         shown[column] = F.col(alias)
+        written.append(column)
         parsed[target] = parse(text._replace(cell=F.col(alias)))
 
     def take_feature(name: str, how: Feature) -> None:
@@ -155,7 +157,15 @@ def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]
             times.append(values.time_in(text.cell, time, text.kind, zone).alias("_time"))
             return values.parse_time(text.cell, F.col("_time"), time, setting)
 
-        take("event_time", time.column, parse_time)
+        typed = cells.column(time.column)
+        may_be_null = any(text[:1].isdigit() for text in mapping.source.nulls)
+        if isinstance(kind := cells.text(typed, time.column).kind, TIMES) and not may_be_null:
+            texts.append(typed.alias("_typed"))  # which becomes text only for a message
+            times.append(F.col("_typed").cast("timestamp").alias("_time"))
+            shown[time.column] = as_text(F.col("_typed"), kind)
+            parsed["event_time"] = values.parse_time(shown[time.column], F.col("_time"), time, setting)
+        else:
+            take("event_time", time.column, parse_time)
         if mapping.time_is_optional:
             found = parsed["event_time"]
             parsed["event_time"] = Parsed(found.value, F.when(shown[time.column].isNotNull(), found.problem))
@@ -185,20 +195,22 @@ def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]
         passes = F.coalesce(F.col("_where").cast("boolean"), F.lit(False)) | F.col(MALFORMED).isNotNull()
     marks = passes.alias("_passes"), cells.is_another_header().alias("_is_header")
     rows = cells.frame.select("_uri", MALFORMED, *marks, *texts, *(cell.alias(name) for name, cell in original.items()))
-    columns = {name: each.value for name, each in parsed.items()} | _notes(dialect, parsed, shown)
+    columns = {name: each.value for name, each in parsed.items()} | _notes(dialect, parsed, shown, written)
     rows = rows.select("*", *times)
     rows = rows.select("_uri", "_passes", *original, *(column.alias(name) for name, column in columns.items()))
     raw = F.when(F.col("_problem").isNotNull(), F.col("_raw"))
     return rows.withColumns({"_raw": raw, "_passes": F.col("_passes") & counts})
 
 
-def _notes(dialect: Dialect, parsed: dict[str, Parsed], shown: dict[str, Column]) -> dict[str, Column]:
+def _notes(
+    dialect: Dialect, parsed: dict[str, Parsed], shown: dict[str, Column], written: list[str]
+) -> dict[str, Column]:
     def all_of(note: str) -> list[Column]:
         return [found for each in parsed.values() if (found := getattr(each, note)) is not None]
 
     nothing, malformed = F.lit(None).cast("string"), F.col(MALFORMED)
     shape = "is not valid JSON" if dialect.format == "json" else "has more or fewer fields than the header"
-    garbled = [F.when(text.cast("string").contains("\ufffd"), f"column '{name}'") for name, text in shown.items()]
+    garbled = [F.when(shown[name].cast("string").contains("\ufffd"), f"column '{name}'") for name in written]
     cut = (F.when(each.cut, name) for name, each in parsed.items() if each.cut is not None)
     is_whole = malformed.isNull() & F.col("_passes")
     return {

@@ -1,5 +1,7 @@
 """A catalog of ads, or of users, as one row for each ID."""
 
+from typing import NamedTuple
+
 from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
@@ -10,6 +12,15 @@ from gme_pipeline.jobs.sources.listing import SourceFile, days_in
 from gme_pipeline.jobs.sources.mapping import Mapping
 from gme_pipeline.jobs.sources.misreads import damage_named, findings, path_of, refuse_misread
 from gme_pipeline.jobs.sources.reading import content_hash, read_source
+
+TALLIES = "repeated", "quarantined", "cut"
+
+
+class Parsed(NamedTuple):
+    rows: DataFrame  # as `one_row_each` marks them
+    tallies: dict[str, int]
+    warnings: list[str]
+    next_created: str | None  # the first later day on which a row begins to exist
 
 
 def one_row_each(rows: DataFrame, mapping: Mapping, ds: str) -> DataFrame:
@@ -28,26 +39,21 @@ def one_row_each(rows: DataFrame, mapping: Mapping, ds: str) -> DataFrame:
     return rows.withColumns({"_chosen": exists & is_first, "_repeat": exists & ~is_first})
 
 
-def parse_snapshot(
-    spark: SparkSession, mapping: Mapping, files: list[SourceFile], ds: str
-) -> tuple[DataFrame, dict[str, int], list[str]]:
-    """The rows as `one_row_each` marks them, how many are repeated, quarantined and cut, and warnings."""
+def parse_snapshot(spark: SparkSession, mapping: Mapping, files: list[SourceFile], ds: str) -> Parsed:
     rows = read_source(spark, mapping, [file.path for file in files])
     if rows is None:
         raise PipelineError(f"{files[0].path} is empty.")
     rows = rows.where("_passes") if mapping.forgotten else rows
     rows = one_row_each(_without_totals(rows, mapping), mapping, ds).persist()
-    tallies = {
-        "repeated": F.count_if("_repeat"),
-        "quarantined": F.count("_problem"),
-        "cut": F.count(F.when(F.col("_chosen"), F.col("_cut"))),
-    }
+    figures = F.count_if("_repeat"), F.count("_problem"), F.count(F.when(F.col("_chosen"), F.col("_cut")))
+    tallies = [figure.alias(name) for figure, name in zip(figures, TALLIES, strict=True)]
     extras = [F.min("_problem").alias("problem"), F.collect_set("_cut").alias("long"), *findings()]
     if mapping.time:
         unread = F.col("_problem").contains("created.format")
         extras.append(F.when(F.count("event_time") == 0, F.min(F.when(unread, F.col("_problem")))).alias("time"))
+        extras.append(F.min(F.when(day_of("event_time") > ds, day_of("event_time"))).alias("next"))
     with damage_named():
-        by_file = rows.groupBy("_uri").agg(*(c.alias(name) for name, c in tallies.items()), *extras).collect()
+        by_file = rows.groupBy("_uri").agg(*tallies, *extras).collect()
     warnings = refuse_misread(mapping, by_file)
     for row in by_file:
         if mapping.time and row["time"]:
@@ -57,7 +63,7 @@ def parse_snapshot(
         for row in by_file
         if row["problem"]
     ]
-    counts = {name: sum(row[name] for row in by_file) for name in tallies}
+    counts = {name: sum(row[name] for row in by_file) for name in TALLIES}
     if counts["cut"]:
         long = ", ".join(sorted({f"'{name}'" for row in by_file for name in row["long"] if not name.startswith("_")}))
         say(f"  {counts['cut']:,} {mapping.name} are kept, with a long {long or 'text'} cut short; see `max_values`.")
@@ -68,7 +74,7 @@ def parse_snapshot(
             f"{mapping.name}.path holds snapshots of several days, and any of an ID's rows may win. "
             "Put {ds} in place of the date, and each night takes the newest."
         )
-    return rows, counts, warnings
+    return Parsed(rows, counts, warnings, min((x["next"] for x in by_file if mapping.time and x["next"]), default=None))
 
 
 def _without_totals(rows: DataFrame, mapping: Mapping) -> DataFrame:

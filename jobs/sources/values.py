@@ -10,6 +10,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from gme_pipeline.jobs.sources import patterns
+from gme_pipeline.jobs.sources.cells import TIMES
 from gme_pipeline.schemas.sources import LONGEST_VALUE, Feature, Label, Time
 
 LONGEST_ID = 1_000
@@ -33,12 +34,12 @@ class Parsed:
 
 
 def parse_id(text: Column, column: str, kind: T.DataType) -> Parsed:
-    is_rounded = text.rlike(r"^\d([.,]\d+)?[eE]\+\d+$")
+    is_rounded = text.contains("+") & text.rlike(r"^\d([.,]\d+)?[eE]\+\d+$")
     if isinstance(kind, T.FloatType | T.DoubleType):
         is_rounded = F.abs(text.cast("double")) >= 2 ** (24 if isinstance(kind, T.FloatType) else 53)
     problem = (
         F.when(text.isNull(), f"column '{column}' has no ID")
-        .when(F.length(text) > LONGEST_ID, f"column '{column}' has an ID of over {LONGEST_ID:,} characters")
+        .when(_is_longer(text, LONGEST_ID), f"column '{column}' has an ID of over {LONGEST_ID:,} characters")
         .when(is_rounded, _about(column, text, "an ID rounded to a float or scientific notation; export it as text"))
     )
     return Parsed(F.when(problem.isNull(), text), problem, doubt=_float_id(text, column))
@@ -47,7 +48,7 @@ def parse_id(text: Column, column: str, kind: T.DataType) -> Parsed:
 def time_in(text: Column, time: Time, kind: T.DataType, timezone: str) -> Column:
     text = F.trim(text)
     iso = F.when(text.rlike(rf"^{ISO_DAY}(\D|$)"), _iso(text, timezone))
-    if isinstance(kind, T.TimestampType | T.TimestampNTZType | T.DateType):
+    if isinstance(kind, TIMES):
         value = text.cast("timestamp")
     elif time.format in EPOCHS:
         value = F.coalesce(_epoch(text, EPOCHS[time.format]), iso)
@@ -64,6 +65,10 @@ def time_in(text: Column, time: Time, kind: T.DataType, timezone: str) -> Column
             .when(text.rlike(r"^1\d{15}$"), _epoch(text, 0))
             .when(text.rlike(r"^1\d{18}$"), _epoch(F.left(text, F.lit(16)), 0))
         )
+        # The usual form, without a zone's name, needs none of those patterns.
+        is_plain = (F.substring(text, 5, 1) == "-") & (F.substring(text, 8, 1) == "-")
+        is_plain &= text.endswith("Z") | F.substring(text, -1, 1).between("0", "9")
+        value = F.coalesce(F.when(is_plain, text.cast("timestamp")), value)
     return value
 
 
@@ -73,7 +78,8 @@ def parse_time(text: Column, value: Column, time: Time, setting: str) -> Parsed:
     expected = f"does not fit {setting}.format" if time.format else f"needs {setting}.format to be read"
     usable = value.between(F.lit(EARLIEST).cast("timestamp"), F.lit(LATEST).cast("timestamp"))
     problem = (
-        F.when(text.isNull(), f"column '{time.column}' has no time")
+        F.when(usable, F.lit(None).cast("string"))
+        .when(text.isNull(), f"column '{time.column}' has no time")
         .when(value.isNull(), _about(time.column, text, f"which {expected}"))
         .when(~usable, _about(time.column, text, "a time before 1971 or after 2100"))
     )
@@ -88,7 +94,8 @@ def parse_label(text: Column, label: Label, decimal: str | None) -> Parsed:
         advice = "which is not a number"
     else:
         word, ambiguity = F.trim(text), None
-        value = F.when(word.rlike(f"(?i)^({NOT_CLICKED})$"), 0).when(word.rlike(f"(?i)^({CLICKED})$"), 1)
+        value = F.when(text == "0", 0).when(text == "1", 1)
+        value = value.when(word.rlike(f"(?i)^({NOT_CLICKED})$"), 0).when(word.rlike(f"(?i)^({CLICKED})$"), 1)
         advice = "which is not 0/1, true/false or yes/no; for a count or rating set label.at_least"
     problem = F.when(text.isNull(), f"column '{column}' has no label").when(
         value.isNull(), _about(column, text, advice)
@@ -148,7 +155,8 @@ def parse_feature(cell: Column, is_array: bool, feature: Feature, column: str, d
         return parse_number(cell, column, decimal)
     if feature.type == "category":
         doubt = _float_id(cell, column) if column.lower().endswith("id") else None
-        return Parsed(F.left(F.trim(cell), F.lit(LONGEST_VALUE)), cut=F.length(cell) > LONGEST_VALUE, doubt=doubt)
+        value = F.when(F.octet_length(cell) > LONGEST_VALUE, F.left(F.trim(cell), F.lit(LONGEST_VALUE)))
+        return Parsed(value.otherwise(F.trim(cell)), cut=_is_longer(cell, LONGEST_VALUE), doubt=doubt)
     if is_array:
         pieces, cut = cell, F.lit(False)
     else:
@@ -158,6 +166,10 @@ def parse_feature(cell: Column, is_array: bool, feature: Feature, column: str, d
     values = F.array_distinct(F.filter(trimmed, lambda piece: piece != ""))
     kept = F.when(F.size(values) > 0, F.slice(values, 1, feature.max_values))
     return Parsed(kept, cut=cut | (F.size(values) > feature.max_values))
+
+
+def _is_longer(text: Column, characters: int) -> Column:
+    return (F.octet_length(text) > characters) & (F.length(text) > characters)  # bytes need no counting
 
 
 def _words(text: Column) -> Column:

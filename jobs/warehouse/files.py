@@ -93,17 +93,8 @@ class Warehouse:
     def read(self, table: Table, files: list[str]) -> pa.Table:
         return self.dataset(table, files).to_table()
 
-    def batches(self, table: Table, files: list[str], rows: int = 1) -> Iterator[pa.Table]:
-        """Each has at least this many `rows`, except that the last has at least one."""
-        pending = table.arrow_schema.empty_table()
-        for file in files:
-            with self.parquet(file) as stored:
-                for batch in stored.iter_batches(columns=table.arrow_schema.names):
-                    pending = pa.concat_tables([pending, pa.table(batch).cast(pending.schema)])
-                    if len(pending) >= rows:
-                        yield pending
-                        pending = pending.schema.empty_table()
-        yield from filter(len, [pending])
+    def batches(self, table: Table, files: list[str]) -> Iterator[pa.Table]:
+        return streamed(self.dataset(table, files), table.arrow_schema.names)
 
     def write(self, table: Table, path: str, batches: Iterable[pa.Table]) -> None:
         schema = table.arrow_schema

@@ -32,6 +32,14 @@ class Choice(BaseModel):
     among: str  # a digest of the models that there were to choose from
 
 
+class Snapshot(BaseModel):
+    """When a later night may take over the night's copy of the catalog, or of the users."""
+
+    key: str  # of the source's files, and of how they were read
+    digest: str  # of the stored rows
+    next_created: str | None  # the first later day on which the catalog has an ad begin
+
+
 class Findings(BaseModel):
     """What a step has to tell the later steps, the report and the operator."""
 
@@ -49,6 +57,7 @@ class Findings(BaseModel):
     model_version: str | None = None  # that serves the night
     trained_version: str | None = None  # differs when the new model was rejected
     vector_length: int = 0
+    snapshots: dict[str, Snapshot] = {}
     history: str | None = None  # a digest of the impressions that the step could see
 
     def warn(self, message: str) -> None:

@@ -2,18 +2,19 @@
 
 import shutil
 from random import Random
+from types import SimpleNamespace as Like
 
 import pytest
 from project import Project, csv_of
 
-from gme_pipeline.jobs.steps.ingest import events, intake
+from gme_pipeline.jobs.steps.ingest import cutting, events
 
 pytestmark = pytest.mark.slow
 DAYS = "2024-03-04", "2024-03-05", "2024-03-06"
 
 
 @pytest.mark.parametrize("log", [{}, {"event_id": "id"}])
-def test_sifting_and_splitting_on_the_driver_change_no_row(spark, tmp_path, monkeypatch, log):
+def test_sifting_and_each_way_of_cutting_change_no_row(spark, tmp_path, monkeypatch, log):
     features = {"source_file": {"type": "category", "column": "ad"}}  # as a column of `origins` is named
     draw, project = Random(0), Project(tmp_path, impressions={"path": "logs", "features": features} | log)
     project.change(impressions={"lateness_days": 1})
@@ -36,5 +37,24 @@ def test_sifting_and_splitting_on_the_driver_change_no_row(spark, tmp_path, monk
     plain = stored("plain")
     assert all(sum(counts[fate] for counts in plain[0]) for fate in ("kept", "quarantined", "duplicate"))
     monkeypatch.setattr(events, "SIFTED_ROWS", 0)
-    monkeypatch.setattr(intake, "MANY_DAYS", 1)
-    assert stored("shortcuts") == plain
+    with monkeypatch.context() as patch:
+        patch.setattr(cutting, "MANY_DAYS", 1)
+        patch.setattr(events, "BROADCAST_LIKES", 0)
+        assert stored("thin") == plain
+    monkeypatch.setattr(cutting, "FULL_FILE_ROWS", 1)
+    assert stored("as read") == plain
+
+
+@pytest.mark.parametrize(
+    ("days", "rows", "file_bytes", "is_first", "is_as_read", "expected"),
+    [
+        (40, 100, 1e3, True, False, "ON_DRIVER"),
+        (40, 100, 1e3, False, False, "SHUFFLED"),
+        (4, 1e6, 6e7, False, True, "AS_READ"),
+        (4, 1e6, 6e7, False, False, "SHUFFLED"),
+        (4, 1e6, 1e10, False, True, "SHUFFLED"),  # each of many tasks may hold a little of each day
+    ],
+)
+def test_a_load_is_cut_by_its_shape(days, rows, file_bytes, is_first, is_as_read, expected):
+    load = Like(deliveries=[Like(day=day, rows=rows, file=Like(bytes=file_bytes)) for day in range(days)])
+    assert cutting.cutting_for(load, file_bytes, 2e6, is_first, is_as_read).name == expected

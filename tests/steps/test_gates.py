@@ -30,10 +30,12 @@ def draft_of(folder, ds=DAYS[0], **flags):
         ({"status": ["old", "odd"]}, r"to_be_in_set\(status\) saw 1 unexpected, such as \['odd'\]"),
     ],
 )
-@pytest.mark.parametrize("on_executors", [False, True])
-def test_a_failed_gate_names_the_expectation_and_the_value(spark, tmp_path, change, message, on_executors):
+@pytest.mark.parametrize("size", ["small", "large", "on executors"])
+def test_a_failed_gate_names_the_expectation_and_the_value(spark, tmp_path, monkeypatch, change, message, size):
     draft = draft_of(tmp_path)
-    draft.gate.executors = lambda _: spark if on_executors else None
+    draft.gate.executors = lambda _: spark if size == "on executors" else None
+    if size == "large":
+        monkeypatch.setattr("gme_pipeline.jobs.gates.staged.MOST_ROWS", 1)
     with pytest.raises(GateFailed, match=message):
         draft.write_batches(AD_SPLIT, [pa.table(GOOD | change)])
     assert not (tmp_path / "warehouse/ad_split").exists()

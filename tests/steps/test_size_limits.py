@@ -47,15 +47,14 @@ def test_scoring_in_batches_smaller_than_an_ad_gives_the_same_vectors(copy, monk
     assert scored() == {ad: pytest.approx(vector, abs=1e-5) for ad, vector in whole.items()} and len(calls) > 10
 
 
-def test_the_audit_reaches_a_bad_row_in_its_last_batch(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(staged, "BATCH_ROWS", 2)
+def test_the_audit_of_a_large_table_reaches_a_bad_row_at_its_end(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(staged, "MOST_ROWS", 2)
     night = finished.night(FIRST)
     good = night.read(AD_SPLIT)[:2]
     files = [str(tmp_path / name) for name in "ab"]
     bad = good.set_column(good.schema.get_field_index("status"), "status", [["old", "ancient"]])
     for file, rows in zip(files, (good, bad), strict=True):
         night.warehouse.write(AD_SPLIT, file, [rows])
-    assert [len(batch) for batch in night.warehouse.batches(AD_SPLIT, files, staged.BATCH_ROWS)] == [2, 2]
     rows = staged.Staged(Staging(night.warehouse, "test"), AD_SPLIT, files, lambda _: None)
     [failed] = [each for each in audit.audit_rows(rows) if each.outcome == "failed"]
     assert "status" in failed.expectation

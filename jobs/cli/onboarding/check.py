@@ -155,7 +155,7 @@ def _check_totals(night: Night, findings: Findings) -> None:
 
 
 def _read_snapshot(night: Night, mapping: Mapping, logged_ids: DataFrame, findings: Findings) -> DataFrame:
-    rows, tallies, warnings = parse_snapshot(
+    rows, tallies, warnings, _ = parse_snapshot(
         night.spark, mapping, snapshot_files(mapping.source, mapping.name, night.ds), night.ds
     )
     rows = rows.where("_chosen")

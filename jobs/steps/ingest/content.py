@@ -10,6 +10,7 @@ from pyspark.sql import functions as F
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.encoder import encoded
+from gme_pipeline.jobs.fingerprint import fingerprint
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
@@ -48,7 +49,7 @@ def _encoded(night: Night, draft: Draft, ads: DataFrame, name: str, encoder: str
     texts = lacking.toArrow()[0].sort().to_pylist()
     warehouse.write(
         pairs,
-        file := draft.staging.scratch(f"{len(draft.findings.counts)}.parquet"),
+        file := draft.staging.scratch(f"{fingerprint(name)}.parquet"),
         _batches(night, encoder, texts, pairs),
     )
     draft.findings.counts[f"{name}_encoded"] = len(texts)

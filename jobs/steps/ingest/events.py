@@ -12,6 +12,11 @@ from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.sources import Features, Impressions
 
 SIFTED_ROWS = 200_000  # from here on, it pays to find the few rows that have a like, and sort only those
+BROADCAST_LIKES = 500_000
+
+
+def is_sifted(count: int) -> bool:
+    return count >= SIFTED_ROWS
 
 
 def event_columns(fields: Iterable[str]) -> list[str]:
@@ -35,25 +40,16 @@ def judged(
     log, event_id, is_stored = settings.impressions, F.col("event_id"), F.col("_is_stored")
     is_usable, has_id = F.col("_problem").isNull(), F.col("_has_id")
     identity = F.when(has_id, F.concat(F.lit("="), event_id)).otherwise(F.concat_ws(" ", "_match", is_usable))
+    if log.event_id and not is_sifted(count):  # of all the days that an ID may recur in, few rows matter
+        ids = F.broadcast(delivered.select(F.when(is_usable, event_id).alias("_id")))
+        stored = stored.join(ids, event_id.eqNullSafe(F.col("_id")), "left_semi")
     rows = (
         delivered.withColumn("_is_stored", F.lit(False))
         .unionByName(stored.withColumn("_is_stored", F.lit(True)), allowMissingColumns=True)
         .withColumn("_has_id", event_id.isNotNull() & is_usable)
         .withColumn("_identity", identity)
     )
-    if count < SIFTED_ROWS:
-        rows = _among_likes(rows, taken, log, load)
-    else:
-        rows = rows.withColumn("_like", F.xxhash64("_identity"))
-        repeated = rows.select("_like").repartition("_like").groupBy("_like").count().where("count > 1").persist()
-        has_likes = repeated.count()  # which also lets Spark broadcast a few
-        alone = rows.where(~is_stored).join(repeated, "_like", "left_anti").withColumn("_number", F.lit(1).cast("long"))
-        marks = {"_is_copy": F.lit(False), "_conflict": F.lit(None).cast("string")}
-        alone = _drawn(alone, taken, load).withColumns(marks)
-        if has_likes:
-            others = _among_likes(rows.join(repeated, "_like", "left_semi"), taken, log, load)
-            alone = alone.unionByName(others, allowMissingColumns=True)
-        rows = alone
+    rows = (_sifted if is_sifted(count) else _among_likes)(rows, taken, log, load)
     lateness = F.format_string(
         f"late: an event of %s arrived on %s, past impressions.lateness_days ({log.lateness_days})", "ds", "arrived_ds"
     )
@@ -75,6 +71,24 @@ def judged(
         problem.alias("_problem"),
         F.coalesce("_raw", F.when(problem.isNotNull(), F.to_json(F.struct(*columns)))).alias("_raw"),
     )
+
+
+def _sifted(rows: DataFrame, taken: DataFrame | None, log: Impressions, load: int) -> DataFrame:
+    """As `_among_likes`, which only the rows that have a like go through."""
+    like = F.when(F.col("_has_id"), F.xxhash64("event_id")).otherwise(F.col("_match"))
+    rows = rows.withColumn("_like", like)
+    repeated = rows.select("_like").repartition("_like").groupBy("_like").count().where("count > 1").persist()
+    has_likes = repeated.count()
+    repeated = repeated.select("_like") if has_likes > BROADCAST_LIKES else F.broadcast(repeated.select("_like"))
+    alone = rows.where(~F.col("_is_stored")).withColumn("_number", F.lit(1).cast("long"))
+    alone = _drawn(alone.join(repeated, "_like", "left_anti") if has_likes else alone, taken, load)
+    alone = alone.withColumns({"_is_copy": F.lit(False), "_conflict": F.lit(None).cast("string")})
+    if not has_likes:
+        return alone
+    others = _among_likes(rows.join(repeated, "_like", "left_semi"), taken, log, load)
+    if has_likes > BROADCAST_LIKES:  # then the join was a shuffle too
+        return alone.unionByName(others, allowMissingColumns=True).hint("rebalance", "ds").persist()
+    return alone.unionByName(others.hint("rebalance", "ds").persist(), allowMissingColumns=True)
 
 
 def _among_likes(rows: DataFrame, taken: DataFrame | None, log: Impressions, load: int) -> DataFrame:

@@ -17,7 +17,8 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.mapping import log_mapping
 from gme_pipeline.jobs.sources.reading import read_source
-from gme_pipeline.jobs.steps.ingest.events import judged, with_hashes
+from gme_pipeline.jobs.steps.ingest.cutting import cutting_for
+from gme_pipeline.jobs.steps.ingest.events import is_sifted, judged, with_hashes
 from gme_pipeline.jobs.steps.ingest.holders import Held, delivered
 from gme_pipeline.jobs.steps.ingest.plan import Load, plan_load
 from gme_pipeline.jobs.steps.ingest.refusals import quarantine_rows, refused_earlier_tonight, without_old_refusals
@@ -31,19 +32,19 @@ from gme_pipeline.schemas.tables import IMPRESSIONS
 FATES = ("kept", "duplicate", "late", "quarantined", "read_before")
 QUIET_MEGABYTES = 5  # less is read in seconds
 FILE_NAMES = pa.schema({"_uri": pa.string(), "_source_file": pa.string()})
-MANY_DAYS, THIN_DAY_ROWS, THIN_MEGABYTES = 30, 2_000, 25
 
 
 @dataclass(frozen=True)
 class Intake:
     load: Load
     stored: Stored  # as it will be after the commit, at paths that can be read now
-    refused: DataFrame  # the night's quarantine, as far as it comes from the log
+    refused: list[DataFrame]  # the night's quarantine, as far as it comes from the log
     removed: dict[str, int]  # by day, the stored events that are no more
 
 
 def take_in(night: Night, draft: Draft, selection: Selection, stored: Stored) -> Intake:
-    megabytes = sum(file.bytes for file in selection.to_read) / 1e6
+    read_bytes = sum(file.bytes for file in selection.to_read)
+    megabytes = read_bytes / 1e6
 
     def show(stage: str) -> None:
         if megabytes >= QUIET_MEGABYTES:
@@ -64,10 +65,14 @@ def take_in(night: Night, draft: Draft, selection: Selection, stored: Stored) ->
     show(f"looking for copies among {count:,} rows")
     copied = _hashed(night, selection, held.comparable())
     new = delivered(rows, uris, load, selection)
-    events = judged(new, copied, held.taken(), night.settings, load.ledger.loads, count)
-    if any(each.read_before or each.part.key in load.replaced for each in load.deliveries):
+    taken = held.taken()
+    events = judged(new, copied, taken, night.settings, load.ledger.loads, count)
+    is_reread = any(each.read_before or each.part.key in load.replaced for each in load.deliveries)
+    if is_reread:
         events = without_old_refusals(night, events, refused)
-    events, tally, counts = events.persist(), Counter[str](), draft.findings.counts
+    # Rows that no shuffle has moved are sooner judged again than cached again.
+    is_as_read = is_sifted(count) and taken is None and not is_reread
+    events, tally, counts = events if is_as_read else events.persist(), Counter[str](), draft.findings.counts
     for fate, rows_of_fate, cut in events.groupBy("_fate").agg(F.count("*"), F.count("_cut")).collect():
         tally.update({fate: rows_of_fate, "rows_cut": cut if fate == "kept" else 0})
     counts |= {name: counts[name] + tally[name] for name in (*FATES, "rows_cut")}
@@ -76,19 +81,17 @@ def take_in(night: Night, draft: Draft, selection: Selection, stored: Stored) ->
     kept, untracked = events.where("_fate = 'kept'"), selection.request.untracked.keys()
     written, counted = (held.joined_by(kept, days) for days in (held.rewritten, held.rewritten | untracked))
     origins = _origins(night, stored, load, events, uris, untracked)
-    # Spark takes longer to open a file than to fill it with a thin day.
-    days, most = len({each.day for each in load.deliveries}), night.settings.spark.driver_rows
-    is_thin = days >= MANY_DAYS and count <= min(days * THIN_DAY_ROWS, most) and megabytes <= THIN_MEGABYTES
-    on_driver = is_thin and not stored.impressions
-    after = stage_days(night, draft, stored, load.ledger.loads, written, counted, origins, on_driver)
+    cutting = cutting_for(load, read_bytes, night.settings.spark.driver_rows, not stored.impressions, is_as_read)
+    after = stage_days(night, draft, stored, load.ledger.loads, written, counted, origins, cutting)
     carried, removed = held.fates(kept)
     draft.gate.require(
         IMPRESSIONS,
         Limit.exactly("rows accounted for", sum(tally[f] for f in FATES), count),
         Limit.exactly("rows written", draft.findings.rows[IMPRESSIONS.name], tally["kept"] + carried),
     )
-    tonight = quarantine_rows(events.where(F.col("_fate").isin("late", "quarantined")))
-    return Intake(load, after, refused.unionByName(tonight), removed)
+    if tally["late"] or tally["quarantined"]:
+        refused.append(quarantine_rows(events.where(F.col("_fate").isin("late", "quarantined"))))
+    return Intake(load, after, refused, removed)
 
 
 def _parse(night: Night, selection: Selection) -> tuple[DataFrame, Survey]:

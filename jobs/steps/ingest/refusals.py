@@ -1,5 +1,7 @@
 """The night's quarantine. A row is in it once, however often its file is read."""
 
+from functools import reduce
+
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
@@ -13,20 +15,20 @@ def quarantine_rows(rows: DataFrame) -> DataFrame:
     return rows.select(source_file(), F.col("_problem").alias("reason"), F.col("_raw").alias("raw"))
 
 
-def refused_earlier_tonight(night: Night, selection: Selection) -> DataFrame:
+def refused_earlier_tonight(night: Night, selection: Selection) -> list[DataFrame]:
     """A rerun keeps what the night refused in files that it does not judge anew."""
     files, ledger = night.warehouse.files(QUARANTINE, night.ds), selection.ledger
     anew = {f.path for f in selection.to_read if selection.request.remap or f.content not in ledger.contents}
     anew -= {file.path for file in selection.to_read if selection.read_in_format_one(file)}
-    standing = {each.path for each in ledger.contents.values()} | ledger.files.keys() if files else set()
-    return night.frame(QUARANTINE, files).where(F.col("source_file").isin(sorted(standing - anew)))
+    standing = {each.path for each in ledger.contents.values()} | ledger.files.keys()
+    return [night.frame(QUARANTINE, files).where(F.col("source_file").isin(sorted(standing - anew)))] if files else []
 
 
-def without_old_refusals(night: Night, events: DataFrame, standing: DataFrame) -> DataFrame:
+def without_old_refusals(night: Night, events: DataFrame, standing: list[DataFrame]) -> DataFrame:
     warehouse = night.warehouse
     tonight = warehouse.partition(QUARANTINE.name, night.ds)
     others = [file for file in warehouse.parquet_files(warehouse.path(QUARANTINE.name)) if not file.startswith(tonight)]
-    known = night.frame(QUARANTINE, others).unionByName(standing)
+    known = reduce(DataFrame.unionByName, standing, night.frame(QUARANTINE, others))
     known = known.select(F.xxhash64("source_file", "raw").alias("_refusal"), F.lit(True).alias("_known")).distinct()
     refusal = F.when(F.col("_raw").isNotNull(), F.xxhash64(source_file(), "_raw")).otherwise(F.col("draw"))
     joined = events.withColumn("_refusal", refusal).join(known, "_refusal", "left")

@@ -1,23 +1,65 @@
-"""The night's copy of the catalog and of the users."""
+"""The night's copy of the catalog and of the users. Files that have not changed are not read again."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import version
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from gme_pipeline.jobs.fingerprint import fingerprint
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.sources.listing import snapshot_files
+from gme_pipeline.jobs.sources.listing import SourceFile, snapshot_files
 from gme_pipeline.jobs.sources.mapping import Mapping
-from gme_pipeline.jobs.sources.snapshots import parse_snapshot
+from gme_pipeline.jobs.sources.snapshots import TALLIES, parse_snapshot
 from gme_pipeline.jobs.steps.ingest.refusals import quarantine_rows
-from gme_pipeline.jobs.warehouse.manifests import InputFile
+from gme_pipeline.jobs.warehouse.manifests import InputFile, Manifest, Snapshot
+from gme_pipeline.schemas.declaration import Table
+
+# SQL with any of these may say something else of the same row tomorrow.
+FLEETING = re.compile(
+    r"(?i)current_|curdate|\bnow\b|timestamp|today|yesterday|tomorrow|\brand|uniform|uuid|shuffle|reflect|java_|select"
+)
 
 
-def read_snapshot(night: Night, draft: Draft, mapping: Mapping) -> tuple[DataFrame, DataFrame]:
-    """One row for each `_id`, and the rows for quarantine. A row with a bad value is in both."""
-    files = snapshot_files(mapping.source, mapping.name, night.ds)
-    draft.findings.inputs += [InputFile(path=file.path, bytes=file.bytes) for file in files]
-    rows, tallies, warnings = parse_snapshot(night.spark, mapping, files, night.ds)
-    draft.findings.counts |= {f"{mapping.name}_{name}": count for name, count in tallies.items()}
+def stage_snapshot(
+    night: Night, draft: Draft, mapping: Mapping, table: Table, shaped: Callable[[DataFrame], DataFrame] = lambda x: x
+) -> tuple[list[str], list[DataFrame]]:
+    """The staged files, and any rows for quarantine. A row with a bad value is in both."""
+    findings, sources = draft.findings, snapshot_files(mapping.source, mapping.name, night.ds)
+    findings.inputs += [InputFile(path=file.path, bytes=file.bytes) for file in sources]
+    key, counted = _key(night, mapping, table, sources), [f"{mapping.name}_{name}" for name in TALLIES]
+    if earlier := _holding(night, draft, table, key):
+        findings.counts |= {name: earlier.counts[name] for name in counted}
+        findings.snapshots[table.name] = earlier.snapshots[table.name]
+        return draft.copy_files(table, night.warehouse.files(table, earlier.ds)), []
+
+    rows, tallies, warnings, next_created = parse_snapshot(night.spark, mapping, sources, night.ds)
+    findings.counts |= dict(zip(counted, tallies.values(), strict=True))
     for warning in warnings:
-        draft.findings.warn(warning)
-    return rows.where("_chosen"), quarantine_rows(rows.where(F.col("_problem").isNotNull()))
+        findings.warn(warning)
+    files = draft.write_frame(table, shaped(rows.where("_chosen")))
+    sql = mapping.where, *(each.sql for each in mapping.features.values())
+    if not warnings and not any(map(FLEETING.search, filter(None, sql))):
+        findings.snapshots[table.name] = Snapshot(key=key, digest=draft.digests[table.name], next_created=next_created)
+    return files, [quarantine_rows(rows.where(F.col("_problem").isNotNull()))] if tallies["quarantined"] else []
+
+
+def _key(night: Night, mapping: Mapping, table: Table, sources: list[SourceFile]) -> str:
+    files, forgotten = [(file.path, file.stat) for file in sources], mapping.forgotten and mapping.forgotten.digests
+    reading = mapping.source, mapping.id, forgotten, night.settings.timezone, version("gme-pipeline")
+    return fingerprint(files, reading, table.arrow_schema.names)
+
+
+def _holding(night: Night, draft: Draft, table: Table, key: str) -> Manifest | None:
+    """Of this night's last run or else the night before, if its stored copy is whole and still holds."""
+    for earlier in filter(None, () if draft.flags.reload else (draft.previous, *draft.gate.earlier[-1:])):
+        kept = earlier.snapshots.get(table.name)
+        if kept and kept.key == key and (kept.next_created is None or night.ds < kept.next_created):
+            with suppress(Exception):  # however it is damaged, the source is still there
+                stored = draft.gate.staged(table, night.warehouse.files(table, earlier.ds))
+                if stored.digest_and_keys()[0] == kept.digest:
+                    return earlier
+    return None

@@ -1,5 +1,8 @@
 """The `ingest` step."""
 
+from functools import reduce
+
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.errors import PipelineError
@@ -15,7 +18,7 @@ from gme_pipeline.jobs.steps.ingest.corrections import settle_days
 from gme_pipeline.jobs.steps.ingest.intake import Intake, take_in
 from gme_pipeline.jobs.steps.ingest.judging import judge_catalog, judge_days
 from gme_pipeline.jobs.steps.ingest.opening import select_files
-from gme_pipeline.jobs.steps.ingest.snapshots import read_snapshot
+from gme_pipeline.jobs.steps.ingest.snapshots import stage_snapshot
 from gme_pipeline.jobs.steps.ingest.stored import Stored
 from gme_pipeline.jobs.warehouse.files import FORMAT_FILE, FORMAT_STAMP
 from gme_pipeline.jobs.warehouse.history import Slice, as_of, digest_of
@@ -34,31 +37,20 @@ def run(night: Night, draft: Draft) -> None:
     intake = take_in(night, draft, selection, stored)
     _judge_rows(night, draft, intake, is_first_load=not stored.counts)
     changed = settle_days(night, draft, selection, stored, intake)
-    refused, labels = intake.refused, list[Slice]()
+    refused, labels = [*intake.refused], list[Slice]()
     if settings.clicks:
         days = Days(newest_night, changed, {*intake.removed, *selection.request.untracked})
         labels, refused_clicks = take_in_clicks(night, draft, intake.load.ledger, intake.stored.impressions, days)
-        refused = refused.unionByName(refused_clicks)
+        refused.append(refused_clicks)
     judge_days(night, draft, intake.stored.counts, labels, changed, is_first_load=not stored.counts)
 
-    table = ADS.with_fields(settings.ads.stored)
-    if settings.ads.path:
-        ads, refused_ads = read_snapshot(night, draft, catalog_mapping(settings))
-        ads, refused = ads.withColumnRenamed("_id", "ad_id"), refused.unionByName(refused_ads)
-        life = {
-            "_is_active": F.col("_passes"),
-            "_created": F.col("event_time") if settings.ads.created else F.lit(None),
-        }
-        ads, table = with_content(night, draft, ads.withColumns(life)), table.with_columns(*LIFE * settings.ads_end)
-    else:
-        ads = logged_ads(night, as_of(intake.stored.counts, night.ds))
-        ads = ads.where(is_recent(night, F.col("_shown"), settings.split.retire_after_days))
-    judge_catalog(night, draft, draft.write_frame(table, ads))
+    refused += _stage_catalog(night, draft, intake)
     if settings.users:
-        users, refused_users = read_snapshot(night, draft, users_mapping(settings))
-        draft.write_frame(USERS.with_fields(settings.user_features), users)
-        refused = refused.unionByName(refused_users)
-    draft.write_frame(QUARANTINE, refused)
+        refused += stage_snapshot(night, draft, users_mapping(settings), USERS.with_fields(settings.user_features))[1]
+    if refused:
+        draft.write_frame(QUARANTINE, reduce(DataFrame.unionByName, refused))
+    else:
+        draft.write_batches(QUARANTINE, [])
 
     if night.ds >= newest_night:
         stage_packs(draft.staging, intake.stored.counts + labels, night.ds, settings.logged_attributes)
@@ -67,10 +59,32 @@ def run(night: Night, draft: Draft) -> None:
     warehouse.storage.write_text(draft.staging.stage(warehouse.path(FORMAT_FILE)), FORMAT_STAMP)
 
 
+def _stage_catalog(night: Night, draft: Draft, intake: Intake) -> list[DataFrame]:
+    """Returns any rows for quarantine."""
+    settings, table = night.settings, ADS.with_fields(night.settings.ads.stored)
+
+    def shaped(ads: DataFrame) -> DataFrame:
+        created = F.col("event_time") if settings.ads.created else F.lit(None)
+        ads = ads.withColumnRenamed("_id", "ad_id").withColumns({"_is_active": F.col("_passes"), "_created": created})
+        return with_content(night, draft, ads)
+
+    if settings.ads.path:
+        table = table.with_columns(*LIFE * settings.ads_end)
+        draft.findings.counts |= {f"{name}_encoded": 0 for name, x in settings.ads.attributes.items() if x.encoder}
+        files, refused = stage_snapshot(night, draft, catalog_mapping(settings), table, shaped)
+    else:
+        ads = logged_ads(night, as_of(intake.stored.counts, night.ds))
+        ads = ads.where(is_recent(night, F.col("_shown"), settings.split.retire_after_days))
+        files, refused = draft.write_frame(table, ads), []
+    judge_catalog(night, draft, files)
+    return refused
+
+
 def _judge_rows(night: Night, draft: Draft, intake: Intake, is_first_load: bool) -> None:
     log, gates, counts = night.settings.impressions, night.settings.gates, draft.findings.counts
     refusal = ""
-    if (counts["quarantined"] or counts["late"]) and (example := intake.refused.orderBy("reason").first()):
+    has_any = intake.refused and (counts["quarantined"] or counts["late"])
+    if has_any and (example := reduce(DataFrame.unionByName, intake.refused).orderBy("reason").first()):
         refusal = (
             f"{counts['quarantined']:,} rows of the log were quarantined and {counts['late']:,} came too late, "
             f"such as in {example['source_file']}: {example['reason']}."

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,9 +12,10 @@ from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.fingerprint import fingerprint
-from gme_pipeline.jobs.frames import conformed, day_of, hadoop_path
+from gme_pipeline.jobs.frames import conformed, day_of
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.steps.ingest.cutting import Cutting, cut
 from gme_pipeline.jobs.steps.ingest.events import daily_counts
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of, slice_name, stored_slices
@@ -96,22 +96,23 @@ def stage_days(
     events: Change,
     counted: Change,
     origins: Change,
-    on_driver: bool = False,
+    cutting: Cutting = Cutting.SHUFFLED,
 ) -> Stored:
     """`counted` holds events too. The result's paths can be read until the commit."""
     settings = night.settings
     counts = Change(daily_counts(counted.rows, settings.logged_attributes), counted.rewritten)
     origins = Change(origins.rows.withColumn("arrived_ds", F.col("ds")), origins.rewritten)
-    stage = partial(stage_slices, draft, load=load, on_driver=on_driver)
+    stage = partial(stage_slices, draft, load=load, cutting=cutting)
+    summed = Cutting.SHUFFLED if cutting is Cutting.AS_READ else cutting
     return Stored(
         stage(IMPRESSIONS.with_fields(settings.log_fields), events, stored.impressions),
-        stage(DAILY_COUNTS.with_fields(settings.logged_attributes), counts, stored.counts),
+        stage(DAILY_COUNTS.with_fields(settings.logged_attributes), counts, stored.counts, cutting=summed),
         stage(ORIGINS, origins, stored.origins),
     )
 
 
 def stage_slices(
-    draft: Draft, table: Table, change: Change, stored: list[Slice], load: int, on_driver: bool = False
+    draft: Draft, table: Table, change: Change, stored: list[Slice], load: int, cutting: Cutting = Cutting.SHUFFLED
 ) -> list[Slice]:
     """Stages a whole new partition for each day that changes, and returns all of the table's slices."""
     warehouse, storage, added = draft.staging.warehouse, draft.staging.warehouse.storage, list[Slice]()
@@ -125,16 +126,7 @@ def stage_slices(
         return added[-1].path
 
     rows = conformed(change.rows.withColumn("_arrived", F.col("arrived_ds")), table, "ds", "_arrived")
-    if on_driver:
-        held, start = rows.toArrow().sort_by([("ds", "ascending"), ("_arrived", "ascending")]), 0
-        for key, equal in groupby(zip(held["ds"].to_pylist(), held["_arrived"].to_pylist(), strict=True)):
-            warehouse.write(table, next_path(*key), [part := held.slice(start, len([*equal]))])
-            start += len(part)
-    else:
-        scratch = draft.staging.scratch(table.name)
-        rows.hint("rebalance", "ds", "_arrived").write.partitionBy("ds", "_arrived").parquet(hadoop_path(scratch))
-        for file in warehouse.parquet_files(scratch):
-            storage.install(file, next_path(*(folder.partition("=")[2] for folder in file.split("/")[-3:-1])))
+    cut(draft.staging, table, rows, cutting, next_path)
     sizes = storage.sizes(draft.staging.staged(warehouse.path(table.name)))
     added = [replace(each, bytes=sizes[each.path]) for each in added]
     draft.gate.audit(table, paths_of(added))

@@ -1,0 +1,44 @@
+"""Cutting a load's rows into files, each of one day and one night of arrival."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from itertools import groupby
+
+from pyspark.sql import DataFrame
+
+from gme_pipeline.jobs.frames import hadoop_path
+from gme_pipeline.jobs.steps.ingest.plan import Load
+from gme_pipeline.jobs.warehouse.staging import Staging
+from gme_pipeline.schemas.declaration import Table
+
+MANY_DAYS, THIN_DAY_ROWS, THIN_BYTES = 30, 2_000, 25e6
+FULL_FILE_ROWS, TASK_BYTES = 100_000, 2**27
+
+
+class Cutting(Enum):
+    SHUFFLED = auto()
+    AS_READ = auto()  # each task holds so much of its days that a shuffle would gather nothing
+    ON_DRIVER = auto()  # Spark takes longer to open a file than to fill it with a thin day
+
+
+def cutting_for(load: Load, read_bytes: int, driver_rows: int, is_first: bool, is_as_read: bool) -> Cutting:
+    rows, days = sum(each.rows for each in load.deliveries), len({each.day for each in load.deliveries})
+    if is_first and days >= MANY_DAYS and rows <= min(days * THIN_DAY_ROWS, driver_rows) and read_bytes <= THIN_BYTES:
+        return Cutting.ON_DRIVER
+    files = sum(1 + each.file.bytes // TASK_BYTES for each in load.deliveries)
+    return Cutting.AS_READ if is_as_read and rows >= files * FULL_FILE_ROWS else Cutting.SHUFFLED
+
+
+def cut(staging: Staging, table: Table, rows: DataFrame, cutting: Cutting, path_for: Callable[[str, str], str]) -> None:
+    """`rows` have the table's columns, `ds` and `_arrived`. `path_for` names a new file of those two."""
+    warehouse = staging.warehouse
+    if cutting is Cutting.ON_DRIVER:
+        held, start = rows.toArrow().sort_by([("ds", "ascending"), ("_arrived", "ascending")]), 0
+        for key, equal in groupby(zip(held["ds"].to_pylist(), held["_arrived"].to_pylist(), strict=True)):
+            warehouse.write(table, path_for(*key), [part := held.slice(start, len([*equal]))])
+            start += len(part)
+        return
+    rows = rows if cutting is Cutting.AS_READ else rows.hint("rebalance", "ds", "_arrived")
+    rows.write.partitionBy("ds", "_arrived").parquet(hadoop_path(scratch := staging.scratch(table.name)))
+    for file in warehouse.parquet_files(scratch):
+        warehouse.storage.install(file, path_for(*(folder.partition("=")[2] for folder in file.split("/")[-3:-1])))
