@@ -17,16 +17,18 @@ from core_harness import ADS, measured, on_disk, seconds, synthetic_log, trainin
 
 from gme_core import Recipe
 from gme_core.backbones.layers import HIDDEN
+from gme_core.training import backbone
 from gme_pipeline.jobs.runtime.threads import share_cores
 
 ROWS, RECHUB_ROWS, RUNS = 1_000_000, 100_000, 3
 RECIPE = Recipe()
 
 
-def ours(mixed_precision: bool) -> float:
-    with TemporaryDirectory() as folder:
-        data = on_disk(synthetic_log(ROWS), Path(folder))
-        return training_rate(data, Recipe(backbone="deepfm", mixed_precision=mixed_precision))
+def ours(is_compiled: bool) -> float:
+    """Without the compiled step, as a short training is."""
+    fused = backbone.FUSED if is_compiled else {}
+    with TemporaryDirectory() as folder, patch.object(backbone, "FUSED", fused):
+        return training_rate(on_disk(synthetic_log(ROWS), Path(folder)), Recipe(backbone="deepfm"))
 
 
 def rechub() -> float:
@@ -52,16 +54,16 @@ def rechub() -> float:
         return len(rows) / seconds(lambda: trainer.train_one_epoch(loader))
 
 
-def as_shipped(mixed_precision: bool) -> float:
+def as_shipped(is_compiled: bool) -> float:
     """With the threads that `gme train` has. The rival keeps torch's own."""
     with patch.dict(os.environ):
         share_cores()
-        return measured(f"deepfm, {mixed_precision=}", "rows/s", partial(ours, mixed_precision))
+        return measured(f"deepfm, {is_compiled=}", "rows/s", partial(ours, is_compiled))
 
 
 if __name__ == "__main__":
     sides = partial(measured, "Torch-RecHub DeepFM", "rows/s", rechub), *(partial(as_shipped, x) for x in (True, False))
     runs = [[side() for side in sides] for _ in range(RUNS)]
-    for at, name in ((1, "as shipped"), (2, "in float32")):
+    for at, name in ((1, "as shipped"), (2, "through autograd")):
         ratios = [rates[at] / rates[0] for rates in runs]
         print(f"{name}: {median(ratios):.1f}x Torch-RecHub ({min(ratios):.1f} to {max(ratios):.1f})")

@@ -1,24 +1,27 @@
 """What commands cost beside plain Spark, an easier input, or an earlier commit: `pipeline_overhead.py [NAME ...]`.
 
-Each side is a whole process on synthetic data. The two take turns, `RUNS` times.
+Each side is a whole process on synthetic data. The two take turns, `RUNS` times. A comparison of short
+commands has a third side: ours after `gme precompile`.
 """
 
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import pandas as pd
 from pipeline_runs import LAST_DAY, Run, first_release, made_log, run_gme, run_python
 
 from gme_pipeline.jobs.cli.demo.run import write_demo
 from gme_pipeline.jobs.cli.demo.synthetic import Size
+from gme_pipeline.jobs.runtime.spark_conf import ARCHIVE_VARIABLE
 
 RUNS = int(os.environ.get("RUNS", "3"))
 DS, DAY_BEFORE = str(LAST_DAY), str(LAST_DAY - timedelta(days=1))
@@ -114,15 +117,34 @@ COMPARISONS = {each.__name__: each for each in (ingest, night, titles, features,
     "check": command("check"),
 }
 
+SHORT = "night", "predict", "init", "check"
+
+
+def precompiled(side: Side, archive: Path) -> Run:
+    with patch.dict(os.environ, {ARCHIVE_VARIABLE: str(archive)}):
+        if not archive.exists():
+            run_gme(archive.parent, "precompile")
+        return side()
+
+
+def tell(name: str, ours: Sequence[Run], others: Sequence[Run]) -> None:
+    ratios = [own.seconds / other.seconds for own, other in zip(ours, others, strict=True)]
+    figures = (
+        f"{median(run.seconds for run in runs):.1f} s ({max(runs, key=lambda run: run.java_mb).memory})"
+        for runs in (ours, others)
+    )
+    spread = f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    print(f"== {name}: {spread}; {' beside '.join(figures)}", flush=True)
+
+
 if __name__ == "__main__":
-    for name in sys.argv[1:] or COMPARISONS:
-        with tempfile.TemporaryDirectory() as scratch:
-            sides = COMPARISONS[name](Path(scratch))
-            pairs = [[side() for side in sides] for _ in range(RUNS)]
-        ratios = [ours.seconds / other.seconds for ours, other in pairs]
-        figures = (
-            f"{median(run.seconds for run in runs):.1f} s ({max(runs, key=lambda run: run.java_mb).memory})"
-            for runs in zip(*pairs, strict=True)
-        )
-        spread = f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"== {name}: {spread}; {' beside '.join(figures)}", flush=True)
+    with tempfile.TemporaryDirectory() as kept:
+        os.environ[ARCHIVE_VARIABLE] = f"{kept}/none"
+        for name in sys.argv[1:] or COMPARISONS:
+            with tempfile.TemporaryDirectory() as scratch:
+                sides = [*COMPARISONS[name](Path(scratch))]
+                sides += [partial(precompiled, sides[0], Path(kept, "classes.jsa"))] * (name in SHORT)
+                ours, others, *quicker = zip(*([side() for side in sides] for _ in range(RUNS)), strict=True)
+            tell(name, ours, others)
+            for runs in quicker:
+                tell(f"{name}, precompiled", runs, others)

@@ -34,6 +34,7 @@ CASES = {
     "avro": (".avro", b"Obj\x01", {}, "Avro, which is not read"),
     "snappy": (".csv.snappy", b"\0\0\0\1", {}, "Use gzip or zstd"),
     "endless line": (".csv", csv_of("a" * 20_000_001), {}, "line 2 has over 20,000,000 characters"),
+    "second header, in capitals": (".csv", csv_of("a,2024-03-04,0", "cLick,TS,Ad"), {}, "a second header differs"),
     "second header": (".csv", csv_of("a,2024-03-04,0", "click,ts,ad", "0,2024-03-04,1"), {}, "a second header differs"),
     "broken page": (".parquet", with_broken_page(), {}, "cannot be read"),
     "bad filter": (".csv", csv_of("a,2024-03-04,0"), {"where": "nope > 1"}, "condition under `impressions` fails"),

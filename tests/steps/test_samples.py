@@ -43,6 +43,13 @@ def test_the_vocabulary_keeps_the_commonest_values(spark):
     assert (kept(2, 10), kept(1, 2)) == (["b", "c", "z"], ["b", "z"])
 
 
+def test_a_row_that_stands_for_several_counts_as_those(spark):
+    users = {"brand": list("aabc"), "tags": [["x"], None, ["x", "y"], ["z"]], "_rows": [1, 1, 3, 2]}
+    fields = {name: FEATURES[name] for name in ("brand", "tags")}
+    codings = fit_codings(spark.createDataFrame(pa.table(users)), "context", fields, 3, 10)
+    assert [(each.values.to_pylist(), each.width) for each in codings] == [(["b"], 1), (["x", "y"], 2)]
+
+
 def impressions_by_ad(project, ds):
     found = defaultdict(list)
     for day in DAYS[: DAYS.index(ds) + 1]:

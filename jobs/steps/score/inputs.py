@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
+from pyspark.sql import types as T
 
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.runtime.night import Night
@@ -16,6 +17,7 @@ class Inputs:
         settings, attributes = night.settings, night.settings.ads.coded | night.settings.ads.contents
         self.counts = night.frame(AD_SPLIT).selectExpr("ad_id", "impressions AS _impressions", "clicks AS _clicks")
         self.catalog = night.frame(ADS.with_fields(attributes))
+        self.ad = T.StructType([*self.counts.schema, *self.catalog.schema.fields[1:]])
         places = night.spark.createDataFrame(pa.table({"ad_id": old, "_place": np.arange(len(old))}))
         looks = places.join(self.catalog.join(places, "ad_id", "left_semi"), "ad_id", "left").select(
             F.col("ad_id").alias("neighbor_id"), "_place", content_hash(["ad_id", *attributes]).alias("looks")
@@ -36,5 +38,5 @@ class Inputs:
         catalog, edges = (x if are_all else x.join(keys, "ad_id", "left_semi") for x in (self.catalog, self.edges))
         lists = edges.groupBy("ad_id").agg(F.collect_list("edge").alias("edges"))
         ads = self.counts.join(keys.withColumnRenamed("key", "_key"), "ad_id").join(catalog, "ad_id", "left")
-        ad = F.struct(*map(named, [*self.counts.columns, *self.catalog.columns[1:]])).alias("ad")
+        ad = F.struct(*map(named, self.ad.names)).alias("ad")
         return ads.select("ad_id", ad, F.col("_key").alias("key")).join(lists, "ad_id", "left")

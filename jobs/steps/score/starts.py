@@ -12,7 +12,6 @@ from importlib.metadata import version
 import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
-from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_schema
 from torch import Tensor
 
@@ -40,8 +39,7 @@ def write_starts(night: Night, draft: Draft, model: LoadedModel, contexts: Tenso
     codes, slots = attributes_of(night, model.vocabulary, old), positions(old, model.ad_ids)
     options = settings.graph.neighbors, settings.model.rows_per_ad, bool(settings.clicks)
     inputs = Inputs(night, old)
-    described = T.StructType([*inputs.counts.schema, *inputs.catalog.schema.fields[1:]])
-    schema = from_arrow_schema(STARTS).add("ad", described).toNullable()
+    schema = from_arrow_schema(STARTS).add("ad", inputs.ad).toNullable()
     name = "starts-" + fingerprint(model.version, contexts.tolist(), options, schema.json(), version("gme-pipeline"))
     warehouse, total = night.warehouse, finished(night, "split").rows[AD_SPLIT.name]
 
