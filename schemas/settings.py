@@ -127,7 +127,7 @@ class Spark(Section):
     own_connectors: bool = False
     """True for a cluster that reads your buckets already, as EMR and Dataproc do: no jar or property is added."""
     driver_rows: int = Field(default=2_000_000, ge=0)
-    """Rows past which executors run `score`, at ten an ad, and the gates; on a `local` master, those only if set."""
+    """Past so many rows, executors run `score` (an ad counts as ten) and the gates (if `local`, only when set)."""
 
     @property
     def is_in_process(self) -> bool:

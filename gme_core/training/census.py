@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gme_core.data import TooLittleData, check_codes, check_labels, column_offsets
+from gme_core.data import TooLittleData, check_labels, column_offsets
 from gme_core.training.ranks import summed
 from gme_core.training.shards import Shards, read_ahead
 
@@ -34,7 +34,6 @@ def take_census(shards: Shards, device: torch.device) -> Census:
     )
     shard_rows = []
     for rows in read_ahead(shards.loaders(), device):
-        check_codes(rows.context, layout.context)
         check_labels(rows.label)
         ads += rows.ad.bincount(minlength=len(ads))
         context += (rows.context + column_offsets(layout.context)).flatten().bincount(minlength=len(context))

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from gme_core.data import Rows, TrainingData
+from gme_core.data import Rows, TrainingData, check_codes
 from gme_core.training.ranks import own_rank, rank_count
 
 T = TypeVar("T")
@@ -64,6 +64,7 @@ class Shards:
 
     def _load(self, shard: Callable[[], Rows], part: slice) -> Rows:
         rows = shard()[part]
+        check_codes(rows.context, self.data.layout.context)  # on every pass, since the compiled step checks none
         if len(rows) and not 0 <= rows.ad.min() <= rows.ad.max() < len(self.known):
             raise ValueError(f"a shard's rows must belong to the old ads, 0 to {len(self.known) - 1}")
         return rows if self.known.all() else rows[self.known[rows.ad].nonzero()[:, 0]]

@@ -21,6 +21,8 @@ DAY, SIZE = date(2024, 3, 31), Size(days=5, daily_impressions=8000, first_ads=10
 def write_archive() -> None:
     require_java()
     archive = class_archive()
+    if archive.is_dir():
+        raise PipelineError(f"{archive} is a folder. Set {ARCHIVE_VARIABLE} to a file.")
     try:
         archive.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=archive.parent, prefix=".gme-")

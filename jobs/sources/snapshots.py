@@ -16,7 +16,7 @@ from gme_pipeline.jobs.sources.reading import content_hash, read_source
 TALLIES = "repeated", "quarantined", "cut"
 
 
-class Parsed(NamedTuple):
+class ParsedSnapshot(NamedTuple):
     rows: DataFrame  # as `one_row_each` marks them
     tallies: dict[str, int]
     warnings: list[str]
@@ -39,7 +39,7 @@ def one_row_each(rows: DataFrame, mapping: Mapping, ds: str) -> DataFrame:
     return rows.withColumns({"_chosen": exists & is_first, "_repeat": exists & ~is_first})
 
 
-def parse_snapshot(spark: SparkSession, mapping: Mapping, files: list[SourceFile], ds: str) -> Parsed:
+def parse_snapshot(spark: SparkSession, mapping: Mapping, files: list[SourceFile], ds: str) -> ParsedSnapshot:
     rows = read_source(spark, mapping, [file.path for file in files])
     if rows is None:
         raise PipelineError(f"{files[0].path} is empty.")
@@ -74,7 +74,8 @@ def parse_snapshot(spark: SparkSession, mapping: Mapping, files: list[SourceFile
             f"{mapping.name}.path holds snapshots of several days, and any of an ID's rows may win. "
             "Put {ds} in place of the date, and each night takes the newest."
         )
-    return Parsed(rows, counts, warnings, min((x["next"] for x in by_file if mapping.time and x["next"]), default=None))
+    next_created = min((row["next"] for row in by_file if mapping.time and row["next"]), default=None)
+    return ParsedSnapshot(rows, counts, warnings, next_created)
 
 
 def _without_totals(rows: DataFrame, mapping: Mapping) -> DataFrame:

@@ -37,7 +37,7 @@ class Snapshot(BaseModel):
 
     key: str  # of the source's files, and of how they were read
     digest: str  # of the stored rows
-    next_created: str | None  # the first later day on which the catalog has an ad begin
+    expires: str  # the first night that may not
 
 
 class Findings(BaseModel):

@@ -46,15 +46,16 @@ def test_sifting_and_each_way_of_cutting_change_no_row(spark, tmp_path, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("days", "rows", "file_bytes", "is_first", "is_as_read", "expected"),
+    ("days", "rows", "file_bytes", "cores", "is_first", "is_as_read", "expected"),
     [
-        (40, 100, 1e3, True, False, "ON_DRIVER"),
-        (40, 100, 1e3, False, False, "SHUFFLED"),
-        (4, 1e6, 6e7, False, True, "AS_READ"),
-        (4, 1e6, 6e7, False, False, "SHUFFLED"),
-        (4, 1e6, 1e10, False, True, "SHUFFLED"),  # each of many tasks may hold a little of each day
+        (40, 100, 1e3, 2, True, False, "ON_DRIVER"),
+        (40, 100, 1e3, 2, False, False, "SHUFFLED"),
+        (4, 1e6, 6e7, 2, False, True, "AS_READ"),
+        (4, 1e6, 6e7, 2, False, False, "SHUFFLED"),
+        (1, 5e5, 1e8, 64, False, True, "SHUFFLED"),  # each of many tasks would write a small file
+        (1, 1e8, 1e10, 2, False, True, "SHUFFLED"),  # one task might write a huge one
     ],
 )
-def test_a_load_is_cut_by_its_shape(days, rows, file_bytes, is_first, is_as_read, expected):
+def test_a_load_is_cut_by_its_shape(days, rows, file_bytes, cores, is_first, is_as_read, expected):
     load = Like(deliveries=[Like(day=day, rows=rows, file=Like(bytes=file_bytes)) for day in range(days)])
-    assert cutting.cutting_for(load, file_bytes, 2e6, is_first, is_as_read).name == expected
+    assert cutting.cutting_for(load, days * file_bytes, 2e6, cores, is_first, is_as_read).name == expected

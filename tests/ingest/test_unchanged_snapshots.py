@@ -63,3 +63,9 @@ def test_faulty_rows_and_sql_that_asks_the_clock_are_read_each_night(project, re
     project.write("users.csv", csv_of("u,young", ",nameless", header="user,age"))
     assert read(DAYS[0]) == read(DAYS[1]) == ["ads", "users"]
     assert len(project.rows("quarantine", DAYS[1])) == 1
+
+
+@pytest.mark.slow
+def test_a_copy_expires(read, monkeypatch):
+    monkeypatch.setattr(snapshots, "MOST_NIGHTS", 2)
+    assert [len(read(ds)) for ds in DAYS[:3]] == [2, 0, 2]

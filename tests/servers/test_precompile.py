@@ -37,8 +37,9 @@ def test_spark_starts_from_the_archive_and_without_a_damaged_one(tmp_path):
     assert not is_mapped()
 
 
-def test_a_place_that_cannot_be_written_is_named(tmp_path):
-    refusal = gme_precompile(tmp_path, tmp_path / "gme.yml" / "classes.jsa")
+@pytest.mark.parametrize("place", ["gme.yml/classes.jsa", "."])
+def test_a_place_that_cannot_be_written_is_named(tmp_path, place):
+    refusal = gme_precompile(tmp_path, tmp_path / place)
     assert refusal.returncode == 65 and "Set GME_CLASS_ARCHIVE" in refusal.stderr
 
 

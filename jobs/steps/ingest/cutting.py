@@ -1,5 +1,6 @@
 """Cutting a load's rows into files, each of one day and one night of arrival."""
 
+import math
 from collections.abc import Callable
 from enum import Enum, auto
 from itertools import groupby
@@ -12,7 +13,9 @@ from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.schemas.declaration import Table
 
 MANY_DAYS, THIN_DAY_ROWS, THIN_BYTES = 30, 2_000, 25e6
-FULL_FILE_ROWS, TASK_BYTES = 100_000, 2**27
+FULL_FILE_ROWS = 100_000
+LEAST_SPLIT_BYTES, MOST_SPLIT_BYTES = 2**22, 2**27  # as Spark shares a file out among tasks, if it can
+LARGEST_BYTES = 2**28  # one that it cannot split must not become one huge file
 
 
 class Cutting(Enum):
@@ -21,12 +24,14 @@ class Cutting(Enum):
     ON_DRIVER = auto()  # Spark takes longer to open a file than to fill it with a thin day
 
 
-def cutting_for(load: Load, read_bytes: int, driver_rows: int, is_first: bool, is_as_read: bool) -> Cutting:
+def cutting_for(load: Load, read_bytes: int, driver_rows: int, cores: int, is_first: bool, is_as_read: bool) -> Cutting:
     rows, days = sum(each.rows for each in load.deliveries), len({each.day for each in load.deliveries})
     if is_first and days >= MANY_DAYS and rows <= min(days * THIN_DAY_ROWS, driver_rows) and read_bytes <= THIN_BYTES:
         return Cutting.ON_DRIVER
-    files = sum(1 + each.file.bytes // TASK_BYTES for each in load.deliveries)
-    return Cutting.AS_READ if is_as_read and rows >= files * FULL_FILE_ROWS else Cutting.SHUFFLED
+    sizes = [each.file.bytes for each in load.deliveries]
+    split = min(max(read_bytes / cores, LEAST_SPLIT_BYTES), MOST_SPLIT_BYTES)
+    are_full = rows >= FULL_FILE_ROWS * sum(math.ceil(size / split) for size in sizes)
+    return Cutting.AS_READ if is_as_read and are_full and max(sizes, default=0) <= LARGEST_BYTES else Cutting.SHUFFLED
 
 
 def cut(staging: Staging, table: Table, rows: DataFrame, cutting: Cutting, path_for: Callable[[str, str], str]) -> None:

@@ -86,6 +86,8 @@ def _sifted(rows: DataFrame, taken: DataFrame | None, log: Impressions, load: in
     if not has_likes:
         return alone
     others = _among_likes(rows.join(repeated, "_like", "left_semi"), taken, log, load)
+    if taken is not None:  # then `take_in` caches all
+        return alone.unionByName(others, allowMissingColumns=True)
     if has_likes > BROADCAST_LIKES:  # then the join was a shuffle too
         return alone.unionByName(others, allowMissingColumns=True).hint("rebalance", "ds").persist()
     return alone.unionByName(others.hint("rebalance", "ds").persist(), allowMissingColumns=True)

@@ -81,7 +81,8 @@ def take_in(night: Night, draft: Draft, selection: Selection, stored: Stored) ->
     kept, untracked = events.where("_fate = 'kept'"), selection.request.untracked.keys()
     written, counted = (held.joined_by(kept, days) for days in (held.rewritten, held.rewritten | untracked))
     origins = _origins(night, stored, load, events, uris, untracked)
-    cutting = cutting_for(load, read_bytes, night.settings.spark.driver_rows, not stored.impressions, is_as_read)
+    driver_rows, cores = night.settings.spark.driver_rows, night.spark.sparkContext.defaultParallelism
+    cutting = cutting_for(load, read_bytes, driver_rows, cores, not stored.impressions, is_as_read)
     after = stage_days(night, draft, stored, load.ledger.loads, written, counted, origins, cutting)
     carried, removed = held.fates(kept)
     draft.gate.require(

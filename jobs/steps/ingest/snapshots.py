@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.fingerprint import fingerprint
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
@@ -18,9 +19,11 @@ from gme_pipeline.jobs.steps.ingest.refusals import quarantine_rows
 from gme_pipeline.jobs.warehouse.manifests import InputFile, Manifest, Snapshot
 from gme_pipeline.schemas.declaration import Table
 
+MOST_NIGHTS = 7  # so that a change to Spark or to the parser reaches even a file that never changes
 # SQL with any of these may say something else of the same row tomorrow.
 FLEETING = re.compile(
-    r"(?i)current_|curdate|\bnow\b|timestamp|today|yesterday|tomorrow|\brand|uniform|uuid|shuffle|reflect|java_|select"
+    r"(?i)\b(current_(date|time\w*)|curdate|now|today|yesterday|tomorrow|localtimestamp|unix_timestamp"
+    r"|rand(n|om|str)?|uniform|uuid|shuffle|(try_)?reflect|java_method|select)\b"
 )
 
 
@@ -31,10 +34,11 @@ def stage_snapshot(
     findings, sources = draft.findings, snapshot_files(mapping.source, mapping.name, night.ds)
     findings.inputs += [InputFile(path=file.path, bytes=file.bytes) for file in sources]
     key, counted = _key(night, mapping, table, sources), [f"{mapping.name}_{name}" for name in TALLIES]
-    if earlier := _holding(night, draft, table, key):
+    if found := _holding(night, draft, table, key):
+        earlier, files = found
         findings.counts |= {name: earlier.counts[name] for name in counted}
         findings.snapshots[table.name] = earlier.snapshots[table.name]
-        return draft.copy_files(table, night.warehouse.files(table, earlier.ds)), []
+        return draft.copy_files(table, files), []
 
     rows, tallies, warnings, next_created = parse_snapshot(night.spark, mapping, sources, night.ds)
     findings.counts |= dict(zip(counted, tallies.values(), strict=True))
@@ -43,7 +47,8 @@ def stage_snapshot(
     files = draft.write_frame(table, shaped(rows.where("_chosen")))
     sql = mapping.where, *(each.sql for each in mapping.features.values())
     if not warnings and not any(map(FLEETING.search, filter(None, sql))):
-        findings.snapshots[table.name] = Snapshot(key=key, digest=draft.digests[table.name], next_created=next_created)
+        expires = min(filter(None, (next_created, shifted(night.ds, MOST_NIGHTS))))
+        findings.snapshots[table.name] = Snapshot(key=key, digest=draft.digests[table.name], expires=expires)
     return files, [quarantine_rows(rows.where(F.col("_problem").isNotNull()))] if tallies["quarantined"] else []
 
 
@@ -53,13 +58,13 @@ def _key(night: Night, mapping: Mapping, table: Table, sources: list[SourceFile]
     return fingerprint(files, reading, table.arrow_schema.names)
 
 
-def _holding(night: Night, draft: Draft, table: Table, key: str) -> Manifest | None:
+def _holding(night: Night, draft: Draft, table: Table, key: str) -> tuple[Manifest, list[str]] | None:
     """Of this night's last run or else the night before, if its stored copy is whole and still holds."""
     for earlier in filter(None, () if draft.flags.reload else (draft.previous, *draft.gate.earlier[-1:])):
         kept = earlier.snapshots.get(table.name)
-        if kept and kept.key == key and (kept.next_created is None or night.ds < kept.next_created):
+        if kept and kept.key == key and night.ds < kept.expires:
             with suppress(Exception):  # however it is damaged, the source is still there
                 stored = draft.gate.staged(table, night.warehouse.files(table, earlier.ds))
                 if stored.digest_and_keys()[0] == kept.digest:
-                    return earlier
+                    return earlier, stored.files
     return None
