@@ -44,7 +44,7 @@ def test_a_place_that_cannot_be_written_is_named(tmp_path, place):
 
 
 def test_a_java_that_writes_no_archive_is_reported(tmp_path, monkeypatch):
-    monkeypatch.setenv("SPARK_SUBMIT_OPTS", "-Xshare:no-such-mode")
+    monkeypatch.setenv("SPARK_SUBMIT_OPTS", "-Xshare:off")  # as one without its own base archive
     refusal = gme_precompile(tmp_path, tmp_path / "classes.jsa")
     assert refusal.returncode == 65 and "Java wrote no archive" in refusal.stderr
     assert os.listdir(tmp_path) == ["gme.yml"]
