@@ -25,7 +25,7 @@ RECIPE = Recipe()
 
 
 def ours(is_compiled: bool) -> float:
-    """Without the compiled step, as a short training is."""
+    """Unless `is_compiled`, through autograd, as a short training is."""
     fused = backbone.FUSED if is_compiled else {}
     with TemporaryDirectory() as folder, patch.object(backbone, "FUSED", fused):
         return training_rate(on_disk(synthetic_log(ROWS), Path(folder)), Recipe(backbone="deepfm"))

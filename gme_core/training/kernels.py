@@ -28,15 +28,6 @@ class Network(NamedTuple):
     hides_first: bool  # that number from the backbone
 
 
-class Dense(NamedTuple):
-    """The parameters, or their gradients."""
-
-    trend: np.ndarray
-    first: np.ndarray
-    second: np.ndarray
-    output: np.ndarray
-
-
 @compiled
 def embed(
     net: Network, trend: np.ndarray, ad: np.ndarray, context: np.ndarray, shown: np.ndarray, rows: np.ndarray,
