@@ -1,9 +1,12 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/installed
+EXTRAS := airflow,celery,dev,encoder,feast,kubernetes,onnx
 # Spark on a few rows leaves a core idle, so two files run side by side.
 PYTEST := pytest -n 2 --dist loadfile
 export PATH := $(BIN):$(PATH)
+# Libraries are compiled when they are first imported. Without the cached result, every process would do that again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-figures lint docs airflow java
 
@@ -39,9 +42,9 @@ java:
 	@command -v "$${JAVA_HOME:+$$JAVA_HOME/bin/}java" >/dev/null || \
 		{ echo 'Spark needs Java 17 or 21: install it, e.g. `apt-get install openjdk-17-jre-headless`.' >&2; exit 1; }
 
-# pip would compile on one core. A few of the libraries' files are for later Pythons, and do not compile.
+# uv installs the same versions as pip would, several times sooner.
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
-	"$(BIN)/pip" install --quiet --no-compile -c constraints.txt -e '.[airflow,celery,dev,encoder,feast,kubernetes,onnx]'
-	"$(BIN)/python" -m compileall -qq -j 0 -x /tests/ .venv/lib || true
+	"$(BIN)/pip" install --quiet uv
+	"$(BIN)/uv" pip install --quiet --python "$(BIN)/python" -c constraints.txt -e '.[$(EXTRAS)]'
 	touch $@

@@ -4,6 +4,7 @@ from datetime import date
 from typing import TYPE_CHECKING
 
 from gme_pipeline.jobs.errors import GateFailed, PipelineError
+from gme_pipeline.jobs.migrations import migrate
 from gme_pipeline.jobs.models.own_ranker import OwnRanker, forget_rankers
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import run_night as _run_night
@@ -23,6 +24,7 @@ def run_night(settings: Settings, ds: str, *, retrain: bool = False) -> None:
 
     forget_rankers()
     with borrowed_session(settings.spark):
+        migrate(settings)
         _run_night(Night(settings, date.fromisoformat(ds).isoformat()), Flags(retrain))
 
 

@@ -37,6 +37,7 @@ class Question:
     other: Settings | None = None
     baseline_column: str | None = None
     frozen: bool = False  # nothing learns after the first night
+    baselines: bool = True  # if not, they neither learn nor predict, and the ads' ages and counts stay 0
 
 
 @dataclass(frozen=True)
@@ -78,14 +79,14 @@ class Replay:
 
     def periods(self) -> Iterator[Period]:
         question, late = self.question, defaultdict[str, list[Slice]](list)
-        for each in self.judged.slices:
+        for each in self.judged.slices if question.baselines else ():
             late[max(each.day, each.arrived)].append(each)
         say("The rivals count the history.")
         for night in sorted(night for night in late if night < question.first):
             for day in sorted({each.day for each in late[night]}):
                 self._teach(day, [each for each in late[night] if each.day == day])
         self.room.release(self._midnight(question.first))
-        self.rivals.fit()
+        self._fit_baselines()
         for offset in range(days := days_between(question.first, question.last) + 1):
             say(f"Day {offset + 1} of {days}: {(day := shifted(question.first, offset))}")
             yield from self._serve(day)
@@ -95,7 +96,7 @@ class Replay:
                 self._teach(earlier, [each for each in late[day] if each.day == earlier])
             self.room.release(self._midnight(shifted(day, 1)))
             with ThreadPoolExecutor(1) as beside:  # a small night leaves cores idle
-                fitted = beside.submit(self.rivals.fit)
+                fitted = beside.submit(self._fit_baselines)
                 for pipeline in self.pipelines.values():
                     pipeline.night(day)
                 fitted.result()
@@ -115,15 +116,21 @@ class Replay:
                 self.room.release(now)
             features = self.rivals.counters.features(period, self._midnight(self.question.first) if frozen else now)
             found = {name: pipeline.predict(period) for name, pipeline in self.pipelines.items()}
-            found |= self.rivals.predict(period, features)
+            if self.question.baselines:
+                found |= self.rivals.predict(period, features)
             if self.question.baseline_column:
                 found[LOGGED] = period[LOGGED_SCORE].to_numpy()
             yield Period(period, features[:, 1], features[:, 3], found)
             on_time = pc.less_equal(period["arrived_ds"], day).to_numpy()
             if not frozen and len(period := period.filter(on_time)):
-                self.room.observe(period, features[on_time])
+                if self.question.baselines:
+                    self.room.observe(period, features[on_time])
                 for pipeline in self.pipelines.values():
                     pipeline.observe(period)
+
+    def _fit_baselines(self) -> None:
+        if self.question.baselines:
+            self.rivals.fit()
 
     def _teach(self, day: str, slices: list[Slice]) -> None:
         for now, period in self._cut(day, self._described(self.judged.rows(slices), self.pipelines[OURS].serving)):

@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo
 
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError, one_line
+from gme_pipeline.jobs.migrations import migrate
 from gme_pipeline.jobs.runtime.notify import notify
 from gme_pipeline.jobs.runtime.spark import free_cores
 from gme_pipeline.jobs.runtime.step_list import Flags
@@ -44,6 +45,7 @@ def _reported(refresher: Refresher, as_of: datetime | None) -> None:
     settings, warehouse = refresher.settings, refresher.store.warehouse
     note = warehouse.path(REFRESH_FAILURE)
     try:
+        migrate(settings)
         refresher.refresh(as_of)
     except KeyboardInterrupt:
         raise

@@ -31,7 +31,7 @@ class LoadedModel:
     core: Model
     vocabulary: Vocabulary
     ad_ids: pa.Array  # of `core.ad_vectors`
-    contexts: Tensor | None  # of a few of its training rows, unless an earlier release made it
+    contexts: Tensor | None  # of a few of its training rows, if it has any
 
     def context(self, rows: pa.Table) -> Tensor:
         return torch.from_numpy(self.vocabulary.encode("context", rows))

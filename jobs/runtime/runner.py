@@ -19,7 +19,7 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.progress import reporting
 from gme_pipeline.jobs.runtime.step_list import STEPS, Flags, Step
 from gme_pipeline.jobs.sources.stand_ins import discard_stand_ins
-from gme_pipeline.jobs.warehouse.files import INGEST, MODELS, STORE
+from gme_pipeline.jobs.warehouse.files import FORMAT_VERSION, INGEST, MODELS, STORE
 from gme_pipeline.jobs.warehouse.manifests import Failure, Findings, Manifest
 from gme_pipeline.jobs.warehouse.retention import pruned_before
 from gme_pipeline.jobs.warehouse.staging import Staging
@@ -40,6 +40,7 @@ def run_step(night: Night, step: Step, flags: Flags) -> Manifest:
     say(f"{night.ds} {step.name}")
     night = replace(night)  # without the last step's session and history
     warehouse = night.warehouse
+    assert warehouse.stored_format() == FORMAT_VERSION, "callers migrate the warehouse first"
     warehouse.stamp()
     _require_history(night)
     if needs_mending(warehouse):

@@ -26,7 +26,7 @@ from gme_pipeline.schemas import Settings
 class Served:
     settings: Settings
     model: LoadedModel
-    outlook: Outlook | None  # which a night of an earlier release lacks
+    outlook: Outlook | None  # None for a night without a state
     ids: pa.Array
     vectors: Tensor
     attributes: Tensor

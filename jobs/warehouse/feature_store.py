@@ -99,7 +99,7 @@ class FeatureStore:
             self.warehouse.storage.sync(folder)
 
     def state(self, nights: list[str]) -> Record | None:
-        """Of the last of the published `nights`. One that an earlier release published has none."""
+        """Return the state of the last of the published `nights`, unless that night has none."""
         record = StateFolder(self.warehouse, nights[-1]).record() if nights else None
         return record if record and self.model_version(nights[-1]) in (None, record.night.model_version) else None
 

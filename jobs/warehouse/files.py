@@ -18,11 +18,15 @@ from gme_pipeline.schemas.addresses import address_in, is_address
 from gme_pipeline.schemas.declaration import Table
 
 FORMAT_VERSION = 2
-FORMAT_FILE, FORMAT_STAMP = "format.json", json.dumps({"format_version": FORMAT_VERSION})
+FORMAT_FILE = "format.json"
 # The locks of what all nights share. Each also names the staging folder of its holder.
 INGEST, MODELS, STORE, REFRESH = "ingest", "models", "feature-store", "refresh"
 # delta-rs takes a path for a URL, however it is quoted, and then panics or looks in another folder.
 UNFIT_FOR_DELTA = re.compile(r"[\[\]|\\\x00-\x1f\x7f]|%[0-9A-Fa-f]{2}")
+
+
+def format_stamp(version: int) -> str:
+    return json.dumps({"format_version": version})
 
 
 class Warehouse:
@@ -51,7 +55,7 @@ class Warehouse:
 
     def stamp(self) -> None:
         if not self._format_in(self.path(FORMAT_FILE)):
-            self.storage.write_text(self.path(FORMAT_FILE), json.dumps({"format_version": self.stored_format()}))
+            self.storage.write_text(self.path(FORMAT_FILE), format_stamp(self.stored_format()))
 
     def _format_in(self, path: str) -> int | None:
         with suppress(ValueError, KeyError, TypeError):

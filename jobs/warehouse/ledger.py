@@ -43,14 +43,6 @@ class ClickFile(BaseModel):
     next_day: str | None  # the first of those that lay ahead when it was read
 
 
-class FormatOneFile(BaseModel):
-    bytes: int
-    modified_ns: int
-    ds: str | None
-    days: list[str]
-    read_through: str
-
-
 class Ledger(BaseModel):
     timezone: str
     mapping_key: str
@@ -63,7 +55,6 @@ class Ledger(BaseModel):
     days: dict[str, StoredDay] = {}
     clicks_key: str = ""
     click_files: dict[str, ClickFile] = {}  # by name
-    files: dict[str, FormatOneFile] = {}  # by path; only until the first load of format 2
 
     @property
     def newest_night(self) -> str:

@@ -92,7 +92,7 @@ class StateFolder:
             self.storage.delete(self.path(name))
 
     def reset(self) -> Snapshot | None:
-        """To what `score` left, if it is of a release that leaves a state."""
+        """Go back to the state that `score` left, or to none if that is gone."""
         scored = self.warehouse.partition(SCORED, self.ds)
         if (text := self.storage.read_text(f"{scored}/{SCORED_SNAPSHOT}")) is None:
             self.storage.delete(self.folder)

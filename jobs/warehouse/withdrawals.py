@@ -75,7 +75,6 @@ def is_damaged(warehouse: Warehouse) -> bool:
 
 
 def needs_mending(warehouse: Warehouse) -> bool:
-    """Also true of a record of format 1, which has no spare and no vectors beside it."""
     return is_damaged(warehouse) or _parsed(warehouse, FILE) != _parsed(warehouse, SPARE)
 
 

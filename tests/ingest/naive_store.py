@@ -86,7 +86,7 @@ class NaiveStore:
                 used[pool] += not event.id
                 if place >= len(free) + len(new):
                     new.append(next(self.draws))
-                    if each.adds and not each.too_late:
+                    if not each.too_late:
                         self.rows[new[-1]] = event, each.part.arrived
                 self.origins.append((each.part.key, event, (free + new)[place]))
         self.ledger, self.damaged, self.remap = load.ledger, set(), False

@@ -54,7 +54,7 @@ def test_the_wheel_writes_the_demo_and_takes_only_its_own_names(python, tmp_path
     assert len([*tmp_path.glob("demo/logs/*.csv")]) == 15 and [*python.parent.parent.glob("lib/*/*/gme_*/*/*/jars.txt")]
     [record] = python.parent.parent.glob("lib/*/site-packages/gme_pipeline-*/RECORD")
     names = {line.partition("/")[0].partition(",")[0] for line in record.read_text().splitlines()}
-    assert names == {"..", "gme_core", "gme_pipeline", "gme_pipeline.pth", record.parent.name}
+    assert names == {"..", "gme_core", "gme_pipeline", record.parent.name}
 
 
 @pytest.mark.parametrize("theirs_first", [False, True])

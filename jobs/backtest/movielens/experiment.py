@@ -60,8 +60,8 @@ class Experiment:
     seeds: int
     validate: bool = False
 
-    def outcomes(self, trials: Sequence[Trial]) -> Iterator[Outcome]:
-        for seed in range(self.seeds):
+    def outcomes(self, trials: Sequence[Trial], seeds: Sequence[int] = ()) -> Iterator[Outcome]:
+        for seed in seeds or range(self.seeds):
             for trial, fold, model in self._models(trials, seed):
                 rows, attributes = fold.test, fold.data.ads.attributes[fold.new]
                 prior, position = model.generate(fold.data.ads, fold.new), fold.warm_up.positions()

@@ -115,11 +115,13 @@ def predict(
 
 
 def _run_steps(settings: "Settings", ds: str, steps: Sequence[Step], flags: Flags, will_retry: bool = False) -> None:
+    from gme_pipeline.jobs.migrations import migrate
     from gme_pipeline.jobs.runtime.night import Night
     from gme_pipeline.jobs.runtime.runner import run_step
 
     for step in steps:
         with _notifying(settings, ds, step.name, will_retry):
+            migrate(settings)
             run_step(Night(settings, ds), step, flags)
 
 

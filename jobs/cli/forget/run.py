@@ -5,6 +5,7 @@ from pathlib import Path
 from gme_pipeline.jobs.cli.forget.days import days_of, erase_days
 from gme_pipeline.jobs.cli.forget.traces import Traces
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.migrations import migrate
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.step_list import STEPS
 from gme_pipeline.jobs.sources.mapping import STAND_INS
@@ -22,6 +23,7 @@ from gme_pipeline.schemas.tables import QUARANTINE, SHARDS, TASKS, USERS, VOCABU
 def forget_users(settings: Settings, ids: list[str], file: Path | None, feature: str | None) -> None:
     night = Night(settings, settings.today().isoformat())
     warehouse, traces = night.warehouse, _traces(night, ids, file, feature)
+    migrate(settings)
     with night.lock(INGEST):
         Staging(warehouse, INGEST).settle()
         forgotten, days = Forgotten.read(warehouse), days_of(night, traces)

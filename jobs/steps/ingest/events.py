@@ -54,8 +54,7 @@ def judged(
         f"late: an event of %s arrived on %s, past impressions.lateness_days ({log.lateness_days})", "ds", "arrived_ds"
     )
     fate = (
-        F.when(~F.col("_adds"), "read_before")
-        .when(~is_usable, "quarantined")
+        F.when(~is_usable, "quarantined")
         .when(F.col("_is_copy"), F.when(F.col("_read_before"), "read_before").otherwise("duplicate"))
         .when(F.col("_too_late"), "late")
         .when(has_id & F.col("_conflict").isNotNull(), "quarantined")
@@ -96,7 +95,7 @@ def _sifted(rows: DataFrame, taken: DataFrame | None, log: Impressions, load: in
 def _among_likes(rows: DataFrame, taken: DataFrame | None, log: Impressions, load: int) -> DataFrame:
     """Adds `draw`, `_is_copy` and `_conflict` to all the rows of some `_identity`s."""
     is_stored, has_id = F.col("_is_stored"), F.col("_has_id")
-    pool = F.when(has_id, "").otherwise(F.concat_ws(" ", "_batch", "_scope"))
+    pool = F.when(has_id, "").otherwise(F.col("_batch").cast("string"))
     rows = rows.withColumn("_pool", pool).repartition("_identity")
 
     # Within a batch, the n-th of some equal rows is a copy of the n-th stored one. The rest are numbered anew,
@@ -108,7 +107,7 @@ def _among_likes(rows: DataFrame, taken: DataFrame | None, log: Impressions, loa
     number = place - F.rank().over(equal.orderBy(is_stored.desc(), "arrived_ds")) + 1
     rows = rows.withColumns({"_slot": slot, "_held": held, "_number": F.when(has_id, 1).otherwise(number).cast("long")})
     is_new = ~has_id & (F.col("_slot") > F.col("_held"))
-    event = F.when(is_new, F.concat_ws(" ", "_scope", F.col("_slot") - F.col("_held"))).otherwise(
+    event = F.when(is_new, (F.col("_slot") - F.col("_held")).cast("string")).otherwise(
         F.concat_ws("/", "_pool", "_slot")
     )
     rows = _drawn(rows.withColumn("_event", event), taken, load)

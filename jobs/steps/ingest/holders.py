@@ -23,10 +23,7 @@ class Held:
 
     def __init__(self, night: Night, selection: Selection, load: Load, stored: Stored) -> None:
         self.night, self.selection, self.load, self.stored = night, selection, load, stored
-        cleared = (
-            each for each in stored.impressions if (each.arrived if selection.dated else each.day) in load.cleared
-        )
-        self.rewritten = {*load.replaced.values(), *(each.day for each in cleared)}
+        self.rewritten = {*load.replaced.values()}
         arrivals = {(each.day, each.part.arrived) for each in load.deliveries if each.day != NO_DAY}
         self._delivered = {day for day, _ in arrivals}
         self._joined = {each.day for each in stored.impressions if (each.day, each.arrived) in arrivals}
@@ -42,7 +39,7 @@ class Held:
         new = _frame(self.night.spark, [(day, [*batches[day]]) for day in compared], ds=TEXT, _new=pa.list_(NUMBER))
         free = F.when(F.col("event_id").isNull(), F.array_except("_new", "_batches")).otherwise(F.array(F.lit(0)))
         events = events.where("NOT _goes").join(new, "ds", "left").withColumn("_batch", F.explode(free))
-        return _scoped(events, self.selection).drop("_new", "_batches", "_goes")
+        return events.drop("_new", "_batches", "_goes")
 
     def taken(self) -> DataFrame | None:
         return self._events(self._joined).where("NOT _goes").select("draw") if self._joined else None
@@ -68,9 +65,9 @@ class Held:
         """With `_goes`, and on the `compared` days `_batches`: those that have the event already."""
         night, load, untracked = self.night, self.load, self.selection.request.untracked.keys()
         events = events_in(night, of_days(self.stored.impressions, days))
-        # A row without an origin is from a file that was gone before origins were kept, or is about to be claimed.
+        # A row without an origin is about to be claimed, or its file was gone when its day was repaired.
         batches = F.when(F.col("ds").isin(*untracked), F.array()).otherwise(F.array(F.lit(DATED_BATCH).cast("long")))
-        goes = F.col("arrived_ds" if self.selection.dated else "ds").isin(*load.cleared)
+        goes = F.lit(False)
         if origins := of_days(self.stored.origins, (days & (self.rewritten | compared)) - untracked):
             parts: list[tuple] = [(key, batch, is_here, False) for key, (batch, is_here) in load.standing.items()]
             parts += [(key, None, key in load.extended, key in load.replaced) for key in load.extended | load.replaced]
@@ -87,24 +84,17 @@ class Held:
         return events.withColumns({"_batches": batches, "_goes": goes})
 
 
-def delivered(rows: DataFrame, uris: dict[str, str], load: Load, selection: Selection) -> DataFrame:
+def delivered(rows: DataFrame, uris: dict[str, str], load: Load) -> DataFrame:
     """The parsed rows that the load judges, with what the planner decided for each."""
     first: dict[tuple[str, str], int] = {}
     decided = []
     for each in load.deliveries:
         part, where = each.part, (uris[each.file.path], each.day, each.part.arrived)
         salt = None if first.setdefault((each.day, part.arrived), part.batch) == part.batch else part.batch
-        decided.append((*where, part.key, part.batch, salt, each.too_late, each.read_before, each.adds))
+        decided.append((*where, part.key, part.batch, salt, each.too_late, each.read_before))
     columns = {"_uri": TEXT, "ds": TEXT, "arrived_ds": TEXT, "_part": NUMBER, "_batch": NUMBER, "_salt": NUMBER}
-    decisions = _frame(rows.sparkSession, decided, **columns, _too_late=FLAG, _read_before=FLAG, _adds=FLAG)
-    return _scoped(rows.join(decisions, ["_uri", "ds"], "inner"), selection)
-
-
-def _scoped(rows: DataFrame, selection: Selection) -> DataFrame:
-    """Under `{ds}`, the files of a night that format 1 never ran claim none of its rows."""
-    days, newest = selection.request.untracked if selection.ledger.files else (), selection.ledger.newest_night
-    is_later = F.col("ds").isin(*days) & (F.col("arrived_ds") > newest)
-    return rows.withColumn("_scope", is_later & (F.col("_batch") == DATED_BATCH))
+    decisions = _frame(rows.sparkSession, decided, **columns, _too_late=FLAG, _read_before=FLAG)
+    return rows.join(decisions, ["_uri", "ds"], "inner")
 
 
 def _frame(spark: SparkSession, rows: list[tuple], **types: pa.DataType) -> DataFrame:

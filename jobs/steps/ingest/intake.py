@@ -64,7 +64,7 @@ def take_in(night: Night, draft: Draft, selection: Selection, stored: Stored) ->
     count = sum(each.rows for each in load.deliveries)
     show(f"looking for copies among {count:,} rows")
     copied = _hashed(night, selection, held.comparable())
-    new = delivered(rows, uris, load, selection)
+    new = delivered(rows, uris, load)
     taken = held.taken()
     events = judged(new, copied, taken, night.settings, load.ledger.loads, count)
     is_reread = any(each.read_before or each.part.key in load.replaced for each in load.deliveries)

@@ -37,7 +37,7 @@ def select_files(night: Night, draft: Draft, stored: Stored) -> Selection:
     request = Request(night.ds, log.lateness_days, draft.flags.reload, remap, is_gap, untracked, first_day)
     due = [file for file in files if (file.ds or "") <= max(night.ds, ledger.newest_night)]
     with ThreadPoolExecutor() as pool:
-        return Selection(ledger, [*pool.map(lambda file: _with_content(file, ledger), due)], request)
+        return Selection(ledger, [*pool.map(lambda file: with_content(file, ledger), due)], request)
 
 
 def _rebuilt_ledger(night: Night, draft: Draft, stored: Stored) -> Ledger:
@@ -60,7 +60,7 @@ def _rebuilt_ledger(night: Night, draft: Draft, stored: Stored) -> Ledger:
     )
 
 
-def _with_content(file: SourceFile, ledger: Ledger) -> SourceFile:
+def with_content(file: SourceFile, ledger: Ledger) -> SourceFile:
     """The digest is of the uncompressed bytes, so compressing a file does not make it another."""
     if (last := ledger.names.get(file.name)) and last.stat == file.stat:
         return replace(file, content=last.content)

@@ -23,7 +23,6 @@ class Delivery:
     part: Part
     too_late: bool = False
     read_before: bool = False  # a row of it that is stored already is no redelivery, just the same file again
-    adds: bool = True  # if not, it only claims stored rows as its own
 
 
 @dataclass
@@ -34,7 +33,6 @@ class Load:
     replaced: dict[int, str] = field(default_factory=dict)
     extended: dict[int, str] = field(default_factory=dict)
     standing: dict[int, tuple[int, bool]] = field(default_factory=dict)  # the other parts' batches, and if present
-    cleared: set[str] = field(default_factory=set)  # units whose rows without an origin go
     compared: set[str] = field(default_factory=set)  # days on which a row without an ID may be a copy of a stored one
     corrected: set[str] = field(default_factory=set)  # days from which a file has taken rows back
     successors: set[int] = field(default_factory=set)  # parts that take the place of others, so are never late
@@ -55,7 +53,7 @@ class _Planner:
             digest: each.model_copy(update={"parts": {d: p for d, p in each.parts.items() if self._is_tracked(d)}})
             for digest, each in before.contents.items()
         }
-        update = {"contents": contents, "names": selection.names(), "files": {}, "loads": before.loads + 1}
+        update = {"contents": contents, "names": selection.names(), "loads": before.loads + 1}
         self.load, self.contents = Load(before.model_copy(update=update)), contents
         self.load.ledger.loaded_after = {self.request.ds: selection.after} | before.loaded_after
         self.numbers = count(self.load.ledger.loads << 32)  # never one of an earlier load
@@ -72,9 +70,7 @@ class _Planner:
         for digest, file in selection.edited.items():
             self._follow_edit(digest, file, overlap)
         self._follow_gone_files(overlap)
-        self._clear_format_one()
-        arrivals = [each.ds for each in self.contents.values() if each.ds]
-        first_arrival = min(arrivals + [each.ds for each in selection.ledger.files.values() if each.ds], default="")
+        first_arrival = min((each.ds for each in self.contents.values() if each.ds), default="")
         for each in load.deliveries:
             self._set_arrival(each, first_arrival)
         repeating = {path: next(self.numbers) for path in sorted(overlap.repeating())}
@@ -98,7 +94,7 @@ class _Planner:
 
     def _sort_out(self, file: SourceFile, earlier: Content | None) -> None:
         selection, load, days = self.selection, self.load, self.seen.get(file.path, {})
-        known, inherited = self.contents.get(file.content), selection.read_in_format_one(file)
+        known = self.contents.get(file.content)
         parts = known.parts if known else {}
         for day, (rows, checksum) in sorted(days.items()):
             again, old = selection.reads_again(file, day), earlier and earlier.parts.get(day)
@@ -118,8 +114,7 @@ class _Planner:
                 self._replace(own.key, day, part)
             else:
                 is_known = bool(old) or not self._is_tracked(day)
-                adds = not inherited or day > inherited.read_through or selection.reloads(file.ds or day)
-                load.deliveries.append(Delivery(file, day, rows, part, read_before=is_known, adds=adds))
+                load.deliveries.append(Delivery(file, day, rows, part, read_before=is_known))
                 self.fresh[file.content, day] = load.deliveries[-1]
         counts = {day: rows for day, (rows, _) in days.items()}
         self.contents[file.content] = Content(path=file.path, ds=file.ds, rows=counts, parts=parts)
@@ -198,18 +193,6 @@ class _Planner:
         if day != NO_DAY:
             self.load.replaced[key] = day
         self.load.successors |= {each.key for each in successors}
-
-    def _clear_format_one(self) -> None:
-        load, rows = self.load, defaultdict[str, int](int)
-        for each in load.deliveries:
-            rows[each.day] += each.rows
-        load.cleared = self.selection.format_one_units_to_replace()
-        if not self.selection.dated:  # a file that is overwritten daily has left no trace of its earlier days
-            load.cleared = {day for day in load.cleared if 2 * rows[day] > self.request.untracked.get(day, 0)}
-        for each in load.deliveries:
-            if (each.file.ds or each.day) in load.cleared:
-                each.adds, each.read_before = True, False
-                self.load.successors.add(each.part.key)
 
     def _set_arrival(self, each: Delivery, first_arrival: str) -> None:
         selection, day = self.selection, each.day

@@ -19,8 +19,7 @@ def refused_earlier_tonight(night: Night, selection: Selection) -> list[DataFram
     """A rerun keeps what the night refused in files that it does not judge anew."""
     files, ledger = night.warehouse.files(QUARANTINE, night.ds), selection.ledger
     anew = {f.path for f in selection.to_read if selection.request.remap or f.content not in ledger.contents}
-    anew -= {file.path for file in selection.to_read if selection.read_in_format_one(file)}
-    standing = {each.path for each in ledger.contents.values()} | ledger.files.keys()
+    standing = {each.path for each in ledger.contents.values()}
     return [night.frame(QUARANTINE, files).where(F.col("source_file").isin(sorted(standing - anew)))] if files else []
 
 

@@ -1,11 +1,10 @@
 """Which files a night reads."""
 
 from dataclasses import dataclass, field
-from pathlib import PurePath
 
 from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.sources.listing import SourceFile
-from gme_pipeline.jobs.warehouse.ledger import FormatOneFile, Ledger, Sighting
+from gme_pipeline.jobs.warehouse.ledger import Ledger, Sighting
 
 NO_DAY = ""  # of rows whose time cannot be read
 
@@ -66,23 +65,6 @@ class Selection:
         """How many files are copies, or new names, of others."""
         anew = [f for f in self.files if (last := self.ledger.names.get(f.name)) is None or last.content != f.content]
         return len(anew) - len({file.content for file in anew} - self.ledger.contents.keys())
-
-    def read_in_format_one(self, file: SourceFile) -> FormatOneFile | None:
-        known = self.ledger.files.get(file.path)
-        return known if known and (known.bytes, known.modified_ns) == (file.bytes, file.modified_ns) else None
-
-    def format_one_units_to_replace(self) -> set[str]:
-        """Format 1 knew no row's file. So its rows are replaced by whole units, of which no file may be gone."""
-        here = {file.path for file in self.files} | {(PurePath(file.path).name, file.bytes) for file in self.files}
-        edited = {file.path for file in self.files if file.ds and not self.read_in_format_one(file)}
-        wanted, lost = set(), set()
-        for path, known in self.ledger.files.items():
-            for unit in [known.ds] if known.ds else known.days:
-                if not here & {path, (PurePath(path).name, known.bytes)}:
-                    lost.add(unit)
-                if self.request.remap or self.reloads(unit) or path in edited:
-                    wanted.add(unit)
-        return wanted - lost
 
     def _must_read(self, file: SourceFile) -> bool:
         known = self.ledger.contents.get(file.content)

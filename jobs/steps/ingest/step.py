@@ -20,7 +20,6 @@ from gme_pipeline.jobs.steps.ingest.judging import judge_catalog, judge_days
 from gme_pipeline.jobs.steps.ingest.opening import select_files
 from gme_pipeline.jobs.steps.ingest.snapshots import stage_snapshot
 from gme_pipeline.jobs.steps.ingest.stored import Stored
-from gme_pipeline.jobs.warehouse.files import FORMAT_FILE, FORMAT_STAMP
 from gme_pipeline.jobs.warehouse.history import Slice, as_of, digest_of
 from gme_pipeline.jobs.warehouse.ledger import LEDGER
 from gme_pipeline.jobs.warehouse.packs import stage_packs
@@ -56,7 +55,6 @@ def run(night: Night, draft: Draft) -> None:
         stage_packs(draft.staging, intake.stored.counts + labels, night.ds, settings.logged_attributes)
     draft.findings.history = digest_of(as_of(intake.stored.impressions + labels, night.ds))
     warehouse.storage.write_text(draft.staging.stage(warehouse.path(LEDGER)), intake.load.ledger.model_dump_json())
-    warehouse.storage.write_text(draft.staging.stage(warehouse.path(FORMAT_FILE)), FORMAT_STAMP)
 
 
 def _stage_catalog(night: Night, draft: Draft, intake: Intake) -> list[DataFrame]:

@@ -1,0 +1,131 @@
+"""Prints the quality table on the public logs: `quality.py [CASE ...] [--seeds 3] [--without PART]`.
+
+`GME_DATA` names the folder of the logs. docs/results.md has the method.
+"""
+
+import argparse
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from ruamel.yaml import YAML
+
+from gme_core import Recipe, scores
+from gme_pipeline.jobs.backtest.movielens.experiment import Trial
+from gme_pipeline.jobs.backtest.movielens.runs import experiment_of
+from gme_pipeline.jobs.backtest.replay import Question, Replay
+from gme_pipeline.jobs.runtime.threads import share_cores
+from gme_pipeline.schemas import Settings, load_settings
+
+ENCODED = {"type": "text", "encoder": "sentence-transformers/all-MiniLM-L6-v2"}
+PARTS = {"levels": {"levels": False}, "linear-half": {"all_rows": False}, "generator": {"generator": "rnd-emb"}}
+Figures = Iterator[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Backtest:
+    """The days from `first` to `last` of an example's log, served with hourly refreshes or from one night."""
+
+    log: str
+    first: str
+    last: str
+    hourly: bool = True
+    history_from: str | None = None  # earlier rows are left out of the log
+    judged_from: str | None = None
+    most_impressions: int | None = None  # only the ads with no more before `first` are judged
+    encoder: bool = False
+
+    def figures(self, folder: Path, model: dict[str, Any], baselines: bool) -> Figures:
+        settings = self._settings(folder, model)
+        every_minutes = 60 if self.hourly else None
+        question = Question(settings, self.first, self.last, every_minutes, frozen=not self.hourly, baselines=baselines)
+        periods = [
+            period.rows.select(["ad_id", "event_time", "label"]).to_pandas().assign(**period.probabilities)
+            for period in Replay(question, Path(tempfile.mkdtemp(dir=folder))).periods()
+        ]
+        rows = pd.concat(periods)
+        rows = rows[rows.event_time >= (self.judged_from or self.first)]
+        if self.most_impressions:
+            log = pd.read_parquet(settings.impressions.path)
+            counts = log[settings.impressions.ad_id][log.time < self.first].astype(str).value_counts()
+            rows = rows[~rows.ad_id.isin(counts.index[counts > self.most_impressions])]
+        for method in rows.columns.drop(["ad_id", "event_time", "label"]):
+            yield {"method": method, "rows": len(rows), **asdict(scores(rows.label, rows[method]))}
+
+    def _settings(self, folder: Path, model: dict[str, Any]) -> Settings:
+        given = YAML(typ="safe").load(Path(__file__).parent.parent / f"examples/{self.log}.yml")
+        if self.encoder:
+            given["ads"]["attributes"]["headline"] = ENCODED
+        log = pd.read_parquet(os.path.expandvars(given["impressions"]["path"]))
+        day = log.time.dt.floor("D")
+        log[day.between(self.history_from or day.min(), self.last)].to_parquet(folder / "log.parquet")
+        given["impressions"]["path"] = "log.parquet"
+        if not self.hourly:  # one night must know the whole catalog
+            given["ads"].pop("created", None)
+        (folder / "gme.yml").write_text(json.dumps(given | {"model": model}))
+        return load_settings(folder / "gme.yml")
+
+
+@dataclass(frozen=True)
+class MovieLens:
+    """A published split, cold and after each round of warm-up."""
+
+    protocol: str
+
+    def figures(self, folder: Path, model: dict[str, Any], baselines: bool) -> Figures:
+        recipe = replace(Recipe(), **model)
+        experiment = experiment_of(Path(os.environ["GME_DATA"], "ml-1m"), self.protocol, 1, False, folder)
+        outcomes = {
+            f"gme, {outcome.key['warm_rows']} rows": outcome
+            for outcome in experiment.outcomes([Trial("default", recipe, recipe)], seeds=[recipe.seed])
+        }
+        if baselines:
+            outcomes["logistic"] = experiment.logistic_regression()
+        for method, outcome in outcomes.items():
+            label = outcome.fold.test.label.numpy()
+            yield {"method": method, "rows": len(label), **asdict(scores(label, outcome.probability))}
+
+
+CASES: dict[str, Backtest | MovieLens] = {
+    "kuairand-hourly": Backtest("kuairand", "2022-05-04", "2022-05-08"),
+    "kuairand-older-model": Backtest("kuairand", "2022-04-29", "2022-05-08", judged_from="2022-05-04"),
+    "kuairand-small-videos": Backtest("kuairand", "2022-05-04", "2022-05-08", hourly=False, most_impressions=50),
+    "kuairand-seven-days": Backtest("kuairand", "2022-04-29", "2022-04-30"),
+    "upworthy-hourly": Backtest("upworthy", "2014-10-18", "2014-10-31"),
+    "upworthy-encoder": Backtest("upworthy", "2014-10-18", "2014-10-31", encoder=True),
+    "upworthy-cold": Backtest("upworthy", "2014-10-18", "2014-10-31", hourly=False, encoder=True),
+    "upworthy-six-days": Backtest("upworthy", "2014-08-05", "2014-08-06"),
+    "movielens-gme": MovieLens("gme"),
+    "movielens-emerg": MovieLens("emerg"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"Of: {', '.join(CASES)}. Default: all.")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--without", choices=PARTS, help="Leave out this part of the model.")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - CASES.keys():
+        parser.error(f"there is no case {min(unknown)}")
+    share_cores()
+    found = []
+    for name in arguments.cases or CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            for seed in range(arguments.seeds):
+                model = {"seed": seed} | PARTS.get(arguments.without, {})
+                # The baselines hardly depend on the seed, and take longer than the pipeline.
+                for figures in CASES[name].figures(Path(folder), model, baselines=seed == 0):
+                    found.append({"case": name, "seed": seed, **figures})
+    means = {name: (name, "mean") for name in ("auc", "logloss", "calibration")}
+    table = pd.DataFrame(found).groupby(["case", "rows", "method"], sort=False).agg(seeds=("seed", "size"), **means)
+    print(table.reset_index().to_markdown(index=False, floatfmt=("", "", "", "", ".4f", ".5f", ".3f")))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""One-time upgrades of a warehouse that an earlier release wrote. All other code knows only the current format."""
+
+import importlib
+
+from gme_pipeline.jobs.console import say
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.files import FORMAT_VERSION, INGEST
+from gme_pipeline.jobs.warehouse.staging import Staging
+from gme_pipeline.schemas import Settings
+
+
+def migrate(settings: Settings) -> None:
+    """Bring the warehouse to the current format, one version at a time.
+
+    The folder `format_N` upgrades from version N. It stages its changes, and commits them together with the new
+    version number. So a migration that is killed is either finished or started again by the next call.
+    """
+    night = Night(settings, "")
+    warehouse = night.warehouse
+    if warehouse.stored_format() == FORMAT_VERSION:
+        return
+    with night.lock(INGEST):
+        staging = Staging(warehouse, INGEST)
+        staging.settle()
+        for version in range(warehouse.stored_format(), FORMAT_VERSION):
+            say(f"Upgrading {warehouse.root} from format {version} to format {version + 1}.")
+            migration = importlib.import_module(f"{__name__}.format_{version}")
+            try:
+                migration.upgrade(night, staging)
+            finally:
+                staging.settle()

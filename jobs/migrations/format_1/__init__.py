@@ -1,0 +1,24 @@
+"""From format 1 to format 2, which knows the source file of every stored row. No stored row changes."""
+
+from gme_pipeline.jobs.migrations.format_1.ledger import read_old_ledger
+from gme_pipeline.jobs.migrations.format_1.origins import stage_origins
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.files import FORMAT_FILE, STORE, format_stamp
+from gme_pipeline.jobs.warehouse.ledger import LEDGER
+from gme_pipeline.jobs.warehouse.staging import Staging
+from gme_pipeline.jobs.warehouse.withdrawals import mended
+
+
+def upgrade(night: Night, staging: Staging) -> None:
+    warehouse = night.warehouse
+    storage = warehouse.storage
+    with night.lock(STORE):
+        mended(warehouse)  # which copies the withdrawn vectors aside, before a rerun can overwrite them
+    old = read_old_ledger(warehouse)
+    if old is None:  # `ingest` rebuilds a lost ledger
+        storage.write_text(warehouse.path(FORMAT_FILE), format_stamp(2))
+        return
+    ledger = stage_origins(night, staging, old)
+    storage.write_text(staging.stage(warehouse.path(FORMAT_FILE)), format_stamp(2))
+    storage.write_text(staging.stage(warehouse.path(LEDGER)), ledger.model_dump_json())
+    staging.commit(mark=warehouse.path(LEDGER))

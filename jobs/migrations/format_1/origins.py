@@ -1,0 +1,212 @@
+"""Finds the source file of each stored row, by reading the log once more.
+
+A file that has changed since format 1 read it is recorded as its earlier version, which holds only stored rows.
+The next `ingest` then sees an ordinary edit, and takes in its new rows and corrections by the usual rules.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from itertools import count
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, Window
+from pyspark.sql import functions as F
+
+from gme_pipeline.jobs.fingerprint import fingerprint, mapping_key
+from gme_pipeline.jobs.migrations.format_1.ledger import OldFile, OldLedger
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.runtime.runner import new_draft
+from gme_pipeline.jobs.runtime.step_list import Flags
+from gme_pipeline.jobs.sources.listing import SourceFile, list_files
+from gme_pipeline.jobs.sources.mapping import log_mapping
+from gme_pipeline.jobs.sources.reading import read_source
+from gme_pipeline.jobs.steps.ingest.events import with_hashes
+from gme_pipeline.jobs.steps.ingest.opening import with_content
+from gme_pipeline.jobs.steps.ingest.plan import DATED_BATCH, Seen
+from gme_pipeline.jobs.steps.ingest.stored import Change, Stored, events_in, stage_slices
+from gme_pipeline.jobs.steps.ingest.survey import as_events, count_days
+from gme_pipeline.jobs.warehouse.ledger import Content, Ledger, Part, Sighting
+from gme_pipeline.jobs.warehouse.staging import Staging
+from gme_pipeline.schemas import Settings
+from gme_pipeline.schemas.tables import ORIGINS
+
+EQUAL_ROWS = ["ds", "_delivery", "_content"]  # `_delivery` is the path's `{ds}`, or empty in a log without one
+
+
+class Status(IntEnum):
+    """What became of a file since format 1 read it. Files claim stored rows in this order."""
+
+    UNCHANGED = 0
+    EDITED = 1
+    UNKNOWN = 2  # renamed, or never read
+    GONE = 3
+
+
+@dataclass(frozen=True)
+class LogFile:
+    file: SourceFile
+    status: Status
+    old: OldFile | None
+
+
+def stage_origins(night: Night, staging: Staging, old: OldLedger) -> Ledger:
+    """Stage the table `origins`, and return the ledger that describes it."""
+    night = replace(night, settings=_settings_of_stored_rows(night, old))
+    ledger = Ledger(**old.model_dump(exclude={"files", "loads"}), loads=old.loads + 1)
+    stored = Stored.find(night.warehouse)
+    files = _log_files(night, old, ledger)
+    events = _stored_events(night, stored)
+    claims, seen = _claims(night, files, events)
+    owned = _with_unclaimed_rows(night, files, events, claims).persist()
+    parts = _record_files(ledger, files, seen, owned)
+    origins = owned.join(_frame(night, parts, source_file="string", ds="string", part="int64"), ["source_file", "ds"])
+    origins = origins.withColumns({"content": F.col("_content"), "arrived_ds": F.col("ds")})
+    draft = new_draft(night, "ingest", staging, Flags())
+    stored = replace(stored, origins=stage_slices(draft, ORIGINS, Change(origins, ()), [], ledger.loads))
+    ledger.days = stored.described(night.warehouse, stored.listings())
+    night.spark.catalog.clearCache()
+    return ledger
+
+
+def _settings_of_stored_rows(night: Night, old: OldLedger) -> Settings:
+    """Return today's settings, but with the column mapping by which the stored rows were read."""
+    settings = night.settings
+    if mapping_key(settings) == old.mapping_key:
+        return settings
+    for ds in reversed(night.manifests.nights()):
+        manifest = night.manifests.get(ds, "ingest")
+        if manifest and mapping_key(earlier := Settings.model_validate(manifest.settings)) == old.mapping_key:
+            log = earlier.impressions.model_copy(update={"path": settings.impressions.path})
+            return settings.model_copy(update={"impressions": log, "ads": earlier.ads, "users": earlier.users})
+    return settings
+
+
+def _log_files(night: Night, old: OldLedger, ledger: Ledger) -> list[LogFile]:
+    """List the files that format 1 read or may have read. Of several exact copies, one stands for all."""
+    found = []
+    gone = dict(old.files)
+    for file in list_files(night.settings.impressions):
+        if (file.ds or "") > ledger.newest_night:
+            continue
+        record = gone.pop(old.path_of(file) or "", None)
+        if record is None:
+            status = Status.UNKNOWN
+        elif (record.bytes, record.modified_ns) == (file.bytes, file.modified_ns):
+            status = Status.UNCHANGED
+        else:
+            status = Status.EDITED
+        found.append(LogFile(with_content(file, ledger), status, record))
+    for path, record in gone.items():
+        found.append(
+            LogFile(SourceFile(path, record.bytes, record.modified_ns, record.ds, content=path), Status.GONE, record)
+        )
+    distinct: dict[str, LogFile] = {}
+    for log_file in sorted(found, key=lambda log_file: (log_file.status, log_file.file.ds or "")):
+        distinct.setdefault(log_file.file.content, log_file)
+    return list(distinct.values())
+
+
+def _stored_events(night: Night, stored: Stored) -> DataFrame:
+    """Return the stored rows, each with its `_place` among the `_equals` rows that are the same as it."""
+    fields = night.settings.log_fields
+    delivery = F.col("arrived_ds") if night.settings.impressions.is_dated else F.lit("")
+    events = with_hashes(events_in(night, stored.impressions), fields, fields).withColumn("_delivery", delivery)
+    equal = Window.partitionBy(*EQUAL_ROWS)
+    place = F.row_number().over(equal.orderBy("draw")) - 1
+    return events.select(*EQUAL_ROWS, "draw", place.alias("_place"), F.count("*").over(equal).alias("_equals"))
+
+
+def _claims(night: Night, files: list[LogFile], events: DataFrame) -> tuple[DataFrame, Seen]:
+    """Pair the n-th of some equal rows of the files with the n-th stored one. Also count each file's rows.
+
+    A further equal row of an unchanged file is a copy that format 1 dropped. In any other file it is a new row.
+    """
+    present = [log_file for log_file in files if log_file.status != Status.GONE]
+    parsed = read_source(night.spark, log_mapping(night.settings), [log_file.file.path for log_file in present])
+    if parsed is None:
+        return events.limit(0).select(
+            "ds", "_content", "draw", F.lit("").alias("source_file"), F.lit(False).alias("_is_copy")
+        ), {}
+    fields = night.settings.log_fields
+    rows = with_hashes(as_events(parsed), fields, fields).persist()
+    survey = count_days(night, rows)
+    described = [
+        (survey.uris[log_file.file.path], log_file.file.path, log_file.file.ds or "", int(log_file.status))
+        for log_file in present
+        if log_file.file.path in survey.uris
+    ]
+    sources = _frame(night, described, _uri="string", source_file="string", _delivery="string", _status="int64")
+    rows = rows.where("_passes AND _problem IS NULL").select("_uri", "ds", "_content").join(sources, "_uri")
+    number = F.row_number().over(Window.partitionBy(*EQUAL_ROWS).orderBy("_status", "source_file")) - 1
+    rows = rows.withColumn("_number", number).join(
+        events.where("_place = 0").select(*EQUAL_ROWS, "_equals"), EQUAL_ROWS
+    )
+    rows = rows.withColumns({"_is_copy": F.expr("_number >= _equals"), "_place": F.expr("_number % _equals")})
+    rows = rows.where(~F.col("_is_copy") | (F.col("_status") == int(Status.UNCHANGED)))
+    claims = rows.join(events, [*EQUAL_ROWS, "_place"]).select("ds", "_content", "draw", "source_file", "_is_copy")
+    return claims.persist(), survey.seen
+
+
+def _with_unclaimed_rows(night: Night, files: list[LogFile], events: DataFrame, claims: DataFrame) -> DataFrame:
+    """Give each stored row that no file has today to a file that had it: a gone one, or else an edited one."""
+    unclaimed = events.join(claims, ["ds", "draw"], "left_anti")
+    claimed = Counter(dict(claims.groupBy("ds").count().collect()))
+    owners = []
+    for day, delivery, rows in unclaimed.groupBy("ds", "_delivery").count().collect():
+        known = [
+            log_file
+            for log_file in files
+            if log_file.old and day in log_file.old.days and (log_file.file.ds or "") == delivery
+        ]
+        owner = max(known, key=lambda log_file: log_file.status, default=None)
+        # A file that is overwritten daily holds a few late rows of the day before, but is not the source of the rest.
+        if owner and (delivery or owner.status == Status.GONE or claimed[day] > rows):
+            owners.append((day, delivery, owner.file.path, False))
+    owned = _frame(night, owners, ds="string", _delivery="string", source_file="string", _is_copy="bool")
+    return claims.unionByName(unclaimed.join(owned, ["ds", "_delivery"]).select(claims.columns))
+
+
+def _record_files(ledger: Ledger, files: list[LogFile], seen: Seen, owned: DataFrame) -> list[tuple[str, str, int]]:
+    """Enter the files in the ledger. Return the path, the day and the key of each part."""
+    tallies = owned.groupBy("source_file", "ds").agg(F.count("*"), F.bool_or("_is_copy")).collect()
+    repeating = {path for path, _, _, has_copies in tallies if has_copies}
+    stored_rows: Seen = {}
+    for path, day, rows, _ in tallies:
+        stored_rows.setdefault(path, {})[day] = rows, 0
+    numbers = count(ledger.loads << 32)
+    shared_batch = next(numbers)
+    for log_file in files:
+        file = log_file.file
+        if log_file.status == Status.UNCHANGED and log_file.old:
+            digest = file.content
+            days = seen.get(file.path, {})
+            read_through = log_file.old.read_through
+            ledger.names[file.name] = Sighting(stat=file.stat, content=digest)
+        elif file.path in stored_rows:
+            digest = fingerprint("as format 1 read it", file.path)
+            days = stored_rows[file.path]
+            read_through = max(days)
+            if log_file.status != Status.GONE:
+                ledger.names[file.name] = Sighting(stat=(0, 0, 0), content=digest)
+        else:
+            continue
+        # Equal rows are separate events within a batch, so a file that repeats others needs a batch of its own.
+        batch = DATED_BATCH if file.ds else shared_batch
+        if file.path in repeating:
+            batch = next(numbers)
+        parts = {
+            day: Part(key=next(numbers), batch=batch, arrived=file.ds or day, rows=rows, checksum=checksum)
+            for day, (rows, checksum) in days.items()
+            if day <= read_through
+        }
+        counts = {day: rows for day, (rows, _) in days.items()}
+        ledger.contents[digest] = Content(path=file.path, ds=file.ds, rows=counts, parts=parts)
+    return [
+        (content.path, day, part.key) for content in ledger.contents.values() for day, part in content.parts.items()
+    ]
+
+
+def _frame(night: Night, rows: list, **types: str) -> DataFrame:
+    table = pa.Table.from_pylist([dict(zip(types, row, strict=True)) for row in rows], pa.schema(types))
+    return F.broadcast(night.spark.createDataFrame(table))
