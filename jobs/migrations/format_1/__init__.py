@@ -21,4 +21,4 @@ def upgrade(night: Night, staging: Staging) -> None:
     ledger = stage_origins(night, staging, old)
     storage.write_text(staging.stage(warehouse.path(FORMAT_FILE)), format_stamp(2))
     storage.write_text(staging.stage(warehouse.path(LEDGER)), ledger.model_dump_json())
-    staging.commit(mark=warehouse.path(LEDGER))
+    staging.commit(mark=warehouse.path(FORMAT_FILE))
