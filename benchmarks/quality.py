@@ -23,7 +23,7 @@ from gme_pipeline.jobs.runtime.threads import share_cores
 from gme_pipeline.schemas import Settings, load_settings
 
 ENCODED = {"type": "text", "encoder": "sentence-transformers/all-MiniLM-L6-v2"}
-PARTS = {"levels": {"levels": False}, "linear-half": {"all_rows": False}, "generator": {"generator": "rnd-emb"}}
+PARTS = {"ad-keys": {"levels": False}, "context-keys": {"all_rows": False}, "generator": {"generator": "rnd-emb"}}
 Figures = Iterator[dict[str, Any]]
 
 

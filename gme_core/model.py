@@ -15,16 +15,15 @@ from gme_core.evaluation import Evaluation
 from gme_core.generators import GENERATORS
 from gme_core.generators.base import Blueprint, Generator
 from gme_core.graph import generate, neighborhoods
-from gme_core.ranker import BackboneRanker, Ranker, batched_logits, seeded
+from gme_core.migrations.stored import ranker_for, stored_recipe
+from gme_core.ranker import Ranker, batched_logits, seeded
 from gme_core.recipe import Recipe
 from gme_core.warmup.bayesian import bayesian_warm_up
 from gme_core.warmup.gradient import gradient_warm_up
-from gme_core.wide import Wide
 
 FORMAT = 2
 WEIGHTS = "weights.safetensors"
 DESCRIPTION = "model.json"
-WIDE = "ranker.wide."
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -94,10 +93,14 @@ class Model:
 
     def predict(self, vectors: Tensor, attributes: Tensor, context: Tensor) -> Tensor:
         """The click probability [n] of each row."""
+        return self.logits(vectors, attributes, context).sigmoid()
+
+    def logits(self, vectors: Tensor, attributes: Tensor, context: Tensor) -> Tensor:
+        """The ranker's logit [n] of each row."""
         self._check(vectors, attributes, context)
         if len(context) != len(vectors):
             raise ValueError(f"expected {len(vectors)} rows of context, got {len(context)}")
-        return batched_logits(self.ranker, vectors, attributes, torch.arange(len(vectors)), context).sigmoid()
+        return batched_logits(self.ranker, vectors, attributes, torch.arange(len(vectors)), context)
 
     def baseline_vectors(self, kind: Literal["random", "mean"], count: int) -> Tensor:
         """What a new ad gets without a generator: an untrained vector, or the old ads' mean."""
@@ -131,7 +134,8 @@ class Model:
         if description["format"] not in range(1, FORMAT + 1):
             raise ValueError(f"{folder} holds model format {description['format']}; this version reads up to {FORMAT}")
         layout = Layout(**{part: tuple(Field(**f) for f in fields) for part, fields in description["layout"].items()})
-        recipe, name = Recipe(**{"all_rows": False, "levels": False, **description["recipe"]}), description["generator"]
+        recipe = stored_recipe(description["recipe"])
+        name = description["generator"]
         weights = load_file(folder / WEIGHTS)
         covariance = weights.pop("prior_covariance")
         stores_ranker = "ranker.ad_vectors" in weights
@@ -139,10 +143,7 @@ class Model:
             advice = "holds its ranker: pass none" if stores_ranker else "needs a ranker of your own: pass `ranker`"
             raise ValueError(f"{folder} {advice}")
         if ranker is None:
-            ranker = BackboneRanker(layout, len(weights["ranker.ad_vectors"]), recipe)
-            if wide := {key.removeprefix(WIDE): each for key, each in weights.items() if key.startswith(WIDE)}:
-                ranker.wide = Wide(layout, **wide)
-            ranker.to(pick_device(device)).requires_grad_(False)
+            ranker = ranker_for(weights, layout, recipe).to(pick_device(device)).requires_grad_(False)
         generator = build_generator(name, ranker, layout, recipe).requires_grad_(False)
         evaluation = Evaluation.from_dict(description["evaluation"])
         model = cls(layout, recipe, ranker, name, generator, covariance, evaluation, stores_ranker)

@@ -12,7 +12,6 @@ from gme_core.backbones import BACKBONES
 from gme_core.data import Layout
 from gme_core.embeddings import INITIAL_STD, FieldEmbeddings
 from gme_core.recipe import Recipe
-from gme_core.wide import Wide
 
 # A CPU is fastest while a batch's activations fit its cache, and a GPU with few launches.
 CPU_BATCH_ROWS, GPU_BATCH_ROWS = 1024, 32_768
@@ -50,27 +49,23 @@ class BackboneRanker(nn.Module):
         super().__init__()
         dim = recipe.embedding_dim
         self.cold_aware = recipe.cold_aware
-        self.has_linear_half = recipe.has_linear_half
+        self.reserves_first_number = recipe.reserves_first_number
         with seeded(recipe.seed):
             self.attributes = FieldEmbeddings(layout.attributes, dim)
             self.context = FieldEmbeddings(layout.context, dim)
             self.backbone = BACKBONES[recipe.backbone](1 + len(layout.attributes) + len(layout.context), dim)
             self.register_buffer("ad_vectors", torch.randn(old_ads, dim) * INITIAL_STD)
         self.register_buffer("base_logit", torch.zeros(()))
-        self.wide: Wide | None = None
 
     def embed_attributes(self, attributes: Tensor) -> Tensor:
         return self.attributes(attributes)[..., :-1].flatten(1)
 
     def logits(self, vectors: Tensor, attributes: Tensor, context: Tensor) -> Tensor:
-        deep = self(vectors, torch.cat([self.attributes(attributes), self.context(context)], 1))
-        if self.wide is None:
-            return deep
-        return deep + self.wide.share * (self.wide(torch.cat([attributes, context], 1)) + vectors[:, 0] - deep)
+        return self(vectors, torch.cat([self.attributes(attributes), self.context(context)], 1))
 
     def forward(self, vectors: Tensor, embedded: Tensor) -> Tensor:
-        # The linear half later adds to a vector's first number, which must not reach the network a second way.
-        seen = pad(vectors[:, 1:], (1, 0)) if self.has_linear_half else vectors
+        # The online model later adds to a vector's first number, which must not reach the network a second way.
+        seen = pad(vectors[:, 1:], (1, 0)) if self.reserves_first_number else vectors
         fields = torch.cat([seen[:, None], embedded[..., :-1]], 1)
         logits = self.backbone(fields, embedded[..., -1].sum(1))
         if self.cold_aware:

@@ -19,7 +19,7 @@ class Recipe:
 
     # Vocabulary: whoever encodes the data folds rarer values into UNSEEN.
     min_ads_per_value: int = 2
-    min_rows_per_value: int = 1
+    min_rows_per_value: int = 20  # the network would overfit a rarer value, which the online model learns instead
 
     # Backbone
     cold_aware: bool = True  # hide IDs, balance ads, and choose penalties and passes on unseen ads
@@ -42,8 +42,9 @@ class Recipe:
 
     warm_up: str = "bayesian"  # or "gradient", the paper's
 
-    all_rows: bool = True  # give a cold-aware backbone a linear half, which learns from small ads too
-    levels: bool = True  # for whoever scores: move vectors by the recent clicks of siblings and of everyone
+    # Which of the online model's weights are applied, by whoever serves the model.
+    all_rows: bool = True  # those of the context, the user and the crosses
+    levels: bool = True  # those of the ad, its age and its attributes
 
     def __post_init__(self) -> None:
         self._require_choice("backbone", BACKBONES)
@@ -60,7 +61,8 @@ class Recipe:
         self._require("eta", 0 <= self.eta < math.inf, "at least 0")
 
     @property
-    def has_linear_half(self) -> bool:
+    def reserves_first_number(self) -> bool:
+        """Whether a vector's first number is added to the logit, and is hidden from the network."""
         return self.all_rows and self.cold_aware and self.unseen_ads
 
     def _require_choice(self, name: str, choices: Collection[str]) -> None:
@@ -76,6 +78,7 @@ RECIPES = {
     "paper": Recipe(
         generator="gme-a",
         min_ads_per_value=1,
+        min_rows_per_value=1,
         cold_aware=False,
         popularity=False,
         passes=1,

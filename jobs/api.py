@@ -4,7 +4,7 @@ from datetime import date
 from typing import TYPE_CHECKING
 
 from gme_pipeline.jobs.errors import GateFailed, PipelineError
-from gme_pipeline.jobs.migrations import migrate
+from gme_pipeline.jobs.migrations import migrate, migrate_states
 from gme_pipeline.jobs.models.own_ranker import OwnRanker, forget_rankers
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import run_night as _run_night
@@ -32,4 +32,5 @@ def load_embedder(settings: Settings) -> "Embedder":
     """Loads the serving model, whose `vector(attributes)` then gives a new ad's vector without Spark."""
     from gme_pipeline.jobs.state.embedder import Embedder  # which loads torch
 
+    migrate_states(settings)
     return Embedder(settings)

@@ -57,9 +57,9 @@ class ModelSettings(Section):
     attention: bool | None = None
     """False pools neighbors by their average."""
     all_rows: bool | None = None
-    """False leaves out the ranker's linear half, which learns from small ads' impressions too."""
+    """False leaves out the online weights of the context, the user and the crosses."""
     levels: bool | None = None
-    """False publishes each vector as the ad's own clicks leave it, unmoved by siblings, age and drift."""
+    """False publishes each vector as the warm-up leaves it, without the online weights of the ad and its attributes."""
     negative_rate: float = Field(default=1.0, gt=0, le=1)
     """The share of non-clicks kept for training. Predictions are corrected for it."""
     rows_per_ad: int = Field(default=1000, ge=1)
@@ -228,6 +228,8 @@ class Settings(Section):
             raise ValueError("`clicks` are joined by impressions.event_id, which is not set")
         if log.count and (not log.label or log.label.at_least is not None):
             raise ValueError("with impressions.count, impressions.label is the number of clicks, without `at_least`")
+        if log.weight and (log.count or self.clicks):
+            raise ValueError("impressions.weight is for single impressions with their labels, not `count` or `clicks`")
         return self
 
     @model_validator(mode="after")

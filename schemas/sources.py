@@ -132,6 +132,8 @@ class Impressions(Source):
     """Whether it was clicked, or converted. Needed unless `clicks` is set."""
     count: str | None = None
     """For rows that are totals: the column of their impressions. The label's column then counts the clicks."""
+    weight: str | None = None
+    """For a sampled log: the column with the number of impressions that a row stands for, which may be a fraction."""
     event_id: str | None = None
     """The column that identifies an event; redelivered events are then dropped."""
     where: str | None = None
@@ -145,7 +147,9 @@ class Impressions(Source):
 
     @property
     def totals(self) -> Features:
-        """The stored columns of rows that are totals."""
+        """The stored columns of rows that are totals or have a weight."""
+        if self.weight:  # the reader multiplies the second by the label
+            return dict.fromkeys(("_impressions", "_clicks"), Feature(type="number", column=self.weight))
         if not self.count or not self.label:
             return {}
         clicks = Feature(type="number", column=self.label.column or None, sql=self.label.sql)

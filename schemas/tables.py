@@ -30,7 +30,7 @@ IMPRESSIONS = Table(
         DRAW,
     ),
     key=("ad_id", "event_time", "draw"),
-    also=f"{LOG_FEATURES}, and for a row of totals its `_impressions` and `_clicks`",
+    also=f"{LOG_FEATURES}, and for a row of totals or with a weight its `_impressions` and `_clicks`",
 )
 EVENT_ID = Column("event_id", TEXT, "The impression's event ID.")
 CLICKS = Table(
@@ -194,7 +194,7 @@ VECTORS = Table(
 WARMED = replace(
     VECTORS.only("ad_id", "embedding"),
     name="warmed",
-    row="ad of `vectors`, as its own clicks alone leave it: before its level is set",
+    row="ad of `vectors`, as the warm-up leaves it, before the online model's weights are folded in",
 )
 AD_EMBEDDINGS = replace(
     VECTORS,
@@ -219,6 +219,26 @@ CURRENT = Table(
         Column("attributes", pa.list_(SMALL), "The ad's attributes, as the codes that the ranker takes."),
     ),
     key=("ad_id",),
+)
+WEIGHTS = Table(
+    "feature_store/weights",
+    "refresh",
+    "online weight that is not folded into an ad's vector; a Delta table without partitions, which follows `current`",
+    (
+        Column("field", TEXT, "A feature of the log or of the user. Null for the global bias.", required=False),
+        Column("value", TEXT, "Its value, one of a list's, or a number's range.", required=False),
+        Column(
+            "crossed_field",
+            TEXT,
+            "For a cross: another such feature, `ad_id`, or `ad.` and the name of an attribute.",
+            required=False,
+        ),
+        Column("crossed_value", TEXT, "That field's value.", required=False),
+        Column("weight", REAL, "What to add to the ranker's logit for an impression with these values."),
+        replace(MODEL_VERSION, meaning="The model whose logit it adds to."),
+        Column("as_of", INSTANT, "The time of the night or refresh that published the table."),
+    ),
+    key=("field", "value", "crossed_field", "crossed_value"),
 )
 HISTORY = replace(
     CURRENT.only(
@@ -266,6 +286,7 @@ METRICS = Table(
 TABLES = (
     AD_EMBEDDINGS,
     CURRENT,
+    WEIGHTS,
     HISTORY,
     IMPRESSIONS,
     CLICKS,

@@ -62,7 +62,7 @@ class FusedSteps:
             has_linear=has_linear,
             has_pairs=has_pairs,
             has_direct_path=ranker.cold_aware,
-            hides_first=ranker.has_linear_half,
+            hides_first=ranker.reserves_first_number,
         )
         self.trainer, self.steps = trainer, 0
         self.parts = [slice(start, start + PART_ROWS) for start in range(0, size, PART_ROWS)]

@@ -13,7 +13,6 @@ from gme_core.graph import generate
 from gme_core.model import pick_device
 from gme_core.ranker import Ranker
 from gme_core.recipe import Recipe
-from gme_core.training.all_rows import widen
 from gme_core.training.backbone import train_backbone
 from gme_core.training.popularity import popularity, trend
 from gme_core.training.prior import spread
@@ -56,8 +55,6 @@ def lay_groundwork(
     holdout = hold_out(data, recipe, recipe.embedding_dim if own is None else own.ad_vectors.shape[1])
     if (ranker := own) is None:
         ranker = train_backbone(data, recipe, holdout, pick_device(device), progress)
-        if recipe.has_linear_half:
-            holdout = widen(ranker, data, recipe, holdout, progress)
     known, level, trained = holdout.known, popularity(data, recipe), ranker.ad_vectors.detach().cpu()
     ads = replace(data.ads, slot=torch.where(known[data.ads.slot], data.ads.slot, -1))
     lifts = level[:, None] * trend(trained[known], level[: len(known)][known])

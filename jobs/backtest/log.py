@@ -65,7 +65,7 @@ class Log:
             labels = self.labels(each for each in self.label_slices if each.day in days)
             rows = joined(rows, "event_id", labels.select(["event_id", "known_at"]), "event_id")
             return with_label(rows, pc.or_(rows["known_at"].is_valid(), pc.equal(rows["label"], 1)))
-        return one_by_one(rows, *weights_of(rows)) if self.settings.impressions.count else rows
+        return one_by_one(rows, *weights_of(rows)) if self.settings.impressions.totals else rows
 
     def labels(self, slices: Iterable[Slice]) -> pa.Table:
         return self.night("").warehouse.read(LABELS, paths_of(slices))

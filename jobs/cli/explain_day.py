@@ -1,17 +1,18 @@
 """The part of `gme explain` that is about refreshes: an ad's day, and the siblings that moved it."""
 
-from collections import defaultdict
 from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gme_core.online.keys import family_of
+from gme_core.online.weights import FADING_MEAN, FIRST_HOUR, LOADING, MEAN
 from gme_pipeline.jobs.cli.printing import print_table
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.state.online import ad_keys_in
 from gme_pipeline.jobs.state.record import State
 from gme_pipeline.jobs.state.stored import load_state
-from gme_pipeline.jobs.state.traits import EVERYONE, kinds_of
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import STORE
 from gme_pipeline.schemas.tables import HISTORY
@@ -40,23 +41,37 @@ def explain_day(night: Night, ad_id: str) -> bool:
 
 
 def _effects(state: State, ad: int) -> list[list[object]]:
-    outlook, traits = state.outlook, state.traits()
-    levels, first, kinds = outlook.levels, outlook.traits.first_value, kinds_of(outlook.model.vocabulary)
-    held, shown, clicked = traits[[ad]], state.column("shown"), state.column("clicked")
-    values: dict[int, list[tuple[float, int]]] = defaultdict(list)  # by kind
-    for at, weight in zip(held.indices, held.data, strict=True):
-        if at >= first:
-            values[outlook.traits.kinds[at - first]].append((weight * levels.effects[at], at))
-    effects = {kind: sum(effect for effect, _ in parts) for kind, parts in values.items()}
+    online = state.online
+    ads = ad_keys_in(state.ads)
+    [own] = online.weights.at(ads.own[[ad]], online.serving_hour)
+    entries = slice(*ads.shared.starts[ad : ad + 2])
+    keys = ads.shared.keys[entries]
+    posterior = online.weights.at(keys, online.serving_hour)
+    effects = ads.shared.scales[entries] * (posterior[:, MEAN] + posterior[:, FADING_MEAN])
+    # Its own effect is whatever its clicks add to the generated vector and the attributes' weights.
+    expected = ads.prior_logit[ad] + ads.shared.scales[entries] @ posterior[:, MEAN]
+    [age] = online.weights.age_logits(own[[FIRST_HOUR]], online.hour, online.period_hours)
     rows: list[list[object]] = [
-        ["its own clicks", levels.own[ad], None],
-        ["all ads' clicks", levels.effects[EVERYONE], None],
+        ["its own clicks", own[MEAN] + own[FADING_MEAN] + (own[LOADING] - 1) * expected, None],
+        ["its age", age, None],
+        ["all ads' clicks", online.published_bias, None],
     ]
-    for kind in sorted(effects, key=lambda kind: -abs(effects[kind]))[:MOST_VALUES]:
-        (name, is_whole), (_, at) = kinds[kind], max(values[kind], key=lambda value: abs(value[0]))
-        siblings = np.setdiff1d(traits[:, [at]].nonzero()[0], [ad, *(shown == 0).nonzero()[0]])
-        busiest = siblings[(-shown[siblings]).argsort(stable=True)[:MOST_SIBLINGS]]
-        named = [f"{state.ads['ad_id'][int(each)]} ({clicked[each]:,} / {shown[each]:,})" for each in busiest]
-        more = [f"{len(siblings) - len(busiest):,} more"] * (len(siblings) > len(busiest))
-        rows.append([f"{'the same' if is_whole else 'the parts of its'} {name}", effects[kind], named + more])
+    family = family_of(keys)
+    numbers = [number for number in np.unique(family) if online.families[number].field]
+    for number in sorted(numbers, key=lambda number: -abs(effects[family == number].sum()))[:MOST_VALUES]:
+        kind, name, _ = online.families[number]
+        strongest = keys[np.where(family == number, np.abs(effects), -1).argmax()]
+        siblings = _siblings(state, np.setdiff1d(ads.shared.owners[ads.shared.keys == strongest], [ad]))
+        label = f"the parts of its {name}" if kind == "parts" else f"the same {name}"
+        rows.append([label, effects[family == number].sum(), siblings])
     return rows
+
+
+def _siblings(state: State, ads: np.ndarray) -> list[str]:
+    """Name the busiest of these ads, with their clicks and impressions since the night."""
+    shown = state.column("shown")
+    clicked = state.column("clicked")
+    ads = ads[shown[ads] > 0]
+    busiest = ads[(-shown[ads]).argsort(stable=True)[:MOST_SIBLINGS]].tolist()
+    named = [f"{state.ads['ad_id'][ad]} ({clicked[ad]:,.0f} / {shown[ad]:,.0f})" for ad in busiest]
+    return named + [f"{len(ads) - len(busiest):,} more"] * (len(ads) > len(busiest))

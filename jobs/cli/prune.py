@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.migrations import migrate_states
 from gme_pipeline.jobs.runtime.step_list import STEPS
 from gme_pipeline.jobs.steps.report.page import REPORTS
 from gme_pipeline.jobs.warehouse.current import Current
@@ -14,6 +15,7 @@ from gme_pipeline.jobs.warehouse.manifests import MANIFESTS, Manifests
 from gme_pipeline.jobs.warehouse.models import EXPORTS, Models
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.jobs.warehouse.states import PUBLISHED, SCORED
+from gme_pipeline.jobs.warehouse.weights import WeightsTable
 from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import (
@@ -26,14 +28,16 @@ from gme_pipeline.schemas.tables import (
     LABELS,
     ORIGINS,
     TABLES,
+    WEIGHTS,
 )
 
-LASTING = (AD_EMBEDDINGS, CURRENT, HISTORY, IMPRESSIONS, CLICKS, LABELS, DAILY_COUNTS, ORIGINS)
+LASTING = (AD_EMBEDDINGS, CURRENT, WEIGHTS, HISTORY, IMPRESSIONS, CLICKS, LABELS, DAILY_COUNTS, ORIGINS)
 # Manifests go first, so that a night is never marked finished without its tables.
 NIGHTLY = [MANIFESTS, REPORTS, SCORED, *(each.name for each in TABLES if each not in LASTING)]
 
 
 def prune_warehouse(settings: Settings, keep_days: int, dry_run: bool) -> None:
+    migrate_states(settings)
     warehouse = Warehouse(settings.warehouse)
     store, sizes = FeatureStore(warehouse), []
     if not store.nights():
@@ -57,6 +61,7 @@ def prune_warehouse(settings: Settings, keep_days: int, dry_run: bool) -> None:
             store.remove(unpublished)
             store.follow(settings, store.nights())
             Current(warehouse).vacuum()
+            WeightsTable(warehouse).vacuum()
         for name in (PUBLISHED, HISTORY.name):
             delete(warehouse.partition(name, ds) for ds in warehouse.days(name) if ds < first_kept)
     with warehouse.lock(MODELS):

@@ -4,6 +4,7 @@ import typer
 
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.migrations import migrate_states
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import STORE, Warehouse
 from gme_pipeline.jobs.warehouse.manifests import Manifests
@@ -14,6 +15,7 @@ from gme_pipeline.schemas.tables import VECTORS
 
 
 def roll_back(settings: Settings, ds: str | None, version: str | None, undo: bool) -> None:
+    migrate_states(settings)
     warehouse = Warehouse(settings.warehouse)
     with warehouse.lock(STORE):
         (store := FeatureStore(warehouse)).bar_late_commits()

@@ -12,8 +12,9 @@ from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.current import Current
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.jobs.warehouse.weights import WeightsTable
 from gme_pipeline.schemas import Settings
-from gme_pipeline.schemas.tables import AD_EMBEDDINGS, CURRENT, TABLES
+from gme_pipeline.schemas.tables import AD_EMBEDDINGS, CURRENT, TABLES, WEIGHTS
 
 VIEWS = {table.name.rpartition("/")[2]: table for table in TABLES}
 SAMPLE_ROWS, PARTITIONS, QUERY_ROWS, LIST_ITEMS = 5, 7, 1000, 10
@@ -45,8 +46,8 @@ def _open(connection: duckdb.DuckDBPyConnection, warehouse: Warehouse, view: str
         store = FeatureStore(warehouse)
         connection.register(view, store.read(ds) if ds else store.dataset())
         return True
-    if table is CURRENT:
-        connection.register(view, Current(warehouse).dataset())
+    if table in (CURRENT, WEIGHTS):
+        connection.register(view, (Current if table is CURRENT else WeightsTable)(warehouse).dataset())
         return True
     if files := warehouse.parquet_files(warehouse.partition(table.name, ds) if ds else warehouse.path(table.name)):
         schemas = (warehouse.parquet(file).schema_arrow.remove_metadata() for file in files)

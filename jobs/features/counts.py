@@ -11,11 +11,25 @@ from gme_pipeline.schemas.sources import Features
 
 
 def with_counts(events: DataFrame) -> DataFrame:
-    """Adds `_impressions` and `_clicks` to the rows that are no totals."""
+    """Give every row whole numbers of `_impressions` and `_clicks`.
+
+    A fractional weight is rounded up or down by the row's draw, so that sums stay right on average.
+    """
     single = {"_impressions": F.lit(1), "_clicks": F.col("label")}
     if "_impressions" in events.columns:
-        single = {name: F.coalesce(F.col(name).cast("long"), value) for name, value in single.items()}
+        chance = F.pmod(F.xxhash64("draw"), F.lit(2**16)) / 2**16
+        single = {name: F.coalesce(F.floor(F.col(name) + chance), value) for name, value in single.items()}
     return events.withColumns(single)
+
+
+def rounded_sum(events: DataFrame, name: str, *group: str) -> Column:
+    """Sum `_impressions` or `_clicks` over a group of rows, and only then round a sum of fractional weights."""
+    single = F.col("label") if name == "_clicks" else F.lit(1)
+    if name not in events.columns:
+        return F.sum(single).alias(name)
+    chance = F.pmod(F.xxhash64(*group), F.lit(2**16)) / 2**16 if group else F.lit(0.5)
+    rounded = F.floor(F.sum(F.coalesce(F.col(name), single)) + chance)
+    return F.greatest(rounded, F.lit(int(name == "_impressions"))).alias(name)
 
 
 def split_ads(counts: DataFrame, known: DataFrame, threshold: int) -> DataFrame:

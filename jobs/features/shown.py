@@ -14,7 +14,6 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.files import streamed
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of
-from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS, USERS
 
 BATCH_ROWS = 100_000
@@ -23,44 +22,28 @@ BATCH_ROWS = 100_000
 def counted_rows(
     night: Night, slices: list[Slice], ads: pa.Table, most: int, users_of: Night | None = None
 ) -> Iterator[pa.Table]:
-    """The stored rows of these `ads`, with their columns and their users. Past `most`, a uniform sample.
-
-    Each has the `_share` of all that the sample is, and its `label` as of the night.
-    """
+    """The stored rows of these `ads`, with their columns and their users. Past `most`, a uniform sample."""
     with duck.connect() as connection:
-        connection.register("ads", ads)
-        connection.register("shown", night.warehouse.dataset(rows_table(night), paths_of(slices)))
-        rows = connection.sql("FROM shown JOIN ads USING (ad_id)")
+        rows = stored_rows(connection, night, slices, users_of).join(connection.from_arrow(ads), "ad_id")
         [(count,)] = rows.count("*").fetchall()
-        yield from _completed(
-            connection, night, rows.filter(drawn(count, most)), slices, most / max(count, 1), users_of
-        )
+        if count > most:
+            rows = rows.filter(f"(draw & {2**32 - 1}) < {2**32 * most // count}")
+        yield from map(pa.table, rows.order("draw").to_arrow_reader(BATCH_ROWS))
 
 
-def completed_rows(night: Night, slices: list[Slice], sample: pa.Table, share: float) -> Iterator[pa.Table]:
-    """As `counted_rows`, of a sample that has been drawn elsewhere."""
+def rows_in_time(night: Night, slices: list[Slice]) -> Iterator[pa.Table]:
+    """Yield all the stored rows of these slices, in order of time."""
     with duck.connect() as connection:
-        yield from _completed(connection, night, connection.from_arrow(sample), slices, share)
+        rows = stored_rows(connection, night, slices)
+        yield from map(pa.table, rows.order("event_time, draw").to_arrow_reader(BATCH_ROWS))
 
 
-def rows_table(night: Night) -> Table:
-    return IMPRESSIONS.with_fields(night.settings.row_fields | night.settings.impressions.totals)
-
-
-def drawn(count: int, most: int) -> str:
-    """A condition that about `most` of `count` rows meet."""
-    return f"(draw & {2**32 - 1}) < {2**32 * most // count}" if count > most else "true"
-
-
-def _completed(
-    connection: DuckDBPyConnection,
-    night: Night,
-    rows: DuckDBPyRelation,
-    slices: list[Slice],
-    share: float,
-    users_of: Night | None = None,
-) -> Iterator[pa.Table]:
-    rows = rows.select(f"*, {min(share, 1)}::DOUBLE AS _share")
+def stored_rows(
+    connection: DuckDBPyConnection, night: Night, slices: list[Slice], users_of: Night | None = None
+) -> DuckDBPyRelation:
+    """Return the impressions of these slices, with their users' features and their labels as of the night."""
+    table = IMPRESSIONS.with_fields(night.settings.row_fields | night.settings.impressions.totals)
+    rows = connection.from_arrow(night.warehouse.dataset(table, paths_of(slices)))
     if night.settings.clicks:
         labels = night.warehouse.dataset(LABELS, paths_of(labels_of(night, slices)))
         found = connection.from_arrow(labels).select("event_id, event_time, _clicks AS _label")
@@ -69,7 +52,13 @@ def _completed(
     if users := night.settings.users:  # as `joins` does in Spark
         stored = connection.from_arrow((users_of or night).dataset(USERS.with_fields(users.features)))
         rows = rows.join(stored, f"{duck.quoted(users.id)} = _id", how="left")
-    yield from map(pa.table, rows.order("draw").to_arrow_reader(BATCH_ROWS))
+    return rows
+
+
+def row_hashes(rows: pa.Table) -> np.ndarray:
+    """Return a number for each row, which is equal for equal rows."""
+    with duck.connect() as connection:
+        return connection.from_arrow(rows).select("hash(*COLUMNS(*))").to_arrow_table()[0].to_numpy()
 
 
 def some_ads(rows: pads.Dataset, one_in: int) -> pa.Array:
@@ -87,7 +76,7 @@ def shown_rows(
 ) -> Iterator[pa.Table]:
     """The same as single impressions, among which the young ones without a label are as rare as they are sure."""
     batches = counted_rows(night, slices, ads, most, users_of)
-    if not (night.settings.clicks or night.settings.impressions.count):
+    if not (night.settings.clicks or night.settings.impressions.totals):
         yield from batches
     elif found := [*batches]:
         rows = pa.concat_tables(found)

@@ -12,8 +12,8 @@ from gme_pipeline.schemas import Settings
 def migrate(settings: Settings) -> None:
     """Bring the warehouse to the current format, one version at a time.
 
-    The folder `format_N` upgrades from version N. It stages its changes, and commits them together with the new
-    version number. So a migration that is killed is either finished or started again by the next call.
+    The folder `format_N` upgrades from version N. It writes the new version number last.
+    So a migration that is killed is either finished or started again by the next call.
     """
     night = Night(settings, "")
     warehouse = night.warehouse
@@ -29,3 +29,9 @@ def migrate(settings: Settings) -> None:
                 migration.upgrade(night, staging)
             finally:
                 staging.settle()
+
+
+def migrate_states(settings: Settings) -> None:
+    """Prepare the warehouse for a reader of its states. Format 1 has none, and its migration would need Spark."""
+    if Night(settings, "").warehouse.stored_format() > 1:
+        migrate(settings)

@@ -11,13 +11,16 @@ import pyarrow.parquet as pq
 
 from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.models.loaded import LoadedModel, load_model, served_vectors, with_trained
+from gme_pipeline.jobs.models.loaded import LoadedModel, load_model, served_vectors, with_states_vectors, with_trained
 from gme_pipeline.jobs.models.onnx_files import write_onnx
 from gme_pipeline.jobs.models.tensors import attributes_of
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.models import EXPORTS
+from gme_pipeline.jobs.warehouse.states import SCORED, Snapshot, StateFolder
+from gme_pipeline.jobs.warehouse.weights import published_weights
 from gme_pipeline.schemas.sources import Feature
-from gme_pipeline.schemas.tables import USERS, VECTORS
+from gme_pipeline.schemas.tables import USERS, VECTORS, WEIGHTS
 
 
 def export_night(night: Night, out: Path) -> None:
@@ -26,9 +29,11 @@ def export_night(night: Night, out: Path) -> None:
     if any(out.glob("*")):
         raise PipelineError(f"{out} is not empty. Give --out a new or empty folder.")
     model, ads = served_vectors(night)
+    record = FeatureStore(night.warehouse).state([night.ds])
+    state = StateFolder(night.warehouse, night.ds)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".gme-") as scratch:
-        _write(night, model, ads, folder := Path(scratch) / "export")
+        _write(night, model, ads, state, record.night if record else None, folder := Path(scratch) / "export")
         folder.replace(out)
     print(f"Wrote model {model.version} and {len(ads):,} vectors of night {night.ds} to {out}. See its README.md.")
 
@@ -38,18 +43,26 @@ def keep_export(night: Night, version: str | None, scratch: str) -> None:
     storage, target = night.warehouse.storage, night.warehouse.path(EXPORTS, version or "")
     if not storage.exists(f"{target}/encoding.json"):
         model = load_model(night, version)
+        state = StateFolder(night.warehouse, night.ds, night.warehouse.partition(SCORED, night.ds))
         with storage.on_disk(scratch, changing=True) as local:
-            _write(night, model, with_trained(model, night.read(VECTORS)), local)
+            _write(night, model, with_trained(model, night.read(VECTORS)), state, state.scored_snapshot(), local)
         storage.sync(scratch)
         storage.install(scratch, target)
 
 
-def _write(night: Night, model: LoadedModel, ads: pa.Table, folder: Path) -> None:
+def _write(
+    night: Night, model: LoadedModel, ads: pa.Table, state: StateFolder, snapshot: Snapshot | None, folder: Path
+) -> None:
     if not find_spec("onnxscript"):
         raise PipelineError("Exporting needs the onnx extra: pip install onnx onnxscript.")
+    weights = WEIGHTS.arrow_schema.empty_table()
+    if snapshot:
+        ads = with_states_vectors(ads, state, snapshot)
+        weights = published_weights(state, snapshot)
     settings, codes = night.settings, attributes_of(night, model.vocabulary, ads["ad_id"].combine_chunks())
     folder.mkdir(parents=True, exist_ok=True)
     pq.write_table(ads.append_column("attributes", list_column(codes.numpy())), folder / "ads.parquet")
+    pq.write_table(weights, folder / "weights.parquet")
     pq.write_table(model.vocabulary.to_table(), folder / "vocabulary.parquet")
     if settings.users:
         users = night.read(USERS.with_fields(settings.user_features))

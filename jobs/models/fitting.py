@@ -47,7 +47,7 @@ def fit(night: Night, folder: str | None, device: str | None) -> None:
                 save_copy(ranker, vocabulary, local)
         warehouse.write(VOCABULARY, f"{folder}/{VOCABULARY_FILE}", [vocabulary.to_table()])
         warehouse.write(AD_IDS, f"{folder}/{AD_IDS_FILE}", [numbered(ids[: data.old_ads])])
-        if len(contexts := _typical_contexts(data)):
+        if len(contexts := typical_contexts(data)):
             warehouse.write(
                 CONTEXTS, f"{folder}/{CONTEXTS_FILE}", [pa.table({"context": list_column(contexts.numpy())})]
             )
@@ -55,7 +55,7 @@ def fit(night: Night, folder: str | None, device: str | None) -> None:
             warehouse.write(AD_IDS, f"{folder}/{JUDGES_FILE}", [numbered(ids.take(model.judges.numpy()))])
 
 
-def _typical_contexts(data: TrainingData) -> torch.Tensor:
+def typical_contexts(data: TrainingData) -> torch.Tensor:
     """They stay with the model, so that an ad whose inputs stay as they are needs no new look at the ranker."""
     rows = next(filter(len, (shard() for shard in data.shards)), None) or data.tasks
     return rows.context[:: max(len(rows) // TYPICAL_CONTEXTS, 1)][: TYPICAL_CONTEXTS if data.layout.context else 1]

@@ -19,6 +19,7 @@ from gme_pipeline.jobs.models.tensors import ads_of, content_in
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.models import AD_IDS, AD_IDS_FILE, VOCABULARY_FILE, Models
+from gme_pipeline.jobs.warehouse.states import Snapshot, StateFolder
 from gme_pipeline.schemas.tables import SHARDS, VOCABULARY
 
 JUDGES_FILE = "judges.parquet"  # the ads that the model learned nothing from
@@ -95,3 +96,19 @@ def with_trained(model: LoadedModel, vectors: pa.Table) -> pa.Table:
     published = vectors.select(["ad_id", "embedding", "source"])
     trained = [model.ad_ids, list_column(model.core.ad_vectors.numpy()), pa.repeat("trained", len(model.ad_ids))]
     return pa.concat_tables([pa.table(trained, schema=published.schema), published]).sort_by("ad_id")
+
+
+def with_states_vectors(ads: pa.Table, folder: StateFolder, snapshot: Snapshot) -> pa.Table:
+    """Give the trained ones among the `ads` the vectors of a night's state, which hold their online weights.
+
+    An ad that has ended is in no state, and keeps its trained vector.
+    """
+    if snapshot.serves_trained_vectors:
+        return ads
+    moved = [
+        block.select(ads.column_names).filter(pc.field("source") == "trained")
+        for block in folder.blocks(snapshot.blocks)
+    ]
+    trained = pa.concat_tables(moved).cast(ads.schema)
+    others = ads.filter(~pc.field("ad_id").isin(trained["ad_id"].combine_chunks()))
+    return pa.concat_tables([others, trained]).sort_by("ad_id")

@@ -32,7 +32,11 @@ class Mapping:
 
     @property
     def has_totals(self) -> bool:
-        return "_impressions" in self.features
+        return "_impressions" in self.features and not self.label
+
+    @property
+    def has_weights(self) -> bool:
+        return "_impressions" in self.features and bool(self.label)
 
     @property
     def number_columns(self) -> list[str]:

@@ -142,6 +142,8 @@ def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]
 
     def take_feature(name: str, how: Feature) -> None:
         def parse(text: Text) -> Parsed:
+            if name in ("_impressions", "_clicks") and mapping.has_weights:
+                return values.parse_weight(text.cell, how.column or name, _decimal(dialect, text.kind))
             if name in ("_impressions", "_clicks"):
                 return values.parse_count(text.cell, how.column or "label.sql", _decimal(dialect, text.kind))
             return values.parse_feature(text.cell, text.is_array, how, how.column or name, _decimal(dialect, text.kind))
@@ -188,6 +190,8 @@ def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]
     if mapping.has_totals:
         parsed["label"] = values.label_of_totals(*(parsed[name].value for name in ("_impressions", "_clicks")))
         counts = F.coalesce(F.col("_impressions") + F.col("_clicks") > 0, F.lit(True)) | F.col("_problem").isNotNull()
+    elif mapping.has_weights:
+        parsed["_clicks"] = Parsed(parsed["_impressions"].value * parsed["label"].value)
     elif mapping.name == "impressions" and mapping.time and not mapping.label:
         parsed["label"] = Parsed(F.lit(0))  # until a click comes
     if mapping.where:

@@ -134,6 +134,13 @@ def parse_count(text: Column, column: str, decimal: str | None) -> Parsed:
     return Parsed(value, F.when(value.isNull(), _about(column, text, advice)))
 
 
+def parse_weight(text: Column, column: str, decimal: str | None) -> Parsed:
+    """A blank is 1, since loggers often weight only the rows that they sample."""
+    number = parse_number(F.coalesce(text, F.lit("1")), column, decimal)
+    value = F.when((number.value > 0) & (number.value < 2**48), number.value)
+    return Parsed(value, F.when(value.isNull(), _about(column, text, "not a weight above 0")), number.ambiguity)
+
+
 def label_of_totals(impressions: Column, clicks: Column) -> Parsed:
     return Parsed((clicks > 0).cast("int"), F.when(clicks > impressions, "the row has more clicks than impressions"))
 

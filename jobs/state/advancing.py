@@ -11,16 +11,17 @@ import pyarrow.dataset as pads
 from scipy.special import expit, logit
 from scipy.stats import binom
 
-from gme_core.state.cells import Cells
 from gme_pipeline.jobs.features.catalog import with_ended
 from gme_pipeline.jobs.features.shown import hours, weights_of
 from gme_pipeline.jobs.gates.daily import Storm, storms_in
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.usual import FEWEST_CASES
+from gme_pipeline.jobs.state.learning import Student, expected_clicks, lesson_of
 from gme_pipeline.jobs.state.newcomers import Newcomers, first_rows, lacking
+from gme_pipeline.jobs.state.online import AD_KEYS, REFRESH_HOURS, ad_keys_in
+from gme_pipeline.jobs.state.pending import Totals
 from gme_pipeline.jobs.state.record import State, hour_of
 
-HOURS_AHEAD = 1  # the age that a vector is made for, however often refreshes come
 WORTH_MOVING = 0.01  # in logits
 FEWEST_MOVED = 10_000  # a refresh moves as many ads without events as with, or else this many
 CHANCE = 1e-6  # there may be a thousand refreshes a day
@@ -47,99 +48,152 @@ def advanced(
 
     `labels` has the `ad_id` and `event_time` of the impressions that a click has just come for.
     """
-    before, settings, catalog = state, newcomers.settings, lacking(state, catalog)
+    before = state
+    gates = newcomers.settings.gates
+    catalog = lacking(state, catalog)
     is_due = pc.field("_created").is_null() | (pc.field("_created") <= now)
-    state, parts = newcomers.admitted(replace(state, as_of=now), catalog.filter(is_due)), []
-    for rows in filter(len, events):
-        if len(rows := newcomers.without_inactive(state, catalog, rows)):
-            state, cells = _counted(state, newcomers, catalog, rows)
-            parts.append(cells)
-    new = Cells.joined(*parts)
-    touched = new.ad
-    if ripening := state.outlook.ripening:
-        state, clicked = _labelled(state, labels, ripening.night)
-        ripening, new = ripening.advanced(hour_of(before.as_of), hour_of(now), new, clicked)
-        state, touched = (
-            replace(state, outlook=replace(state.outlook, ripening=ripening)),
-            np.append(touched, clicked.ad),
-        )
-    touched = np.union1d(touched, pc.indices_nonzero(state.ads["as_of"].is_null()).to_numpy().astype(np.int64))
-    if now == before.as_of and not len(touched):
-        return Advance(before, touched, 0, [], [])
+    state = newcomers.admitted(replace(state, as_of=now), catalog.filter(is_due))
 
-    storms = _storms(state, settings.gates.max_ad_odds_ratio)
-    hit = state.places(pa.array([storm.ad_id for storm in storms], pa.string()))
-    new = new.where(~np.isin(new.ad, hit))
-    # Files of clicks keep their own hours, so their share in one refresh says nothing.
-    limits = [] if ripening else _click_limits(state, new, settings.gates.max_refresh_odds_ratio)
-    state, level, variance = state.with_cells(Cells.joined(state.outlook.levels.cells, new)).fitted(HOURS_AHEAD)
+    student = Student(state.online)
+    pending = state.online.pending
+    shown = []  # the batches' impressions, while their clicks are yet to come
+    outcomes = []  # or else each ad's impressions, clicks and expected clicks
+    for rows in events:
+        if not len(rows := newcomers.without_inactive(state, catalog, rows)):
+            continue
+        state = _count_impressions(state, newcomers, catalog, rows)
+        rows = rows.filter(~pc.field("ad_id").isin(_ids_of(_storms(state, gates.max_ad_odds_ratio))))
+        if not len(rows):
+            continue
+        ads = state.ads.select(["ad_id", "attributes", *AD_KEYS.names])
+        lesson = lesson_of(state.online, rows, *weights_of(rows), ads)
+        if pending:
+            shown.append(lesson.totals())
+        else:
+            outcomes.append(_outcomes_by_ad(lesson.totals(), expected_clicks(state.online, lesson.events)))
+            student.learn(lesson)
 
-    drift = np.abs(level - state.column("level")) + np.abs(np.sqrt(variance) - np.sqrt(state.column("variance")))
-    drift[touched] = 0
-    drifted = (drift > WORTH_MOVING).nonzero()[0]
-    changed = np.union1d(touched, drifted[(-drift[drifted]).argsort(stable=True)[: max(len(touched), FEWEST_MOVED)]])
-    state = state.moved(changed, level, variance)
-    most_ads = len(before.ads) * settings.gates.max_catalog_ratio + FEWEST_CASES
+    aged_keys = np.zeros(0, np.uint64)
+    if pending:
+        state, clicked = _count_clicks(state, labels, newcomers.midnight)
+        pending, evidence = pending.advance(hour_of(now), Totals.concatenate(*shown), clicked)
+        calm = state.ads.filter(~pc.field("ad_id").isin(_ids_of(_storms(state, gates.max_ad_odds_ratio))))
+        evidence = evidence.where(np.isin(evidence.key, calm["key"].to_numpy()))
+        context_logit = evidence.context_logit + state.online.offsets.context
+        at_now = evidence._replace(hour=np.full(len(evidence.key), hour_of(now)), context_logit=context_logit)
+        student.learn_totals(at_now, calm.select(AD_KEYS.names))
+        aged_keys = clicked.key
+
+    is_touched = state.ads["as_of"].is_null().to_numpy() | np.isin(state.column("key"), aged_keys)
+    is_touched[: len(before.ads)] |= state.column("shown")[: len(before.ads)] != before.column("shown")
+    if now == before.as_of and not is_touched.any():
+        return Advance(before, np.zeros(0, np.int64), 0, [], [])
+
+    online = replace(student.online_model(hour_of(now), REFRESH_HOURS), pending=pending)
+    state, changed = _move_ads(replace(state, online=online), is_touched)
+    limits = _click_limits(outcomes, gates.max_refresh_odds_ratio)
+    most_ads = len(before.ads) * gates.max_catalog_ratio + FEWEST_CASES
     limits.append(Limit("ads", len(state.ads), maximum=most_ads, usual=len(before.ads)))
     limits.append(Limit.exactly("numbers that are not finite", state.not_finite(changed), 0))
-    earlier = {each.ad_id for each in _storms(before, settings.gates.max_ad_odds_ratio)} if storms else set()
-    count = int(state.column("shown").sum() - before.column("shown").sum())
-    return Advance(state, changed, count, [each for each in storms if each.ad_id not in earlier], limits)
+    storms = _storms(state, gates.max_ad_odds_ratio)
+    earlier = {storm.ad_id for storm in _storms(before, gates.max_ad_odds_ratio)} if storms else set()
+    count = round(state.column("shown").sum() - before.column("shown").sum())
+    return Advance(state, changed, count, [storm for storm in storms if storm.ad_id not in earlier], limits)
 
 
-def _counted(state: State, newcomers: Newcomers, catalog: pa.Table, rows: pa.Table) -> tuple[State, Cells]:
-    settings, ad = newcomers.settings, state.places(rows["ad_id"])
+def _count_impressions(state: State, newcomers: Newcomers, catalog: pa.Table, rows: pa.Table) -> State:
+    settings = newcomers.settings
+    ad = state.places(rows["ad_id"])
     if (ad < 0).any():  # an ad that is shown exists, whatever the catalog says
-        strangers = first_rows(rows.filter(ad < 0))
-        listed = catalog.filter(pc.is_in(catalog["ad_id"], strangers["ad_id"].combine_chunks()))
-        listed = with_ended(newcomers.night, strangers["ad_id"], listed)
-        others = strangers.filter(~pc.field("ad_id").isin(listed["ad_id"].combine_chunks()))
+        unknown = first_rows(rows.filter(ad < 0))
+        listed = catalog.filter(pc.is_in(catalog["ad_id"], unknown["ad_id"].combine_chunks()))
+        listed = with_ended(newcomers.night, unknown["ad_id"], listed)
+        others = unknown.filter(~pc.field("ad_id").isin(listed["ad_id"].combine_chunks()))
         others = others.select(["ad_id", *settings.logged_attributes])
         state = newcomers.admitted(newcomers.admitted(state, listed), others, bool(settings.ads.path))
         ad = state.places(rows["ad_id"])
-    hour, (count, clicks), context = hours(rows), weights_of(rows), state.outlook.model.context(rows)
-    order = np.lexsort((*context.numpy().T, count, clicks, hour, ad))  # so that rounding does not depend on the files
-    ad, hour, count, clicks = ad[order], hour[order], count[order], clicks[order]
-    cells = Cells.of(ad, hour, clicks, state.logits(ad, context[order]), count)
-    which, first = np.unique(ad, return_index=True)
-    shown = np.add.reduceat(count, first)
+    which, place = np.unique(ad, return_inverse=True)
+    impressions, clicks = weights_of(rows)
+    earlier = state.column("shown", which)
+    shown = earlier + np.bincount(place, impressions)
     return state.with_values(
         which,
-        impressions=state.column("impressions", which) + shown,
-        shown=state.column("shown", which) + shown,
-        clicked=state.column("clicked", which) + np.add.reduceat(clicks, first),
-        born=np.minimum(state.column("born", which), cells.hour[np.searchsorted(cells.ad, which)]),
+        impressions=state.column("impressions", which) + shown.round() - earlier.round(),
+        shown=shown,
+        clicked=state.column("clicked", which) + np.bincount(place, clicks),
         source=pc.replace_substring(state.ads["source"].take(which), "generated", "warmed").combine_chunks(),
-    ), cells
+    )
 
 
-def _labelled(state: State, labels: pa.Table | None, night: float) -> tuple[State, Cells]:
+def _count_clicks(state: State, labels: pa.Table | None, midnight: float) -> tuple[State, Totals]:
+    """Return the clicks of the state's ads too, each as an impression in an average context."""
     if labels is None or not len(labels := labels.filter(state.places(labels["ad_id"]) >= 0)):
-        return state, Cells.joined()
-    ad, hour = state.places(labels["ad_id"]), hours(labels)
-    logits = state.column("logit", ad) - state.column("unlearned", ad) + state.outlook.offset
-    which, clicks = np.unique(ad[hour >= night], return_counts=True)
+        return state, Totals.concatenate()
+    ad = state.places(labels["ad_id"])
+    hour = hours(labels)
+    which, clicks = np.unique(ad[hour >= midnight], return_counts=True)
     clicked = np.minimum(state.column("clicked", which) + clicks, state.column("shown", which))
-    return state.with_values(which, clicked=clicked), Cells.of(ad, hour, np.ones(len(ad)), logits)
+    offsets = state.online.offsets
+    ones = np.ones(len(ad))
+    totals = Totals(state.column("key", ad), hour, ones, ones, ones * (offsets.rate - offsets.context))
+    return state.with_values(which, clicked=clicked), totals
+
+
+def _move_ads(state: State, is_touched: np.ndarray) -> tuple[State, np.ndarray]:
+    """Move the touched ads, and those of the others that have drifted furthest. Return their rows too."""
+    mean, variance = state.online.ad_logits(ad_keys_in(state.ads))
+    drift = np.abs(mean - state.column("level")) + np.abs(np.sqrt(variance) - np.sqrt(state.column("variance")))
+    drift = np.maximum(drift, np.abs(logit(state.click_rates(mean)) - logit(state.column("click_rate"))))
+    drifted = np.flatnonzero((drift > WORTH_MOVING) & ~is_touched)
+    furthest = drifted[(-drift[drifted]).argsort(stable=True)[: max(is_touched.sum(), FEWEST_MOVED)]]
+    changed = np.union1d(np.flatnonzero(is_touched), furthest)
+    return state.moved(changed, mean, variance), changed
 
 
 def _storms(state: State, odds_ratio: float) -> list[Storm]:
     if state.column("clicked").max() < FEWEST_CASES:
         return []
     counts = state.ads.select(["ad_id", "shown", "clicked"]).filter(pc.field("shown") > 0)
-    counts = counts.rename_columns(["ad_id", "_impressions", "_clicks"])
-    return storms_in(pads.dataset(counts.append_column("day", pa.repeat(f"{state.as_of:%F}", len(counts)))), odds_ratio)
+    columns = {
+        "ad_id": counts["ad_id"],
+        "_impressions": counts["shown"].to_numpy().round().astype(np.int64),
+        "_clicks": counts["clicked"].to_numpy().round().astype(np.int64),
+        "day": pa.repeat(f"{state.as_of:%F}", len(counts)),
+    }
+    return storms_in(pads.dataset(pa.table(columns)), odds_ratio)
 
 
-def _click_limits(state: State, new: Cells, odds_ratio: float) -> list[Limit]:
-    """The most surprising ad is left out, so that one hit does not hold up all the others."""
-    expected = new.rows * expit(new.logit + state.column("level", new.ad))
-    is_judged = new.ad != np.abs(np.bincount(new.ad, new.clicks - expected, 1)).argmax()
-    new, expected = new.where(is_judged), expected[is_judged]
-    if not (rows := round(new.rows.sum())):
+def _ids_of(storms: list[Storm]) -> pa.Array:
+    return pa.array([storm.ad_id for storm in storms], pa.string())
+
+
+def _outcomes_by_ad(totals: Totals, expected: np.ndarray) -> pa.Table:
+    rows = pa.table(
+        {"key": totals.key, "impressions": totals.impressions, "clicks": totals.clicks, "expected": expected}
+    )
+    return _sum_by_ad(rows)
+
+
+def _sum_by_ad(outcomes: pa.Table) -> pa.Table:
+    names = outcomes.column_names[1:]
+    sums = outcomes.group_by("key").aggregate([(name, "sum") for name in names])
+    return sums.select(["key", *(f"{name}_sum" for name in names)]).rename_columns(outcomes.column_names)
+
+
+def _click_limits(outcomes: list[pa.Table], odds_ratio: float) -> list[Limit]:
+    """Compare the new events' clicks with those that the state before them expected.
+
+    Where clicks come in files of their own there are no `outcomes`, since those files keep their own hours.
+    """
+    if not outcomes:
         return []
-    predicted = expected.sum() / new.rows.sum()
+    by_ad = _sum_by_ad(pa.concat_tables(outcomes)).drop_columns("key").to_pandas()
+    # The most surprising ad is left out, so that one hit does not hold up all the others.
+    impressions, clicks, expected = by_ad.drop((by_ad.clicks - by_ad.expected).abs().idxmax()).sum()
+    if not (rows := round(impressions)):
+        return []
+    predicted = expected / impressions
     bounds = expit(logit(predicted) + np.log(odds_ratio) * np.array([-1, 1]))
     # Chance alone may put a few rows far off.
     low, high = np.sort([bounds, binom.ppf([CHANCE, 1 - CHANCE], rows, predicted) / rows], 0).diagonal().tolist()
-    return [Limit("click rate of the new events", new.clicks.sum() / new.rows.sum(), low, high, predicted)]
+    return [Limit("click rate of the new events", clicks / impressions, low, high, predicted)]

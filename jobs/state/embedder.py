@@ -11,21 +11,22 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.encoder import with_vectors
 from gme_pipeline.jobs.models.loaded import load_model
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources import patterns
-from gme_pipeline.jobs.state.stored import load_outlook
+from gme_pipeline.jobs.state.stored import load_online_model
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.declaration import FEATURE_TYPES
-from gme_pipeline.schemas.sources import LONGEST_VALUE, Feature
+from gme_pipeline.schemas.sources import LONGEST_VALUE, Feature, Features
 
 
 class Embedder:
-    """The serving model, and what siblings' clicks said, as they were when this was made."""
+    """The serving model and its online weights, as they were when this was made."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings, store = settings, FeatureStore(Night(settings, "").warehouse)
@@ -34,12 +35,12 @@ class Embedder:
                 raise PipelineError(f"No night has been published in {settings.warehouse}.")
             night, record = Night(settings, nights[-1]), store.state(nights)
             try:
-                self._outlook = load_outlook(night, record.latest) if record else None
+                self._online = load_online_model(night, record.latest) if record else None
                 break
             except PipelineError:
                 if is_last:
                     raise
-        self._model = self._outlook.model if self._outlook else load_model(night, store.model_version(night.ds))
+        self._model = self._online.model if self._online else load_model(night, store.model_version(night.ds))
         self.model_version = self._model.version
         # A first call builds the lookup tables, and loads any encoder.
         self.vector({name: "0" for name, each in settings.ads.coded.items()})
@@ -47,26 +48,42 @@ class Embedder:
     def vector(self, attributes: Mapping[str, Any]) -> np.ndarray:
         """From attributes by their names in the settings. One that is left out is missing."""
         ad = self._parsed(attributes)
-        vectors, _ = self._outlook.strangers(ad) if self._outlook else self._model.generated_alone(ad)
+        vectors, _ = self._online.unknown_ads(ad) if self._online else self._model.generated_alone(ad)
         return vectors[0].numpy()
 
     def codes(self, attributes: Mapping[str, Any]) -> np.ndarray:
         """The same attributes as the exported ranker takes them."""
         return self._model.vocabulary.encode("attribute", self._parsed(attributes, with_content=False))[0]
 
+    def added_logit(self, context: Mapping[str, Any], attributes: Mapping[str, Any], ad_id: str = "") -> float:
+        """Return what the table `weights` adds to the ranker's logit for one impression of any ad.
+
+        `context` has the log's and the user's features, by their names in the settings.
+        """
+        row = pa.table({"ad_id": [ad_id], **_columns(context, self._settings.context_features, "a feature")})
+        codes = torch.from_numpy(self.codes(attributes))[None]
+        return float(self._online.added_logits(row, codes)[0]) if self._online else 0.0
+
     def _parsed(self, attributes: Mapping[str, Any], with_content: bool = True) -> pa.Table:
-        declared, columns = self._settings.ads.attributes, {"ad_id": pa.array([""])}
+        declared = self._settings.ads.attributes
+        columns = {"ad_id": pa.array([""]), **_columns(attributes, declared, "an attribute")}
         for name, given in attributes.items():
-            if name not in declared:
-                raise PipelineError(f"'{name}' is not an attribute. The settings have: {', '.join(declared)}.")
-            try:
-                value = _value(given, declared[name])
-            except (TypeError, ValueError):
-                raise PipelineError(f"'{name}' is a {declared[name].type}, which {given!r:.80} is not.") from None
-            columns[name] = pa.array([value], FEATURE_TYPES[declared[name].type])
             if declared[name].encoder and with_content:
                 columns[f"_{name}_text"] = pa.array([_text(given) or None], pa.string())
         return with_vectors(self._settings, pa.table(columns))
+
+
+def _columns(cells: Mapping[str, Any], declared: Features, kind: str) -> dict[str, pa.Array]:
+    columns = {}
+    for name, given in cells.items():
+        if name not in declared:
+            raise PipelineError(f"'{name}' is not {kind}. The settings have: {', '.join(declared)}.")
+        try:
+            value = _value(given, declared[name])
+        except (TypeError, ValueError):
+            raise PipelineError(f"'{name}' is a {declared[name].type}, which {given!r:.80} is not.") from None
+        columns[name] = pa.array([value], FEATURE_TYPES[declared[name].type])
+    return columns
 
 
 def _value(given: Any, feature: Feature) -> Any:

@@ -1,6 +1,5 @@
 """Taking ads into a state, with their neighbors and generated vectors."""
 
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -12,15 +11,15 @@ from torch import Tensor
 
 from gme_core import Ads
 from gme_core.data import FIRST_CODE, column_offsets
-from gme_core.state.steering import lines_through
+from gme_core.steering import lines_through
 from gme_pipeline.jobs.features.catalog import listed
 from gme_pipeline.jobs.features.encoder import with_vectors
 from gme_pipeline.jobs.features.search import OldAds
 from gme_pipeline.jobs.models.tensors import content_in, positions
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.state.record import State, ad_rows
+from gme_pipeline.jobs.state.record import State, ad_rows, hour_of
 
-KEPT = ("source", "impressions", "born", "shown", "clicked")  # of an ad that the catalog describes late
+KEPT = ("source", "impressions", "shown", "clicked")  # of an ad that the catalog describes late
 
 
 class Newcomers:
@@ -28,7 +27,8 @@ class Newcomers:
 
     def __init__(self, night: Night, state: State) -> None:
         trained = pc.equal(state.ads["source"], "trained").to_numpy().nonzero()[0]
-        self.night, self.settings, self.model = night, night.settings, state.outlook.model
+        self.night, self.settings, self.model = night, night.settings, state.online.model
+        self.midnight = hour_of(night.settings.end_of_day(night.ds))
         self.old_ids, self.old_codes = (
             state.ads["ad_id"].take(trained).combine_chunks(),
             state.tensor("attributes", trained),
@@ -38,23 +38,18 @@ class Newcomers:
         """`ads` are rows of the catalog, or of the log. Those that the state has get what it lacked of them."""
         if not len(ads):
             return state
-        outlook, ads = state.outlook, with_vectors(self.settings, ads.sort_by("ad_id"))
+        ads = with_vectors(self.settings, ads.sort_by("ad_id"))
         ids, codes = ads["ad_id"].combine_chunks(), torch.from_numpy(self.model.vocabulary.encode("attribute", ads))
         vectors, neighbors = self._generated(ads, codes)
-        traits = outlook.traits.including(self.model.vocabulary, ads)
-        prior = np.append(outlook.levels.prior, traits.variances[traits.kinds[len(outlook.traits.keys) :]])
-        lines = lines_through(self.model.core, vectors, codes, outlook.contexts)
+        lines = lines_through(self.model.core, vectors, codes, state.online.contexts)
         given = {"neighbors": neighbors, "awaits_catalog": np.full(len(ids), awaits_catalog)}
-        rows, place = ad_rows(ids, codes, lines, traits.of(self.model.vocabulary, ads), **given), state.places(ids)
+        rows = ad_rows(state.online, ads, codes, lines, lines.logit.numpy(), **given)
+        place = state.places(ids)
         if len(known := (place >= 0).nonzero()[0]):
-            again, lift, cells = rows.take(known), np.zeros(len(state.ads)), outlook.levels.cells
-            lift[place[known]] = again["logit"].to_numpy() - state.column("logit", place[known])
+            again = rows.take(known)
             anew = {name: again[name].combine_chunks() for name in again.column_names if name not in KEPT}
-            state = state.with_values(place[known], **anew).with_cells(
-                cells._replace(logit=cells.logit + lift[cells.ad])
-            )
-        outlook = replace(state.outlook, traits=traits, levels=replace(state.outlook.levels, prior=prior))
-        return State(outlook, pa.concat_tables([state.ads, rows.filter(place < 0)]), state.as_of)
+            state = state.with_values(place[known], **anew)
+        return State(state.online, pa.concat_tables([state.ads, rows.filter(place < 0)]), state.as_of)
 
     def without_inactive(self, state: State, catalog: pa.Table, rows: pa.Table) -> pa.Table:
         """An ad that is shown once more after `ads.active` has ended it does not come back by that."""

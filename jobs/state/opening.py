@@ -1,180 +1,79 @@
-"""A night's state, from its vectors and the last days' clicks."""
+"""A night's state, from its ads' vectors and its online model."""
 
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import NamedTuple
+from datetime import datetime
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
-from scipy import sparse
-from scipy.special import expit, logit
 from torch import Tensor
 
-from gme_core.effects import Counts
-from gme_core.ranker import batched_logits
-from gme_core.state.cells import Cells
-from gme_core.state.kinship import variances
-from gme_core.state.levels import AGE_VARIANCE, Levels
-from gme_core.state.steering import Lines, lines_through, typical_logits
-from gme_pipeline.jobs.days import shifted
-from gme_pipeline.jobs.features.delays import delay_of
-from gme_pipeline.jobs.features.shown import counted_rows, hours, joined, weights_of
-from gme_pipeline.jobs.features.storms import storms_of
+from gme_core.online.weights import LAST_HOUR
+from gme_core.steering import Lines, lines_through, typical_logits
+from gme_pipeline.jobs.features.shown import counted_rows, joined, own_day
 from gme_pipeline.jobs.models.loaded import TYPICAL_CONTEXTS, LoadedModel, served_vectors
-from gme_pipeline.jobs.models.tensors import numbered, positions
+from gme_pipeline.jobs.models.tensors import positions
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.state.outlook import Outlook
-from gme_pipeline.jobs.state.record import State, ad_rows, hour_of
-from gme_pipeline.jobs.state.ripening import Ripening
-from gme_pipeline.jobs.state.traits import FIRST_FIELD, IS_TRAINED, Traits, kinds_of, values_of
-from gme_pipeline.jobs.warehouse.history import Slice, as_of, paths_of
-from gme_pipeline.jobs.warehouse.packs import packed
-from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, IMPRESSIONS, WARMED
+from gme_pipeline.jobs.state.online import OnlineModel, ad_keys_in
+from gme_pipeline.jobs.state.record import State, ad_rows
+from gme_pipeline.jobs.state.replay import NightReplay, Replayed
+from gme_pipeline.schemas.tables import AD_SPLIT, ADS, WARMED
 
-RECENT_DAYS, MOST_RECENT_ROWS = 14, 1_000_000
-COMMON_VARIANCE, NO_VARIANCE = 0.25, 1e-12
-NIGHT_HOURS = 24
-MOST_ADS_TO_WEIGH_ON = 50_000
+# An ad that has not been shown for so long is unlikely to be touched by a refresh.
+IDLE_HOURS = 7 * 24
 
 
-class Starts(NamedTuple):
-    """What is known of some ads before their levels are."""
+def open_state(
+    night: Night, model: LoadedModel, split: pa.Table, warmed: Tensor, generated: Tensor
+) -> tuple[Replayed, State]:
+    """`warmed` has the trained or warmed vectors of the ads in `split`, and `generated` their generated ones."""
+    counts = split.select(["ad_id", "impressions"]).rename_columns(["ad_id", "_impressions"])
+    ads = joined(counts, "ad_id", night.read(ADS.with_fields(night.settings.ads.coded)), "ad_id")
+    codes = torch.from_numpy(model.vocabulary.encode("attribute", ads))
+    contexts = typical_contexts(night, model)
+    prior_logit = typical_logits(model.core, generated, codes, contexts).numpy()
+    priors = pa.table({"ad_id": ads["ad_id"], "prior_logit": prior_logit})
+    replayed = NightReplay(night, model, contexts, priors).run()
 
-    ads: pa.Table  # by `ad_id`, with their `_impressions` and attributes
-    codes: Tensor
-    lines: Lines  # through their vectors as their own clicks leave them
-    cold_logit: np.ndarray  # of the generated vector, for those with recent rows
-    is_older: np.ndarray  # whether they were shown before those
-
-
-def opened(night: Night, model: LoadedModel, split: pa.Table, warmed: Tensor, cold: Tensor) -> State:
-    """`warmed` are the vectors of the ads in `split` as their own clicks leave them, and `cold` the generated ones."""
-    ids, counts = split["ad_id"].combine_chunks(), split.select(["ad_id", "impressions"])
-    catalog = night.read(ADS.with_fields(night.settings.ads.coded))
-    ads = joined(counts.rename_columns(["ad_id", "_impressions"]), "ad_id", catalog, "ad_id")
-    slices, earlier = recent_slices(night)
-    recent = without_storms(night, counted_rows(night, slices, numbered(ids), MOST_RECENT_ROWS))
-    codes, contexts = torch.from_numpy(model.vocabulary.encode("attribute", ads)), typical_contexts(model, recent)
-    shown, cold_logit = positions(recent["ad_id"].unique(), ids).sort().values, np.zeros(len(ids))
-    cold_logit[shown.numpy()] = typical_logits(model.core, cold[shown], codes[shown], contexts).numpy()
-    older = night.warehouse.read(DAILY_COUNTS.only("ad_id"), paths_of(packed(night.warehouse, earlier)))[0].unique()
-    is_older = pc.is_in(ids, older).to_numpy(zero_copy_only=False)
-    starts = Starts(ads, codes, lines_through(model.core, warmed, codes, contexts), cold_logit, is_older)
-    return leveled(night, model, starts, recent)
+    lines = lines_through(model.core, warmed, codes, contexts)
+    state = state_of(replayed.online, night.settings.end_of_day(night.ds), ads, codes, lines, prior_logit)
+    # The active ads come last, beside those that refreshes add, so that a refresh rewrites few blocks.
+    return replayed, State(state.online, state.ads.take(is_active(state).argsort(stable=True)), state.as_of)
 
 
-def leveled(night: Night, model: LoadedModel, starts: Starts, recent: pa.Table) -> State:
-    """Of these ads, which are at least all those of the `recent` rows."""
-    core, settings, (ads, codes, lines, *_) = model.core, night.settings, starts
-    ids, impressions = ads["ad_id"].combine_chunks(), ads["_impressions"].to_numpy()
-    ad, contexts = positions(recent["ad_id"], ids).numpy(), typical_contexts(model, recent)
-    midnight, delay = settings.end_of_day(night.ds), delay_of(night)
-    (weight, clicks), count = weights_of(recent, delay, hour_of(midnight)), weights_of(recent)[0]
-    context = model.context(recent)
-    logits = batched_logits(core.ranker, lines.start, codes, torch.from_numpy(ad), context).numpy().astype(float)
-    level, shown, has_levels = lines.logit.numpy(), np.unique(ad), core.recipe.levels
-
-    # What an ad learned alone from these rows is learned anew, now with its siblings. The rest stays.
-    share = (np.bincount(ad, count, len(ids)) / np.maximum(impressions, 1)).clip(max=1) * has_levels
-    unlearned = np.zeros(len(ids))
-    unlearned[shown] = share[shown] * (level[shown] - starts.cold_logit[shown])
-    cells = Cells.of(ad, hours(recent), clicks, logits - unlearned[ad], weight)
-    if not has_levels:  # the rows then say how sure the vectors are, and move none
-        cells = cells._replace(clicks=cells.rows * expit(cells.logit))
-
-    rate = np.average(expit(level[ad]), weights=count) if len(ad) else 0.5
-    by_ad = Cells.of(ad, np.zeros(len(ad)), clicks, logits - level[ad] + logit(rate), weight)
-    own, *spreads = _variances(model, ads, by_ad)
-    traits = Traits(np.array(spreads) * has_levels, np.zeros(0, np.uint64), np.zeros(0, np.int32))
-    traits = traits.including(model.vocabulary, ads)
-    # The generator errs in its own way on ads that the ranker has learned from, and on popular ones.
-    is_trained = (positions(ids, model.ad_ids) >= 0).numpy()
-    standing = np.stack([is_trained, np.log(np.maximum(impressions / (settings.split.threshold + 1), 1))], 1)
-    held, extra = traits.of(model.vocabulary, ads), sparse.csr_array(standing * share[:, None])
-    held += sparse.csr_array((extra.data, extra.indices + IS_TRAINED, extra.indptr), held.shape)
-
-    born = np.where(starts.is_older, -np.inf, np.inf)
-    np.minimum.at(born, cells.ad, cells.hour)
-    prior = np.concatenate(
-        [np.full(FIRST_FIELD, COMMON_VARIANCE * has_levels), traits.variances, traits.variances[traits.kinds]]
-    )
-    levels = Levels(np.maximum(prior, NO_VARIANCE), own, cells, AGE_VARIANCE if has_levels else NO_VARIANCE)
-    if has_levels:
-        levels = levels.with_learned_half_life(held, born, hour_of(midnight))
-    source = sources(is_trained, impressions)
-    rows = ad_rows(ids, codes, lines, held, source=source, impressions=impressions, unlearned=unlearned, born=born)
-    outlook = Outlook(model, traits, levels, contexts, _offset(level[ad], logits, count))
-    if delay:
-        now, sampled = hour_of(midnight), recent["_share"][0].as_py() if len(ad) else 1
-        waiting = Cells(ad, hours(recent), logits - unlearned[ad], count, clicks)
-        ripening = Ripening(delay, waiting, now, waiting.hour.min(initial=now), sampled)
-        outlook = replace(outlook, ripening=ripening.awaiting(waiting, now))
-    state, level, variance = State(outlook, rows, midnight).fitted(NIGHT_HOURS)
-    return _by_activity(state.moved(np.arange(len(ids)), level, variance))
+def state_of(
+    online: OnlineModel, as_of: datetime, ads: pa.Table, codes: Tensor, lines: Lines, prior_logit: np.ndarray
+) -> State:
+    """Return the state of any block of a night's `ads`, which have their attributes and their `_impressions`."""
+    impressions = ads["_impressions"].to_numpy()
+    is_trained = online.is_trained(ads["ad_id"].combine_chunks())
+    source = np.where(is_trained, "trained", np.where(impressions > 0, "warmed", "generated"))
+    rows = ad_rows(online, ads, codes, lines, prior_logit, source=source, impressions=impressions)
+    return State(online, rows, as_of).moved(np.arange(len(rows)), *online.ad_logits(ad_keys_in(rows)))
 
 
-def reopened(night: Night) -> State:
-    """Of a published night whose own state is lost, or was never written."""
+def is_active(state: State) -> np.ndarray:
+    """Return whether each ad has been shown lately, or is yet to be shown."""
+    last_hour = state.online.weights.at(state.column("key"), state.online.hour)[:, LAST_HOUR]
+    return (last_hour > state.online.hour - IDLE_HOURS) | (state.column("impressions") == 0)
+
+
+def reopen_state(night: Night) -> tuple[Replayed, State]:
+    """Rebuild the state of a published night whose own is lost, or was never written."""
     model, served = served_vectors(night)
     split = night.read(AD_SPLIT).sort_by("ad_id")
     ids = split["ad_id"].combine_chunks()
-    warmed = cold = model.core.generate(model.ads(night, ids), torch.arange(len(ids)))
+    warmed = generated = model.core.generate(model.ads(night, ids), torch.arange(len(ids)))
     for rows in (served, night.warehouse.read(WARMED, night.warehouse.files(WARMED, night.ds))):
         at = positions(rows["ad_id"], ids)
         warmed = warmed.index_copy(0, at[at >= 0], model.vectors_in(rows)[at >= 0])
-    return opened(night, model, split, warmed, cold)
+    return open_state(night, model, split, warmed, generated)
 
 
-def recent_slices(night: Night) -> tuple[list[Slice], list[Slice]]:
-    """Of the impressions that the levels learn from, and of the daily counts before them."""
-    history = as_of(night.history(IMPRESSIONS), night.ds, night.settings.split.window_days)
-    before = shifted(max((each.day for each in history), default=night.ds), -RECENT_DAYS)
-    return [x for x in history if x.day > before], [x for x in night.history(DAILY_COUNTS) if x.day <= before]
-
-
-def without_storms(night: Night, batches: Iterable[pa.Table]) -> pa.Table:
-    rows = pa.concat_tables([*batches] or [IMPRESSIONS.arrow_schema.empty_table()])
-    return rows.filter(~pc.field("ad_id").isin(pa.array({each.ad_id for each in storms_of(night)}, pa.string())))
-
-
-def typical_contexts(model: LoadedModel, recent: pa.Table) -> Tensor:
+def typical_contexts(night: Night, model: LoadedModel) -> Tensor:
+    """Return the model's own. A model that has none gets a few of the impressions of the day that it was trained on."""
     if model.contexts is not None:
         return model.contexts
-    rows = recent[: TYPICAL_CONTEXTS if model.core.layout.context else 1]
-    return model.context(rows if len(rows) else pa.table({"ad_id": [""]}))
-
-
-def sources(is_trained: np.ndarray, impressions: np.ndarray) -> np.ndarray:
-    return np.where(is_trained, "trained", np.where(impressions > 0, "warmed", "generated"))
-
-
-def _variances(model: LoadedModel, ads: pa.Table, cells: Cells) -> np.ndarray:
-    """`cells` has one for each ad, with the logit that any ad would have had in its place."""
-    cells = cells.where(np.sort((-cells.rows).argsort(stable=True)[:MOST_ADS_TO_WEIGH_ON]))
-    ads, kinds = ads.take(cells.ad), []
-    for name, is_whole in kinds_of(model.vocabulary):
-        owner, hashes, weight = values_of(ads, name, is_whole)
-        distinct, value = np.unique(hashes, return_inverse=True)
-        kinds.append(sparse.csr_array((weight, (owner, value)), (len(ads), max(len(distinct), 1))))
-    return variances(kinds, Counts(cells.logit, cells.rows, cells.clicks))
-
-
-def _offset(typical: np.ndarray, actual: np.ndarray, count: np.ndarray) -> float:
-    offset = 0.0
-    for _ in range(5 if len(actual) else 0):
-        offset += logit(count @ expit(actual) / count.sum()) - logit(count @ expit(typical + offset) / count.sum())
-    return float(offset)
-
-
-def _by_activity(state: State) -> State:
-    """The ads that a refresh is likely to touch come last, beside those that it adds, so that most blocks rest."""
-    levels = state.outlook.levels
-    last_seen = np.where(state.column("born") == np.inf, np.inf, -np.inf)
-    np.maximum.at(last_seen, levels.cells.ad, levels.cells.hour)
-    order = last_seen.argsort(stable=True)
-    place, ripening = order.argsort(), state.outlook.ripening
-    levels = replace(levels, own=levels.own[order], cells=levels.cells._replace(ad=place[levels.cells.ad]))
-    ripening = ripening and replace(ripening, waiting=ripening.waiting._replace(ad=place[ripening.waiting.ad]))
-    return State(replace(state.outlook, levels=levels, ripening=ripening), state.ads.take(order), state.as_of)
+    trained = Night(night.settings, model.version[:10])
+    ads = night.read(AD_SPLIT.only("ad_id"))
+    rows = next(counted_rows(night, own_day(trained), ads, 10 * TYPICAL_CONTEXTS), pa.table({"ad_id": [""]}))
+    return model.context(rows[: TYPICAL_CONTEXTS if model.core.layout.context else 1])

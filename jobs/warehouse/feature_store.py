@@ -8,16 +8,17 @@ import pyarrow.dataset as pads
 from deltalake import DeltaTable, write_deltalake
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.warehouse.current import RETENTION, Current
+from gme_pipeline.jobs.warehouse.current import Current
 from gme_pipeline.jobs.warehouse.current_history import end_history_with
 from gme_pipeline.jobs.warehouse.delta import bar_late_commits, in_turn, open_table
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.manifests import Manifests
 from gme_pipeline.jobs.warehouse.objects import delta_options
 from gme_pipeline.jobs.warehouse.states import Record, StateFolder
+from gme_pipeline.jobs.warehouse.weights import WeightsTable
 from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
 from gme_pipeline.schemas import Settings
-from gme_pipeline.schemas.tables import AD_EMBEDDINGS, CURRENT, VECTORS
+from gme_pipeline.schemas.tables import AD_EMBEDDINGS, VECTORS
 
 SCHEMA = AD_EMBEDDINGS.arrow_schema.insert(1, pa.field("ds", pa.string()))
 
@@ -91,7 +92,8 @@ class FeatureStore:
     def bar_late_commits(self) -> None:
         """For a change that may commit nothing, but which a publish that has stalled must not outlive."""
         bar_late_commits(self.path, SCHEMA, partition_by=["ds"])
-        bar_late_commits(Current(self.warehouse).path, CURRENT.arrow_schema, configuration=RETENTION)
+        Current(self.warehouse).bar_late_commits()
+        WeightsTable(self.warehouse).bar_late_commits()
 
     def _sync(self, *folders: str) -> None:
         """delta-rs does not."""
@@ -104,9 +106,12 @@ class FeatureStore:
         return record if record and self.model_version(nights[-1]) in (None, record.night.model_version) else None
 
     def follow(self, settings: Settings, nights: list[str], have_changed: bool = True) -> None:
-        """Brings `current`, and Feast if the settings ask for it, to the published `nights`."""
+        """Brings `weights` and `current`, and Feast if the settings ask for it, to the published `nights`."""
         record = self.state(nights)
-        Current(self.warehouse).follow(snapshot := record.latest if record else None)
+        snapshot = record.latest if record else None
+        # The weights go first, so that a server that follows `current` finds those of its model.
+        WeightsTable(self.warehouse).follow(snapshot)
+        Current(self.warehouse).follow(snapshot)
         if snapshot:
             end_history_with(self.warehouse, snapshot)
         if settings.feast:

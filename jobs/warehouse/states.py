@@ -10,6 +10,7 @@ from datetime import datetime
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from pydantic import BaseModel, Field
 from safetensors import SafetensorError
 from safetensors import numpy as safetensors
@@ -44,6 +45,14 @@ class Inbox(BaseModel):
     clicks: str | None = None  # each click once, and whether it has been counted
 
 
+class Checkpoint(BaseModel):
+    """The online weights from which a later night may continue."""
+
+    weights: str
+    night: str  # the last whose impressions they have learned
+    history: str  # a digest of those impressions and their labels
+
+
 class Snapshot(BaseModel):
     id: str = Field(default_factory=new_name)
     parent: str | None = None
@@ -51,16 +60,18 @@ class Snapshot(BaseModel):
     as_of: datetime
     model_version: str
     blocks: list[str]  # the ads' rows
-    outlook: str  # what all ads share
+    outlook: str  # the online model's priors and other parameters
+    weights: str = ""  # its weights; empty only until a state of format 2 has been migrated
+    checkpoint: Checkpoint | None = None  # of a night; its own file stays in the folder that `score` wrote
+    serves_trained_vectors: bool = False  # whether `predict --date` takes the old ads' vectors from the model
     changes: str | None = None  # the rows that differ from the parent's
     inbox: Inbox = Inbox()
 
     @property
     def files(self) -> set[str]:
         events = (each.name for each in self.inbox.events)
-        return {
-            *filter(None, (*self.blocks, self.outlook, self.changes, self.inbox.waiting, self.inbox.clicks, *events))
-        }
+        own = *self.blocks, self.outlook, self.weights, self.changes
+        return {*filter(None, (*own, self.inbox.waiting, self.inbox.clicks, *events))}
 
 
 class Record(BaseModel):
@@ -79,6 +90,12 @@ class StateFolder:
     def record(self) -> Record | None:
         try:
             return Record.model_validate_json(self.storage.read_text(self.path(RECORD)) or "")
+        except ValueError:
+            return None
+
+    def scored_snapshot(self) -> Snapshot | None:
+        try:
+            return Snapshot.model_validate_json(self.storage.read_text(self.path(SCORED_SNAPSHOT)) or "")
         except ValueError:
             return None
 
@@ -118,6 +135,19 @@ class StateFolder:
                     yield pa.ipc.open_file(stream).read_all()
             except (FileNotFoundError, pa.ArrowInvalid):
                 raise self._damaged(name) from None
+
+    def write_rows(self, rows: pa.Table) -> str:
+        """Write parquet, in which `gme forget` can find a user."""
+        with self.storage.create(self.path(name := new_name(".parquet"))) as stream:
+            pq.write_table(rows, stream, write_statistics=False, use_dictionary=["field", "crossed_field"])
+        return name
+
+    def rows(self, name: str) -> pa.Table:
+        try:
+            with self.warehouse.parquet(self.path(name)) as file:
+                return file.read()
+        except (OSError, pa.ArrowInvalid):
+            raise self._damaged(name) from None
 
     def write_arrays(self, arrays: dict[str, np.ndarray]) -> str:
         with self.storage.create(self.path(name := new_name(".safetensors"))) as stream:

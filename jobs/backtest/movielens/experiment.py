@@ -11,10 +11,12 @@ import pyarrow as pa
 from gme_core import RECIPES, Model, Recipe, TooLittleData, scores, train
 from gme_pipeline.jobs.backtest.movielens.baseline import logistic_regression
 from gme_pipeline.jobs.backtest.movielens.fold import Fold, fold_of
+from gme_pipeline.jobs.backtest.movielens.online import OnlineTrial, tune
 from gme_pipeline.jobs.backtest.movielens.source import WARM_ROWS
 from gme_pipeline.jobs.backtest.movielens.tables import Tables
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.state.families import Family
 from gme_pipeline.schemas.settings import Graph
 
 NEIGHBORS = Graph().neighbors
@@ -62,12 +64,15 @@ class Experiment:
 
     def outcomes(self, trials: Sequence[Trial], seeds: Sequence[int] = ()) -> Iterator[Outcome]:
         for seed in seeds or range(self.seeds):
-            for trial, fold, model in self._models(trials, seed):
+            for trial, fold, model, online in self._models(trials, seed):
                 rows, attributes = fold.test, fold.data.ads.attributes[fold.new]
                 prior, position = model.generate(fold.data.ads, fold.new), fold.warm_up.positions()
                 for count in WARM_ROWS[: len(WARM_ROWS) - self.validate if trial.warm else 1]:
                     vectors = model.warm_up(prior, attributes, fold.warm_up[position < count])
-                    probability = model.predict(vectors[rows.ad], attributes[rows.ad], rows.context).numpy()
+                    logits = model.logits(vectors[rows.ad], attributes[rows.ad], rows.context)
+                    if online:
+                        logits += online.added_logits(vectors, position < count)
+                    probability = logits.sigmoid().numpy()
                     key = self._key(trial.name, trial.base.backbone, model.generator_name, seed, count)
                     yield Outcome(key | trial.columns, fold, probability)
 
@@ -77,7 +82,7 @@ class Experiment:
         fold = fold_of(self.tables, RECIPES["paper"], NEIGHBORS, False, self.validate)
         return Outcome(self._key("logistic-regression", "none", "none", 0, 0), fold, logistic_regression(fold))
 
-    def _models(self, trials: Sequence[Trial], seed: int) -> Iterator[tuple[Trial, Fold, Model]]:
+    def _models(self, trials: Sequence[Trial], seed: int) -> Iterator[tuple[Trial, Fold, Model, OnlineTrial | None]]:
         @cache
         def fold(base: Recipe, neighbors: int, extra_data: bool) -> Fold:
             return fold_of(self.tables, replace(base, seed=seed), neighbors, extra_data, self.validate)
@@ -90,12 +95,20 @@ class Experiment:
             except TooLittleData as error:
                 raise PipelineError(f"Too little data in {self.tables.data}: {error}.") from None
 
+        @cache
+        def priors(base: Recipe, extra_data: bool, has_context: bool) -> tuple[list[Family], np.ndarray]:
+            return tune(fold(base, NEIGHBORS, extra_data), has_context)
+
         for number, trial in enumerate(trials, 1):
             about = [trial.name, trial.base.backbone, trial.recipe.generator, *trial.columns.items()]
             say(f"Seed {seed}, trial {number} of {len(trials)}: {', '.join(map(str, about))}")
             own = fold(trial.base, trial.neighbors, trial.extra_data)
             ranker = backbone(trial.base, trial.extra_data).ranker
-            yield trial, own, train(own.data, replace(trial.recipe, seed=seed), ranker=ranker)
+            model = train(own.data, replace(trial.recipe, seed=seed), ranker=ranker)
+            online = None
+            if trial.recipe.levels or trial.recipe.all_rows:
+                online = OnlineTrial(own, model, *priors(trial.base, trial.extra_data, trial.recipe.all_rows))
+            yield trial, own, model, online
 
     def _key(self, recipe: str, backbone: str, generator: str, seed: int, warm_rows: int) -> dict[str, Any]:
         protocol = self.tables.protocol.name + "-validation" * self.validate

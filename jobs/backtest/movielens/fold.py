@@ -14,6 +14,7 @@ from gme_core import Ads, Recipe, Rows, TrainingData
 from gme_pipeline.jobs.backtest.movielens.source import WARM_ROWS
 from gme_pipeline.jobs.backtest.movielens.tables import Tables
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.models.tensors import layout_of, positions
 from gme_pipeline.jobs.steps.samples.training import SHARD_ROWS
 
@@ -22,14 +23,22 @@ from gme_pipeline.jobs.steps.samples.training import SHARD_ROWS
 class Fold:
     """`new` holds the new movies' rows in `data.ads`, and the `ad` of `warm_up` and `test` indexes it.
 
-    `test_ids` has the `user_id` and `ad_id` of each test row.
+    The tables have the same movies and rows before they were encoded. The seen ratings are in random order.
     """
 
     data: TrainingData
     new: Tensor
     warm_up: Rows
     test: Rows
-    test_ids: pa.Table
+    vocabulary: Vocabulary
+    movies: pa.Table
+    seen_ratings: pa.Table
+    warm_up_ratings: pa.Table
+    test_ratings: pa.Table
+
+    @property
+    def test_ids(self) -> pa.Table:
+        return self.test_ratings.select(["user_id", "ad_id"])
 
 
 def fold_of(tables: Tables, recipe: Recipe, neighbors: int, extra_data: bool, validate: bool) -> Fold:
@@ -58,8 +67,9 @@ def fold_of(tables: Tables, recipe: Recipe, neighbors: int, extra_data: bool, va
     context, label = vocabulary.encode("context", ratings), np.array(ratings["label"], np.float32)
     rows = Rows(positions(ratings["ad_id"], ids), torch.from_numpy(context), torch.from_numpy(label))
 
-    seen = rows[rows.ad < (first_new if extra_data else len(old))]
-    seen = seen[torch.from_numpy(random.permutation(len(seen)))]
+    [seen_places] = torch.nonzero(rows.ad < (first_new if extra_data else len(old)), as_tuple=True)
+    seen_places = seen_places[torch.from_numpy(random.permutation(len(seen_places)))]
+    seen = rows[seen_places]
     of_old = seen[seen.ad < len(old)]
     shards = math.ceil(len(of_old) / SHARD_ROWS)
     data = TrainingData(
@@ -74,5 +84,15 @@ def fold_of(tables: Tables, recipe: Recipe, neighbors: int, extra_data: bool, va
     position, is_new, rows = rows.positions(), rows.ad >= first_new, replace(rows, ad=rows.ad - first_new)
     start, end = WARM_ROWS[-2:] if validate else (WARM_ROWS[-1], len(rows))
     is_test = is_new & (position >= start) & (position < end)
-    test_ids = ratings.select(["user_id", "ad_id"]).filter(is_test.numpy())
-    return Fold(data, torch.arange(first_new, len(ads)), rows[is_new & (position < start)], rows[is_test], test_ids)
+    is_warm_up = is_new & (position < start)
+    return Fold(
+        data=data,
+        new=torch.arange(first_new, len(ads)),
+        warm_up=rows[is_warm_up],
+        test=rows[is_test],
+        vocabulary=vocabulary,
+        movies=movies,
+        seen_ratings=ratings.take(seen_places.numpy()),
+        warm_up_ratings=ratings.filter(is_warm_up.numpy()),
+        test_ratings=ratings.filter(is_test.numpy()),
+    )

@@ -47,7 +47,9 @@ def _sweep(setting: str, values: tuple[float, ...]) -> Callable[[str], list[Tria
 
 
 def _ablation(_: str) -> list[Trial]:
-    paper, ours = RECIPES["paper"], replace(RECIPES["default"], all_rows=False)
+    paper = RECIPES["paper"]
+    # Without the online model, so that the network must learn every user itself.
+    ours = replace(RECIPES["default"], all_rows=False, levels=False, min_rows_per_value=1)
     gme_r = replace(ours, generator="gme-r")
     variants = {
         "paper backbone, random vector": Trial("paper", paper, replace(paper, generator="rnd-emb")),

@@ -40,11 +40,13 @@ def settings_from(config: Path | None) -> "Settings":
 
 
 def night_or_latest(config: Path | None, day: datetime | None) -> "Night":
+    from gme_pipeline.jobs.migrations import migrate_states
     from gme_pipeline.jobs.runtime.night import Night
     from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
     from gme_pipeline.jobs.warehouse.files import Warehouse
 
     settings = settings_from(config)
+    migrate_states(settings)
     nights = [ds_of(day)] if day else FeatureStore(Warehouse(settings.warehouse)).nights()
     if not nights:
         raise PipelineError(f"No night has been published in {settings.warehouse}. Run `gme run --date D`.")

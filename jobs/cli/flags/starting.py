@@ -33,12 +33,13 @@ def init(
     ad_id: Annotated[str | None, typer.Option(help="Its column with the ad's ID.")] = None,
     count: Annotated[str | None, typer.Option(help="For rows that are totals, its column of impressions.")] = None,
     event_id: Annotated[str | None, typer.Option(help="Its column that identifies an event.")] = None,
+    weight: Annotated[str | None, typer.Option(help="For a sampled log, its column of row weights.")] = None,
 ) -> None:
     """Write a commented settings file, guessed from a sample of your files."""
     from gme_pipeline.jobs.cli.onboarding.init import write_settings
     from gme_pipeline.jobs.cli.onboarding.roles import Roles
 
-    write_settings(config, log, ads, users, encoding, Roles(time, label, ad_id, count, event_id))
+    write_settings(config, log, ads, users, encoding, Roles(time, label, ad_id, count, event_id, weight))
 
 
 def check(

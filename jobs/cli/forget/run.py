@@ -10,12 +10,14 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.step_list import STEPS
 from gme_pipeline.jobs.sources.mapping import STAND_INS
 from gme_pipeline.jobs.steps.report.page import page_path, render_page
+from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import INGEST, MODELS, REFRESH, STORE, Warehouse
 from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.jobs.warehouse.manifests import MANIFESTS
 from gme_pipeline.jobs.warehouse.models import EXPORTS, RECORD, VOCABULARY_FILE, Models
 from gme_pipeline.jobs.warehouse.staging import Staging
-from gme_pipeline.jobs.warehouse.states import PUBLISHED, REFRESH_FAILURE
+from gme_pipeline.jobs.warehouse.states import PUBLISHED, REFRESH_FAILURE, SCORED
+from gme_pipeline.jobs.warehouse.weights import WeightsTable
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import QUARANTINE, SHARDS, TASKS, USERS, VOCABULARY, WARMUP
 
@@ -45,6 +47,9 @@ def forget_users(settings: Settings, ids: list[str], file: Path | None, feature:
         for name in (REFRESH, STORE):
             Staging(warehouse, name).settle()
         files += sum(traces.erase_below(warehouse.path(folder)) for folder in (PUBLISHED, EXPORTS))
+        store = FeatureStore(warehouse)
+        record = store.state(store.nights())
+        WeightsTable(warehouse).rewrite(record.latest if record else None)
         if failure := warehouse.storage.read_text(warehouse.path(REFRESH_FAILURE)):
             warehouse.storage.write_text(warehouse.path(REFRESH_FAILURE), traces.unquoted(failure))
     print(
@@ -85,9 +90,8 @@ def _erase_night(night: Night, traces: Traces, first_day: str | None) -> int:
         if first_day and first_day <= ds:  # these hold the users' rows as codes
             for table in (SHARDS, TASKS):
                 warehouse.storage.delete(warehouse.partition(table.name, ds))
-        files = sum(
-            traces.erase_below(warehouse.partition(t.name, ds)) for t in (USERS, QUARANTINE, WARMUP, VOCABULARY)
-        )
+        folders = [SCORED, *(table.name for table in (USERS, QUARANTINE, WARMUP, VOCABULARY))]
+        files = sum(traces.erase_below(warehouse.partition(folder, ds)) for folder in folders)
         if quoting := sum(map(traces.erase_from_messages, warehouse.storage.sizes(warehouse.partition(MANIFESTS, ds)))):
             warehouse.storage.write_text(page_path(night), render_page(night))
     return files + quoting

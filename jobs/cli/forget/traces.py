@@ -34,6 +34,11 @@ class Traces:
             return rows.set_column(
                 rows.column_names.index("value"), "value", pc.if_else(is_user, unnamed, rows["value"])
             )
+        if {"field", "value", "weight"} <= {
+            *rows.column_names
+        }:  # online weights, where a user is never the crossed field
+            is_user = pc.and_(pc.is_in(rows["field"], pa.array(self.fields)), pc.is_in(rows["value"], users))
+            return rows.filter(pc.invert(is_user))
         if rows.column_names == ["source_file", "reason", "raw"]:
             return rows.filter(pa.array([not self._names_one(raw) for raw in rows["raw"].to_pylist()], pa.bool_()))
         for name in (self.fields | {"_id"}) & {*rows.column_names}:
@@ -85,6 +90,6 @@ class Traces:
 
 
 def _searchable(file: pq.ParquetFile, fields: Set[str]) -> Iterable[pa.RecordBatch]:
-    wanted = fields | {"_id", "role", "field", "code", "value", "source_file", "reason", "raw"}
+    wanted = fields | {"_id", "role", "field", "code", "value", "weight", "source_file", "reason", "raw"}
     names = [name for name in file.schema_arrow.names if name in wanted]
     return file.iter_batches(columns=names) if names else []

@@ -14,7 +14,7 @@ from gme_pipeline.jobs.cli.onboarding.suspects import suspicion
 from gme_pipeline.jobs.cli.printing import print_table
 from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.features.counts import split_ads, with_counts
+from gme_pipeline.jobs.features.counts import rounded_sum, split_ads, with_counts
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.models.own_ranker import own_ranker, rankers_vocabulary
 from gme_pipeline.jobs.models.recipe import recipe_of
@@ -52,10 +52,11 @@ def check_settings(settings: Settings, ds: str | None) -> None:
     print(f"Java and Spark {night.spark.version} start on {masked(settings.spark.master)}.")
 
     events, is_whole = _read_log(night, findings)
-    events = with_counts(_with_clicks(night, events, findings) if settings.clicks else events)
+    events = _with_clicks(night, events, findings) if settings.clicks else events
     [(first, last, rows, shown, clicks)] = events.agg(
-        F.min("ds"), F.max("ds"), F.count("*"), F.sum("_impressions"), F.sum("_clicks")
+        F.min("ds"), F.max("ds"), F.count("*"), rounded_sum(events, "_impressions"), rounded_sum(events, "_clicks")
     ).collect()
+    events = with_counts(events.withColumn("draw", F.monotonically_increasing_id()))
     if not rows:
         raise PipelineError(f"The log has no usable row up to {night.ds}.")
     print(
@@ -135,7 +136,7 @@ def _with_clicks(night: Night, events: DataFrame, findings: Findings) -> DataFra
 
 def _check_totals(night: Night, findings: Findings) -> None:
     log = night.settings.impressions
-    if log.count or not log.label or not log.label.column:
+    if log.totals or not log.label or not log.label.column:
         return
     mapping = log_mapping(night.settings)
     dialect, files = next(iter(by_dialect(mapping, newest_files(list_files(log))).items()))

@@ -68,6 +68,7 @@ class SettingsGuess:
                 for n in [roles.count]
                 if n
             ],
+            *[f"  weight: {_text(n)}  # guess: each row stands for so many impressions" for n in [roles.weight] if n],
             *[f"  event_id: {_text(n)}  # guess: rows that repeat it are dropped" for n in [roles.event_id] if n],
             *self._features("features", features, clicks),
             "ads:",

@@ -19,6 +19,7 @@ class Roles:
     ad_id: str | None = None
     count: str | None = None
     event_id: str | None = None
+    weight: str | None = None
 
     @property
     def columns(self) -> list[str]:
@@ -38,7 +39,9 @@ def roles_in(rows: pd.DataFrame, catalog: pd.DataFrame | None, given: Roles) -> 
     label = label or guesses.first_named(numbers, ["^rating$"])
     counts = [name for name in numbers if label and name != label and guesses.are_totals(rows[name], rows[label])]
     count = given.count or guesses.first_named(counts, guesses.COUNT_NAMES)
-    others = [name for name in free if name not in (time, label, count)]
+    positive = [name for name in numbers if name != label and guesses.as_number(rows[name]).min() > 0]
+    weight = given.weight or (None if count else guesses.first_named(positive, guesses.WEIGHT_NAMES))
+    others = [name for name in free if name not in (time, label, count, weight)]
     unique = (name for name in others if rows[name].astype(str).nunique() > 0.9 * len(rows))
     event_id = given.event_id or guesses.first_named(unique, guesses.EVENT_NAMES[: 1 if count else None])
     others = [name for name in others if name != event_id]
@@ -55,7 +58,7 @@ def roles_in(rows: pd.DataFrame, catalog: pd.DataFrame | None, given: Roles) -> 
             + " For clicks in files of their own, docs/shapes.md has the settings."
             * ("--label" in unknown)
         )
-    return Roles(time, label, ad_id, count, event_id)
+    return Roles(time, label, ad_id, count, event_id, weight)
 
 
 def _column(rows: pd.DataFrame, role: str, name: str | None) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
-from gme_pipeline.jobs.features.counts import latest, with_counts
+from gme_pipeline.jobs.features.counts import latest, rounded_sum
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.sources.reading import content_hash
 from gme_pipeline.schemas import Settings
@@ -148,13 +148,9 @@ def _conflict(lateness_days: int) -> Column:
 
 
 def daily_counts(events: DataFrame, attributes: Features) -> DataFrame:
-    return (
-        with_counts(events)
-        .groupBy("ds", "arrived_ds", "ad_id")
-        .agg(
-            F.sum("_impressions").alias("_impressions"),
-            F.sum("_clicks").alias("_clicks"),
-            F.max("event_time").alias("event_time"),
-            *latest(attributes),
-        )
+    return events.groupBy("ds", "arrived_ds", "ad_id").agg(
+        rounded_sum(events, "_impressions", "ds", "ad_id"),
+        rounded_sum(events, "_clicks", "ds", "ad_id"),
+        F.max("event_time").alias("event_time"),
+        *latest(attributes),
     )

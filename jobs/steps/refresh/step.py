@@ -20,9 +20,9 @@ from gme_pipeline.jobs.sources.listing import snapshot_files
 from gme_pipeline.jobs.sources.stand_ins import discard_stand_ins
 from gme_pipeline.jobs.state.advancing import Advance, advanced
 from gme_pipeline.jobs.state.newcomers import Newcomers, lacking
-from gme_pipeline.jobs.state.opening import reopened
+from gme_pipeline.jobs.state.opening import reopen_state
 from gme_pipeline.jobs.state.record import PUBLISHED, State
-from gme_pipeline.jobs.state.stored import load_state, saved
+from gme_pipeline.jobs.state.stored import load_state, save_night, save_refresh
 from gme_pipeline.jobs.steps.refresh.clicks import due_labels
 from gme_pipeline.jobs.steps.refresh.events import due_events, take_in_events
 from gme_pipeline.jobs.warehouse.current_history import history_rows, keep_history
@@ -99,7 +99,8 @@ class Refresher:
 
     def _rebuilt(self, night: Night) -> Record | None:
         say(f"  Night {night.ds} has no state, so one is made from its vectors.")
-        snapshot = saved(self._staged(night), reopened(night))
+        replayed, state = reopen_state(night)
+        snapshot = save_night(night, self._staged(night), replayed, [state.ads])
         with self.anytime.lock(STORE):
             nights = self.store.nights()
             if nights[-1:] == [night.ds] and not self.store.state(nights):
@@ -129,7 +130,7 @@ class Refresher:
             draft.findings.warn(f"A storm of clicks hit {named(advance.storms)}. Those ads' clicks do not count.")
 
         waiting, state = lacking(advance.state, catalog), advance.state
-        snapshot = saved(staged, state, last, advance.changed)
+        snapshot = save_refresh(staged, state, last, advance.changed)
         inbox.waiting, snapshot.inbox = staged.write_block(waiting) if len(waiting) else None, inbox
         if len(advance.changed):
             rows = history_rows(

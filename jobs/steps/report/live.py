@@ -6,18 +6,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from scipy.special import logit
 
 from gme_core import intervals, scores
-from gme_core.effects import Counts
 from gme_core.metrics import mean_interval, row_losses
-from gme_core.state.kinship import variances
 from gme_pipeline.jobs.features.delays import labelled_share
 from gme_pipeline.jobs.features.shown import own_day, shown_rows
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import attributes_of, numbered, positions
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.state.stored import nights_outlook
+from gme_pipeline.jobs.state.serving import predict
+from gme_pipeline.jobs.state.stored import nights_online_model
 from gme_pipeline.jobs.warehouse.history import paths_of
 from gme_pipeline.schemas.tables import AD_SPLIT, IMPRESSIONS, METRICS
 
@@ -26,6 +24,7 @@ BUCKETS = {"all": (0, np.inf), "0": (0, 0), "1-19": (1, 19), "20-99": (20, 99), 
 NO_VECTOR = -1
 BUCKETS |= {"no-vector": (NO_VECTOR, NO_VECTOR)}
 RELIABILITY_BINS = 10
+LEAST_SPREAD = 0.1  # of the ads' true click rates, relative to their mean
 
 
 @dataclass(frozen=True)
@@ -48,8 +47,8 @@ def replay_day(night: Night, eve: Night, model: LoadedModel, published: pa.Table
     unknown = pc.unique(shown.filter(~pc.field("ad_id").isin(known))["ad_id"]).sort()
     ids = pa.concat_arrays([known[: len(published)], unknown])
     strangers, attributes = pa.table({"ad_id": unknown}), attributes_of(eve, model.vocabulary, ids)
-    outlook = nights_outlook(eve, model)
-    cold, _ = outlook.strangers(strangers) if outlook else model.generated_alone(strangers)
+    online = nights_online_model(eve, model)
+    cold, _ = online.unknown_ads(strangers) if online else model.generated_alone(strangers)
     vectors = {
         "published": torch.cat([model.vectors_in(published), cold]),
         "mean-vector": model.core.baseline_vectors("mean", len(ids)),
@@ -57,8 +56,8 @@ def replay_day(night: Night, eve: Night, model: LoadedModel, published: pa.Table
     }
     parts = []
     for rows in shown_rows(night, own_day(night), numbered(ids), MOST_ROWS, users_of=eve):
-        ad, context = torch.tensor(rows["_row"].to_numpy()), model.context(rows)
-        predicted = [model.core.predict(each[ad], attributes[ad], context).numpy() for each in vectors.values()]
+        ad = torch.tensor(rows["_row"].to_numpy())
+        predicted = [predict(model, online, rows, each[ad], attributes[ad]).numpy() for each in vectors.values()]
         parts.append([ad.numpy(), rows["label"].to_numpy(), *predicted])
     if not parts:
         return None
@@ -74,9 +73,11 @@ def _counters(eve: Night, ids: pa.Array) -> np.ndarray:
     impressions, clicks = (split[name].to_numpy() for name in ("impressions", "clicks"))
     clicks = np.minimum(clicks / labelled_share(eve), impressions)
     rate = (clicks.sum() + 0.5) / (impressions.sum() + 1)
+    # By the method of moments: what the ads' rates vary by, beyond what chance alone would give.
     shown = impressions > 0
-    [spread] = variances([], Counts(np.full(shown.sum(), logit(rate)), impressions[shown], clicks[shown]))
-    weight = 1 / (spread * rate * (1 - rate))
+    excess = ((clicks - rate * impressions)[shown] ** 2 / impressions[shown] - rate * (1 - rate)).sum()
+    variance = max(excess / max(impressions.sum(), 1), (LEAST_SPREAD * rate * (1 - rate)) ** 2)
+    weight = rate * (1 - rate) / variance
     rates = np.append((clicks + weight * rate) / (impressions + weight), rate)
     return rates[positions(ids, split["ad_id"].combine_chunks()).numpy()]
 

@@ -8,6 +8,8 @@ from gme_pipeline.jobs.features.counts import with_counts
 from gme_pipeline.jobs.features.delay_curve import STEPS_PER_DOUBLING, hours_at
 from gme_pipeline.jobs.features.delays import delay_of
 from gme_pipeline.jobs.features.shown import labels_of
+from gme_pipeline.jobs.frames import day_of
+from gme_pipeline.jobs.gates.daily import Storm, storm_table
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of
 from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS
@@ -20,7 +22,7 @@ def impressions_in(night: Night, slices: list[Slice]) -> DataFrame:
     settings = night.settings
     rows = night.frame(IMPRESSIONS.with_fields(settings.row_fields | settings.impressions.totals), paths_of(slices))
     if not (delay := delay_of(night)):
-        return with_counts(rows) if settings.impressions.count else rows
+        return with_counts(rows) if settings.impressions.totals else rows
     labels = night.frame(LABELS.only("event_id", "event_time", "_clicks"), paths_of(labels_of(night, slices)))
     rows = rows.join(labels, ["event_id", "event_time"], "left")
     rows = rows.withColumn("label", F.coalesce(F.col("_clicks").cast("int"), "label"))
@@ -28,6 +30,15 @@ def impressions_in(night: Night, slices: list[Slice]) -> DataFrame:
     step = F.round(STEPS_PER_DOUBLING * F.log2(F.greatest(minutes, F.lit(1)))).cast("int")
     weight = F.coalesce(F.get(F.lit(delay.weight(hours_at(np.arange(len(delay.shares)))).tolist()), step), F.lit(1))
     return rows.where((F.col("label") == 1) | (_chance("draw", RIPENESS_SEED) < weight)).drop("_clicks")
+
+
+def without_storms(night: Night, rows: DataFrame, storms: list[Storm]) -> DataFrame:
+    """Leave out each ad's impressions or counts of the day on which a storm of clicks hit it."""
+    if not storms:
+        return rows
+    hit = night.spark.createDataFrame(storm_table(storms)).toDF("_day", "ad_id")
+    by_day = rows.withColumn("_day", day_of("event_time"))
+    return by_day.join(F.broadcast(hit), ["_day", "ad_id"], "left_anti").drop("_day")
 
 
 def capped(rows: DataFrame, rows_per_ad: int) -> DataFrame:

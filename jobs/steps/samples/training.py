@@ -12,7 +12,6 @@ from gme_pipeline.jobs.features.joins import described, with_users
 from gme_pipeline.jobs.features.storms import storms_of
 from gme_pipeline.jobs.features.vocabulary import Coding, Vocabulary
 from gme_pipeline.jobs.frames import named
-from gme_pipeline.jobs.gates.daily import storm_table
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.models.own_ranker import own_ranker, rankers_vocabulary, require_gradients
 from gme_pipeline.jobs.models.recipe import recipe_of
@@ -21,13 +20,15 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.samples.encoding import encoded
 from gme_pipeline.jobs.steps.samples.ended import teaching_ads
-from gme_pipeline.jobs.steps.samples.rows import by_chance, capped, thinned
+from gme_pipeline.jobs.steps.samples.rows import by_chance, capped, thinned, without_storms
 from gme_pipeline.schemas.tables import SHARDS, TASKS, VOCABULARY
 
 SHARD_ROWS = 500_000  # the trainer holds one shard at a time
 TASK_ROWS = 2_000_000  # and all the tasks
 # Rows that are totals give this many impressions to train on, or this many each if that is more.
 DRAWN_FROM_TOTALS, DRAWN_FROM_EACH = 2_000_000, 10
+# Fractional weights are rounded by chance, so the rows may miss the counts by a few times their square root.
+ROUNDING_SLACK = 5
 
 
 def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> None:
@@ -42,17 +43,17 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
         )
 
     storms = storms_of(night)
-    if storms:
-        hit = night.spark.createDataFrame(storm_table(storms)).toDF("_day", "ad_id")
-        hit, by_day = hit.withColumn("_day", F.to_date("_day")), impressions.withColumn("_day", F.to_date("event_time"))
-        impressions = by_day.join(F.broadcast(hit), ["_day", "ad_id"], "left_anti")
+    impressions = without_storms(night, impressions, storms)
 
     def encodable(rows: DataFrame) -> DataFrame:
         return with_users(night, rows).select("ad_id", "label", "draw", *map(named, settings.context_features))
 
     old, share, negative_rate = totals["old"], 1.0, model.negative_rate
-    if settings.impressions.count:
-        most = max(DRAWN_FROM_TOTALS, DRAWN_FROM_EACH * impressions.count())
+    if settings.impressions.totals:
+        # A weighted row is drawn about once, since copies of it would teach nothing more.
+        most = impressions.count()
+        if settings.impressions.count:
+            most = max(DRAWN_FROM_TOTALS, DRAWN_FROM_EACH * most)
         clicks, impressions_in_all = (sum(each[name] for each in totals.values()) for name in ("clicks", "impressions"))
         share, negative_rate = _thinning(clicks, impressions_in_all - clicks, most, negative_rate)
         draft.findings.shares[NEGATIVE_RATE] = negative_rate
@@ -65,7 +66,7 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
         ads = described(split, catalog).where("_status = 'old'")
         vocabulary = Vocabulary(
             fit_codings(ads, "attribute", settings.ads.coded, recipe.min_ads_per_value, model.max_vocabulary)
-            + _context_codings(night, kept if recipe.all_rows else rows, recipe.min_rows_per_value)
+            + _context_codings(night, rows, recipe.min_rows_per_value)
         )
     for coding in vocabulary.codings:
         if len(coding.values) == model.max_vocabulary:
@@ -80,7 +81,9 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
     if not ranker:
         fewest = old["impressions"] if negative_rate == 1 and not settings.clicks else old["clicks"] * (share == 1)
         fewest -= sum(storm.impressions for storm in storms)
-        draft.gate.require(SHARDS, Limit("rows", draft.findings.rows[SHARDS.name], fewest, old["impressions"]))
+        slack = ROUNDING_SLACK * math.sqrt(old["impressions"]) if settings.impressions.weight else 0
+        limit = Limit("rows", draft.findings.rows[SHARDS.name], fewest - slack, old["impressions"] + slack)
+        draft.gate.require(SHARDS, limit)
 
     # Old and new ads each get half of the rows, and whatever the other kind leaves.
     is_task, everything = F.lit(False), sum(each["capped"] for each in totals.values())

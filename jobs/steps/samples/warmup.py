@@ -7,40 +7,45 @@ from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.features.joins import with_users
+from gme_pipeline.jobs.features.storms import storms_of
 from gme_pipeline.jobs.fingerprint import step_key
-from gme_pipeline.jobs.frames import day_of
+from gme_pipeline.jobs.frames import day_of, named
+from gme_pipeline.jobs.gates.daily import Storm
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.steps.samples.rows import capped, impressions_in
+from gme_pipeline.jobs.steps.samples.rows import capped, impressions_in, without_storms
 from gme_pipeline.jobs.warehouse.history import Slice, as_of, digest_of
 from gme_pipeline.jobs.warehouse.models import AD_IDS, Models
 from gme_pipeline.schemas.tables import AD_SPLIT, DAILY_COUNTS, WARMUP
 
 
 def write_warmup_rows(night: Night, draft: Draft, history: list[Slice], serving: str | None) -> None:
-    settings, ads = night.settings, _ads_to_warm(night, serving).persist()
+    settings = night.settings
+    storms = storms_of(night)
+    ads = _ads_to_warm(night, serving, storms).persist()
     table = WARMUP.with_fields(settings.row_fields)
     with ExitStack() as stack:
-        are_final = not (settings.clicks or settings.impressions.count)  # last night's labels, and its picks
+        are_final = not (settings.clicks or settings.impressions.totals)  # last night's labels, and its picks
         carried = _last_nights_rows(night, history, ads, stack) if are_final else None
         if carried is None:
-            rows = impressions_in(night, history)
+            rows = without_storms(night, impressions_in(night, history), storms)
         else:
             seen = {*as_of(history, shifted(night.ds, -1))}
-            rows = carried.unionByName(night.frame(table, [each.path for each in history if each not in seen]))
+            arrived = impressions_in(night, [each for each in history if each not in seen])
+            rows = carried.unionByName(without_storms(night, arrived, storms).select(*map(named, carried.columns)))
         rows = with_users(night, capped(rows.join(ads, "ad_id", "left_semi"), settings.model.rows_per_ad))
         draft.write_frame(table.with_fields(settings.user_features), rows)
     draft.findings.counts |= {"warmup_rows": draft.findings.rows[WARMUP.name]}
     draft.findings.counts["warmup_rows_from_history"] = 0 if carried is not None else draft.findings.rows[WARMUP.name]
 
 
-def _ads_to_warm(night: Night, serving: str | None) -> DataFrame:
+def _ads_to_warm(night: Night, serving: str | None, storms: list[Storm]) -> DataFrame:
     """With `last_night`, their impressions then. Left out are ads that any model that may serve has a vector for.
 
     That model is not settled yet: tonight's may be rejected, and a night running beside this one may supply it.
     """
     settings, window = night.settings, night.settings.split.window_days
-    counts = night.counts(as_of(night.history(DAILY_COUNTS), night.ds, window))
+    counts = without_storms(night, night.counts(as_of(night.history(DAILY_COUNTS), night.ds, window)), storms)
 
     def impressions(days_ago: int) -> Column:
         is_known = F.greatest("arrived_ds", day_of("event_time")) <= shifted(night.ds, -days_ago)

@@ -9,19 +9,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from scipy.special import expit
 from torch import Tensor
 
 from gme_core import Ads
-from gme_core.state.steering import Lines, lines_through, typical_logits
+from gme_core.steering import Lines, lines_through, typical_logits
 from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import content_in, positions, tensor_of
-from gme_pipeline.jobs.state.opening import NIGHT_HOURS, sources
-from gme_pipeline.jobs.state.outlook import Outlook
-from gme_pipeline.jobs.state.record import COLUMNS, KEYS, State, ad_rows, hour_of
-from gme_pipeline.jobs.steps.score.warming import are_covered, warm_up
-from gme_pipeline.schemas.declaration import FLOATS
+from gme_pipeline.jobs.state.online import OnlineModel
+from gme_pipeline.jobs.state.opening import is_active, state_of
+from gme_pipeline.jobs.state.record import COLUMNS, State
+from gme_pipeline.jobs.steps.score.warming import Coverage, warm_up
 from gme_pipeline.schemas.tables import COUNT, SMALL, TEXT
 
 if TYPE_CHECKING:
@@ -33,16 +31,14 @@ STARTS = pa.schema(
         ("ad_id", TEXT),
         ("key", COUNT),  # a hash of all that the row follows from
         *(COLUMNS.field(name) for name in (*Lines._fields, "attributes")),
-        ("cold", FLOATS),
-        ("cold_logit", pa.float32()),
-        ("moved", pa.float32()),  # the length of the warm-up
-        *dict.fromkeys(("is_trained", "is_covered"), pa.bool_()).items(),
+        COLUMNS.field("prior_logit"),
+        *dict.fromkeys(("is_trained", "is_covered", "is_finite"), pa.bool_()).items(),
         *TALLIES,
     ]
 )
-RESTING = pa.schema([*COLUMNS, KEYS, *TALLIES])
+STATES = pa.schema([*COLUMNS, *TALLIES])
 # Spark would take many times longer over their lists than over the bytes of an Arrow stream.
-PACKED = pa.schema({"resting": pa.binary(), "not_finite": COUNT, "is_unborn": pa.bool_()})
+PACKED = pa.schema({"block": pa.binary(), "not_finite": COUNT, "is_active": pa.bool_()})
 
 
 @dataclass(frozen=True)
@@ -52,8 +48,7 @@ class Given:
     old_codes: Tensor  # of the ads that may be neighbors, by their places
     old_slots: Tensor
     neighbors: int
-    rows_per_ad: int
-    labels_lag: bool
+    coverage: Coverage
 
 
 def started(shared: "Broadcast[Given]", block: pa.Table, rows: pa.Table) -> pa.Table:
@@ -83,49 +78,42 @@ def started(shared: "Broadcast[Given]", block: pa.Table, rows: pa.Table) -> pa.T
     if len(rows):
         warm_up(model, vectors, codes, used, rows.sort_by([("_row", "ascending"), ("draw", "ascending")]))
     impressions, clicks = ads["_impressions"].to_numpy(), ads["_clicks"].to_numpy()
-    cold_logit, shown = torch.zeros(len(ids)), torch.tensor(impressions > 0)
-    cold_logit[shown] = typical_logits(core, cold[shown], codes[shown], given.contexts)
-    tensors = lines_through(core, vectors, codes, given.contexts)._asdict() | {
+    lines = lines_through(core, vectors, codes, given.contexts)
+    prior_logit = lines.logit.clone()
+    has_moved = (vectors != cold).any(1)
+    prior_logit[has_moved] = typical_logits(core, cold[has_moved], codes[has_moved], given.contexts)
+    tensors = lines._asdict() | {
         "attributes": codes,
-        "cold": cold,
-        "cold_logit": cold_logit,
-        "moved": (vectors - cold).norm(dim=1),
+        "prior_logit": prior_logit,
+        "is_finite": (vectors - cold).isfinite().all(1),
         "used": used,
     }
     columns = {name: list_column(x.numpy()) if x.ndim == 2 else x.numpy() for name, x in tensors.items()} | {
         "ad_id": ids,
         "key": block["key"],
         "is_trained": is_trained,
-        "is_covered": is_trained | are_covered(used.numpy(), impressions, clicks, given.rows_per_ad, given.labels_lag),
+        "is_covered": is_trained | given.coverage.holds(ids, used.numpy(), impressions, clicks),
         "neighbor_count": (neighbors[: len(ids)] >= 0).sum(1),
     }
     return pa.table(columns).select(STARTS.names).cast(STARTS).append_column("ad", block["ad"])
 
 
-def lines_in(starts: pa.Table) -> Lines:
-    return Lines(*(tensor_of(starts[name]) for name in Lines._fields))
-
-
-def rested(
-    shared: "Broadcast[Outlook]", midnight: datetime, block_ads: int, batches: Iterable[pa.RecordBatch]
+def packed_states(
+    shared: "Broadcast[OnlineModel]", midnight: datetime, block_ads: int, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    """`PACKED` blocks of `RESTING`, from the starts of ads without recent rows, and whether each `is_older`."""
-    outlook = shared.value
+    """Turn the ads' starts into `PACKED` blocks of `STATES`."""
     for starts in map(pa.table, batches):
-        ads, lines = pa.Table.from_struct_array(starts["ad"]), lines_in(starts)
-        held, keys = outlook.traits.keyed(outlook.model.vocabulary, ads)
-        born, impressions = np.where(starts["is_older"].to_numpy(), -np.inf, np.inf), ads["_impressions"].to_numpy()
-        known = {"source": sources(starts["is_trained"].to_numpy(), impressions), "impressions": impressions}
-        rows = ad_rows(starts["ad_id"], tensor_of(starts["attributes"]), lines, held, born=born, **known)
-        belief = outlook.levels.of_resting(held, born, hour_of(midnight), NIGHT_HOURS)
-        level = outlook.mean_level(belief, expit(lines.logit.numpy() + outlook.offset))
-        state = State(outlook, rows, midnight).moved(np.arange(len(rows)), level, belief.variance)
-        resting = pa.table([*state.ads.columns, keys, *starts.select(TALLIES.names).columns], schema=RESTING)
-        for is_unborn in (False, True):
-            chosen = np.flatnonzero((born == np.inf) == is_unborn)
+        ads = pa.Table.from_struct_array(starts["ad"])
+        lines = Lines(*(tensor_of(starts[name]) for name in Lines._fields))
+        codes = tensor_of(starts["attributes"])
+        state = state_of(shared.value, midnight, ads, codes, lines, starts["prior_logit"].to_numpy())
+        rows = pa.table([*state.ads.columns, *starts.select(TALLIES.names).columns], schema=STATES)
+        activity = is_active(state)
+        for are_active in (False, True):
+            chosen = np.flatnonzero(activity == are_active)
             for start in range(0, len(chosen), block_ads):
-                block = resting.take(chosen[start : start + block_ads])
-                with pa.ipc.new_stream(sink := pa.BufferOutputStream(), RESTING) as stream:
+                block = rows.take(chosen[start : start + block_ads])
+                with pa.ipc.new_stream(sink := pa.BufferOutputStream(), STATES) as stream:
                     stream.write_table(block)
-                cells = sink.getvalue().to_pybytes(), State(outlook, block, midnight).not_finite(), is_unborn
+                cells = sink.getvalue().to_pybytes(), State(state.online, block, midnight).not_finite(), are_active
                 yield pa.record_batch([[cell] for cell in cells], PACKED)

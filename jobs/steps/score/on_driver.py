@@ -12,36 +12,35 @@ from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import BATCH_ROWS, numbered
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.state.opening import opened
-from gme_pipeline.jobs.state.stored import saved
+from gme_pipeline.jobs.state.opening import open_state
+from gme_pipeline.jobs.state.stored import save_night
 from gme_pipeline.jobs.steps.score.scored import Scored
-from gme_pipeline.jobs.steps.score.warming import are_covered, calmed, not_covered, storms_among, warm_up
+from gme_pipeline.jobs.steps.score.warming import Coverage, not_covered, warm_up
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.states import StateFolder
 from gme_pipeline.schemas.tables import AD_SPLIT, WARMUP
 
 
 def score(night: Night, draft: Draft, model: LoadedModel, folder: StateFolder) -> Scored:
-    settings, split = night.settings, night.read(AD_SPLIT).sort_by("ad_id")
+    split = night.read(AD_SPLIT).sort_by("ad_id")
     ads = model.ads(night, ids := split["ad_id"].combine_chunks())
     which = (ads.slot < 0).nonzero()[:, 0]
     new, codes = split.take(which.numpy()), ads.attributes[which]
     cold = model.core.generate(ads, torch.arange(len(ads)))
-    generated, warmed, used = cold[which], cold[which], torch.zeros(len(new), dtype=torch.int64)
+    warmed, used = cold[which], torch.zeros(len(new), dtype=torch.int64)
     for rows in _warmup_rows(night, new["ad_id"].combine_chunks()):
         warm_up(model, warmed, codes, used, rows)
     counts = used.numpy(), new["impressions"].to_numpy(), new["clicks"].to_numpy()
-    if not are_covered(*counts, settings.model.rows_per_ad, bool(settings.clicks)).all():
+    if not Coverage.of(night).holds(new["ad_id"].combine_chunks(), *counts).all():
         raise not_covered(night, model)
-    if len(hit := storms_among(night, draft, new["ad_id"].combine_chunks())):
-        others = (warmed - generated).norm(dim=1).index_fill(0, hit, 0)
-        warmed[hit] = calmed(generated[hit], warmed[hit], float(others[others > 0].median().nan_to_num()))
 
     vectors, snapshot, not_finite = warmed, None, 0
     if warmed.isfinite().all():
-        state = opened(night, model, split, model.core.ad_vectors[ads.slot].index_copy(0, which, warmed), cold)
+        replayed, state = open_state(
+            night, model, split, model.core.ad_vectors[ads.slot].index_copy(0, which, warmed), cold
+        )
         vectors, not_finite = state.tensor("embedding", state.places(new["ad_id"])), state.not_finite()
-        snapshot = saved(folder, state)
+        snapshot = save_night(night, folder, replayed, [state.ads])
     columns = {
         "ad_id": new["ad_id"],
         "embedding": list_column(vectors.numpy()),

@@ -1,4 +1,4 @@
-"""Every ad's vector before its level is set, from Spark's executors. An ad whose inputs are the same keeps its row.
+"""Every ad's vector before the online model moves it, from Spark's executors. An unchanged ad keeps its row.
 
 The rows are in two layers. `BASE` is from the last full pass, and its files are handed on from night to night
 as they are. `RECENT` has the ads that differ from it.
@@ -25,6 +25,7 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.score.blocks import STARTS, Given, started
 from gme_pipeline.jobs.steps.score.inputs import Inputs
+from gme_pipeline.jobs.steps.score.warming import Coverage
 from gme_pipeline.jobs.warehouse.states import SCORED, StateFolder
 from gme_pipeline.schemas.tables import AD_SPLIT, WARMUP
 
@@ -37,7 +38,8 @@ def write_starts(night: Night, draft: Draft, model: LoadedModel, contexts: Tenso
     """`STARTS`, with the struct `ad` of each one's counts and attributes. The `folder` keeps them for later."""
     settings, spark, old = night.settings, night.spark, old_ids(night)
     codes, slots = attributes_of(night, model.vocabulary, old), positions(old, model.ad_ids)
-    options = settings.graph.neighbors, settings.model.rows_per_ad, bool(settings.clicks)
+    coverage = Coverage.of(night)
+    options = settings.graph.neighbors, coverage.rows_per_ad, coverage.are_counts_exact
     inputs = Inputs(night, old)
     schema = from_arrow_schema(STARTS).add("ad", inputs.ad).toNullable()
     name = "starts-" + fingerprint(model.version, contexts.tolist(), options, schema.json(), version("gme-pipeline"))
@@ -63,7 +65,7 @@ def write_starts(night: Night, draft: Draft, model: LoadedModel, contexts: Tenso
         block = F.pmod(F.xxhash64("ad_id"), F.lit(max(math.ceil(max(sizes)), 1))).alias("block")
         tasks = min(math.ceil(max(*sizes, 1)), 64 * spark.sparkContext.defaultParallelism)
         blocks, their_rows = (each.select("*", block).repartition(tasks, "block").groupBy("block") for each in parts)
-        shared = spark.sparkContext.broadcast(Given(model, contexts, codes, slots, *options))
+        shared = spark.sparkContext.broadcast(Given(model, contexts, codes, slots, settings.graph.neighbors, coverage))
         fresh = blocks.cogroup(their_rows).applyInArrow(lambda ads, rows: started(shared, ads, rows), schema)
         fresh = fresh.unionByName(read(recent).join(differing.where("is_recent"), "ad_id", "left_semi"))
         if not base or apart > MOST_RECENT * total:

@@ -16,6 +16,7 @@ from gme_pipeline.jobs.steps.score import on_driver
 from gme_pipeline.jobs.steps.score.drift import judge_drift
 from gme_pipeline.jobs.steps.score.scored import Scored
 from gme_pipeline.jobs.steps.score.unseen import judge_attributes, judge_context
+from gme_pipeline.jobs.steps.score.warming import warn_of_storms
 from gme_pipeline.jobs.warehouse.states import SCORED, SCORED_SNAPSHOT, StateFolder
 from gme_pipeline.schemas.tables import AD_SPLIT, VECTORS, WARMED, WARMUP
 
@@ -33,6 +34,7 @@ def run(night: Night, draft: Draft) -> None:
     else:
         scored = on_driver.score(night, draft, model, folder)
     pa.default_memory_pool().release_unused()
+    warn_of_storms(night, draft)
     judge_attributes(night, draft, model)  # not before, so that the gates' libraries and the fit never add up
     if scored.snapshot:
         warehouse.storage.write_text(folder.path(SCORED_SNAPSHOT), scored.snapshot.model_dump_json())

@@ -1,7 +1,10 @@
 """Warming up new ads, on the driver or on an executor."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
@@ -10,9 +13,11 @@ from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.storms import storms_of
 from gme_pipeline.jobs.gates.daily import named
 from gme_pipeline.jobs.models.loaded import LoadedModel
-from gme_pipeline.jobs.models.tensors import positions
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
+
+# Rounding by chance may leave an ad with this many clicks without any row.
+FEW_CLICKS = 20
 
 
 def warm_up(model: LoadedModel, vectors: Tensor, codes: Tensor, used: Tensor, rows: pa.Table) -> None:
@@ -25,14 +30,26 @@ def warm_up(model: LoadedModel, vectors: Tensor, codes: Tensor, used: Tensor, ro
     )
 
 
-def are_covered(
-    used: np.ndarray, impressions: np.ndarray, clicks: np.ndarray, most: int, labels_lag: bool
-) -> np.ndarray:
-    """Whether each ad has the warm-up rows that its counts call for."""
-    wanted = np.minimum(impressions, most)
-    if labels_lag:  # of the young impressions without a label, any number may be left out
-        wanted = np.maximum(np.minimum(wanted, used), np.minimum(clicks, 1))
-    return used == wanted
+@dataclass(frozen=True)
+class Coverage:
+    """How many warm-up rows an ad's counts call for."""
+
+    rows_per_ad: int
+    # If not, young impressions without a label were left out, or weights were rounded by chance.
+    are_counts_exact: bool
+    stormy_ads: list[str]  # some of whose days were left out
+
+    @classmethod
+    def of(cls, night: Night) -> "Coverage":
+        settings = night.settings
+        are_exact = not (settings.clicks or settings.impressions.weight)
+        return cls(settings.model.rows_per_ad, are_exact, [storm.ad_id for storm in storms_of(night)])
+
+    def holds(self, ids: pa.Array, used: np.ndarray, impressions: np.ndarray, clicks: np.ndarray) -> np.ndarray:
+        is_exact = used == np.minimum(impressions, self.rows_per_ad)
+        is_plausible = (used > 0) | (clicks <= FEW_CLICKS)
+        is_stormy = pc.is_in(ids, pa.array(self.stormy_ads, pa.string())).to_numpy(zero_copy_only=False)
+        return is_stormy | (is_exact if self.are_counts_exact else is_plausible)
 
 
 def not_covered(night: Night, model: LoadedModel) -> PipelineError:
@@ -41,18 +58,6 @@ def not_covered(night: Night, model: LoadedModel) -> PipelineError:
     )
 
 
-def storms_among(night: Night, draft: Draft, ids: pa.Array) -> Tensor:
-    """The places of the new ads that a storm of clicks hit, which are warned of."""
-    storms = storms_of(night)
-    place = positions(pa.array([storm.ad_id for storm in storms], pa.string()), ids)
-    if storms := [storm for storm, row in zip(storms, place.tolist(), strict=True) if row >= 0]:
-        draft.findings.warn(
-            f"After a storm of clicks, warm-up was held to an ordinary ad's length for {named(storms)}."
-        )
-    return place[place >= 0].unique()
-
-
-def calmed(generated: Tensor, warmed: Tensor, longest: float) -> Tensor:
-    """`longest` is the warm-up of the median other ad."""
-    moves = warmed - generated
-    return generated + moves * (longest / moves.norm(dim=1, keepdim=True).clamp(min=1e-12)).clamp(max=1)
+def warn_of_storms(night: Night, draft: Draft) -> None:
+    if storms := [storm for storm in storms_of(night) if storm.day == night.ds]:
+        draft.findings.warn(f"A storm of clicks hit {named(storms)}. Those ads' rows of that day do not count.")

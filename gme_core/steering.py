@@ -41,7 +41,7 @@ def lines_through(model: Model, vectors: Tensor, attributes: Tensor, contexts: T
 
 def adds_first_number(model: Model) -> bool:
     """Whether the ranker adds a vector's first number to the logit as it is, in every context."""
-    return model.stores_ranker and model.recipe.has_linear_half
+    return model.stores_ranker and model.recipe.reserves_first_number
 
 
 def steered(model: Model, lines: Lines, attributes: Tensor, contexts: Tensor, shift: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""What it takes to open the models that earlier releases stored. Nothing here is ever trained."""

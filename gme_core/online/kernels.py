@@ -1,0 +1,187 @@
+"""The online model's loops, compiled by Numba. The update is assumed-density filtering, one row at a time."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+from gme_core.online.weights import (
+    FADING_MEAN,
+    FADING_PRIOR,
+    FADING_VARIANCE,
+    HALF_LIFE,
+    LAST_HOUR,
+    LASTING_HALF_LIFE_DAYS,
+    LASTING_PRIOR,
+    LOADING,
+    MEAN,
+    VARIANCE,
+)
+
+EMPTY = -1
+# Newton's method works in logits. It takes no longer steps than the first, and stops at one under the second.
+LONGEST_STEP, SETTLED_STEP = 1.0, 0.1
+MOST_STEPS = 30
+
+# These loops allocate nothing. Counting references to their arrays would take longer than the arithmetic.
+compiled = njit(cache=True, error_model="numpy", nogil=True, _nrt=False)
+inlined = njit(error_model="numpy", forceinline=True, _nrt=False)
+
+
+class Batch(NamedTuple):
+    """`Events` in which each key is replaced by its slot: its row in the posterior."""
+
+    ad_slots: np.ndarray
+    prior_logit: np.ndarray
+    shared_starts: np.ndarray
+    shared_slots: np.ndarray
+    shared_scales: np.ndarray
+    ad: np.ndarray
+    hour: np.ndarray
+    impressions: np.ndarray
+    clicks: np.ndarray
+    context_logit: np.ndarray
+    bias_slot: int
+    age_slots: np.ndarray
+    context_starts: np.ndarray
+    context_slots: np.ndarray
+    context_scales: np.ndarray
+
+
+@compiled
+def assign_slots(index: np.ndarray, stored: np.ndarray, count: int, keys: np.ndarray, slots: np.ndarray) -> tuple:
+    """Fill in the `slots` of the `keys`, and append unknown ones to the `count` keys that are `stored`.
+
+    `index` is a hash table with linear probing. Returns how many keys were done before `stored` filled up,
+    and the new count.
+    """
+    mask = np.uint64(len(index) - 1)
+    for done, key in enumerate(keys):
+        place = key & mask
+        while index[place] != EMPTY and stored[index[place]] != key:
+            place = (place + np.uint64(1)) & mask
+        if index[place] == EMPTY:
+            if count == len(stored):
+                return done, count
+            index[place] = count
+            stored[count] = key
+            count += 1
+        slots[done] = index[place]
+    return len(keys), count
+
+
+@inlined
+def _fade(posterior: np.ndarray, family: np.ndarray, priors: np.ndarray, slot: int, hour: float) -> None:
+    last_hour = posterior[slot, LAST_HOUR]
+    if hour > last_hour:
+        posterior[slot, LAST_HOUR] = hour
+        fading_prior = priors[family[slot], FADING_PRIOR]
+        if fading_prior > 0:
+            kept = math.exp(math.log(0.5) * (hour - last_hour) / priors[family[slot], HALF_LIFE])
+            posterior[slot, FADING_MEAN] *= kept
+            posterior[slot, FADING_VARIANCE] += (1 - kept**2) * (fading_prior - posterior[slot, FADING_VARIANCE])
+        # The lasting part fades once a day, which saves most rows an exponential.
+        midnights = int(hour) // 24 - int(last_hour) // 24
+        if midnights:
+            kept = math.exp(math.log(0.5) * midnights / LASTING_HALF_LIFE_DAYS)
+            lasting_prior = priors[family[slot], LASTING_PRIOR]
+            posterior[slot, MEAN] *= kept
+            posterior[slot, VARIANCE] += (1 - kept**2) * (lasting_prior - posterior[slot, VARIANCE])
+            posterior[slot, LOADING] += (1 - kept) * (1 - posterior[slot, LOADING])
+
+
+@inlined
+def _update(posterior: np.ndarray, slot: int, lasting: float, fading: float, gradient: float, gain: float) -> None:
+    """Update a key whose two parts enter the logit with the factors `lasting` and `fading`."""
+    covariance = lasting * posterior[slot, VARIANCE]
+    posterior[slot, MEAN] += covariance * gradient
+    posterior[slot, VARIANCE] -= covariance * covariance * gain
+    covariance = fading * posterior[slot, FADING_VARIANCE]
+    posterior[slot, FADING_MEAN] += covariance * gradient
+    posterior[slot, FADING_VARIANCE] -= covariance * covariance * gain
+
+
+@inlined
+def _most_probable_shift(mean: float, variance: float, impressions: float, clicks: float) -> tuple[float, float]:
+    """Return how far a row moves its logit's mode from the `mean`, and the likelihood's curvature there."""
+    shift = 0.0
+    curvature = 0.0
+    for done in range(MOST_STEPS):
+        p = 1 / (1 + math.exp(-mean - shift))
+        curvature = impressions * p * (1 - p)
+        step = (variance * (clicks - impressions * p) - shift) / (1 + variance * curvature)
+        longest = LONGEST_STEP - 0.9 * done / MOST_STEPS  # which shrinks, so that the steps cannot cycle
+        shift += min(max(step, -longest), longest)
+        if abs(step) < SETTLED_STEP:
+            break
+    return shift, curvature
+
+
+@compiled
+def run_rows(
+    posterior: np.ndarray, family: np.ndarray, priors: np.ndarray, batch: Batch, start: int, end: int, learns: bool
+) -> float:
+    """Learn from the rows from `start` to `end`, or else only predict them and return their summed log loss."""
+    loss = 0.0
+    for row in range(start, end):
+        ad = batch.ad[row]
+        hour = batch.hour[row]
+        own = batch.ad_slots[ad]
+        _fade(posterior, family, priors, own, hour)
+
+        # `shared` reaches the logit through the ad's loading, and `rest` reaches it directly.
+        shared_mean = batch.prior_logit[ad]
+        shared_variance = 0.0
+        rest_mean = batch.context_logit[row] + posterior[own, FADING_MEAN]
+        rest_variance = posterior[own, FADING_VARIANCE]
+        for entry in range(batch.shared_starts[ad], batch.shared_starts[ad + 1]):
+            slot = batch.shared_slots[entry]
+            scale = batch.shared_scales[entry]
+            _fade(posterior, family, priors, slot, hour)
+            shared_mean += scale * posterior[slot, MEAN]
+            shared_variance += scale * scale * posterior[slot, VARIANCE]
+            rest_mean += scale * posterior[slot, FADING_MEAN]
+            rest_variance += scale * scale * posterior[slot, FADING_VARIANCE]
+        for slot in (batch.bias_slot, np.int64(batch.age_slots[row])):
+            _fade(posterior, family, priors, slot, hour)
+            rest_mean += posterior[slot, MEAN] + posterior[slot, FADING_MEAN]
+            rest_variance += posterior[slot, VARIANCE] + posterior[slot, FADING_VARIANCE]
+        for entry in range(batch.context_starts[row], batch.context_starts[row + 1]):
+            slot = batch.context_slots[entry]
+            scale = batch.context_scales[entry]
+            _fade(posterior, family, priors, slot, hour)
+            rest_mean += scale * (posterior[slot, MEAN] + posterior[slot, FADING_MEAN])
+            rest_variance += scale * scale * (posterior[slot, VARIANCE] + posterior[slot, FADING_VARIANCE])
+
+        loading = posterior[own, LOADING]
+        ad_mean = posterior[own, MEAN] + loading * shared_mean
+        ad_variance = posterior[own, VARIANCE] + loading * loading * shared_variance
+        mean = ad_mean + rest_mean
+        if not learns:
+            softplus = max(mean, 0.0) + math.log(1 + math.exp(-abs(mean)))
+            loss += batch.impressions[row] * softplus - batch.clicks[row] * mean
+            continue
+
+        variance = ad_variance + rest_variance
+        shift, curvature = _most_probable_shift(mean, variance, batch.impressions[row], batch.clicks[row])
+        gradient = shift / variance
+        gain = curvature / (1 + variance * curvature)
+        for entry in range(batch.shared_starts[ad], batch.shared_starts[ad + 1]):
+            scale = batch.shared_scales[entry]
+            _update(posterior, batch.shared_slots[entry], loading * scale, scale, gradient, gain)
+        for slot in (batch.bias_slot, np.int64(batch.age_slots[row])):
+            _update(posterior, slot, 1.0, 1.0, gradient, gain)
+        for entry in range(batch.context_starts[row], batch.context_starts[row + 1]):
+            scale = batch.context_scales[entry]
+            _update(posterior, batch.context_slots[entry], scale, scale, gradient, gain)
+
+        # The ad's lasting logit is updated given `shared`, and its mean then follows from the two new means.
+        _update(posterior, own, 0.0, 1.0, gradient, gain)
+        kept = 1 / (1 + posterior[own, VARIANCE] * curvature / (1 + rest_variance * curvature))
+        posterior[own, VARIANCE] *= kept
+        posterior[own, LOADING] *= kept
+        ad_mean += ad_variance * gradient
+        shared_mean += loading * shared_variance * gradient
+        posterior[own, MEAN] = ad_mean - posterior[own, LOADING] * shared_mean
+    return loss

@@ -1,0 +1,95 @@
+"""Keys, and the impressions that carry them.
+
+A key is a 64-bit number. Its top bits name its family, such as the brands or the crosses of user and placement.
+The other bits are a hash of its value.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+FAMILY_BITS = 10
+# These families exist for every log. The caller numbers its own from FIRST_FAMILY on.
+BIAS, AGE, AD, FIRST_FAMILY = range(4)
+# An ad's age has one key below the first of these hours, one between any two, and one above the last.
+AGE_EDGES = 2.0 ** np.arange(11)
+
+
+def keys_of(family: int, hashes: np.ndarray) -> np.ndarray:
+    return (hashes >> np.uint64(FAMILY_BITS)) | np.uint64(family << (64 - FAMILY_BITS))
+
+
+def family_of(keys: np.ndarray) -> np.ndarray:
+    return (keys >> np.uint64(64 - FAMILY_BITS)).astype(np.int16)
+
+
+def hash_numbers(numbers: np.ndarray) -> np.ndarray:
+    """Return well-spread hashes of whole numbers, by the finalizer of SplitMix64."""
+    hashes = numbers.astype(np.uint64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        hashes ^= hashes >> np.uint64(shift)
+        hashes *= np.uint64(factor)
+    return hashes ^ (hashes >> np.uint64(31))
+
+
+def hash_pairs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return the hashes of crosses, given those of their two values."""
+    return hash_numbers(first + np.uint64(3) * second)
+
+
+BIAS_KEY = keys_of(BIAS, hash_numbers(np.zeros(1)))
+
+
+def age_keys(age_hours: np.ndarray) -> np.ndarray:
+    buckets = keys_of(AGE, hash_numbers(np.arange(len(AGE_EDGES) + 1)))
+    return buckets[np.searchsorted(AGE_EDGES, age_hours, side="right")]
+
+
+class KeyLists(NamedTuple):
+    """A list of keys for each ad or impression. List `i` runs from `starts[i]` to `starts[i + 1]`.
+
+    A key's weight enters the logit multiplied by the key's scale.
+    """
+
+    starts: np.ndarray
+    keys: np.ndarray
+    scales: np.ndarray
+
+    @classmethod
+    def from_blocks(cls, count: int, blocks: Sequence[tuple[np.ndarray, np.ndarray]]) -> "KeyLists":
+        """Join blocks of keys and scales, each of the shape [count, width]. A scale of 0 marks padding."""
+        keys = np.hstack([np.zeros((count, 0), np.uint64), *(keys for keys, _ in blocks)])
+        scales = np.hstack([np.zeros((count, 0), np.float32), *(scales for _, scales in blocks)], dtype=np.float32)
+        is_key = scales != 0
+        starts = np.append(0, is_key.sum(1).cumsum())
+        return cls(starts, keys[is_key], scales[is_key])
+
+    @property
+    def owners(self) -> np.ndarray:
+        """For each key, the number of its list."""
+        return np.arange(len(self.starts) - 1).repeat(np.diff(self.starts))
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """Sum `values`, which has an entry for each key, within each list."""
+        return np.bincount(self.owners, values, len(self.starts) - 1)
+
+
+class AdKeys(NamedTuple):
+    """What the online model knows of some ads before it sees their clicks."""
+
+    own: np.ndarray  # each ad's key of the family AD
+    shared: KeyLists  # the keys of its attribute values, which other ads may hold too
+    prior_logit: np.ndarray  # what the ranker expects of the ad in a typical context
+
+
+class Events(NamedTuple):
+    """Rows to learn from, in order of time. A row stands for any positive number of impressions."""
+
+    ads: AdKeys
+    ad: np.ndarray  # each row's place in `ads`
+    hour: np.ndarray  # since 1970
+    impressions: np.ndarray
+    clicks: np.ndarray
+    context_logit: np.ndarray  # how far the ranker's logit for the row lies above that in a typical context
+    context: KeyLists  # the keys of the context, the user and the crosses

@@ -1,0 +1,83 @@
+"""Updating the online model's weights from events."""
+
+import numpy as np
+
+from gme_core.online.kernels import EMPTY, Batch, assign_slots, run_rows
+from gme_core.online.keys import BIAS_KEY, Events, age_keys, family_of
+from gme_core.online.weights import FIRST_HOUR, Weights, prior_rows
+
+# Time is rounded down to about a minute, so that a busy key fades once for many rows.
+TICKS_PER_HOUR = 64
+FEWEST_SLOTS = 2**12
+
+
+class Learner:
+    """A changing copy of some weights. How the events are cut into batches does not affect what it learns."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.priors = weights.priors
+        self.count = len(weights.keys)
+        self.keys = weights.keys
+        self.posterior = weights.posterior
+        self._grow()
+
+    def learn(self, events: Events) -> None:
+        batch = self.batch_of(events)
+        run_rows(self.posterior, self.family, self.priors, batch, 0, len(events.ad), True)
+
+    def weights(self) -> Weights:
+        order = self.keys[: self.count].argsort(stable=True)
+        return Weights(self.priors, self.keys[order], self.posterior[order])
+
+    def batch_of(self, events: Events) -> Batch:
+        """Give each key of the events a slot, and note when each ad was first shown."""
+        ads = events.ads
+        ad_slots = self._slots_of(ads.own)
+        first_hour = self.posterior[ad_slots, FIRST_HOUR]
+        np.minimum.at(first_hour, events.ad, events.hour)
+        self.posterior[ad_slots, FIRST_HOUR] = first_hour
+        # The types are fixed so that Numba compiles the loop once.
+        return Batch(
+            ad_slots=ad_slots,
+            prior_logit=np.array(ads.prior_logit, float),
+            shared_starts=np.array(ads.shared.starts, np.int64),
+            shared_slots=self._slots_of(ads.shared.keys),
+            shared_scales=np.array(ads.shared.scales, np.float32),
+            ad=np.array(events.ad, np.int64),
+            hour=np.floor(events.hour * TICKS_PER_HOUR) / TICKS_PER_HOUR,
+            impressions=np.array(events.impressions, float),
+            clicks=np.array(events.clicks, float),
+            context_logit=np.array(events.context_logit, float),
+            bias_slot=int(self._slots_of(BIAS_KEY)[0]),
+            age_slots=self._slots_of(age_keys(events.hour - first_hour[events.ad])),
+            context_starts=np.array(events.context.starts, np.int64),
+            context_slots=self._slots_of(events.context.keys),
+            context_scales=np.require(events.context.scales, np.float32, "CW"),
+        )
+
+    def _slots_of(self, keys: np.ndarray) -> np.ndarray:
+        keys = np.require(keys, np.uint64, "CW")
+        slots = np.empty(len(keys), np.uint32)
+        start = 0
+        while True:
+            known = self.count
+            done, self.count = assign_slots(self.index, self.keys, known, keys[start:], slots[start:])
+            added = slice(known, self.count)
+            self.posterior[added] = prior_rows(self.priors, self.keys[added])
+            self.family[added] = family_of(self.keys[added])
+            start += done
+            if start == len(keys):
+                return slots
+            self._grow()
+
+    def _grow(self) -> None:
+        """Copy the keys into tables with room for more."""
+        capacity = max(FEWEST_SLOTS, 2 ** self.count.bit_length())
+        keys = np.array(self.keys[: self.count])
+        posterior = np.zeros((capacity, self.posterior.shape[1]))
+        posterior[: self.count] = self.posterior[: self.count]
+        self.posterior = posterior
+        self.index = np.full(4 * capacity, EMPTY, np.int32)
+        self.keys = np.zeros(capacity, np.uint64)
+        assign_slots(self.index, self.keys, 0, keys, np.empty(len(keys), np.uint32))
+        self.family = family_of(self.keys)

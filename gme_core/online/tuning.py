@@ -1,0 +1,116 @@
+"""Finding each family's prior variances and half-life by progressive validation: predict a period, then learn it."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from gme_core.online.kernels import Batch, run_rows
+from gme_core.online.keys import AD, AGE, BIAS, Events
+from gme_core.online.learning import Learner
+from gme_core.online.weights import FADING_PRIOR, HALF_LIFE, LASTING_PRIOR, Weights, prior_rows
+
+VARIANCES = (0.0, *(0.1 * 3.0**power for power in range(-4, 4)))
+HALF_LIVES = tuple(18 * 3.0**power for power in range(-2, 4))
+GRIDS = {LASTING_PRIOR: VARIANCES, FADING_PRIOR: VARIANCES, HALF_LIFE: HALF_LIVES}
+# These are places in the grids. A part that is off is tried with a small variance, but not the smallest.
+OFF, SMALL, MODERATE, USUAL, WIDE = 0, 3, 4, 5, 7
+USUAL_HALF_LIFE = 2
+SWEEPS = 2
+# The loss is summed over rows, in nats. A smaller gain is noise, so a short log keeps the starting priors.
+SMALLEST_GAIN = 1.0
+
+
+def starting_places(is_cross: np.ndarray) -> np.ndarray:
+    """Return the places in the grids at which the search starts. A cross is off until it has shown a gain."""
+    places = np.zeros((len(is_cross), len(GRIDS)), int)
+    places[:, LASTING_PRIOR] = np.where(is_cross, OFF, MODERATE)
+    places[:, HALF_LIFE] = USUAL_HALF_LIFE
+    places[[BIAS, AGE, AD], LASTING_PRIOR] = WIDE, SMALL, USUAL
+    places[BIAS, FADING_PRIOR] = SMALL
+    return places
+
+
+def priors_at(places: np.ndarray) -> np.ndarray:
+    return np.column_stack([np.take(grid, places[:, column]) for column, grid in GRIDS.items()])
+
+
+def tune_priors(events: Events, period: np.ndarray, is_cross: np.ndarray) -> np.ndarray:
+    """Return the priors with the lowest progressive loss, by a search along one prior at a time.
+
+    `period` numbers each row's period and never falls. `is_cross` has an entry for each family.
+    """
+    places = starting_places(is_cross)
+    validation = ProgressiveValidation(events, period, priors_at(places))
+    best = validation.loss(priors_at(places))
+    columns = [*GRIDS] if np.ptp(events.hour) else [LASTING_PRIOR]
+    for _ in range(SWEEPS):
+        before = best
+        for family, column in np.ndindex(len(places), len(columns)):
+            for direction in (1, -1):
+                start = best
+                while (trial := _neighbor(places, family, column, direction)) is not None:
+                    loss = validation.loss(priors_at(trial))
+                    # Switching a part off saves time and memory, so it need not gain anything.
+                    is_off = column != HALF_LIFE and trial[family, column] == OFF
+                    if not loss < best - SMALLEST_GAIN * (not is_off):
+                        break
+                    places = trial
+                    best = loss
+                if best < start:
+                    break
+        if best == before:
+            break
+    return priors_at(places)
+
+
+def _neighbor(places: np.ndarray, family: int, column: int, direction: int) -> np.ndarray | None:
+    """Return the places one step along one prior, or None if that step makes no sense."""
+    place = places[family, column] + direction
+    if column == HALF_LIFE and places[family, FADING_PRIOR] == OFF:
+        return None
+    if column != HALF_LIFE and places[family, column] == OFF and direction > 0:
+        place = SMALL
+    # Whatever the past was like, the whole log's rate may shift, and the next ad may be unlike the others.
+    lowest = {(BIAS, LASTING_PRIOR): WIDE, (AD, LASTING_PRIOR): SMALL}.get((family, column), 0)
+    if not lowest <= place < len(GRIDS[column]):
+        return None
+    trial = places.copy()
+    trial[family, column] = place
+    return trial
+
+
+class ProgressiveValidation:
+    """Replays the same events under any priors."""
+
+    def __init__(self, events: Events, period: np.ndarray, priors: np.ndarray) -> None:
+        learner = Learner(Weights.untrained(priors))
+        batch = learner.batch_of(events)
+        starts = np.flatnonzero(np.diff(period, prepend=-np.inf))
+        self.bounds = np.append(starts, len(period)).tolist()
+        # A period's rows all get its first hour, so that predicting them fades no key past a row that is yet to learn.
+        self.batch = batch._replace(hour=batch.hour[starts].repeat(np.diff(self.bounds)))
+        self.keys = learner.keys[: learner.count]
+        self.family = learner.family
+
+    def loss(self, priors: np.ndarray) -> float:
+        """Return the summed log loss of predicting each period from those before it."""
+        is_on = (priors[:, LASTING_PRIOR] + priors[:, FADING_PRIOR] > 0)[self.family]
+        batch = self._without_unused(is_on)
+        posterior = prior_rows(priors, self.keys)
+        loss = 0.0
+        for start, end in pairwise(self.bounds):
+            # The first period has no past. Its loss would only say how good the starting logit is.
+            if start:
+                loss += run_rows(posterior, self.family, priors, batch, start, end, False)
+            run_rows(posterior, self.family, priors, batch, start, end, True)
+        return loss
+
+    def _without_unused(self, is_on: np.ndarray) -> Batch:
+        batch = self.batch
+        is_used = is_on[batch.context_slots]
+        starts = np.append(0, is_used.cumsum())[batch.context_starts]
+        return batch._replace(
+            context_starts=starts,
+            context_slots=batch.context_slots[is_used],
+            context_scales=batch.context_scales[is_used],
+        )

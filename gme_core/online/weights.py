@@ -1,0 +1,120 @@
+"""The online model's posterior, and what it predicts.
+
+A key's weight is the sum of two Gaussians: a lasting part and a fading part.
+Each returns to its prior while no event touches the key, the lasting part over months.
+
+An ad's own key is special. With `shared` for the ad's prior logit plus the lasting weights of its attribute values,
+
+    the ad's lasting logit ~ Normal(mean + loading * shared, variance)
+
+The loading starts at 1 and falls toward 0 as the ad's own clicks come in. This is the exact posterior of a
+hierarchical model. So an ad's clicks count once, and a large ad tells no more about its brand than one ad can.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gme_core.online.keys import BIAS_KEY, AdKeys, KeyLists, age_keys, family_of
+
+# The columns of the priors, which have a row for each family. The half-life is the fading part's, in hours.
+LASTING_PRIOR, FADING_PRIOR, HALF_LIFE = range(3)
+# The columns of the posterior, which has a row for each key.
+MEAN, VARIANCE, FADING_MEAN, FADING_VARIANCE, LAST_HOUR, LOADING, FIRST_HOUR = range(7)
+
+LASTING_HALF_LIFE_DAYS = 180
+FORGOTTEN_AFTER_HALF_LIVES = 5
+AGES_IN_A_PERIOD = 4
+
+
+def prior_rows(priors: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Return the posterior of keys that no event has touched."""
+    rows = np.zeros((len(keys), FIRST_HOUR + 1))
+    family = family_of(keys)
+    rows[:, VARIANCE] = priors[family, LASTING_PRIOR]
+    rows[:, FADING_VARIANCE] = priors[family, FADING_PRIOR]
+    rows[:, LOADING] = 1
+    rows[:, FIRST_HOUR] = np.inf
+    return rows
+
+
+@dataclass(frozen=True)
+class Weights:
+    """An immutable posterior. `keys` are sorted, and `posterior` has a row for each."""
+
+    priors: np.ndarray
+    keys: np.ndarray
+    posterior: np.ndarray
+
+    @classmethod
+    def untrained(cls, priors: np.ndarray) -> "Weights":
+        keys = np.zeros(0, np.uint64)
+        return cls(priors, keys, prior_rows(priors, keys))
+
+    def where(self, is_kept: np.ndarray) -> "Weights":
+        return Weights(self.priors, self.keys[is_kept], self.posterior[is_kept])
+
+    def without_faded(self, hour: float) -> "Weights":
+        """Drop the keys that have returned to their prior, so that memory follows the active keys."""
+        is_lasting = self.priors[:, LASTING_PRIOR] > 0
+        half_life = np.where(is_lasting, 24 * LASTING_HALF_LIFE_DAYS, self.priors[:, HALF_LIFE])
+        idle_hours = hour - self.posterior[:, LAST_HOUR]
+        return self.where(idle_hours < FORGOTTEN_AFTER_HALF_LIVES * half_life[family_of(self.keys)])
+
+    def at(self, keys: np.ndarray, hour: float) -> np.ndarray:
+        """Return the posterior of any `keys` as it will be at the `hour`."""
+        rows = prior_rows(self.priors, keys)
+        if len(self.keys):
+            place = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
+            is_known = self.keys[place] == keys
+            rows[is_known] = self._faded(place[is_known], hour)
+        return rows
+
+    def means(self, keys: np.ndarray, hour: float) -> np.ndarray:
+        rows = self.at(keys, hour)
+        return rows[:, MEAN] + rows[:, FADING_MEAN]
+
+    def bias(self, hour: float) -> float:
+        return float(self.means(BIAS_KEY, hour)[0])
+
+    def context_logits(self, context: KeyLists, hour: float) -> np.ndarray:
+        return context.sums(context.scales * self.means(context.keys, hour))
+
+    def ad_logits(self, ads: AdKeys, hour: float, period_hours: float) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and the variance of each ad's logit, without the global bias, in the coming period."""
+        middle = hour + period_hours / 2
+        own = self.at(ads.own, middle)
+        distinct, place = np.unique(ads.shared.keys, return_inverse=True)
+        shared = self.at(distinct, middle)
+
+        def shared_sum(column: int, power: int) -> np.ndarray:
+            return ads.shared.sums(shared[place, column] * ads.shared.scales**power)
+
+        loading = own[:, LOADING]
+        mean = own[:, MEAN] + loading * (ads.prior_logit + shared_sum(MEAN, 1))
+        mean += own[:, FADING_MEAN] + shared_sum(FADING_MEAN, 1)
+        mean += self.age_logits(own[:, FIRST_HOUR], hour, period_hours)
+        variance = own[:, VARIANCE] + loading**2 * shared_sum(VARIANCE, 2)
+        variance += own[:, FADING_VARIANCE] + shared_sum(FADING_VARIANCE, 2)
+        return mean, variance
+
+    def age_logits(self, first_hour: np.ndarray, hour: float, period_hours: float) -> np.ndarray:
+        """Return the mean weight of the ads' ages in the coming period. An ad that was never shown starts at 0."""
+        ahead = (np.arange(AGES_IN_A_PERIOD) + 0.5) / AGES_IN_A_PERIOD * period_hours
+        ages = np.maximum(hour - first_hour, 0)[:, None] + ahead
+        distinct, place = np.unique(age_keys(ages), return_inverse=True)
+        return self.means(distinct, hour + period_hours / 2)[place.reshape(ages.shape)].mean(1)
+
+    def _faded(self, place: np.ndarray, hour: float) -> np.ndarray:
+        rows = self.posterior[place]
+        priors = self.priors[family_of(self.keys[place])]
+        last_hour = rows[:, LAST_HOUR]
+        midnights = np.maximum(hour // 24 - last_hour // 24, 0)
+        lasting = 0.5 ** (midnights / LASTING_HALF_LIFE_DAYS)
+        fading = 0.5 ** (np.maximum(hour - last_hour, 0) / priors[:, HALF_LIFE])
+        rows[:, MEAN] *= lasting
+        rows[:, VARIANCE] += (1 - lasting**2) * (priors[:, LASTING_PRIOR] - rows[:, VARIANCE])
+        rows[:, LOADING] += (1 - lasting) * (1 - rows[:, LOADING])
+        rows[:, FADING_MEAN] *= fading
+        rows[:, FADING_VARIANCE] += (1 - fading**2) * (priors[:, FADING_PRIOR] - rows[:, FADING_VARIANCE])
+        return rows

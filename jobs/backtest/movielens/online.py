@@ -1,0 +1,76 @@
+"""The pipeline's online model under a MovieLens protocol, which has no time: nothing fades, and no movie ages."""
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from gme_core import Model
+from gme_core.online.keys import AGE, BIAS
+from gme_core.online.weights import FADING_PRIOR, LASTING_PRIOR, Weights
+from gme_core.steering import typical_logits
+from gme_pipeline.jobs.backtest.movielens.fold import Fold
+from gme_pipeline.jobs.columns import list_column
+from gme_pipeline.jobs.models.fitting import typical_contexts
+from gme_pipeline.jobs.models.loaded import LoadedModel
+from gme_pipeline.jobs.state.families import Family, families_for
+from gme_pipeline.jobs.state.learning import Student, lesson_of
+from gme_pipeline.jobs.state.online import OnlineModel, ad_keys_in
+from gme_pipeline.jobs.state.priors import TUNING_ROWS, tuned_priors
+from gme_pipeline.jobs.state.values import hash_texts
+
+USER = "user_id"
+TUNING_PERIODS = 100
+
+
+def tune(fold: Fold, has_context: bool) -> tuple[list[Family], np.ndarray]:
+    """Return the families and their priors, from all the ratings that some of the users gave the seen movies."""
+    user_features = {field.name for field in fold.vocabulary.fields("context")} - {USER}
+    families = families_for(fold.vocabulary, USER, user_features)
+    families = [family for family in families if has_context or not family.is_of_context]
+    rows = fold.seen_ratings
+    rows = rows.filter(hash_texts(rows[USER].combine_chunks()) / 2**64 < TUNING_ROWS / len(rows))
+    period = np.arange(len(rows)) * TUNING_PERIODS // len(rows)
+    impressions = np.ones(len(rows))
+    clicks = rows["label"].to_numpy()
+    priors = tuned_priors(fold.vocabulary, families, fold.movies, rows, 0 * impressions, period, impressions, clicks)
+    # Only old movies are seen, and they are liked more than new ones. The key that they share must take that up.
+    priors[families.index(Family("trained")), LASTING_PRIOR] = priors[BIAS, LASTING_PRIOR]
+    priors[np.ix_([BIAS, AGE], [LASTING_PRIOR, FADING_PRIOR])] = 0
+    return families, priors
+
+
+class OnlineTrial:
+    """The online model of one trained model, after it has learned the seen movies' ratings."""
+
+    def __init__(self, fold: Fold, model: Model, families: list[Family], priors: np.ndarray) -> None:
+        self.fold = fold
+        ids = fold.movies["ad_id"].combine_chunks()
+        contexts = typical_contexts(fold.data)
+        loaded = LoadedModel("", model, fold.vocabulary, ids[: fold.data.old_ads], contexts)
+        online = OnlineModel(loaded, contexts, families, Weights.untrained(priors), period_hours=0)
+        codes = fold.data.ads.attributes
+        generated = model.generate(fold.data.ads, torch.arange(len(ids)))
+        keys = online.key_columns(fold.movies, typical_logits(model, generated, codes, contexts).numpy())
+        self.ads = pa.table({"ad_id": ids, "attributes": list_column(codes.numpy()), **keys})
+        self.online = self._learn(online, fold.seen_ratings)
+
+    def added_logits(self, vectors: Tensor, is_warm: Tensor) -> Tensor:
+        """Return what it adds to each test row's logit, after the warm-up rows `is_warm` have led to the `vectors`."""
+        fold = self.fold
+        online = self._learn(self.online, fold.warm_up_ratings.filter(is_warm.numpy()))
+        codes = fold.data.ads.attributes[fold.new]
+        added = torch.from_numpy(online.added_logits(fold.test_ratings, codes[fold.test.ad]))
+        if online.model.core.recipe.levels:
+            level, _ = online.ad_logits(ad_keys_in(self.ads.take(fold.new.numpy())))
+            shift = torch.from_numpy(level) - typical_logits(online.model.core, vectors, codes, online.contexts)
+            added += shift[fold.test.ad]
+        return added
+
+    def _learn(self, online: OnlineModel, ratings: pa.Table) -> OnlineModel:
+        if not len(ratings):
+            return online
+        rows = ratings.drop_columns("event_time").append_column("event_time", pa.repeat(0, len(ratings)))
+        student = Student(online)
+        student.learn(lesson_of(online, rows, np.ones(len(rows)), rows["label"].to_numpy(), self.ads))
+        return student.online_model(hour=0, period_hours=0)

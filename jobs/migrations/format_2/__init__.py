@@ -1,0 +1,26 @@
+"""From format 2 to format 3, whose states hold the online model. No published row and no model changes."""
+
+from gme_pipeline.jobs.migrations.format_2.snapshots import Converter
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.files import FORMAT_FILE, STORE, format_stamp
+from gme_pipeline.jobs.warehouse.staging import Staging
+from gme_pipeline.jobs.warehouse.states import PUBLISHED, SCORED, SCORED_SNAPSHOT, StateFolder
+
+
+def upgrade(night: Night, staging: Staging) -> None:
+    """Convert one state at a time. Writing a state's record commits it, so a second run skips those that are done."""
+    warehouse = night.warehouse
+    with night.lock(STORE):
+        for ds in warehouse.days(PUBLISHED):
+            folder = StateFolder(warehouse, ds)
+            if (record := folder.record()) and not record.night.weights:
+                converter = Converter(folder)
+                folder.commit(converter.convert(record.night), converter.convert(record.latest), folder.folder)
+        for ds in warehouse.days(SCORED):
+            folder = StateFolder(warehouse, ds, warehouse.partition(SCORED, ds))
+            if (old := folder.scored_snapshot()) and not old.weights:
+                new = Converter(folder).convert(old)
+                warehouse.storage.write_text(folder.path(SCORED_SNAPSHOT), new.model_dump_json())
+                for name in old.files - new.files:
+                    warehouse.storage.delete(folder.path(name))
+    warehouse.storage.write_text(warehouse.path(FORMAT_FILE), format_stamp(3))

@@ -1,0 +1,158 @@
+"""A state of format 2 as one of format 3.
+
+Each ad's published logit becomes its prior, with the certainty that it had. The effects of attribute values become
+the weights from which later ads start. The next night replays the history, and so replaces all of this.
+"""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+
+from gme_core.online.keys import BIAS_KEY, FIRST_FAMILY, hash_numbers, keys_of
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.vocabulary import Vocabulary
+from gme_pipeline.jobs.state.families import own_keys
+from gme_pipeline.jobs.state.online_files import POSTERIOR
+from gme_pipeline.jobs.state.record import COLUMNS
+from gme_pipeline.jobs.warehouse.models import VOCABULARY_FILE, Models
+from gme_pipeline.jobs.warehouse.states import Snapshot, StateFolder
+from gme_pipeline.schemas.tables import VOCABULARY
+
+Arrays = dict[str, np.ndarray]
+# Format 2 numbered its effects: three for all ads, one for each kind's unknown values, and then the values'.
+EFFECTS_OF_ALL_ADS = 3
+# The published logits were calibrated, so the global bias starts nearly certain.
+BIAS_VARIANCE = 0.01
+HALF_LIFE_HOURS = 24
+
+
+class Converter:
+    """Converts the snapshots of one folder, which may share files."""
+
+    def __init__(self, folder: StateFolder) -> None:
+        self.folder = folder
+        self.blocks: dict[str, str] = {}
+        self.snapshots: dict[str, Snapshot] = {}
+
+    def convert(self, old: Snapshot) -> Snapshot:
+        """A damaged state is returned as it is. Whoever opens it is told to run its night again, as before."""
+        if old.id not in self.snapshots:
+            try:
+                self.snapshots[old.id] = self._converted(old)
+            except (PipelineError, FileNotFoundError):
+                return old
+        return self.snapshots[old.id]
+
+    def _converted(self, old: Snapshot) -> Snapshot:
+        arrays = self.folder.arrays(old.outlook)
+        hour = old.as_of.timestamp() / 3600
+        parts = []
+        for name, block in zip(old.blocks, self.folder.blocks(old.blocks), strict=True):
+            ads = _ads_in(block)
+            parts.append(ads.select(["key", "prior_logit", "variance", "born", "logit", "unlearned"]))
+            if name not in self.blocks:
+                self.blocks[name] = self.folder.write_block(ads.select(COLUMNS.names).cast(COLUMNS))
+        ads = pa.concat_tables(parts)
+
+        kinds = self._kinds(old.model_version)
+        variances = [BIAS_VARIANCE, 0, float(arrays["levels.own_variance"]), *arrays["traits.variances"], BIAS_VARIANCE]
+        described = {
+            "families": [["bias"], ["age"], ["ad"], *kinds, ["trained"]],
+            "hour": hour,
+            "period_hours": 1 if old.parent else 24,
+            "offsets": {"rate": float(arrays["offset"])},
+        }
+        parameters = {
+            "priors": np.array([[variance, 0, HALF_LIFE_HOURS] for variance in variances]),
+            "contexts": arrays["contexts"],
+            "covariance": arrays["covariance"],
+        }
+        if "delay.shares" in arrays:
+            described |= {"rate": float(arrays["delay.rate"]), "counted_until": hour}
+            parameters |= _pending(arrays, ads)
+        parameters["described"] = np.frombuffer(json.dumps(described).encode(), np.uint8)
+        changes = {
+            "blocks": [self.blocks[name] for name in old.blocks],
+            "outlook": self.folder.write_arrays(parameters),
+            "weights": self.folder.write_rows(_weights(arrays, ads, hour)),
+            "serves_trained_vectors": True,
+        }
+        return old.model_copy(update=changes)
+
+    def _kinds(self, version: str) -> list[list[str]]:
+        """Return the family of each of format 2's kinds of attribute value, in their order."""
+        warehouse = self.folder.warehouse
+        table = warehouse.read(VOCABULARY, [f"{Models(warehouse).folder(version)}/{VOCABULARY_FILE}"])
+        kinds = {
+            "number": [],
+            "category": ["attribute"],
+            "text": ["parts", "attribute"],
+            "list": ["parts", "attribute"],
+        }
+        fields = Vocabulary.from_table(table).fields("attribute")
+        return [[kind, field.name] for field in fields for kind in kinds[field.type]]
+
+
+def _ads_in(block: pa.Table) -> pa.Table:
+    logit = block["logit"].to_numpy() - block["unlearned"].to_numpy() + block["level"].to_numpy()
+    columns = {name: block[name] for name in block.column_names} | {
+        "key": own_keys(block["ad_id"].combine_chunks()),
+        "shared_keys": pa.repeat(pa.scalar([], pa.list_(pa.uint64())), len(block)),
+        "shared_scales": pa.repeat(pa.scalar([], pa.list_(pa.float32())), len(block)),
+        "prior_logit": logit.astype(np.float32),
+        "level": logit,
+    }
+    return pa.table(columns)
+
+
+def _weights(arrays: Arrays, ads: pa.Table, hour: float) -> pa.Table:
+    kind_count = len(arrays["traits.variances"])
+    kinds = arrays["traits.kinds"]
+    effects = arrays["levels.effects"][EFFECTS_OF_ALL_ADS + kind_count :]
+    posterior = arrays["levels.posterior"][EFFECTS_OF_ALL_ADS + kind_count :]
+    hashes = arrays["traits.keys"] - kinds.astype(np.uint64)
+    parts = [_rows(BIAS_KEY, hour, mean=0, variance=BIAS_VARIANCE)]
+    doubt = arrays["levels.own_variance"] - arrays["levels.observed_variance"]
+    for kind in np.unique(kinds).tolist():
+        chosen = kinds == kind
+        keys = keys_of(FIRST_FAMILY + kind, hashes[chosen])
+        parts.append(_rows(keys, hour, mean=effects[chosen], variance=posterior[chosen]))
+        doubt = doubt + posterior[chosen].mean()
+
+    # What format 2 added to every unknown ad. Its last term raised the logit to that of the mean click rate.
+    rate = (arrays["cells.clicks"].sum() + 1) / (arrays["cells.rows"].sum() + 2)
+    common = arrays["levels.effects"][0] + arrays["levels.newborn"] + doubt * (0.5 - rate)
+    keys = keys_of(FIRST_FAMILY + kind_count, hash_numbers(np.arange(2)))
+    parts.append(_rows(keys, hour, mean=common, variance=BIAS_VARIANCE))
+
+    shown = ads.filter(ads["born"].to_numpy() < np.inf)
+    variance = np.minimum(shown["variance"].to_numpy(), arrays["levels.own_variance"])
+    loading = variance / arrays["levels.own_variance"]
+    mean = (1 - loading) * shown["prior_logit"].to_numpy()
+    first_hour = shown["born"].to_numpy().clip(0)
+    parts.append(
+        _rows(shown["key"].to_numpy(), hour, mean=mean, variance=variance, loading=loading, first_hour=first_hour)
+    )
+    return pa.concat_tables(parts).sort_by("key")
+
+
+def _rows(keys: np.ndarray, hour: float, **given: np.ndarray | float) -> pa.Table:
+    values = dict.fromkeys(POSTERIOR, 0) | {"last_hour": hour, "loading": 1, "first_hour": np.inf} | given
+    columns = {name: np.full(len(keys), value, float) for name, value in values.items()}
+    names = dict.fromkeys(("field", "value", "crossed_field", "crossed_value"), pa.nulls(len(keys), pa.string()))
+    weight = pa.array(np.zeros(len(keys)), mask=keys != BIAS_KEY)
+    return pa.table({"key": keys, **columns, **names, "weight": weight})
+
+
+def _pending(arrays: Arrays, ads: pa.Table) -> Arrays:
+    waiting = ads.take(arrays["waiting.ad"])
+    typical_logit = waiting["logit"].to_numpy() - waiting["unlearned"].to_numpy()
+    return {
+        "delay_shares": arrays["delay.shares"],
+        "waiting.key": waiting["key"].to_numpy(),
+        "waiting.hour": arrays["waiting.hour"],
+        "waiting.impressions": arrays["waiting.rows"],
+        "waiting.clicks": arrays["waiting.clicks"],
+        "waiting.context_logit": arrays["waiting.logit"] - typical_logit,
+    }

@@ -1,0 +1,152 @@
+"""The online model's key families for one model, and the keys of ads and impressions."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gme_core.online.keys import AD, FIRST_FAMILY, KeyLists, hash_numbers, hash_pairs, keys_of
+from gme_core.online.weights import FADING_PRIOR, LASTING_PRIOR
+from gme_pipeline.jobs.features.vocabulary import Vocabulary
+from gme_pipeline.jobs.state.values import Block, Values, hash_texts
+
+AD_ID = "ad_id"
+ATTRIBUTE_PREFIX = "ad."
+# A context field with no more values than this is crossed with the ad.
+MOST_COARSE_VALUES = 100
+
+
+class Family(NamedTuple):
+    """The keys of one field, or of the cross of two.
+
+    `attribute` has a key for an attribute's whole value, and `parts` one for each word or entry of it.
+    `trained` tells the ads that the ranker was trained on from the others, since the generator errs differently there.
+    """
+
+    kind: Literal["bias", "age", "ad", "attribute", "parts", "trained", "context", "cross", "attribute cross"]
+    field: str = ""
+    crossed_field: str = ""
+
+    @property
+    def is_cross(self) -> bool:
+        return bool(self.crossed_field)
+
+    @property
+    def is_of_context(self) -> bool:
+        """Whether its keys depend on the impression, so that their weights cannot be folded into an ad's vector."""
+        return self.kind == "context" or self.is_cross
+
+    @property
+    def crossed_name(self) -> str:
+        """The crossed field's name in the table `weights`. An attribute may have the name of a context field."""
+        return ATTRIBUTE_PREFIX + self.crossed_field if self.kind == "attribute cross" else self.crossed_field
+
+
+def families_for(vocabulary: Vocabulary, user: str | None, user_features: set[str]) -> list[Family]:
+    """List every family that may be of use. Tuning switches off those that are not."""
+    families = [Family("bias"), Family("age"), Family("ad")]
+    assert len(families) == FIRST_FAMILY
+    for field in vocabulary.fields("attribute"):
+        if field.type in ("text", "list"):
+            families.append(Family("parts", field.name))
+        families.append(Family("attribute", field.name))
+    families.append(Family("trained"))
+    families += [Family("context", field.name) for field in vocabulary.fields("context")]
+
+    others = [field for field in vocabulary.fields("context") if field.name != user]
+    if user:
+        attributes = [field for field in vocabulary.fields("attribute") if field.type != "text"]
+        families += [Family("attribute cross", user, field.name) for field in attributes]
+        logged = [field for field in others if field.name not in user_features and field.type != "text"]
+        families += [Family("cross", user, field.name) for field in logged]
+    coarse = [field for field in others if field.type in ("category", "number")]
+    return families + [
+        Family("cross", field.name, AD_ID) for field in coarse if len(field.values) <= MOST_COARSE_VALUES
+    ]
+
+
+def own_keys(ids: pa.Array) -> np.ndarray:
+    return keys_of(AD, hash_texts(ids))
+
+
+@dataclass(frozen=True)
+class Keyer:
+    """Makes the keys of the `families`, which are given by number."""
+
+    vocabulary: Vocabulary
+    families: dict[int, Family]
+
+    @classmethod
+    def of_used(cls, vocabulary: Vocabulary, families: list[Family], priors: np.ndarray) -> "Keyer":
+        """Leave out the families that tuning has switched off."""
+        is_used = priors[:, LASTING_PRIOR] + priors[:, FADING_PRIOR] > 0
+        return cls(vocabulary, {number: family for number, family in enumerate(families) if is_used[number]})
+
+    def shared_keys(self, ads: pa.Table, is_trained: np.ndarray) -> KeyLists:
+        """Return the keys that these rows of a catalog may share with other ads."""
+        fields = {field.name: field for field in self.vocabulary.fields("attribute")}
+        blocks = []
+        for number, (kind, name, _) in self.families.items():
+            if kind == "trained":
+                blocks.append((keys_of(number, hash_numbers(is_trained))[:, None], np.ones((len(ads), 1))))
+            elif kind in ("attribute", "parts"):
+                values = Values.of_field(fields[name], ads)
+                if kind == "attribute" and name in ads.column_names and pa.types.is_list(ads[name].type):
+                    values = Values.of_column(pc.binary_join(ads[name], " ").combine_chunks())
+                hashes, scales = values.or_no_value().hashes_and_scales()
+                blocks.append((keys_of(number, hashes), scales))
+        return KeyLists.from_blocks(len(ads), blocks)
+
+    def context_keys(self, rows: pa.Table, attribute_codes: np.ndarray) -> "ContextKeys":
+        """Return the keys of impressions. `attribute_codes` has the codes of each row's ad."""
+        families = {number: family for number, family in self.families.items() if family.is_of_context}
+        names = {name for family in families.values() for name in (family.field, family.crossed_name)}
+        values = {AD_ID: Values.of_column(rows[AD_ID].combine_chunks())} if AD_ID in names else {}
+        for field in self.vocabulary.fields("context"):
+            if field.name in names:
+                values[field.name] = Values.of_field(field, rows)
+        start = 0
+        for field in self.vocabulary.fields("attribute"):
+            if ATTRIBUTE_PREFIX + field.name in names:
+                codes = attribute_codes[:, start : start + field.width]
+                values[ATTRIBUTE_PREFIX + field.name] = Values.of_codes(field, codes)
+            start += field.width
+        return ContextKeys(len(rows), families, values)
+
+
+class ContextKeys:
+    """The keys of some impressions' context and crosses, and the values that each stands for."""
+
+    def __init__(self, count: int, families: dict[int, Family], values: dict[str, Values]) -> None:
+        self.families = families
+        self.values = values
+        hashed = {name: field.hashes_and_scales() for name, field in values.items()}
+        self.blocks: dict[int, Block] = {}
+        for number, family in families.items():
+            hashes, scales = hashed[family.field]
+            if family.is_cross:  # whose first field has a single value
+                crossed_hashes, crossed_scales = hashed[family.crossed_name]
+                hashes = hash_pairs(hashes, crossed_hashes)
+                scales = scales * crossed_scales
+            self.blocks[number] = keys_of(number, hashes), scales
+        self.lists = KeyLists.from_blocks(count, [*self.blocks.values()])
+
+    def names(self) -> list[pa.Table]:
+        """Return tables of each distinct `key`, with its `value` and its `crossed_value`."""
+        tables = []
+        for number, (keys, scales) in self.blocks.items():
+            family = self.families[number]
+            row, column = scales.nonzero()
+            is_first = ~pd.Series(keys[row, column]).duplicated().to_numpy()
+            row = row[is_first]
+            column = column[is_first]
+            field = self.values[family.field]
+            if crossed := self.values.get(family.crossed_name):
+                labels = field.labels.take(field.places[row, 0]), crossed.labels.take(crossed.places[row, column])
+            else:
+                labels = field.labels.take(field.places[row, column]), pa.nulls(len(row), pa.string())
+            tables.append(pa.table([keys[row, column], *labels], names=["key", "value", "crossed_value"]))
+        return tables

@@ -1,0 +1,122 @@
+"""Teaching the online model. The night, the refresh and the backtest all learn through this file."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from scipy.special import expit
+
+from gme_core.online.keys import Events, KeyLists
+from gme_core.online.learning import Learner
+from gme_core.ranker import batched_logits
+from gme_core.steering import typical_logits
+from gme_pipeline.jobs.features.shown import hours, row_hashes
+from gme_pipeline.jobs.models.tensors import positions, tensor_of
+from gme_pipeline.jobs.state.families import ContextKeys
+from gme_pipeline.jobs.state.online import NAMES, OnlineModel, ad_keys_in
+from gme_pipeline.jobs.state.pending import Totals
+
+# The names of new keys are gathered until there are this many, and only then cleared of repeats.
+MOST_LOOSE_NAMES = 2_000_000
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """Some impressions, ready to be learned from."""
+
+    events: Events
+    context: ContextKeys
+    ids: pa.Array  # of `events.ads`
+    rows: np.ndarray  # how many stored rows each event has merged
+    reference_logit: np.ndarray  # the typical logit of each ad's reference vector
+
+    def totals(self) -> Totals:
+        events = self.events
+        return Totals(events.ads.own[events.ad], events.hour, events.impressions, events.clicks, events.context_logit)
+
+
+def lesson_of(
+    online: OnlineModel, rows: pa.Table, impressions: np.ndarray, clicks: np.ndarray, ads: pa.Table
+) -> Lesson:
+    """Each of the `rows` stands for so many `impressions` and `clicks`.
+
+    `ads` has the `ad_id`, the `attributes` and the `AD_KEYS` of at least their ads.
+    """
+    model = online.model
+    fields = [field.name for field in model.vocabulary.fields("context") if field.name in rows.column_names]
+    row_hash = row_hashes(rows.select(["ad_id", *fields]))
+    hour = hours(rows)
+    # Rows that differ only in their labels become one, and ties in time are ordered by the hash.
+    # So what is learned does not depend on the order of the rows in their files.
+    order = np.lexsort((row_hash, hour))
+    is_first = np.append(True, (np.diff(hour[order]) != 0) | (np.diff(row_hash[order]) != 0))
+    starts = np.flatnonzero(is_first)
+    impressions = np.add.reduceat(impressions[order], starts)
+    clicks = np.add.reduceat(clicks[order], starts)
+    chosen = order[starts]
+    rows = rows.select(["ad_id", *fields]).take(chosen)
+
+    ads = ads.filter(pc.is_in(ads["ad_id"], rows["ad_id"].unique()))
+    ids = ads["ad_id"].combine_chunks()
+    ad = positions(rows["ad_id"], ids)
+    codes = tensor_of(ads["attributes"])
+    vectors = online.reference_vectors(ids)
+    reference_logit = typical_logits(model.core, vectors, codes, online.contexts)
+    _, distinct, place = np.unique(row_hash[chosen], return_index=True, return_inverse=True)
+    their_ads = ad[torch.from_numpy(distinct)]
+    logits = batched_logits(model.core.ranker, vectors, codes, their_ads, model.context(rows.take(distinct)))
+    context_logit = (logits - reference_logit[their_ads]).numpy()[place]
+
+    context = online.keyer.context_keys(rows, codes[ad].numpy())
+    events = Events(ad_keys_in(ads), ad.numpy(), hour[chosen], impressions, clicks, context_logit, context.lists)
+    return Lesson(events, context, ids, np.diff(starts, append=len(order)).astype(float), reference_logit.numpy())
+
+
+def events_of_totals(totals: Totals, ads: pa.Table) -> Events:
+    """Return events without keys of the context. `ads` has the `AD_KEYS` of at least their ads."""
+    keys = pa.array(totals.key)
+    ads = ads.filter(pc.is_in(ads["key"], keys))
+    ad = positions(keys, ads["key"].combine_chunks()).numpy()
+    no_context = KeyLists.from_blocks(len(ad), [])
+    return Events(ad_keys_in(ads), ad, totals.hour, totals.impressions, totals.clicks, totals.context_logit, no_context)
+
+
+def expected_clicks(online: OnlineModel, events: Events) -> np.ndarray:
+    """Return the clicks that the online model predicts for each row, without learning from any."""
+    weights = online.weights
+    ad_logit, _ = weights.ad_logits(events.ads, online.hour, online.period_hours)
+    logits = ad_logit[events.ad] + weights.bias(online.serving_hour) + events.context_logit
+    return events.impressions * expit(logits + weights.context_logits(events.context, online.serving_hour))
+
+
+class Student:
+    """Continues an online model, and leaves the one that it was given as it was."""
+
+    def __init__(self, online: OnlineModel) -> None:
+        self.start = online
+        self.learner = Learner(online.weights)
+        self.names = online.names
+        self.loose_names: list[pa.Table] = []
+
+    def learn(self, lesson: Lesson) -> None:
+        self.learner.learn(lesson.events)
+        self.loose_names += lesson.context.names()
+        if sum(map(len, self.loose_names)) > max(MOST_LOOSE_NAMES, len(self.names)):
+            self._gather_names()
+
+    def learn_totals(self, totals: Totals, ads: pa.Table) -> None:
+        self.learner.learn(events_of_totals(totals, ads))
+
+    def online_model(self, hour: float, period_hours: float) -> OnlineModel:
+        self._gather_names()
+        return replace(
+            self.start, weights=self.learner.weights(), names=self.names, hour=hour, period_hours=period_hours
+        )
+
+    def _gather_names(self) -> None:
+        names = pa.concat_tables([self.names, *(table.cast(NAMES) for table in self.loose_names)])
+        _, first = np.unique(names["key"].to_numpy(), return_index=True)
+        self.names = names.take(first)
+        self.loose_names = []

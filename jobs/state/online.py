@@ -1,0 +1,130 @@
+"""The online model of one frozen model, as a night or a refresh has left it, and what it adds to that model."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from gme_core.online.keys import AdKeys, KeyLists
+from gme_core.online.weights import Weights
+from gme_core.steering import adds_first_number, lines_through, steered, typical_logits
+from gme_pipeline.jobs.models.loaded import LoadedModel
+from gme_pipeline.jobs.models.tensors import positions
+from gme_pipeline.jobs.state.families import Family, Keyer, own_keys
+from gme_pipeline.jobs.state.pending import Pending
+
+# The period that a state is made for: a night's may serve all day, and a refresh's is soon replaced.
+NIGHT_HOURS, REFRESH_HOURS = 24, 1
+NAMES = pa.schema({"key": pa.uint64(), "value": pa.string(), "crossed_value": pa.string()})
+AD_KEYS = pa.schema(
+    {
+        "key": pa.uint64(),
+        "shared_keys": pa.list_(pa.uint64()),
+        "shared_scales": pa.list_(pa.float32()),
+        "prior_logit": pa.float32(),  # of the generated vector, in the typical contexts
+    }
+)
+
+
+@dataclass(frozen=True)
+class Offsets:
+    """Constants in logits, which a night measures on its last day's impressions."""
+
+    # How far the trained ads' online logits lie above the ranker's, on average. It is published with the global
+    # bias and not in the vectors, so that every published vector is on the scale of the ranker's trained ones.
+    anchor: float = 0.0
+    # What the keys of the context add to an average impression.
+    context: float = 0.0
+    # What those keys and the ranker together add to it, beyond the typical contexts.
+    rate: float = 0.0
+
+
+@dataclass(frozen=True)
+class OnlineModel:
+    model: LoadedModel
+    contexts: Tensor  # a few typical ones, in which an ad's logit is defined
+    families: list[Family]
+    weights: Weights
+    names: pa.Table = field(default_factory=NAMES.empty_table)  # of the context's keys
+    hour: float = 0.0  # up to which it has learned
+    period_hours: float = NIGHT_HOURS
+    offsets: Offsets = field(default_factory=Offsets)
+    pending: Pending | None = None  # where clicks come in files of their own
+
+    @cached_property
+    def keyer(self) -> Keyer:
+        return Keyer.of_used(self.model.vocabulary, self.families, self.weights.priors)
+
+    @property
+    def serving_hour(self) -> float:
+        """The fading weights are published as they will be in the middle of the period."""
+        return self.hour + self.period_hours / 2
+
+    @property
+    def published_bias(self) -> float:
+        recipe = self.model.core.recipe
+        is_applied = recipe.levels or recipe.all_rows
+        return self.weights.bias(self.serving_hour) + self.offsets.anchor if is_applied else 0.0
+
+    def key_columns(self, ads: pa.Table, prior_logit: np.ndarray) -> dict[str, pa.Array]:
+        """Return the columns `AD_KEYS` for these rows of a catalog."""
+        ids = ads["ad_id"].combine_chunks()
+        shared = self.keyer.shared_keys(ads, self.is_trained(ids))
+        starts = shared.starts.astype(np.int32)
+        return {
+            "key": pa.array(own_keys(ids)),
+            "shared_keys": pa.ListArray.from_arrays(starts, shared.keys),
+            "shared_scales": pa.ListArray.from_arrays(starts, shared.scales),
+            "prior_logit": pa.array(prior_logit, pa.float32()),
+        }
+
+    def is_trained(self, ids: pa.Array) -> np.ndarray:
+        trained = self.model.ad_ids
+        # Arrow hashes the second list, which for a single ad would take far longer than the search.
+        return pc.is_in(ids, trained.filter(pc.is_in(trained, ids))).to_numpy(zero_copy_only=False)
+
+    def ad_logits(self, ads: AdKeys) -> tuple[np.ndarray, np.ndarray]:
+        """Return the typical logit that each ad's vector should have, and its variance."""
+        mean, variance = self.weights.ad_logits(ads, self.hour, self.period_hours)
+        return mean - self.offsets.anchor, variance
+
+    def added_logits(self, rows: pa.Table, attribute_codes: Tensor) -> np.ndarray:
+        """Return what the table `weights` adds to the ranker's logit for each impression."""
+        keys = self.keyer.context_keys(rows, attribute_codes.numpy()).lists
+        return self.published_bias + self.weights.context_logits(keys, self.serving_hour)
+
+    def unknown_ads(self, ads: pa.Table) -> tuple[Tensor, Tensor]:
+        """Return the vectors and codes of ads that no night or refresh has taken in. They get no neighbors."""
+        core = self.model.core
+        vectors, codes = self.model.generated_alone(ads)
+        if not core.recipe.levels:
+            return vectors, codes
+        prior_logit = typical_logits(core, vectors, codes, self.contexts)
+        logit, _ = self.ad_logits(ad_keys_in(pa.table(self.key_columns(ads, prior_logit.numpy()))))
+        shift = torch.from_numpy(logit).float() - prior_logit
+        if adds_first_number(core):  # so no gradients are needed
+            vectors[:, 0] += shift
+            return vectors, codes
+        lines = lines_through(core, vectors, codes, self.contexts)
+        return steered(core, lines, codes, self.contexts, shift), codes
+
+    def reference_vectors(self, ids: pa.Array) -> Tensor:
+        """Return the vectors from which the ranker tells how an ad fares in one context rather than another.
+
+        A new ad gets the mean vector. Its own would change with the warm-up, and so depend on the rows to be learned.
+        """
+        trained = self.model.core.ad_vectors
+        slots = positions(ids, self.model.ad_ids)
+        return torch.where(slots[:, None] >= 0, trained[slots], trained.mean(0))
+
+
+def ad_keys_in(ads: pa.Table) -> AdKeys:
+    """Read the columns `AD_KEYS`."""
+    starts = np.append(0, pc.list_value_length(ads["shared_keys"]).to_numpy().cumsum())
+    keys = pc.list_flatten(ads["shared_keys"]).to_numpy()
+    scales = pc.list_flatten(ads["shared_scales"]).to_numpy()
+    return AdKeys(ads["key"].to_numpy(), KeyLists(starts, keys, scales), ads["prior_logit"].to_numpy())

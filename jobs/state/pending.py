@@ -1,0 +1,65 @@
+"""Impressions whose clicks may still come. They count for more as they age, and each click counts when it comes."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, logit
+
+from gme_pipeline.jobs.features.delay_curve import Delay, step_of
+
+# An impression stops waiting once this share of such clicks has come.
+RIPE_SHARE = 0.999
+LEAST_RATE = 1e-4
+
+
+class Totals(NamedTuple):
+    """Impressions summed by ad. Each row has their mean hour, and the ranker's mean effect of their contexts."""
+
+    key: np.ndarray  # the ad's own
+    hour: np.ndarray
+    impressions: np.ndarray
+    clicks: np.ndarray
+    context_logit: np.ndarray
+
+    @classmethod
+    def concatenate(cls, *parts: "Totals") -> "Totals":
+        empty = cls(np.zeros(0, np.uint64), *np.zeros((4, 0)))
+        return cls(*map(np.concatenate, zip(empty, *parts, strict=True)))
+
+    def where(self, chosen: np.ndarray) -> "Totals":
+        return Totals(*(column[chosen] for column in self))
+
+    def merge(self, period: np.ndarray | float, rate: float) -> "Totals":
+        """Return one row for each ad and period. Contexts are averaged by their effect on the click `rate`."""
+        groups = self.key + np.broadcast_to(period, self.key.shape).astype(np.uint64)
+        _, first, group = np.unique(groups, return_index=True, return_inverse=True)
+        impressions = np.bincount(group, self.impressions)
+        base = logit(max(rate, LEAST_RATE))
+        mean_rate = np.bincount(group, self.impressions * expit(base + self.context_logit)) / impressions
+        hour = np.bincount(group, self.impressions * self.hour) / impressions
+        return Totals(self.key[first], hour, impressions, np.bincount(group, self.clicks), logit(mean_rate) - base)
+
+
+@dataclass(frozen=True)
+class Pending:
+    delay: Delay
+    waiting: Totals
+    counted_until: float  # the hour up to which their ageing has been learned from
+
+    def add(self, shown: Totals) -> "Pending":
+        """Add impressions that have been learned from as far as they had aged by `counted_until`."""
+        waiting = Totals.concatenate(self.waiting, shown._replace(clicks=np.zeros(len(shown.key))))
+        waiting = waiting.where(self.delay.share(self.counted_until - waiting.hour) < RIPE_SHARE)
+        # Impressions of about the same age ripen alike, so that an ad needs a few dozen rows at most.
+        ages = step_of(self.counted_until - waiting.hour) // 2
+        return Pending(self.delay, waiting.merge(ages, self.delay.rate), self.counted_until)
+
+    def advance(self, now: float, shown: Totals, clicked: Totals) -> tuple["Pending", Totals]:
+        """Return the state at `now`, and each ad's new evidence. `shown` and `clicked` have come in meanwhile."""
+        exposure = self.delay.exposure
+        waiting = Totals.concatenate(self.waiting, shown)
+        counted = np.append(exposure(self.counted_until - self.waiting.hour), np.zeros(len(shown.key)))
+        aged = waiting._replace(impressions=waiting.impressions * (exposure(now - waiting.hour) - counted))
+        evidence = Totals.concatenate(aged.where(aged.impressions > 0), clicked).merge(0, self.delay.rate)
+        return Pending(self.delay, self.waiting, now).add(shown), evidence

@@ -1,0 +1,189 @@
+"""A night's online model: an earlier night's checkpoint, continued with the days since.
+
+Without a checkpoint that fits, such as after a training or a correction, the replay starts from nothing.
+It then takes the days long before the model from the daily counts, so that its cost is bounded.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy.optimize import brentq
+from scipy.special import expit
+from torch import Tensor
+
+from gme_core.online.keys import AGE, family_of
+from gme_core.online.weights import FADING_PRIOR, LASTING_PRIOR, Weights
+from gme_core.steering import typical_logits
+from gme_pipeline.jobs.columns import list_column
+from gme_pipeline.jobs.console import say
+from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.features.delays import delay_of
+from gme_pipeline.jobs.features.reused_ids import reused_ids
+from gme_pipeline.jobs.features.shown import BATCH_ROWS, counted_rows, joined, rows_in_time, weights_of
+from gme_pipeline.jobs.features.storms import storms_of
+from gme_pipeline.jobs.gates.daily import counts_of, register_counts, storm_table
+from gme_pipeline.jobs.models.loaded import LoadedModel
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.state.checkpoints import latest_checkpoint, night_of
+from gme_pipeline.jobs.state.families import own_keys
+from gme_pipeline.jobs.state.learning import Lesson, Student, expected_clicks, lesson_of
+from gme_pipeline.jobs.state.online import NIGHT_HOURS, Offsets, OnlineModel
+from gme_pipeline.jobs.state.pending import Pending, Totals
+from gme_pipeline.jobs.state.priors import tuned_online_model
+from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.files import rows_of_ads
+from gme_pipeline.jobs.warehouse.history import Slice
+from gme_pipeline.schemas.tables import ADS, DAILY_COUNTS, IMPRESSIONS
+
+# The days up to a model's training that are replayed row by row.
+REPLAYED_DAYS = 28
+# Three averages are measured on this many of the last day's rows. Nothing is learned from that sample.
+OFFSET_ROWS = 50_000
+EARLIER_COUNTS = """
+SELECT ad_id, epoch(day::DATE) / 3600 + 12 AS hour, sum(_impressions)::DOUBLE AS impressions,
+    sum(_clicks)::DOUBLE AS clicks
+FROM counts ANTI JOIN storms USING (day, ad_id) ANTI JOIN reused USING (ad_id)
+GROUP BY ad_id, day HAVING impressions > 0 ORDER BY hour, hash(ad_id)
+"""
+
+
+@dataclass(frozen=True)
+class Replayed:
+    online: OnlineModel
+    # Where the next night starts. It lacks the days whose clicks may still come, which every night learns anew.
+    checkpoint: OnlineModel
+    checkpoint_night: str
+
+
+class NightReplay:
+    def __init__(self, night: Night, model: LoadedModel, contexts: Tensor, priors: pa.Table) -> None:
+        """`priors` has the `ad_id` and `prior_logit` of the live ads that have been shown."""
+        self.night = night
+        self.model = model
+        self.contexts = contexts
+        self.priors = priors
+        self.delay = delay_of(night)
+        self.storms = storm_table(storms_of(night))
+        self.midnight = night.settings.end_of_day(night.ds).timestamp() / 3600
+
+    def run(self) -> Replayed:
+        night = self.night
+        history = night.history(IMPRESSIONS)
+        first_day = shifted(self.model.version[:10], 1 - REPLAYED_DAYS)
+        first_day = max(first_day, min((part.day for part in history), default=first_day))
+        ripe_night = shifted(night.ds, -night.settings.clicks.window_days - 1) if night.settings.clicks else night.ds
+        slices = [part for part in history if part.day >= first_day]
+        counts = [part for part in night.history(DAILY_COUNTS) if part.day < first_day]
+
+        found = latest_checkpoint(night, self.model)
+        self.reused = reused_ids(night, since=found.night if found else "")
+        if found:
+            slices = [part for part in slices if night_of(part) > found.night]
+            online = found.online
+            is_reused = np.isin(online.weights.keys, own_keys(self.reused["ad_id"].combine_chunks()))
+            online = replace(online, weights=online.weights.where(~is_reused), pending=None)
+            self.ads = self._describe_ads(online, slices, [])
+        else:
+            say("  tuning the online model")
+            known = [part for part in slices if night_of(part) <= self.model.version[:10]]
+            online = tuned_online_model(night, self.model, self.contexts, known or slices, self.storms)
+            self.ads = self._describe_ads(online, slices, counts)
+            online = self._learn_counts(online, counts)
+
+        say(f"  replaying {len({part.day for part in slices}):,} days through the online model")
+        checkpoint, _ = self._learn(online, [part for part in slices if night_of(part) <= ripe_night])
+        online = checkpoint
+        if self.delay:
+            online, pending = self._learn(checkpoint, [part for part in slices if night_of(part) > ripe_night])
+            online = replace(online, pending=pending)
+        if slices:
+            last_day = max(part.day for part in slices)
+            online = replace(online, offsets=self._offsets(online, [part for part in slices if part.day == last_day]))
+        return Replayed(online, replace(checkpoint, offsets=online.offsets), ripe_night)
+
+    def _describe_ads(self, online: OnlineModel, slices: list[Slice], counts: list[Slice]) -> pa.Table:
+        """Return the `ad_id`, `attributes` and `AD_KEYS` of the ads that those slices hold."""
+        night = self.night
+        days = {part.day for part in slices}
+        with duck.connect() as connection:
+            of_days = [part for part in night.history(DAILY_COUNTS) if part.day in days]
+            register_counts(connection, counts_of(night.warehouse, counts + of_days))
+            ids = connection.sql("SELECT DISTINCT ad_id FROM counts ORDER BY 1").to_arrow_table()[0]
+        ids = ids.cast(pa.string()).combine_chunks()
+        catalog = ADS.with_fields(night.settings.ads.coded | night.settings.ads.contents)
+        listed = rows_of_ads(night.dataset(catalog), catalog.arrow_schema.names, ids)
+        ads = joined(pa.table({"ad_id": ids}), "ad_id", listed, "ad_id")
+        prior_logit = joined(ads.select(["ad_id"]), "ad_id", self.priors, "ad_id")["prior_logit"].to_numpy().copy()
+        if len(ended := np.flatnonzero(np.isnan(prior_logit))):
+            vectors, codes = self.model.generated_alone(ads.take(ended))
+            prior_logit[ended] = typical_logits(self.model.core, vectors, codes, self.contexts).numpy()
+        codes = list_column(self.model.vocabulary.encode("attribute", ads))
+        return pa.table({"ad_id": ids, "attributes": codes, **online.key_columns(ads, prior_logit)})
+
+    def _learn_counts(self, online: OnlineModel, counts: list[Slice]) -> OnlineModel:
+        """Learn each ad's daily totals. They say when it was first shown, but not how it fared at which age."""
+        if not counts:
+            return online
+        priors = online.weights.priors
+        ageless = priors.copy()
+        ageless[AGE, [LASTING_PRIOR, FADING_PRIOR]] = 0
+        student = Student(replace(online, weights=Weights.untrained(ageless)))
+        with duck.connect() as connection:
+            register_counts(connection, counts_of(self.night.warehouse, counts))
+            connection.register("storms", self.storms)
+            connection.register("reused", self.reused)
+            for batch in connection.sql(EARLIER_COUNTS).to_arrow_reader(BATCH_ROWS):
+                hour, impressions, clicks = (column.to_numpy() for column in batch.columns[1:])
+                keys = own_keys(batch["ad_id"])
+                student.learn_totals(Totals(keys, hour, impressions, clicks, np.zeros(len(batch))), self.ads)
+        weights = student.learner.weights()
+        return replace(online, weights=replace(weights.where(family_of(weights.keys) != AGE), priors=priors))
+
+    def _learn(self, online: OnlineModel, slices: list[Slice]) -> tuple[OnlineModel, Pending | None]:
+        student = Student(online)
+        pending = Pending(self.delay, Totals.concatenate(), self.midnight) if self.delay else None
+        in_order = sorted(slices, key=lambda part: (night_of(part), part.day))
+        for (_, day), parts in groupby(in_order, key=lambda part: (night_of(part), part.day)):
+            for rows in self._without_spoiled(day, rows_in_time(self.night, [*parts])):
+                lesson = self._lesson(online, rows)
+                student.learn(lesson)
+                if pending:
+                    pending = pending.add(lesson.totals()._replace(impressions=lesson.rows))
+        online = student.online_model(self.midnight, NIGHT_HOURS)
+        weights = online.weights.without_faded(self.midnight)
+        names = online.names.filter(np.isin(online.names["key"].to_numpy(), weights.keys))
+        return replace(online, weights=weights, names=names), pending
+
+    def _lesson(self, online: OnlineModel, rows: pa.Table) -> Lesson:
+        return lesson_of(online, rows, *weights_of(rows, self.delay, self.midnight), self.ads)
+
+    def _without_spoiled(self, day: str, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+        """Leave out an ad's day if a storm of clicks hit it, or if its ID has since gone to another creative."""
+        stormy = self.storms.filter(pc.field("day") == day)["ad_id"]
+        replaced = self.reused.filter(pc.field("last_day") >= day)["ad_id"]
+        spoiled = pa.concat_arrays([stormy.combine_chunks(), replaced.combine_chunks()])
+        return filter(len, (rows.filter(~pc.field("ad_id").isin(spoiled)) for rows in batches))
+
+    def _offsets(self, online: OnlineModel, slices: list[Slice]) -> Offsets:
+        sample = counted_rows(self.night, slices, self.ads.select(["ad_id"]), OFFSET_ROWS)
+        if not (batches := [*self._without_spoiled(slices[0].day, sample)]):
+            return online.offsets
+        lesson = self._lesson(online, pa.concat_tables(batches))
+        events = lesson.events
+        ad_logit, _ = online.weights.ad_logits(events.ads, online.hour, online.period_hours)
+        expected = expected_clicks(online, events).sum()
+
+        def offset_beside(logits: np.ndarray) -> float:
+            return brentq(lambda offset: events.impressions @ expit(logits + offset) - expected, -50, 50)
+
+        without_context = ad_logit[events.ad] + online.weights.bias(online.serving_hour)
+        weight = np.bincount(events.ad, events.impressions) * online.is_trained(lesson.ids)
+        anchor = (
+            np.average(ad_logit - lesson.reference_logit, weights=weight) if weight.any() else online.offsets.anchor
+        )
+        context = offset_beside(without_context + events.context_logit)
+        return Offsets(float(anchor), context, offset_beside(without_context))

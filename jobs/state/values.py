@@ -1,0 +1,68 @@
+"""The values of one field in some rows, from which the online model's keys are made."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Coding, bucket_labels
+
+# Stands for an attribute that an ad lacks. No stored value is blank.
+NO_VALUE = ""
+
+Block = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Values:
+    """One field of some rows. `places` has the shape [rows, width], indexes `labels`, and is padded with -1."""
+
+    labels: pa.Array
+    places: np.ndarray
+
+    @classmethod
+    def of_column(cls, column: pa.Array) -> "Values":
+        """Take a column of text, or of lists of text."""
+        if not pa.types.is_list(column.type):
+            encoded = column.dictionary_encode()
+            return cls(encoded.dictionary, encoded.indices.fill_null(-1).to_numpy()[:, None])
+        encoded = column.flatten().dictionary_encode()
+        row = pc.list_parent_indices(column).to_numpy()
+        position = np.arange(len(row)) - np.searchsorted(row, row)
+        places = np.full((len(column), position.max(initial=0) + 1), -1)
+        places[row, position] = encoded.indices.to_numpy()
+        return cls(encoded.dictionary, places)
+
+    @classmethod
+    def of_codes(cls, field: Coding, codes: np.ndarray) -> "Values":
+        """Take a field's columns of the ranker's codes. A value that the vocabulary lacks has no key."""
+        labels = (
+            pa.array(bucket_labels(field.values.to_pylist()), pa.string()) if field.type == "number" else field.values
+        )
+        used, places = np.unique(np.maximum(codes - FIRST_CODE, -1), return_inverse=True)
+        unused = int((used < 0).sum())
+        return cls(labels.take(used[unused:]), places.reshape(codes.shape) - unused)
+
+    @classmethod
+    def of_field(cls, field: Coding, rows: pa.Table) -> "Values":
+        """Take a field's values as the rows have them. A number stands for its bucket."""
+        if field.type == "number" or field.name not in rows.column_names:
+            return cls.of_codes(field, field.encode(rows))
+        return cls.of_column(rows[field.name].combine_chunks())
+
+    def or_no_value(self) -> "Values":
+        places = self.places.copy()
+        places[places[:, 0] < 0, 0] = len(self.labels)
+        return Values(pa.concat_arrays([self.labels, pa.array([NO_VALUE])]), places)
+
+    def hashes_and_scales(self) -> Block:
+        """A row's scales have a sum of squares of 1, so that a long list weighs no more than a short one."""
+        is_value = self.places >= 0
+        scales = is_value / np.sqrt(np.maximum(is_value.sum(1, keepdims=True), 1))
+        return np.append(hash_texts(self.labels), np.uint64(0))[self.places], scales
+
+
+def hash_texts(texts: pa.Array) -> np.ndarray:
+    return pd.util.hash_array(texts.to_numpy(zero_copy_only=False), categorize=False)

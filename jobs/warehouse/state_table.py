@@ -1,0 +1,92 @@
+"""A Delta table that mirrors a state. Each of its files is made from one file of the state, and named after it."""
+
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+import pyarrow.dataset as pads
+from deltalake import DeltaTable
+from deltalake.transaction import AddAction, RemoveAction
+
+from gme_pipeline.jobs.warehouse.delta import bar_late_commits, in_turn, open_table
+from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.jobs.warehouse.objects import delta_options
+from gme_pipeline.jobs.warehouse.states import Snapshot, new_name
+from gme_pipeline.schemas.declaration import Table
+
+# A refresh replaces files every few minutes, so Delta's own week and month would fill a disk.
+RETENTION = {"delta.deletedFileRetentionDuration": "interval 1 hours", "delta.logRetentionDuration": "interval 1 days"}
+NAME_LENGTH = len(new_name())
+
+
+class StateTable(ABC):
+    declaration: Table
+
+    def __init__(self, warehouse: Warehouse) -> None:
+        self.warehouse = warehouse
+        self.path = warehouse.path(self.declaration.name)
+        self.schema = self.declaration.arrow_schema
+
+    @abstractmethod
+    def sources(self, snapshot: Snapshot) -> list[str]:
+        """Return the state's files that the table mirrors."""
+
+    @abstractmethod
+    def write_files(self, snapshot: Snapshot, sources: list[str]) -> Iterable[AddAction]:
+        """Write the table's file for each of these."""
+
+    def table(self) -> DeltaTable | None:
+        return open_table(self.path)
+
+    def dataset(self) -> pads.Dataset:
+        table = self.table()
+        return table.to_pyarrow_dataset() if table else pads.dataset(self.schema.empty_table())
+
+    def file_names(self) -> list[str]:
+        return _file_names(self.table())
+
+    def follow(self, snapshot: Snapshot | None, anew: bool = False) -> None:
+        """Bring the table to the snapshot, or to no rows, in one commit that rewrites only the files that differ."""
+        table = self.table()
+        held = {name[:NAME_LENGTH]: name for name in _file_names(table)}
+        wanted = {name[:NAME_LENGTH]: name for name in (self.sources(snapshot) if snapshot else ())}
+        kept = set() if anew else held.keys() & wanted.keys()
+        actions: list[AddAction | RemoveAction] = [
+            RemoveAction(path=held[source], data_change=True, deletion_timestamp=_now())
+            for source in held.keys() - kept
+        ]
+        if snapshot and (lacking := [name for source, name in wanted.items() if source not in kept]):
+            actions += self.write_files(snapshot, lacking)
+        if actions:
+            table = table or DeltaTable.create(
+                self.path, self.schema, configuration=RETENTION, storage_options=delta_options(self.path)
+            )
+            table.create_write_transaction(actions, "append", table.schema(), commit_properties=in_turn(self.path))
+            self.warehouse.storage.sync(f"{self.path}/_delta_log")
+
+    def vacuum(self) -> None:
+        if table := self.table():
+            table.vacuum(dry_run=False, full=True)
+            table.create_checkpoint()
+            table.cleanup_metadata()
+
+    def bar_late_commits(self) -> None:
+        bar_late_commits(self.path, self.schema, configuration=RETENTION)
+
+    def new_path(self, source: str) -> str:
+        return f"{self.path}/{source[:NAME_LENGTH]}-{new_name('.parquet')}"
+
+    def added(self, path: str, rows: int) -> AddAction:
+        storage = self.warehouse.storage
+        storage.sync(path)
+        size = storage.fs.get_file_info(storage.inner(path)).size
+        return AddAction(path.rpartition("/")[2], size, {}, _now(), True, json.dumps({"numRecords": rows}))
+
+
+def _file_names(table: DeltaTable | None) -> list[str]:
+    return [uri.rpartition("/")[2] for uri in table.file_uris()] if table else []
+
+
+def _now() -> int:
+    return time.time_ns() // 10**6
