@@ -1,7 +1,7 @@
 """The online model's loops, compiled by Numba. The update is assumed-density filtering, one row at a time."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
@@ -25,8 +25,9 @@ LONGEST_STEP, SETTLED_STEP = 1.0, 0.1
 MOST_STEPS = 30
 
 # These loops allocate nothing. Counting references to their arrays would take longer than the arithmetic.
-compiled = njit(cache=True, error_model="numpy", nogil=True, _nrt=False)
-inlined = njit(error_model="numpy", forceinline=True, _nrt=False)
+OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+compiled = njit(cache=True, nogil=True, **OPTIONS)
+inlined = njit(forceinline=True, **OPTIONS)
 
 
 class Batch(NamedTuple):

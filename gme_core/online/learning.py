@@ -52,11 +52,11 @@ class Learner:
             age_slots=self._slots_of(age_keys(events.hour - first_hour[events.ad])),
             context_starts=np.array(events.context.starts, np.int64),
             context_slots=self._slots_of(events.context.keys),
-            context_scales=np.require(events.context.scales, np.float32, "CW"),
+            context_scales=np.require(events.context.scales, np.float32, ["C", "W"]),
         )
 
     def _slots_of(self, keys: np.ndarray) -> np.ndarray:
-        keys = np.require(keys, np.uint64, "CW")
+        keys = np.require(keys, np.uint64, ["C", "W"])
         slots = np.empty(len(keys), np.uint32)
         start = 0
         while True:

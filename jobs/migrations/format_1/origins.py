@@ -151,7 +151,7 @@ def _claims(night: Night, files: list[LogFile], events: DataFrame) -> tuple[Data
 def _with_unclaimed_rows(night: Night, files: list[LogFile], events: DataFrame, claims: DataFrame) -> DataFrame:
     """Give each stored row that no file has today to a file that had it: a gone one, or else an edited one."""
     unclaimed = events.join(claims, ["ds", "draw"], "left_anti")
-    claimed = Counter(dict(claims.groupBy("ds").count().collect()))
+    claimed = Counter({row.ds: row["count"] for row in claims.groupBy("ds").count().collect()})
     owners = []
     for day, delivery, rows in unclaimed.groupBy("ds", "_delivery").count().collect():
         known = [
