@@ -1,0 +1,173 @@
+"""The online model on synthetic events, against posteriors by brute force and against the true rates."""
+
+import numpy as np
+import pytest
+from scipy.special import expit, logit
+from scipy.stats import binom, norm
+
+from gme_core.online.keys import AD, AGE, BIAS, FIRST_FAMILY, AdKeys, Events, KeyLists, hash_numbers, keys_of
+from gme_core.online.learning import Learner
+from gme_core.online.tuning import tune_priors
+from gme_core.online.weights import FADING_PRIOR, HALF_LIFE, LASTING_PRIOR, Weights
+
+BRAND, SLOT, NOISE, CROSS = range(FIRST_FAMILY, FIRST_FAMILY + 4)
+BASE = logit(0.05)
+GRID = np.linspace(-4, 4, 801)
+
+
+def priors_of(lasting, fading=None, half_life=24):
+    priors = np.zeros((CROSS + 1, 3))
+    priors[:, HALF_LIFE] = half_life
+    for column, variances in ((LASTING_PRIOR, lasting), (FADING_PRIOR, fading or {})):
+        priors[[*variances], column] = [*variances.values()]
+    return priors
+
+
+def keys(family, values):
+    return keys_of(family, hash_numbers(np.asarray(values)))
+
+
+def key_lists(count, values_by_family):
+    blocks = [(keys(family, values)[:, None], np.ones((count, 1))) for family, values in values_by_family.items()]
+    return KeyLists.from_blocks(count, blocks)
+
+
+def ads_of(brands):
+    count = len(brands)
+    return AdKeys(keys(AD, np.arange(count)), key_lists(count, {BRAND: brands}), np.full(count, BASE))
+
+
+def events_of(ads, ad, clicks, hour=0.0, impressions=1.0, context=None):
+    count = len(ad)
+    hour, impressions, clicks = (np.broadcast_to(column, count).astype(float) for column in (hour, impressions, clicks))
+    return Events(ads, np.asarray(ad), hour, impressions, clicks, np.zeros(count), key_lists(count, context or {}))
+
+
+def learned(priors, *batches):
+    learner = Learner(Weights.untrained(priors))
+    for events in batches:
+        learner.learn(events)
+    return learner.weights()
+
+
+def moments(density):
+    mean = np.average(GRID, weights=density)
+    return mean, np.average((GRID - mean) ** 2, weights=density)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_siblings_get_the_posterior_of_the_hierarchical_model(seed):
+    """Three ads of one brand have very different traffic, and a fourth has none."""
+    random = np.random.default_rng(seed)
+    shown = np.array([20_000, 1000, 100, 0])
+    ad = random.permutation(np.arange(4).repeat(shown))
+    clicks = random.random(len(ad)) < expit(BASE + 0.6 + random.normal(0, 0.3, 4))[ad]
+    ads = ads_of([7] * 4)
+    mean, variance = learned(priors_of({AD: 0.1, BRAND: 0.3}), events_of(ads, ad, clicks)).ad_logits(ads, 0, 0)
+
+    given_brand = norm.pdf(GRID, GRID[:, None], np.sqrt(0.1))  # [the brand's effect, the ad's]
+    likelihoods = [binom.pmf(clicks[ad == number].sum(), shown[number], expit(BASE + GRID)) for number in range(4)]
+    for number in range(4):
+        siblings = [given_brand @ likelihoods[other] for other in range(4) if other != number]
+        brand = norm.pdf(GRID, 0, np.sqrt(0.3)) * np.prod(siblings, 0)
+        exact_mean, exact_variance = moments(brand @ given_brand * likelihoods[number])
+        assert abs(mean[number] - BASE - exact_mean) < 0.35 * np.sqrt(exact_variance)
+        assert np.sqrt(variance[number]) == pytest.approx(np.sqrt(exact_variance), rel=0.15)
+
+
+@pytest.mark.parametrize(("impressions", "clicks"), [(100, 9), (10**6, 400_000), (10**6, 30), (33.3, 0)])
+def test_a_row_of_totals_moves_an_ad_to_the_most_probable_rate(impressions, clicks):
+    ads = ads_of([0])
+    [mean], _ = learned(priors_of({AD: 0.5}), events_of(ads, [0], clicks, 0, impressions)).ad_logits(ads, 0, 0)
+    logits = np.linspace(-15, 5, 20_001)
+    log_posterior = clicks * logits - impressions * np.logaddexp(0, logits) - (logits - BASE) ** 2 / (2 * 0.5)
+    assert mean == pytest.approx(logits[log_posterior.argmax()], abs=0.01)
+
+
+def test_an_ad_that_gets_the_best_slots_is_not_taken_for_a_better_ad():
+    random = np.random.default_rng(0)
+    ad = random.integers(20, size=200_000)
+    is_on_top = random.random(len(ad)) < np.where(ad < 10, 0.8, 0.2)
+    clicks = random.random(len(ad)) < expit(BASE + is_on_top)
+    ads = ads_of(np.arange(20))
+    weights = learned(priors_of({AD: 0.1, SLOT: 1}), events_of(ads, ad, clicks, context={SLOT: is_on_top}))
+    mean, _ = weights.ad_logits(ads, 0, 0)
+    assert np.diff(weights.means(keys(SLOT, [0, 1]), 0)) == pytest.approx(1, abs=0.1)
+    assert mean[:10].mean() - mean[10:].mean() == pytest.approx(0, abs=0.1)  # counters would put them 0.6 apart
+
+
+def test_more_rows_bring_the_rates_closer_and_the_intervals_cover_the_truth():
+    random = np.random.default_rng(0)
+    brands = np.arange(2000) // 5
+    truth = BASE + random.normal(0, 0.5, 400)[brands] + random.normal(0, 0.3, 2000)
+    ads = ads_of(brands)
+    learner = Learner(Weights.untrained(priors_of({AD: 0.3**2, BRAND: 0.5**2})))
+    errors = []
+    for rows in (20_000, 200_000, 2_000_000):
+        ad = random.integers(2000, size=rows)
+        learner.learn(events_of(ads, ad, random.random(rows) < expit(truth[ad])))
+        mean, variance = learner.weights().ad_logits(ads, 0, 0)
+        errors.append(np.sqrt(np.mean((mean - truth) ** 2)))
+        assert np.mean(abs(mean - truth) < 1.645 * np.sqrt(variance)) == pytest.approx(0.9, abs=0.04)
+    assert errors[0] > 1.3 * errors[1] > 2 * errors[2]
+
+
+def test_how_events_are_cut_into_batches_changes_nothing():
+    random = np.random.default_rng(0)
+    count = 30_000  # with more users than the learner first has room for
+    ad, users, clicks = random.integers(50, size=count), random.integers(20_000, size=count), random.random(count) < 0.1
+    hour = np.sort(random.uniform(0, 100, count))
+    ads = ads_of(np.arange(50) // 5)
+    priors = priors_of({BIAS: 1, AGE: 0.1, AD: 0.1, BRAND: 0.1, SLOT: 0.3}, {BIAS: 0.1, AD: 0.1, SLOT: 0.1})
+
+    def part(rows):
+        return events_of(ads, ad[rows], clicks[rows], hour[rows], context={SLOT: users[rows]})
+
+    whole = learned(priors, part(slice(None)))
+    weights = Weights.untrained(priors)
+    for rows in np.split(np.arange(count), [1, 700, 9000]):
+        learner = Learner(weights)
+        learner.learn(part(rows))
+        weights = learner.weights()
+    np.testing.assert_array_equal(weights.keys, whole.keys)
+    np.testing.assert_array_equal(weights.posterior, whole.posterior)
+
+
+def test_a_fading_weight_halves_in_its_half_life_and_is_dropped_in_the_end():
+    events = events_of(ads_of([0]), [0], 40, 0, 100, {SLOT: [1]})
+    weights = learned(priors_of({AD: 0.1}, {SLOT: 1}, half_life=6), events)
+    [first], [later] = (weights.means(keys(SLOT, [1]), hour) for hour in (0, 6))
+    assert first > 1 and later == pytest.approx(first / 2)
+    assert keys(SLOT, [1]) in weights.without_faded(12).keys
+    assert weights.without_faded(24 * 30).keys.tolist() == keys(AD, [0]).tolist()
+    assert len(weights.without_faded(24 * 1000).keys) == 0
+
+
+def test_the_effect_of_age_is_learned_from_other_ads():
+    random = np.random.default_rng(0)
+    ad = np.arange(300).repeat(1000)
+    age = random.uniform(0, 8, len(ad))
+    clicks = random.random(len(ad)) < expit(BASE + (age < 1))
+    order = (ad + age).argsort()
+    ads = ads_of(np.arange(301))
+    weights = learned(priors_of({AGE: 0.3, AD: 0.03}), events_of(ads, ad[order], clicks[order], (ad + age)[order]))
+    newborn, grown = weights.age_logits(np.array([np.inf, 303]), 308, 1)
+    assert newborn - grown == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.parametrize("has_cross", [False, True])
+def test_tuning_finds_which_fields_matter_and_which_drift(has_cross):
+    random = np.random.default_rng(0)
+    count = 60_000
+    hour = np.sort(random.uniform(0, 240, count))
+    ad, slot, noise = (random.integers(values, size=count) for values in (100, 20, 3000))
+    cross = ad % 10 * 20 + slot
+    drifting = random.normal(0, 0.7, (20, 20))[slot, (hour // 12).astype(int)]
+    truth = -1 + random.normal(0, 1, 10)[ad // 10] + drifting + has_cross * random.normal(0, 0.6, 200)[cross]
+    context = {SLOT: slot, NOISE: noise, CROSS: cross}
+    events = events_of(ads_of(np.arange(100) // 10), ad, random.random(count) < expit(truth), hour, context=context)
+    priors = tune_priors(events, np.floor(hour), np.arange(CROSS + 1) == CROSS)
+    assert priors[BRAND, LASTING_PRIOR] > priors[AD, LASTING_PRIOR]
+    assert priors[SLOT, FADING_PRIOR] >= 0.1 and priors[SLOT, HALF_LIFE] <= 18
+    assert priors[NOISE, LASTING_PRIOR] < 0.02
+    assert (priors[CROSS, LASTING_PRIOR] >= 0.1) == has_cross
