@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/installed
-EXTRAS := airflow,celery,dev,encoder,feast,kubernetes,onnx
+EXTRAS := airflow,benchmarks,celery,dev,encoder,feast,kubernetes,onnx
 # Spark on a few rows leaves a core idle, so two files run side by side.
 PYTEST := pytest -n 2 --dist loadfile
 export PATH := $(BIN):$(PATH)

@@ -1,20 +1,19 @@
 """What `click_rate` and `click_rate_sd` are worth, in an hourly replay: `freshness.py upworthy|kuairand`.
 
 Trees learn nightly from the replayed days, with and without the two as `current` had them at each impression.
-On Upworthy, the intervals are also held against the full totals. `GME_DATA` names the folder of the logs.
+`GME_DATA` names the folder of the logs.
 """
 
-import os
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from sklearn.ensemble import HistGradientBoostingClassifier
 
 from gme_core import scores
 from gme_pipeline.jobs.backtest.replay import OURS, Question, Replay
+from gme_pipeline.jobs.backtest.rivals.trees import Trees
 from gme_pipeline.jobs.runtime.threads import share_cores
 from gme_pipeline.schemas import load_settings
 
@@ -39,23 +38,10 @@ def replayed(name: str, folder: Path) -> tuple[pd.DataFrame, np.ndarray]:
 def by_trees(rows: pd.DataFrame, features: np.ndarray, first: str, seed: int) -> np.ndarray:
     day, found = rows.event_time.dt.strftime("%F"), []
     for today in day[day >= first].unique():
-        label = rows.label[day < today]
-        trees = HistGradientBoostingClassifier(min_samples_leaf=int(20 / label.mean()), random_state=seed)
-        found.append(trees.fit(features[day < today], label).predict_proba(features[day == today])[:, 1])
+        trees = Trees(seed)
+        trees.fit(features[day < today], rows.label[day < today].to_numpy())
+        found.append(trees.predict(features[day == today]))
     return np.concatenate(found)
-
-
-def coverage(rows: pd.DataFrame) -> pd.DataFrame:
-    """By the hours for which an ad has been shown. The truth is its total less the impressions that were seen."""
-    totals = pd.read_parquet(Path(os.environ["GME_DATA"], "upworthy/totals.parquet")).astype({"ad_id": str})
-    hourly = rows.groupby(["ad_id", rows.event_time.dt.floor("h")]).agg(
-        rate=("click_rate", "first"), sd=("click_rate_sd", "first"), shown=("label", "size"), clicked=("label", "sum")
-    )
-    by_ad, total = hourly.groupby("ad_id"), totals.set_index("ad_id").loc[hourly.index.get_level_values(0)]
-    rest = total[["impressions", "clicks"]].to_numpy() - (by_ad.cumsum() - hourly)[["shown", "clicked"]]
-    noise = hourly.rate * (1 - hourly.rate) / rest.shown
-    misses = ((rest.clicked / rest.shown - hourly.rate).abs() / np.sqrt(hourly.sd**2 + noise)).dropna()
-    return (misses < 1.645).groupby(by_ad.cumcount()).agg(ads="size", covered="mean")
 
 
 def main(name: str, folder: Path) -> None:
@@ -71,8 +57,6 @@ def main(name: str, folder: Path) -> None:
         found = [scores(judged.label.to_numpy(), each) for each in runs]
         auc, loss, calibration = np.mean([(each.auc, each.logloss, each.calibration) for each in found], 0)
         print(f"{method}: {len(judged):,} rows, AUC {auc:.4f}, log loss {loss:.5f}, calibration {calibration:.3f}")
-    if name == "upworthy":
-        print(coverage(rows[rows.ad_id.isin(judged.ad_id)]))
 
 
 if __name__ == "__main__":

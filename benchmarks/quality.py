@@ -6,24 +6,29 @@
 import argparse
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from ruamel.yaml import YAML
+from vowpal import vowpal_predictions
 
 from gme_core import Recipe, scores
+from gme_pipeline.jobs.backtest.log import Log
 from gme_pipeline.jobs.backtest.movielens.experiment import Trial
 from gme_pipeline.jobs.backtest.movielens.runs import experiment_of
-from gme_pipeline.jobs.backtest.replay import Question, Replay
+from gme_pipeline.jobs.backtest.replay import OURS, Question, Replay
 from gme_pipeline.jobs.runtime.threads import share_cores
 from gme_pipeline.schemas import Settings, load_settings
 
 ENCODED = {"type": "text", "encoder": "sentence-transformers/all-MiniLM-L6-v2"}
 PARTS = {"ad-keys": {"levels": False}, "context-keys": {"all_rows": False}, "generator": {"generator": "rnd-emb"}}
+RATES = ["click_rate", "click_rate_sd"]
 Figures = Iterator[dict[str, Any]]
 
 
@@ -39,16 +44,34 @@ class Backtest:
     judged_from: str | None = None
     most_impressions: int | None = None  # only the ads with no more before `first` are judged
     encoder: bool = False
+    has_totals: bool = False  # against which the intervals are judged
 
     def figures(self, folder: Path, model: dict[str, Any], baselines: bool) -> Figures:
         settings = self._settings(folder, model)
+        if not (folder / "ingested").exists():  # which every seed shares
+            Log(settings, folder / "ingested", self.last)
+        scratch = Path(tempfile.mkdtemp(dir=folder))
+        shutil.copytree(folder / "ingested", scratch / OURS)
         every_minutes = 60 if self.hourly else None
         question = Question(settings, self.first, self.last, every_minutes, frozen=not self.hourly, baselines=baselines)
-        periods = [
-            period.rows.select(["ad_id", "event_time", "label"]).to_pandas().assign(**period.probabilities)
-            for period in Replay(question, Path(tempfile.mkdtemp(dir=folder))).periods()
-        ]
+        replay = Replay(question, scratch)
+        periods = []
+        for period in replay.periods():
+            rows = period.rows.select(["ad_id", "event_time", "label"]).to_pandas().assign(**period.probabilities)
+            if self.has_totals:
+                state = replay.pipelines[OURS].state
+                ad = state.places(period.rows["ad_id"])
+                rows[RATES] = np.column_stack([np.where(ad < 0, np.nan, state.column(name, ad)) for name in RATES])
+            periods.append(rows)
         rows = pd.concat(periods)
+        yield from self._judge(settings, rows.drop(columns=RATES, errors="ignore"))
+        if self.has_totals:
+            is_covered = intervals_cover(rows)
+            yield {"method": "gme, 90% intervals", "rows": len(is_covered), "covered": is_covered.mean()}
+        if baselines:
+            yield from self._judge(settings, vowpal_predictions(settings, self.first, self.hourly, scratch))
+
+    def _judge(self, settings: Settings, rows: pd.DataFrame) -> Figures:
         rows = rows[rows.event_time >= (self.judged_from or self.first)]
         if self.most_impressions:
             log = pd.read_parquet(settings.impressions.path)
@@ -61,14 +84,31 @@ class Backtest:
         given = YAML(typ="safe").load(Path(__file__).parent.parent / f"examples/{self.log}.yml")
         if self.encoder:
             given["ads"]["attributes"]["headline"] = ENCODED
-        log = pd.read_parquet(os.path.expandvars(given["impressions"]["path"]))
-        day = log.time.dt.floor("D")
-        log[day.between(self.history_from or day.min(), self.last)].to_parquet(folder / "log.parquet")
+        if not (folder / "log.parquet").exists():
+            log = pd.read_parquet(os.path.expandvars(given["impressions"]["path"]))
+            day = log.time.dt.floor("D")
+            log[day.between(self.history_from or day.min(), self.last)].to_parquet(folder / "log.parquet")
         given["impressions"]["path"] = "log.parquet"
         if not self.hourly:  # one night must know the whole catalog
             given["ads"].pop("created", None)
         (folder / "gme.yml").write_text(json.dumps(given | {"model": model}))
         return load_settings(folder / "gme.yml")
+
+
+def intervals_cover(rows: pd.DataFrame) -> pd.Series:
+    """Return for each ad and hour of Upworthy whether the 90% interval held the true click rate.
+
+    The truth is the archive's total less the impressions seen so far. Its own noise is allowed for.
+    """
+    totals = pd.read_parquet(Path(os.environ["GME_DATA"], "upworthy/totals.parquet")).astype({"ad_id": str})
+    hourly = rows.groupby(["ad_id", rows.event_time.dt.floor("h")]).agg(
+        rate=("click_rate", "first"), sd=("click_rate_sd", "first"), shown=("label", "size"), clicked=("label", "sum")
+    )
+    total = totals.set_index("ad_id").loc[hourly.index.get_level_values(0), ["impressions", "clicks"]]
+    rest = total.to_numpy() - (hourly.groupby("ad_id").cumsum() - hourly)[["shown", "clicked"]]
+    noise = hourly.rate * (1 - hourly.rate) / rest.shown
+    misses = (rest.clicked / rest.shown - hourly.rate).abs() / np.sqrt(hourly.sd**2 + noise)
+    return misses.dropna() < 1.645
 
 
 @dataclass(frozen=True)
@@ -96,7 +136,7 @@ CASES: dict[str, Backtest | MovieLens] = {
     "kuairand-older-model": Backtest("kuairand", "2022-04-29", "2022-05-08", judged_from="2022-05-04"),
     "kuairand-small-videos": Backtest("kuairand", "2022-05-04", "2022-05-08", hourly=False, most_impressions=50),
     "kuairand-seven-days": Backtest("kuairand", "2022-04-29", "2022-04-30"),
-    "upworthy-hourly": Backtest("upworthy", "2014-10-18", "2014-10-31"),
+    "upworthy-hourly": Backtest("upworthy", "2014-10-18", "2014-10-31", has_totals=True),
     "upworthy-encoder": Backtest("upworthy", "2014-10-18", "2014-10-31", encoder=True),
     "upworthy-cold": Backtest("upworthy", "2014-10-18", "2014-10-31", hourly=False, encoder=True),
     "upworthy-six-days": Backtest("upworthy", "2014-08-05", "2014-08-06"),
@@ -122,9 +162,13 @@ def main() -> None:
                 # The baselines hardly depend on the seed, and take longer than the pipeline.
                 for figures in CASES[name].figures(Path(folder), model, baselines=seed == 0):
                     found.append({"case": name, "seed": seed, **figures})
-    means = {name: (name, "mean") for name in ("auc", "logloss", "calibration")}
-    table = pd.DataFrame(found).groupby(["case", "rows", "method"], sort=False).agg(seeds=("seed", "size"), **means)
-    print(table.reset_index().to_markdown(index=False, floatfmt=("", "", "", "", ".4f", ".5f", ".3f")))
+                    print("==", *found[-1].values(), flush=True)  # since the whole table takes hours
+    columns = ["auc", "logloss", "calibration", "covered"]
+    runs = pd.DataFrame(found, columns=["case", "rows", "method", *columns]).groupby(
+        ["case", "rows", "method"], sort=False
+    )
+    table = runs[columns].mean().assign(seeds=runs.size()).reset_index()
+    print(table.to_markdown(index=False, floatfmt=("", "", "", ".4f", ".5f", ".3f", ".3f")))
 
 
 if __name__ == "__main__":

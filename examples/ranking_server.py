@@ -1,10 +1,11 @@
-"""A server that reloads ranker and vectors together: `python ranking_server.py WAREHOUSE PORT`.
+"""A server that reloads ranker, vectors and weights together: `python ranking_server.py WAREHOUSE PORT`.
 
 It needs `publish: {export: true}`, and onnxruntime and deltalake but nothing of the pipeline.
 POST {"ads": ["a", "b"], "context": {"device": "phone"}}. It encodes only categories: see the export's README.
 """
 
 import json
+import math
 import sys
 import threading
 import time
@@ -17,23 +18,32 @@ import pyarrow.parquet as pq
 from deltalake import DeltaTable
 
 MISSING, UNSEEN = 1, 2
+WEIGHT_KEY = ("field", "value", "crossed_field", "crossed_value")
 
 
 class Release:
-    """One commit of `current`, with the ranker that its vectors name. It never changes."""
+    """One commit of `current`, with the ranker that its vectors name and that ranker's weights. It never changes."""
 
     def __init__(self, warehouse: Path, table: DeltaTable) -> None:
         rows = table.to_pyarrow_table(columns=["ad_id", "embedding", "attributes", "model_version"]).to_pylist()
-        self.commit, self.ads = table.version(), {row["ad_id"]: row for row in rows}
+        self.commit = table.version()
+        self.ads = {row["ad_id"]: row for row in rows}
         export = warehouse / "exports" / rows[0]["model_version"]
         self.ranker = onnxruntime.InferenceSession(export / "ranker.onnx")
         self.version = self.ranker.get_modelmeta().custom_metadata_map["model_version"]
         self.encoding = json.loads((export / "encoding.json").read_text())
-        values = pq.read_table(export / "vocabulary.parquet", filters=[("role", "=", "context")]).to_pylist()
-        self.codes = {(each["field"], each["value"]): each["code"] for each in values}
+        values = pq.read_table(export / "vocabulary.parquet").to_pylist()
+        self.codes = {(row["field"], row["value"]): row["code"] for row in values if row["role"] == "context"}
+        self.labels = {(row["field"], row["code"]): row["value"] for row in values if row["role"] == "attribute"}
+
+        weights = DeltaTable(warehouse / "feature_store/weights").to_pyarrow_table().to_pylist()
+        if {row["model_version"] for row in weights} != {self.version}:
+            raise LookupError("`weights` has moved on to another model, and `current` is about to")
+        self.weights = {tuple(row[name] for name in WEIGHT_KEY): row["weight"] for row in weights}
 
     def rank(self, ad_ids: list[str], context: dict[str, str]) -> list[float]:
-        ads, codes = [self.ads.get(ad, self.encoding["unknown_ad"]) for ad in ad_ids], []
+        ads = [self.ads.get(ad_id, self.encoding["unknown_ad"]) for ad_id in ad_ids]
+        codes = []
         for field in self.encoding["context"]:
             name = field["field"]
             codes += [self.codes.get((name, context[name]), UNSEEN) if name in context else MISSING]
@@ -43,7 +53,26 @@ class Release:
             "attributes": np.array([ad["attributes"] for ad in ads], np.int32),
             "context": np.array([codes] * len(ads), np.int32),
         }
-        return self.ranker.run(None, inputs)[0].tolist()
+        probability = self.ranker.run(None, inputs)[0]
+        added = [self.added_logit(ad_id, ad["attributes"], context) for ad_id, ad in zip(ad_ids, ads, strict=True)]
+        odds = probability * np.exp(added)
+        return (odds / (odds + 1 - probability)).tolist()
+
+    def added_logit(self, ad_id: str, attribute_codes: list[int], context: dict[str, str]) -> float:
+        """Return the sum of the weights that match an impression."""
+        crossed = {name: [value] for name, value in context.items()} | {"ad_id": [ad_id]}
+        start = 0
+        for field in self.encoding["attributes"]:
+            codes = attribute_codes[start : start + field["width"]]
+            crossed[f"ad.{field['field']}"] = [self.labels[field["field"], code] for code in codes if code > UNSEEN]
+            start += field["width"]
+
+        total = self.weights[None, None, None, None]
+        for name, value in context.items():
+            total += self.weights.get((name, value, None, None), 0)
+            for other, values in crossed.items():
+                total += sum(self.weights.get((name, value, other, x), 0) / math.sqrt(len(values)) for x in values)
+        return total
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -17,7 +17,7 @@ OFF, SMALL, MODERATE, USUAL, WIDE = 0, 3, 4, 5, 7
 USUAL_HALF_LIFE = 2
 SWEEPS = 2
 # The loss is summed over rows, in nats. A smaller gain is noise, so a short log keeps the starting priors.
-SMALLEST_GAIN = 1.0
+SMALLEST_GAIN = 0.5
 
 
 def starting_places(is_cross: np.ndarray) -> np.ndarray:
@@ -91,11 +91,11 @@ class ProgressiveValidation:
         self.batch = batch._replace(hour=batch.hour[starts].repeat(np.diff(self.bounds)))
         self.keys = learner.keys[: learner.count]
         self.family = learner.family
+        self.context_family = self.family[batch.context_slots]
 
     def loss(self, priors: np.ndarray) -> float:
         """Return the summed log loss of predicting each period from those before it."""
-        is_on = (priors[:, LASTING_PRIOR] + priors[:, FADING_PRIOR] > 0)[self.family]
-        batch = self._without_unused(is_on)
+        batch = self._without_unused(priors[:, LASTING_PRIOR] + priors[:, FADING_PRIOR] > 0)
         posterior = prior_rows(priors, self.keys)
         loss = 0.0
         for start, end in pairwise(self.bounds):
@@ -106,11 +106,11 @@ class ProgressiveValidation:
         return loss
 
     def _without_unused(self, is_on: np.ndarray) -> Batch:
+        """Drop the context's keys of the families that are off, which most crosses are."""
         batch = self.batch
-        is_used = is_on[batch.context_slots]
-        starts = np.append(0, is_used.cumsum())[batch.context_starts]
+        kept = np.flatnonzero(is_on[self.context_family])
         return batch._replace(
-            context_starts=starts,
-            context_slots=batch.context_slots[is_used],
-            context_scales=batch.context_scales[is_used],
+            context_starts=np.searchsorted(kept, batch.context_starts),
+            context_slots=batch.context_slots[kept],
+            context_scales=batch.context_scales[kept],
         )

@@ -15,8 +15,10 @@ from gme_pipeline.jobs.state.values import Block, Values, hash_texts
 
 AD_ID = "ad_id"
 ATTRIBUTE_PREFIX = "ad."
-# A context field with no more values than this is crossed with the ad.
+# A context field with no more values than this is crossed with the ad and its attributes.
 MOST_COARSE_VALUES = 100
+# Tuning tries each cross in turn, so this bounds its time on a log with many fields.
+MOST_CROSSES = 64
 
 
 class Family(NamedTuple):
@@ -55,17 +57,22 @@ def families_for(vocabulary: Vocabulary, user: str | None, user_features: set[st
         families.append(Family("attribute", field.name))
     families.append(Family("trained"))
     families += [Family("context", field.name) for field in vocabulary.fields("context")]
+    return families + _crosses(vocabulary, user, user_features)[:MOST_CROSSES]
 
-    others = [field for field in vocabulary.fields("context") if field.name != user]
+
+def _crosses(vocabulary: Vocabulary, user: str | None, user_features: set[str]) -> list[Family]:
+    """List the crosses that tuning may switch on, the most promising first."""
+    attributes = [field.name for field in vocabulary.fields("attribute") if field.type != "text"]
+    others = [field for field in vocabulary.fields("context") if field.name != user and field.type != "text"]
+    logged = [field.name for field in others if field.name not in user_features]
+    coarse = [field.name for field in others if field.type != "list" and len(field.values) <= MOST_COARSE_VALUES]
+    crosses = []
     if user:
-        attributes = [field for field in vocabulary.fields("attribute") if field.type != "text"]
-        families += [Family("attribute cross", user, field.name) for field in attributes]
-        logged = [field for field in others if field.name not in user_features and field.type != "text"]
-        families += [Family("cross", user, field.name) for field in logged]
-    coarse = [field for field in others if field.type in ("category", "number")]
-    return families + [
-        Family("cross", field.name, AD_ID) for field in coarse if len(field.values) <= MOST_COARSE_VALUES
-    ]
+        crosses += [Family("attribute cross", user, name) for name in attributes]
+        crosses += [Family("cross", user, name) for name in logged]
+    crosses += [Family("cross", name, AD_ID) for name in coarse]
+    crosses += [Family("attribute cross", name, other) for name in coarse if name in logged for other in attributes]
+    return crosses
 
 
 def own_keys(ids: pa.Array) -> np.ndarray:

@@ -53,7 +53,7 @@ def test_the_embedder_reads_attributes_as_spark_does(copy):
     copy.change(ads={"path": str(copy.write("new.csv", rows.to_csv(index=False)))})
     night, embedder = copy.night(THIRD), load_embedder(copy.settings)
     parsed = ads_since(night, list_files(night.settings.ads), THIRD).sort_by("ad_id")
-    vectors, codes = Served.by_night(night).outlook.strangers(parsed)
+    vectors, codes = Served.by_night(night).online.unknown_ads(parsed)
     assert np.stack([*map(embedder.vector, ADS)]) == pytest.approx(vectors.numpy(), abs=1e-5)
     assert [embedder.codes(ad).tolist() for ad in ADS] == codes.tolist() and len(vectors.unique(dim=0)) == 3
     assert (embedder.codes({"tags": ["video", "app"]}) == embedder.codes({"tags": "video|app"})).all()

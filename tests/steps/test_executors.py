@@ -34,9 +34,7 @@ def table(project, name, ds):
 def test_a_night_and_its_refresh_are_the_drivers(finished, tmp_path, monkeypatch):
     for module in (stored, on_executors):
         monkeypatch.setattr(module, "BLOCK_ADS", 16)
-    monkeypatch.setattr(opening, "RECENT_DAYS", 1)
-    for module in (opening, on_executors):  # so that most ads have no recent row
-        monkeypatch.setattr(module, "MOST_RECENT_ROWS", 150)
+    monkeypatch.setattr(opening, "IDLE_HOURS", 2)  # so that there are ads of both kinds
     driver, executors = finished.copy(tmp_path / "driver"), finished.copy(tmp_path / "executors", spark=EVERYTHING)
     for project in (driver, executors):
         project.run(THIRD, "score", "publish", accept_unusual=True)

@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 from project import SECOND, THIRD, UNRUN
+from scipy.special import expit, logit
 from sklearn.metrics import log_loss, roc_auc_score
 
 from gme_pipeline.jobs.cli.output_file import converted, text_format
@@ -54,6 +56,28 @@ def test_live_metrics_are_those_of_last_nights_predictions(finished, predicted):
     assert ((overall.low < overall.value) & (overall.value < overall.high)).all()
 
 
+def added_by_the_readme(export, rows, context_fields):
+    """Return the sum of the matching weights for each row, by a naive loop."""
+    weights = {tuple(row.values())[:4]: row["weight"] for row in pq.read_table(export / "weights.parquet").to_pylist()}
+    labels = pd.read_parquet(export / "vocabulary.parquet").query("role == 'attribute' and code > 2")
+    labels = labels.set_index(["field", "code"]).value.to_dict()
+    fields = json.loads((export / "encoding.json").read_text())["attributes"]
+    columns = [field["field"] for field in fields for _ in range(field["width"])]
+    sums = []
+    for row in rows.to_dict("records"):
+        values = {name: [row[name]] for name in ("ad_id", *context_fields)}
+        for column in zip(columns, row["attributes"], strict=True):
+            if column in labels:
+                values.setdefault(f"ad.{column[0]}", []).append(labels[column])
+        total = weights[None, None, None, None]
+        for name in context_fields:
+            total += weights.get((name, row[name], None, None), 0)
+            for other, crossed in values.items():
+                total += sum(weights.get((name, row[name], other, value), 0) for value in crossed) / len(crossed) ** 0.5
+        sums.append(total)
+    return np.array(sums)
+
+
 def test_onnxruntime_agrees_with_predict_from_the_exported_files_alone(finished, predicted, tmp_path):
     finished.gme("export", "--date", SECOND, "--out", tmp_path)
     ads, users, vocabulary = (pd.read_parquet(tmp_path / f"{name}.parquet") for name in ("ads", "users", "vocabulary"))
@@ -67,7 +91,9 @@ def test_onnxruntime_agrees_with_predict_from_the_exported_files_alone(finished,
     }
     [probability] = onnxruntime.InferenceSession(tmp_path / "ranker.onnx").run(None, inputs)
     assert len(rows) == 4000 and set(rows.source) == {"trained", "generated", "warmed"}
-    np.testing.assert_allclose(probability, rows.probability, atol=1e-5, rtol=0)
+    added = added_by_the_readme(tmp_path, rows, fields)
+    assert added.std() > 0.05
+    np.testing.assert_allclose(expit(logit(probability) + added), rows.probability, atol=1e-5, rtol=0)
     with pytest.raises(PipelineError, match="not empty"):
         finished.gme("export", "--out", tmp_path)
 

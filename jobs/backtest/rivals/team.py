@@ -4,11 +4,11 @@ from collections import deque
 
 import numpy as np
 import pyarrow as pa
-from sklearn.ensemble import HistGradientBoostingClassifier
 
 from gme_core.metrics import row_losses
 from gme_pipeline.jobs.backtest.rivals.counters import Counters
 from gme_pipeline.jobs.backtest.rivals.logistic import Logistic
+from gme_pipeline.jobs.backtest.rivals.trees import Trees
 from gme_pipeline.schemas import Settings
 
 MOST_ROWS = 1_000_000  # the latest, which the nightly fits learn from; the counters know all
@@ -17,11 +17,9 @@ PRIOR_CLICKS = (1, 2, 4, 8, 16, 32, 64)
 
 class Rivals:
     def __init__(self, settings: Settings, period_hours: float) -> None:
-        self.counters, self.logistic, self.seed = (
-            Counters(settings, period_hours),
-            Logistic(settings),
-            settings.model.seed,
-        )
+        self.counters = Counters(settings, period_hours)
+        self.logistic = Logistic(settings)
+        self.trees = Trees(settings.model.seed)
         self.past: deque[tuple[pa.Table, np.ndarray]] = deque()  # rows, and their features as they were then
         self.kept, self.is_fitted = 0, False
 
@@ -38,9 +36,7 @@ class Rivals:
         rows, features = pa.concat_tables(each for each, _ in self.past), np.concatenate([x for _, x in self.past])
         label = rows["label"].to_numpy()
         self.prior = min(PRIOR_CLICKS, key=lambda prior: row_losses(label, _smoothed(features, prior)).mean())
-        # A leaf needs some clicks, or the trees follow noise where clicks are rare.
-        leaf = int(np.clip(20 / min(label.mean(), 1 - label.mean()), 20, max(20, len(label) / 20)))
-        self.trees = HistGradientBoostingClassifier(min_samples_leaf=leaf, random_state=self.seed).fit(features, label)
+        self.trees.fit(features, label)
         self.logistic.fit(rows)
         self.is_fitted = True
 
@@ -49,7 +45,7 @@ class Rivals:
             "constant": features[:, 0],
             "counters": _smoothed(features, self.prior),
             "logistic": self.logistic.predict(rows),
-            "trees": self.trees.predict_proba(features)[:, 1],
+            "trees": self.trees.predict(features),
         }
 
 
