@@ -8,21 +8,21 @@ export PATH := $(BIN):$(PATH)
 # Libraries are compiled when they are first imported. Without the cached result, every process would do that again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-figures lint docs airflow java
+.PHONY: demo test test-slow test-long lint docs airflow java
 
 demo: java $(INSTALLED)
 	gme demo
 
 test: java $(INSTALLED)
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not long"
 
 # Real servers and real data. It needs the system packages that .ci/run installs.
 # By default, the files with one long test would come last, and leave a worker idle.
 test-slow: java $(INSTALLED)
-	$(PYTEST) -m "slow and not figures" --no-loadscope-reorder
+	$(PYTEST) -m "slow and not long" --no-loadscope-reorder
 
-test-figures: java $(INSTALLED)
-	$(PYTEST) -m figures
+test-long: java $(INSTALLED)
+	$(PYTEST) -m long --no-loadscope-reorder
 
 lint: $(INSTALLED)
 	ruff check

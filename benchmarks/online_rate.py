@@ -1,4 +1,4 @@
-"""The online model's learning rate on one core, beside Vowpal Wabbit's FTRL: `online_rate.py`. The rows are synthetic."""
+"""The online model's learning rate on one core and synthetic rows, beside Vowpal Wabbit's: `online_rate.py`."""
 
 import subprocess
 import sys

@@ -23,6 +23,8 @@ EMPTY = -1
 # Newton's method works in logits. It takes no longer steps than the first, and stops at one under the second.
 LONGEST_STEP, SETTLED_STEP = 1.0, 0.1
 MOST_STEPS = 30
+# The impressions of an average row that are learned first, and the factor by which the learned share then grows.
+FIRST_PORTION, PORTION_GROWTH = 100, 4
 
 # These loops allocate nothing. Counting references to their arrays would take longer than the arithmetic.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
@@ -120,10 +122,34 @@ def _most_probable_shift(mean: float, variance: float, impressions: float, click
 
 
 @compiled
+def learn_rows(
+    posterior: np.ndarray, family: np.ndarray, priors: np.ndarray, batch: Batch, start: int, end: int
+) -> None:
+    """Learn from the rows from `start` to `end`.
+
+    Large totals of the same time are learned in growing portions, as if their impressions had come interleaved.
+    Otherwise the first ads would be fitted for good to shared weights that have yet to settle.
+    """
+    while start < end:
+        stop = start
+        impressions = 0.0
+        while stop < end and batch.hour[stop] == batch.hour[start]:
+            impressions += batch.impressions[stop]
+            stop += 1
+        learned = 0.0
+        share = min(FIRST_PORTION * (stop - start) / impressions, 1.0)
+        while learned < 1:
+            run_rows(posterior, family, priors, batch, start, stop, share - learned)
+            learned = share
+            share = min(PORTION_GROWTH * share, 1.0)
+        start = stop
+
+
+@compiled
 def run_rows(
-    posterior: np.ndarray, family: np.ndarray, priors: np.ndarray, batch: Batch, start: int, end: int, learns: bool
+    posterior: np.ndarray, family: np.ndarray, priors: np.ndarray, batch: Batch, start: int, end: int, share: float
 ) -> float:
-    """Learn from the rows from `start` to `end`, or else only predict them and return their summed log loss."""
+    """Learn from this `share` of each row. With a share of 0, only predict the rows and return their log loss."""
     loss = 0.0
     for row in range(start, end):
         ad = batch.ad[row]
@@ -159,13 +185,14 @@ def run_rows(
         ad_mean = posterior[own, MEAN] + loading * shared_mean
         ad_variance = posterior[own, VARIANCE] + loading * loading * shared_variance
         mean = ad_mean + rest_mean
-        if not learns:
+        if share == 0:
             softplus = max(mean, 0.0) + math.log(1 + math.exp(-abs(mean)))
             loss += batch.impressions[row] * softplus - batch.clicks[row] * mean
             continue
 
         variance = ad_variance + rest_variance
-        shift, curvature = _most_probable_shift(mean, variance, batch.impressions[row], batch.clicks[row])
+        impressions = share * batch.impressions[row]
+        shift, curvature = _most_probable_shift(mean, variance, impressions, share * batch.clicks[row])
         gradient = shift / variance
         gain = curvature / (1 + variance * curvature)
         for entry in range(batch.shared_starts[ad], batch.shared_starts[ad + 1]):

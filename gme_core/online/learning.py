@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gme_core.online.kernels import EMPTY, Batch, assign_slots, run_rows
+from gme_core.online.kernels import EMPTY, Batch, assign_slots, learn_rows
 from gme_core.online.keys import BIAS_KEY, Events, age_keys, family_of
 from gme_core.online.weights import FIRST_HOUR, Weights, prior_rows
 
@@ -12,7 +12,7 @@ FEWEST_SLOTS = 2**12
 
 
 class Learner:
-    """A changing copy of some weights. How the events are cut into batches does not affect what it learns."""
+    """A changing copy of some weights. How single impressions are cut into batches does not affect the result."""
 
     def __init__(self, weights: Weights) -> None:
         self.priors = weights.priors
@@ -23,7 +23,7 @@ class Learner:
 
     def learn(self, events: Events) -> None:
         batch = self.batch_of(events)
-        run_rows(self.posterior, self.family, self.priors, batch, 0, len(events.ad), True)
+        learn_rows(self.posterior, self.family, self.priors, batch, 0, len(events.ad))
 
     def weights(self) -> Weights:
         order = self.keys[: self.count].argsort(stable=True)

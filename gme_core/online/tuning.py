@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from gme_core.online.kernels import Batch, run_rows
+from gme_core.online.kernels import Batch, learn_rows, run_rows
 from gme_core.online.keys import AD, AGE, BIAS, Events
 from gme_core.online.learning import Learner
 from gme_core.online.weights import FADING_PRIOR, HALF_LIFE, LASTING_PRIOR, Weights, prior_rows
@@ -101,8 +101,8 @@ class ProgressiveValidation:
         for start, end in pairwise(self.bounds):
             # The first period has no past. Its loss would only say how good the starting logit is.
             if start:
-                loss += run_rows(posterior, self.family, priors, batch, start, end, False)
-            run_rows(posterior, self.family, priors, batch, start, end, True)
+                loss += run_rows(posterior, self.family, priors, batch, start, end, 0.0)
+            learn_rows(posterior, self.family, priors, batch, start, end)
         return loss
 
     def _without_unused(self, is_on: np.ndarray) -> Batch:

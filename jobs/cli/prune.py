@@ -49,10 +49,13 @@ def prune_warehouse(settings: Settings, keep_days: int, dry_run: bool) -> None:
             sizes.append(sum(warehouse.storage.sizes(path).values()))
             (print if dry_run else warehouse.storage.delete)(path)
 
-    old = sorted({ds for table in NIGHTLY for ds in warehouse.days(table) if ds < first_kept})
+    partitions = {(table, ds) for table in NIGHTLY for ds in warehouse.days(table) if ds < first_kept}
+    # A rerun of the first kept night continues the online model from the last state before it.
+    partitions.discard(max((pair for pair in partitions if pair[0] == SCORED), default=None))
+    old = sorted({ds for _, ds in partitions})
     for ds in old:
         with warehouse.night_lock(ds):
-            delete(warehouse.partition(table, ds) for table in NIGHTLY)
+            delete(warehouse.partition(table, ds) for table in NIGHTLY if (table, ds) in partitions)
             delete(folder for step in STEPS for folder in Staging(warehouse, f"{ds}-{step.name}").folders())
     with warehouse.lock(STORE):
         unpublished = [ds for ds in store.files() if ds < first_kept]

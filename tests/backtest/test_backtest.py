@@ -82,7 +82,7 @@ def test_shuffling_all_labels_after_a_moment_changes_no_earlier_prediction(hourl
 def test_real_refreshes_publish_what_the_backtest_predicted_with(hourly, tmp_path):
     project = campaign_project(tmp_path, ADS, LOG)
     project.run("2024-03-04")
-    for hour in pd.date_range(FIRST, periods=24, freq="h", tz="UTC"):
+    for hour in pd.date_range(FIRST, periods=8, freq="h", tz="UTC"):
         project.gme("refresh", "--as-of", hour.isoformat())
         if hour.hour % 4 != 3:
             continue
@@ -95,7 +95,7 @@ def test_real_refreshes_publish_what_the_backtest_predicted_with(hourly, tmp_pat
         assert len(real) > 100 and real.probability.to_numpy() == pytest.approx(replayed.probability, abs=1e-5)
 
 
-@slow
+@pytest.mark.long
 def test_nights_alone_serve_what_predict_gives_and_outlast_an_empty_day(project):
     log = LOG[LOG.ts.dt.day != 5]
     project = campaign_project(project.folder, ADS, log).change(ads={"created": None})

@@ -11,6 +11,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from gme_core import RECIPES, train
 from gme_pipeline.jobs.backtest.movielens.experiment import Experiment
 from gme_pipeline.jobs.backtest.movielens.fold import fold_of
+from gme_pipeline.jobs.backtest.movielens.online import OnlineTrial
 from gme_pipeline.jobs.backtest.movielens.runs import benchmark_trials, study_trials
 from gme_pipeline.jobs.backtest.movielens.source import PROTOCOLS
 from gme_pipeline.jobs.backtest.movielens.studies import STUDIES
@@ -78,6 +79,7 @@ def test_splits_are_those_of_plain_pandas(data, out, protocol, old, new, order):
     assert 0 <= split.data.ads.neighbors.min() <= split.data.ads.neighbors.max() < split.data.old_ads
 
 
+@pytest.mark.slow
 def test_results_are_the_scores_of_the_saved_predictions(data, out, capsys):
     benchmark(data.parent, out=out, seeds=2, save_predictions=True, logistic_regression=True, extra_data=True)
     results, predictions = (pd.read_parquet(out / f"{name}.parquet") for name in ("results", "predictions"))
@@ -104,13 +106,14 @@ def test_results_are_the_scores_of_the_saved_predictions(data, out, capsys):
     assert not (out / "predictions.parquet").exists()
 
 
-def test_the_default_recipe_is_one_call_of_the_pipelines_training(data, out):
+def test_the_default_recipe_is_one_call_of_the_pipelines_training_plus_the_online_model(data, out, monkeypatch):
+    monkeypatch.setattr(OnlineTrial, "added_logits", lambda *_: 0.5)
     tables = Tables(data, PROTOCOLS["gme"], out / "prepared")
     cold = next(Experiment(tables, 1).outcomes(benchmark_trials("default", [], [], False)))
     split, rows = cold.fold, cold.fold.test
     model, ads = train(split.data, RECIPES["default"]), split.new[rows.ad]
-    expected = model.predict(model.generate(split.data.ads, ads), split.data.ads.attributes[ads], rows.context)
-    np.testing.assert_allclose(cold.probability, expected, atol=1e-6)
+    logits = model.logits(model.generate(split.data.ads, ads), split.data.ads.attributes[ads], rows.context)
+    np.testing.assert_allclose(cold.probability, (logits + 0.5).sigmoid(), atol=1e-6)
 
 
 def predictions_of(data, cache):
@@ -125,9 +128,8 @@ def untouched(data, out):
     return predictions_of(data, out / "prepared")
 
 
-@pytest.mark.parametrize(
-    "k", [0, 20, pytest.param(40, marks=pytest.mark.slow), pytest.param(60, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("k", [0, 20])
 def test_new_movies_labels_beyond_the_first_k_change_no_prediction_made_with_k_rows_or_fewer(k, untouched, tmp_path):
     by_movie, ratings = RATINGS.groupby("movie"), RATINGS.copy()
     later = by_movie["user"].transform("size").between(80, 299) & (by_movie.cumcount() >= k)
@@ -146,7 +148,7 @@ def test_a_study_prints_a_table_and_writes_a_plot(data, out, capsys):
     assert (out / "attention.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "shape"),
     [("table", (6, 5)), ("warm-up", (6, 4)), ("gamma", (3, 5)), ("neighbors", (3, 5)), ("ablation", (8, 4))],

@@ -69,7 +69,7 @@ def test_the_defaults_reach_their_floors(name, data, out):
     assert missed_floors(name, data, out) == []
 
 
-@pytest.mark.figures
+@pytest.mark.long
 @pytest.mark.parametrize("name", FLOORS)
 def test_a_model_that_lacks_one_part_misses_them(name, data, out):
     assert missed_floors(name, data, out, **DAMAGES[name])
@@ -79,7 +79,7 @@ def test_a_model_that_lacks_one_part_misses_them(name, data, out):
     ("protocol", "published"),
     [
         ("gme", (1058, 765_669, 1127, 123_787)),
-        pytest.param("emerg", (1420, 854_530, 972, 58_409), marks=pytest.mark.figures),
+        pytest.param("emerg", (1420, 854_530, 972, 58_409), marks=pytest.mark.long),
     ],
 )
 def test_the_published_counts(protocol, published, data, out):
@@ -94,14 +94,14 @@ def mean_auc(data, out, by, **options):
     return pd.read_parquet(out / "results.parquet").groupby(by)["auc"].mean()
 
 
-@pytest.mark.figures
+@pytest.mark.long
 def test_the_defaults_reach_their_floors_on_the_split_by_time(data, out):
     auc = mean_auc(data, out, "warm_rows", protocol="emerg")
     floors = {0: 0.758, 20: 0.81, 40: 0.818, 60: 0.822}
     assert {rows: auc[rows] for rows, floor in floors.items() if auc[rows] < floor} == {}
 
 
-@pytest.mark.figures
+@pytest.mark.long
 def test_the_papers_generator_beats_a_random_vector(data, out):
     auc = mean_auc(data, out, ["generator", "warm_rows"], recipe="paper", generator=["rnd-emb", "gme-a"], seeds=3)
     assert 0.700 <= auc["rnd-emb", 0] <= 0.716

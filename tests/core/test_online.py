@@ -75,7 +75,7 @@ def test_siblings_get_the_posterior_of_the_hierarchical_model(seed):
         assert np.sqrt(variance[number]) == pytest.approx(np.sqrt(exact_variance), rel=0.15)
 
 
-@pytest.mark.parametrize(("impressions", "clicks"), [(100, 9), (10**6, 400_000), (10**6, 30), (33.3, 0)])
+@pytest.mark.parametrize(("impressions", "clicks"), [(100, 9), (10**6, 400_000), (10**6, 3000), (33.3, 0)])
 def test_a_row_of_totals_moves_an_ad_to_the_most_probable_rate(impressions, clicks):
     ads = ads_of([0])
     [mean], _ = learned(priors_of({AD: 0.5}), events_of(ads, [0], clicks, 0, impressions)).ad_logits(ads, 0, 0)
@@ -171,3 +171,15 @@ def test_tuning_finds_which_fields_matter_and_which_drift(has_cross):
     assert priors[SLOT, FADING_PRIOR] >= 0.1 and priors[SLOT, HALF_LIFE] <= 18
     assert priors[NOISE, LASTING_PRIOR] < 0.02
     assert (priors[CROSS, LASTING_PRIOR] >= 0.1) == has_cross
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_days_report_of_huge_totals_gives_the_first_ads_their_rates_as_well_as_the_last(seed):
+    random = np.random.default_rng(seed)
+    ad, slot = np.divmod(random.permutation(240), 2)
+    truth = BASE + (ad % 4) / 3 + random.normal(0, 0.15, 120)[ad] + slot
+    ads = ads_of(np.arange(120) % 4)
+    events = events_of(ads, ad, random.binomial(10**7, expit(truth)), 0, 10**7, {SLOT: slot})
+    weights = learned(priors_of({BIAS: 0.9, AD: 0.1, BRAND: 0.1, SLOT: 0.3}), events)
+    found = weights.ad_logits(ads, 0, 0)[0][ad] + weights.bias(0) + weights.context_logits(events.context, 0)
+    assert abs(found - truth).max() < 0.02

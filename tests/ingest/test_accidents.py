@@ -14,7 +14,7 @@ from gme_pipeline.jobs.warehouse import storage
 ONE, TWO, THREE, FOUR = DAYS[:4]
 ROWS, HEADER = 400, "ad,ts,click,slot"
 DATED, UNDATED = "logs/{ds}", "logs"
-slow = pytest.mark.slow
+slow, long = pytest.mark.slow, pytest.mark.long
 
 
 def rows_of(day, count=ROWS, start=0, clicks=True):
@@ -98,7 +98,7 @@ def test_a_day_emptied_by_a_header_is_gated_counted_and_can_be_restored(loaded):
         project.gme("restore", "--date", TWO)
 
 
-@slow
+@long
 def test_a_restore_spares_later_rows_holds_and_is_undone_by_another(loaded):
     right = rows_of(ONE)
     deliver(project := loaded(), ONE, right[10:])
@@ -131,7 +131,10 @@ def test_a_reload_keeps_the_rows_of_a_deleted_file(loaded):
     assert stored(project, ONE) == ROWS + 2
 
 
-@pytest.mark.parametrize(("path", "night_between"), [(UNDATED, False), pytest.param(DATED, True, marks=slow)])
+@slow
+@pytest.mark.parametrize(
+    ("path", "night_between"), [(UNDATED, False), pytest.param(DATED, True, marks=long)]
+)
 def test_a_moved_project_reads_a_new_feature_from_all_its_history(loaded, path, night_between):
     project = loaded(path)
     if night_between:
@@ -141,7 +144,8 @@ def test_a_moved_project_reads_a_new_feature_from_all_its_history(loaded, path, 
     assert all(slot for (slot,) in project.rows("impressions", ONE, "slot"))
 
 
-@pytest.mark.parametrize("path", [DATED, pytest.param(UNDATED, marks=slow)])
+@slow
+@pytest.mark.parametrize("path", [DATED, pytest.param(UNDATED, marks=long)])
 def test_copied_compressed_merged_and_touched_files_add_nothing(loaded, path):
     project = loaded(path)
     project.write(f"logs/{TWO}/copy.csv.gz", gzip.compress((project.folder / f"logs/{ONE}/log.csv").read_bytes()))
@@ -165,7 +169,7 @@ def test_a_day_that_comes_again_under_new_names_is_corrected_or_refused(loaded):
     assert (project.run(TWO, "ingest").counts["removed"], stored(project, ONE)) == (5, ROWS + 2)
 
 
-@slow
+@long
 @pytest.mark.parametrize("table", ["impressions", "daily_counts", "origins"])
 def test_a_deleted_partition_is_read_again(loaded, table):
     before = (project := loaded()).rows("impressions", ONE)
@@ -185,7 +189,7 @@ def test_a_damaged_file_is_named(loaded):
         project.run(TWO, "ingest")
 
 
-@slow
+@long
 def test_pruned_days_are_not_counted_again(copy):
     logs = shutil.copytree(Path(copy.given["impressions"]["path"]).parent, copy.folder / "logs")
     copy.change(split={"window_days": 2}, impressions={"lateness_days": 1, "path": f"{logs.name}/{{ds}}.csv"})
@@ -197,7 +201,7 @@ def test_pruned_days_are_not_counted_again(copy):
         copy.write("warehouse/ledger.json", "")
 
 
-@slow
+@long
 @pytest.mark.parametrize("path", [DATED, UNDATED])
 def test_a_half_written_line_gives_way_to_the_whole_one(loaded, path):
     project = loaded(path).change(impressions={"features": {"slot": "category"}})

@@ -18,6 +18,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow
 def test_a_label_counts_once_from_the_night_on_which_it_comes(project):
     project = Project(project.folder, SETTINGS)
 
@@ -116,4 +117,4 @@ def test_conversions_that_take_days_leave_nights_and_refreshes_calibrated(projec
         clicks.ts.between(midnight - days - pd.Timedelta(seconds=1), midnight + days - pd.Timedelta(minutes=1))
     ]
     assert {*counted.event_id[counted.is_counted]} == {*due.id.astype(str)}
-    assert after["cells.rows"].sum() > before["cells.rows"].sum()
+    assert after["waiting.hour"].max() > before["waiting.hour"].max()

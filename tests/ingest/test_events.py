@@ -80,6 +80,7 @@ def test_a_growing_file_adds_only_its_new_rows(project):
     assert project.rows("impressions", MONDAY, "ad_id", "arrived_ds") == [("a", MONDAY)] * 2 + [("late", TUESDAY)]
 
 
+@pytest.mark.slow
 def test_a_corrected_file_replaces_its_rows_and_a_new_feature_rereads_them(project):
     project.write(f"logs/{MONDAY}.csv", csv_of(f"wrong,{MONDAY},0,x", header="ad,ts,click,slot"))
     project.run(MONDAY, "ingest")

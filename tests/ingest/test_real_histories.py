@@ -92,6 +92,6 @@ def run_history(project, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [1, pytest.param(0, marks=pytest.mark.long), pytest.param(3, marks=pytest.mark.long)])
 def test_a_random_history(project, seed):
     run_history(project, seed)

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.slow
 DAYS = "2024-03-04", "2024-03-05", "2024-03-06"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("log", [{}, {"event_id": "id"}])
 def test_sifting_and_each_way_of_cutting_change_no_row(spark, tmp_path, monkeypatch, log):
     features = {"source_file": {"type": "category", "column": "ad"}}  # as a column of `origins` is named

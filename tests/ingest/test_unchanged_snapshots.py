@@ -30,6 +30,7 @@ def read(project, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_copy_holds_until_an_ad_begins_or_the_file_changes(project, read):
     project.write("ads.csv", csv_of(*ADS, f"c,acme,{DAYS[2]}", header="ad,brand,since"))
     assert read(DAYS[0]) == ["ads", "users"] and read(DAYS[1]) == []
@@ -46,7 +47,7 @@ def test_a_copy_holds_until_an_ad_begins_or_the_file_changes(project, read):
     assert read(DAYS[2], reload=True) == ["ads", "users"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_damage_new_settings_and_an_erased_user_call_for_a_new_read(project, read):
     read(DAYS[0])
     next((project.warehouse / f"ads/ds={DAYS[0]}").glob("*.parquet")).write_bytes(b"torn")

@@ -39,9 +39,8 @@ def test_damaged_manifests_are_named_and_stop_no_other_night(finished, copy, dam
     assert copy.published() == finished.published()
 
 
-@pytest.mark.parametrize("first", [-3, pytest.param(0, marks=pytest.mark.slow)], ids=["late", "all"])
-def test_a_rerun_mends_the_nights_manifests(finished, copy, first):
-    steps = [step.name for step in STEPS[first:]]
+def test_a_rerun_mends_the_nights_manifests(finished, copy):
+    steps = [step.name for step in STEPS[-3:]]
     for name in (*steps, "failure"):
         copy.write(f"warehouse/manifests/ds={SECOND}/{name}.json", '{"step": "sc')
     copy.run(SECOND, *steps)

@@ -85,8 +85,8 @@ def test_a_rerun_after_a_crash_in_mid_ingest_gives_the_undisturbed_night(crashes
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("step", [step.name for step in STEPS])
-def test_a_rerun_after_a_crash_in_any_step_gives_the_undisturbed_night(crashes, step):
+@pytest.mark.parametrize("step", ["train", "score", "publish"])  # the others commit nothing but tables
+def test_a_rerun_after_a_crash_in_a_later_step_gives_the_undisturbed_night(crashes, step):
     whole, scenes = crashes
     own = [scene for name, scene in scenes if name == step]
     rerun(whole, step, own[-2])  # the tables are in place, and the manifest is not

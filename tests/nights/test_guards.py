@@ -146,7 +146,7 @@ class Ranker(torch.nn.Module):
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_ranker_that_is_retrained_daily_is_measured_with_the_weights_that_served(copy):
     steps = ("samples", "train", "score", "publish", "report")
     for ads in (30, 34):

@@ -14,7 +14,7 @@ from gme_pipeline.schemas.tables import DAILY_COUNTS
 DAYS = [shifted("2024-01-01", day) for day in range(58)]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_packs_hold_the_same_counts_in_few_files_and_give_way_to_a_correction(spark, tmp_path):
     project = Project(tmp_path, ads={"attributes": {"brand": "category"}})
     log = {day: [f"ad{(n + row) % 7},{day},{row % 2},b{n}" for row in range(4)] for n, day in enumerate(DAYS)}

@@ -18,7 +18,9 @@ from scipy.special import logit
 from gme_pipeline.jobs.api import GateFailed, PipelineError, load_embedder, read_current
 from gme_pipeline.jobs.models.loaded import load_model
 from gme_pipeline.jobs.state import advancing, record, stored
+from gme_pipeline.jobs.state.stored import load_online_model
 from gme_pipeline.jobs.steps.refresh import step
+from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.storage import Disk
 
 pytestmark = pytest.mark.slow
@@ -95,7 +97,8 @@ def test_ads_get_vectors_when_created_and_learn_from_their_siblings(day):
     assert listed == described == pytest.approx(x, abs=0.02) and unknown < 0.75 * x
     embedder, model = load_embedder(day.settings), load_model(day.night(NIGHT), after.model_version.x)
     inputs = embedder.vector({"campaign": "good"}), embedder.codes({"campaign": "good"}), np.array([4], np.int32)
-    assert float(model.core.predict(*(torch.tensor(each)[None] for each in inputs))) == pytest.approx(listed, abs=1e-5)
+    ranked = float(model.core.logits(*(torch.tensor(each)[None] for each in inputs)))
+    assert ranked + embedder.added_logit({"slot": 1}, {"campaign": "good"}) == pytest.approx(logit(listed), abs=1e-4)
 
 
 def test_an_ad_that_is_shown_before_it_is_listed_gets_its_attributes_later(day, evening, tmp_path):
@@ -179,6 +182,24 @@ def test_missed_refreshes_are_made_up_and_the_next_night_is_as_without_any(day, 
         day.refresh(27)
 
 
+def test_a_night_learns_what_the_same_day_as_refreshes_does(day, evening, tmp_path):
+    def weights(project, ds, which):
+        night = project.night(ds)
+        return load_online_model(night, getattr(FeatureStore(night.warehouse).state([ds]), which)).weights
+
+    # Without attributes that old ads share, a new ad has no neighbors, at night or in a refresh.
+    night = evening.copy(tmp_path / "night")
+    for each in (day, night):
+        each.drop("today.csv", between(0, 24))
+    for hour in (1, 2.5, 9, 24):
+        day.refresh(hour)
+    night.run(TODAY)
+    refreshed, replayed = weights(day, NIGHT, "latest"), weights(night, TODAY, "night")
+    assert len(replayed.keys) > len(weights(evening, NIGHT, "night").keys) + 60
+    np.testing.assert_array_equal(refreshed.keys, replayed.keys)
+    np.testing.assert_allclose(refreshed.posterior, replayed.posterior, atol=1e-4)
+
+
 def test_history_ends_with_a_night_that_is_published_after_refreshes(day):
     day.drop("1.csv", between(0, 2))
     refreshed = day.refresh(2)
@@ -202,6 +223,7 @@ def test_a_refresh_starts_over_when_a_new_model_is_published_meanwhile(day, monk
     assert current.impressions[current.impressions > 0].to_dict() == LOG.ad[LOG.ts < at(27)].value_counts().to_dict()
 
 
+@pytest.mark.long
 def test_a_refresh_may_die_at_any_change_to_a_file(evening, tmp_path, monkeypatch):
     class Killed(KeyboardInterrupt):
         pass

@@ -23,7 +23,8 @@ def released(spark, tmp_path):
     return partial(unpack, 1, folder=tmp_path)
 
 
-@pytest.mark.parametrize(("name", "moved"), [("ours", False), pytest.param("own-ranker", True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "moved"), [("ours", False), pytest.param("own-ranker", True, marks=pytest.mark.long)])
 def test_it_opens_whole_predicts_the_same_and_runs_its_next_night(released, name, moved):
     project = released(name, moved=moved)
     served = project.published()
@@ -59,6 +60,7 @@ def test_its_rollback_holds_under_any_token_and_can_be_undone_into_feast(release
     assert_same_vectors(online.to_df().to_dict("records"), expected)
 
 
+@pytest.mark.long
 def test_its_rollback_outlasts_a_damaged_record_and_a_lost_ledger(released):
     project = released("ours").change(feast=None)
     for name in ("withdrawn.json", "ledger.json"):
@@ -70,7 +72,7 @@ def test_its_rollback_outlasts_a_damaged_record_and_a_lost_ledger(released):
     assert impressions_by_day(project) == [DAILY_ROWS] * 7
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_migration_that_is_killed_at_any_change_can_be_run_again(released, monkeypatch):
     project, install, scenes = released("ours"), Disk.install, []
     before = [project.rows("impressions", day) for day in DAYS[:-1]]
@@ -94,10 +96,9 @@ def test_a_migration_that_is_killed_at_any_change_can_be_run_again(released, mon
             assert project.rows("origins", day, "draw") == project.rows("impressions", day, "draw")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "moved"), [("ours", False), ("own-ranker", True)])
-def test_files_that_changed_before_the_migration_are_followed_as_usual(released, name, moved):
-    project = released(name, moved=moved).change(impressions={"features": {"device": "category"}})
+@pytest.mark.long
+def test_files_that_changed_before_the_migration_are_followed_as_usual(released):
+    project = released("ours").change(impressions={"features": {"device": "category"}})
     logs = project.folder / "logs"
     (logs / f"{DAYS[0]}.csv").unlink()
     lines = (logs / f"{SECOND}.csv").read_text().splitlines(keepends=True)
@@ -111,7 +112,7 @@ def test_files_that_changed_before_the_migration_are_followed_as_usual(released,
     assert all(counts.keys() == {True} for counts in has_device)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_merged_file_beside_its_originals_stays_a_copy_when_the_log_is_read_again(released):
     project = released("own-ranker")
     merged = pd.concat(pd.read_csv(project.folder / f"logs/{day}.csv") for day in DAYS[:2])

@@ -1,14 +1,23 @@
 """A warehouse of format 2 opens whole, serves the same, and goes on."""
 
+import shutil
 from functools import partial
 
-import numpy as np
 import pandas as pd
 import pytest
-from archives import assert_every_table_opens, assert_same_predictions, assert_same_vectors, impressions_by_day, unpack
+from archives import (
+    assert_every_table_opens,
+    assert_same_ads_and_model,
+    assert_same_predictions,
+    impressions_by_day,
+    unpack,
+)
 from record import CORRECTED, CUT_ROWS, DAILY_ROWS, DAYS, LAST_NIGHT, NEXT_REFRESH, REFRESHES, TODAY
 
 from gme_pipeline.jobs.api import load_embedder, read_current
+from gme_pipeline.jobs.migrations import migrate
+from gme_pipeline.jobs.state.serving import Served
+from gme_pipeline.jobs.warehouse.storage import Disk
 
 STORED = [DAILY_ROWS - CUT_ROWS * (day == CORRECTED) for day in DAYS]
 
@@ -49,11 +58,12 @@ def test_it_opens_whole_predicts_the_same_and_goes_on_with_a_refresh_and_a_night
     project.gme("refresh", "--as-of", NEXT_REFRESH)
     refreshed = pd.read_parquet(expected / f"{name}-refreshed.parquet").set_index("ad_id").sort_index()
     assert project.current().impressions.to_dict() == refreshed.impressions.to_dict()
-    np.testing.assert_allclose(project.current().click_rate, refreshed.click_rate, rtol=0.02)
+    # From here on another learner moves the rates, so they agree with that release's only within their uncertainty.
+    assert ((project.current().click_rate - refreshed.click_rate).abs() < refreshed.click_rate_sd).all()
     check_feast(project)
 
     project.gme("run", "--date", TODAY)
-    assert_same_vectors(project.published(TODAY), pd.read_parquet(expected / f"{name}-next.parquet"), atol=0.02)
+    assert_same_ads_and_model(project.published(TODAY), pd.read_parquet(expected / f"{name}-next.parquet"))
     assert project.published()[: len(served)] == served
     assert history_of(project).items() > history.items()
     assert impressions_by_day(project) == STORED
@@ -67,3 +77,27 @@ def test_its_correction_can_be_restored(released):
     project.gme("restore", "--date", CORRECTED)
     original = pd.read_csv(project.folder / "expected/uncorrected.csv", dtype=str)
     assert {event for (event,) in project.rows("impressions", CORRECTED, "event_id")} == {*original.impression_id}
+
+
+def test_a_migration_that_is_killed_at_any_change_can_be_run_again(released, monkeypatch):
+    project, scenes = released("ours"), []
+    before = project.current()
+
+    def watched(method):
+        def call(*arguments):
+            scenes.append(shutil.copytree(project.warehouse, project.folder / f"killed-{len(scenes)}"))
+            return method(*arguments)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("install", "delete"):
+            patch.setattr(Disk, name, watched(getattr(Disk, name)))
+        migrate(project.settings)
+    assert len(scenes) > 5
+    for scene in scenes:
+        project.change(warehouse=scene.name).warehouse = scene
+        migrate(project.settings)
+        served = Served.by_current(project.night(LAST_NIGHT))
+        assert served.online.weights.keys.size > 100
+        pd.testing.assert_frame_equal(project.current(), before)

@@ -12,7 +12,7 @@ import psycopg2
 import pytest
 from airflow_home import BIN, AirflowHome
 from processes import Servers, free_port, wait_for_port, wait_until
-from project import FIRST, SECOND, THIRD, Project
+from project import DAYS, FIRST, SECOND, THIRD, Project
 from standalone import start_spark
 
 from gme_pipeline.jobs.api import read_vectors
@@ -97,22 +97,23 @@ def deployed(s3, synthetic, tmp_path):
         yield project, home, query
 
 
-def test_three_nights_at_once_beside_the_nightly_run(s3, deployed, tmp_path):
+@pytest.mark.parametrize("nights", [[FIRST], pytest.param([FIRST, SECOND, THIRD], marks=pytest.mark.long)], ids=len)
+def test_a_backfill_beside_the_nightly_run(s3, deployed, tmp_path, nights):
     project, home, query = deployed
-    home.cli("backfill", "create", "--dag-id", "gme_nightly", "--from-date", FIRST, "--to-date", THIRD)
+    home.cli("backfill", "create", "--dag-id", "gme_nightly", "--from-date", FIRST, "--to-date", nights[-1])
     runs = "SELECT run_type, state FROM dag_run WHERE dag_id = 'gme_nightly' ORDER BY logical_date"
-    wait_until(lambda: sum(state in ("success", "failed") for _, state in query(runs)) == 4, "the runs", 1800)
+    wait_until(lambda: sum(state in ("success", "failed") for _, state in query(runs)) > len(nights), "the runs", 1800)
 
     # The scheduled run is for yesterday, which has no log: it fails once, without a retry, and says so.
-    assert query(runs) == [("backfill", "success")] * 3 + [("scheduled", "failed")]
+    assert query(runs) == [("backfill", "success")] * len(nights) + [("scheduled", "failed")]
     assert query("SELECT task_id, try_number FROM task_instance WHERE state = 'failed'") == [("ingest", 1)]
     [page] = map(json.loads, (tmp_path / "pager.py.out").read_text().splitlines())
     assert page["event"] == "failed" and "has no impressions" in page["message"]
 
     assert not project.warehouse.exists()
     rows = s3.download(project.given["warehouse"], project).published()
-    assert sorted({row["ds"] for row in rows}) == [FIRST, SECOND, THIRD]
-    for ds in (FIRST, SECOND, THIRD):
+    assert sorted({row["ds"] for row in rows}) == nights
+    for ds in nights:
         [version] = {row["model_version"] for row in project.published(ds)}
         trained = {ad for ad, status in project.rows("ad_split", version[:10], "ad_id", "status") if status == "old"}
         ads = {ad for (ad,) in project.rows("ad_split", ds, "ad_id")}
@@ -122,12 +123,12 @@ def test_three_nights_at_once_beside_the_nightly_run(s3, deployed, tmp_path):
         for day in os.listdir(project.warehouse / "impressions")
         for event in project.rows("impressions", day[3:], "event_id")
     ]
-    assert len(events) == len({*events}) == 6 * 4000
-    assert read_vectors(project.given["warehouse"])["ds"][0].as_py() == THIRD
+    assert len(events) == len({*events}) == (DAYS.index(nights[-1]) + 1) * 4000
+    assert read_vectors(project.given["warehouse"])["ds"][0].as_py() == nights[-1]
 
     def tasks_on(queue):
         return [folder.name.removeprefix("task_id=") for folder in tmp_path.glob(f"{queue}-logs/*/*/task_id=*")]
 
-    assert tasks_on("gpu") == ["train"] * 3 and "train" not in tasks_on("default")
-    assert len(os.listdir(tmp_path / "spark-work")) >= 12  # an application for each Spark step
+    assert tasks_on("gpu") == ["train"] * len(nights) and "train" not in tasks_on("default")
+    assert len(os.listdir(tmp_path / "spark-work")) >= 4 * len(nights)  # an application for each Spark step
     wait_until(lambda: query("SELECT 1 FROM dag_run WHERE dag_id = 'consumer'"), "a run on the asset", 60)

@@ -97,6 +97,7 @@ def test_a_refresh_a_night_and_the_other_commands_give_what_they_do_on_a_disk(s3
     assert not [name for name in s3.files(root) if name.startswith(f"vectors/ds={FIRST}")]
 
 
+@pytest.mark.long
 def test_a_publish_that_is_killed_or_stalls_in_its_delta_commit_harms_nothing(s3, proxy, finished, tmp_path):
     project = Project(tmp_path, finished.given, warehouse=s3.folder(like=finished.warehouse))
     root, has_stalled, woken = project.given["warehouse"], threading.Event(), threading.Event()

@@ -5,9 +5,8 @@ from processes import Servers, wait_until
 from project import FIRST, SECOND, Project
 from standalone import start_spark
 
-pytestmark = pytest.mark.slow
 
-
+@pytest.mark.long
 def test_a_run_with_all_the_cores_gives_way_to_one_with_the_ingest_lock(synthetic, tmp_path):
     with Servers(tmp_path, {"SPARK_LOCAL_IP": "127.0.0.1"}) as servers:
         spark = {"master": start_spark(servers), "conf": {"spark.driver.host": "127.0.0.1"}}

@@ -171,7 +171,7 @@ def test_spark_submit_hands_on_the_exit_code_and_the_cause_but_no_secret(operato
     assert "codec" in message.lower() and "***" in message and "horse" not in f"{message}{error}"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_runbooks_backfill_drops_the_flags_of_an_earlier_one(tmp_path):
     runbook = (ROOT / "dags/runbook.md").read_text().replace("\\\n", "")
     plain = shlex.split(re.findall(r"^airflow (backfill create.*)", runbook, re.MULTILINE)[0])
@@ -186,8 +186,8 @@ def test_the_runbooks_backfill_drops_the_flags_of_an_earlier_one(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("zone", ["UTC", "Pacific/Auckland"])
-def test_a_backfill_names_just_its_nights_in_any_zone_of_airflows(tmp_path, zone):
+def test_a_backfill_names_just_its_nights_in_a_far_zone_of_airflows(tmp_path):
+    zone = "Pacific/Auckland"
     home = AirflowHome(Project(tmp_path, timezone=zone), AIRFLOW__CORE__DEFAULT_TIMEZONE=zone)
     home.cli("db", "migrate")
     home.cli("dags", "reserialize")

@@ -41,7 +41,7 @@ def test_a_task_goes_to_yarn_in_client_mode_with_the_connector_and_without_a_key
     assert "spark.jars=theirs.jar,file:" in asked and "hadoop-aws" in asked and f"ingest\n--date\n{FIRST}" in asked
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_task_asks_kubernetes_for_executors(tmp_path):
     class Api(BaseHTTPRequestHandler):
         def do_GET(self):

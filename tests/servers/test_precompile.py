@@ -20,6 +20,7 @@ def gme_precompile(tmp_path, archive):
     return subprocess.run(command, env=env, capture_output=True, text=True)
 
 
+@pytest.mark.long
 def test_spark_starts_from_the_archive_and_without_a_damaged_one(tmp_path):
     archive = tmp_path / "a folder" / "classes.jsa"
 
@@ -43,6 +44,7 @@ def test_a_place_that_cannot_be_written_is_named(tmp_path, place):
     assert refusal.returncode == 65 and "Set GME_CLASS_ARCHIVE" in refusal.stderr
 
 
+@pytest.mark.long
 def test_a_java_that_writes_no_archive_is_reported(tmp_path, monkeypatch):
     monkeypatch.setenv("SPARK_SUBMIT_OPTS", "-Xshare:off")  # as one without its own base archive
     refusal = gme_precompile(tmp_path, tmp_path / "classes.jsa")

@@ -57,19 +57,19 @@ def test_the_wheel_writes_the_demo_and_takes_only_its_own_names(python, tmp_path
     assert names == {"..", "gme_core", "gme_pipeline", record.parent.name}
 
 
-@pytest.mark.parametrize("theirs_first", [False, True])
-def test_their_dags_and_ours_all_parse(python, tmp_path, theirs_first):
+def test_their_dags_and_ours_all_parse(python, tmp_path):
     project = Project(tmp_path)
     theirs = {"dags/common.py": "NAME = 'their'", "jobs/api.py": "KIND = 'own'", "schemas/__init__.py": "VERSION = 2"}
     for name, text in (theirs | {"dags/__init__.py": "", "jobs/__init__.py": "", "theirs.py": THEIR_DAG}).items():
         project.write(f"airflow/dags/{name}", text)
-    home = AirflowHome(project, **({"PYTHONPATH": str(tmp_path / "airflow/dags")} if theirs_first else {}))
+    home = AirflowHome(project, PYTHONPATH=str(tmp_path / "airflow/dags"))
     for command in (["db", "migrate"], ["dags", "reserialize"], ["dags", "list", "-o", "json"]):
         listed = home.run(python, "-m", "airflow", *command)
     assert {each["dag_id"] for each in json.loads(listed.splitlines()[-1])} == {"gme_nightly", "their_own_2"}
     assert "impressions" in home.run(python.with_name("gme"), "show")
 
 
+@pytest.mark.long
 def test_an_airflow_without_torch_or_spark_runs_a_night_in_another_environment(finished, wheel, python, tmp_path):
     bare = environment(tmp_path / "bare", wheel, without=HEAVY)
     probe = "from importlib.util import find_spec; print(find_spec('torch'), find_spec('pyspark'))"

@@ -48,6 +48,7 @@ def test_a_night_and_its_refresh_are_the_drivers(finished, tmp_path, monkeypatch
         assert_alike(driver.current(), executors.current())
 
 
+@pytest.mark.long
 def test_only_the_ads_whose_inputs_changed_are_computed_again(finished, tmp_path, monkeypatch):
     monkeypatch.setattr(starts, "MOST_RECENT", 1)
     project = finished.copy(tmp_path / "kept", spark=EVERYTHING)

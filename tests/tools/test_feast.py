@@ -11,7 +11,7 @@ from project import FIRST, SECOND, THIRD
 FEATURES = [f"ad_embeddings:{name}" for name in ("embedding", "source", "model_version")]
 
 
-@pytest.fixture(params=["sqlite", pytest.param("redis", marks=pytest.mark.slow)])
+@pytest.fixture
 def fed(request, copy, tmp_path, monkeypatch):
     if request.param == "sqlite":
         yield copy.change(feast={})
@@ -25,6 +25,7 @@ def fed(request, copy, tmp_path, monkeypatch):
     assert not any(b"hunter2" in path.read_bytes() for path in copy.warehouse.rglob("*") if path.is_file())
 
 
+@pytest.mark.parametrize("fed", ["sqlite", pytest.param("redis", marks=pytest.mark.long)], indirect=True)
 def test_feast_serves_what_is_published_and_nothing_stale(finished, fed):
     from feast import FeatureStore
 
@@ -98,6 +99,7 @@ def test_a_damaged_repository_is_rebuilt_and_opens_from_another_path(finished, c
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("fed", ["redis"], indirect=True)
 def test_the_view_current_follows_refreshes_and_rollbacks_and_keeps_their_history(fed):
     from feast import FeatureStore
 

@@ -12,8 +12,10 @@ from project import SECOND, THIRD, UNRUN
 from scipy.special import expit, logit
 from sklearn.metrics import log_loss, roc_auc_score
 
+from gme_pipeline.jobs.api import load_embedder
 from gme_pipeline.jobs.cli.output_file import converted, text_format
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.state import priors
 
 
 @pytest.fixture(scope="module")
@@ -78,24 +80,35 @@ def added_by_the_readme(export, rows, context_fields):
     return np.array(sums)
 
 
-def test_onnxruntime_agrees_with_predict_from_the_exported_files_alone(finished, predicted, tmp_path):
-    finished.gme("export", "--date", SECOND, "--out", tmp_path)
-    ads, users, vocabulary = (pd.read_parquet(tmp_path / f"{name}.parquet") for name in ("ads", "users", "vocabulary"))
-    rows = predicted[1].merge(ads, on="ad_id").merge(users, on="user_id")
+def test_onnxruntime_agrees_with_predict_from_the_exported_files_alone(copy, tmp_path, monkeypatch):
+    # Every cross gets weights, although on this log none would pay.
+    monkeypatch.setattr(priors, "tune_priors", lambda _, __, is_cross: np.tile([0.1, 0.01, 18], (len(is_cross), 1)))
+    copy.run(THIRD, "score", "publish", accept_unusual=True)
+    log, scored = copy.given["impressions"]["path"].format(ds=UNRUN), tmp_path / "scored.parquet"
+    copy.gme("predict", "--date", THIRD, "--input", log, "--output", scored)
+    copy.gme("export", "--date", THIRD, "--out", export := tmp_path / "export")
+    ads, users, vocabulary = (pd.read_parquet(export / f"{name}.parquet") for name in ("ads", "users", "vocabulary"))
+    rows = pd.read_parquet(scored).merge(ads, on="ad_id").merge(users, on="user_id")
     code = vocabulary.query("role == 'context'").set_index(["field", "value"]).code.to_dict()
-    fields = [each["field"] for each in json.loads((tmp_path / "encoding.json").read_text())["context"]]
+    fields = [each["field"] for each in json.loads((export / "encoding.json").read_text())["context"]]
     inputs = {
         "ad_vector": np.stack(rows.embedding),
         "attributes": np.stack(rows.attributes),
         "context": np.array([[code.get((name, value), 2) for value in rows[name]] for name in fields], np.int32).T,
     }
-    [probability] = onnxruntime.InferenceSession(tmp_path / "ranker.onnx").run(None, inputs)
+    [probability] = onnxruntime.InferenceSession(export / "ranker.onnx").run(None, inputs)
     assert len(rows) == 4000 and set(rows.source) == {"trained", "generated", "warmed"}
-    added = added_by_the_readme(tmp_path, rows, fields)
-    assert added.std() > 0.05
+    added = added_by_the_readme(export, rows, fields)
+    assert {*pd.read_parquet(export / "weights.parquet").crossed_field} >= {"ad_id", "ad.tags", "ad.price", "device"}
     np.testing.assert_allclose(expit(logit(probability) + added), rows.probability, atol=1e-5, rtol=0)
     with pytest.raises(PipelineError, match="not empty"):
-        finished.gme("export", "--out", tmp_path)
+        copy.gme("export", "--out", export)
+
+    embedder = load_embedder(copy.settings)
+    catalog = pd.read_csv(copy.given["ads"]["path"], index_col="ad_id")[[*copy.settings.ads.attributes]]
+    for row, expected in zip(rows[:20].to_dict("records"), added, strict=False):
+        context, attributes = {name: row[name] for name in fields}, catalog.loc[row["ad_id"]].to_dict()
+        assert embedder.added_logit(context, attributes, row["ad_id"]) == pytest.approx(expected, abs=1e-5)
 
 
 def test_predict_refusals(finished, tmp_path):

@@ -34,11 +34,11 @@ class Traces:
             return rows.set_column(
                 rows.column_names.index("value"), "value", pc.if_else(is_user, unnamed, rows["value"])
             )
-        if {"field", "value", "weight"} <= {
-            *rows.column_names
-        }:  # online weights, where a user is never the crossed field
-            is_user = pc.and_(pc.is_in(rows["field"], pa.array(self.fields)), pc.is_in(rows["value"], users))
-            return rows.filter(pc.invert(is_user))
+        if {"field", "crossed_field", "weight"} <= {*rows.column_names}:  # the online model's weights
+            for field, value in (("field", "value"), ("crossed_field", "crossed_value")):
+                is_user = pc.and_(pc.is_in(rows[field], pa.array(self.fields)), pc.is_in(rows[value], users))
+                rows = rows.filter(pc.invert(is_user))
+            return rows
         if rows.column_names == ["source_file", "reason", "raw"]:
             return rows.filter(pa.array([not self._names_one(raw) for raw in rows["raw"].to_pylist()], pa.bool_()))
         for name in (self.fields | {"_id"}) & {*rows.column_names}:
