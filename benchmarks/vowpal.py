@@ -81,4 +81,6 @@ def _tokens(rows: pd.DataFrame, features: Features) -> pd.Series:
         else:
             values = [text.split(feature.separator) if feature.type == "list" else [text] for text in texts]
         tokens += ["".join(f" {name}={quote(value)}:{len(row) ** -0.5:.3g}" for value in row) for row in values]
+        if feature.type in ("text", "list"):
+            tokens += [f" whole_{name}={quote(text)}" for text in texts]
     return tokens

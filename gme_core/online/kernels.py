@@ -1,16 +1,20 @@
 """The online model's loops, compiled by Numba. The update is assumed-density filtering, one row at a time."""
 
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
 
+from gme_core.online.keys import USER
 from gme_core.online.weights import (
     FADING_MEAN,
     FADING_PRIOR,
     FADING_VARIANCE,
     HALF_LIFE,
+    IMPRESSIONS,
     LAST_HOUR,
     LASTING_HALF_LIFE_DAYS,
     LASTING_PRIOR,
@@ -28,8 +32,14 @@ FIRST_PORTION, PORTION_GROWTH = 100, 4
 
 # These loops allocate nothing. Counting references to their arrays would take longer than the arithmetic.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
-compiled = njit(cache=True, nogil=True, **OPTIONS)
 inlined = njit(forceinline=True, **OPTIONS)
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    dispatcher = njit(nogil=True, **OPTIONS)(function)
+    with suppress(RuntimeError):  # where no folder is writable, each process compiles for itself
+        dispatcher.enable_caching()
+    return dispatcher
 
 
 class Batch(NamedTuple):
@@ -47,6 +57,7 @@ class Batch(NamedTuple):
     context_logit: np.ndarray
     bias_slot: int
     age_slots: np.ndarray
+    activity_slots: np.ndarray
     context_starts: np.ndarray
     context_slots: np.ndarray
     context_scales: np.ndarray
@@ -170,16 +181,25 @@ def run_rows(
             shared_variance += scale * scale * posterior[slot, VARIANCE]
             rest_mean += scale * posterior[slot, FADING_MEAN]
             rest_variance += scale * scale * posterior[slot, FADING_VARIANCE]
-        for slot in (batch.bias_slot, np.int64(batch.age_slots[row])):
-            _fade(posterior, family, priors, slot, hour)
-            rest_mean += posterior[slot, MEAN] + posterior[slot, FADING_MEAN]
-            rest_variance += posterior[slot, VARIANCE] + posterior[slot, FADING_VARIANCE]
+        user = EMPTY
         for entry in range(batch.context_starts[row], batch.context_starts[row + 1]):
             slot = batch.context_slots[entry]
             scale = batch.context_scales[entry]
             _fade(posterior, family, priors, slot, hour)
             rest_mean += scale * (posterior[slot, MEAN] + posterior[slot, FADING_MEAN])
             rest_variance += scale * scale * (posterior[slot, VARIANCE] + posterior[slot, FADING_VARIANCE])
+            if family[slot] == USER:
+                user = slot
+        activity = EMPTY
+        if user != EMPTY and posterior[user, IMPRESSIONS] >= 1:
+            bucket = min(int(math.log2(posterior[user, IMPRESSIONS])), len(batch.activity_slots) - 1)
+            activity = batch.activity_slots[bucket]
+        common_slots = batch.bias_slot, np.int64(batch.age_slots[row]), np.int64(activity)
+        for slot in common_slots:
+            if slot != EMPTY:
+                _fade(posterior, family, priors, slot, hour)
+                rest_mean += posterior[slot, MEAN] + posterior[slot, FADING_MEAN]
+                rest_variance += posterior[slot, VARIANCE] + posterior[slot, FADING_VARIANCE]
 
         loading = posterior[own, LOADING]
         ad_mean = posterior[own, MEAN] + loading * shared_mean
@@ -198,8 +218,11 @@ def run_rows(
         for entry in range(batch.shared_starts[ad], batch.shared_starts[ad + 1]):
             scale = batch.shared_scales[entry]
             _update(posterior, batch.shared_slots[entry], loading * scale, scale, gradient, gain)
-        for slot in (batch.bias_slot, np.int64(batch.age_slots[row])):
-            _update(posterior, slot, 1.0, 1.0, gradient, gain)
+        for slot in common_slots:
+            if slot != EMPTY:
+                _update(posterior, slot, 1.0, 1.0, gradient, gain)
+        if user != EMPTY:
+            posterior[user, IMPRESSIONS] += impressions
         for entry in range(batch.context_starts[row], batch.context_starts[row + 1]):
             scale = batch.context_scales[entry]
             _update(posterior, batch.context_slots[entry], scale, scale, gradient, gain)

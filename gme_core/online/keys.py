@@ -11,7 +11,7 @@ import numpy as np
 
 FAMILY_BITS = 10
 # These families exist for every log. The caller numbers its own from FIRST_FAMILY on.
-BIAS, AGE, AD, FIRST_FAMILY = range(4)
+BIAS, AGE, AD, USER, ACTIVITY, FIRST_FAMILY = range(6)
 # An ad's age has one key below the first of these hours, one between any two, and one above the last.
 AGE_EDGES = 2.0 ** np.arange(11)
 
@@ -39,6 +39,8 @@ def hash_pairs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 BIAS_KEY = keys_of(BIAS, hash_numbers(np.zeros(1)))
+# A user who has had at least 2 ** n impressions, and fewer than twice that, also has the n-th of these keys.
+ACTIVITY_KEYS = keys_of(ACTIVITY, hash_numbers(np.arange(16)))
 
 
 def age_keys(age_hours: np.ndarray) -> np.ndarray:

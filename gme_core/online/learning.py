@@ -3,7 +3,7 @@
 import numpy as np
 
 from gme_core.online.kernels import EMPTY, Batch, assign_slots, learn_rows
-from gme_core.online.keys import BIAS_KEY, Events, age_keys, family_of
+from gme_core.online.keys import ACTIVITY_KEYS, BIAS_KEY, USER, Events, age_keys, family_of
 from gme_core.online.weights import FIRST_HOUR, Weights, prior_rows
 
 # Time is rounded down to about a minute, so that a busy key fades once for many rows.
@@ -36,6 +36,8 @@ class Learner:
         first_hour = self.posterior[ad_slots, FIRST_HOUR]
         np.minimum.at(first_hour, events.ad, events.hour)
         self.posterior[ad_slots, FIRST_HOUR] = first_hour
+        context_slots = self._slots_of(events.context.keys)
+        has_users = USER in self.family[: self.count]
         # The types are fixed so that Numba compiles the loop once.
         return Batch(
             ad_slots=ad_slots,
@@ -50,8 +52,9 @@ class Learner:
             context_logit=np.array(events.context_logit, float),
             bias_slot=int(self._slots_of(BIAS_KEY)[0]),
             age_slots=self._slots_of(age_keys(events.hour - first_hour[events.ad])),
+            activity_slots=self._slots_of(ACTIVITY_KEYS if has_users else ACTIVITY_KEYS[:0]),
             context_starts=np.array(events.context.starts, np.int64),
-            context_slots=self._slots_of(events.context.keys),
+            context_slots=context_slots,
             context_scales=np.require(events.context.scales, np.float32, ["C", "W"]),
         )
 

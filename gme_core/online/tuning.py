@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from gme_core.online.kernels import Batch, learn_rows, run_rows
-from gme_core.online.keys import AD, AGE, BIAS, Events
+from gme_core.online.keys import ACTIVITY, AD, AGE, BIAS, Events
 from gme_core.online.learning import Learner
 from gme_core.online.weights import FADING_PRIOR, HALF_LIFE, LASTING_PRIOR, Weights, prior_rows
 
@@ -27,6 +27,7 @@ def starting_places(is_cross: np.ndarray) -> np.ndarray:
     places[:, HALF_LIFE] = USUAL_HALF_LIFE
     places[[BIAS, AGE, AD], LASTING_PRIOR] = WIDE, SMALL, USUAL
     places[BIAS, FADING_PRIOR] = SMALL
+    places[ACTIVITY, LASTING_PRIOR] = OFF
     return places
 
 
@@ -71,7 +72,7 @@ def _neighbor(places: np.ndarray, family: int, column: int, direction: int) -> n
     if column != HALF_LIFE and places[family, column] == OFF and direction > 0:
         place = SMALL
     # Whatever the past was like, the whole log's rate may shift, and the next ad may be unlike the others.
-    lowest = {(BIAS, LASTING_PRIOR): WIDE, (AD, LASTING_PRIOR): SMALL}.get((family, column), 0)
+    lowest = {(BIAS, LASTING_PRIOR): WIDE, (AD, LASTING_PRIOR): MODERATE}.get((family, column), 0)
     if not lowest <= place < len(GRIDS[column]):
         return None
     trial = places.copy()

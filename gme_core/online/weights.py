@@ -15,12 +15,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gme_core.online.keys import BIAS_KEY, AdKeys, KeyLists, age_keys, family_of
+from gme_core.online.keys import ACTIVITY_KEYS, BIAS_KEY, USER, AdKeys, KeyLists, age_keys, family_of
 
 # The columns of the priors, which have a row for each family. The half-life is the fading part's, in hours.
 LASTING_PRIOR, FADING_PRIOR, HALF_LIFE = range(3)
 # The columns of the posterior, which has a row for each key.
-MEAN, VARIANCE, FADING_MEAN, FADING_VARIANCE, LAST_HOUR, LOADING, FIRST_HOUR = range(7)
+# Only an ad's key has a loading and a first hour, and only a user's key counts its impressions.
+MEAN, VARIANCE, FADING_MEAN, FADING_VARIANCE, LAST_HOUR, LOADING, FIRST_HOUR, IMPRESSIONS = range(8)
 
 LASTING_HALF_LIFE_DAYS = 180
 FORGOTTEN_AFTER_HALF_LIVES = 5
@@ -29,7 +30,7 @@ AGES_IN_A_PERIOD = 4
 
 def prior_rows(priors: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Return the posterior of keys that no event has touched."""
-    rows = np.zeros((len(keys), FIRST_HOUR + 1))
+    rows = np.zeros((len(keys), IMPRESSIONS + 1))
     family = family_of(keys)
     rows[:, VARIANCE] = priors[family, LASTING_PRIOR]
     rows[:, FADING_VARIANCE] = priors[family, FADING_PRIOR]
@@ -71,8 +72,14 @@ class Weights:
         return rows
 
     def means(self, keys: np.ndarray, hour: float) -> np.ndarray:
+        """Return the weights of any `keys` at the `hour`. A user's includes the weight of their activity."""
         rows = self.at(keys, hour)
-        return rows[:, MEAN] + rows[:, FADING_MEAN]
+        means = rows[:, MEAN] + rows[:, FADING_MEAN]
+        is_active = (family_of(keys) == USER) & (rows[:, IMPRESSIONS] >= 1)
+        if is_active.any():
+            bucket = np.log2(rows[is_active, IMPRESSIONS]).astype(int).clip(max=len(ACTIVITY_KEYS) - 1)
+            means[is_active] += self.means(ACTIVITY_KEYS, hour)[bucket]
+        return means
 
     def bias(self, hour: float) -> float:
         return float(self.means(BIAS_KEY, hour)[0])

@@ -1,7 +1,10 @@
 """Ads whose ID has gone to another creative. Their earlier clicks say nothing of the new one."""
 
+from itertools import pairwise
+
 import pyarrow as pa
 
+from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.fingerprint import step_key
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
@@ -11,8 +14,9 @@ REUSED = pa.schema({"ad_id": pa.string(), "last_day": pa.string()})
 
 
 def reused_ids(night: Night, since: str) -> pa.Table:
-    """Return each such ad, with the last day from `since` on whose catalog still had the earlier creative.
+    """Return each such ad, with the last day on which it may have been the earlier creative.
 
+    Only the catalogs from the night `since` on are compared.
     An ID counts as reused when more than half of its attributes differ from tonight's.
     Numbers, such as a price, and attributes that either catalog lacks are left out of that count.
     """
@@ -26,11 +30,13 @@ def reused_ids(night: Night, since: str) -> pa.Table:
     found = [REUSED.empty_table()]
     with duck.connect() as connection:
         connection.register("tonight", night.dataset(table))
-        for day in night.warehouse.days(ADS.name):
-            manifest = night.manifests.get(day, "ingest") if since <= day < night.ds else None
+        days = [day for day in night.warehouse.days(ADS.name) if since <= day < night.ds]
+        for day, next_catalog in pairwise([*days, night.ds]):
+            manifest = night.manifests.get(day, "ingest")
             # A catalog that was read with other settings cannot be compared.
             if manifest and manifest.settings_key == step_key(settings, "ingest"):
                 connection.register("earlier", Night(settings, day).dataset(table))
-                found.append(connection.sql(query, params={"day": day}).to_arrow_table().cast(REUSED))
+                changed = connection.sql(query, params={"day": shifted(next_catalog, -1)})
+                found.append(changed.to_arrow_table().cast(REUSED))
     last = pa.concat_tables(found).group_by("ad_id").aggregate([("last_day", "max")])
     return last.select(["ad_id", "last_day_max"]).rename_columns(REUSED.names)

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gme_core.online.keys import AD, FIRST_FAMILY, KeyLists, hash_numbers, hash_pairs, keys_of
+from gme_core.online.keys import AD, KeyLists, hash_numbers, hash_pairs, keys_of
 from gme_core.online.weights import FADING_PRIOR, LASTING_PRIOR
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.state.values import Block, Values, hash_texts
@@ -20,15 +20,19 @@ MOST_COARSE_VALUES = 100
 # Tuning tries each cross in turn, so this bounds its time on a log with many fields.
 MOST_CROSSES = 64
 
+AdKind = Literal["age", "ad", "attribute", "parts", "trained"]
+Kind = AdKind | Literal["bias", "context", "activity", "cross", "attribute cross", "unused"]
+
 
 class Family(NamedTuple):
     """The keys of one field, or of the cross of two.
 
     `attribute` has a key for an attribute's whole value, and `parts` one for each word or entry of it.
+    `activity` has a key for each range of the user's impressions so far, and `unused` holds the user's place if none.
     `trained` tells the ads that the ranker was trained on from the others, since the generator errs differently there.
     """
 
-    kind: Literal["bias", "age", "ad", "attribute", "parts", "trained", "context", "cross", "attribute cross"]
+    kind: Kind
     field: str = ""
     crossed_field: str = ""
 
@@ -47,17 +51,24 @@ class Family(NamedTuple):
         return ATTRIBUTE_PREFIX + self.crossed_field if self.kind == "attribute cross" else self.crossed_field
 
 
-def families_for(vocabulary: Vocabulary, user: str | None, user_features: set[str]) -> list[Family]:
+def fixed_families(user: str | None) -> list[Family]:
+    """List the families below `FIRST_FAMILY`."""
+    of_user = Family("context", user) if user else Family("unused")
+    return [Family("bias"), Family("age"), Family("ad"), of_user, Family("activity")]
+
+
+def families_for(vocabulary: Vocabulary, user: str | None, user_features: set[str], has_context: bool) -> list[Family]:
     """List every family that may be of use. Tuning switches off those that are not."""
-    families = [Family("bias"), Family("age"), Family("ad")]
-    assert len(families) == FIRST_FAMILY
+    families = fixed_families(user if has_context else None)
     for field in vocabulary.fields("attribute"):
         if field.type in ("text", "list"):
             families.append(Family("parts", field.name))
         families.append(Family("attribute", field.name))
     families.append(Family("trained"))
-    families += [Family("context", field.name) for field in vocabulary.fields("context")]
-    return families + _crosses(vocabulary, user, user_features)[:MOST_CROSSES]
+    if has_context:
+        families += [Family("context", field.name) for field in vocabulary.fields("context") if field.name != user]
+        families += _crosses(vocabulary, user, user_features)[:MOST_CROSSES]
+    return families
 
 
 def _crosses(vocabulary: Vocabulary, user: str | None, user_features: set[str]) -> list[Family]:

@@ -18,7 +18,7 @@ from gme_pipeline.jobs.state.online import NAMES, Offsets, OnlineModel
 from gme_pipeline.jobs.state.pending import Pending, Totals
 from gme_pipeline.jobs.warehouse.states import StateFolder
 
-POSTERIOR = ["mean", "variance", "fading_mean", "fading_variance", "last_hour", "loading", "first_hour"]
+POSTERIOR = ["mean", "variance", "fading_mean", "fading_variance", "last_hour", "loading", "first_hour", "impressions"]
 
 
 def write_weights(folder: StateFolder, online: OnlineModel) -> str:

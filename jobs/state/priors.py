@@ -40,9 +40,7 @@ def tuned_online_model(
 ) -> OnlineModel:
     """Return an online model that has its priors, and has learned nothing yet."""
     user, rows = _tuning_rows(night, model.vocabulary, slices, storms)
-    families = families_for(model.vocabulary, user, {*night.settings.user_features})
-    if not model.core.recipe.all_rows:
-        families = [family for family in families if not family.is_of_context]
+    families = families_for(model.vocabulary, user, {*night.settings.user_features}, model.core.recipe.all_rows)
     priors = priors_at(starting_places(np.array([family.is_cross for family in families])))
     if len(rows):
         catalog = ADS.with_fields(night.settings.ads.coded)

@@ -5,7 +5,20 @@ import pytest
 from scipy.special import expit, logit
 from scipy.stats import binom, norm
 
-from gme_core.online.keys import AD, AGE, BIAS, FIRST_FAMILY, AdKeys, Events, KeyLists, hash_numbers, keys_of
+from gme_core.online.kernels import compiled
+from gme_core.online.keys import (
+    ACTIVITY,
+    AD,
+    AGE,
+    BIAS,
+    FIRST_FAMILY,
+    USER,
+    AdKeys,
+    Events,
+    KeyLists,
+    hash_numbers,
+    keys_of,
+)
 from gme_core.online.learning import Learner
 from gme_core.online.tuning import tune_priors
 from gme_core.online.weights import FADING_PRIOR, HALF_LIFE, LASTING_PRIOR, Weights
@@ -153,6 +166,21 @@ def test_the_effect_of_age_is_learned_from_other_ads():
     weights = learned(priors_of({AGE: 0.3, AD: 0.03}), events_of(ads, ad[order], clicks[order], (ad + age)[order]))
     newborn, grown = weights.age_logits(np.array([np.inf, 303]), 308, 1)
     assert newborn - grown == pytest.approx(1, abs=0.15)
+
+
+def test_a_user_is_known_by_their_activity_before_their_clicks_say_much():
+    random = np.random.default_rng(0)
+    user = np.tile(np.arange(2000), 32)
+    clicks = random.random(len(user)) < expit(BASE + 1 * (np.arange(len(user)) < 4 * 2000))  # in their first four
+    user, clicks = np.append(user, [2000] * 2 + [2001] * 9), np.append(clicks, [0] * 11)
+    events = events_of(ads_of([0]), np.zeros(len(user), int), clicks, context={USER: user})
+    weights = learned(priors_of({BIAS: 1, AD: 0.01, USER: 0.001, ACTIVITY: 0.3}), events)
+    light, heavy, unseen = weights.means(keys(USER, [2000, 2001, 2002]), 0)
+    assert light - heavy == pytest.approx(1, abs=0.2) and unseen == 0
+
+
+def test_a_loop_that_cannot_be_cached_is_compiled_all_the_same():
+    assert compiled(eval("lambda number: number + 1"))(1) == 2  # it has no file, and so no folder for a cache
 
 
 @pytest.mark.parametrize("has_cross", [False, True])

@@ -132,9 +132,7 @@ def test_a_reload_keeps_the_rows_of_a_deleted_file(loaded):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("path", "night_between"), [(UNDATED, False), pytest.param(DATED, True, marks=long)]
-)
+@pytest.mark.parametrize(("path", "night_between"), [(UNDATED, False), pytest.param(DATED, True, marks=long)])
 def test_a_moved_project_reads_a_new_feature_from_all_its_history(loaded, path, night_between):
     project = loaded(path)
     if night_between:

@@ -60,7 +60,6 @@ def test_old_and_new_ads_both_follow_a_fall_by_a_third(nights):
     rows = pd.read_parquet(scored).astype({"rate": float})
     rows["current"] = rows.ad.map(project.current().click_rate)
     means = rows.groupby(rows.ad.str[:3])[["probability", "current", "rate"]].mean()
-    print(means.div(means.rate, axis=0))
     np.testing.assert_allclose(means.div(means.rate, axis=0), np.ones((2, 3)), atol=0.05)
 
 

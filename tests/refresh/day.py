@@ -22,7 +22,7 @@ def between(start, end):
 
 def shown(ad, rows, clicks, hour=1):
     times = at(hour) + pd.to_timedelta(np.arange(rows), "s")
-    return pd.DataFrame({"ad": ad, "ts": times, "slot": 1, "click": 1 * (np.arange(rows) < clicks)})
+    return pd.DataFrame({"ad": ad, "ts": times, "slot": 1, "click": np.diff(np.arange(rows + 1) * clicks // rows)})
 
 
 class Day(Project):

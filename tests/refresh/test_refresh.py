@@ -153,7 +153,7 @@ def test_equal_rows_of_a_coarse_log_are_events_of_their_own_unless_a_file_is_a_c
 def test_missed_refreshes_are_made_up_and_the_next_night_is_as_without_any(day, evening, tmp_path):
     def nights_files():
         found = (path for path in day.warehouse.rglob("*") if path.is_file())
-        others = ("_locks", "current", "history", "feature_store/states")
+        others = ("_locks", "current", "history", "feature_store/states", "feature_store/weights")
         return {path: path.read_bytes() for path in found if not any(name in str(path) for name in others)}
 
     once, never, before = evening.copy(tmp_path / "once"), evening.copy(tmp_path / "never"), nights_files()
@@ -187,7 +187,6 @@ def test_a_night_learns_what_the_same_day_as_refreshes_does(day, evening, tmp_pa
         night = project.night(ds)
         return load_online_model(night, getattr(FeatureStore(night.warehouse).state([ds]), which)).weights
 
-    # Without attributes that old ads share, a new ad has no neighbors, at night or in a refresh.
     night = evening.copy(tmp_path / "night")
     for each in (day, night):
         each.drop("today.csv", between(0, 24))

@@ -49,13 +49,13 @@ def assert_same_vectors(rows, expected, atol=1e-3):
     np.testing.assert_allclose([row["embedding"] for row in rows], np.stack(expected.embedding), atol=atol)
 
 
-def assert_same_ads_and_model(rows, expected):
-    """A later night has the release's ads and model. Its vectors are only similar, since another learner moves them."""
+def assert_same_but_for_the_online_model(rows, expected, moved_numbers):
+    """Compare a later night with the release's. Another learner now moves the first `moved_numbers` of a vector."""
     expected = expected.sort_values("ad_id")
     names = ["ad_id", "source", "impressions", "model_version"]
     assert [[row[name] for name in names] for row in rows] == expected[names].to_numpy().tolist()
     vectors = np.array([row["embedding"] for row in rows])
-    assert np.corrcoef(vectors.ravel(), np.concatenate([*expected.embedding]))[0, 1] > 0.9
+    np.testing.assert_allclose(vectors[:, moved_numbers:], np.stack(expected.embedding)[:, moved_numbers:], atol=0.02)
 
 
 def impressions_by_day(project):

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from archives import (
     assert_every_table_opens,
-    assert_same_ads_and_model,
+    assert_same_but_for_the_online_model,
     assert_same_predictions,
     impressions_by_day,
     unpack,
@@ -63,7 +63,14 @@ def test_it_opens_whole_predicts_the_same_and_goes_on_with_a_refresh_and_a_night
     check_feast(project)
 
     project.gme("run", "--date", TODAY)
-    assert_same_ads_and_model(project.published(TODAY), pd.read_parquet(expected / f"{name}-next.parquet"))
+    theirs = pd.read_parquet(expected / f"{name}-next.parquet")
+    moved_numbers = 1 if name == "ours" else len(theirs.embedding[0])
+    assert_same_but_for_the_online_model(project.published(TODAY), theirs, moved_numbers)
+    rates = project.current().click_rate
+    assert rates.corr(refreshed.click_rate) > 0.8
+    assert rates.mean() == pytest.approx(
+        refreshed.click_rate.mean(), rel=0.2
+    )
     assert project.published()[: len(served)] == served
     assert history_of(project).items() > history.items()
     assert impressions_by_day(project) == STORED

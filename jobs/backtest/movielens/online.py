@@ -26,8 +26,7 @@ TUNING_PERIODS = 100
 def tune(fold: Fold, has_context: bool) -> tuple[list[Family], np.ndarray]:
     """Return the families and their priors, from all the ratings that some of the users gave the seen movies."""
     user_features = {field.name for field in fold.vocabulary.fields("context")} - {USER}
-    families = families_for(fold.vocabulary, USER, user_features)
-    families = [family for family in families if has_context or not family.is_of_context]
+    families = families_for(fold.vocabulary, USER, user_features, has_context)
     rows = fold.seen_ratings
     rows = rows.filter(hash_texts(rows[USER].combine_chunks()) / 2**64 < TUNING_ROWS / len(rows))
     period = np.arange(len(rows)) * TUNING_PERIODS // len(rows)

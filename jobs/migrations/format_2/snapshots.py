@@ -9,10 +9,10 @@ import json
 import numpy as np
 import pyarrow as pa
 
-from gme_core.online.keys import BIAS_KEY, FIRST_FAMILY, hash_numbers, keys_of
+from gme_core.online.keys import AD, BIAS, BIAS_KEY, FIRST_FAMILY, hash_numbers, keys_of
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
-from gme_pipeline.jobs.state.families import own_keys
+from gme_pipeline.jobs.state.families import fixed_families, own_keys
 from gme_pipeline.jobs.state.online_files import POSTERIOR
 from gme_pipeline.jobs.state.record import COLUMNS
 from gme_pipeline.jobs.warehouse.models import VOCABULARY_FILE, Models
@@ -56,9 +56,10 @@ class Converter:
         ads = pa.concat_tables(parts)
 
         kinds = self._kinds(old.model_version)
-        variances = [BIAS_VARIANCE, 0, float(arrays["levels.own_variance"]), *arrays["traits.variances"], BIAS_VARIANCE]
+        variances = np.concatenate([np.zeros(FIRST_FAMILY), arrays["traits.variances"], [BIAS_VARIANCE]])
+        variances[[BIAS, AD]] = BIAS_VARIANCE, float(arrays["levels.own_variance"])
         described = {
-            "families": [["bias"], ["age"], ["ad"], *kinds, ["trained"]],
+            "families": [*fixed_families(None), *kinds, ["trained"]],
             "hour": hour,
             "period_hours": 1 if old.parent else 24,
             "offsets": {"rate": float(arrays["offset"])},
