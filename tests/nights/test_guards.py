@@ -107,7 +107,7 @@ def test_a_model_that_passes_its_baselines_but_loses_to_the_serving_one_is_rejec
 
 
 @pytest.mark.slow
-def test_a_storm_moves_its_ad_no_further_than_others_move_and_teaches_no_model(finished, copy):
+def test_a_storm_neither_moves_its_ad_nor_teaches_a_model(finished, copy):
     ad = next(row["ad_id"] for row in finished.published(THIRD) if 0 < row["impressions"] < 20)
     shutil.copytree(Path(copy.given["impressions"]["path"]).parent, copy.folder / "logs")
     rows = pd.read_csv(file := copy.folder / f"logs/{UNRUN}.csv")
@@ -115,13 +115,11 @@ def test_a_storm_moves_its_ad_no_further_than_others_move_and_teaches_no_model(f
     pd.concat([rows, bot]).to_csv(file, index=False)
     copy.change(impressions={"path": "logs/{ds}.csv"})
 
-    assert f"ordinary ad's length for {ad} (3,0" in copy.run(UNRUN, *UP_TO_SCORE).warnings[0]
+    assert f"storm of clicks hit {ad} (3,0" in copy.run(UNRUN, *UP_TO_SCORE).warnings[0]
     before = {row["ad_id"]: np.array(row["embedding"]) for row in finished.published(THIRD)}
     moved = np.linalg.norm(dict(copy.rows("vectors", UNRUN, "ad_id", "embedding"))[ad] - before[ad])
-    assert moved < 2 * np.linalg.norm(np.std([*before.values()], axis=0))
-    calmed = dict(copy.rows("warmed", UNRUN, "ad_id", "embedding"))[ad]
-    copy.change(spark={"driver_rows": 0}).run(UNRUN, "score")
-    assert dict(copy.rows("warmed", UNRUN, "ad_id", "embedding"))[ad] == pytest.approx(calmed, abs=1e-3)
+    assert moved < np.linalg.norm(np.std([*before.values()], axis=0))
+    assert copy.rows("samples/warmup", UNRUN, "ad_id").count((ad,)) < 20
     copy.run(UNRUN, "samples", retrain=True)
     assert 0 < copy.rows("samples/shards", UNRUN, "ad_id").count((ad,)) < 20
 

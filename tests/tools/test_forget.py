@@ -36,6 +36,7 @@ def test_a_forgotten_user_is_in_no_file_and_does_not_come_back(copy, synthetic):
     copy.run(THIRD, "ingest")
     copy.run(THIRD, "split", "graph", "samples", "train", "score", "publish")
     copy.gme("refresh", "--as-of", f"{UNRUN}T23:00:00+00:00")
+    copy.gme("prune", "--keep-days", 2)
     places = {"impressions", "replaced", "quarantine", "users", "samples", "models", "exports", "feature_store"}
     assert files_that_name(copy.warehouse, user) >= places | {"manifests"}
     kept = [row for row in copy.rows("impressions", FIRST, "draw", "user_id") if row[1] != user]

@@ -35,7 +35,8 @@ def forget_users(settings: Settings, ids: list[str], file: Path | None, feature:
         forgotten.write(warehouse)
         erase_days(night, traces, sorted(days))
         warehouse.storage.delete(warehouse.path(STAND_INS))
-    files = sum(_erase_night(Night(settings, ds), traces, min(days, default=None)) for ds in night.manifests.nights())
+    nights = sorted({*night.manifests.nights(), *warehouse.days(SCORED)})  # `prune` leaves one night only its state
+    files = sum(_erase_night(Night(settings, ds), traces, min(days, default=None)) for ds in nights)
     with night.lock(MODELS):
         Staging(warehouse, MODELS).settle()
         taught = _erase_models(warehouse, traces) | _models_since(warehouse, days)

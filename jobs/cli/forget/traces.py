@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.forgotten import BETWEEN_CELLS
+from gme_pipeline.schemas.tables import WEIGHTS
 
 ERASED = "(forgotten)"
 
@@ -90,6 +91,6 @@ class Traces:
 
 
 def _searchable(file: pq.ParquetFile, fields: Set[str]) -> Iterable[pa.RecordBatch]:
-    wanted = fields | {"_id", "role", "field", "code", "value", "weight", "source_file", "reason", "raw"}
+    wanted = fields | {"_id", "role", "code", "source_file", "reason", "raw", *WEIGHTS.arrow_schema.names}
     names = [name for name in file.schema_arrow.names if name in wanted]
     return file.iter_batches(columns=names) if names else []
