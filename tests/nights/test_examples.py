@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from processes import finish
 from project import FIRST, ROOT, SECOND, Project, csv_of
@@ -14,6 +15,7 @@ from ruamel.yaml import YAML
 from safetensors.torch import load_file, save_file
 
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.state.online import OnlineModel
 
 pytestmark = pytest.mark.slow
 
@@ -83,7 +85,7 @@ def test_the_taobao_layout_on_synthetic_files(spark, tmp_path, monkeypatch):
     assert {*project.rows("ads", "2017-05-06", "brand")} == {("1",), (None,)}
 
 
-def test_a_torch_rechub_model_scores_new_ads_better_with_our_vectors(finished, copy):
+def test_a_torch_rechub_model_scores_new_ads_better_with_our_vectors(finished, copy, monkeypatch):
     script = shutil.copy(ROOT / "examples/rechub_ranker.py", copy.folder)
     subprocess.run([sys.executable, script, "train", FIRST], check=True, cwd=copy.folder)
     copy.change(model={"ranker": "rechub_ranker:load", "generator": "auto"})
@@ -93,7 +95,8 @@ def test_a_torch_rechub_model_scores_new_ads_better_with_our_vectors(finished, c
     assert found["published"]["logloss"] < found["untrained"]["logloss"]
     assert [row["ad_id"] for row in copy.published(FIRST)] == [row["ad_id"] for row in finished.published(FIRST)]
     assert copy.rows("samples/shards", FIRST) == []
-    # The pipeline's own measurement, through the adapter, is the library's.
+    # The pipeline's own measurement, through the adapter, is the library's, which adds no weights.
+    monkeypatch.setattr(OnlineModel, "added_logits", lambda _, rows, codes: np.zeros(len(rows)))
     copy.run(SECOND, "samples", "train", "score", "publish", "report")
     live = {(row["vectors"], row["bucket"], row["metric"]): row["value"] for row in copy.rows("metrics", SECOND)}
     assert live["published", "all", "logloss"] == pytest.approx(found["published"]["logloss"], abs=1e-4)
