@@ -24,9 +24,9 @@ WEIGHT_KEY = ("field", "value", "crossed_field", "crossed_value")
 class Release:
     """One commit of `current`, with the ranker that its vectors name and that ranker's weights. It never changes."""
 
-    def __init__(self, warehouse: Path, table: DeltaTable) -> None:
-        rows = table.to_pyarrow_table(columns=["ad_id", "embedding", "attributes", "model_version"]).to_pylist()
-        self.commit = table.version()
+    def __init__(self, warehouse: Path, current: DeltaTable, weights: DeltaTable) -> None:
+        self.commits = current.version(), weights.version()
+        rows = current.to_pyarrow_table(columns=["ad_id", "embedding", "attributes", "model_version"]).to_pylist()
         self.ads = {row["ad_id"]: row for row in rows}
         export = warehouse / "exports" / rows[0]["model_version"]
         self.ranker = onnxruntime.InferenceSession(export / "ranker.onnx")
@@ -36,10 +36,10 @@ class Release:
         self.codes = {(row["field"], row["value"]): row["code"] for row in values if row["role"] == "context"}
         self.labels = {(row["field"], row["code"]): row["value"] for row in values if row["role"] == "attribute"}
 
-        weights = DeltaTable(warehouse / "feature_store/weights").to_pyarrow_table().to_pylist()
-        if {row["model_version"] for row in weights} != {self.version}:
+        rows = weights.to_pyarrow_table().to_pylist()
+        if {row["model_version"] for row in rows} != {self.version}:
             raise LookupError("`weights` has moved on to another model, and `current` is about to")
-        self.weights = {tuple(row[name] for name in WEIGHT_KEY): row["weight"] for row in weights}
+        self.weights = {tuple(row[name] for name in WEIGHT_KEY): row["weight"] for row in rows}
 
     def rank(self, ad_ids: list[str], context: dict[str, str]) -> list[float]:
         ads = [self.ads.get(ad_id, self.encoding["unknown_ad"]) for ad_id in ad_ids]
@@ -87,19 +87,21 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(answer).encode())
 
 
-def follow(warehouse: Path, table: DeltaTable) -> None:
+def follow(warehouse: Path, current: DeltaTable, weights: DeltaTable) -> None:
     while True:
         time.sleep(1)
         try:
-            table.update_incremental()
-            if table.version() != Handler.release.commit:
-                Handler.release = Release(warehouse, table)
+            current.update_incremental()
+            weights.update_incremental()
+            if (current.version(), weights.version()) != Handler.release.commits:
+                Handler.release = Release(warehouse, current, weights)
         except Exception as error:  # the last release serves on
             print(f"Not reloaded: {error!r}", file=sys.stderr)
 
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    Handler.release = Release(folder, current := DeltaTable(folder / "feature_store/current"))
-    threading.Thread(target=follow, args=(folder, current), daemon=True).start()
+    tables = [DeltaTable(folder / "feature_store" / name) for name in ("current", "weights")]
+    Handler.release = Release(folder, *tables)
+    threading.Thread(target=follow, args=(folder, *tables), daemon=True).start()
     ThreadingHTTPServer(("127.0.0.1", int(sys.argv[2])), Handler).serve_forever()

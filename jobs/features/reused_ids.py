@@ -2,32 +2,28 @@
 
 from itertools import pairwise
 
-import pyarrow as pa
-
 from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.fingerprint import step_key
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.schemas.sources import Feature
 from gme_pipeline.schemas.tables import ADS
 
-REUSED = pa.schema({"ad_id": pa.string(), "last_day": pa.string()})
 
-
-def reused_ids(night: Night, since: str) -> pa.Table:
+def reused_ids(night: Night, since: str) -> dict[str, str]:
     """Return each such ad, with the last day on which it may have been the earlier creative.
 
-    Only the catalogs from the night `since` on are compared.
-    An ID counts as reused when more than half of its attributes differ from tonight's.
-    Numbers, such as a price, and attributes that either catalog lacks are left out of that count.
+    An ID counts as reused when more than half of its attributes differ between tonight's catalog and that of a night
+    from `since` on. Numbers, such as a price, and attributes that either catalog lacks are left out of that count.
     """
     settings = night.settings
     attributes = {name: feature for name, feature in settings.ads.coded.items() if feature.type != "number"}
     if not settings.ads.path or not attributes:
-        return REUSED.empty_table()
+        return {}
     table = ADS.with_fields(attributes)
-    votes = (f"coalesce(2 * (tonight.{name} != earlier.{name})::INT - 1, 0)" for name in map(duck.quoted, attributes))
-    query = f"SELECT ad_id, $day AS last_day FROM tonight JOIN earlier USING (ad_id) WHERE {' + '.join(votes)} > 0"
-    found = [REUSED.empty_table()]
+    votes = (f"coalesce(2 * ({_differs(name, feature)})::INT - 1, 0)" for name, feature in attributes.items())
+    query = f"SELECT ad_id FROM tonight JOIN earlier USING (ad_id) WHERE {' + '.join(votes)} > 0"
+    last_days = {}
     with duck.connect() as connection:
         connection.register("tonight", night.dataset(table))
         days = [day for day in night.warehouse.days(ADS.name) if since <= day < night.ds]
@@ -36,7 +32,13 @@ def reused_ids(night: Night, since: str) -> pa.Table:
             # A catalog that was read with other settings cannot be compared.
             if manifest and manifest.settings_key == step_key(settings, "ingest"):
                 connection.register("earlier", Night(settings, day).dataset(table))
-                changed = connection.sql(query, params={"day": shifted(next_catalog, -1)})
-                found.append(changed.to_arrow_table().cast(REUSED))
-    last = pa.concat_tables(found).group_by("ad_id").aggregate([("last_day", "max")])
-    return last.select(["ad_id", "last_day_max"]).rename_columns(REUSED.names)
+                last_days |= {ad: shifted(next_catalog, -1) for (ad,) in connection.sql(query).fetchall()}
+    return last_days
+
+
+def _differs(name: str, feature: Feature) -> str:
+    """Return the condition in SQL. A text or a list that keeps half of its values has only been edited."""
+    now, then = (f"{catalog}.{duck.quoted(name)}" for catalog in ("tonight", "earlier"))
+    if feature.is_multivalued:
+        return f"2 * len(list_intersect({now}, {then})) < (len({now}) + len({then})) / 2"
+    return f"lower({now}) != lower({then})"

@@ -8,4 +8,5 @@ from gme_pipeline.schemas.tables import DAILY_COUNTS
 
 def storms_of(night: Night) -> list[Storm]:
     slices = as_of(night.history(DAILY_COUNTS), night.ds, night.settings.split.window_days)
-    return storms_in(counts_of(night.warehouse, slices), night.settings.gates.max_ad_odds_ratio)
+    counts = counts_of(night.warehouse, slices)
+    return storms_in(counts, night.settings.gates.max_ad_odds_ratio, bool(night.settings.impressions.weight))

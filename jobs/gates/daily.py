@@ -19,6 +19,8 @@ CALMEST_STORM = 0.1  # a click rate under this may be an honest ad's, however lo
 NAMED = 10
 
 # `wilson` bounds a rate by three standard deviations. Only the few suspects are grouped by day.
+# In a sampled log, an ad's logged non-clicks may be few by chance. The smallest such count of the day
+# bounds how many `unlogged` ones each stands for.
 STORMS = """
 CREATE MACRO wilson(c, n, side) AS (c + 4.5 + side * 3 * sqrt(c * (n - c) / n + 2.25)) / (n + 9);
 CREATE MACRO odds(p) AS p / greatest(1 - p, 1e-12);
@@ -26,10 +28,13 @@ WITH suspects AS (SELECT ad_id FROM counts
     WHERE _impressions = 0 OR _clicks >= greatest($fewest / 4, $calmest * _impressions)),
 ads AS (SELECT day, ad_id, sum(_impressions) n, sum(_clicks) c
     FROM counts SEMI JOIN suspects USING (ad_id) GROUP BY ALL),
-days AS (SELECT day, sum(_impressions) all_n, sum(_clicks) all_c FROM counts GROUP BY ALL)
-SELECT day, ad_id, n, c FROM ads JOIN days USING (day)
-WHERE c >= $fewest AND all_n > n AND wilson(c, n, -1) >= $calmest
-  AND odds(wilson(c, n, -1)) > $ratio * odds(wilson(all_c - c, all_n - n, 1))
+days AS (SELECT day, sum(_impressions) all_n, sum(_clicks) all_c,
+    if($is_sampled, coalesce(min(_impressions - _clicks) FILTER (_impressions > _clicks), 1), 1) - 1 AS unlogged
+    FROM counts GROUP BY day)
+SELECT day, ad_id, n, c FROM ads JOIN days USING (day),
+    LATERAL (SELECT wilson(c, n + 3 * sqrt(greatest(n - c, 0) * unlogged) + 9 * unlogged, -1) AS lowest_rate)
+WHERE c >= $fewest AND all_n > n AND lowest_rate >= $calmest
+  AND odds(lowest_rate) > $ratio * odds(wilson(all_c - c, all_n - n, 1))
 ORDER BY c DESC, day, ad_id
 """
 # The days up to `since` count as one, so that a long history costs a scan and no sort.
@@ -75,11 +80,11 @@ def register_counts(connection: duckdb.DuckDBPyConnection, counts: pads.Dataset)
     )
 
 
-def storms_in(counts: pads.Dataset, odds_ratio: float) -> list[Storm]:
+def storms_in(counts: pads.Dataset, odds_ratio: float, is_sampled: bool = False) -> list[Storm]:
     """The largest first."""
     with duck.connect() as connection:
         register_counts(connection, counts)
-        given = {"fewest": FEWEST_CASES, "calmest": CALMEST_STORM, "ratio": odds_ratio}
+        given = {"fewest": FEWEST_CASES, "calmest": CALMEST_STORM, "ratio": odds_ratio, "is_sampled": is_sampled}
         return [Storm(*row) for row in connection.execute(STORMS, given).fetchall()]
 
 

@@ -21,6 +21,7 @@ from gme_pipeline.jobs.state.newcomers import Newcomers, first_rows, lacking
 from gme_pipeline.jobs.state.online import AD_KEYS, REFRESH_HOURS, ad_keys_in
 from gme_pipeline.jobs.state.pending import Totals
 from gme_pipeline.jobs.state.record import State, hour_of
+from gme_pipeline.schemas import Settings
 
 WORTH_MOVING = 0.01  # in logits
 FEWEST_MOVED = 10_000  # a refresh moves as many ads without events as with, or else this many
@@ -49,7 +50,8 @@ def advanced(
     `labels` has the `ad_id` and `event_time` of the impressions that a click has just come for.
     """
     before = state
-    gates = newcomers.settings.gates
+    settings = newcomers.settings
+    gates = settings.gates
     catalog = lacking(state, catalog)
     is_due = pc.field("_created").is_null() | (pc.field("_created") <= now)
     state = newcomers.admitted(replace(state, as_of=now), catalog.filter(is_due))
@@ -62,7 +64,7 @@ def advanced(
         if not len(rows := newcomers.without_inactive(state, catalog, rows)):
             continue
         state = _count_impressions(state, newcomers, catalog, rows)
-        rows = rows.filter(~pc.field("ad_id").isin(_ids_of(_storms(state, gates.max_ad_odds_ratio))))
+        rows = rows.filter(~pc.field("ad_id").isin(_ids_of(_storms(state, settings))))
         if not len(rows):
             continue
         ads = state.ads.select(["ad_id", "attributes", *AD_KEYS.names])
@@ -70,14 +72,16 @@ def advanced(
         if pending:
             shown.append(lesson.totals())
         else:
-            outcomes.append(_outcomes_by_ad(lesson.totals(), expected_clicks(state.online, lesson.events)))
+            # A weighted row stands for many impressions, but is one draw of chance.
+            trials = lesson.rows if settings.impressions.weight else lesson.events.impressions
+            outcomes.append(_outcomes_by_ad(lesson.totals(), expected_clicks(state.online, lesson.events), trials))
             student.learn(lesson)
 
     aged_keys = np.zeros(0, np.uint64)
     if pending:
         state, clicked = _count_clicks(state, labels, newcomers.midnight)
         pending, evidence = pending.advance(hour_of(now), Totals.concatenate(*shown), clicked)
-        calm = state.ads.filter(~pc.field("ad_id").isin(_ids_of(_storms(state, gates.max_ad_odds_ratio))))
+        calm = state.ads.filter(~pc.field("ad_id").isin(_ids_of(_storms(state, settings))))
         evidence = evidence.where(np.isin(evidence.key, calm["key"].to_numpy()))
         context_logit = evidence.context_logit + state.online.offsets.context
         at_now = evidence._replace(hour=np.full(len(evidence.key), hour_of(now)), context_logit=context_logit)
@@ -95,8 +99,8 @@ def advanced(
     most_ads = len(before.ads) * gates.max_catalog_ratio + FEWEST_CASES
     limits.append(Limit("ads", len(state.ads), maximum=most_ads, usual=len(before.ads)))
     limits.append(Limit.exactly("numbers that are not finite", state.not_finite(changed), 0))
-    storms = _storms(state, gates.max_ad_odds_ratio)
-    earlier = {storm.ad_id for storm in _storms(before, gates.max_ad_odds_ratio)} if storms else set()
+    storms = _storms(state, settings)
+    earlier = {storm.ad_id for storm in _storms(before, settings)} if storms else set()
     count = round(state.column("shown").sum() - before.column("shown").sum())
     return Advance(state, changed, count, [storm for storm in storms if storm.ad_id not in earlier], limits)
 
@@ -150,7 +154,7 @@ def _move_ads(state: State, is_touched: np.ndarray) -> tuple[State, np.ndarray]:
     return state.moved(changed, mean, variance), changed
 
 
-def _storms(state: State, odds_ratio: float) -> list[Storm]:
+def _storms(state: State, settings: Settings) -> list[Storm]:
     if state.column("clicked").max() < FEWEST_CASES:
         return []
     counts = state.ads.select(["ad_id", "shown", "clicked"]).filter(pc.field("shown") > 0)
@@ -160,18 +164,18 @@ def _storms(state: State, odds_ratio: float) -> list[Storm]:
         "_clicks": counts["clicked"].to_numpy().round().astype(np.int64),
         "day": pa.repeat(f"{state.as_of:%F}", len(counts)),
     }
-    return storms_in(pads.dataset(pa.table(columns)), odds_ratio)
+    return storms_in(
+        pads.dataset(pa.table(columns)), settings.gates.max_ad_odds_ratio, bool(settings.impressions.weight)
+    )
 
 
 def _ids_of(storms: list[Storm]) -> pa.Array:
     return pa.array([storm.ad_id for storm in storms], pa.string())
 
 
-def _outcomes_by_ad(totals: Totals, expected: np.ndarray) -> pa.Table:
-    rows = pa.table(
-        {"key": totals.key, "impressions": totals.impressions, "clicks": totals.clicks, "expected": expected}
-    )
-    return _sum_by_ad(rows)
+def _outcomes_by_ad(totals: Totals, expected: np.ndarray, trials: np.ndarray) -> pa.Table:
+    columns = {"impressions": totals.impressions, "clicks": totals.clicks, "expected": expected, "trials": trials}
+    return _sum_by_ad(pa.table({"key": totals.key, **columns}))
 
 
 def _sum_by_ad(outcomes: pa.Table) -> pa.Table:
@@ -189,8 +193,8 @@ def _click_limits(outcomes: list[pa.Table], odds_ratio: float) -> list[Limit]:
         return []
     by_ad = _sum_by_ad(pa.concat_tables(outcomes)).drop_columns("key").to_pandas()
     # The most surprising ad is left out, so that one hit does not hold up all the others.
-    impressions, clicks, expected = by_ad.drop((by_ad.clicks - by_ad.expected).abs().idxmax()).sum()
-    if not (rows := round(impressions)):
+    impressions, clicks, expected, trials = by_ad.drop((by_ad.clicks - by_ad.expected).abs().idxmax()).sum()
+    if not (rows := round(trials)):
         return []
     predicted = expected / impressions
     bounds = expit(logit(predicted) + np.log(odds_ratio) * np.array([-1, 1]))

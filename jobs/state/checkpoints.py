@@ -1,16 +1,18 @@
 """Finding the stored online model from which a night may continue."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.reused_ids import reused_ids
 from gme_pipeline.jobs.fingerprint import fingerprint, mapping_key, step_key
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.online import OnlineModel
 from gme_pipeline.jobs.state.online_files import read_online_model
 from gme_pipeline.jobs.warehouse.history import Slice, digest_of
-from gme_pipeline.jobs.warehouse.states import SCORED, StateFolder
+from gme_pipeline.jobs.warehouse.states import SCORED, Checkpoint, Snapshot, StateFolder
 from gme_pipeline.schemas.tables import DAILY_COUNTS, LABELS
 
 
@@ -35,15 +37,24 @@ def history_digest(night: Night, through: str) -> str:
 
 def latest_checkpoint(night: Night, model: LoadedModel) -> Found | None:
     """Return the newest checkpoint of an earlier night that has the same model and whose history still stands."""
-    warehouse = night.warehouse
-    for ds in reversed(warehouse.days(SCORED)):
-        if not model.version[:10] <= ds < night.ds:
-            continue
-        folder = StateFolder(warehouse, ds, warehouse.partition(SCORED, ds))
-        snapshot = folder.scored_snapshot()
-        if not snapshot or snapshot.model_version != model.version or not (checkpoint := snapshot.checkpoint):
-            continue
-        if checkpoint.history == history_digest(night, checkpoint.night):
+    for folder, snapshot, checkpoint in _earlier_checkpoints(night, since=model.version[:10]):
+        if snapshot.model_version == model.version and checkpoint.history == history_digest(night, checkpoint.night):
             with suppress(PipelineError):  # it is damaged, or that night is being run again
                 return Found(read_online_model(folder, model, snapshot.outlook, checkpoint.weights), checkpoint.night)
     return None
+
+
+def all_reused_ids(night: Night) -> dict[str, str]:
+    """Return the reused IDs that the last scored night knew of, and those that have shown since."""
+    for folder, _, checkpoint in _earlier_checkpoints(night, since=""):
+        return checkpoint.reused_ids | reused_ids(night, since=folder.ds)
+    return reused_ids(night, since="")
+
+
+def _earlier_checkpoints(night: Night, since: str) -> Iterator[tuple[StateFolder, Snapshot, Checkpoint]]:
+    """Yield the newest first."""
+    warehouse = night.warehouse
+    for ds in reversed(warehouse.days(SCORED)):
+        folder = StateFolder(warehouse, ds, warehouse.partition(SCORED, ds))
+        if since <= ds < night.ds and (snapshot := folder.scored_snapshot()) and snapshot.checkpoint:
+            yield folder, snapshot, snapshot.checkpoint

@@ -22,14 +22,13 @@ from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.features.delays import delay_of
-from gme_pipeline.jobs.features.reused_ids import reused_ids
 from gme_pipeline.jobs.features.shown import BATCH_ROWS, counted_rows, joined, rows_in_time, weights_of
 from gme_pipeline.jobs.features.storms import storms_of
 from gme_pipeline.jobs.gates.daily import counts_of, register_counts, storm_table
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.state.checkpoints import latest_checkpoint, night_of
-from gme_pipeline.jobs.state.families import own_keys
+from gme_pipeline.jobs.state.checkpoints import all_reused_ids, latest_checkpoint, night_of
+from gme_pipeline.jobs.state.families import AD_ID, own_keys
 from gme_pipeline.jobs.state.learning import Lesson, Student, expected_clicks, lesson_of
 from gme_pipeline.jobs.state.online import NIGHT_HOURS, Offsets, OnlineModel
 from gme_pipeline.jobs.state.pending import Pending, Totals
@@ -43,10 +42,12 @@ from gme_pipeline.schemas.tables import ADS, DAILY_COUNTS, IMPRESSIONS
 REPLAYED_DAYS = 28
 # Three averages are measured on this many of the last day's rows. Nothing is learned from that sample.
 OFFSET_ROWS = 50_000
+REUSED = pa.schema({"reused_id": pa.string(), "last_day": pa.string()})
 EARLIER_COUNTS = """
 SELECT ad_id, epoch(day::DATE) / 3600 + 12 AS hour, sum(_impressions)::DOUBLE AS impressions,
     sum(_clicks)::DOUBLE AS clicks
-FROM counts ANTI JOIN storms USING (day, ad_id) ANTI JOIN reused USING (ad_id)
+FROM counts ANTI JOIN storms USING (day, ad_id)
+    ANTI JOIN reused ON reused_id = ad_id AND day <= last_day
 GROUP BY ad_id, day HAVING impressions > 0 ORDER BY hour, hash(ad_id)
 """
 
@@ -57,6 +58,7 @@ class Replayed:
     # Where the next night starts. It lacks the days whose clicks may still come, which every night learns anew.
     checkpoint: OnlineModel
     checkpoint_night: str
+    reused_ids: dict[str, str]
 
 
 class NightReplay:
@@ -68,6 +70,8 @@ class NightReplay:
         self.priors = priors
         self.delay = delay_of(night)
         self.storms = storm_table(storms_of(night))
+        self.reused_ids = all_reused_ids(night)
+        self.reused = pa.table([[*self.reused_ids], [*self.reused_ids.values()]], schema=REUSED)
         self.midnight = night.settings.end_of_day(night.ds).timestamp() / 3600
 
     def run(self) -> Replayed:
@@ -80,12 +84,11 @@ class NightReplay:
         counts = [part for part in night.history(DAILY_COUNTS) if part.day < first_day]
 
         found = latest_checkpoint(night, self.model)
-        self.reused = reused_ids(night, since=found.night if found else "")
+        if count := sum(day == shifted(night.ds, -1) for day in self.reused_ids.values()):
+            say(f"  {count:,} ads' IDs have gone to other creatives, and start afresh")
         if found:
             slices = [part for part in slices if night_of(part) > found.night]
-            online = found.online
-            is_reused = np.isin(online.weights.keys, own_keys(self.reused["ad_id"].combine_chunks()))
-            online = replace(online, weights=online.weights.where(~is_reused), pending=None)
+            online = _without_ads(found.online, self._reused_since(found.night))
             self.ads = self._describe_ads(online, slices, [])
         else:
             say("  tuning the online model")
@@ -103,7 +106,10 @@ class NightReplay:
         if slices:
             last_day = max(part.day for part in slices)
             online = replace(online, offsets=self._offsets(online, [part for part in slices if part.day == last_day]))
-        return Replayed(online, replace(checkpoint, offsets=online.offsets), ripe_night)
+        return Replayed(online, replace(checkpoint, offsets=online.offsets), ripe_night, self.reused_ids)
+
+    def _reused_since(self, day: str) -> pa.Array:
+        return self.reused.filter(pc.field("last_day") >= day)["reused_id"].combine_chunks()
 
     def _describe_ads(self, online: OnlineModel, slices: list[Slice], counts: list[Slice]) -> pa.Table:
         """Return the `ad_id`, `attributes` and `AD_KEYS` of the ads that those slices hold."""
@@ -164,8 +170,7 @@ class NightReplay:
     def _without_spoiled(self, day: str, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
         """Leave out an ad's day if a storm of clicks hit it, or if its ID has since gone to another creative."""
         stormy = self.storms.filter(pc.field("day") == day)["ad_id"]
-        replaced = self.reused.filter(pc.field("last_day") >= day)["ad_id"]
-        spoiled = pa.concat_arrays([stormy.combine_chunks(), replaced.combine_chunks()])
+        spoiled = pa.concat_arrays([stormy.combine_chunks(), self._reused_since(day)])
         return filter(len, (rows.filter(~pc.field("ad_id").isin(spoiled)) for rows in batches))
 
     def _offsets(self, online: OnlineModel, slices: list[Slice]) -> Offsets:
@@ -187,3 +192,11 @@ class NightReplay:
         )
         context = offset_beside(without_context + events.context_logit)
         return Offsets(float(anchor), context, offset_beside(without_context))
+
+
+def _without_ads(online: OnlineModel, ids: pa.Array) -> OnlineModel:
+    """Drop these ads' own keys and their crosses with the context."""
+    named = online.names.filter(pc.field("crossed_value").isin(ids))["key"].to_numpy()
+    is_cross_with_ad = np.array([family.crossed_name == AD_ID for family in online.families])
+    dropped = np.append(own_keys(ids), named[is_cross_with_ad[family_of(named)]])
+    return replace(online, weights=online.weights.where(~np.isin(online.weights.keys, dropped)), pending=None)

@@ -25,7 +25,9 @@ def save_night(night: Night, folder: StateFolder, replayed: Replayed, ads: Itera
     snapshot = _snapshot(folder, replayed.online, night.settings.end_of_day(night.ds), blocks)
     weights = write_weights(folder, replayed.checkpoint) if replayed.online.pending else snapshot.weights
     history = history_digest(night, replayed.checkpoint_night)
-    snapshot.checkpoint = Checkpoint(weights=weights, night=replayed.checkpoint_night, history=history)
+    snapshot.checkpoint = Checkpoint(
+        weights=weights, night=replayed.checkpoint_night, history=history, reused_ids=replayed.reused_ids
+    )
     return snapshot
 
 

@@ -51,6 +51,7 @@ class Checkpoint(BaseModel):
     weights: str
     night: str  # the last whose impressions they have learned
     history: str  # a digest of those impressions and their labels
+    reused_ids: dict[str, str] = {}  # with their earlier creatives' last days, which outlast the catalogs that told
 
 
 class Snapshot(BaseModel):

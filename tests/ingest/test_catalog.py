@@ -4,6 +4,7 @@ import pytest
 from project import csv_of
 
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.reused_ids import reused_ids
 
 MONDAY, TUESDAY = "2024-03-04", "2024-03-05"
 
@@ -45,3 +46,17 @@ def test_a_catalog_from_the_future_only(project):
     with pytest.raises(PipelineError, match=f"ads.path matches no file with content for {MONDAY} or an earlier day"):
         project.run(MONDAY, "ingest")
     assert not (project.warehouse / "impressions").exists()
+
+
+def test_an_edited_ad_is_told_from_a_reused_id(project):
+    project.change(ads={"path": "ads/{ds}.csv", "attributes": {"title": "text", "price": "number"}})
+    titles = {
+        "2024-03-01": ["red winter boots", "red winter boots", "red winter boots"],
+        "2024-03-03": ["Red Winter Boots!", "red winter bots", "cheap flights"],
+    }
+    for price, (day, texts) in enumerate(titles.items()):
+        project.write(f"logs/{day}.csv", csv_of(f"a,{day},0"))
+        rows = (f"{ad},{title},{price}" for ad, title in zip("abc", texts, strict=True))
+        project.write(f"ads/{day}.csv", csv_of(*rows, header="ad,title,price"))
+        project.run(day, "ingest", accept_unusual=True)
+    assert reused_ids(project.night("2024-03-03"), since="") == {"c": "2024-03-02"}

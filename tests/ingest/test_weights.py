@@ -2,9 +2,12 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.dataset as pads
 import pytest
 from project import FIRST, SECOND, THIRD, Project, csv_of
 
+from gme_pipeline.jobs.gates.daily import storms_in
 from gme_pipeline.schemas import SettingsError
 
 KEPT_SHARE = 0.3
@@ -52,6 +55,15 @@ def test_a_blank_weight_is_one_and_a_senseless_one_is_quarantined(project):
     counts = project.rows("daily_counts", FIRST, "ad_id", "_impressions", "_clicks")
     assert counts == [("a", 2, 0), ("b", 1, 1), ("c", 3, 3)]
     assert ["not a weight above 0" in reason for (reason,) in project.rows("quarantine", FIRST, "reason")] == [True] * 2
+
+
+def test_an_ad_with_few_sampled_non_clicks_is_no_storm():
+    random = np.random.default_rng(0)
+    clicks = np.append(random.poisson(25, 2000), 5000)
+    counts = {"_clicks": clicks, "_impressions": clicks + 1000 * random.poisson(2.5, 2001)}
+    counts = pads.dataset(pa.table({"day": [FIRST] * 2001, "ad_id": np.arange(2001).astype(str), **counts}))
+    assert [storm.ad_id for storm in storms_in(counts, 10, is_sampled=True)] == ["2000"]
+    assert len(storms_in(counts, 10)) > 100
 
 
 def test_totals_take_no_weight(tmp_path):

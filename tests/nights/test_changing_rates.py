@@ -8,6 +8,7 @@ import pytest
 from project import Project
 
 from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.state import replay
 
 pytestmark = pytest.mark.slow
 DAYS = [shifted("2024-03-01", day) for day in range(7)]
@@ -86,3 +87,20 @@ def test_a_corrected_day_from_before_the_checkpoint_is_learned_anew(nights, tmp_
     project.run(LAST, accept_unusual=True)
     change = project.current().click_rate / before
     assert change[ad] < 0.7 and change.median() == pytest.approx(1, abs=0.03)
+
+
+def test_a_new_model_learns_early_days_as_totals_and_remembers_a_reused_id(nights, tmp_path, monkeypatch):
+    project, _ = nights
+    project = Project(shutil.copytree(project.folder, tmp_path / "copy"), project.given)
+    before = project.current().click_rate
+    project.gme("prune", "--keep-days", 1)
+    day = shifted(LAST, 1)
+    project.write(
+        f"logs/{day}.csv", log_of(LAST).assign(ts=lambda log: log.ts + pd.Timedelta(days=1)).to_csv(index=False)
+    )
+    project.write(f"ads/{day}.csv", catalog_of(LAST).to_csv())
+    monkeypatch.setattr(replay, "REPLAYED_DAYS", 2)
+    project.run(day, accept_unusual=True, retrain=True)
+    rates = project.current().click_rate
+    assert rates[REUSED].max() < 0.12 and rates[STORMY] > 0.25
+    assert (rates / before).median() == pytest.approx(1, abs=0.1)

@@ -12,6 +12,7 @@ from archives import (
     impressions_by_day,
     unpack,
 )
+from deltalake import DeltaTable
 from record import CORRECTED, CUT_ROWS, DAILY_ROWS, DAYS, LAST_NIGHT, NEXT_REFRESH, REFRESHES, TODAY
 
 from gme_pipeline.jobs.api import load_embedder, read_current
@@ -68,9 +69,7 @@ def test_it_opens_whole_predicts_the_same_and_goes_on_with_a_refresh_and_a_night
     assert_same_but_for_the_online_model(project.published(TODAY), theirs, moved_numbers)
     rates = project.current().click_rate
     assert rates.corr(refreshed.click_rate) > 0.8
-    assert rates.mean() == pytest.approx(
-        refreshed.click_rate.mean(), rel=0.2
-    )
+    assert rates.mean() == pytest.approx(refreshed.click_rate.mean(), rel=0.2)
     assert project.published()[: len(served)] == served
     assert history_of(project).items() > history.items()
     assert impressions_by_day(project) == STORED
@@ -105,6 +104,7 @@ def test_a_migration_that_is_killed_at_any_change_can_be_run_again(released, mon
     for scene in scenes:
         project.change(warehouse=scene.name).warehouse = scene
         migrate(project.settings)
+        assert DeltaTable(scene / "feature_store/weights").to_pandas().weight.tolist() == [0]
         served = Served.by_current(project.night(LAST_NIGHT))
         assert served.online.weights.keys.size > 100
         pd.testing.assert_frame_equal(project.current(), before)

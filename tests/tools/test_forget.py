@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from datetime import datetime
 from pathlib import Path
 
 import pandas as pd
@@ -11,6 +12,8 @@ import pytest
 from project import FIRST, THIRD, UNRUN
 
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.runtime.step_list import Flags
+from gme_pipeline.jobs.steps.refresh.step import Refresher
 
 
 def files_that_name(folder, user):
@@ -35,7 +38,8 @@ def test_a_forgotten_user_is_in_no_file_and_does_not_come_back(copy, synthetic):
     (logs / f"{THIRD}.csv").write_text(pd.concat([day[5:], faulty]).to_csv(index=False) + f"ragged,{user}\n")
     copy.run(THIRD, "ingest")
     copy.run(THIRD, "split", "graph", "samples", "train", "score", "publish")
-    copy.gme("refresh", "--as-of", f"{UNRUN}T23:00:00+00:00")
+    loop = Refresher(copy.settings, Flags())  # which keeps the weights in memory
+    loop.refresh(datetime.fromisoformat(f"{UNRUN}T23:00:00+00:00"))
     copy.gme("prune", "--keep-days", 2)
     places = {"impressions", "replaced", "quarantine", "users", "samples", "models", "exports", "feature_store"}
     assert files_that_name(copy.warehouse, user) >= places | {"manifests"}
@@ -48,7 +52,8 @@ def test_a_forgotten_user_is_in_no_file_and_does_not_come_back(copy, synthetic):
     assert sum(count for (count,) in copy.rows("daily_counts", FIRST, "_impressions")) == len(kept)
 
     tainted = copy.manifest(THIRD, "train").model_version
-    copy.gme("refresh", "--as-of", f"{UNRUN}T23:30:00+00:00")
+    loop.refresh(datetime.fromisoformat(f"{UNRUN}T23:30:00+00:00"))
+    assert not files_that_name(copy.warehouse, user)
     copy.run(FIRST, "ingest", reload=True)
     copy.change(model={"retrain_every_days": 30}).run(UNRUN)
     assert "forgotten" in copy.manifest(UNRUN, "samples").choice.due

@@ -2,9 +2,11 @@
 
 from gme_pipeline.jobs.migrations.format_2.snapshots import Converter
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import FORMAT_FILE, STORE, format_stamp
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.jobs.warehouse.states import PUBLISHED, SCORED, SCORED_SNAPSHOT, StateFolder
+from gme_pipeline.jobs.warehouse.weights import WeightsTable
 
 
 def upgrade(night: Night, staging: Staging) -> None:
@@ -23,4 +25,7 @@ def upgrade(night: Night, staging: Staging) -> None:
                 warehouse.storage.write_text(folder.path(SCORED_SNAPSHOT), new.model_dump_json())
                 for name in old.files - new.files:
                     warehouse.storage.delete(folder.path(name))
+        store = FeatureStore(warehouse)
+        if (record := store.state(store.nights())) and record.latest.weights:
+            WeightsTable(warehouse).follow(record.latest)
     warehouse.storage.write_text(warehouse.path(FORMAT_FILE), format_stamp(3))

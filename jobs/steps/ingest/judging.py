@@ -84,7 +84,7 @@ def judge_catalog(night: Night, draft: Draft, files: list[str]) -> None:
 def _traffic(night: Night, slices: list[Slice], first: str) -> tuple[dict[str, Traffic], list[Storm]]:
     """Of the days from `first` on, and of those that they are compared with."""
     counts, settings = counts_of(night.warehouse, slices), night.settings
-    storms = storms_in(counts, settings.gates.max_ad_odds_ratio)
+    storms = storms_in(counts, settings.gates.max_ad_odds_ratio, bool(settings.impressions.weight))
     return traffic_by_day(counts, storms, settings.split.threshold, shifted(first, -LOOK_BACK - 1)), storms
 
 

@@ -45,7 +45,7 @@ class Refresher:
     def __init__(self, settings: Settings, flags: Flags) -> None:
         self.settings, self.flags, self.anytime = settings, flags, Night(settings, "")
         self.store, self.staging = FeatureStore(self.anytime.warehouse), Staging(self.anytime.warehouse, REFRESH)
-        self.loaded: str | None = None  # the snapshot that `state` is
+        self.loaded: tuple[str, int] | None = None  # the version of the snapshot that `state` is
 
     def refresh(self, as_of: datetime | None) -> None:
         if as_of and as_of > datetime.now(UTC):
@@ -84,7 +84,9 @@ class Refresher:
             raise
         if not self._commit(night, record, snapshot):
             return False
-        added, self.state, self.loaded = len(advance.state.ads) - len(self.state.ads), advance.state, snapshot.id
+        added = len(advance.state.ads) - len(self.state.ads)
+        self.state = advance.state
+        self.loaded = self._version_of(snapshot)
         counts = f"{advance.events:,} events, {added:,} new ads, {len(advance.changed):,} ads updated"
         say(f"{now:%F %T} UTC, after night {night.ds}: {counts} ({time.monotonic() - started:.1f} s)")
         return True
@@ -114,8 +116,9 @@ class Refresher:
             self._staged(night),
             last.inbox.model_copy(deep=True),
         )
-        if self.loaded != last.id:
-            self.state, self.loaded = load_state(night, last), last.id
+        if self.loaded != self._version_of(last):
+            self.state = load_state(night, last)
+            self.loaded = self._version_of(last)
             self.newcomers = Newcomers(night, self.state)
         take_in_events(night, draft, inbox, stored, staged)
         ahead = [stored.path(each.name) for each in last.inbox.events if each.last >= last.as_of.timestamp() * 1e6]
@@ -150,6 +153,11 @@ class Refresher:
             StateFolder(night.warehouse, night.ds).commit(record.night, snapshot, self._staged(night).folder)
             self.store.follow(self.settings, nights, have_changed=False)
         return True
+
+    def _version_of(self, snapshot: Snapshot) -> tuple[str, int]:
+        """`gme forget` shortens the file of the weights in place, after which the state in memory must not serve."""
+        folder = StateFolder(self.anytime.warehouse, snapshot.ds)
+        return snapshot.id, folder.storage.fs.get_file_info(folder.storage.inner(folder.path(snapshot.weights))).size
 
     def _staged(self, night: Night) -> StateFolder:
         return StateFolder(night.warehouse, night.ds, self.staging.scratch("state"))
