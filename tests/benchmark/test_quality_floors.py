@@ -30,10 +30,10 @@ FLOORS = {
     "movielens": (
         "ml-1m",
         MovieLens("gme"),
-        {"gme, 0 rows": (0.744, 0.593), "gme, 20 rows": (0.795, 0.544), "gme, 60 rows": (0.804, 0.534)},
+        {"gme, 0 rows": (0.744, 0.598), "gme, 20 rows": (0.800, 0.540), "gme, 60 rows": (0.812, 0.525)},
     ),
 }
-DAMAGES = {"kuairand": {"all_rows": False}, "upworthy": {"levels": False}, "movielens": {"cold_aware": False}}
+DAMAGES = {"kuairand": {"all_rows": False}, "upworthy": {"levels": False}, "movielens": {"all_rows": False, "levels": False}}
 
 
 @pytest.fixture
@@ -56,7 +56,9 @@ def out(tmp_path_factory):
 def missed_floors(name, data, out, **model):
     log, case, floors = FLOORS[name]
     data(log)
-    found = {figures["method"]: figures for figures in case.figures(out, {"seed": 0} | model, baselines=False)}
+    (folder := out / name).mkdir(exist_ok=True)
+    found = {figures["method"]: figures for figures in case.figures(folder, {"seed": 0} | model, baselines=False)}
+    print(name, model, found)
     return [
         found[method]
         for method, (auc, logloss) in floors.items()
