@@ -118,7 +118,7 @@ def test_nights_alone_serve_what_predict_gives_and_outlast_an_empty_day(project)
     assert np.sort(ours) == pytest.approx(np.sort(pd.read_parquet(scored).probability), abs=1e-5)
 
 
-@slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("flags", "days", "error"),
     [

@@ -58,7 +58,7 @@ def test_damage_new_settings_and_an_erased_user_call_for_a_new_read(project, rea
     assert read(DAYS[3]) == ["users"] and project.rows("users", DAYS[3], "_id") == [("u",)]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_faulty_rows_and_sql_that_asks_the_clock_are_read_each_night(project, read):
     project.change(ads={"active": "since IS NULL OR since < current_date()"})
     project.write("users.csv", csv_of("u,young", ",nameless", header="user,age"))

@@ -7,10 +7,9 @@ import pytest
 from processes import finish
 from project import FIRST, SECOND, THIRD, Project
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
-@pytest.mark.long
 def test_two_nights_and_the_same_night_twice(finished, tmp_path):
     project = Project(tmp_path, finished.given)
     finish(*(project.spawn("run", "--date", ds) for ds in (SECOND, FIRST, FIRST)))
@@ -26,7 +25,6 @@ def test_two_nights_and_the_same_night_twice(finished, tmp_path):
     assert len(os.listdir(project.warehouse / "models")) == 1 + (version[:10] == SECOND)
 
 
-@pytest.mark.long
 def test_separate_executors_give_the_same_rows(finished, tmp_path):
     project = Project(tmp_path, finished.given, spark={"master": "local-cluster[2,1,1024]"}, graph={"block_size": 20})
     finish(project.spawn("run", "--date", FIRST, cwd=tmp_path))

@@ -84,7 +84,7 @@ def test_a_rerun_after_a_crash_in_mid_ingest_gives_the_undisturbed_night(crashes
     rerun(whole, *scenes[4])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("step", ["train", "score", "publish"])  # the others commit nothing but tables
 def test_a_rerun_after_a_crash_in_a_later_step_gives_the_undisturbed_night(crashes, step):
     whole, scenes = crashes

@@ -207,6 +207,7 @@ def test_history_ends_with_a_night_that_is_published_after_refreshes(day):
     assert by_the_docs_join(day, rates.index) == rates.to_dict() != refreshed.click_rate[rates.index].to_dict()
 
 
+@pytest.mark.long
 def test_a_refresh_starts_over_when_a_new_model_is_published_meanwhile(day, monkeypatch):
     day.drop("today.csv", between(0, 27))
 
@@ -260,6 +261,7 @@ def test_a_refresh_may_die_at_any_change_to_a_file(evening, tmp_path, monkeypatc
     assert 8 < fuse < 99
 
 
+@pytest.mark.long
 def test_a_loop_beside_another_refresh_outlasts_bad_input(day, synthetic):
     day.change(spark=synthetic["spark"]).drop("1.csv", between(0, 1))
     loop = day.spawn("refresh", "--every", "0.02", start_new_session=True)

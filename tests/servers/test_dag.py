@@ -185,7 +185,7 @@ def test_the_runbooks_backfill_drops_the_flags_of_an_earlier_one(tmp_path):
         database.executescript("UPDATE dag_run SET state = 'success'; UPDATE backfill SET completed_at = created_at")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_backfill_names_just_its_nights_in_a_far_zone_of_airflows(tmp_path):
     zone = "Pacific/Auckland"
     home = AirflowHome(Project(tmp_path, timezone=zone), AIRFLOW__CORE__DEFAULT_TIMEZONE=zone)
