@@ -23,7 +23,7 @@ def reused_ids(night: Night, since: str) -> dict[str, str]:
     table = ADS.with_fields(attributes)
     votes = (f"coalesce(2 * ({_differs(name, feature)})::INT - 1, 0)" for name, feature in attributes.items())
     query = f"SELECT ad_id FROM tonight JOIN earlier USING (ad_id) WHERE {' + '.join(votes)} > 0"
-    last_days = {}
+    last_days: dict[str, str] = {}
     with duck.connect() as connection:
         connection.register("tonight", night.dataset(table))
         days = [day for day in night.warehouse.days(ADS.name) if since <= day < night.ds]
