@@ -36,7 +36,7 @@ def vowpal_rate(values: np.ndarray, clicks: np.ndarray) -> float:
         for count in (1, len(lines)):
             data = Path(folder, f"{count}.vw")
             data.write_text("\n".join(lines[:count]) + "\n")
-            command = [sys.executable, "-m", "vowpalwabbit", "-d", str(data), "-c", "--quiet", "--onethread"]
+            command = [sys.executable, "-m", "vowpalwabbit", "-d", str(data), "-c", "--quiet"]
             command += ["--ftrl", "--loss_function", "logistic", "-b", "22"]
             times.append(seconds(lambda command=command: subprocess.run(command, check=True), 3))
     return len(lines) / (times[1] - times[0])

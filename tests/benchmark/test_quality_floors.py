@@ -21,16 +21,16 @@ SOURCES = {
 }
 # By name: the log, the case, and for each method the lowest AUC and the highest log loss.
 FLOORS = {
-    "kuairand": ("kuairand", Backtest("kuairand", "2022-05-04", "2022-05-04"), {"gme": (0.737, 0.593)}),
+    "kuairand": ("kuairand", Backtest("kuairand", "2022-05-04", "2022-05-04"), {"gme": (0.740, 0.5915)}),
     "upworthy": (
         "upworthy",
         Backtest("upworthy", "2014-10-21", "2014-10-22", history_from="2014-10-07"),
-        {"gme": (0.590, 0.0757)},
+        {"gme": (0.592, 0.0756)},
     ),
     "movielens": (
         "ml-1m",
         MovieLens("gme"),
-        {"gme, 0 rows": (0.744, 0.598), "gme, 20 rows": (0.800, 0.540), "gme, 60 rows": (0.812, 0.525)},
+        {"gme, 0 rows": (0.744, 0.596), "gme, 20 rows": (0.800, 0.540), "gme, 60 rows": (0.812, 0.525)},
     ),
 }
 DAMAGES = {"kuairand": {"all_rows": False}, "upworthy": {"levels": False}, "movielens": {"all_rows": False, "levels": False}}
