@@ -9,6 +9,7 @@ import numpy as np
 from numba import njit
 
 from gme_core.online.keys import USER
+from gme_core.online.memory import prefetch
 from gme_core.online.weights import (
     FADING_MEAN,
     FADING_PRIOR,
@@ -27,6 +28,8 @@ EMPTY = -1
 # Newton's method works in logits. It takes no longer steps than the first, and stops at one under the second.
 LONGEST_STEP, SETTLED_STEP = 1.0, 0.1
 MOST_STEPS = 30
+# How far ahead of their use rows and keys are fetched from memory.
+ROWS_AHEAD, KEYS_AHEAD = 2, 16
 # The impressions of an average row that are learned first, and the factor by which the learned share then grows.
 FIRST_PORTION, PORTION_GROWTH = 100, 4
 
@@ -72,6 +75,8 @@ def assign_slots(index: np.ndarray, stored: np.ndarray, count: int, keys: np.nda
     """
     mask = np.uint64(len(index) - 1)
     for done, key in enumerate(keys):
+        if done + KEYS_AHEAD < len(keys):
+            prefetch(index, keys[done + KEYS_AHEAD] & mask)
         place = key & mask
         while index[place] != EMPTY and stored[index[place]] != key:
             place = (place + np.uint64(1)) & mask
@@ -83,6 +88,16 @@ def assign_slots(index: np.ndarray, stored: np.ndarray, count: int, keys: np.nda
             count += 1
         slots[done] = index[place]
     return len(keys), count
+
+
+@inlined
+def _prefetch_row(posterior: np.ndarray, batch: Batch, row: int) -> None:
+    ad = batch.ad[row]
+    prefetch(posterior, batch.ad_slots[ad])
+    for entry in range(batch.shared_starts[ad], batch.shared_starts[ad + 1]):
+        prefetch(posterior, batch.shared_slots[entry])
+    for entry in range(batch.context_starts[row], batch.context_starts[row + 1]):
+        prefetch(posterior, batch.context_slots[entry])
 
 
 @inlined
@@ -163,6 +178,8 @@ def run_rows(
     """Learn from this `share` of each row. With a share of 0, only predict the rows and return their log loss."""
     loss = 0.0
     for row in range(start, end):
+        if row + ROWS_AHEAD < end:
+            _prefetch_row(posterior, batch, row + ROWS_AHEAD)
         ad = batch.ad[row]
         hour = batch.hour[row]
         own = batch.ad_slots[ad]

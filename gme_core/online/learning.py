@@ -4,6 +4,7 @@ import numpy as np
 
 from gme_core.online.kernels import EMPTY, Batch, assign_slots, learn_rows
 from gme_core.online.keys import ACTIVITY_KEYS, BIAS_KEY, USER, Events, age_keys, family_of
+from gme_core.online.memory import aligned_zeros
 from gme_core.online.weights import FIRST_HOUR, Weights, prior_rows
 
 # Time is rounded down to about a minute, so that a busy key fades once for many rows.
@@ -77,7 +78,7 @@ class Learner:
         """Copy the keys into tables with room for more."""
         capacity = max(FEWEST_SLOTS, 2 ** self.count.bit_length())
         keys = np.array(self.keys[: self.count])
-        posterior = np.zeros((capacity, self.posterior.shape[1]))
+        posterior = aligned_zeros(capacity, self.posterior.shape[1])
         posterior[: self.count] = self.posterior[: self.count]
         self.posterior = posterior
         self.index = np.full(4 * capacity, EMPTY, np.int32)

@@ -33,7 +33,11 @@ FLOORS = {
         {"gme, 0 rows": (0.744, 0.596), "gme, 20 rows": (0.800, 0.540), "gme, 60 rows": (0.812, 0.525)},
     ),
 }
-DAMAGES = {"kuairand": {"all_rows": False}, "upworthy": {"levels": False}, "movielens": {"all_rows": False, "levels": False}}
+DAMAGES = {
+    "kuairand": {"all_rows": False},
+    "upworthy": {"levels": False},
+    "movielens": {"all_rows": False, "levels": False},
+}
 
 
 @pytest.fixture

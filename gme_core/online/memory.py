@@ -1,0 +1,36 @@
+"""Hiding the wait for memory. On a large log, that wait takes the learner longer than its arithmetic does."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
+
+CACHE_LINE_BYTES = 64
+
+
+def aligned_zeros(rows: int, columns: int) -> np.ndarray:
+    """Return a matrix that starts on a cache line, so that a row of eight numbers lies on one line and not two."""
+    buffer = np.zeros(rows * columns * 8 + CACHE_LINE_BYTES, np.uint8)
+    start = -buffer.ctypes.data % CACHE_LINE_BYTES
+    return buffer[start : start + rows * columns * 8].view(np.float64).reshape(rows, columns)
+
+
+@intrinsic
+def _prefetch_address(_: Any, address: types.Integer) -> tuple:
+    def generate(_: Any, builder: ir.IRBuilder, __: Any, arguments: list[ir.Value]) -> None:
+        pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        options = [cgutils.int32_t(option) for option in (0, 3, 1)]  # for reading, to be kept, and as data
+        signature = ir.FunctionType(ir.VoidType(), [pointer.type, *(option.type for option in options)])
+        builder.call(builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], signature), [pointer, *options])
+
+    return types.void(address), generate
+
+
+@register_jitable(forceinline=True, _nrt=False)
+def prefetch(array: np.ndarray, row: int) -> None:
+    """Ask the processor to start loading a row of the array."""
+    address = array.ctypes.data + np.uint64(row) * np.uint64(array.strides[0])
+    _prefetch_address(address)  # type: ignore[call-arg]  # Numba itself passes the first argument
