@@ -84,6 +84,7 @@ def test_a_drastic_edit_of_a_past_day_is_refused(loaded, rows, message):
     assert (stored(project, ONE), stored(project, THREE)) == (ROWS + 2, 0)
 
 
+@slow
 def test_a_day_emptied_by_a_header_is_gated_counted_and_can_be_restored(loaded):
     before = (project := loaded()).rows("impressions", ONE)
     deliver(project, ONE, [])

@@ -48,6 +48,7 @@ def test_a_catalog_from_the_future_only(project):
     assert not (project.warehouse / "impressions").exists()
 
 
+@pytest.mark.slow
 def test_an_edited_ad_is_told_from_a_reused_id(project):
     project.change(ads={"path": "ads/{ds}.csv", "attributes": {"title": "text", "price": "number"}})
     titles = {

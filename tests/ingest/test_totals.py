@@ -41,6 +41,7 @@ def test_impressions_drawn_from_totals_have_their_number_and_rate(spark):
     assert drawn(thinned(rows.where("ad_id = 'many'"), 1e-7, 0.5, 0)) == {("many", 0): 200, ("many", 1): 100}
 
 
+@pytest.mark.slow
 def test_a_night_on_billions_of_impressions_as_totals_finds_each_ads_rate(project, monkeypatch):
     """Synthetic."""
     monkeypatch.setattr("gme_pipeline.jobs.steps.samples.training.DRAWN_FROM_TOTALS", 20_000)

@@ -55,6 +55,7 @@ def test_a_reader_never_sees_half_a_table(finished, crashes):
             assert rows == complete[table.name] or (rows == [] and not scene.manifest(UNRUN, table.step))
 
 
+@pytest.mark.slow
 def test_every_interrupted_commit_is_finished_or_dropped_whole(crashes, tmp_path):
     def visible(folder):
         files = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
@@ -92,6 +93,7 @@ def test_a_rerun_after_a_crash_in_a_later_step_gives_the_undisturbed_night(crash
     rerun(whole, step, own[-2])  # the tables are in place, and the manifest is not
 
 
+@pytest.mark.slow
 def test_a_full_disk_changes_nothing_and_needs_no_cleaning_up(finished, copy, monkeypatch):
     def fill_up(self, table, path, batches):
         copy.write(path, b"PAR1")

@@ -62,6 +62,7 @@ def test_a_rerun_changes_no_row_and_leaves_the_latest_night_latest(finished, cop
         read_vectors(copy.warehouse, UNRUN)
 
 
+@pytest.mark.slow
 def test_deleting_the_future_and_recutting_the_files_changes_nothing(finished, tmp_path):
     """The same events up to the night, shuffled into other files of another format, and none after it."""
     logs = Path(finished.given["impressions"]["path"]).parent

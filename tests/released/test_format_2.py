@@ -42,7 +42,8 @@ def assert_feast_serves_current(project):
     assert online.set_index("ad_id").click_rate.to_dict() == current.click_rate.to_dict()
 
 
-@pytest.mark.parametrize("name", ["ours", pytest.param("own-ranker", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ours", "own-ranker"])
 def test_it_opens_whole_predicts_the_same_and_goes_on_with_a_refresh_and_a_night(released, name):
     project = released(name)
     expected = project.folder / "expected"

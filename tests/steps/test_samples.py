@@ -92,6 +92,7 @@ def test_downsampling_keeps_every_click_and_spares_the_tasks(finished, copy):
     assert copy.rows("samples/tasks", FIRST, "draw") == finished.rows("samples/tasks", FIRST, "draw")
 
 
+@pytest.mark.slow
 def test_too_little_data_is_said_plainly(project):
     project.write(f"logs/{FIRST}.csv", csv_of(*[f"a,{FIRST},0"] * 3))
     with pytest.raises(PipelineError, match=r"No ad has more than split.threshold \(3\).*any has is 3"):

@@ -36,6 +36,7 @@ def test_a_reload_does_not_bring_withdrawn_vectors_back(copy):
     assert not copy.published(THIRD) and state(copy) == "withdrawn"
 
 
+@pytest.mark.slow
 def test_no_withdrawn_set_returns_under_another_token_or_after_other_vectors(finished, copy, monkeypatch):
     copy.gme("rollback", "--date", THIRD)
     assert rescore(copy, monkeypatch, 1e-6).token != finished.manifest(THIRD, "score").token

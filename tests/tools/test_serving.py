@@ -80,6 +80,7 @@ def added_by_the_readme(export, rows, context_fields):
     return np.array(sums)
 
 
+@pytest.mark.slow
 def test_onnxruntime_agrees_with_predict_from_the_exported_files_alone(copy, tmp_path, monkeypatch):
     # Every cross gets weights, although on this log none would pay.
     monkeypatch.setattr(priors, "tune_priors", lambda _, __, is_cross: np.tile([0.1, 0.01, 18], (len(is_cross), 1)))
