@@ -79,7 +79,7 @@ def test_splits_are_those_of_plain_pandas(data, out, protocol, old, new, order):
     assert 0 <= split.data.ads.neighbors.min() <= split.data.ads.neighbors.max() < split.data.old_ads
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_results_are_the_scores_of_the_saved_predictions(data, out, capsys):
     benchmark(data.parent, out=out, seeds=2, save_predictions=True, logistic_regression=True, extra_data=True)
     results, predictions = (pd.read_parquet(out / f"{name}.parquet") for name in ("results", "predictions"))

@@ -66,7 +66,7 @@ def test_faulty_rows_and_sql_that_asks_the_clock_are_read_each_night(project, re
     assert len(project.rows("quarantine", DAYS[1])) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_copy_expires(read, monkeypatch):
     monkeypatch.setattr(snapshots, "MOST_NIGHTS", 2)
     assert [len(read(ds)) for ds in DAYS[:3]] == [2, 0, 2]

@@ -42,7 +42,7 @@ def crashes(finished, tmp_path_factory):
     return whole, scenes
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_reader_never_sees_half_a_table(finished, crashes):
     whole, scenes = crashes
     complete = {table.name: whole.rows(table.name, UNRUN, table.columns[0].name) for table in NIGHTLY}
@@ -79,7 +79,7 @@ def rerun(whole, step, scene):
     assert not list((scene.warehouse / "_staging").iterdir())
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_rerun_after_a_crash_in_mid_ingest_gives_the_undisturbed_night(crashes):
     whole, scenes = crashes
     rerun(whole, *scenes[4])

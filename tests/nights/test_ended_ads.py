@@ -28,7 +28,7 @@ def test_which_ads_are_live(project):
         live("status = 'live'")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ended_ads_teach_but_get_no_vector_and_a_retired_one_can_return(spark, synthetic, finished, tmp_path):
     project = finished.copy(tmp_path, ads={"active": "NOT endswith(ad_id, '1')"}, split={"retire_after_days": 1})
     project.run(FIRST, accept_unusual=True, retrain=True)

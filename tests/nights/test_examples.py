@@ -17,14 +17,13 @@ from safetensors.torch import load_file, save_file
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.state.online import OnlineModel
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def example(name, folder):
     return Project(folder, YAML(typ="safe").load(ROOT / f"examples/{name}.yml"), warehouse="warehouse")
 
 
-@pytest.mark.long
 def test_movielens(public_data, tmp_path, monkeypatch):
     public_data("ml-1m", "https://grouplens.org/datasets/movielens/1m/")
     project, first, second = example("movielens", tmp_path), "2000-11-19", "2000-11-20"
@@ -54,7 +53,6 @@ def test_avazu(spark, public_data, tmp_path):
     assert len(project.published()) == project.manifest("2014-10-21", "split").counts["new_ads"] > 0
 
 
-@pytest.mark.long
 def test_open_bandit_runs_and_says_that_it_is_too_little(spark, public_data, tmp_path):
     public_data("open-bandit", "https://github.com/st-tech/zr-obp")
     project = example("open-bandit", tmp_path)
@@ -65,7 +63,6 @@ def test_open_bandit_runs_and_says_that_it_is_too_little(spark, public_data, tmp
     assert project.published()
 
 
-@pytest.mark.long
 def test_the_taobao_layout_on_synthetic_files(spark, tmp_path, monkeypatch):
     monkeypatch.setenv("GME_DATA", str(tmp_path))
     project, draw = example("taobao", tmp_path), random.Random(0)

@@ -97,7 +97,7 @@ def test_a_missing_or_stale_input_names_the_step_to_run(copy):
         copy.run(SECOND, "publish")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_bare_ads_get_vectors_and_a_night_without_new_ads_has_no_rows(project):
     project.change(ads={"attributes": {"a.b": "category"}}, impressions={"features": {"user id": "category"}})
     project.change(model={"generator": "gme-p", "retrain_every_days": 1})

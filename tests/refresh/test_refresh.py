@@ -347,6 +347,7 @@ def test_status_fails_when_refreshes_are_missed(day):
     assert '"current_stale": false' in day.gme(*patient, "--json") and day.exit_code == 0
 
 
+@pytest.mark.long
 def test_a_lost_state_is_rebuilt_and_a_damaged_one_named(day, evening):
     folder = day.warehouse / f"feature_store/states/ds={NIGHT}"
     day.drop("1.csv", between(0, 1))
@@ -362,6 +363,7 @@ def test_a_lost_state_is_rebuilt_and_a_damaged_one_named(day, evening):
     assert vectors(day.refresh(1)) == pytest.approx(vectors(expected), abs=1e-4)
 
 
+@pytest.mark.long
 def test_attributes_may_come_from_the_log(spark, tmp_path, evening):
     rows = LOG.merge(ADS[["ad", "campaign"]])
     day = Day(tmp_path, evening.given, ads={"path": None, "created": None}, model={"levels": False})

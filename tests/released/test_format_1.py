@@ -42,7 +42,7 @@ def test_it_opens_whole_predicts_the_same_and_runs_its_next_night(released, name
     assert impressions_by_day(project) == [DAILY_ROWS] * 7
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_its_rollback_holds_under_any_token_and_can_be_undone_into_feast(released):
     from feast import FeatureStore
 

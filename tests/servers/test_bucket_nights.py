@@ -39,6 +39,7 @@ def in_bucket(s3, project, folder):
     return Project(folder, given, warehouse=s3.folder(like=project.warehouse), **paths)
 
 
+@pytest.mark.long
 def test_a_refresh_a_night_and_the_other_commands_give_what_they_do_on_a_disk(s3, finished, copy, tmp_path):
     project = in_bucket(s3, finished, tmp_path / "bucket").change(feast={}, publish={"export": True})
     root, log = project.given["warehouse"], Path(finished.given["impressions"]["path"].format(ds=UNRUN))

@@ -117,7 +117,7 @@ def test_a_storm_on_one_ad_is_named_and_does_not_stop_the_night(ingest):
     assert re.search(rf"hit ad-00120 \(3,0.. clicks in 3,... impressions on {FIFTH}\)\. ", warning)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_thousand_changed_days_are_judged_with_a_handful_of_expectations(ingest):
     days = {
         shifted(SIXTH, -back): LOG[SIXTH][:2000].assign(click=0 if back % 50 == 9 else LOG[SIXTH].click)

@@ -87,6 +87,7 @@ def test_only_the_ads_whose_inputs_changed_are_computed_again(finished, tmp_path
     assert_alike(table(project, "vectors", UNRUN), table(anew, "vectors", UNRUN))
 
 
+@pytest.mark.long
 def test_a_damaged_cache_is_passed_over_and_lost_rows_fail_the_gate(finished, tmp_path, monkeypatch):
     project = finished.copy(tmp_path, spark=EVERYTHING)
     count = project.run(THIRD, "score").counts["ads_computed"]

@@ -104,7 +104,7 @@ def test_a_first_log_that_is_mostly_unreadable_fails(project):
         project.run(DAYS[0], "ingest")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_attributes_that_vanish_fail_and_so_does_the_graph_without_them(project):
     project.change(ads={"path": "ads/{ds}.csv", "attributes": {"brand": "category"}})
     for ds, brand in zip(DAYS, ("acme", ""), strict=False):

@@ -17,7 +17,7 @@ def types_of(features):
     return {name: feature.type for name, feature in features.items()}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_init_then_check_then_ingest_on_the_demos_files(project, synthetic):
     project.config.unlink()
     logs = Path(synthetic["impressions"]["path"]).parent

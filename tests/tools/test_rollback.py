@@ -29,7 +29,7 @@ def rescore(project, monkeypatch, shift):
         return project.run(THIRD, "score")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_reload_does_not_bring_withdrawn_vectors_back(copy):
     copy.gme("rollback", "--date", THIRD)
     refused(copy, reload=True)
