@@ -106,12 +106,14 @@ class Gates(Section):
     max_loss_increase: float = Field(default=0.005, ge=0)
     """A new model is rejected when its log loss is surely above the serving model's by this share."""
     max_refresh_odds_ratio: float = Field(default=4, gt=1)
-    """By what factor the odds of a click among a refresh's events may differ from the predicted odds."""
+    """However steady the log, the odds of a click in one hour may be this many times more, or fewer, than usual."""
 
 
 class Refresh(Section):
     every_minutes: int | None = Field(default=None, ge=1)
     """The schedule of the DAG `gme_refresh`. Unset: there is no such DAG, and `gme status` expects no refresh."""
+    quiet_minutes: int = Field(default=180, ge=1)
+    """A source of events has gone quiet once its newest row is this old."""
 
 
 class Publish(Section):
@@ -324,6 +326,13 @@ class Settings(Section):
 
     def today(self) -> date:
         return datetime.now(ZoneInfo(self.timezone)).date()
+
+    def day_and_hour(self, instant: datetime) -> tuple[str, int]:
+        """Return its day in the pipeline's zone, and the whole hours that have passed since that day began."""
+        zone = ZoneInfo(self.timezone)
+        day = instant.astimezone(zone).date()
+        midnight = datetime.combine(day, time(), zone)
+        return day.isoformat(), int((instant.timestamp() - midnight.timestamp()) // 3600)
 
     def end_of_day(self, ds: str) -> datetime:
         following = date.fromisoformat(ds) + timedelta(days=1)

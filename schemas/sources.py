@@ -11,6 +11,7 @@ from gme_pipeline.schemas.addresses import address_in
 from gme_pipeline.schemas.strict import Section
 
 FeatureType = Literal["category", "text", "list", "number", "vector"]
+Overlap = Literal["add", "merge", "replace"]
 LONGEST_VALUE = 1_000  # in characters; a longer one is cut
 RESERVED_NAMES = frozenset({"ad_id", "arrived_ds", "draw", "ds", "event_id", "event_time", "label", "probability"})
 
@@ -140,6 +141,8 @@ class Impressions(Source):
     """A Spark SQL condition over the source's columns. Other rows are counted as `filtered`."""
     features: Features = {}
     """The log's columns that the ranker sees, by name."""
+    overlap: Overlap | None = None
+    """What files of the same time are to each other, where no key says: `add`, `merge` or `replace`. Unset: inferred."""
     lateness_days: int = Field(default=3, ge=0)
     """How many nights after its own an event is still taken in."""
     allow_empty_days: bool = False

@@ -68,13 +68,19 @@ QUARANTINE = Table(
 ORIGINS = Table(
     "origins",
     "ingest",
-    "usable row of a log file, copies included, under the day on which it happened",
+    "row of a log file that is a stored impression or a copy of one, under the day on which it happened",
     (
         Column("source_file", TEXT, "The file, where it was when it was read."),
         Column("part", COUNT, "The ledger's number for that file's rows of that day."),
         Column("content", COUNT, "A hash of the row."),
         replace(DRAW, meaning="The `draw` of the row in `impressions` that it became, or is a copy of."),
     ),
+)
+CLICK_ORIGINS = Table(
+    "click_origins",
+    "ingest",
+    "row of a click file that is a stored click or a copy of one, under the day on which it happened",
+    (*ORIGINS.columns[:3], replace(DRAW, meaning="The same as `content`.")),
 )
 DAILY_COUNTS = Table(
     "daily_counts",
@@ -292,6 +298,7 @@ TABLES = (
     CLICKS,
     LABELS,
     ORIGINS,
+    CLICK_ORIGINS,
     QUARANTINE,
     DAILY_COUNTS,
     ADS,

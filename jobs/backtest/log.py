@@ -8,6 +8,9 @@ import pyarrow.compute as pc
 
 from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.events.streams import streams_of
+from gme_pipeline.jobs.gates.hourly import hours_by_day
+from gme_pipeline.jobs.warehouse.ledger import read_ledger
 from gme_pipeline.jobs.features.shown import joined, one_by_one, weights_of
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import run_step
@@ -35,6 +38,8 @@ class Log:
             self.take_in(ds)
         self.last, self.slices = last, self.night(last).history(IMPRESSIONS)
         self.label_slices = self.night(final).history(LABELS)
+        ledgers = (read_ledger(self.night(last).warehouse, stream.ledger_file) for stream in streams_of(settings))
+        self.hours = hours_by_day(*(ledger.days for ledger in ledgers if ledger))
 
     def night(self, ds: str) -> Night:
         return Night(self.settings, ds)

@@ -12,9 +12,10 @@ from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.catalog import ads_since, no_ads, with_ended
 from gme_pipeline.jobs.features.encoder import with_vectors
 from gme_pipeline.jobs.features.shown import joined
+from gme_pipeline.jobs.gates.hourly import click_limits
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import snapshot_files
-from gme_pipeline.jobs.state.advancing import advanced
+from gme_pipeline.jobs.state.advancing import ads_limit, advanced
 from gme_pipeline.jobs.state.newcomers import Newcomers
 from gme_pipeline.jobs.state.record import State
 from gme_pipeline.jobs.state.serving import Served
@@ -58,12 +59,23 @@ class Pipeline:
         tomorrow = f"{now + timedelta(days=1):%F}"
         labels = self.log.labels(each for each in self.log.label_slices if self.serving < each.arrived <= tomorrow)
         labels = labels.filter((known_at >= self.state.as_of) & (known_at < now))
-        advance = advanced(self.state, self.newcomers, now, self.catalog, events, labels)
-        if not all(limit.holds for limit in advance.limits):
+        is_usual = self._is_usual(events, now)
+        advance = advanced(self.state, self.newcomers, now, self.catalog, events, labels) if is_usual else None
+        if not advance or not all(limit.holds for limit in advance.limits):
             self.refused_refreshes += 1
             return
         self.state, self.unread = advance.state, []
         self.served = Served.by_state(self.log.settings, self.state)
+
+    def _is_usual(self, events: list[pa.Table], now: datetime) -> bool:
+        """Tell whether a refresh's gates pass: those on the number of ads, and on the hours that are over."""
+        settings = self.log.settings
+        shown = events[0]["ad_id"].unique() if events else pa.array([], pa.string())
+        today, hour = settings.day_and_hour(now)
+        limits = [ads_limit(self.state, self.catalog, shown, now, settings.gates)]
+        for day in (day for day in self.log.hours if self.serving < day <= today):
+            limits += click_limits(self.log.hours, day, settings, hour if day == today else 25)
+        return all(limit.holds for limit in limits)
 
     def predict(self, rows: pa.Table) -> np.ndarray:
         rows, settings = self._own(rows), self.log.settings

@@ -20,6 +20,7 @@ from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import (
     AD_EMBEDDINGS,
+    CLICK_ORIGINS,
     CLICKS,
     CURRENT,
     DAILY_COUNTS,
@@ -31,7 +32,7 @@ from gme_pipeline.schemas.tables import (
     WEIGHTS,
 )
 
-LASTING = (AD_EMBEDDINGS, CURRENT, WEIGHTS, HISTORY, IMPRESSIONS, CLICKS, LABELS, DAILY_COUNTS, ORIGINS)
+LASTING = (AD_EMBEDDINGS, CURRENT, WEIGHTS, HISTORY, IMPRESSIONS, CLICKS, LABELS, DAILY_COUNTS, ORIGINS, CLICK_ORIGINS)
 # Manifests go first, so that a night is never marked finished without its tables.
 NIGHTLY = [MANIFESTS, REPORTS, SCORED, *(each.name for each in TABLES if each not in LASTING)]
 
@@ -76,7 +77,7 @@ def prune_warehouse(settings: Settings, keep_days: int, dry_run: bool) -> None:
         days = [ds for ds in warehouse.days(IMPRESSIONS.name) if ds < first_day]
         if days and not dry_run:
             warehouse.storage.write_text(warehouse.path(FIRST_DAY_FILE), first_day)
-        for table_name in (IMPRESSIONS.name, CLICKS.name, ORIGINS.name, REPLACED):
+        for table_name in (IMPRESSIONS.name, CLICKS.name, ORIGINS.name, CLICK_ORIGINS.name, REPLACED):
             delete(warehouse.partition(table_name, ds) for ds in warehouse.days(table_name) if ds < first_day)
         delete(_old_corrections(warehouse, first_kept))
     print(

@@ -1,71 +1,79 @@
 """`gme restore`. It is a correction like any other, so running it again undoes it."""
 
-from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.fingerprint import mapping_key
+from gme_pipeline.jobs.events.streams import streams_of
+from gme_pipeline.jobs.frames import conformed
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import new_draft
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.steps.ingest.corrections import keep_replaced
-from gme_pipeline.jobs.steps.ingest.labels import relabel
+from gme_pipeline.jobs.steps.ingest.labels import stage_labels
 from gme_pipeline.jobs.steps.ingest.stored import Change, Stored, events_in, of_days, origins_in, stage_days
 from gme_pipeline.jobs.warehouse.files import INGEST
 from gme_pipeline.jobs.warehouse.history import RECORD, REPLACED, Correction, Slice
-from gme_pipeline.jobs.warehouse.ledger import LEDGER, read_ledger
+from gme_pipeline.jobs.warehouse.ledger import read_ledger
 from gme_pipeline.jobs.warehouse.staging import Staging
 
 
 def restore_day(night: Night) -> None:
     warehouse, day, storage = night.warehouse, night.ds, night.warehouse.storage
     with night.lock(INGEST):
-        (staging := Staging(warehouse, INGEST)).settle()
-        if not (saved := storage.names(folder := warehouse.partition(REPLACED, day))):
-            raise PipelineError(f"No correction has taken impressions from {day}, or `gme prune` has deleted them.")
-        folder, ledger, stored = f"{folder}/{saved[-1]}", read_ledger(warehouse), Stored.find(warehouse)
+        staging = Staging(warehouse, INGEST)
+        staging.settle()
+        if not (saved := storage.names(warehouse.partition(REPLACED, day))):
+            raise PipelineError(f"No correction has taken rows from {day}, or `gme prune` has deleted them.")
+        folder = f"{warehouse.partition(REPLACED, day)}/{saved[-1]}"
         correction = Correction.model_validate_json(storage.read_text(f"{folder}/{RECORD}") or "")
-        parts = [each.parts[day] for each in ledger.contents.values() if day in each.parts] if ledger else []
+        stores = {stream.name: Stored.find(warehouse, stream) for stream in streams_of(night.settings)}
+        stored = stores.get(correction.stream)
+        ledger = read_ledger(warehouse, stored.stream.ledger_file) if stored else None
         if (
-            not ledger
+            not stored
+            or not ledger
             or day in stored.untracked(warehouse, ledger, day)
-            or not ledger.mapping_key == correction.mapping_key == mapping_key(night.settings)
+            or not ledger.mapping_key == correction.mapping_key == stored.stream.mapping_key()
             or correction.ledger != ledger.since
         ):
             raise PipelineError(
                 f"The column mapping or the ledger has changed since {day} was corrected. Its earlier rows are in "
-                f"{folder}/impressions; to use them, put them back in the log."
+                f"{folder}/{correction.stream}; to use them, put them back in the log."
             )
-
-        def earlier(name: str) -> list[Slice]:
-            return [Slice(day, "", path) for path in warehouse.parquet_files(f"{folder}/{name}")]
-
-        swapped = F.col("part").isin(*correction.parts)
-        now, then = origins_in(night, of_days(stored.origins, [day])), origins_in(night, earlier("origins"))
-        staying = _without(
-            events_in(night, of_days(stored.impressions, [day])), now.where(swapped), now.where(~swapped)
-        )
-        returning = _without(events_in(night, earlier("impressions")), then.where(~swapped), then.where(swapped))
-        events = Change(staying.unionByName(returning.join(staying, "draw", "left_anti")).persist(), [day])
-        heirs = F.create_map(*(F.lit(key).cast("long") for pair in correction.parts.items() for key in pair))
-        origins = now.where(~swapped).unionByName(then.where(swapped).withColumn("part", heirs[F.col("part")]))
+        stream = stored.stream
+        heirs = sorted(correction.parts.values())
+        earlier = [Slice(day, "", path) for path in warehouse.parquet_files(f"{folder}/{stream.name}")]
+        events, origins = _restored_rows(night, stored, earlier, heirs)
 
         ledger.loads += 1
         draft = new_draft(night, "ingest", staging, Flags())
-        after = stage_days(night, draft, stored, ledger.loads, events, events, Change(origins, [day]))
-        relabel(night, draft, after.impressions, [day])
-        correction.parts, correction.night = {key: key for key in correction.parts.values()}, ledger.newest_night
-        keep_replaced(staging, stored, day, ledger.loads, correction)
-        for part in parts:
-            if part.key in correction.parts:
+        stores[stream.name] = stage_days(draft, stored, ledger.loads, events, events, origins)
+        if clicks := night.settings.clicks:
+            first = shifted(day, -clicks.window_days)
+            stage_labels(night, draft, stores["impressions"].events, stores["clicks"].events, first)
+        keep_replaced(staging, stored, day, correction.model_copy(update={"night": ledger.newest_night}))
+        for content in ledger.contents.values():
+            if (part := content.parts.get(day)) and part.key in heirs:
                 part.checksum = 0  # whatever its file's next version holds is a correction
-        ledger.days = {each: it for each, it in ledger.days.items() if each != day} | after.described(warehouse, [day])
-        storage.write_text(staging.stage(warehouse.path(LEDGER)), ledger.model_dump_json())
+        stores[stream.name].record(warehouse, ledger, [day])
+        storage.write_text(staging.stage(warehouse.path(stream.ledger_file)), ledger.model_dump_json())
         count = events.rows.count()
-        staging.commit(mark=warehouse.path(LEDGER))
+        staging.commit(mark=warehouse.path(stream.ledger_file))
     night.spark.catalog.clearCache()
-    print(f"{day} has {count:,} impressions again. For the nights from it on to use them, run those again.")
+    print(f"{day} has {count:,} {stream.name} again. For the nights from it on to use them, run those again.")
 
 
-def _without(events: DataFrame, holders: DataFrame, other_holders: DataFrame) -> DataFrame:
-    return events.join(holders.join(other_holders, "draw", "left_anti"), "draw", "left_anti")
+def _restored_rows(night: Night, stored: Stored, earlier: list[Slice], heirs: list[int]) -> tuple[Change, Change]:
+    """Return the day's events and origins. The `heirs` are the parts that corrected it, and now hold what returns."""
+    day, stream = night.ds, stored.stream
+    then = events_in(night, stream, earlier)
+    now = events_in(night, stream, of_days(stored.events, [day]))
+    origins = origins_in(night, of_days(stored.origins, [day]))
+    is_heir = F.col("part").isin(heirs)
+    leaving = origins.where(is_heir).join(origins.where(~is_heir), "draw", "anti").join(then, "draw", "anti")
+    returning = then.join(now, "draw", "anti")
+    events = now.join(leaving, "draw", "anti").unionByName(returning).persist()
+    held = {"source_file": F.lit(REPLACED), "part": F.lit(heirs[0]), "content": F.col("_content")}
+    returned = conformed(returning.withColumns(held), stream.origins, "ds")
+    return Change(events, [day]), Change(origins.join(leaving, "draw", "anti").unionByName(returned), [day])

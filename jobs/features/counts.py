@@ -32,6 +32,15 @@ def rounded_sum(events: DataFrame, name: str, *group: str) -> Column:
     return F.greatest(rounded, F.lit(int(name == "_impressions"))).alias(name)
 
 
+def daily_counts(events: DataFrame, attributes: Features) -> DataFrame:
+    return events.groupBy("ds", "arrived_ds", "ad_id").agg(
+        rounded_sum(events, "_impressions", "ds", "ad_id"),
+        rounded_sum(events, "_clicks", "ds", "ad_id"),
+        F.max("event_time").alias("event_time"),
+        *latest(attributes),
+    )
+
+
 def split_ads(counts: DataFrame, known: DataFrame, threshold: int) -> DataFrame:
     """`counts` has the daily counts that matter, `known` the `ad_id` of ads that exist even without any."""
     never_shown = known.select("ad_id", F.lit(0).alias("_impressions"), F.lit(0).alias("_clicks"))

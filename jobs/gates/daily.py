@@ -7,12 +7,14 @@ import duckdb
 import pyarrow as pa
 import pyarrow.dataset as pads
 
+from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.gates.traffic import Count, Traffic
-from gme_pipeline.jobs.gates.usual import FEWEST_CASES
+from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of
 from gme_pipeline.jobs.warehouse.packs import DAY, packed
+from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import DAILY_COUNTS
 
 CALMEST_STORM = 0.1  # a click rate under this may be an honest ad's, however low the others'
@@ -101,6 +103,12 @@ def traffic_by_day(counts: pads.Dataset, storms: list[Storm], threshold: int, si
         day: Traffic(x["all"].impressions, x["all"].clicks, x["new"], x["better"], x["worse"])
         for day, x in sorted(parts.items())
     }
+
+
+def traffic_since(counts: pads.Dataset, settings: Settings, first: str) -> tuple[dict[str, Traffic], list[Storm]]:
+    """Return the traffic of the days from `first` on and of those that they are compared with, and all storms."""
+    storms = storms_in(counts, settings.gates.max_ad_odds_ratio, bool(settings.impressions.weight))
+    return traffic_by_day(counts, storms, settings.split.threshold, shifted(first, -LOOK_BACK - 1)), storms
 
 
 def storm_table(storms: list[Storm]) -> pa.Table:

@@ -1,6 +1,6 @@
 """A figure about a whole table, and the range it must be in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,9 @@ class Limit:
     @classmethod
     def exactly(cls, name: str, seen: float, expected: float) -> "Limit":
         return cls(name, seen, expected, expected)
+
+    def of_day(self, day: str) -> "Limit":
+        return replace(self, name=f"{self.name} on {day}")
 
     @property
     def holds(self) -> bool:

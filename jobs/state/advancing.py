@@ -8,24 +8,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as pads
-from scipy.special import expit, logit
-from scipy.stats import binom
+from scipy.special import logit
 
 from gme_pipeline.jobs.features.catalog import with_ended
 from gme_pipeline.jobs.features.shown import hours, weights_of
 from gme_pipeline.jobs.gates.daily import Storm, storms_in
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.usual import FEWEST_CASES
-from gme_pipeline.jobs.state.learning import Student, expected_clicks, lesson_of
+from gme_pipeline.jobs.state.learning import Student, lesson_of
 from gme_pipeline.jobs.state.newcomers import Newcomers, first_rows, lacking
 from gme_pipeline.jobs.state.online import AD_KEYS, REFRESH_HOURS, ad_keys_in
 from gme_pipeline.jobs.state.pending import Totals
 from gme_pipeline.jobs.state.record import State, hour_of
 from gme_pipeline.schemas import Settings
+from gme_pipeline.schemas.settings import Gates
 
 WORTH_MOVING = 0.01  # in logits
 FEWEST_MOVED = 10_000  # a refresh moves as many ads without events as with, or else this many
-CHANCE = 1e-6  # there may be a thousand refreshes a day
 
 
 @dataclass(frozen=True)
@@ -44,22 +43,21 @@ def advanced(
     catalog: pa.Table,
     events: Iterable[pa.Table],
     labels: pa.Table | None = None,
+    watermark: datetime | None = None,
 ) -> Advance:
     """`catalog` has ads' attributes and when they were `_created`. `events` come in order of time, with their users.
 
     `labels` has the `ad_id` and `event_time` of the impressions that a click has just come for.
+    An impression without one counts against its ad only as far as it had aged at the clicks' `watermark`.
     """
     before = state
     settings = newcomers.settings
-    gates = settings.gates
     catalog = lacking(state, catalog)
-    is_due = pc.field("_created").is_null() | (pc.field("_created") <= now)
-    state = newcomers.admitted(replace(state, as_of=now), catalog.filter(is_due))
+    state = newcomers.admitted(replace(state, as_of=now), catalog.filter(_exists_at(now)))
 
     student = Student(state.online)
     pending = state.online.pending
     shown = []  # the batches' impressions, while their clicks are yet to come
-    outcomes = []  # or else each ad's impressions, clicks and expected clicks
     for rows in events:
         if not len(rows := newcomers.without_inactive(state, catalog, rows)):
             continue
@@ -72,15 +70,12 @@ def advanced(
         if pending:
             shown.append(lesson.totals())
         else:
-            # A weighted row stands for many impressions, but is one draw of chance.
-            trials = lesson.rows if settings.impressions.weight else lesson.events.impressions
-            outcomes.append(_outcomes_by_ad(lesson.totals(), expected_clicks(state.online, lesson.events), trials))
             student.learn(lesson)
 
     aged_keys = np.zeros(0, np.uint64)
     if pending:
         state, clicked = _count_clicks(state, labels, newcomers.midnight)
-        pending, evidence = pending.advance(hour_of(now), Totals.concatenate(*shown), clicked)
+        pending, evidence = pending.advance(hour_of(watermark or now), Totals.concatenate(*shown), clicked)
         calm = state.ads.filter(~pc.field("ad_id").isin(_ids_of(_storms(state, settings))))
         evidence = evidence.where(np.isin(evidence.key, calm["key"].to_numpy()))
         context_logit = evidence.context_logit + state.online.offsets.context
@@ -95,14 +90,24 @@ def advanced(
 
     online = replace(student.online_model(hour_of(now), REFRESH_HOURS), pending=pending)
     state, changed = _move_ads(replace(state, online=online), is_touched)
-    limits = _click_limits(outcomes, gates.max_refresh_odds_ratio)
-    most_ads = len(before.ads) * gates.max_catalog_ratio + FEWEST_CASES
-    limits.append(Limit("ads", len(state.ads), maximum=most_ads, usual=len(before.ads)))
-    limits.append(Limit.exactly("numbers that are not finite", state.not_finite(changed), 0))
+    limits = [Limit.exactly("numbers that are not finite", state.not_finite(changed), 0)]
     storms = _storms(state, settings)
     earlier = {storm.ad_id for storm in _storms(before, settings)} if storms else set()
     count = round(state.column("shown").sum() - before.column("shown").sum())
     return Advance(state, changed, count, [storm for storm in storms if storm.ad_id not in earlier], limits)
+
+
+def ads_limit(state: State, catalog: pa.Table, shown: pa.Array, now: datetime, gates: Gates) -> Limit:
+    """Return the limit on how many ads the state would have. It is judged first, since taking ads in is costly."""
+    listed = catalog.filter(_exists_at(now))["ad_id"]
+    ids = pa.chunked_array([*listed.chunks, shown], pa.string()).unique()
+    known = len(state.ads)
+    most = known * gates.max_catalog_ratio + FEWEST_CASES
+    return Limit("ads", known + int((state.places(ids) < 0).sum()), maximum=most, usual=known)
+
+
+def _exists_at(now: datetime) -> pc.Expression:
+    return pc.field("_created").is_null() | (pc.field("_created") <= now)
 
 
 def _count_impressions(state: State, newcomers: Newcomers, catalog: pa.Table, rows: pa.Table) -> State:
@@ -171,33 +176,3 @@ def _storms(state: State, settings: Settings) -> list[Storm]:
 
 def _ids_of(storms: list[Storm]) -> pa.Array:
     return pa.array([storm.ad_id for storm in storms], pa.string())
-
-
-def _outcomes_by_ad(totals: Totals, expected: np.ndarray, trials: np.ndarray) -> pa.Table:
-    columns = {"impressions": totals.impressions, "clicks": totals.clicks, "expected": expected, "trials": trials}
-    return _sum_by_ad(pa.table({"key": totals.key, **columns}))
-
-
-def _sum_by_ad(outcomes: pa.Table) -> pa.Table:
-    names = outcomes.column_names[1:]
-    sums = outcomes.group_by("key").aggregate([(name, "sum") for name in names])
-    return sums.select(["key", *(f"{name}_sum" for name in names)]).rename_columns(outcomes.column_names)
-
-
-def _click_limits(outcomes: list[pa.Table], odds_ratio: float) -> list[Limit]:
-    """Compare the new events' clicks with those that the state before them expected.
-
-    Where clicks come in files of their own there are no `outcomes`, since those files keep their own hours.
-    """
-    if not outcomes:
-        return []
-    by_ad = _sum_by_ad(pa.concat_tables(outcomes)).drop_columns("key").to_pandas()
-    # The most surprising ad is left out, so that one hit does not hold up all the others.
-    impressions, clicks, expected, trials = by_ad.drop((by_ad.clicks - by_ad.expected).abs().idxmax()).sum()
-    if not (rows := round(trials)):
-        return []
-    predicted = expected / impressions
-    bounds = expit(logit(predicted) + np.log(odds_ratio) * np.array([-1, 1]))
-    # Chance alone may put a few rows far off.
-    low, high = np.sort([bounds, binom.ppf([CHANCE, 1 - CHANCE], rows, predicted) / rows], 0).diagonal().tolist()
-    return [Limit("click rate of the new events", clicks / impressions, low, high, predicted)]

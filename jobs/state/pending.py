@@ -50,14 +50,19 @@ class Pending:
     def add(self, shown: Totals) -> "Pending":
         """Add impressions that have been learned from as far as they had aged by `counted_until`."""
         waiting = Totals.concatenate(self.waiting, shown._replace(clicks=np.zeros(len(shown.key))))
-        waiting = waiting.where(self.delay.share(self.counted_until - waiting.hour) < RIPE_SHARE)
+        waiting = waiting.where((waiting.hour > self.counted_until) | (self.delay.share(self.counted_until - waiting.hour) < RIPE_SHARE))
         # Impressions of about the same age ripen alike, so that an ad needs a few dozen rows at most.
-        ages = step_of(self.counted_until - waiting.hour) // 2
+        # Those from after the clicks' watermark have no age yet, and are kept apart by the quarter of an hour.
+        age = self.counted_until - waiting.hour
+        ages = np.where(age >= 0, step_of(age) // 2, np.floor(waiting.hour * 4))
         return Pending(self.delay, waiting.merge(ages, self.delay.rate), self.counted_until)
 
     def advance(self, now: float, shown: Totals, clicked: Totals) -> tuple["Pending", Totals]:
         """Return the state at `now`, and each ad's new evidence. `shown` and `clicked` have come in meanwhile."""
-        exposure = self.delay.exposure
+
+        def exposure(age: np.ndarray) -> np.ndarray:
+            return self.delay.exposure(age) * (age >= 0)
+
         waiting = Totals.concatenate(self.waiting, shown)
         counted = np.append(exposure(self.counted_until - self.waiting.hour), np.zeros(len(shown.key)))
         aged = waiting._replace(impressions=waiting.impressions * (exposure(now - waiting.hour) - counted))

@@ -31,14 +31,12 @@ def save_night(night: Night, folder: StateFolder, replayed: Replayed, ads: Itera
     return snapshot
 
 
-def save_refresh(folder: StateFolder, state: State, parent: Snapshot, changed: np.ndarray) -> Snapshot:
-    """Write what differs from the `parent`: the blocks of the rows `changed`, and the online model."""
-    blocks = dict(enumerate(parent.blocks))
+def save_refresh(folder: StateFolder, state: State, base: Snapshot, changed: np.ndarray) -> Snapshot:
+    """Write what differs from the `base`: the blocks of the rows `changed`, and the online model."""
+    blocks = dict(enumerate(base.blocks))
     for block in np.unique(changed // BLOCK_ADS).tolist():
         blocks[block] = folder.write_block(state.ads.slice(block * BLOCK_ADS, BLOCK_ADS).combine_chunks())
-    snapshot = _snapshot(folder, state.online, state.as_of, [*blocks.values()])
-    snapshot.parent = parent.id
-    return snapshot
+    return _snapshot(folder, state.online, state.as_of, [*blocks.values()])
 
 
 def _snapshot(folder: StateFolder, online: OnlineModel, as_of: datetime, blocks: list[str]) -> Snapshot:

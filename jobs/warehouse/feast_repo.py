@@ -111,7 +111,7 @@ class FeastRepo:
         if snapshot and synced == snapshot.id:
             return
         storage.delete(marker)
-        if snapshot and synced and synced == snapshot.parent:
+        if snapshot and synced and synced == snapshot.parent and not snapshot.drops_ads:
             folder = StateFolder(self.warehouse, snapshot.ds)
             rows = self.warehouse.read(HISTORY, [folder.path(snapshot.changes)] if snapshot.changes else [])
             listed = dataset.to_table(["ad_id", "source"])

@@ -38,7 +38,8 @@ class Correction(BaseModel):
     night: str  # the newest that had run
     mapping_key: str
     ledger: int  # its `since`
-    parts: dict[int, int]  # the key of each part that changed, and of the one that answers for its rows since
+    parts: dict[int, int]  # its values are the keys of the parts that took the rows' place
+    stream: str = "impressions"
 
 
 def slice_name(arrived: str, load: int, part: int) -> str:

@@ -1,21 +1,25 @@
-"""What ingest remembers between nights."""
+"""What has been read of a source of events, and what is stored of each day."""
+
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from gme_pipeline.jobs.warehouse.files import Warehouse
 
-LEDGER = "ledger.json"
+LEDGER, CLICK_LEDGER = "ledger.json", "click_ledger.json"
 
 
 class Part(BaseModel):
     """One file's rows of one day."""
 
     key: int  # names them in `origins`, and passes to the file's next version
-    batch: int  # equal rows are separate events within a batch, and one event across batches
+    batch: int  # equal rows without a key are separate events within a batch, and one event across batches
     arrived: str
     rows: int
-    checksum: int
-    superseded: bool = False  # other files have taken its rows over
+    checksum: int  # the sum of the rows' hashes, so that those of several parts add up
+    first: int = 0  # the span of their times, in microseconds since 1970
+    last: int = 0
+    is_replaced: bool = False  # by a newer file, so that it is not read again although it is still there
 
 
 class Content(BaseModel):
@@ -25,6 +29,7 @@ class Content(BaseModel):
     ds: str | None
     rows: dict[str, int]  # by day
     parts: dict[str, Part]  # of the days that have been dealt with
+    age: tuple[int, str, int] = (0, "", 0)  # the load that first read it, its last day, and when it was written
 
 
 class Sighting(BaseModel):
@@ -32,15 +37,28 @@ class Sighting(BaseModel):
     content: str
 
 
+class Hour(NamedTuple):
+    rows: int = 0
+    impressions: float = 0
+    clicks: float = 0
+    calm_impressions: float = 0  # without the few ads that were clicked most above the average
+    calm_clicks: float = 0
+
+
+Hours = dict[int, Hour]  # by the hours since the day's midnight
+
+
 class StoredDay(BaseModel):
-    files: str  # a digest of their names and sizes
-    impressions: int
-    clicks: int
+    files: str = ""  # a digest of their names and sizes
+    impressions: int = 0
+    clicks: int = 0
+    hours: Hours = {}
 
-
-class ClickFile(BaseModel):
-    stat: tuple[int, int, int]
-    next_day: str | None  # the first of those that lay ahead when it was read
+    @classmethod
+    def from_hours(cls, hours: Hours, files: str = "") -> "StoredDay":
+        impressions = round(sum(hour.impressions for hour in hours.values()))
+        clicks = round(sum(hour.clicks for hour in hours.values()))
+        return cls(files=files, impressions=impressions, clicks=clicks, hours=hours)
 
 
 class Ledger(BaseModel):
@@ -53,16 +71,14 @@ class Ledger(BaseModel):
     names: dict[str, Sighting] = {}
     contents: dict[str, Content] = {}
     days: dict[str, StoredDay] = {}
-    clicks_key: str = ""
-    click_files: dict[str, ClickFile] = {}  # by name
 
     @property
     def newest_night(self) -> str:
         return max(self.loaded_after, default="")
 
 
-def read_ledger(warehouse: Warehouse) -> Ledger | None:
+def read_ledger(warehouse: Warehouse, name: str = LEDGER) -> Ledger | None:
     try:
-        return Ledger.model_validate_json(warehouse.storage.read_text(warehouse.path(LEDGER)) or "")
+        return Ledger.model_validate_json(warehouse.storage.read_text(warehouse.path(name)) or "")
     except ValueError:
         return None

@@ -9,6 +9,7 @@ import json
 import re
 
 from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.jobs.warehouse.ledger import CLICK_LEDGER, LEDGER
 
 STAGING, JOURNAL = "_staging", "journal.json"
 # What a staged file moves as: with its correction, its partition or its model, or else alone.
@@ -75,5 +76,5 @@ class Staging:
             files = [file.removeprefix(f"{staged}/") for file in storage.sizes(staged)]
             # `install` leaves what it replaced under a hidden name.
             left = {found[0] for file in files if "/." not in f"/{file}" and (found := TARGET.match(file))}
-            marks = {each for each in left if each.startswith("manifests/")} or left & {"ledger.json"}
+            marks = {each for each in left if each.startswith("manifests/")} or left & {LEDGER} or left & {CLICK_LEDGER}
             return [*sorted(left - marks), *marks] if marks else []

@@ -17,6 +17,7 @@ from safetensors import numpy as safetensors
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.jobs.warehouse.ledger import Ledger
 
 SCORED, PUBLISHED = "states", "feature_store/states"
 RECORD, SCORED_SNAPSHOT = "record.json", "snapshot.json"
@@ -34,15 +35,33 @@ class EventFile(BaseModel):
     last: int
 
 
+class StreamInbox(BaseModel):
+    """The impressions, or the clicks, that refreshes have read since the night."""
+
+    ledger: Ledger
+    events: list[EventFile] = []  # each event once
+    origins: list[str] = []
+    watermark: datetime  # up to which the source is taken to be complete
+    heard_at: datetime | None = None  # when it last showed a sign of life
+
+
 class Inbox(BaseModel):
     """What refreshes have read since the night."""
 
-    logs: dict[str, Stat] = {}  # by path
-    events: list[EventFile] = []  # each event once; those before the snapshot's `as_of` have been counted
+    streams: dict[str, StreamInbox] = {}
+    learned_until: datetime | None = None  # the events before it have been counted. Unset: start again from the night.
+    labels: str | None = None  # the impressions whose clicks have been counted
+    passed_days: dict[str, int] = {}
+    quiet: list[str] = []  # the streams that have gone quiet
     catalogs: dict[str, Stat] = {}
-    waiting: str | None = None  # the catalog's ads that the state lacked when they were read
-    click_logs: dict[str, Stat] = {}
-    clicks: str | None = None  # each click once, and whether it has been counted
+    later_ads: str | None = None  # the catalog's ads that the night lacks
+
+    @property
+    def files(self) -> set[str]:
+        names = [self.labels, self.later_ads]
+        for stream in self.streams.values():
+            names += [*stream.origins, *(file.name for file in stream.events)]
+        return {*filter(None, names)}
 
 
 class Checkpoint(BaseModel):
@@ -66,13 +85,12 @@ class Snapshot(BaseModel):
     checkpoint: Checkpoint | None = None  # of a night; its own file stays in the folder that `score` wrote
     serves_trained_vectors: bool = False  # whether `predict --date` takes the old ads' vectors from the model
     changes: str | None = None  # the rows that differ from the parent's
+    drops_ads: bool = False  # whether the parent has ads that it lacks
     inbox: Inbox = Inbox()
 
     @property
     def files(self) -> set[str]:
-        events = (each.name for each in self.inbox.events)
-        own = *self.blocks, self.outlook, self.weights, self.changes
-        return {*filter(None, (*own, self.inbox.waiting, self.inbox.clicks, *events))}
+        return {*filter(None, (*self.blocks, self.outlook, self.weights, self.changes))} | self.inbox.files
 
 
 class Record(BaseModel):

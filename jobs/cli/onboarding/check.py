@@ -25,7 +25,8 @@ from gme_pipeline.jobs.sources.mapping import Mapping, catalog_mapping, clicks_m
 from gme_pipeline.jobs.sources.misreads import damage_named
 from gme_pipeline.jobs.sources.reading import by_dialect, read_source
 from gme_pipeline.jobs.sources.snapshots import parse_snapshot
-from gme_pipeline.jobs.steps.ingest.survey import as_events, count_days
+from gme_pipeline.jobs.events.streams import Stream
+from gme_pipeline.jobs.events.survey import survey_rows
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.secrets import masked
@@ -96,9 +97,8 @@ def _read_log(night: Night, findings: Findings) -> tuple[DataFrame, bool]:
     chosen = newest_files(files)
     if (parsed := read_source(night.spark, log_mapping(night.settings), chosen)) is None:
         raise PipelineError(f"impressions.path matches no file with content up to {night.ds}: {log.path}")
-    rows = as_events(parsed).withColumn("_content", F.lit(0)).limit(MOST_ROWS).persist()
-    survey, rows = count_days(night, rows), rows.where("_passes")
-    count = sum(count for days in survey.seen.values() for count, _ in days.values())
+    rows, survey = survey_rows(Stream(night.settings), parsed.limit(MOST_ROWS))
+    count = sum(summary.rows for days in survey.seen.values() for summary in days.values())
     for warning in survey.warnings:
         findings.warn(warning)
     if survey.filtered:
@@ -193,7 +193,7 @@ def _check_split(night: Night, events: DataFrame, known: DataFrame, is_whole: bo
         events = events.where(F.col("ds") > shifted(night.ds, -split.window_days))
     if night.settings.impressions.event_id:
         events = events.where("event_id IS NULL").unionByName(
-            events.dropna(subset="event_id").dropDuplicates(["event_id"])
+            events.dropna(subset="event_id").dropDuplicates(["event_id", "ad_id"])
         )
     ads = split_ads(events, known, split.threshold).toArrow().to_pandas()
     old, new = ads[ads.status == "old"], ads[ads.status == "new"]

@@ -5,6 +5,7 @@ The next `ingest` then sees an ordinary edit, and takes in its new rows and corr
 """
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import count
@@ -19,13 +20,10 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import new_draft
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.sources.listing import SourceFile, list_files
-from gme_pipeline.jobs.sources.mapping import log_mapping
-from gme_pipeline.jobs.sources.reading import read_source
-from gme_pipeline.jobs.steps.ingest.events import with_hashes
-from gme_pipeline.jobs.steps.ingest.opening import with_content
-from gme_pipeline.jobs.steps.ingest.plan import DATED_BATCH, Seen
+from gme_pipeline.jobs.events.selection import with_digests
+from gme_pipeline.jobs.events.streams import Stream
+from gme_pipeline.jobs.events.survey import Seen, parse_files
 from gme_pipeline.jobs.steps.ingest.stored import Change, Stored, events_in, stage_slices
-from gme_pipeline.jobs.steps.ingest.survey import as_events, count_days
 from gme_pipeline.jobs.warehouse.ledger import Content, Ledger, Part, Sighting
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.schemas import Settings
@@ -54,7 +52,7 @@ def stage_origins(night: Night, staging: Staging, old: OldLedger) -> Ledger:
     """Stage the table `origins`, and return the ledger that describes it."""
     night = replace(night, settings=_settings_of_stored_rows(night, old))
     ledger = Ledger(**old.model_dump(exclude={"files", "loads"}), loads=old.loads + 1)
-    stored = Stored.find(night.warehouse)
+    stored = Stored.find(night.warehouse, Stream(night.settings))
     files = _log_files(night, old, ledger)
     events = _stored_events(night, stored)
     claims, seen = _claims(night, files, events)
@@ -64,7 +62,7 @@ def stage_origins(night: Night, staging: Staging, old: OldLedger) -> Ledger:
     origins = origins.withColumns({"content": F.col("_content"), "arrived_ds": F.col("ds")})
     draft = new_draft(night, "ingest", staging, Flags())
     stored = replace(stored, origins=stage_slices(draft, ORIGINS, Change(origins, ()), [], ledger.loads))
-    ledger.days = stored.described(night.warehouse, stored.listings())
+    ledger.days = stored.describe(night.warehouse, stored.listings())
     night.spark.catalog.clearCache()
     return ledger
 
@@ -96,7 +94,7 @@ def _log_files(night: Night, old: OldLedger, ledger: Ledger) -> list[LogFile]:
             status = Status.UNCHANGED
         else:
             status = Status.EDITED
-        found.append(LogFile(with_content(file, ledger), status, record))
+        found.append(LogFile(with_digests([file], ledger)[0], status, record))
     for path, record in gone.items():
         found.append(
             LogFile(SourceFile(path, record.bytes, record.modified_ns, record.ds, content=path), Status.GONE, record)
@@ -109,9 +107,8 @@ def _log_files(night: Night, old: OldLedger, ledger: Ledger) -> list[LogFile]:
 
 def _stored_events(night: Night, stored: Stored) -> DataFrame:
     """Return the stored rows, each with its `_place` among the `_equals` rows that are the same as it."""
-    fields = night.settings.log_fields
     delivery = F.col("arrived_ds") if night.settings.impressions.is_dated else F.lit("")
-    events = with_hashes(events_in(night, stored.impressions), fields, fields).withColumn("_delivery", delivery)
+    events = events_in(night, stored.stream, stored.events).withColumn("_delivery", delivery)
     equal = Window.partitionBy(*EQUAL_ROWS)
     place = F.row_number().over(equal.orderBy("draw")) - 1
     return events.select(*EQUAL_ROWS, "draw", place.alias("_place"), F.count("*").over(equal).alias("_equals"))
@@ -123,21 +120,14 @@ def _claims(night: Night, files: list[LogFile], events: DataFrame) -> tuple[Data
     A further equal row of an unchanged file is a copy that format 1 dropped. In any other file it is a new row.
     """
     present = [log_file for log_file in files if log_file.status != Status.GONE]
-    parsed = read_source(night.spark, log_mapping(night.settings), [log_file.file.path for log_file in present])
-    if parsed is None:
-        return events.limit(0).select(
-            "ds", "_content", "draw", F.lit("").alias("source_file"), F.lit(False).alias("_is_copy")
-        ), {}
-    fields = night.settings.log_fields
-    rows = with_hashes(as_events(parsed), fields, fields).persist()
-    survey = count_days(night, rows)
+    rows, survey = parse_files(night.spark, Stream(night.settings), [log_file.file.path for log_file in present])
     described = [
         (survey.uris[log_file.file.path], log_file.file.path, log_file.file.ds or "", int(log_file.status))
         for log_file in present
         if log_file.file.path in survey.uris
     ]
     sources = _frame(night, described, _uri="string", source_file="string", _delivery="string", _status="int64")
-    rows = rows.where("_passes AND _problem IS NULL").select("_uri", "ds", "_content").join(sources, "_uri")
+    rows = rows.where("_problem IS NULL").select("_uri", "ds", "_content").join(sources, "_uri")
     number = F.row_number().over(Window.partitionBy(*EQUAL_ROWS).orderBy("_status", "source_file")) - 1
     rows = rows.withColumn("_number", number).join(
         events.where("_place = 0").select(*EQUAL_ROWS, "_equals"), EQUAL_ROWS
@@ -171,16 +161,15 @@ def _record_files(ledger: Ledger, files: list[LogFile], seen: Seen, owned: DataF
     """Enter the files in the ledger. Return the path, the day and the key of each part."""
     tallies = owned.groupBy("source_file", "ds").agg(F.count("*"), F.bool_or("_is_copy")).collect()
     repeating = {path for path, _, _, has_copies in tallies if has_copies}
-    stored_rows: Seen = {}
+    stored_rows: dict[str, dict[str, tuple]] = {}
     for path, day, rows, _ in tallies:
         stored_rows.setdefault(path, {})[day] = rows, 0
     numbers = count(ledger.loads << 32)
-    shared_batch = next(numbers)
     for log_file in files:
         file = log_file.file
         if log_file.status == Status.UNCHANGED and log_file.old:
             digest = file.content
-            days = seen.get(file.path, {})
+            days: Mapping[str, tuple] = seen.get(file.path, {})
             read_through = log_file.old.read_through
             ledger.names[file.name] = Sighting(stat=file.stat, content=digest)
         elif file.path in stored_rows:
@@ -192,15 +181,15 @@ def _record_files(ledger: Ledger, files: list[LogFile], seen: Seen, owned: DataF
         else:
             continue
         # Equal rows are separate events within a batch, so a file that repeats others needs a batch of its own.
-        batch = DATED_BATCH if file.ds else shared_batch
+        batch = 0
         if file.path in repeating:
             batch = next(numbers)
         parts = {
             day: Part(key=next(numbers), batch=batch, arrived=file.ds or day, rows=rows, checksum=checksum)
-            for day, (rows, checksum) in days.items()
+            for day, (rows, checksum, *_) in days.items()
             if day <= read_through
         }
-        counts = {day: rows for day, (rows, _) in days.items()}
+        counts = {day: rows for day, (rows, *_) in days.items()}
         ledger.contents[digest] = Content(path=file.path, ds=file.ds, rows=counts, parts=parts)
     return [
         (content.path, day, part.key) for content in ledger.contents.values() for day, part in content.parts.items()

@@ -1,91 +1,74 @@
-"""Changes to stored days: how large they may be, and keeping what they replace for `gme restore`."""
+"""Recording and gating each change to a stored day, and keeping what it replaces for `gme restore`."""
 
-from statistics import median
-
-from gme_pipeline.jobs.days import shifted
-from gme_pipeline.jobs.gates.limit import Limit
-from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK
+from gme_pipeline.jobs.gates.changes import change_limits
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.ingest.intake import Intake
-from gme_pipeline.jobs.steps.ingest.selection import Selection
 from gme_pipeline.jobs.steps.ingest.stored import Stored, of_days
 from gme_pipeline.jobs.warehouse.history import RECORD, REPLACED, Correction
 from gme_pipeline.jobs.warehouse.ledger import StoredDay
 from gme_pipeline.jobs.warehouse.staging import Staging
-from gme_pipeline.schemas.tables import IMPRESSIONS
 
 SHOWN_LIMITS = 6  # the failed ones first
-MOST_GROWTH = 1.5  # a day that was read twice has grown by 2
-USUAL_MARGIN = 1.25  # but a day that came in part may grow to about the size of its neighbors
 
 
-def settle_days(night: Night, draft: Draft, selection: Selection, stored: Stored, intake: Intake) -> set[str]:
-    """Counts, gates and records every change to a stored day. Returns the days whose rows differ."""
-    load, before, request = intake.load, selection.ledger.days, selection.request
-    touched = {day for day, _ in stored.listings().items() ^ intake.stored.listings().items()} | {*request.untracked}
-    after = intake.stored.described(night.warehouse, touched)
-    load.ledger.days = {day: each for day, each in before.items() if day not in touched} | after
-    # Until the ledger describes a day, its counts do.
-    before = stored.described(night.warehouse, request.untracked.keys() - before.keys()) | before
-    changed = {day for day in touched if day in intake.removed or _totals(before.get(day)) != _totals(after.get(day))}
-    most_removed = night.settings.gates.max_removed_share
+def record_changes(night: Night, draft: Draft, intake: Intake) -> set[str]:
+    """Return the days whose rows differ."""
+    load, stream = intake.load, intake.before.stream
+    plan = load.plan
+    request = plan.selection.request
+    before = plan.selection.ledger.days
+    touched = {day for day, _ in intake.before.listings().items() ^ intake.after.listings().items()} | request.untracked
+    intake.after.record(night.warehouse, load.ledger, touched)
+    after = load.ledger.days
+    # Until the ledger describes a day, its files do.
+    before = intake.before.describe(night.warehouse, request.untracked - before.keys()) | before
+    changed = {day for day in touched if day in load.removed or _totals(before.get(day)) != _totals(after.get(day))}
     limits = [
-        _change_limits(day, before, after.get(day), most_removed, not request.remap) for day in changed & {*before}
+        limit
+        for day in changed & before.keys()
+        for limit in change_limits(stream.name, day, before, after.get(day), night.settings.gates, not request.remap)
     ]
-    furthest = sorted((limit for pair in limits for limit in pair), key=lambda limit: (_holds(limit), limit.name))
-    draft.gate.require(IMPRESSIONS, *furthest[:SHOWN_LIMITS])
+    limits.sort(key=lambda limit: (limit.holds, limit.name))
+    draft.gate.require(stream.table, *limits[:SHOWN_LIMITS])
 
-    for day in sorted(intake.removed.keys() & (load.corrected if request.remap else intake.removed.keys())):
-        parts = {
-            each.part.key: each.part.key
-            for each in load.deliveries
-            if each.day == day and each.part.key in load.successors
-        }
-        heir = next(iter(parts), None)
-        parts |= {key: heir or key for key, of_day in load.replaced.items() if of_day == day and key not in parts}
+    for day in sorted(load.removed):
+        if request.remap and day not in plan.corrected:
+            continue
+        heirs = [delivery.part.key for delivery in plan.deliveries if delivery.day == day and delivery.corrects]
+        if day in load.superseded:
+            heirs = [delivery.part.key for delivery in plan.deliveries if delivery.day == day]
+        # If no file has taken the rows' place, those that a restore brings back get a part that no file has.
+        heirs = heirs or [-plan.number]
         correction = Correction(
-            night=selection.through, mapping_key=selection.ledger.mapping_key, ledger=load.ledger.since, parts=parts
+            night=plan.selection.through,
+            mapping_key=plan.selection.ledger.mapping_key,
+            ledger=load.ledger.since,
+            parts=dict(zip(heirs, heirs, strict=True)),
+            stream=stream.name,
         )
-        keep_replaced(draft.staging, stored, day, load.ledger.loads, correction)
-        draft.findings.counts["removed"] += intake.removed[day]
+        keep_replaced(draft.staging, intake.before, day, correction)
+        intake.counts["removed"] += load.removed[day]
         draft.findings.warn(
-            f"A correction removed or changed {intake.removed[day]:,} stored impressions of {day}. "
+            f"A correction removed or changed {load.removed[day]:,} stored {stream.name} of {day}. "
             f"`gme restore --date {day}` brings them back."
         )
-    for path in load.left_behind:
-        draft.findings.warn(f"{path} no longer has some days that it had. Their stored impressions stay.")
+    for path in plan.left_behind:
+        draft.findings.warn(f"{path} no longer has some days that it had. Their stored {stream.name} stay.")
     return changed
 
 
-def keep_replaced(staging: Staging, stored: Stored, day: str, load: int, correction: Correction) -> None:
+def keep_replaced(staging: Staging, stored: Stored, day: str, correction: Correction) -> None:
+    """The day's folders are numbered in the order of its corrections, to impressions and clicks alike."""
     warehouse = staging.warehouse
-    folder = staging.stage(f"{warehouse.partition(REPLACED, day)}/load-{load:08}")
-    for name, slices in (("impressions", stored.impressions), ("origins", stored.origins)):
-        for each in of_days(slices, [day]):
-            warehouse.storage.copy(each.path, f"{folder}/{name}/{each.name}")
+    partition = warehouse.partition(REPLACED, day)
+    names = warehouse.storage.names(partition) + warehouse.storage.names(staging.staged(partition))
+    number = max((int(name.removeprefix("load-")) for name in names), default=0) + 1
+    folder = staging.stage(f"{partition}/load-{number:08}")
+    for part in of_days(stored.events, [day]):
+        warehouse.storage.copy(part.path, f"{folder}/{stored.stream.name}/{part.name}")
     warehouse.storage.write_text(f"{folder}/{RECORD}", correction.model_dump_json())
-
-
-def _change_limits(
-    day: str, before: dict[str, StoredDay], now: StoredDay | None, most_removed: float, same_labels: bool
-) -> list[Limit]:
-    """For a day that was stored already. They are `usual` limits, which an operator may accept."""
-    was, impressions, clicks = before[day], now.impressions if now else 0, now.clicks if now else 0
-    nearby = (before.get(shifted(day, days)) for days in range(-LOOK_BACK // 2, LOOK_BACK // 2 + 1))
-    most = max(MOST_GROWTH * was.impressions, USUAL_MARGIN * median(each.impressions for each in nearby if each))
-
-    def fewest(count: int) -> float:
-        return max(count - max(most_removed * count, FEWEST_CASES), 0)
-
-    least = max(fewest(was.impressions), min(was.impressions, most_removed < 1))
-    limits = [Limit(f"impressions stored for {day}", impressions, least, most + FEWEST_CASES, usual=was.impressions)]
-    return limits + [Limit(f"clicks stored for {day}", clicks, fewest(was.clicks), usual=was.clicks)] * same_labels
 
 
 def _totals(day: StoredDay | None) -> tuple[int, int]:
     return (day.impressions, day.clicks) if day else (0, 0)
-
-
-def _holds(limit: Limit) -> bool:
-    return (limit.minimum or 0) <= limit.seen <= (limit.maximum or limit.seen)

@@ -7,13 +7,14 @@ from itertools import groupby
 
 from pyspark.sql import DataFrame
 
+from gme_pipeline.jobs.events.load import Load
 from gme_pipeline.jobs.frames import hadoop_path
-from gme_pipeline.jobs.steps.ingest.plan import Load
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.schemas.declaration import Table
 
 MANY_DAYS, THIN_DAY_ROWS, THIN_BYTES = 30, 2_000, 25e6
 FULL_FILE_ROWS = 100_000
+MOST_BROADCAST_KEYS = 200_000  # with more keys that recur, finding their rows shuffles all the others
 LEAST_SPLIT_BYTES, MOST_SPLIT_BYTES = 2**22, 2**27  # as Spark shares a file out among tasks, if it can
 LARGEST_BYTES = 2**28  # one that it cannot split must not become one huge file
 
@@ -24,11 +25,14 @@ class Cutting(Enum):
     ON_DRIVER = auto()  # Spark takes longer to open a file than to fill it with a thin day
 
 
-def cutting_for(load: Load, read_bytes: int, driver_rows: int, cores: int, is_first: bool, is_as_read: bool) -> Cutting:
-    rows, days = sum(each.rows for each in load.deliveries), len({each.day for each in load.deliveries})
+def cutting_for(load: Load, driver_rows: int, cores: int, is_first: bool) -> Cutting:
+    deliveries, rows = load.plan.deliveries, load.rows
+    days = len({delivery.day for delivery in deliveries})
+    read_bytes = sum(file.bytes for file in {delivery.file for delivery in deliveries})
+    is_as_read = not load.removed and load.repeated_keys <= MOST_BROADCAST_KEYS
     if is_first and days >= MANY_DAYS and rows <= min(days * THIN_DAY_ROWS, driver_rows) and read_bytes <= THIN_BYTES:
         return Cutting.ON_DRIVER
-    sizes = [each.file.bytes for each in load.deliveries]
+    sizes = [delivery.file.bytes for delivery in deliveries]
     split = min(max(read_bytes / cores, LEAST_SPLIT_BYTES), MOST_SPLIT_BYTES)
     are_full = rows >= FULL_FILE_ROWS * sum(math.ceil(size / split) for size in sizes)
     return Cutting.AS_READ if is_as_read and are_full and max(sizes, default=0) <= LARGEST_BYTES else Cutting.SHUFFLED

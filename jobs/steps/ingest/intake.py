@@ -1,155 +1,143 @@
-"""Taking in the night's share of the log: the planner's decisions, carried out in Spark."""
+"""Taking in a night's share of a stream: the rule of `jobs/events/`, run in Spark and staged in the warehouse."""
 
 from collections import Counter
 from collections.abc import Set
 from dataclasses import dataclass
-from functools import partial
 
-import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.fingerprint import mapping_key
+from gme_pipeline.jobs.events.engines import SparkEngine
+from gme_pipeline.jobs.events.load import FATES, KEPT, NEW_ORIGINS, STANDING_ORIGINS, Load, load_rows
+from gme_pipeline.jobs.events.streams import KEY_COLUMNS
+from gme_pipeline.jobs.events.survey import parse_files
+from gme_pipeline.jobs.frames import conformed
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.sources.mapping import log_mapping
-from gme_pipeline.jobs.sources.reading import read_source
 from gme_pipeline.jobs.steps.ingest.cutting import cutting_for
-from gme_pipeline.jobs.steps.ingest.events import is_sifted, judged, with_hashes
-from gme_pipeline.jobs.steps.ingest.holders import Held, delivered
-from gme_pipeline.jobs.steps.ingest.plan import Load, plan_load
-from gme_pipeline.jobs.steps.ingest.refusals import quarantine_rows, refused_earlier_tonight, without_old_refusals
-from gme_pipeline.jobs.steps.ingest.selection import Selection
+from gme_pipeline.jobs.steps.ingest.opening import select_files
+from gme_pipeline.jobs.steps.ingest.refusals import new_refusals, quarantine_rows, refused_earlier_tonight
 from gme_pipeline.jobs.steps.ingest.stored import Change, Stored, events_in, of_days, origins_in, stage_days
-from gme_pipeline.jobs.steps.ingest.survey import Survey, as_events, count_days, overlap_of
-from gme_pipeline.jobs.warehouse.manifests import InputFile
-from gme_pipeline.schemas.declaration import FEATURE_TYPES
-from gme_pipeline.schemas.tables import IMPRESSIONS
 
-FATES = ("kept", "duplicate", "late", "quarantined", "read_before")
 QUIET_MEGABYTES = 5  # less is read in seconds
-FILE_NAMES = pa.schema({"_uri": pa.string(), "_source_file": pa.string()})
 
 
-@dataclass(frozen=True)
+@dataclass
 class Intake:
     load: Load
-    stored: Stored  # as it will be after the commit, at paths that can be read now
-    refused: list[DataFrame]  # the night's quarantine, as far as it comes from the log
-    removed: dict[str, int]  # by day, the stored events that are no more
+    before: Stored
+    after: Stored  # as it will be after the commit, at paths that can be read now
+    counts: Counter[str]  # of the rows that were read, by what became of them
+    refused: list[DataFrame]  # the night's quarantine, as far as it comes from this stream
 
 
-def take_in(night: Night, draft: Draft, selection: Selection, stored: Stored) -> Intake:
+def take_in(night: Night, draft: Draft, stored: Stored) -> Intake:
+    stream = stored.stream
+    selection = select_files(night, draft, stored)
     read_bytes = sum(file.bytes for file in selection.to_read)
-    megabytes = read_bytes / 1e6
 
     def show(stage: str) -> None:
-        if megabytes >= QUIET_MEGABYTES:
+        if read_bytes >= QUIET_MEGABYTES * 1e6:
             say(f"  {stage}")
 
-    show(f"reading {megabytes:,.0f} MB of the log")
-    rows, (uris, seen, filtered, warnings) = _parse(night, selection)
-    for warning in warnings:
+    show(f"reading {read_bytes / 1e6:,.0f} MB of {stream.name}")
+    rows, survey = parse_files(night.spark, stream, [file.path for file in selection.to_read])
+    for warning in survey.warnings:
         draft.findings.warn(warning)
-    load = plan_load(selection, seen, partial(overlap_of, night, rows, uris, stored.origins))
-    _account(draft, selection, load, filtered)
-    refused, held = refused_earlier_tonight(night, selection), Held(night, selection, load, stored)
-    _note_mapping(night, draft, selection, load, held)
-    if not (load.deliveries or held.rewritten or selection.request.untracked):
-        return Intake(load, stored, refused, {})
+    stored_types = selection.ledger.field_types
+    retyped = {name for name, kind in stream.field_types.items() if stored_types.get(name, kind) != kind}
+    engine = SparkEngine(night.spark, stream.name)
+    engine.register_frame("parsed", rows)
 
-    count = sum(each.rows for each in load.deliveries)
-    show(f"looking for copies among {count:,} rows")
-    copied = _hashed(night, selection, held.comparable())
-    new = delivered(rows, uris, load)
-    taken = held.taken()
-    events = judged(new, copied, taken, night.settings, load.ledger.loads, count)
-    is_reread = any(each.read_before or each.part.key in load.replaced for each in load.deliveries)
-    if is_reread:
-        events = without_old_refusals(night, events, refused)
-    # Rows that no shuffle has moved are sooner judged again than cached again.
-    is_as_read = is_sifted(count) and taken is None and not is_reread
-    events, tally, counts = events if is_as_read else events.persist(), Counter[str](), draft.findings.counts
-    for fate, rows_of_fate, cut in events.groupBy("_fate").agg(F.count("*"), F.count("_cut")).collect():
-        tally.update({fate: rows_of_fate, "rows_cut": cut if fate == "kept" else 0})
-    counts |= {name: counts[name] + tally[name] for name in (*FATES, "rows_cut")}
+    def open_days(days: Set[str]) -> None:
+        events = events_in(night, stream, of_days(stored.events, days), retyped)
+        engine.register_frame("stored", events.select("draw", "ds", F.col("arrived_ds").alias("_arrived"), *KEY_COLUMNS))
+        engine.register_frame("origins", origins_in(night, of_days(stored.origins, days - selection.request.untracked)))
 
-    show(f"storing and checking {tally['kept']:,} rows")
-    kept, untracked = events.where("_fate = 'kept'"), selection.request.untracked.keys()
-    written, counted = (held.joined_by(kept, days) for days in (held.rewritten, held.rewritten | untracked))
-    origins = _origins(night, stored, load, events, uris, untracked)
-    driver_rows, cores = night.settings.spark.driver_rows, night.spark.sparkContext.defaultParallelism
-    cutting = cutting_for(load, read_bytes, driver_rows, cores, not stored.impressions, is_as_read)
-    after = stage_days(night, draft, stored, load.ledger.loads, written, counted, origins, cutting)
-    carried, removed = held.fates(kept)
-    draft.gate.require(
-        IMPRESSIONS,
-        Limit.exactly("rows accounted for", sum(tally[f] for f in FATES), count),
-        Limit.exactly("rows written", draft.findings.rows[IMPRESSIONS.name], tally["kept"] + carried),
+    show("looking for copies and newer versions")
+    load = load_rows(engine, selection, survey, open_days)
+    counts = Counter(filtered=survey.filtered, future=load.plan.future_rows, read_before=load.plan.skipped_rows)
+    counts["read"] = counts.total() + load.rows
+    intake = Intake(load, stored, stored, counts, refused_earlier_tonight(night, selection))
+    _note_mapping(draft, intake, retyped)
+    if load.has_rows:
+        _count_fates(night, draft, intake, engine.frame("SELECT * FROM {judged}"))
+        show(f"storing and checking {counts['kept']:,} rows")
+        _stage(night, draft, intake, engine, retyped)
+    return intake
+
+
+def _count_fates(night: Night, draft: Draft, intake: Intake, judged: DataFrame) -> None:
+    fates = Counter[str]()
+    for fate, rows, cut in judged.groupBy("_fate").agg(F.count("*"), F.count("_cut")).collect():
+        fates[fate] = rows
+        intake.counts["rows_cut"] += cut if fate == "kept" else 0
+    if fates["late"] or fates["quarantined"]:
+        is_reread = any(delivery.read_before for delivery in intake.load.plan.deliveries)
+        refused = new_refusals(night, intake.before.stream, judged, intake.refused if is_reread else None)
+        if is_reread:
+            anew = Counter(dict(map(tuple, refused.groupBy("_fate").count().collect())))
+            for fate in ("late", "quarantined"):
+                fates["read_before"] += fates[fate] - anew[fate]
+                fates[fate] = anew[fate]
+        intake.refused.append(quarantine_rows(refused))
+    intake.counts.update(fates)
+    accounted = sum(fates[fate] for fate in FATES)
+    draft.gate.require(intake.before.stream.table, Limit.exactly("rows accounted for", accounted, intake.load.rows))
+
+
+def _stage(night: Night, draft: Draft, intake: Intake, engine: SparkEngine, retyped: Set[str]) -> None:
+    load, stored = intake.load, intake.before
+    table = stored.stream.table
+    untracked = load.plan.selection.request.untracked
+    kept = conformed(engine.frame(KEPT), table, "ds")
+    removed = engine.frame("SELECT draw FROM {removed}")
+
+    def joined_by_stored(days: Set[str]) -> Change:
+        if not days:
+            return Change(kept, days)
+        staying = events_in(night, stored.stream, of_days(stored.events, days), retyped).join(removed, "draw", "anti")
+        return Change(kept.unionByName(conformed(staying, table, "ds")), days)
+
+    origins = engine.frame(NEW_ORIGINS)
+    if rewritten := load.rewritten_origins:
+        origins = origins.unionByName(engine.frame(STANDING_ORIGINS).where(F.col("ds").isin(*rewritten)))
+    cores = night.spark.sparkContext.defaultParallelism
+    intake.after = stage_days(
+        draft,
+        stored,
+        load.plan.number,
+        joined_by_stored({*load.removed}),
+        joined_by_stored({*load.removed} | untracked),
+        Change(origins, rewritten | untracked),
+        cutting_for(load, night.settings.spark.driver_rows, cores, is_first=not stored.events),
     )
-    if tally["late"] or tally["quarantined"]:
-        refused.append(quarantine_rows(events.where(F.col("_fate").isin("late", "quarantined"))))
-    return Intake(load, after, refused, removed)
+    carried = night.warehouse.row_count([part.path for part in of_days(stored.events, load.removed)])
+    expected = intake.counts["kept"] + carried - load.removed.total()
+    draft.gate.require(table, Limit.exactly("rows written", draft.findings.rows[table.name], expected))
 
 
-def _parse(night: Night, selection: Selection) -> tuple[DataFrame, Survey]:
-    paths = [file.path for file in selection.to_read]
-    if (parsed := read_source(night.spark, log_mapping(night.settings), paths)) is None:
-        nothing = Survey({}, {}, 0, [])
-        blank = dict.fromkeys(("_uri", "_problem", "_raw", "_cut"), F.lit(None).cast("string"))
-        return _hashed(night, selection, events_in(night, []).drop("draw", "arrived_ds").withColumns(blank)), nothing
-    # Parsed once, so that a file which grows meanwhile is the same to every look.
-    rows = _hashed(night, selection, as_events(parsed)).persist()
-    return rows.where("_passes"), count_days(night, rows)
-
-
-def _hashed(night: Night, selection: Selection, rows: DataFrame) -> DataFrame:
-    fields, stored = night.settings.log_fields, selection.ledger.field_types
-    return with_hashes(rows, fields, fields.keys() & stored.keys() if selection.request.remap else fields)
-
-
-def _origins(
-    night: Night, stored: Stored, load: Load, events: DataFrame, uris: dict[str, str], untracked: Set[str]
-) -> Change:
-    ended = load.replaced | load.extended
-    others = origins_in(night, of_days(stored.origins, {*ended.values()})).where(~F.col("part").isin(*ended))
-    files = night.spark.createDataFrame(pa.table([[*uris.values()], [*uris]], schema=FILE_NAMES))
-    events = events.join(F.broadcast(files), "_uri")
-    names = [F.col(f"_{name}").alias(name) for name in ("source_file", "part", "content")]
-    return Change(
-        events.where("_is_usable").select(*names, "draw", "ds").unionByName(others), {*ended.values(), *untracked}
-    )
-
-
-def _note_mapping(night: Night, draft: Draft, selection: Selection, load: Load, held: Held) -> None:
-    types = {name: str(FEATURE_TYPES[field.type]) for name, field in night.settings.log_fields.items()}
-    outdated = held.days_with_survivors() if selection.request.remap else set()
-    earlier = selection.ledger.field_types if outdated or not selection.request.remap else {}
-    for name in types:
-        if earlier.get(name, types[name]) != types[name]:
-            raise PipelineError(
-                f"'{name}' has a new type, but the files of {len(outdated)} stored days are gone, so they cannot "
-                f"be read again. Give the feature a new name, with `column: {name}`."
-            )
+def _note_mapping(draft: Draft, intake: Intake, retyped: Set[str]) -> None:
+    load, stream = intake.load, intake.before.stream
+    selection = load.plan.selection
+    outdated = set()
+    if selection.request.remap:
+        gone = load.plan.contents.keys() - selection.present
+        outdated = {day for digest in gone for day in load.plan.open_parts(digest)}
+        outdated |= {part.day for part in intake.before.events} - {delivery.day for delivery in load.plan.deliveries}
+    if outdated and retyped:
+        raise PipelineError(
+            f"'{min(retyped)}' has a new type, but the files of {len(outdated)} stored days are gone, so they cannot "
+            f"be read again. Give the feature a new name, with `column: {min(retyped)}`."
+        )
     if outdated:
         draft.findings.warn(
-            f"The column mapping changed, but files of {len(outdated)} days up to {max(outdated)} are gone. "
-            "Their rows stay as they were read, with new features missing."
+            f"The settings of `{stream.name}` changed, but files of {len(outdated)} days up to {max(outdated)} are "
+            "gone. Their rows stay as they were read, with new features missing."
         )
-    load.ledger.mapping_key, load.ledger.field_types = mapping_key(night.settings), earlier | types
-
-
-def _account(draft: Draft, selection: Selection, load: Load, filtered: int) -> None:
-    findings, previous = draft.findings, draft.previous
-    read = filtered + load.future_rows + load.skipped_rows + sum(each.rows for each in load.deliveries)
-    findings.counts = {"read": read, **dict.fromkeys(FATES, 0), "future": load.future_rows, "rows_cut": 0}
-    findings.counts |= {"read_before": load.skipped_rows, "removed": 0, "files_known": selection.known_anew()}
-    findings.counts |= {"filtered": filtered} if filtered or (previous and "filtered" in previous.counts) else {}
-    findings.inputs = [InputFile(path=file.path, bytes=file.bytes) for file in selection.to_read]
-    if previous and not load.deliveries:  # a rerun with nothing new: the first run's account stands
-        logs = {each.path for each in selection.ledger.contents.values()}
-        findings.counts = {name: previous.counts.get(name) or count for name, count in findings.counts.items()}
-        findings.inputs, findings.rows = [each for each in previous.inputs if each.path in logs], dict(previous.rows)
+    earlier_types = selection.ledger.field_types if outdated or not selection.request.remap else {}
+    load.ledger.mapping_key = stream.mapping_key()
+    load.ledger.field_types = earlier_types | stream.field_types

@@ -1,29 +1,34 @@
 """Whether what a night takes in is like what the log usually holds."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from typing import NamedTuple
 
-from gme_pipeline.jobs.days import shifted
-from gme_pipeline.jobs.gates.daily import Storm, counts_of, named, storms_in, traffic_by_day
+from gme_pipeline.jobs.gates.daily import counts_of, named, traffic_since
+from gme_pipeline.jobs.gates.hourly import click_limits, missing_hours
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.traffic import VOLUME, Traffic, day_limits
-from gme_pipeline.jobs.gates.usual import LOOK_BACK, size_limits
+from gme_pipeline.jobs.gates.usual import size_limits
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.ingest.stored import of_days
-from gme_pipeline.jobs.warehouse.history import Slice, as_of, stored_slices
-from gme_pipeline.schemas.tables import ADS, DAILY_COUNTS, IMPRESSIONS
+from gme_pipeline.jobs.warehouse.accepted import read_accepted
+from gme_pipeline.jobs.warehouse.history import Slice, as_of
+from gme_pipeline.jobs.warehouse.ledger import Hours
+from gme_pipeline.schemas.tables import ADS, IMPRESSIONS
 
 MOST_NAMED = 10  # broken limits of other days; any one of them stops the night
 SAME_FIGURE = 1.1  # a few late rows move a figure by less than this factor
 
 
-def judge_days(
-    night: Night, draft: Draft, counts: list[Slice], labels: list[Slice], changed: set[str], is_first_load: bool
-) -> None:
-    """`counts` and `labels` are all slices as they will be after the commit; `changed` the days that differ."""
+class Log(NamedTuple):
+    counts: list[Slice]
+    hours: dict[str, Hours]
+
+
+def judge_days(night: Night, draft: Draft, before: Log, after: Log, labels: list[Slice], changed: set[str]) -> None:
+    """`after` and `labels` are as they will be after the commit. `changed` are the days that differ."""
     labels = [each for each in labels if each.arrived == each.day]  # so that all days have waited as long
-    ds, gates, manifests = night.ds, night.settings.gates, night.manifests
+    ds, settings, manifests = night.ds, night.settings, night.manifests
     begun = {*manifests.nights()}
 
     def latest_ingested(nights: Iterable[str]) -> str | None:
@@ -37,35 +42,45 @@ def judge_days(
 
     # A day stored ahead of its night waits for that night, or for the first one that passes over it.
     passed_over = {
-        day for day in {each.day for each in counts} if day < ds and (day > last if last else has_failed(day))
+        day for day in {each.day for each in after.counts} if day < ds and (day > last if last else has_failed(day))
     }
     others = sorted({day for day in changed if day <= newest} - {ds} | passed_over, reverse=True)
     horizon, first = newest if changed - {ds} else ds, min([ds, *others])
-    days, storms = _traffic(night, as_of(counts + labels, horizon), first)
+    days, storms = traffic_since(counts_of(night.warehouse, as_of(after.counts + labels, horizon)), settings, first)
     if storms := [storm for storm in storms if storm.day in {ds, *others}]:
         draft.findings.warn(f"A storm of clicks hit {named(storms)}. No model learns from those rows.")
+    accepted = read_accepted(night.warehouse)
 
-    broken = [(day, limit) for day in others for limit in day_limits(days, day, gates) if not limit.holds]
+    def hour_limits(log: Log, day: str) -> list[Limit]:
+        return [*missing_hours(log.hours, day, settings), *click_limits(log.hours, day, settings)]
+
+    def broken_limits(traffic: dict[str, Traffic], log: Log, day: str) -> list[Limit]:
+        limits = [limit.of_day(day) for limit in day_limits(traffic, day, settings.gates)] + hour_limits(log, day)
+        return [limit for limit in limits if not limit.holds and limit.name not in accepted]
+
+    broken = [(day, limit) for day in others for limit in broken_limits(days, after, day)]
     stored = {}
     if broken:
-        before = stored_slices(night.warehouse, DAILY_COUNTS)
-        before += of_days(labels, {each.day for each in before})
-        stored = _traffic(night, as_of(before, horizon), first)[0]
+        slices = before.counts + of_days(labels, {part.day for part in before.counts})
+        stored, _ = traffic_since(counts_of(night.warehouse, as_of(slices, horizon)), settings, first)
     refused, noted = list[Limit](), list[Limit]()
     for day, limit in broken:
-        if is_first_load:
+        if not before.counts:
             is_let_in = not has_failed(day)
         elif day in passed_over:
             is_let_in = False
         elif day in stored:
-            is_let_in = _is_no_worse(limit, day_limits(days | {day: stored[day]}, day, gates))
+            old_hours = Log([], after.hours | {day: before.hours.get(day, {})})
+            is_let_in = _is_no_worse(limit, broken_limits(days | {day: stored[day]}, old_hours, day))
         else:  # the first few rows of a day that earlier nights went without
-            is_let_in = limit.name == VOLUME and limit.seen < (limit.minimum or 0) and not has_failed(day)
-        (noted if is_let_in else refused).append(replace(limit, name=f"{limit.name} on {day}"))
+            is_let_in = limit.name.startswith(VOLUME) and limit.seen < (limit.minimum or 0) and not has_failed(day)
+        (noted if is_let_in else refused).append(limit)
     if noted:
         figures = "; ".join(f"{limit.name}: {limit.finding}" for limit in noted[:MOST_NAMED])
         draft.findings.warn(f"Earlier days are unusual in {len(noted):,} figures, and were taken in. {figures}.")
-    own = day_limits({day: traffic for day, traffic in days.items() if day <= ds}, ds, gates)
+    own = day_limits({day: traffic for day, traffic in days.items() if day <= ds}, ds, settings.gates)
+    own = [limit for limit in own if limit.of_day(ds).name not in accepted]
+    own += [limit for limit in hour_limits(after, ds) if limit.name not in accepted]
     draft.gate.require(IMPRESSIONS, *own, *refused[:MOST_NAMED])
 
 
@@ -81,19 +96,11 @@ def judge_catalog(night: Night, draft: Draft, files: list[str]) -> None:
         draft.gate.require_usual_share(ADS, f"share of ads without {name}", total - count, total, jump)
 
 
-def _traffic(night: Night, slices: list[Slice], first: str) -> tuple[dict[str, Traffic], list[Storm]]:
-    """Of the days from `first` on, and of those that they are compared with."""
-    counts, settings = counts_of(night.warehouse, slices), night.settings
-    storms = storms_in(counts, settings.gates.max_ad_odds_ratio, bool(settings.impressions.weight))
-    return traffic_by_day(counts, storms, settings.split.threshold, shifted(first, -LOOK_BACK - 1)), storms
-
-
 def _is_no_worse(broken: Limit, before: list[Limit]) -> bool:
-    """Whether the stored day, which some night has let in, was as far out."""
-    return any(
-        was.seen <= broken.seen * SAME_FIGURE
-        if broken.seen < (broken.minimum or 0)
-        else was.seen * SAME_FIGURE >= broken.seen
-        for was in before
-        if was.name == broken.name and not was.holds
-    )
+    """Tell whether the stored day, which some night has let in, was as far out. Late rows may cut a gap in two."""
+    if broken.name.startswith(f"{VOLUME} from"):
+        return any(was.name.startswith(f"{VOLUME} from") for was in before)
+    figures = [was.seen for was in before if was.name == broken.name]
+    if broken.seen < (broken.minimum or 0):
+        return any(figure <= broken.seen * SAME_FIGURE for figure in figures)
+    return any(figure * SAME_FIGURE >= broken.seen for figure in figures)

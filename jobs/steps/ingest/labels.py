@@ -1,60 +1,82 @@
-"""Joining stored clicks to stored impressions."""
+"""Keeping the table `labels` in step with the stored clicks and impressions."""
 
-from collections.abc import Collection
-
-from pyspark.sql import DataFrame, Window
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.events.engines import SparkEngine
+from gme_pipeline.jobs.events.labels import (
+    ADVICE,
+    UNMATCHED,
+    ambiguity_limit,
+    count_new_clicks,
+    join_clicks,
+    unmatched_limit,
+)
 from gme_pipeline.jobs.frames import day_of
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.ingest.stored import Change, stage_slices
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of, stored_slices
+from gme_pipeline.jobs.warehouse.retention import pruned_before
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.tables import CLICKS, IMPRESSIONS, LABELS
 
-DAY = 86_400  # seconds. A click may precede its impression by one: clocks differ, and some times are dates.
+IMPRESSION = ["ad_id", "event_id", "event_time"]
 
 
-def since(night: Night, table: Table, slices: list[Slice], first: str) -> DataFrame:
-    return night.frame(table, paths_of(each for each in slices if each.day >= first))
+def stage_labels(
+    night: Night,
+    draft: Draft,
+    impressions: list[Slice],
+    clicks: list[Slice],
+    first: str,
+    may_lose: bool = True,
+    new_clicks: list[Slice] | None = None,
+) -> list[Slice]:
+    """Label the impressions from the day `first` on. Return all slices, at paths that can be read until the commit.
 
-
-def matched(night: Night, clicks: DataFrame, impressions: list[Slice], first: str) -> DataFrame:
-    """Each click, with its impression from the day `first` on, if any, and whether it came `_in_time`."""
+    Only if stored rows have gone does it look for labels that they `may_lose`. The `new_clicks` are counted and gated.
+    """
     assert night.settings.clicks
-    shown = since(night, IMPRESSIONS, impressions, first).where("label = 0")
-    shown = shown.select("ad_id", "event_time", F.col("event_id").alias("_id"), F.col("arrived_ds").alias("_shown_ds"))
-    delay = F.unix_seconds("click_time") - F.unix_seconds("event_time")
-    pairs = clicks.join(shown, (F.col("event_id") == F.col("_id")) & (delay >= -DAY), "left")
-    place = F.row_number().over(Window.partitionBy("event_id", "click_time").orderBy(F.desc("event_time")))
-    marks = {"_place": place, "_in_time": delay <= night.settings.clicks.window_days * DAY}
-    return pairs.withColumns(marks).where("_place = 1")
+    first = max(first, pruned_before(night.warehouse) or "")
 
+    def since(table: Table, slices: list[Slice], day: str, time: str) -> DataFrame:
+        rows = night.frame(table, paths_of(part for part in slices if part.day >= day))
+        return rows.withColumn("arrived_ds", F.greatest("arrived_ds", day_of(time)))
 
-def stage_labels(night: Night, draft: Draft, pairs: DataFrame, first: str, rewritten: Collection[str]) -> list[Slice]:
-    """Adds the labels that the `matched` pairs give. Returns all slices, at paths that can be read until the commit."""
+    def clicks_in(slices: list[Slice], are_new: bool) -> DataFrame:
+        return since(CLICKS, slices, shifted(first, -1), "click_time").withColumn("_is_new", F.lit(are_new))
+
+    engine = SparkEngine(night.spark, "labels")
+    new_clicks = new_clicks or []
+    others = sorted({*clicks} - {*new_clicks}, key=lambda part: part.path)
+    engine.register_frame("clicks", clicks_in(new_clicks, True).unionByName(clicks_in(others, False)))
+    engine.register_frame("shown", since(IMPRESSIONS, impressions, first, "event_time"))
+    join_clicks(engine, night.settings.clicks.window_days)
+    if new_clicks:
+        _judge_new_clicks(night, draft, count_new_clicks(engine))
+
     stored = stored_slices(night.warehouse, LABELS)
-    known = since(night, LABELS, [each for each in stored if each.day not in rewritten], first)
-    arrived = F.greatest("arrived_ds", "_shown_ds", day_of("event_time"))
-    known_at = F.greatest("click_time", "event_time", F.to_timestamp(arrived))
-    labels = (
-        pairs.where("_in_time")
-        .join(known, ["event_id", "event_time"], "left_anti")
-        .groupBy("ad_id", "event_id", "event_time")
-        .agg(F.min(arrived).alias("arrived_ds"), F.min(known_at).alias("known_at"))
-        .withColumns({"ds": day_of("event_time"), "_impressions": F.lit(0), "_clicks": F.lit(1)})
-    )
-    return stage_slices(draft, LABELS, Change(labels, rewritten), stored, next_load(stored))
+    known = since(LABELS, stored, first, "event_time").withColumn("ds", day_of("event_time"))
+    wanted = engine.frame("SELECT * FROM {labels}")
+    rewritten = []
+    if may_lose:
+        rewritten = [day for (day,) in known.join(wanted, IMPRESSION, "anti").select("ds").distinct().collect()]
+    columns = {
+        "ds": day_of("event_time"),
+        "known_at": F.greatest("click_time", "event_time", F.to_timestamp("arrived_ds")),
+        "_impressions": F.lit(0),
+        "_clicks": F.lit(1),
+    }
+    added = wanted.join(known.where(~F.col("ds").isin(rewritten)), IMPRESSION, "anti").withColumns(columns)
+    load = max((part.load for part in stored), default=0) + 1
+    return stage_slices(draft, LABELS, Change(added, rewritten), stored, load)
 
 
-def relabel(night: Night, draft: Draft, impressions: list[Slice], days: Collection[str]) -> None:
-    """For days whose impressions have been replaced."""
-    if night.settings.clicks and days:
-        clicks = since(night, CLICKS, stored_slices(night.warehouse, CLICKS), shifted(min(days), -1))
-        stage_labels(night, draft, matched(night, clicks, impressions, min(days)), min(days), days)
-
-
-def next_load(slices: list[Slice]) -> int:
-    return max((each.load for each in slices), default=0) + 1
+def _judge_new_clicks(night: Night, draft: Draft, counts: dict[str, int]) -> None:
+    for name in ("clicks_late", "clicks_unmatched"):
+        draft.findings.counts[name] += counts[name]
+    draft.gate.require(CLICKS, unmatched_limit(counts), ambiguity_limit(counts), advice=ADVICE)
+    jump = night.settings.gates.max_missing_attribute_jump
+    draft.gate.require_usual_share(CLICKS, UNMATCHED, counts["clicks_unmatched"], counts["clicks"], jump)

@@ -5,9 +5,11 @@ from functools import reduce
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from gme_pipeline.jobs.events.selection import Selection
+from gme_pipeline.jobs.events.streams import Stream
+from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.misreads import source_file
-from gme_pipeline.jobs.steps.ingest.selection import Selection
 from gme_pipeline.schemas.tables import QUARANTINE
 
 
@@ -23,12 +25,20 @@ def refused_earlier_tonight(night: Night, selection: Selection) -> list[DataFram
     return [night.frame(QUARANTINE, files).where(F.col("source_file").isin(sorted(standing - anew)))] if files else []
 
 
-def without_old_refusals(night: Night, events: DataFrame, standing: list[DataFrame]) -> DataFrame:
+def new_refusals(night: Night, stream: Stream, judged: DataFrame, standing: list[DataFrame] | None) -> DataFrame:
+    """Return the refused rows with their reasons. If files were read again, `standing` has tonight's earlier refusals."""
+    lateness = f"late: an event of %s arrived on %s, past impressions.lateness_days ({stream.lateness_days})"
+    cells = [named(name) for name in stream.table.arrow_schema.names if name not in ("arrived_ds", "draw")]
+    reasons = {
+        "_problem": F.coalesce("_problem", F.format_string(lateness, "ds", "arrived_ds")),
+        "_raw": F.coalesce("_raw", F.to_json(F.struct(*cells))),
+    }
+    refused = judged.where(F.col("_fate").isin("late", "quarantined")).withColumns(reasons)
+    if standing is None:
+        return refused
     warehouse = night.warehouse
     tonight = warehouse.partition(QUARANTINE.name, night.ds)
     others = [file for file in warehouse.parquet_files(warehouse.path(QUARANTINE.name)) if not file.startswith(tonight)]
     known = reduce(DataFrame.unionByName, standing, night.frame(QUARANTINE, others))
-    known = known.select(F.xxhash64("source_file", "raw").alias("_refusal"), F.lit(True).alias("_known")).distinct()
-    refusal = F.when(F.col("_raw").isNotNull(), F.xxhash64(source_file(), "_raw")).otherwise(F.col("draw"))
-    joined = events.withColumn("_refusal", refusal).join(known, "_refusal", "left")
-    return joined.withColumn("_fate", F.when(F.col("_known"), "read_before").otherwise(F.col("_fate")))
+    known = known.select(F.xxhash64("source_file", "raw").alias("_refusal"))
+    return refused.withColumn("_refusal", F.xxhash64(source_file(), "_raw")).join(known, "_refusal", "anti")

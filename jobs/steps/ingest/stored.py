@@ -1,77 +1,84 @@
-"""The stored days: their files as found, and as a load leaves them."""
+"""A stream's stored days: their files as found, and as a load leaves them."""
 
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import partial
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.events.streams import ClickStream, Stream
+from gme_pipeline.jobs.features.counts import daily_counts
 from gme_pipeline.jobs.fingerprint import fingerprint
-from gme_pipeline.jobs.frames import conformed, day_of
+from gme_pipeline.jobs.frames import conformed
+from gme_pipeline.jobs.gates.hourly import count_hours
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.ingest.cutting import Cutting, cut
-from gme_pipeline.jobs.steps.ingest.events import daily_counts
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of, slice_name, stored_slices
 from gme_pipeline.jobs.warehouse.ledger import Ledger, StoredDay
 from gme_pipeline.schemas.declaration import Table
-from gme_pipeline.schemas.tables import DAILY_COUNTS, IMPRESSIONS, ORIGINS
+from gme_pipeline.schemas.tables import DAILY_COUNTS, ORIGINS
 
 
 @dataclass(frozen=True)
 class Stored:
-    impressions: list[Slice]
-    counts: list[Slice]
+    stream: Stream
+    events: list[Slice]
+    counts: list[Slice]  # which clicks lack
     origins: list[Slice]
 
     @classmethod
-    def find(cls, warehouse: Warehouse) -> "Stored":
-        return cls(*(stored_slices(warehouse, table) for table in (IMPRESSIONS, DAILY_COUNTS, ORIGINS)))
+    def find(cls, warehouse: Warehouse, stream: Stream) -> "Stored":
+        counts = [] if isinstance(stream, ClickStream) else stored_slices(warehouse, DAILY_COUNTS)
+        return cls(stream, stored_slices(warehouse, stream.table), counts, stored_slices(warehouse, stream.origins))
 
     def listings(self) -> dict[str, str]:
         files = defaultdict(list)
-        for table, slices in enumerate((self.impressions, self.counts, self.origins)):
-            for each in slices:
-                files[each.day].append((table, each.name, each.bytes))
+        for table, slices in enumerate((self.events, self.counts, self.origins)):
+            for part in slices:
+                files[part.day].append((table, part.name, part.bytes))
         return {day: fingerprint(sorted(found)) for day, found in files.items()}
 
-    def untracked(self, warehouse: Warehouse, ledger: Ledger, pruned_before: str) -> dict[str, int]:
-        """The rows of each day whose files are not those that the ledger lists."""
-        found, listed = self.listings(), {day: each.files for day, each in ledger.days.items()}
-        rows = {day: 0 for day in found | listed if day >= pruned_before and found.get(day) != listed.get(day)}
-        for each in self.impressions:
+    def untracked(self, warehouse: Warehouse, ledger: Ledger, pruned_before: str) -> set[str]:
+        """Return the days whose files are not those that the ledger lists."""
+        found = self.listings()
+        listed = {day: stored.files for day, stored in ledger.days.items()}
+        days = {day for day in found | listed if day >= pruned_before and found.get(day) != listed.get(day)}
+        for part in of_days(self.events, days):
             try:
-                if each.day in rows:
-                    rows[each.day] += warehouse.row_count([each.path])
+                warehouse.row_count([part.path])
             except pa.ArrowInvalid:
                 raise PipelineError(
-                    f"{each.path} is damaged. Delete it and run `gme ingest` again, to read that day from the log."
+                    f"{part.path} is damaged. Delete it and run `gme ingest` again, to read that day from the log."
                 ) from None
-        return rows
+        return days
 
-    def described(self, warehouse: Warehouse, days: Collection[str]) -> dict[str, StoredDay]:
-        found = {day: StoredDay(files=files, impressions=0, clicks=0) for day, files in self.listings().items()}
-        for each in self.counts:
-            if each.day in days:
-                rows = warehouse.read(DAILY_COUNTS, [each.path])
-                found[each.day].impressions += pc.sum(rows["_impressions"]).as_py()
-                found[each.day].clicks += pc.sum(rows["_clicks"]).as_py()
-        return {day: each for day, each in found.items() if day in days}
+    def describe(self, warehouse: Warehouse, days: Collection[str]) -> dict[str, StoredDay]:
+        """Return what the ledger records of those days, if they have any file."""
+        rows = warehouse.dataset(self.stream.table, paths_of(of_days(self.events, days)))
+        hours = count_hours(rows, self.stream.settings) if days else {}
+        listings = self.listings()
+        return {day: StoredDay.from_hours(hours.get(day, {}), listings[day]) for day in days if day in listings}
+
+    def record(self, warehouse: Warehouse, ledger: Ledger, days: Collection[str]) -> None:
+        others = {day: stored for day, stored in ledger.days.items() if day not in days}
+        ledger.days = others | self.describe(warehouse, days)
 
 
 def of_days(slices: list[Slice], days: Collection[str]) -> list[Slice]:
-    return [each for each in slices if each.day in days]
+    return [part for part in slices if part.day in days]
 
 
-def events_in(night: Night, slices: list[Slice]) -> DataFrame:
-    table = IMPRESSIONS.with_fields(night.settings.log_fields)
-    return night.frame(table, paths_of(slices)).withColumn("ds", day_of("event_time"))
+def events_in(night: Night, stream: Stream, slices: list[Slice], retyped: Collection[str] = ()) -> DataFrame:
+    """Return stored rows with their keys. The fields `retyped` have another type in the files, and read as missing."""
+    table = stream.table
+    rows = night.frame(table.only(*(name for name in table.arrow_schema.names if name not in retyped)), paths_of(slices))
+    rows = stream.with_keys(rows.withColumns({name: F.lit(None).cast(table.spark_schema[name].dataType) for name in retyped}))
+    return rows if "draw" in rows.columns else rows.withColumn("draw", F.col("_content"))
 
 
 def origins_in(night: Night, slices: list[Slice]) -> DataFrame:
@@ -89,7 +96,6 @@ class Change:
 
 
 def stage_days(
-    night: Night,
     draft: Draft,
     stored: Stored,
     load: int,
@@ -98,17 +104,18 @@ def stage_days(
     origins: Change,
     cutting: Cutting = Cutting.SHUFFLED,
 ) -> Stored:
-    """`counted` holds events too. The result's paths can be read until the commit."""
-    settings = night.settings
-    counts = Change(daily_counts(counted.rows, settings.logged_attributes), counted.rewritten)
+    """`counted` holds the events whose daily counts are written. The result's paths can be read until the commit."""
+    stream = stored.stream
+    staged_events = stage_slices(draft, stream.table, events, stored.events, load, cutting)
+    staged_counts = []
+    if not isinstance(stream, ClickStream):
+        attributes = stream.settings.logged_attributes
+        counts = Change(daily_counts(counted.rows, attributes), counted.rewritten)
+        summed = Cutting.SHUFFLED if cutting is Cutting.AS_READ else cutting
+        staged_counts = stage_slices(draft, DAILY_COUNTS.with_fields(attributes), counts, stored.counts, load, summed)
     origins = Change(origins.rows.withColumn("arrived_ds", F.col("ds")), origins.rewritten)
-    stage = partial(stage_slices, draft, load=load, cutting=cutting)
-    summed = Cutting.SHUFFLED if cutting is Cutting.AS_READ else cutting
-    return Stored(
-        stage(IMPRESSIONS.with_fields(settings.log_fields), events, stored.impressions),
-        stage(DAILY_COUNTS.with_fields(settings.logged_attributes), counts, stored.counts, cutting=summed),
-        stage(ORIGINS, origins, stored.origins),
-    )
+    staged_origins = stage_slices(draft, stream.origins, origins, stored.origins, load, cutting)
+    return Stored(stream, staged_events, staged_counts, staged_origins)
 
 
 def stage_slices(

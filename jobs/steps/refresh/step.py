@@ -5,34 +5,28 @@ from datetime import UTC, datetime
 from zoneinfo import ZoneInfo
 
 import duckdb
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.features.catalog import ads_since, no_ads
-from gme_pipeline.jobs.gates.daily import named
 from gme_pipeline.jobs.gates.keeper import Gatekeeper
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.runtime.notify import notify
 from gme_pipeline.jobs.runtime.step_list import Flags
-from gme_pipeline.jobs.sources.listing import snapshot_files
 from gme_pipeline.jobs.sources.stand_ins import discard_stand_ins
-from gme_pipeline.jobs.state.advancing import Advance, advanced
-from gme_pipeline.jobs.state.newcomers import Newcomers, lacking
+from gme_pipeline.jobs.state.newcomers import Newcomers
 from gme_pipeline.jobs.state.opening import reopen_state
-from gme_pipeline.jobs.state.record import PUBLISHED, State
-from gme_pipeline.jobs.state.stored import load_state, save_night, save_refresh
-from gme_pipeline.jobs.steps.refresh.clicks import due_labels
-from gme_pipeline.jobs.steps.refresh.events import due_events, take_in_events
-from gme_pipeline.jobs.warehouse.current_history import history_rows, keep_history
+from gme_pipeline.jobs.state.record import State
+from gme_pipeline.jobs.state.stored import load_state, save_night
+from gme_pipeline.jobs.steps.refresh.update import Update
+from gme_pipeline.jobs.warehouse.current_history import keep_history
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import REFRESH, STORE
 from gme_pipeline.jobs.warehouse.manifests import Findings
 from gme_pipeline.jobs.warehouse.staging import Staging
-from gme_pipeline.jobs.warehouse.states import Inbox, Record, Snapshot, StateFolder, new_name
+from gme_pipeline.jobs.warehouse.states import Record, Snapshot, StateFolder
 from gme_pipeline.schemas import Settings
-from gme_pipeline.schemas.tables import CURRENT, HISTORY
+from gme_pipeline.schemas.tables import CURRENT
 
 ATTEMPTS = 3
 
@@ -74,21 +68,31 @@ class Refresher:
             return self._commit(night, record, last)
         gate = Gatekeeper(self.staging, findings, [], [], self.flags.accept_unusual)
         day = now.astimezone(ZoneInfo(self.settings.timezone)).date().isoformat()
+        draft = Draft(day, self.flags, self.staging, gate, findings, None)
         try:
-            advance, snapshot = self._prepare(
-                night, Draft(day, self.flags, self.staging, gate, findings, None), last, now
-            )
+            if self.loaded != self._version_of(last):
+                self.state = load_state(night, last)
+                self.loaded = self._version_of(last)
+                self.newcomers = Newcomers(night, self.state)
+            outcome = Update(night, draft, record, self._staged(night), now).prepare(self.state, self.newcomers)
         except (OSError, PipelineError, duckdb.Error):
             if self._serving()[1] != record:  # its files went with it
                 return False
             raise
-        if not self._commit(night, record, snapshot):
+        if not self._commit(night, record, outcome.snapshot):
             return False
-        added = len(advance.state.ads) - len(self.state.ads)
-        self.state = advance.state
-        self.loaded = self._version_of(snapshot)
-        counts = f"{advance.events:,} events, {added:,} new ads, {len(advance.changed):,} ads updated"
+        added = max(len(outcome.state.ads) - len(self.state.ads), 0)
+        self.state = outcome.state
+        self.loaded = self._version_of(outcome.snapshot)
+        counts = f"{outcome.events:,} events, {added:,} new ads, {outcome.changed:,} ads updated"
         say(f"{now:%F %T} UTC, after night {night.ds}: {counts} ({time.monotonic() - started:.1f} s)")
+        inbox = outcome.snapshot.inbox
+        for name in inbox.quiet:
+            message = f"The source of {name} has gone quiet: its newest row is of {inbox.streams[name].watermark:%F %R} UTC."
+            findings.warn(message)
+            if name not in last.inbox.quiet:
+                notify(self.settings, "source_quiet", day, "refresh", message)
+        gate.require(CURRENT, *outcome.refused)
         return True
 
     def _serving(self) -> tuple[Night, Record | None]:
@@ -110,40 +114,6 @@ class Refresher:
                 keep_history(night.warehouse, snapshot)
             return self.store.state(nights) if nights[-1:] == [night.ds] else None
 
-    def _prepare(self, night: Night, draft: Draft, last: Snapshot, now: datetime) -> tuple[Advance, Snapshot]:
-        stored, staged, inbox = (
-            StateFolder(night.warehouse, night.ds),
-            self._staged(night),
-            last.inbox.model_copy(deep=True),
-        )
-        if self.loaded != self._version_of(last):
-            self.state = load_state(night, last)
-            self.loaded = self._version_of(last)
-            self.newcomers = Newcomers(night, self.state)
-        take_in_events(night, draft, inbox, stored, staged)
-        ahead = [stored.path(each.name) for each in last.inbox.events if each.last >= last.as_of.timestamp() * 1e6]
-        fresh = [staged.path(each.name) for each in inbox.events[len(last.inbox.events) :]]
-        catalog = _waiting_ads(night, draft.ds, self.state, inbox, stored)
-        every = [stored.path(each.name) for each in last.inbox.events] + fresh
-        labels = due_labels(night, draft, inbox, (stored, staged), every, now)
-        events = due_events(night, ahead, fresh, last.as_of, now)
-        advance = advanced(self.state, self.newcomers, now, catalog, events, labels)
-        draft.gate.require(CURRENT, *advance.limits)
-        if advance.storms:
-            draft.findings.warn(f"A storm of clicks hit {named(advance.storms)}. Those ads' clicks do not count.")
-
-        waiting, state = lacking(advance.state, catalog), advance.state
-        snapshot = save_refresh(staged, state, last, advance.changed)
-        inbox.waiting, snapshot.inbox = staged.write_block(waiting) if len(waiting) else None, inbox
-        if len(advance.changed):
-            rows = history_rows(
-                state.ads.select(PUBLISHED.arrow_schema.names).take(advance.changed), last.model_version
-            )
-            snapshot.changes = new_name(".parquet")
-            night.warehouse.write(HISTORY, staged.path(snapshot.changes), [rows])
-            draft.gate.audit(HISTORY, [staged.path(snapshot.changes)])
-        return advance, snapshot
-
     def _commit(self, night: Night, record: Record, snapshot: Snapshot) -> bool:
         with self.anytime.lock(STORE):
             if self.store.state(nights := self.store.nights()) != record:
@@ -161,19 +131,3 @@ class Refresher:
 
     def _staged(self, night: Night) -> StateFolder:
         return StateFolder(night.warehouse, night.ds, self.staging.scratch("state"))
-
-
-def _waiting_ads(night: Night, day: str, state: State, inbox: Inbox, stored: StateFolder) -> pa.Table:
-    """The catalog's ads that the state lacks. A file is read once a day, and whenever it changes."""
-    waiting = no_ads(night.settings)
-    if not night.settings.ads.path:
-        return waiting
-    files = {f"{day} {file.path}": file for file in snapshot_files(night.settings.ads, "ads", day)}
-    if inbox.waiting and (earlier := next(stored.blocks([inbox.waiting]))).schema == waiting.schema:
-        waiting = earlier
-    if unread := [file for key, file in files.items() if inbox.catalogs.get(key) != file.stat]:
-        found = lacking(state, ads_since(night, unread, day))
-        kept = waiting[: 0 if len(unread) == len(files) else None]
-        waiting = pa.concat_tables([kept.filter(~pc.field("ad_id").isin(found["ad_id"].combine_chunks())), found])
-    inbox.catalogs = {key: file.stat for key, file in files.items()}
-    return waiting

@@ -1,0 +1,137 @@
+"""One load of a stream: the whole rule, from the parsed rows to the changes that its store must make."""
+
+from collections import Counter
+from collections.abc import Callable, Set
+from dataclasses import dataclass, field
+
+from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.events.engines import FLAG, NUMBER, TEXT, Engine
+from gme_pipeline.jobs.events.key_checks import require_distinct_ids, require_ordered_totals
+from gme_pipeline.jobs.events.overlap import Pair, Question, compare_files
+from gme_pipeline.jobs.events.plan import Plan, is_too_late, plan_load
+from gme_pipeline.jobs.events.repeats import Repeats, version_of
+from gme_pipeline.jobs.events.rows import judge_rows
+from gme_pipeline.jobs.events.selection import Selection
+from gme_pipeline.jobs.events.streams import NO_DAY
+from gme_pipeline.jobs.events.survey import Survey
+from gme_pipeline.jobs.gates.limit import Limit
+from gme_pipeline.jobs.gates.usual import FEWEST_CASES
+from gme_pipeline.jobs.warehouse.ledger import Ledger
+
+FATES = "kept", "duplicate", "outdated", "late", "quarantined", "read_before"
+MOST_FAULTY = 0.5
+KEPT = "SELECT * FROM {judged} WHERE _fate = 'kept'"
+NEW_ORIGINS = """
+SELECT f.source_file, j._part AS part, j._content AS content, j.draw, j.ds
+FROM {judged} j JOIN {file_names} f ON j._uri = f._uri WHERE j._fate IN ('kept', 'duplicate', 'read_before')
+"""
+STANDING_ORIGINS = """
+SELECT o.source_file, o.part, o.content, o.draw, o.ds FROM {origins} o
+ANTI JOIN {parts} p ON o.part = p.part AND p.is_withdrawn ANTI JOIN {removed} r ON o.draw = r.draw
+"""
+OpenDays = Callable[[Set[str]], None]
+
+
+@dataclass
+class Load:
+    """The engine holds its rows, in the views `judged` and `removed` and the queries above."""
+
+    plan: Plan
+    ledger: Ledger  # as it will be, but for the stored days
+    has_rows: bool = False  # whether those views exist
+    repeated_keys: int = 0
+    removed: Counter[str] = field(default_factory=Counter)  # by day, the stored events that are no more
+    superseded: set[str] = field(default_factory=set)  # days on which a newer version of a key removed one
+
+    @property
+    def rows(self) -> int:
+        return sum(delivery.part.rows for delivery in self.plan.deliveries)
+
+    @property
+    def rewritten_origins(self) -> set[str]:
+        """The days on which rows leave `origins`."""
+        return {*self.plan.withdrawn.values(), *self.removed}
+
+
+def load_rows(engine: Engine, selection: Selection, survey: Survey, open_days: OpenDays) -> Load:
+    """Judge the view `parsed`. `open_days` must register the views `stored` and `origins` for the days it is given."""
+
+    def compare(question: Question) -> list[Pair]:
+        open_days({day for _, _, day in question.earlier})
+        return compare_files(engine, question, survey.uris)
+
+    request = selection.request
+    plan = plan_load(selection, survey.seen)
+    Repeats(plan).settle(compare)
+    load = Load(plan, _ledger_after(plan))
+    if not (plan.deliveries or plan.withdrawn or request.untracked):
+        return load
+
+    days = {delivery.day for delivery in plan.deliveries if delivery.day != NO_DAY} | {*plan.withdrawn.values()}
+    days = {shifted(day, step) for day in days for step in range(-request.reach_days, request.reach_days + 1)}
+    open_days(days)
+    _register_plan(engine, plan, survey.uris, days)
+    is_clicks = request.source == "clicks"
+    load.has_rows = True
+    load.repeated_keys = judge_rows(engine, plan.number, request.reach_days, bool(plan.withdrawn), is_clicks)
+    if not load.repeated_keys and not plan.withdrawn:
+        engine.register_rows("removed", [], draw=NUMBER, ds=TEXT)
+        return load
+    if request.has_ids and load.repeated_keys:
+        require_distinct_ids(engine, load.rows)
+    if request.are_totals and not request.overlap:
+        require_ordered_totals(engine)
+    for day, is_withdrawn, rows in engine.fetch("SELECT ds, _is_withdrawn, count(*) FROM {removed} GROUP BY 1, 2"):
+        load.removed[day] += rows
+        if not is_withdrawn:
+            load.superseded.add(day)
+    return load
+
+
+def faulty_share_limit(name: str, faulty: int, rows: int, most: float = MOST_FAULTY) -> Limit:
+    """Return the limit that holds however faulty the earlier loads were."""
+    return Limit(name, faulty / max(rows, 1), maximum=max(most, MOST_FAULTY, FEWEST_CASES / max(rows, 1)), usual=0)
+
+
+def _ledger_after(plan: Plan) -> Ledger:
+    selection = plan.selection
+    changes = {
+        "contents": plan.contents,
+        "names": selection.names(),
+        "loads": plan.number,
+        "loaded_after": {selection.request.ds: selection.after} | selection.ledger.loaded_after,
+    }
+    return selection.ledger.model_copy(update=changes)
+
+
+def _register_plan(engine: Engine, plan: Plan, uris: dict[str, str], days: Set[str]) -> None:
+    contents = plan.contents
+    versions = {digest: rank for rank, digest in enumerate(sorted(contents, key=lambda key: version_of(plan, key)))}
+    first_folder = min((content.ds for content in contents.values() if content.ds), default="")
+    deliveries = []
+    for delivery in plan.deliveries:
+        digest, part = delivery.file.content, delivery.part
+        load_number, last_day, _ = contents[digest].age
+        row = {
+            "_uri": uris[delivery.file.path],
+            "ds": delivery.day,
+            "_arrived": delivery.arrived,
+            "_cohort": f"{load_number} {delivery.file.ds or last_day}",
+            "_part": part.key,
+            "_batch": part.batch,
+            "_version": versions[digest],
+            "_too_late": is_too_late(plan, delivery, first_folder),
+            "_read_before": delivery.read_before,
+        }
+        deliveries.append(row.values())
+    texts = dict.fromkeys(("_uri", "ds", "_arrived", "_cohort"), TEXT)
+    numbers = dict.fromkeys(("_part", "_batch", "_version"), NUMBER)
+    engine.register_rows("deliveries", deliveries, **texts, **numbers, _too_late=FLAG, _read_before=FLAG)
+
+    parts: list[tuple] = [(key, None, None, False, True) for key in plan.withdrawn]
+    for digest, content in contents.items():
+        for day in days & content.parts.keys():
+            if (part := content.parts[day]).key not in plan.withdrawn:
+                parts.append((part.key, part.batch, versions[digest], digest in plan.selection.present, False))
+    engine.register_rows("parts", parts, part=NUMBER, batch=NUMBER, version=NUMBER, is_present=FLAG, is_withdrawn=FLAG)
+    engine.register_rows("file_names", uris.items(), source_file=TEXT, _uri=TEXT)

@@ -1,0 +1,146 @@
+"""Measuring which rows two files share. The planner decides from that whether one repeats the other."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from gme_pipeline.jobs.events.engines import FLAG, NUMBER, TEXT, Engine
+
+# Fewer rows in common may be chance. It takes more to call a file a corrected version of another.
+FEWEST_COPIED, FEWEST_RESTATED = 5, 20
+# In a file with fewer distinct rows than this share, as with times rounded to the hour, equal rows prove little.
+LEAST_DISTINCT = 0.9
+# A row is compared with so many earlier files that have it. With all of them, the work would be quadratic.
+NEAREST_FILES = 8
+
+TALLIES = """
+SELECT _file, _key, min(_time) AS _time, count(*) AS n
+FROM (
+    SELECT /*+ REPARTITION(_key) */ * FROM (
+        SELECT f._file, r._key, r._time
+        FROM {parsed} r JOIN {fresh_parts} f ON r._uri = f._uri AND r.ds = f.ds WHERE r._key IS NOT NULL
+        UNION ALL
+        SELECT f._file, s._key, s._time
+        FROM {origins} o JOIN {earlier_parts} f ON o.part = f.part JOIN {stored} s ON s.draw = o.draw
+    )
+) GROUP BY _key, _file
+"""
+SHARED = """
+SELECT * FROM (
+    SELECT *, row_number() OVER (PARTITION BY _key ORDER BY _file) AS place, count(*) OVER (PARTITION BY _key) AS files
+    FROM {tallies}
+) WHERE files > 1
+"""
+MATCHES = """
+SELECT * FROM (
+    SELECT *, sum(n) OVER (PARTITION BY older, newer) AS pair_rows FROM (
+        SELECT a._file AS older, b._file AS newer, a._time AS older_time, b._time AS newer_time,
+            least(a.n, b.n) AS n, f.is_gone
+        FROM (SELECT s.*, s.place - step AS older_place FROM {shared} s CROSS JOIN {steps}) b
+        SEMI JOIN {fresh_parts} fresh ON b._file = fresh._file
+        JOIN {shared} a ON a._key = b._key AND a.place = b.older_place
+        JOIN {files} f ON f._file = a._file
+    )
+) WHERE is_gone OR pair_rows >= %d
+"""
+# One row for each side of a pair. `span` counts that file's rows from its first shared row to its last.
+SIDES = """
+WITH sides AS (
+    SELECT older, newer, is_gone, _file, _time, sum(n) AS n, count(*) AS kinds FROM (
+        SELECT older, newer, is_gone, older AS _file, older_time AS _time, n FROM {matches}
+        UNION ALL
+        SELECT older, newer, is_gone, newer, newer_time, n FROM {matches}
+    ) GROUP BY older, newer, is_gone, _file, _time
+), times AS (
+    SELECT _file, _time, sum(n) AS n, sum(sum(n)) OVER (PARTITION BY _file ORDER BY _time) AS through,
+        sum(sum(n)) OVER (PARTITION BY _file) AS total, sum(count(*)) OVER (PARTITION BY _file) AS distinct_rows
+    FROM {tallies} t SEMI JOIN sides s ON t._file = s._file GROUP BY _file, _time
+), measured AS (
+    SELECT older, newer, is_gone, s._file, max(total) AS total, max(distinct_rows) AS distinct_rows,
+        sum(s.n) AS shared, sum(kinds) AS distinct_shared, count(*) AS moments,
+        max(through) - min(through - t.n) AS span,
+        min_by(t.n - s.n, s._time) + max_by(t.n - s.n, s._time) AS missing_at_ends
+    FROM sides s JOIN times t ON s._file = t._file AND s._time = t._time GROUP BY older, newer, is_gone, s._file
+)
+SELECT older, newer, _file, total, distinct_rows, shared, distinct_shared, moments, span, missing_at_ends
+FROM (SELECT *, bool_or(is_gone OR 2 * shared > span) OVER (PARTITION BY older, newer) AS matters FROM measured)
+WHERE matters
+"""
+
+
+class Side(NamedTuple):
+    """What one of two files has in common with the other, on the days that were compared."""
+
+    rows: int
+    distinct_rows: int
+    shared: int
+    distinct_shared: int
+    moments: int  # the distinct times of the shared rows
+    span: int  # its rows from the first shared one to the last
+    missing_at_ends: int  # those of the first and the last moment that are not shared
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.distinct_rows < LEAST_DISTINCT * self.rows
+
+    @property
+    def is_repeated(self) -> bool:
+        """The other file has all its rows of some stretch of time. A file may begin or end in mid-second."""
+        tolerated = self.missing_at_ends if self.moments >= FEWEST_COPIED else 0
+        return self.span - self.shared == tolerated
+
+    @property
+    def is_mostly_repeated(self) -> bool:
+        return 2 * self.shared > self.span
+
+
+class Pair(NamedTuple):
+    older: int  # the files' numbers
+    newer: int
+    older_side: Side
+    newer_side: Side
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.older_side.is_coarse or self.newer_side.is_coarse
+
+    @property
+    def is_copy(self) -> bool:
+        older, newer = self.older_side, self.newer_side
+        if self.is_coarse:
+            return older.is_repeated and newer.is_repeated and older.distinct_shared >= FEWEST_RESTATED
+        return older.shared >= FEWEST_COPIED and (older.is_repeated or newer.is_repeated)
+
+    @property
+    def is_alike(self) -> bool:
+        older, newer = self.older_side, self.newer_side
+        return older.shared >= FEWEST_RESTATED and (older.is_mostly_repeated or newer.is_mostly_repeated)
+
+
+class Question(NamedTuple):
+    """The parts to compare. Their files are numbered so that new ones come last."""
+
+    fresh: list[tuple[int, str, str]]  # the file's number, its path and the day
+    earlier: list[tuple[int, int, str]]  # the file's number, the part's key and the day
+    gone: set[int]
+
+
+def compare_files(engine: Engine, question: Question, uris: dict[str, str]) -> list[Pair]:
+    """Return the pairs that share many rows, or any with a file that is gone. It reads parsed, stored and origins."""
+    fresh = [(number, uris[path], day) for number, path, day in question.fresh]
+    numbers = {number for number, _, _ in (*question.fresh, *question.earlier)}
+    engine.register_rows("fresh_parts", fresh, _file=NUMBER, _uri=TEXT, ds=TEXT)
+    engine.register_rows("earlier_parts", question.earlier, _file=NUMBER, part=NUMBER, ds=TEXT)
+    engine.define("tallies", TALLIES)
+    engine.define("shared", SHARED, keep=True)
+    [(shared,)] = engine.fetch("SELECT count(*) FROM {shared}")
+    if shared < FEWEST_COPIED:
+        return []
+    engine.register_rows("files", [(number, number in question.gone) for number in numbers], _file=NUMBER, is_gone=FLAG)
+    engine.register_rows("steps", [(step + 1,) for step in range(min(NEAREST_FILES, len(numbers) - 1))], step=NUMBER)
+    engine.define("matches", MATCHES % FEWEST_COPIED, keep=True)
+    if not engine.fetch("SELECT 1 FROM {matches} LIMIT 1"):
+        return []
+    sides = defaultdict[tuple[int, int], dict[int, Side]](dict)
+    for older, newer, number, *figures in engine.fetch(SIDES):
+        sides[older, newer][number] = Side(*figures)
+    return [Pair(older, newer, both[older], both[newer]) for (older, newer), both in sorted(sides.items())]

@@ -1,0 +1,204 @@
+"""The first half of the rule: which files' rows of which days come in, and which are withdrawn.
+
+`repeats.py` goes on with the files that repeat others, and `rows.py` with single rows.
+"""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from itertools import count
+
+from gme_pipeline.jobs.days import days_between, shifted
+from gme_pipeline.jobs.events.selection import Selection
+from gme_pipeline.jobs.events.streams import NO_DAY
+from gme_pipeline.jobs.events.survey import Seen, Summary
+from gme_pipeline.jobs.sources.listing import SourceFile
+from gme_pipeline.jobs.warehouse.ledger import Content, Part
+
+# A folder of one UTC day may hold a few rows from just after it.
+UTC_FOLDER_SPAN = timedelta(hours=25)
+
+
+@dataclass
+class Delivery:
+    """One file's rows of one day, which this load judges."""
+
+    file: SourceFile
+    day: str
+    part: Part
+    arrived: str  # for those that are new events
+    has_keys: bool
+    is_fresh: bool = True  # they have never been compared with other files' rows
+    corrects: bool = False  # they take the place of a withdrawn part
+    read_before: bool = False  # a row that is stored already is no copy, just the same file again
+
+    def repeat(self, other: Part) -> None:
+        """If these rows are ever read again, they count from when those that they repeat arrived."""
+        self.part.arrived = min(self.part.arrived, other.arrived)
+
+    def succeed(self, other: Part, has_grown: bool = False) -> None:
+        """Rows that correct others count from when those arrived. Those that a file gains count from now."""
+        self.repeat(other)
+        self.part.batch = max(self.part.batch, other.batch)
+        self.corrects = True
+        if not has_grown:
+            self.arrived = self.part.arrived
+
+
+@dataclass
+class Plan:
+    selection: Selection
+    contents: dict[str, Content]  # as the ledger will list them
+    deliveries: list[Delivery] = field(default_factory=list)
+    # The days of the withdrawn parts, by key. Their rows go, unless a file that is there has them too.
+    withdrawn: dict[int, str] = field(default_factory=dict)
+    corrected: set[str] = field(default_factory=set)  # days on which a file, not the mapping, has withdrawn a part
+    future_rows: int = 0
+    skipped_rows: int = 0  # dealt with by an earlier load
+    left_behind: list[str] = field(default_factory=list)  # edited files that dropped whole days, which stay stored
+
+    @property
+    def number(self) -> int:
+        return self.selection.ledger.loads + 1
+
+    def withdraw(self, digest: str, day: str) -> Part:
+        parts = self.contents[digest].parts
+        part = parts.pop(day)
+        if digest in self.selection.present:
+            parts[day] = part.model_copy(update={"is_replaced": True})
+        self.withdrawn[part.key] = day
+        self.corrected.add(day)
+        return part
+
+    def open_parts(self, digest: str) -> dict[str, Part]:
+        """Return the file's parts that hold stored rows, by day."""
+        first_day = self.selection.request.pruned_before
+        parts = self.contents[digest].parts
+        return {day: part for day, part in parts.items() if day != NO_DAY and day >= first_day and not part.is_replaced}
+
+
+def plan_load(selection: Selection, seen: Seen) -> Plan:
+    untracked = selection.request.untracked
+    contents = {}
+    for digest, content in selection.ledger.contents.items():
+        parts = {day: part for day, part in content.parts.items() if day not in untracked or part.is_replaced}
+        contents[digest] = content.model_copy(update={"parts": parts})
+    plan = Plan(selection, contents)
+    keys = count(plan.number << 32)  # never one of an earlier load
+    earlier_versions = {file.content: contents[digest] for digest, file in selection.edited.items()}
+    for file in selection.to_read:
+        _deliver_file(plan, file, seen.get(file.path, {}), earlier_versions.get(file.content), keys)
+    fresh = {(delivery.file.content, delivery.day): delivery for delivery in plan.deliveries if delivery.is_fresh}
+    if selection.is_table:
+        _follow_snapshot(plan)
+    for digest, file in selection.edited.items():
+        _follow_edit(plan, digest, file, fresh)
+    return plan
+
+
+def _deliver_file(
+    plan: Plan, file: SourceFile, days: dict[str, Summary], earlier: Content | None, keys: "count[int]"
+) -> None:
+    selection = plan.selection
+    request = selection.request
+    known = plan.contents.get(file.content)
+    parts = known.parts if known else {}
+    last_time = max((summary.last for summary in days.values()), default=0)
+    for day, summary in sorted(days.items()):
+        arrived = _arrival(selection, file, day, last_time)
+        measures = {"rows": summary.rows, "checksum": summary.checksum, "first": summary.first, "last": summary.last}
+        key = next(keys)
+        part = Part(key=key, batch=key if request.overlap == "merge" else 0, arrived=arrived, **measures)
+        old = earlier.parts.get(day) if earlier else None
+        if earlier and old and day not in parts and old.checksum == summary.checksum:
+            parts[day] = earlier.parts.pop(day)  # the edit left this day alone
+        if NO_DAY < day < request.pruned_before and not selection.ledger.contents:
+            parts[day] = part  # with no memory of what was read, a pruned day was
+        own = parts.get(day)
+        if max(day, arrived) > selection.through:
+            plan.future_rows += summary.rows
+        elif own and (own.is_replaced or not selection.reads_again(file, day)):
+            plan.skipped_rows += summary.rows
+        elif own:
+            parts[day] = own.model_copy(update=measures | {"arrived": min(own.arrived, arrived)})
+            again = Delivery(file, day, parts[day], parts[day].arrived, summary.has_keys, is_fresh=False, read_before=True)
+            plan.deliveries.append(again)
+            if day != NO_DAY:
+                plan.withdrawn[own.key] = day
+        else:
+            parts[day] = part
+            read_before = bool(old) or day in request.untracked
+            plan.deliveries.append(Delivery(file, day, part, arrived, summary.has_keys, read_before=read_before))
+    rows = {day: summary.rows for day, summary in days.items()}
+    age = known.age if known else (plan.number, max(days, default=""), file.modified_ns)
+    plan.contents[file.content] = Content(path=file.path, ds=file.ds, rows=rows, parts=parts, age=age)
+
+
+def _arrival(selection: Selection, file: SourceFile, day: str, last_time: int) -> str:
+    """Return the first night that may use the file's rows of that day."""
+    if file.ds:
+        folder_end = datetime.fromisoformat(file.ds).replace(tzinfo=UTC) + UTC_FOLDER_SPAN
+        is_utc_folder = selection.request.is_west and last_time < folder_end.timestamp() * 1e6
+        return day if is_utc_folder and day == shifted(file.ds, -1) else file.ds
+    is_repair = day in selection.request.untracked and day in selection.ledger.days
+    is_on_time = day > selection.ledger.newest_night or selection.reloads(day) or is_repair
+    return day if is_on_time else selection.through
+
+
+def _follow_edit(plan: Plan, digest: str, file: SourceFile, fresh: dict[tuple[str, str], Delivery]) -> None:
+    """A file's new version replaces the old one, unless the file has rolled on to a later time."""
+    selection = plan.selection
+    old = selection.ledger.contents[digest]
+    new = plan.contents[file.content]
+    ends_later = _end_of(new) > _end_of(old)
+    for day, part in plan.open_parts(digest).items():
+        delivery = fresh.get((file.content, day))
+        if not selection.dated and day not in new.rows:
+            if not ends_later and file.path not in plan.left_behind:
+                plan.left_behind.append(file.path)
+            continue
+        if delivery:
+            lost_its_start = delivery.part.first > part.first or delivery.part.rows < part.rows
+            if ends_later and lost_its_start and not selection.dated and not selection.reloads(day):
+                continue
+            delivery.part.key = part.key
+            delivery.succeed(part, has_grown=delivery.part.rows > part.rows)
+        plan.withdraw(digest, day)
+    if not plan.contents[digest].parts.keys() - {NO_DAY}:
+        del plan.contents[digest]
+
+
+def _end_of(content: Content) -> tuple[str, int]:
+    day = max(content.rows, default="")
+    return day, content.parts[day].last if day in content.parts else 0
+
+
+def _follow_snapshot(plan: Plan) -> None:
+    """A table's snapshot is all of its rows. Days from before its first stay, since retention has deleted those."""
+    selection = plan.selection
+    if selection.is_replay:
+        return
+    live = (plan.contents[digest] for digest in selection.present & plan.contents.keys())
+    first_day = min((day for content in live for day in content.rows if day != NO_DAY), default="9")
+    earliest: dict[str, Part] = {}
+    for digest, content in plan.contents.items():
+        if digest in selection.present or (content.ds or "") > selection.last_folder:
+            continue
+        for day in plan.open_parts(digest):
+            if day >= first_day:
+                part = plan.withdraw(digest, day)
+                earliest[day] = min(earliest.get(day, part), part, key=lambda part: part.arrived)
+    for delivery in plan.deliveries:
+        if delivery.day in earliest:
+            delivery.succeed(earliest[delivery.day])
+
+
+def is_too_late(plan: Plan, delivery: Delivery, first_folder: str) -> bool:
+    """The `first_folder`, which is the first `{ds}`, may bring any amount of history."""
+    request = plan.selection.request
+    day, arrived = delivery.day, delivery.part.arrived
+    if day == NO_DAY:
+        return False
+    if day < request.pruned_before:
+        return True
+    lateness = request.lateness_days
+    return lateness is not None and arrived != first_folder and days_between(day, arrived) > lateness

@@ -1,0 +1,151 @@
+"""The second half of the rule: which delivered rows are new events, copies, or versions of a stored one.
+
+Only the rows that share their key with another go through the sorts here. Most have none.
+"""
+
+from gme_pipeline.jobs.events.engines import Engine
+
+DELIVERED = """
+SELECT r.*, d._arrived, d._part, d._version, d._cohort, d._too_late, d._read_before,
+    CASE WHEN r._has_key THEN -1 ELSE d._batch END AS _batch
+FROM {parsed} r JOIN {deliveries} d ON r._uri = d._uri AND r.ds = d.ds
+"""
+MET = "SELECT s.* FROM {stored} s SEMI JOIN {delivered} d ON s._key = d._key"
+# An event ID that recurs over more days than a copy may take has been used again, and then holds within each day.
+REPEATED = """
+SELECT _key, max(_day) - min(_day) > %(reach)d AS _is_reused, bool_or(is_stored) AS _is_known FROM (
+    SELECT /*+ REPARTITION(_key) */ * FROM (
+        SELECT _key, _day, false AS is_stored FROM {delivered} WHERE _key IS NOT NULL
+        UNION ALL
+        SELECT _key, _day, true FROM {met}
+    )
+) GROUP BY _key HAVING count(*) > 1
+"""
+CONTESTED = """
+SELECT d.*, r._is_known, CASE WHEN r._is_reused THEN xxhash64(d._key, d._day) ELSE d._key END AS _event_key
+FROM {delivered} d JOIN {repeated} r ON d._key = r._key
+"""
+HOLDERS = "SELECT o.draw, p.* FROM {origins} o JOIN {parts} p ON o.part = p.part"
+# The stored events that this load bears on. One goes if a withdrawn part had it, and no file that is there has.
+TOUCHED = """
+WITH touched AS (
+    SELECT * FROM {met}
+    UNION
+    SELECT s.* FROM {stored} s SEMI JOIN {holders} h ON s.draw = h.draw AND h.is_withdrawn
+), held AS (
+    SELECT draw, max(CASE WHEN NOT is_withdrawn THEN version END) AS version,
+        bool_or(is_withdrawn) AND NOT bool_or(is_present) AS goes
+    FROM {holders} h SEMI JOIN touched t USING (draw) GROUP BY draw
+)
+SELECT t.*, coalesce(h.version, -1) AS _version, coalesce(h.goes, false) AS _is_withdrawn,
+    CASE WHEN r._is_reused THEN xxhash64(t._key, t._day) ELSE t._key END AS _event_key
+FROM touched t LEFT JOIN held h ON t.draw = h.draw LEFT JOIN {repeated} r ON t._key = r._key
+"""
+# The newest file wins. Within one file, a row with a click wins, and then the latest.
+NEWEST = """
+SELECT * FROM (
+    SELECT _event_key, _value, _version,
+        min(_arrived) OVER (PARTITION BY _event_key) AS _arrived,
+        bool_and(_too_late) OVER (PARTITION BY _event_key) AS _too_late,
+        row_number() OVER (
+            PARTITION BY _event_key ORDER BY _is_withdrawn, _version DESC, _label DESC, _time DESC, _value
+        ) AS place
+    FROM (
+        SELECT _event_key, _value, _version, _label, _time, _arrived, _too_late, false AS _is_withdrawn
+        FROM {contested} WHERE _has_key
+        UNION ALL
+        SELECT _event_key, _value, _version, _label, _time, _arrived, false, _is_withdrawn FROM {touched} WHERE _has_key
+    )
+) WHERE place = 1
+"""
+# One file may have several rows of totals for a key, by columns that are not mapped. They stand or fall together.
+IS_OUTDATED = "coalesce(CASE WHEN r._has_id THEN r._value <> n._value ELSE r._version < n._version END, false)"
+SAME_EVENT = "CASE WHEN r._has_id THEN xxhash64(r._event_key, r._value) ELSE r._content END"
+VERSIONED = f"""
+SELECT r.*, {IS_OUTDATED} AS _is_outdated, {SAME_EVENT} AS _event,
+    coalesce(n._arrived, r._arrived) AS arrived_ds, coalesce(n._too_late, r._too_late) AS _is_late
+FROM {{contested}} r LEFT JOIN {{newest}} n ON r._event_key = n._event_key
+"""
+STANDING = f"""
+SELECT r.*, r._is_withdrawn OR {IS_OUTDATED} AS _goes, {SAME_EVENT} AS _event
+FROM {{touched}} r LEFT JOIN {{newest}} n ON r._event_key = n._event_key
+"""
+# Within a batch, the n-th of some equal rows is the n-th stored event that the batch does not have yet.
+# The others are numbered anew, and those with the same number are one event whatever their batch.
+MATCHED = """
+WITH live AS (
+    SELECT * FROM {versioned} WHERE NOT _is_outdated
+), claimable AS (
+    SELECT * FROM {standing} WHERE NOT _goes
+    UNION ALL
+    SELECT s.* FROM {standing} s SEMI JOIN live l ON s._content = l._content WHERE s._goes
+), free AS (
+    SELECT c.draw, c._event, b._batch,
+        row_number() OVER (PARTITION BY c._event, b._batch ORDER BY c._goes DESC, c._arrived, c.draw) AS _place
+    FROM claimable c JOIN (SELECT DISTINCT _event, _batch FROM live) b ON c._event = b._event
+    ANTI JOIN {holders} h ON h.draw = c.draw AND h.batch = b._batch AND NOT h.is_withdrawn
+), placed AS (
+    SELECT *, CASE WHEN _has_id THEN 1 ELSE row_number() OVER (
+        PARTITION BY _event, _is_outdated, _batch ORDER BY _arrived, _part
+    ) END AS _place FROM {versioned}
+), numbered AS (
+    SELECT p.*, f.draw AS _stored_draw,
+        p._place - count(f.draw) OVER (PARTITION BY p._event, p._is_outdated, p._batch) AS _number
+    FROM placed p
+    LEFT JOIN free f ON p._event = f._event AND p._batch = f._batch AND p._place = f._place AND NOT p._is_outdated
+), drawn AS (
+    SELECT *, %(draw)s AS _own_draw FROM numbered
+)
+SELECT %(columns)s, arrived_ds, coalesce(_stored_draw, first_value(_own_draw) OVER copies) AS draw,
+    CASE
+        WHEN _is_outdated THEN 'outdated'
+        WHEN _stored_draw IS NOT NULL AND _read_before THEN 'read_before'
+        WHEN _stored_draw IS NOT NULL THEN 'duplicate'
+        WHEN first_value(_is_late) OVER copies THEN 'late'
+        WHEN row_number() OVER copies > 1 THEN 'duplicate'
+        ELSE 'kept'
+    END AS _fate
+FROM drawn
+WINDOW copies AS (PARTITION BY _event, _is_outdated, _number ORDER BY _is_late, _arrived, _time, _part)
+"""
+UNCONTESTED = """
+SELECT d.*, _arrived AS arrived_ds, %(draw)s AS draw,
+    CASE WHEN _problem IS NOT NULL THEN 'quarantined' WHEN _too_late THEN 'late' ELSE 'kept' END AS _fate
+FROM {delivered} d
+"""
+REMOVED = """
+SELECT s.draw, s.ds, s._is_withdrawn FROM {standing} s
+ANTI JOIN {matched} m ON s.draw = m.draw AND m._fate IN ('duplicate', 'read_before') WHERE s._goes
+"""
+
+
+def judge_rows(engine: Engine, load: int, reach_days: int, has_withdrawals: bool, is_clicks: bool) -> int:
+    """Define the view `judged`: the delivered rows, with their `arrived_ds`, `draw` and `_fate`.
+
+    It reads the views parsed, deliveries, stored, origins and parts.
+    Return how many keys recur. Unless any do or a part is withdrawn, `contested` and `removed` are not defined.
+    """
+    # A draw is unique among equal rows by their number, and from those of earlier loads by the load's.
+    # The table of clicks stores no draw, since a click's content is its key.
+    first_draw = "_content" if is_clicks else "xxhash64(_content, 1::BIGINT, _arrived)"
+    later_draw = (
+        "_content" if is_clicks else f"xxhash64(_content, _number, arrived_ds, CASE WHEN _is_known THEN {load} END)"
+    )
+    uncontested = UNCONTESTED % {"draw": first_draw}
+    engine.define("delivered", DELIVERED)
+    engine.define("met", MET, keep=True)
+    engine.define("repeated", REPEATED % {"reach": reach_days}, keep=True)
+    [(repeated,)] = engine.fetch("SELECT count(*) FROM {repeated}")
+    if not repeated and not has_withdrawals:
+        engine.define("judged", uncontested)
+        return 0
+    engine.define("contested", CONTESTED, keep=True)
+    engine.define("holders", HOLDERS)
+    engine.define("touched", TOUCHED, keep=True)
+    engine.define("newest", NEWEST, keep=True)
+    engine.define("versioned", VERSIONED)
+    engine.define("standing", STANDING)
+    engine.define("matched", MATCHED % {"draw": later_draw, "columns": engine.columns("delivered")}, keep=True)
+    engine.define("removed", REMOVED, keep=True)
+    engine.define("judged", uncontested + "ANTI JOIN {repeated} r ON d._key = r._key UNION ALL SELECT * FROM {matched}")
+    return repeated

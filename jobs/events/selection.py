@@ -1,0 +1,133 @@
+"""Which files a load reads."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+
+from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.events.streams import NO_DAY, Stream
+from gme_pipeline.jobs.sources.listing import SourceFile
+from gme_pipeline.jobs.sources.packing import unpacked
+from gme_pipeline.jobs.warehouse.ledger import Ledger, Sighting
+from gme_pipeline.schemas.sources import Overlap
+
+
+@dataclass(frozen=True)
+class Request:
+    ds: str
+    source: str = "impressions"  # the section of the settings, for messages
+    overlap: Overlap | None = None
+    lateness_days: int | None = None
+    reach_days: int = 0
+    has_ids: bool = False
+    are_totals: bool = False
+    is_west: bool = False  # of UTC, so that a folder of the next UTC day holds this day's evening
+    reload: bool = False
+    remap: bool = False  # the column mapping has changed, so whatever can be read again is
+    is_gap: bool = False  # no row of the night's day came on time
+    untracked: set[str] = field(default_factory=set)  # the stored days that the ledger does not describe
+    pruned_before: str = ""
+
+    def last_folder(self, ds: str) -> str:
+        """Return the last `{ds}` that may hold rows which are on time for that day."""
+        return shifted(ds, 1) if self.is_west else ds
+
+
+class Selection:
+    def __init__(self, ledger: Ledger, files: list[SourceFile], request: Request) -> None:
+        ds = request.ds
+        self.ledger = ledger
+        self.request = request
+        self.through = max(ds, ledger.newest_night)
+        self.after = ledger.loaded_after.get(ds, min(ledger.newest_night, shifted(ds, -1)))
+        self.dated = any(file.ds for file in files)
+        self.is_table = bool(files) and all(file.is_in_table for file in files)
+        is_rerun = ds < ledger.newest_night
+        self._fills_gap = is_rerun and not self.dated and request.is_gap and ds not in ledger.loaded_after
+        reads_all = request.remap or bool(request.untracked)
+        self.is_replay = is_rerun and not (self.dated or reads_all or request.reload or self._fills_gap)
+        self.last_folder = request.last_folder(self.through if reads_all else ds)
+
+        due = [] if self.is_replay else [file for file in files if (file.ds or "") <= self.last_folder]
+        self.files = with_digests(due, ledger)
+        waiting = {file.name for file in files} - {file.name for file in due}
+        self.present = {file.content for file in self.files}
+        self.present |= {ledger.names[name].content for name in waiting & ledger.names.keys()}
+        # By the content that it had: each file that was edited, unless that content lives on under another name.
+        self.edited = {
+            last.content: file
+            for file in self.files
+            if (last := ledger.names.get(file.name))
+            and last.content not in self.present
+            and last.content in ledger.contents
+        }
+        distinct: dict[str, SourceFile] = {}
+        for file in sorted(self.files, key=lambda file: (file.ds or "", file.name)):
+            distinct.setdefault(file.content, file)
+        self.to_read = [file for file in distinct.values() if self._must_read(file)]
+
+    def reloads(self, unit: str) -> bool:
+        """Tell whether this `{ds}`, or without those this day, is read again although it has not changed."""
+        request = self.request
+        return (request.reload and self.after < unit <= request.ds) or (self._fills_gap and unit == request.ds)
+
+    def reads_again(self, file: SourceFile, day: str) -> bool:
+        request = self.request
+        known = self.ledger.contents.get(file.content)
+        came_earlier = bool(known and file.ds and known.ds and file.ds < known.ds)
+        is_wanted = request.remap or came_earlier or day in request.untracked or self.reloads(file.ds or day)
+        return is_wanted and (day == NO_DAY or day >= request.pruned_before)
+
+    def names(self) -> dict[str, Sighting]:
+        """A name that is gone is remembered, in case a corrected file comes back under it. A renamed one is not."""
+        seen = {file.name: Sighting(stat=file.stat, content=file.content) for file in self.files}
+        contents = {file.content for file in self.files}
+        return {name: last for name, last in self.ledger.names.items() if last.content not in contents} | seen
+
+    def count_copies(self) -> int:
+        """Return how many files are copies, or new names, of others."""
+        names = self.ledger.names
+        anew = [file for file in self.files if file.name not in names or names[file.name].content != file.content]
+        return len(anew) - len({file.content for file in anew} - self.ledger.contents.keys())
+
+    def _must_read(self, file: SourceFile) -> bool:
+        if not (known := self.ledger.contents.get(file.content)):
+            return True
+        due = (day for day in known.rows if day <= self.through)
+        return any(day not in known.parts or self.reads_again(file, day) for day in due)
+
+
+def request_for(stream: Stream, ds: str) -> Request:
+    """Return what the settings alone say of a load."""
+    log = stream.settings.impressions
+    is_log = stream.source is log
+    end = stream.settings.end_of_day(ds)
+    return Request(
+        ds,
+        stream.name,
+        overlap=log.overlap if is_log else None,
+        lateness_days=stream.lateness_days,
+        reach_days=stream.reach_days,
+        has_ids=is_log and bool(log.event_id),
+        are_totals=is_log and bool(log.count),
+        is_west=end.date().isoformat() > ds and end.hour > 0,
+    )
+
+
+def with_digests(files: list[SourceFile], ledger: Ledger) -> list[SourceFile]:
+    """The digest is of the uncompressed bytes, so compressing a file does not make it another."""
+
+    def with_digest(file: SourceFile) -> SourceFile:
+        if file.content:
+            return file
+        if (last := ledger.names.get(file.name)) and last.stat == file.stat:
+            return replace(file, content=last.content)
+        # The files of a table never repeat each other, even if they have the same bytes.
+        digest = hashlib.sha256((file.name + file.deletes).encode() if file.is_in_table else b"")
+        with unpacked(file.path) as stream:
+            while block := stream.read(1 << 20):
+                digest.update(block)
+        return replace(file, content=digest.hexdigest()[:32])
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(with_digest, files))

@@ -1,0 +1,77 @@
+"""Parsing a stream's files in Spark, and summing up what each has of each day."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.events.streams import NO_DAY, Stream
+from gme_pipeline.jobs.frames import read_table
+from gme_pipeline.jobs.sources.misreads import damage_named, findings, path_of, refuse_misread
+from gme_pipeline.jobs.sources.reading import read_source
+
+
+class Summary(NamedTuple):
+    """One file's rows of one day."""
+
+    rows: int
+    checksum: int
+    first: int
+    last: int
+    has_keys: bool  # all of them
+
+
+Seen = dict[str, dict[str, Summary]]  # by path, then by day
+
+
+class Survey(NamedTuple):
+    uris: dict[str, str]  # of each file, as Spark spells it
+    seen: Seen
+    filtered: int
+    warnings: list[str]
+
+
+NOTHING_SEEN = Survey({}, {}, 0, [])
+
+
+def parse_files(spark: SparkSession, stream: Stream, paths: list[str]) -> tuple[DataFrame, Survey]:
+    """Return the rows that pass the source's filter, with their keys. A faulty row has a `_problem` and no `_key`."""
+    if not paths or (parsed := read_source(spark, stream.mapping(), paths)) is None:
+        blank = dict.fromkeys(("_uri", "_problem", "_raw", "_cut"), F.lit(None).cast("string"))
+        nothing = read_table(spark, stream.table, []).drop("draw", "arrived_ds").withColumns(blank)
+        return stream.with_keys(nothing), NOTHING_SEEN
+    return survey_rows(stream, parsed)
+
+
+def survey_rows(stream: Stream, parsed: DataFrame) -> tuple[DataFrame, Survey]:
+    rows = stream.with_keys(stream.name_columns(parsed))
+    # They are parsed once, so that a file which grows meanwhile is the same to every query.
+    rows = rows.withColumn("_key", F.when(F.col("_problem").isNull(), F.col("_key"))).persist()
+    is_unread_time = F.col("_problem").rlike(r"holds '\d[\d./-]{5}.*time\.format")
+    figures = {
+        "rows": F.count("*"),
+        "checksum": F.sum(F.shiftright(F.xxhash64("_content", "_raw"), 16)),
+        "first": F.coalesce(F.min("_time"), F.lit(0)),
+        "last": F.coalesce(F.max("_time"), F.lit(0)),
+        "has_keys": F.count_if("_has_key") == F.count("*"),
+        "time": F.min(F.when(is_unread_time, F.col("_problem"))),
+    }
+    aggregates = [figure.alias(name) for name, figure in figures.items()]
+    with damage_named():
+        groups = rows.groupBy("_uri", "ds", "_passes").agg(*aggregates, *findings()).collect()
+    warnings = refuse_misread(stream.mapping(), groups)
+    filtered = sum(group["rows"] for group in groups if not group["_passes"])
+    groups = [group for group in groups if group["_passes"]]
+    seen: Seen = defaultdict(dict)
+    for group in groups:
+        seen[path_of(group["_uri"])][group["ds"]] = Summary(*(group[name] for name in Summary._fields))
+    for group in groups:
+        if group["time"] and seen[path_of(group["_uri"])].keys() == {NO_DAY}:
+            raise PipelineError(
+                f"{path_of(group['_uri'])}: {group['time']}. Give a pattern such as 'dd/MM/yyyy HH:mm', "
+                "'MM/dd/yyyy HH:mm' or 'yyMMddHH', or epoch_seconds or epoch_millis."
+            )
+    uris = {path_of(group["_uri"]): group["_uri"] for group in groups}
+    return rows.where("_passes"), Survey(uris, dict(seen), filtered, warnings)

@@ -1,0 +1,33 @@
+"""The limits on a change to a day that is stored already. An operator may accept them."""
+
+from statistics import median
+
+from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.gates.limit import Limit
+from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK
+from gme_pipeline.jobs.warehouse.ledger import StoredDay
+from gme_pipeline.schemas.settings import Gates
+
+MOST_GROWTH = 1.5  # a day that was read twice has grown by 2
+USUAL_MARGIN = 1.25  # but a day that came in part may grow to about the size of its neighbors
+
+
+def change_limits(
+    stream: str, day: str, before: dict[str, StoredDay], now: StoredDay | None, gates: Gates, same_labels: bool = True
+) -> list[Limit]:
+    """Only impressions have a ceiling, since a click that is read twice is still one click."""
+    was = before[day]
+    now = now or StoredDay()
+
+    def fewest(count: int) -> float:
+        return max(count - max(gates.max_removed_share * count, FEWEST_CASES), 0)
+
+    clicks = Limit(f"clicks stored for {day}", now.clicks, fewest(was.clicks), usual=was.clicks)
+    if stream == "clicks":
+        return [clicks]
+    nearby = (before.get(shifted(day, days)) for days in range(-LOOK_BACK // 2, LOOK_BACK // 2 + 1))
+    usual = median(other.impressions for other in nearby if other)
+    most = max(MOST_GROWTH * was.impressions, USUAL_MARGIN * usual) + FEWEST_CASES
+    least = max(fewest(was.impressions), min(was.impressions, gates.max_removed_share < 1))
+    impressions = Limit(f"impressions stored for {day}", now.impressions, least, most, usual=was.impressions)
+    return [impressions, clicks] if same_labels else [impressions]

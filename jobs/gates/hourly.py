@@ -1,0 +1,132 @@
+"""The limits on each hour of the log. A night and a refresh judge the same hours by them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import UTC, datetime
+from itertools import groupby
+from statistics import median
+
+import pyarrow as pa
+import pyarrow.dataset as pads
+from scipy.special import expit
+
+from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.gates.limit import Limit
+from gme_pipeline.jobs.gates.traffic import FEWEST_DAYS, VOLUME, Count
+from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK, spread
+from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.ledger import Hour, Hours, StoredDay
+from gme_pipeline.schemas import Settings
+
+CHANCE = 1e-6  # each hour is judged again by every refresh
+HITS = 5  # so many ads of an hour, or half of them, may do far better than usual without holding up the others
+BY_HOUR = f"""
+WITH ads AS (
+    SELECT (epoch_ms(time) // 1000 - $offset) // 3600 AS hour, ad, count(*) AS n,
+        sum(shown) AS shown, sum(clicked) AS clicked
+    FROM events GROUP BY ALL
+), marked AS (
+    SELECT *, row_number() OVER (PARTITION BY hour ORDER BY excess DESC, ad) > least({HITS}, ceil(ads / 2)) AS is_calm
+    FROM (
+        SELECT *, clicked - shown * sum(clicked) OVER whole / sum(shown) OVER whole AS excess, count(*) OVER whole AS ads
+        FROM ads WINDOW whole AS (PARTITION BY hour)
+    )
+)
+SELECT hour, sum(n), sum(shown), sum(clicked), sum(shown * is_calm::INT), sum(clicked * is_calm::INT)
+FROM marked GROUP BY hour ORDER BY hour
+"""
+
+
+def count_hours(rows: pads.Dataset | pa.Table, settings: Settings) -> dict[str, Hours]:
+    """Sum impressions, or the rows of `clicks`, by day and hour."""
+    if "click_time" in rows.schema.names:
+        columns = "click_time AS time, '' AS ad, 1 AS shown, 1 AS clicked"
+    elif "_impressions" in rows.schema.names:
+        columns = "event_time AS time, ad_id AS ad, coalesce(_impressions, 1) AS shown, coalesce(_clicks, label) AS clicked"
+    else:
+        columns = "event_time AS time, ad_id AS ad, 1 AS shown, label AS clicked"
+    offset = round(settings.end_of_day("2024-01-01").timestamp()) % 3600  # some zones are half an hour off
+    with duck.connect() as connection:
+        connection.from_arrow(rows).select(columns).create_view("events")
+        found = connection.execute(BY_HOUR, {"offset": offset}).fetchall()
+    days = defaultdict[str, Hours](dict)
+    for hour, *counts in found:
+        day, hour_of_day = settings.day_and_hour(datetime.fromtimestamp(hour * 3600 + offset, UTC))
+        days[day][hour_of_day] = Hour(*counts)
+    return dict(days)
+
+
+def hours_by_day(impressions: Mapping[str, StoredDay], clicks: Mapping[str, StoredDay] | None = None) -> dict[str, Hours]:
+    """Clicks in files of their own count in the hour in which they happened. They have only a lower limit."""
+    if clicks is None:
+        return {day: stored.hours for day, stored in impressions.items() if stored.hours}
+    days = defaultdict[str, Hours](dict)
+    for day, stored in impressions.items():
+        clicked = clicks[day].hours if day in clicks else {}
+        for hour, shown in stored.hours.items():
+            days[day][hour] = Hour(shown.rows, shown.impressions, min(clicked.get(hour, Hour()).rows, shown.rows))
+    return dict(days)
+
+
+def click_limits(days: dict[str, Hours], day: str, settings: Settings, until: int = 25) -> list[Limit]:
+    """Return the broken limits on the click rate of each hour before `until`, and of each run without a click."""
+    from scipy.stats import binom
+
+    earlier = _earlier_days(days, day)
+    hours = {hour: counts for hour, counts in days.get(day, {}).items() if hour < until}
+    if not earlier or not hours:
+        return []
+    center = median(_count(_total(other.values())).log_odds for other in earlier)
+    usual = float(expit(center))
+    telling = [hour for other in earlier for hour in other.values() if hour.impressions * usual >= 5]
+    deviation = spread([_count(hour).log_odds - center for hour in telling])
+    gates = settings.gates
+    width = max(math.log(gates.max_refresh_odds_ratio), gates.max_deviations * deviation)
+
+    windows = [[hour] for hour in sorted(hours) if hours[hour].clicks]
+    windows += _runs(sorted(hours), lambda hour: not hours[hour].clicks)
+    limits = []
+    for window in sorted(windows):
+        total = _total(hours[hour] for hour in window)
+        name = f"click rate from {window[0]:02}:00 of {day}"
+        # A weighted row stands for many impressions, but is one draw of chance.
+        draws = total.rows / total.impressions if settings.impressions.weight else 1
+        trials = math.ceil(total.impressions * draws)
+        lowest = min(expit(center - width), binom.ppf(CHANCE, trials, usual) / trials)
+        limits.append(Limit(name, total.clicks / total.impressions, minimum=float(lowest), usual=usual))
+        if trials := math.ceil(total.calm_impressions * draws):
+            highest = max(expit(center + width), binom.isf(CHANCE, trials, usual) / trials)
+            limits.append(Limit(name, total.calm_clicks / total.calm_impressions, maximum=float(highest), usual=usual))
+    return [limit for limit in limits if not limit.holds]
+
+
+def missing_hours(days: dict[str, Hours], day: str, settings: Settings, until: int = 25) -> list[Limit]:
+    """Return a broken limit for each run of hours without impressions, if every earlier day had many in them."""
+    earlier = _earlier_days(days, day)
+    if len(earlier) < FEWEST_DAYS or not (hours := days.get(day)):
+        return []
+    length = round((settings.end_of_day(day) - settings.end_of_day(shifted(day, -1))).total_seconds() / 3600)
+    limits = []
+    for run in _runs(list(range(min(until, length))), lambda hour: hour not in hours):
+        usual = [sum(other.get(hour, Hour()).rows for hour in run) for other in earlier]
+        if min(usual) >= FEWEST_CASES:
+            name = f"{VOLUME} from {run[0]:02}:00 to {run[-1] + 1:02}:00 of {day}"
+            limits.append(Limit(name, 0, minimum=1, usual=median(usual)))
+    return limits
+
+
+def _earlier_days(days: dict[str, Hours], day: str) -> list[Hours]:
+    return [days[other] for back in range(1, LOOK_BACK + 1) if (other := shifted(day, -back)) in days]
+
+
+def _runs(hours: list[int], belongs: Callable[[int], bool]) -> Iterator[list[int]]:
+    return (list(run) for is_in, run in groupby(hours, belongs) if is_in)
+
+
+def _total(hours: Iterable[Hour]) -> Hour:
+    return Hour(*map(sum, zip(*hours, strict=True)))
+
+
+def _count(hour: Hour) -> Count:
+    return Count(round(hour.impressions), round(min(hour.clicks, hour.impressions)))

@@ -1,0 +1,38 @@
+"""The catalog's ads that the night did not have."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gme_pipeline.jobs.features.catalog import ads_since, no_ads
+from gme_pipeline.jobs.features.shown import row_hashes
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.sources.listing import snapshot_files
+from gme_pipeline.jobs.state.record import State
+from gme_pipeline.jobs.warehouse.states import Inbox, StateFolder
+
+
+def read_later_ads(
+    night: Night, day: str, state: State, inbox: Inbox, stored: StateFolder, staged: StateFolder
+) -> tuple[pa.Table, bool]:
+    """Return them, and whether one that has a vector was edited. A file is read once a day, and when it changes."""
+    earlier = no_ads(night.settings)
+    if not night.settings.ads.path:
+        return earlier, False
+    if inbox.later_ads and (saved := next(stored.blocks([inbox.later_ads]))).schema == earlier.schema:
+        earlier = saved
+    files = {f"{day} {file.path}": file for file in snapshot_files(night.settings.ads, "ads", day)}
+    unread = [file for key, file in files.items() if inbox.catalogs.get(key) != file.stat]
+    inbox.catalogs = {key: file.stat for key, file in files.items()}
+    if not unread:
+        return earlier, False
+    found = ads_since(night, unread, day)
+    has_vector = state.places(earlier["ad_id"]) >= 0
+    is_found = pc.is_in(earlier["ad_id"], found["ad_id"].combine_chunks()).to_numpy()
+    # Only a night ends an ad, so one that has a vector stays although the catalog no longer lists it.
+    stays = ~is_found & (has_vector | (len(unread) < len(files)))
+    ads = pa.concat_tables([earlier.filter(stays), found]).combine_chunks()
+    inbox.later_ads = staged.write_block(ads) if len(ads) else None
+    described = ["ad_id", *night.settings.ads.coded]
+    served = earlier.filter(is_found & has_vector).select(described)
+    return ads, bool(len(served)) and not np.isin(row_hashes(served), row_hashes(found.select(described))).all()

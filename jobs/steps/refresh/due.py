@@ -1,0 +1,92 @@
+"""What a refresh has yet to teach the online model: impressions, and the labels of clicks that come apart from them."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.dataset as pads
+
+from gme_pipeline.jobs.events.engines import DuckEngine
+from gme_pipeline.jobs.events.labels import ADVICE, ambiguity_limit, count_new_clicks, join_clicks, unmatched_limit
+from gme_pipeline.jobs.features.shown import joined
+from gme_pipeline.jobs.runtime.draft import Draft
+from gme_pipeline.jobs.steps.refresh.inbox import BATCH_ROWS, Arrivals, micros
+from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.history import as_of, paths_of, stored_slices
+from gme_pipeline.schemas.declaration import Table
+from gme_pipeline.schemas.tables import CURRENT, IMPRESSIONS, LABELS, USERS
+
+COUNTED = LABELS.only("ad_id", "event_id", "event_time")
+OPEN_CLICKS = """
+SELECT c.event_id, c.click_time, c.ds AS arrived_ds, c._time BETWEEN %d AND %d AS _is_new
+FROM {all_clicks} c ANTI JOIN {counted} USING (event_id) ANTI JOIN {nights_labels} USING (event_id)
+"""
+SHOWN = """
+SELECT * FROM (
+    SELECT ad_id, event_id, event_time, label, ds AS arrived_ds FROM {today}
+    UNION ALL
+    SELECT ad_id, event_id, event_time, label, arrived_ds FROM {earlier}
+) s SEMI JOIN {clicks} c USING (event_id)
+"""
+
+
+def due_rows(arrivals: Arrivals, since: datetime | None, until: datetime) -> tuple[pads.Dataset, pads.Dataset]:
+    """Return the rows before `until` that this refresh read, and those that earlier ones left at `since`."""
+    return arrivals.rows(until=until, new=True), arrivals.rows(since, until, new=False)
+
+
+def due_ads(log: Arrivals, since: datetime | None, until: datetime) -> pa.Array:
+    ids = [batch["ad_id"].unique() for rows in due_rows(log, since, until) for batch in rows.to_batches(["ad_id"])]
+    return pa.chunked_array(ids, pa.string()).unique()
+
+
+def due_events(log: Arrivals, since: datetime | None, until: datetime) -> Iterator[pa.Table]:
+    """Yield the impressions in order of time, with their users' features."""
+    night, users = log.night, log.night.settings.users
+    schema = log.table.only("ad_id", "event_time", "label", *night.settings.log_fields).arrow_schema
+    with duck.connect() as connection:
+        for name, rows in zip(("fresh", "waiting"), due_rows(log, since, until), strict=True):
+            connection.register(name, rows)
+        names = ", ".join(map(duck.quoted, schema.names))
+        query = f"SELECT {names} FROM (FROM fresh UNION ALL FROM waiting) ORDER BY _time, _content"
+        for batch in connection.sql(query).to_arrow_reader(BATCH_ROWS):
+            rows = pa.table(batch).cast(schema)
+            if users:
+                wanted = pc.field("_id").isin(rows[users.id].unique())
+                described = night.dataset(USERS.with_fields(users.features)).to_table(filter=wanted)
+                rows = joined(rows, users.id, described, "_id")
+            yield rows
+
+
+def due_labels(
+    draft: Draft, log: Arrivals, clicks: Arrivals, counted: pa.Table, since: datetime | None, until: datetime
+) -> pa.Table:
+    """Return the impressions that a click has come for, but for those that the night or a refresh has `counted`."""
+    night = log.night
+    assert night.settings.clicks
+    window_days = night.settings.clicks.window_days
+    # A click that found none of the night's impressions when it came is not looked for among them again.
+    has_new_clicks = any(rows.count_rows() for rows in due_rows(clicks, since, until))
+
+    def nights(table: Table, is_needed: bool = True) -> pads.Dataset:
+        slices = as_of(stored_slices(night.warehouse, table), night.ds, window_days + 1) if is_needed else []
+        return night.warehouse.dataset(table, paths_of(slices))
+
+    with duck.connect(draft.staging.spill_folder()) as connection:
+        engine = DuckEngine(connection, "due")
+        engine.register("all_clicks", clicks.rows(until=until))
+        engine.register("counted", counted)
+        engine.register("nights_labels", nights(LABELS))
+        engine.register("today", log.rows(until=until))
+        engine.register("earlier", nights(IMPRESSIONS, has_new_clicks))
+        # Only a click from before the impressions' watermark can be expected to have its impression.
+        start = since or night.settings.end_of_day(night.ds)
+        engine.define("clicks", OPEN_CLICKS % (micros(start), micros(log.inbox.watermark)), keep=True)
+        engine.define("shown", SHOWN)
+        join_clicks(engine, window_days)
+        counts = count_new_clicks(engine)
+        labels = engine.relation("SELECT ad_id, event_id, event_time FROM {labels}").to_arrow_table()
+    broken = [limit for limit in (unmatched_limit(counts), ambiguity_limit(counts)) if not limit.holds]
+    draft.gate.require(CURRENT, *broken, advice=ADVICE)
+    return labels.cast(COUNTED.arrow_schema).sort_by("event_id")

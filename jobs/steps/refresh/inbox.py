@@ -1,0 +1,195 @@
+"""The events since the night: the rule of `jobs/events/`, run in DuckDB and kept with the state."""
+
+from collections.abc import Iterator, Set
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.dataset as pads
+from pyspark.sql import functions as F
+
+from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.events.engines import DuckEngine
+from gme_pipeline.jobs.events.load import KEPT, NEW_ORIGINS, STANDING_ORIGINS, Load, faulty_share_limit, load_rows
+from gme_pipeline.jobs.events.selection import Selection, request_for
+from gme_pipeline.jobs.events.streams import KEY_COLUMNS, NO_DAY, ClickStream, Stream
+from gme_pipeline.jobs.events.survey import NOTHING_SEEN, Survey, parse_files
+from gme_pipeline.jobs.frames import conformed, hadoop_path
+from gme_pipeline.jobs.gates.usual import LOOK_BACK
+from gme_pipeline.jobs.runtime.draft import Draft
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.sources.listing import list_files
+from gme_pipeline.jobs.sources.misreads import path_of
+from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.history import as_of, paths_of, stored_slices
+from gme_pipeline.jobs.warehouse.ledger import Content, Ledger, read_ledger
+from gme_pipeline.jobs.warehouse.states import EventFile, StateFolder, StreamInbox, new_name
+from gme_pipeline.schemas.declaration import Column, Table
+from gme_pipeline.schemas.tables import COUNT, CURRENT, ORIGINS, TEXT
+
+BATCH_ROWS = 500_000
+PAST = "past"  # the content of every file that has only rows which the night has
+RETRY_SPAN = timedelta(hours=1)  # on either side of midnight, in which a retry of the night's event is looked for
+DAY = Column("ds", TEXT, "")
+KEYS = (
+    *(Column(name, COUNT, "") for name in ("draw", "_key", "_value", "_content", "_time", "_day", "_label")),
+    *(Column(name, pa.bool_(), "") for name in ("_has_key", "_has_id")),
+)
+HELD = ORIGINS.with_columns(DAY)
+FAULTS = """
+SELECT ds = '', count(*), count(_problem), min_by(_uri, _problem), min(_problem) FROM {judged} GROUP BY ds = ''
+"""
+RETRIES = """
+SELECT p.* FROM {read} p ANTI JOIN {evening} e ON p.event_id = e.event_id AND p.ad_id = e.ad_id AND p._problem IS NULL
+"""
+
+
+def open_inbox(night: Night, stream: Stream) -> StreamInbox:
+    """Start from the night's ledger: with the files that need no reading, and the days that the gates compare with."""
+    ledger = Ledger(timezone=night.settings.timezone, mapping_key=stream.mapping_key())
+    if nights := read_ledger(night.warehouse, stream.ledger_file):
+        past = {digest for digest, content in nights.contents.items() if max(content.rows, default="") <= night.ds}
+        past -= {digest for digest in past if _has_unread_days(nights.contents[digest])}
+        names = {name: sighting for name, sighting in nights.names.items() if sighting.content in past}
+        ledger.names = {name: sighting.model_copy(update={"content": PAST}) for name, sighting in names.items()}
+        ledger.contents = {PAST: Content(path="", ds=None, rows={}, parts={})}
+        ledger.days = {day: x for day, x in nights.days.items() if shifted(night.ds, -LOOK_BACK) < day <= night.ds}
+    return StreamInbox(ledger=ledger, watermark=night.settings.end_of_day(night.ds))
+
+
+def _has_unread_days(content: Content) -> bool:
+    """Clicks of the night's own day that lie in the next day's folder have not been taken in."""
+    return bool(content.rows.keys() - content.parts.keys() - {NO_DAY})
+
+
+@dataclass
+class Arrivals:
+    """One stream's inbox during one refresh, which changes it."""
+
+    night: Night
+    stream: Stream
+    inbox: StreamInbox
+    stored: StateFolder
+    staged: StateFolder
+    new_files: set[str] = field(default_factory=set)
+    has_lost_rows: bool = False
+
+    @property
+    def table(self) -> Table:
+        own = (name for name in self.stream.table.arrow_schema.names if name not in ("arrived_ds", "draw"))
+        return self.stream.table.only(*own).with_columns(DAY, *KEYS)
+
+    def rows(self, since: datetime | None = None, until: datetime | None = None, new: bool | None = None) -> pads.Dataset:
+        """Return the events of a span of time. With `new`, only those that this refresh did, or did not, read."""
+        start = micros(since) if since else 0
+        end = micros(until) if until else 2**62
+        files = [file for file in self.inbox.events if file.last >= start and file.first < end]
+        paths = [self._path(file.name) for file in files if new in (None, file.name in self.new_files)]
+        return self.night.warehouse.dataset(self.table, paths).filter((pc.field("_time") >= start) & (pc.field("_time") < end))
+
+    def take_in(self, draft: Draft, now: datetime) -> None:
+        """Read the files that are new or have changed. `draft.ds` is the refresh's day."""
+        request = replace(request_for(self.stream, draft.ds), lateness_days=None)
+        selection = Selection(self.inbox.ledger, list_files(self.stream.source, self.night.ds), request)
+        survey, parsed, rows_read = self._parse(draft, [file.path for file in selection.to_read])
+        with duck.connect(draft.staging.spill_folder()) as connection:
+            engine = DuckEngine(connection, "inbox")
+            self._register_parsed(engine, parsed, survey)
+
+            def open_days(days: Set[str]) -> None:
+                engine.register("events", self.rows())
+                engine.define("stored", f"SELECT draw, ds, ds AS _arrived, {', '.join(KEY_COLUMNS)} FROM {{events}}")
+                engine.register("origins", self.night.warehouse.dataset(HELD, [*map(self._path, self.inbox.origins)]))
+
+            load = load_rows(engine, selection, survey, open_days)
+            if load.has_rows:
+                self._judge_faults(draft, engine, rows_read)
+                self._store(engine, load)
+        self.inbox.ledger = load.ledger
+        self._move_watermark(now)
+
+    def _parse(self, draft: Draft, paths: list[str]) -> tuple[Survey, pads.Dataset, int]:
+        """Return what the files have of the days since the night, those rows, and how many the files have in all."""
+        warehouse = self.night.warehouse
+        table = self.table.only(*(name for name in self.table.arrow_schema.names if name != "draw"))
+        table = table.with_columns(Column("_uri", TEXT, ""), Column("_problem", TEXT, ""))
+        if not paths:
+            return NOTHING_SEEN, warehouse.dataset(table, []), 0
+        # A late click of the night's own day still labels its impression. A late impression waits for the next night.
+        first_day = self.night.ds if isinstance(self.stream, ClickStream) else shifted(self.night.ds, 1)
+        rows, survey = parse_files(self.night.spark, self.stream, paths)
+        folder = draft.staging.scratch(self.stream.name)
+        try:
+            later = rows.where((F.col("ds") >= first_day) | (F.col("ds") == NO_DAY))
+            conformed(later, table).write.parquet(hadoop_path(folder))
+        finally:
+            self.night.spark.catalog.clearCache()
+        for warning in survey.warnings:
+            draft.findings.warn(warning)
+        rows_read = sum(summary.rows for days in survey.seen.values() for summary in days.values())
+        seen = {
+            path: {day: summary for day, summary in days.items() if day == NO_DAY or day >= first_day}
+            for path, days in survey.seen.items()
+        }
+        return survey._replace(seen=seen), warehouse.dataset(table, warehouse.parquet_files(folder)), rows_read
+
+    def _register_parsed(self, engine: DuckEngine, parsed: pads.Dataset, survey: Survey) -> None:
+        """Just after midnight, leave out the retries of events that the night has."""
+        midnight = self.night.settings.end_of_day(self.night.ds)
+        starts = (summary.first for days in survey.seen.values() for day, summary in days.items() if day != NO_DAY)
+        if not self.stream.reach_days or min(starts, default=2**62) >= micros(midnight + RETRY_SPAN):
+            return engine.register("parsed", parsed)
+        warehouse, table = self.night.warehouse, self.stream.table
+        last_day = paths_of(as_of(stored_slices(warehouse, table), self.night.ds, 1))
+        evening = warehouse.dataset(table, last_day).filter(pc.field("event_time") >= midnight - RETRY_SPAN)
+        engine.register("read", parsed)
+        engine.register("evening", evening.to_table(["event_id", "ad_id"]))
+        engine.define("parsed", RETRIES)
+
+    def _judge_faults(self, draft: Draft, engine: DuckEngine, rows_read: int) -> None:
+        for lacks_time, rows, faulty, uri, problem in engine.fetch(FAULTS):
+            if faulty:
+                draft.findings.warn(f"{faulty:,} faulty rows were passed over, such as in {path_of(uri)}: {problem}.")
+                # A row without a time may be of any day, so those are measured against all that the files hold.
+                draft.gate.require(CURRENT, faulty_share_limit("share of faulty rows", faulty, rows_read if lacks_time else rows))
+
+    def _store(self, engine: DuckEngine, load: Load) -> None:
+        names = ", ".join(map(duck.quoted, self.table.arrow_schema.names))
+        events, origins = f"SELECT {names} FROM ({KEPT})", NEW_ORIGINS
+        if load.removed:
+            self.has_lost_rows = True
+            self.inbox.events = []
+            events += f" UNION ALL SELECT {names} FROM {{events}} e ANTI JOIN {{removed}} r USING (draw)"
+        if load.rewritten_origins:
+            self.inbox.origins = []
+            origins += f" UNION ALL {STANDING_ORIGINS}"
+        [(first, last)] = engine.fetch(f"SELECT min(_time), max(_time) FROM ({events})")
+        if first is not None:
+            self.inbox.events.append(EventFile(name=self._write(self.table, engine, events), first=first, last=last))
+        self.inbox.origins.append(self._write(HELD, engine, origins))
+
+    def _write(self, table: Table, engine: DuckEngine, query: str) -> str:
+        name = new_name(".parquet")
+        batches: Iterator[pa.Table] = map(pa.table, engine.relation(query).to_arrow_reader(BATCH_ROWS))
+        self.night.warehouse.write(table, self.staged.path(name), batches)
+        self.new_files.add(name)
+        return name
+
+    def _move_watermark(self, now: datetime) -> None:
+        """The watermark is the time of the newest row that is not in the future."""
+        if self.has_lost_rows:
+            self.inbox.watermark = self.night.settings.end_of_day(self.night.ds)
+        times = self.rows(self.inbox.watermark, now).to_table(["_time"])["_time"]
+        if len(times):
+            self.inbox.watermark = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=pc.max(times).as_py())
+        # A row of totals has the time at which its period began, so there a source's sign of life is a new row.
+        is_new_totals = self.night.settings.impressions.count and self.rows(until=now, new=True).count_rows()
+        self.inbox.heard_at = now if is_new_totals else max(self.inbox.watermark, self.inbox.heard_at or self.inbox.watermark)
+
+    def _path(self, name: str) -> str:
+        return (self.staged if name in self.new_files else self.stored).path(name)
+
+
+def micros(time: datetime) -> int:
+    return (time - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1)

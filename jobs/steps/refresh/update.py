@@ -1,0 +1,131 @@
+"""One refresh's work, from the sources' files to a snapshot that is ready to be committed."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.events.streams import streams_of
+from gme_pipeline.jobs.gates.daily import named
+from gme_pipeline.jobs.gates.limit import Limit
+from gme_pipeline.jobs.runtime.draft import Draft
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.state.advancing import Advance, ads_limit, advanced
+from gme_pipeline.jobs.state.newcomers import Newcomers
+from gme_pipeline.jobs.state.record import PUBLISHED, State
+from gme_pipeline.jobs.state.stored import load_state, save_refresh
+from gme_pipeline.jobs.steps.refresh.catalog import read_later_ads
+from gme_pipeline.jobs.steps.refresh.due import COUNTED, due_ads, due_events, due_labels
+from gme_pipeline.jobs.steps.refresh.inbox import Arrivals, open_inbox
+from gme_pipeline.jobs.steps.refresh.judging import judge_traffic, recount_hours
+from gme_pipeline.jobs.warehouse.accepted import add_accepted
+from gme_pipeline.jobs.warehouse.current_history import history_rows
+from gme_pipeline.jobs.warehouse.states import Inbox, Record, Snapshot, StateFolder, new_name
+from gme_pipeline.schemas.tables import CURRENT, HISTORY
+
+MOST_NAMED = 10
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: State
+    snapshot: Snapshot
+    events: int
+    changed: int
+    refused: list[Limit]  # of a day that the snapshot takes out again, after which the refresh fails
+
+
+class Update:
+    def __init__(self, night: Night, draft: Draft, record: Record, staged: StateFolder, now: datetime) -> None:
+        self.night = night
+        self.draft = draft
+        self.record = record
+        self.stored = StateFolder(night.warehouse, night.ds)
+        self.staged = staged
+        self.now = now
+        streams = streams_of(night.settings)
+        self.inbox = record.latest.inbox.model_copy(deep=True)
+        mappings = {name: stream.ledger.mapping_key for name, stream in self.inbox.streams.items()}
+        if mappings != {stream.name: stream.mapping_key() for stream in streams}:
+            self.inbox = Inbox(streams={stream.name: open_inbox(night, stream) for stream in streams})
+        self.streams = [Arrivals(night, x, self.inbox.streams[x.name], self.stored, staged) for x in streams]
+
+    def prepare(self, last: State, newcomers: Newcomers) -> Outcome:
+        """`last` is the state that serves. It is left as it was."""
+        draft, inbox, settings = self.draft, self.inbox, self.night.settings
+        for arrivals in self.streams:
+            arrivals.take_in(draft, self.now)
+        until, refused = self._judge_traffic()
+        catalog, has_edited_ads = read_later_ads(self.night, draft.ds, last, inbox, self.stored, self.staged)
+        # The online model cannot unlearn. So after a correction, it learns everything since the night again.
+        if refused or has_edited_ads or any(arrivals.has_lost_rows for arrivals in self.streams):
+            inbox.learned_until = None
+            inbox.labels = None
+        since = inbox.learned_until
+        is_replay = not since and bool(self.record.latest.parent)
+        log, *clicks = self.streams
+        if not (limit := ads_limit(last, catalog, due_ads(log, since, until), self.now, settings.gates)).holds:
+            draft.gate.require(CURRENT, limit)
+
+        labels = self._new_labels(since, until) if clicks else None
+        watermark = min(clicks[0].inbox.watermark, until) if clicks else None
+        start = load_state(self.night, self.record.night) if is_replay else last
+        advance = advanced(start, newcomers, self.now, catalog, due_events(log, since, until), labels, watermark)
+        draft.gate.require(CURRENT, *advance.limits)
+        if advance.storms:
+            draft.findings.warn(f"A storm of clicks hit {named(advance.storms)}. Those ads' clicks do not count.")
+        inbox.learned_until = until
+        quiet_since = self.now - timedelta(minutes=settings.refresh.quiet_minutes)
+        inbox.quiet = [name for name, x in inbox.streams.items() if (x.heard_at or x.watermark) < quiet_since]
+
+        state, changed = self._with_reverted_ads(advance, last) if is_replay else (advance.state, advance.changed)
+        snapshot = self._save(state, changed, self.record.night if is_replay else self.record.latest)
+        snapshot.drops_ads = is_replay and bool((state.places(last.ads["ad_id"]) < 0).any())
+        events = round(state.column("shown").sum() - last.column("shown").sum())
+        return Outcome(state, snapshot, events, len(changed), refused)
+
+    def _judge_traffic(self) -> tuple[datetime, list[Limit]]:
+        """Return the time up to which events may be learned, and the limits that keep it from being now."""
+        draft, learned_until = self.draft, self.inbox.learned_until
+        corrections = [limit for arrivals in self.streams for limit in recount_hours(arrivals, learned_until, self.now)]
+        verdict = judge_traffic(self.night, draft, self.streams, self.inbox.passed_days)
+        broken = [*(limit for limits in verdict.days.values() for limit in limits), *verdict.hours]
+        if verdict.days and learned_until and not draft.flags.accept_unusual and not corrections:
+            start = self.night.settings.end_of_day(shifted(min(verdict.days), -1))
+            if start < learned_until:
+                return start, broken[:MOST_NAMED]
+        draft.gate.require(CURRENT, *corrections, *broken[:MOST_NAMED])
+        if broken:
+            add_accepted(self.night.warehouse, {limit.name for limit in broken})
+        return self.now, []
+
+    def _new_labels(self, since: datetime | None, until: datetime) -> pa.Table:
+        inbox = self.inbox
+        counted = next(self.stored.blocks([inbox.labels])) if inbox.labels else COUNTED.arrow_schema.empty_table()
+        labels = due_labels(self.draft, self.streams[0], self.streams[1], counted, since, until)
+        if len(labels):
+            inbox.labels = self.staged.write_block(pa.concat_tables([counted, labels]).combine_chunks())
+        return labels
+
+    def _with_reverted_ads(self, advance: Advance, last: State) -> tuple[State, np.ndarray]:
+        """An ad that earlier refreshes moved has changed too, even if the replay leaves it as the night had it."""
+        state = advance.state
+        moved = state.places(last.ads.filter(pc.field("as_of") > self.record.night.as_of)["ad_id"])
+        reverted = np.setdiff1d(moved[moved >= 0], advance.changed)
+        if len(reverted):
+            state = state.moved(reverted, state.column("level"), state.column("variance"))
+        return state, np.union1d(advance.changed, reverted)
+
+    def _save(self, state: State, changed: np.ndarray, base: Snapshot) -> Snapshot:
+        snapshot = save_refresh(self.staged, state, base, changed)
+        snapshot.parent = self.record.latest.id
+        snapshot.inbox = self.inbox
+        if len(changed):
+            rows = history_rows(state.ads.select(PUBLISHED.arrow_schema.names).take(changed), base.model_version)
+            snapshot.changes = new_name(".parquet")
+            self.night.warehouse.write(HISTORY, self.staged.path(snapshot.changes), [rows])
+            self.draft.gate.audit(HISTORY, [self.staged.path(snapshot.changes)])
+        return snapshot

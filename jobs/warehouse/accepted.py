@@ -1,0 +1,20 @@
+"""The limits on a day or an hour that an operator has let a refresh pass. Later refreshes and the night pass them too."""
+
+import json
+
+from gme_pipeline.jobs.warehouse.files import Warehouse
+
+ACCEPTED = "accepted.json"
+
+
+def read_accepted(warehouse: Warehouse) -> set[str]:
+    """Return the limits' names, each of which says its day. If the file is damaged, the operator is asked again."""
+    try:
+        return set(json.loads(warehouse.storage.read_text(warehouse.path(ACCEPTED)) or "[]"))
+    except ValueError:
+        return set()
+
+
+def add_accepted(warehouse: Warehouse, names: set[str]) -> None:
+    """The caller holds the lock `REFRESH`."""
+    warehouse.storage.write_text(warehouse.path(ACCEPTED), json.dumps(sorted(read_accepted(warehouse) | names)))
