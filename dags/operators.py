@@ -18,7 +18,7 @@ from airflow.sdk.log import mask_secret
 from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.errors import CAUSE_VARIABLE, PERMANENT_EXIT_CODE
 from gme_pipeline.jobs.runtime.notify import notify
-from gme_pipeline.jobs.sources.listing import log_has_landed
+from gme_pipeline.jobs.sources.landing import log_has_landed
 from gme_pipeline.schemas import load_settings
 from gme_pipeline.schemas.secrets import masked
 

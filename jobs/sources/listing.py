@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from datetime import datetime
 from fnmatch import fnmatchcase
 from itertools import takewhile
 
@@ -41,7 +40,7 @@ class SourceFile:
 
 def list_files(source: Source, since: str = "") -> list[SourceFile]:
     """`since` is the first `{ds}` to list."""
-    (files, marks), superseded = _matches(source, since), set[str]()
+    (files, marks), superseded = matching_files(source, since), set[str]()
     for folder, _, mark in (each.rpartition("/") for each in sorted(marks)):
         if mark == ".hoodie":
             raise PipelineError(f"{folder} is a Hudi table, which is not read. Export it as parquet.")
@@ -59,17 +58,11 @@ def snapshot_files(source: Source, name: str, ds: str) -> list[SourceFile]:
     return [file for file in files if (file.ds or "") == newest]
 
 
-def log_has_landed(log: Source, ds: str, end_of_day: datetime) -> bool:
-    """With `{ds}`, the day has a file. Without, some file was written after the day ended."""
-    files, _ = _matches(log)
-    return any(file.ds == ds if log.is_dated else file.modified_ns >= end_of_day.timestamp() * 1e9 for file in files)
-
-
 def days_in(path: str) -> list[str]:
     return [re.sub(r"(\d{4})-?(\d\d)-?", r"\1-\2-", day) for day in re.findall(ANY_DAY, path)]
 
 
-def _matches(source: Source, since: str = "") -> tuple[list[SourceFile], set[str]]:
+def matching_files(source: Source, since: str = "") -> tuple[list[SourceFile], set[str]]:
     """Also the folders that mark tables of other formats, among those that hold the files."""
     pattern, found = source.path or "", dict[str, SourceFile]()
     parts = pattern.split("/")

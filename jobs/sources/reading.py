@@ -1,6 +1,5 @@
 """A source's files as one typed frame, by its column mapping."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,11 +17,11 @@ from gme_pipeline.jobs.sources import values
 from gme_pipeline.jobs.sources.cells import MALFORMED, TIMES, Cells, NoColumn, Text, as_text
 from gme_pipeline.jobs.sources.conditions import with_sql
 from gme_pipeline.jobs.sources.dialect import Dialect, dialect_of
+from gme_pipeline.jobs.sources.erased import without_erased
 from gme_pipeline.jobs.sources.formats import open_cells
 from gme_pipeline.jobs.sources.mapping import Mapping
 from gme_pipeline.jobs.sources.stand_ins import for_spark
 from gme_pipeline.jobs.sources.values import Parsed
-from gme_pipeline.jobs.warehouse.forgotten import BETWEEN_CELLS, DIGITS, Forgotten
 from gme_pipeline.schemas.sources import Feature
 
 SECOND_HEADER = "a second header differs from the first; split the file there, or set `columns`"
@@ -43,7 +42,7 @@ def read_source(
         return None
     rows = reduce(DataFrame.unionByName, frames)
     if mapping.forgotten:
-        rows = _keeping_out(rows, mapping.forgotten)
+        rows = without_erased(rows, mapping.forgotten)
     if nowhere := set.intersection(*lacking):
         return rows.withColumn("_doubt", F.lit(f"no row has the key of '{min(nowhere)}', which is a feature"))
     return rows
@@ -69,23 +68,6 @@ def by_dialect(mapping: Mapping, paths: Sequence[str]) -> dict[Dialect, dict[str
 def content_hash(names: list[str]) -> Column:
     # xxhash64 skips nulls, so without the flags ("a", null) would equal (null, "a").
     return F.xxhash64(*(part for name in names for part in (named(name).isNull(), named(name))))
-
-
-def _keeping_out(rows: DataFrame, forgotten: Forgotten) -> DataFrame:
-    for field, digests in forgotten.digests.items():
-        if digests:
-            own = F.array(named(field) if field in rows.columns else F.lit(None).cast("string"))
-            cells = F.when(F.col("_is_malformed"), F.split("_raw", BETWEEN_CELLS)).otherwise(own)
-            # As SQL, since each of many literals would take a call to the JVM.
-            listed = "', '".join(re.findall("[0-9a-f]+", " ".join(digests)))
-            is_hit = F.expr(f"exists(_cells, x -> left(sha2('{forgotten.salt}' || x, 256), {DIGITS}) IN ('{listed}'))")
-            rows = rows.withColumn("_cells", cells).withColumn("_cells", F.coalesce(is_hit, F.lit(False)))
-            marks = {
-                "_passes": F.col("_passes") & ~F.col("_cells"),
-                "_doubt": F.when(~F.col("_cells"), F.col("_doubt")),
-            }
-            rows = rows.withColumns(marks).drop("_cells")
-    return rows
 
 
 def _time_setting(mapping: Mapping) -> str:
