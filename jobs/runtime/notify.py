@@ -1,4 +1,4 @@
-"""Telling people of failures and rejected models."""
+"""Telling people of failures, rejected models and sources that have gone quiet."""
 
 from typing import Literal
 
@@ -9,8 +9,10 @@ from gme_pipeline.jobs.runtime.webhook import post
 from gme_pipeline.schemas.secrets import masked
 from gme_pipeline.schemas.settings import Settings
 
+Event = Literal["failed", "model_rejected", "source_quiet"]
 
-def notify(settings: Settings, event: Literal["failed", "model_rejected"], ds: str, step: str, message: str) -> None:
+
+def notify(settings: Settings, event: Event, ds: str, step: str, message: str) -> None:
     """A notifier that fails is reported, and stops neither the other one nor the night."""
     message = masked(message)
     record = {
