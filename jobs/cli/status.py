@@ -30,7 +30,8 @@ class NightStatus(BaseModel):
 
 
 class Status(BaseModel):
-    stale: bool
+    stale: bool  # the night, or `current`
+    night_stale: bool
     serving_night: str | None
     age_hours: float | None  # since the end of that night's day
     current_as_of: datetime | None  # of the last refresh, or else of the night
@@ -61,8 +62,10 @@ def status_of(settings: Settings, nights: int, max_age_hours: float, max_age_min
         warehouse.storage.read_text(warehouse.path(REFRESH_FAILURE)),
     )
     notes = [f"{warehouse.path(FILE)} is damaged. The next `gme run` rebuilds it."] * is_damaged(warehouse)
+    is_night_stale = age is None or age > max_age_hours
     return Status(
-        stale=age is None or age > max_age_hours or is_stale,
+        stale=is_night_stale or is_stale,
+        night_stale=is_night_stale,
         current_as_of=as_of,
         current_age_minutes=minutes and round(minutes, 1),
         current_stale=is_stale,
@@ -79,7 +82,7 @@ def status_of(settings: Settings, nights: int, max_age_hours: float, max_age_min
 
 def print_status(status: Status) -> None:
     if status.serving_night:
-        freshness = "STALE" if status.stale else "Fresh"
+        freshness = "STALE" if status.night_stale else "Fresh"
         print(f"{freshness}: night {status.serving_night} serves; its day ended {status.age_hours:,} hours ago.")
         print(f"Model {status.model_version}, generator {status.generator}, evaluation: {status.model_verdict}.")
         age = (

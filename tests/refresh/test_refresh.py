@@ -342,7 +342,8 @@ def test_only_blocks_that_changed_are_rewritten_and_prune_drops_the_old_ones(day
 def test_status_fails_when_refreshes_are_missed(day):
     patient = "status", "--max-age-hours", 10**6
     assert "as of 2024-03-04 00:00" in day.gme(*patient) and day.exit_code == 0
-    assert "STALE: the table" in day.change(refresh={"every_minutes": 15}).gme(*patient) and day.exit_code == 1
+    said = day.change(refresh={"every_minutes": 15}).gme(*patient)
+    assert said.startswith("Fresh: night") and "STALE: the table" in said and day.exit_code == 1
     day.gme("refresh")
     assert '"current_stale": false' in day.gme(*patient, "--json") and day.exit_code == 0
 
