@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from gme_pipeline.schemas.addresses import address_in, is_address
+from gme_pipeline.schemas.redis_address import connection_string, options_of
 from gme_pipeline.schemas.secrets import MASK, SECRET_NAME, cloud_secrets, passwords_in, remember, without_passwords
 from gme_pipeline.schemas.sources import RESERVED_NAMES, Catalog, Clicks, Feature, Features, Impressions, Users
 from gme_pipeline.schemas.strict import Section
@@ -155,7 +156,7 @@ class Airflow(Section):
 
 class Notify(Section):
     webhook: str | None = Field(default=None, pattern=r"^https?://", repr=False)
-    """A URL that gets each failure and rejected model as a JSON POST, with `text` as chat tools expect."""
+    """A URL that gets each failure, rejected model and quiet source as a JSON POST, with `text` for chat tools."""
     format: Literal["plain", "teams", "google-chat"] | None = None
     """The shape of that JSON; Slack takes `plain`. Unset: by the URL's host."""
     function: str | None = Field(default=None, pattern=IMPORT_PATH)
@@ -168,8 +169,13 @@ class Notify(Section):
 
 
 class Feast(Section):
-    redis: str | None = None
-    """A Redis online store, as `host:port` with options such as `,password=...`. Unset: SQLite."""
+    redis: str | None = Field(default=None, repr=False)
+    """A Redis online store, as a `redis://` URL or `host:port` with options such as `,password=...`. Unset: SQLite."""
+
+    @field_validator("redis")
+    @classmethod
+    def _as_connection_string(cls, address: str | None) -> str | None:
+        return address and connection_string(address)
 
 
 class Settings(Section):
@@ -302,7 +308,8 @@ class Settings(Section):
         found = [
             *self._from_environment,
             *(value for key, value in conf.items() if SECRET_NAME.search(key)),
-            *(each for text in (*conf.values(), self.spark.master, webhook, redis) for each in passwords_in(text)),
+            *(each for text in (*conf.values(), self.spark.master, webhook) for each in passwords_in(text)),
+            *(value for name, value in options_of(redis).items() if "password" in name),
             webhook,
             *(cloud_secrets() if self.addresses else ()),
         ]

@@ -1,6 +1,8 @@
 """Failures are recorded, named and delivered."""
 
 import errno
+import json
+import re
 import sys
 
 import pyarrow as pa
@@ -79,6 +81,19 @@ def test_each_chat_tool_gets_its_own_shape(send, webhook):
     assert (teams["type"], attachment["contentType"]) == ("message", "application/vnd.microsoft.card.adaptive")
     assert attachment["content"]["body"][0]["text"] == RECORD["text"] and RECORD.items() <= teams.items()
     assert len(delivery.payload(Notify(format="google-chat"), RECORD | {"text": "x" * 9000})["text"]) == 4000
+
+
+@pytest.mark.parametrize("shape", ["plain", "teams", "google-chat"])
+def test_a_quoted_cell_becomes_no_link_or_mention(tmp_path, webhook, shape):
+    cell = "<!channel> <users/all> <at>Al</at> @here [pay](//a) https://10.0.0.1 pay.example h&#116;tp al@example.org"
+    message = f"s3://logs/a.csv.gz has 1.5 faulty rows, such as '{cell}'"
+    settings = Project(tmp_path, notify={"webhook": webhook.url, "format": shape}).settings
+    notify(settings, "failed", FIRST, "ingest", message)
+    [sent] = webhook.received
+    assert sent.pop("message", message) == message
+    assert not re.search(r"<|@\w|\]\(|https://|\.example|\.org|&#", json.dumps(sent))
+    assert "s3://logs/a.csv.gz has 1.5 faulty rows" in sent["text"]
+    assert cell.partition("</at>")[2] in sent["text"].replace("\u200b", "")
 
 
 def test_a_panic_in_rust_is_recorded_notified_and_exits_with_1(copy, webhook, monkeypatch, capsys):

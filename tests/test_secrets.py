@@ -9,7 +9,10 @@ import pytest
 from project import THIRD, Project
 
 from gme_pipeline.jobs.cli.app import main
+from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.models.ranks import FAULT, JOB, fit_on_ranks
+from gme_pipeline.jobs.runtime.spark import SQL_REDACTION, spark_session
+from gme_pipeline.jobs.runtime.spark_conf import REDACTION, launch_conf
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.schemas import SettingsError, load_settings
 from gme_pipeline.schemas.secrets import masked
@@ -32,13 +35,65 @@ def environment(monkeypatch):
 
 def test_stored_settings_hide_every_kind_and_keep_the_rest(tmp_path):
     spark = {"master": "k8s://https://me:s3cr3t@host", "conf": CONF | {"spark.driver.memory": "4g"}}
-    stored = Project(tmp_path, spark=spark, feast={"redis": "host,password=${PW}"}).settings.without_secrets()
+    stored = Project(tmp_path, spark=spark, feast={"redis": "host:1,password=${PW}"}).settings.without_secrets()
     conf = dict.fromkeys(CONF, "***") | {"spark.driver.memory": "4g"}
     assert stored["spark"].items() >= {
         "master": "k8s://https://me:***@host",
         "conf": conf,
     }.items() and "s3cr3t" not in str(stored)
     assert masked("2 rows on 2024-03-02, s3cr3t%20from%20env") == "2 rows on 2024-03-02, ***"
+
+
+def test_spark_hides_every_secret_that_it_is_given(spark, tmp_path, monkeypatch):
+    conf = CONF | {"spark.mine": "s3cr3t-by-own-pattern", REDACTION: "mine"}
+    settings = Project(tmp_path, spark={"conf": conf}).settings
+    launched = launch_conf(settings.spark) | {"fs.azure.account.key.a.dfs.core.windows.net": "s3cr3t"}
+    jvm = spark._jvm
+    own_pattern = jvm.org.apache.spark.SparkConf(False).set(REDACTION, launched[REDACTION])
+    shown = jvm.org.apache.spark.util.Utils.redact(own_pattern, jvm.PythonUtils.toScalaMap(launched).toSeq()).toString()
+    assert "s3cr3t" not in shown and "(spark.driver.memory,2g)" in shown
+
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_NAME", "a")
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_KEY", "s3cr3t")
+    theirs = spark.newSession()
+    monkeypatch.setattr("gme_pipeline.jobs.runtime.spark._running", lambda: theirs)
+    spark_session(settings.spark, addresses=["az://container/logs"])
+    assert theirs.conf.get(SQL_REDACTION) == f"(?i)url|{launched[REDACTION]}"
+
+
+@pytest.mark.parametrize(
+    ("given", "connection"),
+    [
+        ("redis://host", "host:6379"),
+        ("redis://:s3cr3t@host\n", "host:6379,password=s3cr3t"),
+        ("redis://:a/b@s3cr3t;=@host:1/2", "host:1,db=2,password=a/b@s3cr3t;="),
+        (
+            "rediss://me:%23s3cr3t@host?socket_timeout=3",
+            "host:6379,username=me,password=#s3cr3t,ssl=true,socket_timeout=3",
+        ),
+        ("host:1,ssl=true,password=a;s3cr3t", "host:1,ssl=true,password=a;s3cr3t"),
+    ],
+)
+def test_a_redis_url_becomes_what_feast_reads(tmp_path, given, connection):
+    settings = Project(tmp_path, feast={"redis": given}).settings
+    assert settings.feast.redis == connection and "s3cr3t" not in masked(connection) + repr(settings)
+
+
+@pytest.mark.parametrize(
+    "given", ["redis://s3cr3t@host", "redis://:a%2Cs3cr3t=b@host", "host:1,password=a,s3cr3t", ":s3cr3t@host:1", "host"]
+)
+def test_a_redis_address_that_feast_would_misread_is_refused_unquoted(tmp_path, given):
+    with pytest.raises(SettingsError, match=r"feast\.redis") as raised:
+        load_settings(Project(tmp_path, feast={"redis": given}).config)
+    assert "s3cr3t" not in str(raised.value)
+
+
+@pytest.mark.parametrize("options", ["pass=s3cr3t", "password=a,s3cr3t=b"])
+def test_an_unknown_redis_option_is_refused_before_it_is_stored(tmp_path, options):
+    night = Project(tmp_path, feast={"redis": f"127.0.0.1:1,{options}"}).night(THIRD)
+    with pytest.raises(PipelineError, match="option that Redis does not know"):
+        FeatureStore(night.warehouse).follow(night.settings, [])
+    assert not (tmp_path / "warehouse/feature_store/feast").exists()
 
 
 def test_a_night_that_meets_every_secret_in_an_error_shows_none(copy, webhook, monkeypatch, capsys):

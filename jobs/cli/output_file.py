@@ -1,7 +1,10 @@
 """Writing a table in the format that a file's name says."""
 
 import glob
+import re
 from pathlib import Path
+
+import duckdb
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse import duck
@@ -9,6 +12,9 @@ from gme_pipeline.jobs.warehouse import duck
 FORMATS = {".csv": "csv", ".tsv": "csv, DELIMITER '\t'", ".json": "json", ".jsonl": "json", ".ndjson": "json"}
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
 NOT_WRITTEN = (".arrow", ".avro", ".bz2", ".feather", ".lz4", ".orc", ".txt", ".xls", ".xlsx", ".xz", ".zip")
+# A spreadsheet would run a cell that starts like a formula, unless it is a signed number or a sign alone.
+FORMULA = r"\s*[=+@-]"
+SIGNED_NUMBER = r"\s*[+-][0-9., ]*([eE][+-]?[0-9]+)?%?"
 
 
 def text_format(output: Path) -> str | None:
@@ -25,6 +31,23 @@ def converted(parquet: Path, options: str) -> Path:
     """A file beside it, with the same rows in the same order."""
     text = parquet.with_suffix(".text")
     with duck.connect() as connection:
-        connection.read_parquet(glob.escape(str(parquet)), hive_partitioning=False).create_view("rows")
+        rows = connection.read_parquet(glob.escape(str(parquet)), hive_partitioning=False)
+        if options.startswith("FORMAT csv"):
+            rows = _without_formulas(rows)
+        rows.create_view("rows")
         connection.execute(f"COPY rows TO ? ({options})", [str(text)])
     return text
+
+
+def _without_formulas(rows: duckdb.DuckDBPyRelation) -> duckdb.DuckDBPyRelation:
+    """Put an apostrophe before each cell and heading that a spreadsheet would otherwise run as a formula."""
+    columns = []
+    for position, (name, kind) in enumerate(zip(rows.columns, rows.types, strict=True), start=1):
+        cell = f"#{position}"
+        if kind.id in ("varchar", "blob"):
+            cell = f"{cell}::VARCHAR"
+            is_formula = f"regexp_matches({cell}, '^{FORMULA}') AND NOT regexp_full_match({cell}, '{SIGNED_NUMBER}')"
+            cell = f"CASE WHEN {is_formula} THEN chr(39) || {cell} ELSE {cell} END"
+        is_heading_formula = re.match(FORMULA, name) and not re.fullmatch(SIGNED_NUMBER, name)
+        columns.append(duckdb.SQLExpression(cell).alias(f"'{name}" if is_heading_formula else name))
+    return rows.select(*columns)

@@ -1,5 +1,6 @@
 """Telling people of failures, rejected models and sources that have gone quiet."""
 
+import re
 from typing import Literal
 
 from gme_pipeline.jobs.console import say
@@ -10,6 +11,19 @@ from gme_pipeline.schemas.secrets import masked
 from gme_pipeline.schemas.settings import Settings
 
 Event = Literal["failed", "model_rejected", "source_quiet"]
+# Chat tools share no way to escape text, so an invisible character breaks up what they would act on.
+ZERO_WIDTH_SPACE = "\N{ZERO WIDTH SPACE}"
+BEFORE_A_BREAK = re.compile(
+    r"""
+    @                                 # a mention, or an e-mail address
+    | \](?=[(:\[])                    # a Markdown link
+    | &(?=\#?\w+;)                    # an HTML entity, which could spell any of the others
+    | (?<!\b(?:s3|gs|az)):(?=//)      # a URL, unless it is a bucket's
+    | (?<=\w)\.(?=[^\W\d_]{2})        # a bare domain, unless it is a data file's name
+      (?!(?:csv|tsv|jsonl?|parquet|orc|avro|snappy|gz|zst|yml|txt)\b)
+    """,
+    re.VERBOSE,
+)
 
 
 def notify(settings: Settings, event: Event, ds: str, step: str, message: str) -> None:
@@ -20,7 +34,7 @@ def notify(settings: Settings, event: Event, ds: str, step: str, message: str) -
         "ds": ds,
         "step": step,
         "message": message,
-        "text": f"gme night {ds}, step {step}, {event.replace('_', ' ')}: {message}",
+        "text": f"gme night {ds}, step {step}, {event.replace('_', ' ')}: {_as_inert_text(message)}",
     }
 
     def deliver(_: str) -> None:
@@ -35,3 +49,10 @@ def notify(settings: Settings, event: Event, ds: str, step: str, message: str) -
                 send(target)
         except Exception as error:
             say(f"  WARNING: a notification was not delivered: {one_line(error)}")
+
+
+def _as_inert_text(message: str) -> str:
+    """Return the message such that no cell that it quotes becomes a link or a mention in a chat tool."""
+    # Slack and Google Chat read whatever stands in angle brackets as a command.
+    without_commands = message.replace("<", "\N{SINGLE LEFT-POINTING ANGLE QUOTATION MARK}")
+    return BEFORE_A_BREAK.sub(rf"\g<0>{ZERO_WIDTH_SPACE}", without_commands)

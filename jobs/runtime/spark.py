@@ -14,11 +14,12 @@ from pyspark.sql import SparkSession
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.runtime.connectors import secret_conf
-from gme_pipeline.jobs.runtime.spark_conf import OURS, launch_conf
+from gme_pipeline.jobs.runtime.spark_conf import OURS, launch_conf, redaction_pattern
 from gme_pipeline.jobs.runtime.startup import expected_bytes, importing_meanwhile
 from gme_pipeline.schemas.settings import Spark
 
 TIME_ZONE = "spark.sql.session.timeZone"
+SQL_REDACTION = "spark.sql.redaction.options.regex"
 INSTALL_JAVA = "Spark needs Java 17 or 21: install it, e.g. `apt-get install openjdk-17-jre-headless`."
 
 
@@ -48,9 +49,19 @@ def spark_session(spark: Spark, timezone: str = "UTC", addresses: Collection[str
                     Thread(target=_load_case_tables, args=[session], daemon=True).start()
         except PySparkRuntimeError as error:
             raise PipelineError(f"Spark did not start; check `spark.conf`. {INSTALL_JAVA}") from error
-    for key, value in ({TIME_ZONE: timezone} | (secret_conf() if addresses else {})).items():
-        session.conf.set(key, value)
+    session.conf.set(TIME_ZONE, timezone)
+    if addresses and (secrets := secret_conf()):
+        _set_secrets(session, secrets, redaction_pattern(spark))
     return session
+
+
+def _set_secrets(session: SparkSession, secrets: dict[str, str], pattern: str) -> None:
+    """Each query logs the session's properties, and a calling program's session was launched without our pattern."""
+    theirs = session.conf.get(SQL_REDACTION) or ""
+    if pattern not in theirs:
+        session.conf.set(SQL_REDACTION, f"{theirs}|{pattern}")
+    for key, value in secrets.items():
+        session.conf.set(key, value)
 
 
 def _load_case_tables(session: SparkSession) -> None:

@@ -2,15 +2,18 @@
 
 import math
 import os
+import re
 import shlex
 import sys
 from collections.abc import Collection
 from pathlib import Path
 
 from gme_pipeline.jobs.runtime.connectors import connector_conf
+from gme_pipeline.schemas.secrets import PASSWORD, SECRET_NAME, masked
 from gme_pipeline.schemas.settings import Spark
 
 OURS = "spark.gme.launched"  # marks an application that we may stop
+REDACTION = "spark.redaction.regex"
 JAVA_OPTIONS = "spark.driver.defaultJavaOptions"
 HUGE_METHODS = "-XX:-DontCompileHugeMethods"  # the code that Spark writes to parse a row would stay interpreted
 # Below these sizes, compiling costs more than it saves: first the JVM's optimizing compiler, then Spark's own.
@@ -77,4 +80,15 @@ def launch_conf(spark: Spark, addresses: Collection[str] = (), input_bytes: floa
     given = {key: str(value).lower() if isinstance(value, bool) else value for key, value in spark.conf.items()}
     if "spark.jars" in conf.keys() & given:
         given["spark.jars"] += f",{conf['spark.jars']}"
-    return conf | given
+    return conf | given | {REDACTION: redaction_pattern(spark)}
+
+
+def redaction_pattern(spark: Spark) -> str:
+    """Return the pattern of the properties that Spark must hide from its event log and its UI.
+
+    Spark hides a property whose name or value matches. Its default misses `fs.azure.account.key`, a password in a URL,
+    and a secret that `${NAME}` put under an ordinary name.
+    """
+    holding_secrets = [re.escape(name) for name, value in spark.conf.items() if masked(str(value)) != str(value)]
+    own = [str(spark.conf[REDACTION])] if REDACTION in spark.conf else []
+    return "(?i)" + "|".join([SECRET_NAME.pattern, PASSWORD.pattern, *holding_secrets, *own])

@@ -4,9 +4,9 @@ Feast answers with an ad's latest row, however old. So an ad that a night leaves
 `retired` and no vector, offline and online; otherwise its last vector would pass as current for good.
 """
 
+import inspect
 import json
 import os
-import re
 import sqlite3
 from datetime import UTC, datetime
 from itertools import pairwise
@@ -21,6 +21,7 @@ from feast.types import Array, Float32, Float64, Int32, Int64, String
 from google.protobuf.message import DecodeError
 
 from gme_pipeline.jobs.console import say
+from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.fingerprint import fingerprint
 from gme_pipeline.jobs.warehouse.current import Current
 from gme_pipeline.jobs.warehouse.feast_mount import CURRENT_VIEW, OFFLINE_FILES, STORE_TYPE, VIEW
@@ -28,6 +29,7 @@ from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.states import Snapshot, StateFolder
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.declaration import Table
+from gme_pipeline.schemas.redis_address import options_of
 from gme_pipeline.schemas.tables import HISTORY, VECTORS
 
 IDS = VECTORS.only("ad_id")
@@ -50,11 +52,10 @@ class FeastRepo:
 
     def sync(self, nights: list[str] | None, snapshot: Snapshot | None) -> None:
         """Brings both stores to what the Delta tables hold, from whatever state. `nights` is None if unchanged."""
+        redis = self.settings.feast.redis if self.settings.feast else None
+        shared = _config(redis and _without_passwords(redis))
         if nights is not None or not self.warehouse.storage.exists(f"{self.folder}/{REGISTRY}"):
             self._export(nights := self.store.nights() if nights is None else nights)
-        redis = self.settings.feast.redis if self.settings.feast else None
-        # Readers of the folder supply the password themselves.
-        shared = _config(redis and re.sub(r"password=[^,]*", "password=${REDIS_PASSWORD}", redis))
         mounted = shared | {"offline_store": {"type": STORE_TYPE}}
         for name, config in (("feature_store.yaml", shared), ("mounted.yaml", mounted)):
             self.warehouse.storage.write_text(f"{self.folder}/{name}", json.dumps(config, indent=2))
@@ -164,6 +165,19 @@ def _with_retired(rows: pa.Table, earlier_ids: pa.ChunkedArray, time: str, since
     gone = earlier_ids.filter(pc.invert(pc.is_in(earlier_ids, rows["ad_id"].combine_chunks())))
     retired = {"ad_id": gone, "source": pa.repeat("retired", len(gone)), time: pa.repeat(since, len(gone))}
     return pa.concat_tables([rows, pa.table(retired)], promote_options="permissive")
+
+
+def _without_passwords(connection: str) -> str:
+    """Return the connection string for readers of the folder, who supply each password from their environment."""
+    from redis import Redis
+
+    options = options_of(connection)
+    # An unknown option may be a misspelled `password`, or what follows a comma in one.
+    if options.keys() - inspect.signature(Redis).parameters.keys():
+        raise PipelineError("feast.redis has an option that Redis does not know, or a password with a comma.")
+    hosts = [part for part in connection.split(",") if "=" not in part]
+    options |= {name: f"${{REDIS_{name.upper()}}}" for name in options if "password" in name}
+    return ",".join([*hosts, *(f"{name}={value}" for name, value in options.items())])
 
 
 def _config(redis: str | None) -> dict[str, Any]:

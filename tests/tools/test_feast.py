@@ -21,7 +21,7 @@ def fed(request, copy, tmp_path, monkeypatch):
         port = free_port()
         servers.start("redis", "redis-server", "--bind", "127.0.0.1", "--port", port, "--requirepass", "hunter2")
         wait_for_port(port)
-        yield copy.change(feast={"redis": f"127.0.0.1:{port},password=${{REDIS_PASSWORD}}"})
+        yield copy.change(feast={"redis": f"redis://:${{REDIS_PASSWORD}}@127.0.0.1:{port}"})
     assert not any(b"hunter2" in path.read_bytes() for path in copy.warehouse.rglob("*") if path.is_file())
 
 
