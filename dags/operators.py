@@ -16,9 +16,9 @@ from airflow.sdk.exceptions import AirflowException, AirflowFailException
 from airflow.sdk.log import mask_secret
 
 from gme_pipeline.jobs.days import shifted
-from gme_pipeline.jobs.errors import CAUSE_VARIABLE, PERMANENT_EXIT_CODE
+from gme_pipeline.jobs.errors import CAUSE_VARIABLE, PERMANENT_EXIT_CODE, PipelineError
 from gme_pipeline.jobs.runtime.notify import notify
-from gme_pipeline.jobs.sources.landing import log_has_landed
+from gme_pipeline.jobs.sources.landing import awaited_sources
 from gme_pipeline.schemas import load_settings
 from gme_pipeline.schemas.secrets import masked
 
@@ -79,17 +79,30 @@ def failure(exit_code: int, environment: dict[str, str], output: str) -> Excepti
 
 
 class LogSensor(BaseSensorOperator):
-    """Waits for the day's log. At the deadline it lets `ingest` go on and say what is missing."""
+    """Waits for all of the day's files. At the deadline it names the quiet sources, and lets `ingest` go on."""
 
     def poke(self, context: Context) -> bool:
         settings, ds = load_settings(), night_of(context)
         if ds > settings.today().isoformat() and context["dag_run"].run_type == "manual":
             raise AirflowFailException(f"Night {ds} is in the future.")
-        waited = datetime.now(UTC) - settings.end_of_day(ds)
-        if waited >= timedelta(hours=settings.airflow.wait_hours):
-            return True
-        sources = filter(None, (settings.impressions, settings.clicks))
-        return waited >= timedelta(0) and all(log_has_landed(each, ds, settings.end_of_day(ds)) for each in sources)
+        end_of_day = settings.end_of_day(ds)
+        waited = datetime.now(UTC) - end_of_day
+        if waited < timedelta(0):
+            self.log.info("Waiting for the end of %s in %s, at %s.", ds, settings.timezone, end_of_day)
+            return False
+        is_overdue = waited >= timedelta(hours=settings.airflow.wait_hours)
+        try:
+            awaited = awaited_sources(settings, ds)
+        except (OSError, PipelineError) as error:
+            if not is_overdue:
+                raise
+            awaited = [f"The sources cannot be listed: {error}"]
+        for reason in awaited:
+            self.log.info("%s: %s", "No longer waiting" if is_overdue else "Waiting", masked(reason))
+        if awaited and is_overdue:
+            outcome = f"The day ended {waited / timedelta(hours=1):,.1f} hours ago, so the night goes on regardless."
+            notify(settings, "source_quiet", ds, self.task_id, " ".join([*awaited, outcome]))
+        return is_overdue or not awaited
 
 
 class PythonStep(BaseOperator):

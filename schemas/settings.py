@@ -149,9 +149,9 @@ class Airflow(Section):
     timeout_hours: float = Field(default=6, gt=0)
     """The limit for one task."""
     wait_hours: float = Field(default=6, ge=0)
-    """How long after the day's end a run still waits for the day's log."""
+    """How long after the day's end a run still waits for the day's files. It then notifies, and goes on."""
     poll_minutes: float = Field(default=5, gt=0)
-    """How often it looks for the log meanwhile."""
+    """How often it looks for them meanwhile."""
 
 
 class Notify(Section):

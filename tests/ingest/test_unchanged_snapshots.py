@@ -3,6 +3,7 @@
 import pytest
 from project import DAYS, csv_of
 
+from gme_pipeline.jobs.errors import GateFailed
 from gme_pipeline.jobs.steps.ingest import snapshots
 
 ADS = ["a,acme,2024-01-01", "a,older,2023-01-01", "b,zed,"]
@@ -70,3 +71,20 @@ def test_faulty_rows_and_sql_that_asks_the_clock_are_read_each_night(project, re
 def test_a_copy_expires(read, monkeypatch):
     monkeypatch.setattr(snapshots, "MOST_NIGHTS", 2)
     assert [len(read(ds)) for ds in DAYS[:3]] == [2, 0, 2]
+
+
+@pytest.mark.long
+def test_a_dated_snapshot_far_older_than_usual_fails_a_gate(project):
+    project.change(ads={"path": "ads/{ds}.csv", "attributes": {"brand": "category"}})
+    project.write(f"logs/{DAYS[0]}.csv", csv_of(f"a,{DAYS[0]},0"))
+
+    def ingest_after(*days, **flags):
+        for day in days:
+            project.write(f"ads/{day}.csv", csv_of("a,acme", header="ad,brand"))
+        return project.run(DAYS[0], "ingest", **flags)
+
+    with pytest.raises(GateFailed, match=r"newest snapshot of ads\.path.* saw 425, usually 31.*--accept-unusual"):
+        ingest_after("2023-01-01")
+    with pytest.raises(GateFailed, match="saw 10, usually 1"):
+        ingest_after("2024-02-18", "2024-02-19", "2024-02-20")
+    assert any("accepted the unusual age" in warning for warning in ingest_after(accept_unusual=True).warnings)

@@ -108,6 +108,27 @@ def test_the_sensor_waits_for_the_days_end_and_its_log_up_to_the_deadline(operat
         is_ready("2099-01-01")
 
 
+def test_the_sensor_logs_what_it_waits_for_and_names_it_at_the_deadline(operators, tmp_path, webhook, monkeypatch):
+    yesterday = str(datetime.now(UTC).date() - timedelta(1))
+    project = Project(tmp_path, airflow={"wait_hours": 48}, notify={"webhook": webhook.url})
+    sensor, logged = operators.LogSensor(task_id="wait"), []
+    monkeypatch.setattr(type(sensor), "log", SimpleNamespace(info=lambda text, *values: logged.append(text % values)))
+    project.write(f"logs/{FIRST}.csv", "x")
+    assert sensor.poke(context_of(FIRST)) and not sensor.poke(context_of(yesterday)) and not webhook.received
+    assert logged == [f"Waiting: impressions.path has no file for {yesterday}."]
+    assert sensor.poke(context_of(SECOND))
+    [alert] = webhook.received
+    assert alert["event"] == "source_quiet" and f"impressions.path has no file for {SECOND}" in alert["message"]
+
+    def fail(*_):
+        raise OSError("no route")
+
+    monkeypatch.setattr(operators, "awaited_sources", fail)
+    assert sensor.poke(context_of(FIRST)) and "cannot be listed: no route" in webhook.received[-1]["message"]
+    with pytest.raises(OSError, match="no route"):
+        sensor.poke(context_of(yesterday))
+
+
 def test_passing_faults_are_retried_and_refusals_are_not_and_each_notifies_once(operators, tmp_path):
     project = Project(tmp_path, notify={"function": "dag_pager:send"})
     project.write("dag_pager.py", "def send(record): print(record['message'], file=open(__file__ + '.out', 'a'))")

@@ -8,11 +8,13 @@ from importlib.metadata import version
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import days_between, shifted
 from gme_pipeline.jobs.fingerprint import fingerprint
+from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.sources.listing import SourceFile, snapshot_files
+from gme_pipeline.jobs.sources.landing import usual_gap
+from gme_pipeline.jobs.sources.listing import SourceFile, list_files, snapshot_files
 from gme_pipeline.jobs.sources.mapping import Mapping
 from gme_pipeline.jobs.sources.snapshots import TALLIES, parse_snapshot
 from gme_pipeline.jobs.steps.ingest.refusals import quarantine_rows
@@ -20,6 +22,9 @@ from gme_pipeline.jobs.warehouse.manifests import InputFile, Manifest, Snapshot
 from gme_pipeline.schemas.declaration import Table
 
 MOST_NIGHTS = 7  # so that a change to Spark or to the parser reaches even a file that never changes
+# A dated snapshot is too old after so many of its source's usual gaps, but never within a week.
+MOST_GAPS, ALWAYS_FRESH_DAYS = 3, 7
+ASSUMED_GAP_DAYS = 31  # of a source that has had only one snapshot
 # SQL with any of these may say something else of the same row tomorrow.
 FLEETING = re.compile(
     r"(?i)\b(current_(date|time\w*)|curdate|now|today|yesterday|tomorrow|localtimestamp|unix_timestamp"
@@ -32,6 +37,7 @@ def stage_snapshot(
 ) -> tuple[list[str], list[DataFrame]]:
     """The staged files, and any rows for quarantine. A row with a bad value is in both."""
     findings, sources = draft.findings, snapshot_files(mapping.source, mapping.name, night.ds)
+    _require_recent(night, draft, mapping, table, sources[0].ds)
     findings.inputs += [InputFile(path=file.path, bytes=file.bytes) for file in sources]
     key, counted = _key(night, mapping, table, sources), [f"{mapping.name}_{name}" for name in TALLIES]
     if found := _holding(night, draft, table, key):
@@ -50,6 +56,16 @@ def stage_snapshot(
         expires = min(filter(None, (next_created, shifted(night.ds, MOST_NIGHTS))))
         findings.snapshots[table.name] = Snapshot(key=key, digest=draft.digests[table.name], expires=expires)
     return files, [quarantine_rows(rows.where(F.col("_problem").isNotNull()))] if tallies["quarantined"] else []
+
+
+def _require_recent(night: Night, draft: Draft, mapping: Mapping, table: Table, taken: str | None) -> None:
+    """Fail a gate if the dated snapshots have stopped coming. `taken` is the day of the night's snapshot."""
+    if not taken or (age := days_between(taken, night.ds)) <= ALWAYS_FRESH_DAYS:
+        return
+    gap = usual_gap(file.ds for file in list_files(mapping.source) if file.ds and file.ds <= taken) or ASSUMED_GAP_DAYS
+    most_days = max(MOST_GAPS * gap, ALWAYS_FRESH_DAYS)
+    limit = Limit(f"age in days of the newest snapshot of {mapping.name}.path", age, maximum=most_days, usual=gap)
+    draft.gate.require(table, limit, advice=f" If no more snapshots will come, write {taken} in place of {{ds}}.")
 
 
 def _key(night: Night, mapping: Mapping, table: Table, sources: list[SourceFile]) -> str:
