@@ -17,7 +17,8 @@ NOTICE = "<!-- Written by `make docs` from schemas/. -->"
 SETTINGS_INTRO = """\
 `gme.yml` is found by `-c`, else `$GME_CONFIG`, else in the current folder. An unknown key is an error.
 `${NAME}` reads the environment. Relative paths start at the file's folder.
-A feature, time or label may be written as its first key alone: `brand: category`, `time: ts`."""
+A feature, time or label may be written as its first key alone: `brand: category`, `time: ts`.
+An ID is a column's name, or a Spark SQL expression: `ad_id: {sql: "concat(ad_group_id, '~', ad_id)"}`."""
 TABLES_INTRO = """\
 Every table but `current` is partitioned by `ds`, an ISO date, in folders named `ds=D`. All are plain parquet except
 the two Delta tables. [Reading the warehouse](reading.md) has the code, and the folders that are not tables."""

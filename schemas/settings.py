@@ -259,6 +259,8 @@ class Settings(Section):
                 raise ValueError(f"'{name}' has a vector or an encoder, as only an attribute read from ads.path may")
         if both := self.impressions.features.keys() & self.logged_attributes.keys():
             raise ValueError(f"'{min(both)}' is both a feature of the log and an attribute; keep one")
+        if self.users and self.users.id_sql and self.users.id in self.impressions.features:
+            raise ValueError(f"users.id is stored as '{self.users.id}', so that feature needs another name")
         if self.users and self.log_fields[self.users.id].type != "category":
             raise ValueError(f"'{self.users.id}' joins the users, so it must be a category")
         if self.publish.export and self.model.ranker:
@@ -276,7 +278,7 @@ class Settings(Section):
     @property
     def row_fields(self) -> Features:
         """What a row of the log brings to the ranker: its features and the key to its user."""
-        key = {self.users.id: Feature(type="category")} if self.users else {}
+        key = {self.users.id: Feature(type="category", sql=self.users.id_sql)} if self.users else {}
         return key | self.impressions.features
 
     @property

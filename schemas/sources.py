@@ -3,15 +3,16 @@
 import codecs
 import glob
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationInfo, field_validator, model_validator
 
 from gme_pipeline.schemas.addresses import address_in
 from gme_pipeline.schemas.strict import Section
 
 FeatureType = Literal["category", "text", "list", "number", "vector"]
 LONGEST_VALUE = 1_000  # in characters; a longer one is cut
+COMPUTED_USER_ID = "user_key"  # the name under which a `users.id` by SQL is stored
 RESERVED_NAMES = frozenset({"ad_id", "arrived_ds", "draw", "ds", "event_id", "event_time", "label", "probability"})
 
 
@@ -51,30 +52,60 @@ class Feature(Section):
 Features = dict[str, Feature]
 
 
-class Time(Section):
-    shorthand = "column"
+class Sql(Section):
+    """An ID that is computed, as one that spans two columns is."""
 
-    column: str
-    """The source column."""
-    format: str | None = None
-    """`epoch_seconds` (or `_millis`, `_micros`), or a Spark pattern such as `dd/MM/yyyy HH:mm`. Unset: ISO or epoch."""
+    sql: str = Field(min_length=1)
+    """A Spark SQL expression over the source's columns."""
+
+    def __str__(self) -> str:
+        return self.sql
 
 
-class Label(Section):
+def _name_or_sql(given: Any) -> str | Sql:
+    """Choose the form here, since pydantic would report a mistake once for each form."""
+    if isinstance(given, dict | Sql):
+        return Sql.model_validate(given)
+    return TypeAdapter(str, config={"coerce_numbers_to_str": True}).validate_python(given)
+
+
+# Where a value comes from: the name of a column, or an expression.
+Origin = Annotated[str | Sql, BeforeValidator(_name_or_sql)]
+
+
+class ColumnOrSql(Section):
     shorthand = "column"
 
     column: str = ""
-    """The source column: 0/1, true/false, t/f or yes/no."""
     sql: str | None = None
-    """A Spark SQL expression in place of a column, such as `event = 'click'`."""
-    at_least: float | None = None
-    """Makes a number a label: 1 from this value up."""
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
         if bool(self.column) == bool(self.sql):
             raise ValueError("give either `column` or `sql`")
         return self
+
+    @property
+    def origin(self) -> str | Sql:
+        return Sql(sql=self.sql) if self.sql else self.column
+
+
+class Time(ColumnOrSql):
+    column: str = ""
+    """The source column."""
+    sql: str | None = None
+    """A Spark SQL expression in place of a column, such as `concat(date, ' ', hour, ':00')`."""
+    format: str | None = None
+    """`epoch_seconds` (or `_millis`, `_micros`), or a Spark pattern such as `dd/MM/yyyy HH:mm`. Unset: ISO or epoch."""
+
+
+class Label(ColumnOrSql):
+    column: str = ""
+    """The source column: 0/1, true/false, t/f or yes/no."""
+    sql: str | None = None
+    """A Spark SQL expression in place of a column, such as `event = 'click'`."""
+    at_least: float | None = None
+    """Makes a number a label: 1 from this value up."""
 
 
 class Source(Section):
@@ -124,8 +155,8 @@ class Source(Section):
 class Impressions(Source):
     path: str
     """A file, folder or glob of parquet, ORC, CSV or JSON, or a Delta table, local or in a bucket. May hold `{ds}`."""
-    ad_id: str
-    """The column with the ad's ID."""
+    ad_id: Origin
+    """The column with the ad's ID, or `{sql: ...}`."""
     time: Time
     """When the ad was shown."""
     label: Label | None = None
@@ -134,8 +165,8 @@ class Impressions(Source):
     """For rows that are totals: the column of their impressions. The label's column then counts the clicks."""
     weight: str | None = None
     """For a sampled log: the column with the number of impressions that a row stands for, which may be a fraction."""
-    event_id: str | None = None
-    """The column that identifies an event; redelivered events are then dropped."""
+    event_id: Origin | None = None
+    """The column that identifies an event, or `{sql: ...}`; redelivered events are then dropped."""
     where: str | None = None
     """A Spark SQL condition over the source's columns. Other rows are counted as `filtered`."""
     features: Features = {}
@@ -159,8 +190,8 @@ class Impressions(Source):
 class Clicks(Source):
     path: str
     """A file, folder or glob, as for the log. Each row is a click, or a conversion."""
-    event_id: str
-    """The column with the `impressions.event_id` of the impression that it belongs to."""
+    event_id: Origin
+    """The column with the `impressions.event_id` of the impression that it belongs to, or `{sql: ...}`."""
     time: Time
     """When it happened."""
     window_days: int = Field(default=7, ge=1, le=365)
@@ -170,8 +201,8 @@ class Clicks(Source):
 
 
 class Catalog(Source):
-    id: str | None = None
-    """The catalog's column with the ad's ID. Unset: the same name as in the log."""
+    id: Origin | None = None
+    """The catalog's column with the ad's ID, or `{sql: ...}`. Unset: the same as in the log."""
     created: Time | None = None
     """When the ad was created; it does not exist on earlier nights."""
     active: str | None = None
@@ -218,8 +249,20 @@ class Users(Source):
     path: str
     """A file, folder or glob, as for the log."""
     id: str
-    """The column with the user's ID, here and in the log."""
-    column: str | None = None
-    """That column's name here, if the log's is another."""
+    """The column with the user's ID, here and in the log. Or `{sql: ...}`, whose value is stored as `user_key`."""
+    id_sql: str | None = None  # where `id: {sql: ...}` is kept, so that `id` always names the stored column
+    column: Origin | None = None
+    """That column's name here, or `{sql: ...}`, if the log's is another."""
     features: Features = {}
     """What describes a user, by name."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_computed_id(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(given.get("id"), dict):
+            return given | {"id": COMPUTED_USER_ID, "id_sql": Sql.model_validate(given["id"]).sql}
+        return given
+
+    @property
+    def id_in_log(self) -> str | Sql:
+        return Sql(sql=self.id_sql) if self.id_sql else self.id

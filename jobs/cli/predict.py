@@ -20,6 +20,7 @@ from gme_pipeline.jobs.features.shown import joined
 from gme_pipeline.jobs.frames import hadoop_path
 from gme_pipeline.jobs.models.tensors import BATCH_ROWS
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.sources.conditions import is_used
 from gme_pipeline.jobs.sources.dialect import dialect_of, plain
 from gme_pipeline.jobs.sources.listing import snapshot_files
 from gme_pipeline.jobs.sources.mapping import Mapping, log_mapping
@@ -110,8 +111,8 @@ def _mapping_for(night: Night, input: Path) -> Mapping:
     mapping = Mapping("impressions", settings.impressions, settings.impressions.ad_id, features)
     mapping = replace(mapping, shared_folder=log_mapping(settings).shared_folder)
     headed = mapping.source.model_copy(update={"columns": None, "delimiter": None})
-    dialect = dialect_of(str(input), headed, [mapping.id])
-    if dialect and plain(mapping.id) in map(plain, dialect.columns):
+    dialect = dialect_of(str(input), headed, mapping.columns)
+    if dialect and any(is_used(name, mapping.id) for name in dialect.columns):
         mapping, columns = replace(mapping, source=headed), {*map(plain, dialect.columns)}
         given = {
             GIVEN + name: each.model_copy(update={"column": each.column or name})

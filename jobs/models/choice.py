@@ -71,7 +71,7 @@ def misfit(record: ModelRecord, settings: Settings) -> str | None:
         return {(role, name): each["type"] for role, named in roles.items() for name, each in named.items()}
 
     then, now = record.settings, settings.without_secrets()
-    if (column := then["impressions"]["ad_id"]) != settings.impressions.ad_id:
+    if (column := then["impressions"]["ad_id"]) != now["impressions"]["ad_id"]:
         return f"it was trained with '{column}' as impressions.ad_id"
     if gone := features(then).items() - features(now).items():
         (role, name), type = min(gone)

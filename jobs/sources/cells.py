@@ -5,14 +5,13 @@ import re
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from pyspark.errors import AnalysisException
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from gme_pipeline.jobs.errors import PipelineError, one_line
+from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.sources.dialect import Dialect, plain
 from gme_pipeline.schemas.sources import Source
@@ -20,6 +19,7 @@ from gme_pipeline.schemas.sources import Source
 MALFORMED = "_malformed"
 DEEPEST_NESTING = 8
 TIMES = T.TimestampType, T.TimestampNTZType, T.DateType
+IfArray = Literal["refuse", "keep", "join"]
 
 
 class NoColumn(PipelineError):
@@ -68,22 +68,28 @@ class Cells:
         parts = [whole] if whole else name.split(".")
         if len(parts) > DEEPEST_NESTING:
             raise PipelineError(f"'{name}' is nested more than {DEEPEST_NESTING} deep.")
-        found: list[str] = []
-        for part in parts:
-            if not (match := self._match(fields, part)):
+        if not (match := self._match(fields, parts[0])):
+            raise self._missing(name)
+        cell = named(match)
+        kind = fields[match].dataType
+        for at, part in enumerate(parts[1:], 1):
+            if isinstance(kind, T.StringType) and self.dialect.format == "json":
+                # Spark keeps a key's JSON as text where it is an object in only some of the rows.
+                return F.get_json_object(cell, ".".join(["$", *parts[at:]]))
+            if isinstance(kind, T.MapType):
+                cell = cell[part]
+                kind = kind.valueType
+                continue
+            inner = kind.elementType if isinstance(kind, T.ArrayType) else kind
+            if not isinstance(inner, T.StructType) or not (match := self._match(inner, part)):
                 raise self._missing(name)
-            found.append(match)
-            inner = fields[match].dataType
-            inner = inner.elementType if isinstance(inner, T.ArrayType) else inner
-            fields = inner if isinstance(inner, T.StructType) else T.StructType()
-        return reduce(Column.getField, found[1:], named(found[0]))
+            cell = cell[match]
+            kind = inner[match].dataType
+        return cell
 
-    def text(self, cell: Column, name: str, as_list: bool = False) -> Text:
-        """The cell as text; or with `as_list`, perhaps as an array of texts."""
-        try:
-            kind = self.frame.select(cell).schema[0].dataType
-        except AnalysisException as error:
-            raise PipelineError(f"{self.path}: the sql of '{name}' fails: {one_line(error)}") from None
+    def text(self, cell: Column, name: str, if_array: IfArray = "refuse") -> Text:
+        """Return the cell as text, or as an array of texts if it is one and `if_array` is "keep"."""
+        kind = self.frame.select(cell).schema[0].dataType
         element = kind.elementType if isinstance(kind, T.ArrayType) else kind
         if isinstance(element, T.StructType | T.MapType | T.ArrayType):
             raise PipelineError(
@@ -91,8 +97,13 @@ class Cells:
                 f"Name a field of it with `column: {name}.field`, or use `sql`."
             )
         if isinstance(kind, T.ArrayType):
+            if if_array == "refuse":
+                raise PipelineError(
+                    f"{self.path}: column '{name}' is an array, where one value is needed. Write a row for each of "
+                    "its values, or choose one with `sql`. A feature with several values has the type `list`."
+                )
             texts = F.transform(cell, lambda value: as_text(value, element))
-            if as_list:
+            if if_array == "keep":
                 return Text(texts, True, kind)
             text = F.array_join(texts, " ")
         else:

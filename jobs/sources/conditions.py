@@ -12,35 +12,61 @@ from pyspark.sql import types as T
 from gme_pipeline.jobs.errors import PipelineError, one_line
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.sources.cells import Cells
+from gme_pipeline.jobs.sources.dialect import plain
+from gme_pipeline.schemas.sources import Sql
 
 MOST_FLAGS = 4
 COMPARED = r"\s*(?:[<>!=]=?|<>|between\s)\s*"
 
 
 def with_sql(cells: Cells, target: str, sql: str, setting: str) -> Cells:
-    """Adds the column `target`. Text is a number where it is compared with one, and a flag where it has to be.
+    """Add a condition or label as the column `target`.
 
-    Left to itself, Spark finds '0.5' > 0 false, and NOT 'true' an error.
+    Text is a number where it is compared with one, and a flag where it has to be. Left to itself, Spark finds
+    '0.5' > 0 false, and NOT 'true' an error.
     """
-    bare = re.sub(r"'[^']*'", "''", sql)
-
-    def appears(name: str, before: str = "", after: str = "") -> bool:
-        return bool(re.search(rf"{before}(?<![\w.])`?{re.escape(name)}`?(?![\w.]){after}", bare, re.IGNORECASE))
-
-    used = [field for field in cells.own_fields if appears(field.name)]
+    used = [field for field in cells.own_fields if _appears(field.name, sql)]
     columns: dict[str, Column] = {}
     for name in (field.name for field in used if isinstance(field.dataType, T.StringType)):
         columns[name] = F.when(~named(name).isin(*cells.source.nulls), named(name))
-        if appears(name, after=rf"{COMPARED}-?\d") or appears(name, before=rf"\d{COMPARED}"):
+        if _appears(name, sql, after=rf"{COMPARED}-?\d") or _appears(name, sql, before=rf"\d{COMPARED}"):
             columns[name] = columns[name].cast("decimal(38,9)")
     candidates = [field.name for field in used if isinstance(field.dataType, T.StringType | T.NumericType)]
-    whole, errors = cells.frame.withColumn("_row", F.struct("*")), []
+    errors = []
     for flags in (each for count in range(MOST_FLAGS + 1) for each in combinations(candidates, count)):
         typed = columns | {name: columns.get(name, named(name)).cast("boolean") for name in flags}
         try:
-            return replace(cells, frame=whole.withColumns(typed).select("_row.*", F.expr(sql).alias(target)))
+            return _evaluate(cells, target, sql, typed)
         except (AnalysisException, ParseException) as error:
             errors.append(error)
             if "DATATYPE_MISMATCH" not in str(error):
                 break
     raise PipelineError(f"{cells.path}: {setting} fails: {one_line(errors[0])}")
+
+
+def with_computed(cells: Cells, target: str, sql: str, name: str, kinds: tuple[type, ...]) -> Cells:
+    """Add an ID, time or feature as the column `target`. The SQL sees columns of these `kinds` as normalized text."""
+    used = [field.name for field in cells.own_fields if isinstance(field.dataType, kinds) and _appears(field.name, sql)]
+    try:
+        return _evaluate(cells, target, sql, {column: cells.text(named(column), column).cell for column in used})
+    except (AnalysisException, ParseException) as error:
+        raise PipelineError(f"{cells.path}: the sql of '{name}' fails: {one_line(error)}") from None
+
+
+def is_used(column: str, origin: str | Sql) -> bool:
+    """Say whether a setting reads this column."""
+    return _appears(column, origin.sql) if isinstance(origin, Sql) else plain(column) == plain(origin)
+
+
+def _appears(name: str, sql: str, before: str = "", after: str = "") -> bool:
+    without_texts = re.sub(r"'[^']*'", "''", sql)
+    pattern = rf"{before}(?<![\w.])`?{re.escape(name)}`?(?![\w.]){after}"
+    return bool(name and re.search(pattern, without_texts, re.IGNORECASE))
+
+
+def _evaluate(cells: Cells, target: str, sql: str, inputs: dict[str, Column]) -> Cells:
+    """Only the SQL sees `inputs` in place of the columns of those names."""
+    rows = cells.frame.withColumn("_row", F.struct("*")).withColumns(inputs)
+    # Inside another function, Spark refuses `explode`, which would multiply or drop rows.
+    value = F.coalesce(F.expr(sql))
+    return replace(cells, frame=rows.select("_row.*", value.alias(target)))

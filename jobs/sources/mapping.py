@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.schemas.settings import Settings
-from gme_pipeline.schemas.sources import Features, Label, Source, Time
+from gme_pipeline.schemas.sources import Features, Label, Source, Sql, Time
 
 STAND_INS = "_stand_ins"
 
@@ -14,11 +14,11 @@ STAND_INS = "_stand_ins"
 class Mapping:
     name: str  # the settings section
     source: Source
-    id: str  # the column of the ad's or user's ID, which becomes `_id`
+    id: str | Sql  # the ad's or user's ID, which becomes `_id`
     features: Features
     time: Time | None = None  # becomes `event_time`
     label: Label | None = None
-    event_id: str | None = None
+    event_id: str | Sql | None = None
     time_is_optional: bool = field(default=False, kw_only=True)
     where: str | None = field(default=None, kw_only=True)  # becomes `_passes`
     shared_folder: str | None = field(default=None, kw_only=True)  # with the executors, unless they are local
@@ -28,7 +28,7 @@ class Mapping:
     def columns(self) -> list[str]:
         named = [each.column for each in (self.time, self.label) if each and each.column]
         features = (each.column or name for name, each in self.features.items() if not each.sql)
-        return [*filter(None, (self.id, *named, *features))]
+        return [name for name in (self.id, *named, *features) if name and isinstance(name, str)]
 
     @property
     def has_totals(self) -> bool:
@@ -66,7 +66,7 @@ def catalog_mapping(settings: Settings) -> Mapping:
 def users_mapping(settings: Settings) -> Mapping:
     users = settings.users
     assert users
-    forgotten, column = Forgotten.read(Warehouse(settings.warehouse)), users.column or users.id
+    forgotten, column = Forgotten.read(Warehouse(settings.warehouse)), users.column or users.id_in_log
     forgotten.digests = {"_id": forgotten.digests.get(users.id, [])}
     return Mapping("users", users, column, users.features, shared_folder=_shared(settings), forgotten=forgotten)
 

@@ -1,7 +1,7 @@
 """A source's files as one typed frame, by its column mapping."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -14,16 +14,18 @@ from pyspark.sql import types as T
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.sources import values
-from gme_pipeline.jobs.sources.cells import MALFORMED, TIMES, Cells, NoColumn, Text, as_text
-from gme_pipeline.jobs.sources.conditions import with_sql
+from gme_pipeline.jobs.sources.cells import MALFORMED, TIMES, Cells, IfArray, NoColumn, Text, as_text
+from gme_pipeline.jobs.sources.conditions import with_computed, with_sql
 from gme_pipeline.jobs.sources.dialect import Dialect, dialect_of
 from gme_pipeline.jobs.sources.erased import without_erased
 from gme_pipeline.jobs.sources.formats import open_cells
 from gme_pipeline.jobs.sources.mapping import Mapping
 from gme_pipeline.jobs.sources.stand_ins import for_spark
 from gme_pipeline.jobs.sources.values import Parsed
-from gme_pipeline.schemas.sources import Feature
+from gme_pipeline.schemas.sources import COMPUTED_USER_ID, Sql, Time
 
+# The SQL of an ID sees these as text, so that 7.0 and 7 give one ID whatever the format.
+ID_PARTS = T.StringType, T.FractionalType
 SECOND_HEADER = "a second header differs from the first; split the file there, or set `columns`"
 
 
@@ -105,69 +107,93 @@ def _decimal(dialect: Dialect, kind: T.DataType) -> str | None:
     return dialect.decimal or (values.LIKELY_COMMA if dialect.delimiter == ";" else None)
 
 
-def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]) -> DataFrame:
-    texts: list[Column] = []
-    times: list[Column] = []
-    shown: dict[str, Column] = {}
-    written: list[str] = []  # as text, which may be in another encoding
-    parsed: dict[str, Parsed] = {}
-    original, dialect = cells.original() if keep_original else {}, cells.dialect
+class _Texts:
+    """Gathers the cells that a mapping names, in a projection of their own, so that each is computed once."""
 
-    def take(
-        target: str, column: str, parse: Callable[[Text], Parsed], cell: Column | None = None, as_list: bool = False
-    ) -> None:
-        text = cells.text(cells.column(column) if cell is None else cell, column, as_list)
-        texts.append(text.cell.alias(alias := f"_text{len(texts)}"))
-        shown[column] = F.col(alias)
-        written.append(column)
-        parsed[target] = parse(text._replace(cell=F.col(alias)))
+    def __init__(self, cells: Cells) -> None:
+        self.cells = cells
+        self.columns: list[Column] = []
+        self.times: list[Column] = []  # which are computed from those columns
+        self.shown: dict[str, Column] = {}  # by the user's name for it
+        self.written: list[str] = []  # as text, which may be in another encoding
 
-    def take_feature(name: str, how: Feature) -> None:
-        def parse(text: Text) -> Parsed:
-            if name in ("_impressions", "_clicks") and mapping.has_weights:
-                return values.parse_weight(text.cell, how.column or name, _decimal(dialect, text.kind))
-            if name in ("_impressions", "_clicks"):
-                return values.parse_count(text.cell, how.column or "label.sql", _decimal(dialect, text.kind))
-            return values.parse_feature(text.cell, text.is_array, how, how.column or name, _decimal(dialect, text.kind))
+    def find(self, origin: str | Sql, name: str, as_texts: tuple[type, ...]) -> Column:
+        if isinstance(origin, str):
+            return self.cells.column(origin)
+        target = f"_computed{len(self.columns)}"
+        self.cells = with_computed(self.cells, target, origin.sql, name, as_texts)
+        return F.col(target)
 
-        cell = F.expr(how.sql) if how.sql else F.lit(None).cast("string") if name in absent else None
-        take(name, how.column or name, parse, cell, how.type in ("list", "vector"))
+    def add(self, cell: Column, name: str, if_array: IfArray = "refuse") -> Text:
+        text = self.cells.text(cell, name, if_array)
+        self.shown[name] = self._project(text.cell)
+        self.written.append(name)
+        return text._replace(cell=self.shown[name])
 
-    take("_id", mapping.id, lambda x: values.parse_id(x.cell, mapping.id, x.kind))
-    if time := mapping.time:
-        setting, zone = _time_setting(mapping), cells.frame.sparkSession.conf.get("spark.sql.session.timeZone") or "UTC"
+    def add_id(self, origin: str | Sql) -> Text:
+        return self.add(self.find(origin, str(origin), ID_PARTS), str(origin))
 
-        def parse_time(text: Text) -> Parsed:
-            times.append(values.time_in(text.cell, time, text.kind, zone).alias("_time"))
-            return values.parse_time(text.cell, F.col("_time"), time, setting)
-
-        typed = cells.column(time.column)
-        may_be_null = any(text[:1].isdigit() for text in mapping.source.nulls)
-        if isinstance(kind := cells.text(typed, time.column).kind, TIMES) and not may_be_null:
-            texts.append(typed.alias("_typed"))  # which becomes text only for a message
-            times.append(F.col("_typed").cast("timestamp").alias("_time"))
-            shown[time.column] = as_text(F.col("_typed"), kind)
-            parsed["event_time"] = values.parse_time(shown[time.column], F.col("_time"), time, setting)
+    def add_time(self, time: Time) -> tuple[Column, Column]:
+        """Return the cell's text, and the time that it stands for."""
+        name = str(time.origin)
+        cell = self.find(time.origin, name, (T.StringType,))
+        kind = self.cells.text(cell, name).kind
+        may_be_null = any(text[:1].isdigit() for text in self.cells.source.nulls)
+        if isinstance(kind, TIMES) and not may_be_null:
+            cell = self._project(cell)
+            self.shown[name] = as_text(cell, kind)  # which is computed only for a message
+            value = cell.cast("timestamp")
         else:
-            take("event_time", time.column, parse_time)
-        if mapping.time_is_optional:
-            found = parsed["event_time"]
-            parsed["event_time"] = Parsed(found.value, F.when(shown[time.column].isNotNull(), found.problem))
+            zone = self.cells.frame.sparkSession.conf.get("spark.sql.session.timeZone") or "UTC"
+            value = values.time_in(self.add(cell, name).cell, time, kind, zone)
+        alias = f"_time{len(self.times)}"
+        self.times.append(value.alias(alias))
+        return self.shown[name], F.col(alias)
+
+    def _project(self, cell: Column) -> Column:
+        alias = f"_text{len(self.columns)}"
+        self.columns.append(cell.alias(alias))
+        return F.col(alias)
+
+
+def _parse_feature(texts: _Texts, mapping: Mapping, name: str, is_absent: bool) -> Parsed:
+    how = mapping.features[name]
+    column = how.column or name
+    origin = Sql(sql=how.sql) if how.sql else column
+    as_texts = ID_PARTS if name == COMPUTED_USER_ID else ()
+    cell = F.lit(None).cast("string") if is_absent else texts.find(origin, name, as_texts)
+    is_prose = how.type == "text" or (name.startswith("_") and name.endswith("_text"))  # the latter is to be encoded
+    text = texts.add(cell, column, "keep" if how.type in ("list", "vector") else "join" if is_prose else "refuse")
+    decimal = _decimal(texts.cells.dialect, text.kind)
+    if name in ("_impressions", "_clicks") and mapping.has_weights:
+        return values.parse_weight(text.cell, column, decimal)
+    if name in ("_impressions", "_clicks"):
+        return values.parse_count(text.cell, how.column or "label.sql", decimal)
+    return values.parse_feature(text.cell, text.is_array, how, column, decimal)
+
+
+def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]) -> DataFrame:
+    original = cells.original() if keep_original else {}
+    dialect = cells.dialect
+    texts = _Texts(cells)
+    text = texts.add_id(mapping.id)
+    parsed = {"_id": values.parse_id(text.cell, str(mapping.id), text.kind)}
+    if mapping.time:
+        written, time = texts.add_time(mapping.time)
+        found = values.parse_time(written, time, mapping.time, _time_setting(mapping))
+        is_allowed_blank = written.isNull() & F.lit(mapping.time_is_optional)
+        parsed["event_time"] = Parsed(found.value, F.when(~is_allowed_blank, found.problem))
     if label := mapping.label:
         if label.sql:
-            cells = with_sql(cells, "_label", label.sql, "impressions.label.sql")
-        cell = F.col("_label") if label.sql else None
-        take(
-            "label",
-            label.column or "label",
-            lambda x: values.parse_label(x.cell, label, _decimal(dialect, x.kind)),
-            cell,
-        )
+            texts.cells = with_sql(texts.cells, "_label", label.sql, "impressions.label.sql")
+        text = texts.add(F.col("_label") if label.sql else cells.column(label.column), label.column or "label")
+        parsed["label"] = values.parse_label(text.cell, label, _decimal(dialect, text.kind))
     if mapping.event_id:
-        take("event_id", mapping.event_id, lambda x: Parsed(x.cell))
-    for name, feature in mapping.features.items():
-        take_feature(name, feature)
+        parsed["event_id"] = Parsed(texts.add_id(mapping.event_id).cell)
+    for name in mapping.features:
+        parsed[name] = _parse_feature(texts, mapping, name, name in absent)
 
+    cells = texts.cells
     passes = counts = F.lit(True)
     if mapping.has_totals:
         parsed["label"] = values.label_of_totals(*(parsed[name].value for name in ("_impressions", "_clicks")))
@@ -180,9 +206,10 @@ def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]
         cells = with_sql(cells, "_where", mapping.where, f"the condition under `{mapping.name}`")
         passes = F.coalesce(F.col("_where").cast("boolean"), F.lit(False)) | F.col(MALFORMED).isNotNull()
     marks = passes.alias("_passes"), cells.is_another_header().alias("_is_header")
-    rows = cells.frame.select("_uri", MALFORMED, *marks, *texts, *(cell.alias(name) for name, cell in original.items()))
-    columns = {name: each.value for name, each in parsed.items()} | _notes(dialect, parsed, shown, written)
-    rows = rows.select("*", *times)
+    kept = (cell.alias(name) for name, cell in original.items())
+    rows = cells.frame.select("_uri", MALFORMED, *marks, *texts.columns, *kept)
+    columns = {name: each.value for name, each in parsed.items()} | _notes(dialect, parsed, texts.shown, texts.written)
+    rows = rows.select("*", *texts.times)
     rows = rows.select("_uri", "_passes", *original, *(column.alias(name) for name, column in columns.items()))
     raw = F.when(F.col("_problem").isNotNull(), F.col("_raw"))
     return rows.withColumns({"_raw": raw, "_passes": F.col("_passes") & counts})

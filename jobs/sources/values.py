@@ -21,6 +21,7 @@ CLICKED, NOT_CLICKED = r"1([.,]0+)?|t|true|y|yes", r"0([.,]0+)?|f|false|n|no"
 ISO_DAY, COMPACT_DAY, HOUR = r"\d{4}[-/]\d\d?[-/]\d\d?", r"20[0-3]\d[01]\d[0-3]\d", r"[0-2]\d"
 EPOCHS = {"epoch_seconds": 6, "epoch_millis": 3, "epoch_micros": 0}  # the digits that each lacks
 EITHER, LIKELY_COMMA = "either", "likely comma"
+NESTED = r"""(?s)^(\[.*\]|\{.*[,:=].*\})$"""  # but not a GUID in braces
 NOT_A_WORD = r"[^\p{L}\p{M}\p{N}]+"
 
 
@@ -40,6 +41,7 @@ def parse_id(text: Column, column: str, kind: T.DataType) -> Parsed:
     problem = (
         F.when(text.isNull(), f"column '{column}' has no ID")
         .when(_is_longer(text, LONGEST_ID), f"column '{column}' has an ID of over {LONGEST_ID:,} characters")
+        .when(_is_nested(text), _about(column, text, "an array or an object, where one ID is needed"))
         .when(is_rounded, _about(column, text, "an ID rounded to a float or scientific notation; export it as text"))
     )
     return Parsed(F.when(problem.isNull(), text), problem, doubt=_float_id(text, column))
@@ -79,9 +81,9 @@ def parse_time(text: Column, value: Column, time: Time, setting: str) -> Parsed:
     usable = value.between(F.lit(EARLIEST).cast("timestamp"), F.lit(LATEST).cast("timestamp"))
     problem = (
         F.when(usable, F.lit(None).cast("string"))
-        .when(text.isNull(), f"column '{time.column}' has no time")
-        .when(value.isNull(), _about(time.column, text, f"which {expected}"))
-        .when(~usable, _about(time.column, text, "a time before 1971 or after 2100"))
+        .when(text.isNull(), f"column '{time.origin}' has no time")
+        .when(value.isNull(), _about(str(time.origin), text, f"which {expected}"))
+        .when(~usable, _about(str(time.origin), text, "a time before 1971 or after 2100"))
     )
     return Parsed(F.when(usable, value), problem)
 
@@ -173,6 +175,11 @@ def parse_feature(cell: Column, is_array: bool, feature: Feature, column: str, d
     values = F.array_distinct(F.filter(trimmed, lambda piece: piece != ""))
     kept = F.when(F.size(values) > 0, F.slice(values, 1, feature.max_values))
     return Parsed(kept, cut=cut | (F.size(values) > feature.max_values))
+
+
+def _is_nested(text: Column) -> Column:
+    """A CSV file has arrays only as text, and so has a JSON key that is an array in only some rows."""
+    return (text.startswith("[") | text.startswith("{")) & text.rlike(NESTED)
 
 
 def _is_longer(text: Column, characters: int) -> Column:

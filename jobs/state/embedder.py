@@ -95,6 +95,8 @@ def _value(given: Any, feature: Feature) -> Any:
         return float(given) if math.isfinite(float(given)) else None
     if feature.type == "vector":
         return np.asarray_chkfinite(given if is_list else json.loads(given), np.float32).ravel()
+    if isinstance(given, Mapping) or (is_list and feature.type == "category"):
+        raise TypeError
     text = " ".join(map(_text, given)) if is_list else _text(given, None)
     if feature.type == "category":
         return text[:LONGEST_VALUE]

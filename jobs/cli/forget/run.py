@@ -75,7 +75,8 @@ def _traces(night: Night, ids: list[str], file: Path | None, feature: str | None
             f"Give --feature, the log's feature that holds the user's ID: {', '.join(columns) or 'none'}."
         )
     fields = {name for name, column in columns.items() if column == columns[feature]}
-    in_users_file = settings.users and settings.users.id in fields and settings.users.column
+    people = settings.users
+    in_users_file = people and people.id in fields and str(people.column or people.id_in_log)
     return Traces(night.warehouse, users, fields, {columns[feature], in_users_file or feature})
 
 

@@ -52,7 +52,7 @@ def sampled(path: str, encoding: str, folder: Path, addresses: list[str], anchor
     dialect, chosen = next(iter(groups.items()))
     cells = open_cells(spark_session(Spark(), addresses=addresses), source, dialect, chosen)
     names = _flat_names(T.StructType([field for field in cells.own_fields if not re.fullmatch(r"_c\d+", field.name)]))
-    texts = cells.frame.select([cells.text(cells.column(name), name, as_list=True)[0].alias(name) for name in names])
+    texts = cells.frame.select([cells.text(cells.column(name), name, "keep")[0].alias(name) for name in names])
     with damage_named():
         texts = texts.limit(MOST_ROWS).persist()
         rows = studied(texts, texts.count()).toArrow().to_pandas()

@@ -163,7 +163,7 @@ def _read_snapshot(night: Night, mapping: Mapping, logged_ids: DataFrame, findin
     joined = logged_ids.toDF("_id").join(rows.select("_id", "_chosen"), "_id", "left")
     share = joined.agg(F.count("_chosen") / F.count("*")).collect()[0][0]
     print(f"{mapping.name}: {rows.count():,} rows, {tallies['repeated']:,} repeats; {share:.1%} of impressions match.")
-    _show(rows.select(F.col("_id").alias(mapping.id), *map(named, [*mapping.features][:SHOWN_FEATURES])))
+    _show(rows.select(F.col("_id").alias(str(mapping.id)), *map(named, [*mapping.features][:SHOWN_FEATURES])))
     for warning in warnings:
         findings.warn(warning)
     if mapping.where and not rows.where("_passes").take(1):
