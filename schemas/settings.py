@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from gme_pipeline.schemas.addresses import address_in, is_address
+from gme_pipeline.schemas.redis_address import connection_string, options_of
 from gme_pipeline.schemas.secrets import MASK, SECRET_NAME, cloud_secrets, passwords_in, remember, without_passwords
 from gme_pipeline.schemas.sources import RESERVED_NAMES, Catalog, Clicks, Feature, Features, Impressions, Users
 from gme_pipeline.schemas.strict import Section
@@ -150,14 +151,14 @@ class Airflow(Section):
     timeout_hours: float = Field(default=6, gt=0)
     """The limit for one task."""
     wait_hours: float = Field(default=6, ge=0)
-    """How long after the day's end a run still waits for the day's log."""
+    """How long after the day's end a run still waits for the day's files. It then notifies, and goes on."""
     poll_minutes: float = Field(default=5, gt=0)
-    """How often it looks for the log meanwhile."""
+    """How often it looks for them meanwhile."""
 
 
 class Notify(Section):
     webhook: str | None = Field(default=None, pattern=r"^https?://", repr=False)
-    """A URL that gets each failure and rejected model as a JSON POST, with `text` as chat tools expect."""
+    """A URL that gets each failure, rejected model and quiet source as a JSON POST, with `text` for chat tools."""
     format: Literal["plain", "teams", "google-chat"] | None = None
     """The shape of that JSON; Slack takes `plain`. Unset: by the URL's host."""
     function: str | None = Field(default=None, pattern=IMPORT_PATH)
@@ -170,8 +171,13 @@ class Notify(Section):
 
 
 class Feast(Section):
-    redis: str | None = None
-    """A Redis online store, as `host:port` with options such as `,password=...`. Unset: SQLite."""
+    redis: str | None = Field(default=None, repr=False)
+    """A Redis online store, as a `redis://` URL or `host:port` with options such as `,password=...`. Unset: SQLite."""
+
+    @field_validator("redis")
+    @classmethod
+    def _as_connection_string(cls, address: str | None) -> str | None:
+        return address and connection_string(address)
 
 
 class Settings(Section):
@@ -255,6 +261,8 @@ class Settings(Section):
                 raise ValueError(f"'{name}' has a vector or an encoder, as only an attribute read from ads.path may")
         if both := self.impressions.features.keys() & self.logged_attributes.keys():
             raise ValueError(f"'{min(both)}' is both a feature of the log and an attribute; keep one")
+        if self.users and self.users.id_sql and self.users.id in self.impressions.features:
+            raise ValueError(f"users.id is stored as '{self.users.id}', so that feature needs another name")
         if self.users and self.log_fields[self.users.id].type != "category":
             raise ValueError(f"'{self.users.id}' joins the users, so it must be a category")
         if self.publish.export and self.model.ranker:
@@ -272,7 +280,7 @@ class Settings(Section):
     @property
     def row_fields(self) -> Features:
         """What a row of the log brings to the ranker: its features and the key to its user."""
-        key = {self.users.id: Feature(type="category")} if self.users else {}
+        key = {self.users.id: Feature(type="category", sql=self.users.id_sql)} if self.users else {}
         return key | self.impressions.features
 
     @property
@@ -304,7 +312,8 @@ class Settings(Section):
         found = [
             *self._from_environment,
             *(value for key, value in conf.items() if SECRET_NAME.search(key)),
-            *(each for text in (*conf.values(), self.spark.master, webhook, redis) for each in passwords_in(text)),
+            *(each for text in (*conf.values(), self.spark.master, webhook) for each in passwords_in(text)),
+            *(value for name, value in options_of(redis).items() if "password" in name),
             webhook,
             *(cloud_secrets() if self.addresses else ()),
         ]
