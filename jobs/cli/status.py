@@ -13,7 +13,7 @@ from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.manifests import Manifests
 from gme_pipeline.jobs.warehouse.models import Models
-from gme_pipeline.jobs.warehouse.states import REFRESH_FAILURE
+from gme_pipeline.jobs.warehouse.states import REFRESH_FAILURE, Inbox
 from gme_pipeline.jobs.warehouse.withdrawals import FILE, Withdrawals, is_damaged
 from gme_pipeline.schemas import Settings
 
@@ -37,6 +37,8 @@ class Status(BaseModel):
     current_as_of: datetime | None  # of the last refresh, or else of the night
     current_age_minutes: float | None
     current_stale: bool
+    watermarks: dict[str, datetime]  # by source: the time up to which the last refresh found it complete
+    quiet_sources: list[str]
     model_version: str | None
     generator: str | None
     model_verdict: str | None
@@ -57,10 +59,11 @@ def status_of(settings: Settings, nights: int, max_age_hours: float, max_age_min
     as_of = state.latest.as_of if (state := store.state(published)) else None
     minutes = (datetime.now(UTC) - as_of).total_seconds() / 60 if as_of else None
     most_minutes = max_age_minutes or MISSED_REFRESHES * (settings.refresh.every_minutes or math.inf)
-    is_stale, failure = (
-        (minutes or math.inf) > most_minutes,
-        warehouse.storage.read_text(warehouse.path(REFRESH_FAILURE)),
-    )
+    inbox = state.latest.inbox if state else Inbox()
+    watermarks = {name: stream.watermark for name, stream in inbox.streams.items()}
+    # Refreshes that find nothing keep the table's time fresh, but not what it knows.
+    is_stale = (minutes or math.inf) > most_minutes or bool(inbox.quiet and most_minutes < math.inf)
+    failure = warehouse.storage.read_text(warehouse.path(REFRESH_FAILURE))
     notes = [f"{warehouse.path(FILE)} is damaged. The next `gme run` rebuilds it."] * is_damaged(warehouse)
     is_night_stale = age is None or age > max_age_hours
     return Status(
@@ -69,6 +72,8 @@ def status_of(settings: Settings, nights: int, max_age_hours: float, max_age_min
         current_as_of=as_of,
         current_age_minutes=minutes and round(minutes, 1),
         current_stale=is_stale,
+        watermarks=watermarks,
+        quiet_sources=inbox.quiet,
         serving_night=serving,
         age_hours=age and round(age, 1),
         model_version=version,
@@ -91,6 +96,9 @@ def print_status(status: Status) -> None:
             else "is empty"
         )
         print(f"{'STALE: the' if status.current_stale else 'The'} table `current` {age}.")
+        for name, watermark in status.watermarks.items():
+            verdict = "have gone QUIET" if name in status.quiet_sources else "are coming in"
+            print(f"The {name} {verdict}: the newest is of {watermark:%F %T} UTC.")
     else:
         print("STALE: no night is published.")
     if status.withdrawn_models:

@@ -36,6 +36,9 @@ class Engine(ABC):
     def columns(self, name: str) -> str:
         """Return a view's columns as a quoted list for SELECT."""
 
+    def broadcast(self, name: str) -> None:  # noqa: B027
+        """Say that a view is small, to an engine that would otherwise shuffle whatever is joined to it."""
+
     def register_rows(self, name: str, rows: Iterable[Sequence], **types: pa.DataType) -> None:
         records = [dict(zip(types, row, strict=True)) for row in rows]
         self.register(name, pa.Table.from_pylist(records, pa.schema(types)))
@@ -51,7 +54,11 @@ class SparkEngine(Engine):
 
     def define(self, name: str, query: str, keep: bool = False) -> None:
         rows = self.frame(query)
-        self.register_frame(name, rows.persist() if keep else rows)
+        # A cached view keeps its plan, and those of views built on views would grow exponentially.
+        self.register_frame(name, rows.localCheckpoint(eager=False) if keep else rows)
+
+    def broadcast(self, name: str) -> None:
+        self.register_frame(name, self.spark.table(f"{self.prefix}_{name}").hint("broadcast"))
 
     def fetch(self, query: str) -> list[tuple]:
         return [tuple(row) for row in self.frame(query).collect()]

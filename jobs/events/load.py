@@ -29,7 +29,7 @@ STANDING_ORIGINS = """
 SELECT o.source_file, o.part, o.content, o.draw, o.ds FROM {origins} o
 ANTI JOIN {parts} p ON o.part = p.part AND p.is_withdrawn ANTI JOIN {removed} r ON o.draw = r.draw
 """
-OpenDays = Callable[[Set[str]], None]
+OpenDays = Callable[[Set[str]], bool]
 
 
 @dataclass
@@ -54,7 +54,10 @@ class Load:
 
 
 def load_rows(engine: Engine, selection: Selection, survey: Survey, open_days: OpenDays) -> Load:
-    """Judge the view `parsed`. `open_days` must register the views `stored` and `origins` for the days it is given."""
+    """Judge the view `parsed`.
+
+    `open_days` registers the views `stored` and `origins` for the days that it is given, and tells if they have rows.
+    """
 
     def compare(question: Question) -> list[Pair]:
         open_days({day for _, _, day in question.earlier})
@@ -69,11 +72,10 @@ def load_rows(engine: Engine, selection: Selection, survey: Survey, open_days: O
 
     days = {delivery.day for delivery in plan.deliveries if delivery.day != NO_DAY} | {*plan.withdrawn.values()}
     days = {shifted(day, step) for day in days for step in range(-request.reach_days, request.reach_days + 1)}
-    open_days(days)
+    has_stored_rows = open_days(days)
     _register_plan(engine, plan, survey.uris, days)
-    is_clicks = request.source == "clicks"
     load.has_rows = True
-    load.repeated_keys = judge_rows(engine, plan.number, request.reach_days, bool(plan.withdrawn), is_clicks)
+    load.repeated_keys = judge_rows(engine, plan, has_stored_rows)
     if not load.repeated_keys and not plan.withdrawn:
         engine.register_rows("removed", [], draw=NUMBER, ds=TEXT)
         return load
@@ -111,12 +113,12 @@ def _register_plan(engine: Engine, plan: Plan, uris: dict[str, str], days: Set[s
     deliveries = []
     for delivery in plan.deliveries:
         digest, part = delivery.file.content, delivery.part
-        load_number, last_day, _ = contents[digest].age
+        load_number, day_written, _ = contents[digest].age
         row = {
             "_uri": uris[delivery.file.path],
             "ds": delivery.day,
             "_arrived": delivery.arrived,
-            "_cohort": f"{load_number} {delivery.file.ds or last_day}",
+            "_cohort": f"{load_number} {delivery.file.ds or day_written}",
             "_part": part.key,
             "_batch": part.batch,
             "_version": versions[digest],

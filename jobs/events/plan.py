@@ -11,7 +11,7 @@ from gme_pipeline.jobs.days import days_between, shifted
 from gme_pipeline.jobs.events.selection import Selection
 from gme_pipeline.jobs.events.streams import NO_DAY
 from gme_pipeline.jobs.events.survey import Seen, Summary
-from gme_pipeline.jobs.sources.listing import SourceFile
+from gme_pipeline.jobs.sources.listing import SourceFile, days_in
 from gme_pipeline.jobs.warehouse.ledger import Content, Part
 
 # A folder of one UTC day may hold a few rows from just after it.
@@ -129,8 +129,13 @@ def _deliver_file(
             read_before = bool(old) or day in request.untracked
             plan.deliveries.append(Delivery(file, day, part, arrived, summary.has_keys, read_before=read_before))
     rows = {day: summary.rows for day, summary in days.items()}
-    age = known.age if known else (plan.number, max(days, default=""), file.modified_ns)
+    age = known.age if known else (plan.number, _day_written(file), file.modified_ns // 10**9)
     plan.contents[file.content] = Content(path=file.path, ds=file.ds, rows=rows, parts=parts, age=age)
+
+
+def _day_written(file: SourceFile) -> str:
+    """A date in the file's name counts before its time of modification, which copying does not keep."""
+    return max(days_in(file.name), default=f"{datetime.fromtimestamp(file.modified_ns / 1e9, UTC):%F}")
 
 
 def _arrival(selection: Selection, file: SourceFile, day: str, last_time: int) -> str:

@@ -4,7 +4,9 @@ Only the rows that share their key with another go through the sorts here. Most 
 """
 
 from gme_pipeline.jobs.events.engines import Engine
+from gme_pipeline.jobs.events.plan import Plan
 
+MOST_BROADCAST_KEYS = 500_000
 DELIVERED = """
 SELECT r.*, d._arrived, d._part, d._version, d._cohort, d._too_late, d._read_before,
     CASE WHEN r._has_key THEN -1 ELSE d._batch END AS _batch
@@ -119,33 +121,38 @@ ANTI JOIN {matched} m ON s.draw = m.draw AND m._fate IN ('duplicate', 'read_befo
 """
 
 
-def judge_rows(engine: Engine, load: int, reach_days: int, has_withdrawals: bool, is_clicks: bool) -> int:
+def judge_rows(engine: Engine, plan: Plan, has_stored_rows: bool) -> int:
     """Define the view `judged`: the delivered rows, with their `arrived_ds`, `draw` and `_fate`.
 
     It reads the views parsed, deliveries, stored, origins and parts.
     Return how many keys recur. Unless any do or a part is withdrawn, `contested` and `removed` are not defined.
     """
+    request = plan.selection.request
+    is_clicks = request.source == "clicks"
     # A draw is unique among equal rows by their number, and from those of earlier loads by the load's.
     # The table of clicks stores no draw, since a click's content is its key.
     first_draw = "_content" if is_clicks else "xxhash64(_content, 1::BIGINT, _arrived)"
     later_draw = (
-        "_content" if is_clicks else f"xxhash64(_content, _number, arrived_ds, CASE WHEN _is_known THEN {load} END)"
+        "_content" if is_clicks else f"xxhash64(_content, _number, arrived_ds, CASE WHEN _is_known THEN {plan.number} END)"
     )
     uncontested = UNCONTESTED % {"draw": first_draw}
     engine.define("delivered", DELIVERED)
-    engine.define("met", MET, keep=True)
-    engine.define("repeated", REPEATED % {"reach": reach_days}, keep=True)
+    # An engine drops the joins with a view that it can see to be empty, which it cannot if the view is kept.
+    engine.define("met", MET, keep=has_stored_rows)
+    engine.define("repeated", REPEATED % {"reach": request.reach_days}, keep=True)
     [(repeated,)] = engine.fetch("SELECT count(*) FROM {repeated}")
-    if not repeated and not has_withdrawals:
+    if not repeated and not plan.withdrawn:
         engine.define("judged", uncontested)
         return 0
+    if repeated <= MOST_BROADCAST_KEYS:
+        engine.broadcast("repeated")
     engine.define("contested", CONTESTED, keep=True)
     engine.define("holders", HOLDERS)
-    engine.define("touched", TOUCHED, keep=True)
-    engine.define("newest", NEWEST, keep=True)
+    engine.define("touched", TOUCHED, keep=has_stored_rows)
+    engine.define("newest", NEWEST, keep=has_stored_rows)
     engine.define("versioned", VERSIONED)
     engine.define("standing", STANDING)
     engine.define("matched", MATCHED % {"draw": later_draw, "columns": engine.columns("delivered")}, keep=True)
-    engine.define("removed", REMOVED, keep=True)
+    engine.define("removed", REMOVED, keep=has_stored_rows)
     engine.define("judged", uncontested + "ANTI JOIN {repeated} r ON d._key = r._key UNION ALL SELECT * FROM {matched}")
     return repeated

@@ -18,16 +18,16 @@ def counts(manifest):
 def test_every_row_is_accounted_for(project):
     project.change(impressions={"event_id": "id"})
     copies = [f"a,{MONDAY} 10:00,1,e1"] * 4
-    conflict = [f"b,{MONDAY} 10:00,0,e2", f"c,{MONDAY} 11:00,0,e2"]
+    two_ads = [f"b,{MONDAY} 10:00,0,e2", f"c,{MONDAY} 11:00,0,e2", f"c,{MONDAY} 11:01,1,e2"]
     faulty = [f",{MONDAY},0,e3", "a,yesterday,0,e4", f"a,{MONDAY},maybe,e5", f"a,{MONDAY},0,e6,extra"]
-    project.write(f"logs/{MONDAY}.csv", csv_of(*copies, *conflict, *faulty, f"d,{MONDAY},0,", header=WITH_ID))
+    project.write(f"logs/{MONDAY}.csv", csv_of(*copies, *two_ads, *faulty, f"d,{MONDAY},0,", header=WITH_ID))
     project.run(MONDAY, "ingest", "split")
 
-    assert counts(project.manifest(MONDAY, "ingest")) == {"read": 11, "kept": 2, "duplicate": 3, "quarantined": 6}
-    assert project.rows("ad_split", MONDAY, "ad_id", "impressions", "status") == [("a", 1, "new"), ("d", 1, "new")]
+    assert counts(project.manifest(MONDAY, "ingest")) == {"read": 12, "kept": 4, "duplicate": 3, "outdated": 1, "quarantined": 4}
+    assert project.rows("ad_split", MONDAY, "ad_id", "impressions", "clicks") == [("a", 1, 1), ("b", 1, 0), ("c", 1, 1), ("d", 1, 0)]
     refused = project.rows("quarantine", MONDAY)
     assert {row["source_file"] for row in refused} == {str(project.folder / f"logs/{MONDAY}.csv")}
-    for cause in ("has no ID", "'yesterday'", "'maybe'", "more or fewer fields", "of ad 'b'", "of ad 'c'"):
+    for cause in ("has no ID", "'yesterday'", "'maybe'", "more or fewer fields"):
         assert sum(cause in row["reason"] for row in refused) == 1, cause
     assert any(row["raw"] == faulty[-1] for row in refused)
 

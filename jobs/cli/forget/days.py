@@ -8,21 +8,26 @@ from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.cli.forget.traces import Traces
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.events.streams import ClickStream, Stream
+from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import new_draft
 from gme_pipeline.jobs.runtime.step_list import Flags
-from gme_pipeline.jobs.steps.ingest.labels import relabel
+from gme_pipeline.jobs.steps.ingest.labels import stage_labels
 from gme_pipeline.jobs.steps.ingest.stored import Change, Stored, events_in, of_days, origins_in, stage_days
 from gme_pipeline.jobs.warehouse.files import INGEST
+from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.jobs.warehouse.history import REPLACED
-from gme_pipeline.jobs.warehouse.ledger import LEDGER, read_ledger
+from gme_pipeline.jobs.warehouse.ledger import read_ledger
 from gme_pipeline.jobs.warehouse.staging import Staging
 
 
 def days_of(night: Night, traces: Traces) -> dict[str, int]:
     """How many stored rows they have on each day."""
-    events = events_in(night, Stored.find(night.warehouse).impressions)
+    stream = Stream(night.settings)
+    events = events_in(night, stream, Stored.find(night.warehouse, stream).events)
     kept = _without(night, events, traces)
     before, after = (dict(map(tuple, each.groupBy("ds").count().collect())) for each in (events, kept))
     return {day: rows - after.get(day, 0) for day, rows in before.items() if rows != after.get(day)}
@@ -33,22 +38,45 @@ def erase_days(night: Night, traces: Traces, days: list[str]) -> None:
     traces.erase_below(warehouse.path(REPLACED))
     if not days:
         return
-    if not (ledger := read_ledger(warehouse)):
-        raise PipelineError(f"{LEDGER} is missing or damaged. Run `gme ingest` to rebuild it, and then this again.")
-    stored, draft = Stored.find(warehouse), new_draft(night, "ingest", staging, Flags())
-    tracked = {*days} - stored.untracked(warehouse, ledger, "").keys()
-    events = events_in(night, of_days(stored.impressions, days))
-    kept = Change(_without(night, events, traces).persist(), days)
-    gone = events.join(kept.rows, "draw", "left_anti")
-    origins = origins_in(night, of_days(stored.origins, days)).join(gone.select("draw"), "draw", "left_anti")
+    draft = new_draft(night, "ingest", staging, Flags())
+    log = Stored.find(warehouse, Stream(night.settings))
+    events = events_in(night, log.stream, of_days(log.events, days))
+    gone = events.join(_without(night, events, traces), "draw", "anti").persist()
+    log = _stage_without(night, draft, log, gone, days)
+    if night.settings.clicks:
+        clicks = _erase_clicks(night, draft, gone.select("event_id"), shifted(min(days), -1))
+        stage_labels(night, draft, log.events, clicks.events, min(days))
+    staging.commit(mark=warehouse.path(log.stream.ledger_file))
+    gone.unpersist()
+
+
+def _erase_clicks(night: Night, draft: Draft, event_ids: DataFrame, first: str) -> Stored:
+    warehouse = night.warehouse
+    stored = Stored.find(warehouse, ClickStream(night.settings))
+    clicks = events_in(night, stored.stream, [part for part in stored.events if part.day >= first])
+    gone = clicks.join(event_ids, "event_id", "semi")
+    found = gone.select("event_id", "ds").distinct().collect()
+    forgotten = Forgotten.read(warehouse)
+    forgotten.clicks = sorted({*forgotten.clicks, *(forgotten.digest(event_id) for event_id, _ in found)})
+    forgotten.write(warehouse)
+    return _stage_without(night, draft, stored, gone, sorted({day for _, day in found})) if found else stored
+
+
+def _stage_without(night: Night, draft: Draft, stored: Stored, gone: DataFrame, days: list[str]) -> Stored:
+    """Stage those days of a stream without the rows that are `gone`, and its ledger."""
+    warehouse, stream = night.warehouse, stored.stream
+    if not (ledger := read_ledger(warehouse, stream.ledger_file)):
+        raise PipelineError(
+            f"{stream.ledger_file} is missing or damaged. Run `gme ingest` to rebuild it, and then this again."
+        )
+    tracked = {*days} - stored.untracked(warehouse, ledger, "")
+    kept = Change(events_in(night, stream, of_days(stored.events, days)).join(gone.select("draw"), "draw", "anti"), days)
+    origins = origins_in(night, of_days(stored.origins, days)).join(gone.select("draw"), "draw", "anti")
     ledger.loads += 1
-    after = stage_days(night, draft, stored, ledger.loads, kept, kept, Change(origins, days))
-    relabel(night, draft, after.impressions, days)
-    ledger.days = {day: each for day, each in ledger.days.items() if day not in tracked}
-    ledger.days |= after.described(warehouse, tracked)
-    warehouse.storage.write_text(staging.stage(warehouse.path(LEDGER)), ledger.model_dump_json())
-    staging.commit(mark=warehouse.path(LEDGER))
-    kept.rows.unpersist()
+    after = stage_days(draft, stored, ledger.loads, kept, kept, Change(origins, days))
+    after.record(warehouse, ledger, tracked)
+    warehouse.storage.write_text(draft.staging.stage(warehouse.path(stream.ledger_file)), ledger.model_dump_json())
+    return after
 
 
 def _without(night: Night, events: DataFrame, traces: Traces) -> DataFrame:

@@ -1,5 +1,7 @@
 """From format 3 to format 4, whose ledgers know the times of each file and the hours of each day. No stored row changes."""
 
+import json
+
 import pyarrow.compute as pc
 
 from gme_pipeline.jobs.days import shifted
@@ -29,9 +31,9 @@ def upgrade(night: Night, staging: Staging) -> None:
         _add_times(night, ledger, stored)
         if night.settings.impressions.whole_numbers and _has_decimal_ids(night, stored):
             ledger.mapping_key = ""  # `101.0` is now the ID `101`, so the log is read again
-        storage.write_text(warehouse.path(LEDGER), ledger.model_dump_json())
-        if night.settings.clicks:
+        if night.settings.clicks and not storage.exists(warehouse.path(CLICK_LEDGER)):
             storage.write_text(warehouse.path(CLICK_LEDGER), _click_ledger(night, ledger).model_dump_json())
+        storage.write_text(warehouse.path(LEDGER), ledger.model_dump_json())
     storage.write_text(warehouse.path(FORMAT_FILE), format_stamp(4))
 
 
@@ -61,11 +63,12 @@ def _has_decimal_ids(night: Night, stored: Stored) -> bool:
 def _click_ledger(night: Night, log_ledger: Ledger) -> Ledger:
     """It lists no file, so the next `ingest` reads every click file again, and each claims its stored clicks."""
     stored = Stored.find(night.warehouse, ClickStream(night.settings))
+    old = json.loads(night.warehouse.storage.read_text(night.warehouse.path(LEDGER)) or "{}")
     loads = max((part.load for part in stored.events), default=0)
     days = stored.describe(night.warehouse, stored.listings())
     return Ledger(
         timezone=log_ledger.timezone,
-        mapping_key="",
+        mapping_key=old.get("clicks_key", ""),
         loads=loads,
         since=loads,
         loaded_after=log_ledger.loaded_after,

@@ -8,13 +8,13 @@ from itertools import groupby
 from pyspark.sql import DataFrame
 
 from gme_pipeline.jobs.events.load import Load
+from gme_pipeline.jobs.events.rows import MOST_BROADCAST_KEYS
 from gme_pipeline.jobs.frames import hadoop_path
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.schemas.declaration import Table
 
 MANY_DAYS, THIN_DAY_ROWS, THIN_BYTES = 30, 2_000, 25e6
 FULL_FILE_ROWS = 100_000
-MOST_BROADCAST_KEYS = 200_000  # with more keys that recur, finding their rows shuffles all the others
 LEAST_SPLIT_BYTES, MOST_SPLIT_BYTES = 2**22, 2**27  # as Spark shares a file out among tasks, if it can
 LARGEST_BYTES = 2**28  # one that it cannot split must not become one huge file
 

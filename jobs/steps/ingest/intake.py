@@ -52,10 +52,11 @@ def take_in(night: Night, draft: Draft, stored: Stored) -> Intake:
     engine = SparkEngine(night.spark, stream.name)
     engine.register_frame("parsed", rows)
 
-    def open_days(days: Set[str]) -> None:
+    def open_days(days: Set[str]) -> bool:
         events = events_in(night, stream, of_days(stored.events, days), retyped)
         engine.register_frame("stored", events.select("draw", "ds", F.col("arrived_ds").alias("_arrived"), *KEY_COLUMNS))
         engine.register_frame("origins", origins_in(night, of_days(stored.origins, days - selection.request.untracked)))
+        return bool(of_days(stored.events, days))
 
     show("looking for copies and newer versions")
     load = load_rows(engine, selection, survey, open_days)

@@ -97,10 +97,11 @@ class Arrivals:
             engine = DuckEngine(connection, "inbox")
             self._register_parsed(engine, parsed, survey)
 
-            def open_days(days: Set[str]) -> None:
+            def open_days(days: Set[str]) -> bool:
                 engine.register("events", self.rows())
                 engine.define("stored", f"SELECT draw, ds, ds AS _arrived, {', '.join(KEY_COLUMNS)} FROM {{events}}")
                 engine.register("origins", self.night.warehouse.dataset(HELD, [*map(self._path, self.inbox.origins)]))
+                return bool(self.inbox.events)
 
             load = load_rows(engine, selection, survey, open_days)
             if load.has_rows:

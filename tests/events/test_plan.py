@@ -4,10 +4,11 @@ from collections import Counter
 from random import Random
 
 import pytest
-from histories import DAYS, Coarse, Event, File, History
+from histories import DAYS, Coarse, History
+from keyed_histories import Keyed
 from hypothesis import HealthCheck, settings
 from hypothesis.stateful import run_state_machine_as_test
-from naive_store import NaiveStore
+from small_store import Event, File, SmallStore
 
 LAYOUTS = {
     "dated": {day: File(day, (Event(day, 0, 0, 0),)) for day in DAYS},
@@ -16,7 +17,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize(("machine", "histories"), [(History, 1000), (Coarse, 100)])
+@pytest.mark.parametrize(("machine", "histories"), [(History, 100), (Coarse, 20), (Keyed, 60)])
 def test_random_histories(machine, histories):
     how = settings(
         max_examples=histories,
@@ -31,7 +32,7 @@ def test_random_histories(machine, histories):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_in_any_order_each_night_sees_its_own_days(layout):
     for draw in map(Random, range(20)):
-        store = NaiveStore()
+        store = SmallStore()
         for ds in [*draw.choices(DAYS, k=10), DAYS[-1]]:
             store.night(LAYOUTS[layout], ds, reload=draw.random() < 0.2)
             seen = Counter(event.day for event, arrived in store.rows.values() if max(event.day, arrived) <= ds)

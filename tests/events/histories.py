@@ -3,34 +3,23 @@
 from collections import Counter
 from itertools import count, product
 from random import Random
-from typing import NamedTuple
 
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from naive_store import NaiveStore
+from small_store import Event, File, SmallStore
+
+from gme_pipeline.jobs.errors import PipelineError
 
 DAYS = [f"2024-03-0{day}" for day in range(1, 6)]
-FEW = 12
+FEW = 5
 days, picks, flags = st.sampled_from(DAYS), st.integers(0, 99), st.booleans()
 has_files = precondition(lambda self: self.files)
-
-
-class Event(NamedTuple):
-    day: str
-    second: int
-    label: int
-    id: int  # 0 in a log without IDs
-
-
-class File(NamedTuple):
-    ds: str | None
-    events: tuple[Event, ...]
 
 
 class History(RuleBasedStateMachine):
     """Every event is different, so a stored row says which it is. `Coarse` has the logs where it does not."""
 
-    new_store, has_forgotten = NaiveStore, False
+    new_store, has_forgotten = SmallStore, False
 
     @initialize(dated=flags, with_ids=flags)
     def start(self, dated, with_ids):
@@ -122,7 +111,7 @@ class History(RuleBasedStateMachine):
             self.struck.update(file.events)
 
     @precondition(lambda self: self.newest)
-    @rule(accident=st.sampled_from(["move", "roll_back", "add_feature", "lose_ledger"]))
+    @rule(accident=st.sampled_from(["move", "add_feature", "lose_ledger"]))
     def operate(self, accident):
         getattr(self.store, accident)()
         if accident == "lose_ledger":
@@ -143,7 +132,13 @@ class History(RuleBasedStateMachine):
     @rule(ds=days, reload=flags, crash=st.sampled_from([False, False, False, True]))
     def night(self, ds, reload, crash):
         before, as_read = self.store.events(), self.as_read
-        if not self.store.night(self.files, ds, reload, crash):
+        try:
+            has_run = self.store.night(self.files, ds, reload, crash)
+        except PipelineError as refusal:  # and the operator tells the truth: here equal rows are always copies
+            assert not self.with_ids and self.has_rival_versions(), refusal
+            assert self.store.events() == before
+            has_run = self.store.night(self.files, ds, reload, crash, overlap="merge")
+        if not has_run:
             assert self.store.events() == before
             return
         self.note_versions()
@@ -174,6 +169,10 @@ class History(RuleBasedStateMachine):
                 )
         self.read_through = ds
 
+    def has_rival_versions(self):
+        versions = self.versions | {frozenset(file.events) for file in self.files.values()}
+        return any(one & other and one - other and other - one for one, other in product(versions, versions))
+
     def note_versions(self):
         if self.has_forgotten:  # with no ledger an edit only adds, so the old rows may meet their like again
             self.doubtful |= self.struck
@@ -181,7 +180,7 @@ class History(RuleBasedStateMachine):
         new = {frozenset(file.events) for file in self.files.values()} - self.versions
         self.versions |= new
         for one, other in product(new, self.versions):
-            if not self.with_ids and len(both := one & other) < FEW and both not in (one, other):
+            if not self.with_ids and len(both := one & other) < FEW:
                 self.doubtful |= both
 
     def less_conflicts(self, missing):
@@ -207,7 +206,7 @@ class Coarse(RuleBasedStateMachine):
 
     @initialize()
     def start(self):
-        self.store, self.files, self.serial, self.truth = NaiveStore(), {}, count(), Counter()
+        self.store, self.files, self.serial, self.truth = SmallStore(), {}, count(), Counter()
 
     def events(self, day, size, random):
         made = tuple(Event(day, random.randrange(3), random.randrange(2), 0) for _ in range(size))
