@@ -7,6 +7,7 @@ from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.migrations import migrate_states
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import STORE, Warehouse
+from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.jobs.warehouse.manifests import Manifests
 from gme_pipeline.jobs.warehouse.models import Models
 from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals, WithdrawnVectors, mended
@@ -14,12 +15,15 @@ from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import VECTORS
 
 
-def roll_back(settings: Settings, ds: str | None, version: str | None, undo: bool) -> None:
+def roll_back(settings: Settings, ds: str | None, version: str | None, undo: bool, allow_erased: bool) -> None:
     migrate_states(settings)
     warehouse = Warehouse(settings.warehouse)
     with warehouse.lock(STORE):
         (store := FeatureStore(warehouse)).bar_late_commits()
         withdrawn = mended(warehouse)
+        tainted = Forgotten.read(warehouse).models
+        if tainted and not allow_erased:
+            _refuse_return_of(tainted, store, _model_after(store, ds, version, undo))
         if not undo:
             _withdraw(store, withdrawn, ds, version)
         elif ds:
@@ -38,7 +42,34 @@ def roll_back(settings: Settings, ds: str | None, version: str | None, undo: boo
             raise typer.Exit(1)
         if not store.state([serving]):
             say("WARNING: that night has no state, so the table `current` is empty until the next `gme refresh`.")
-        print(f"Night {serving} serves, with model {store.model_version(serving)}.")
+        model = store.model_version(serving)
+        if model in tainted:
+            say(f"WARNING: model {model} learned from users who have since been erased. The next night replaces it.")
+        print(f"Night {serving} serves, with model {model}.")
+
+
+def _model_after(store: FeatureStore, ds: str | None, version: str | None, undo: bool) -> str | None:
+    """Return the model that would serve after the rollback."""
+    models = {night: store.model_version(night) for night in store.nights()}
+    if undo:
+        manifests = Manifests(store.warehouse)
+        for night in manifests.nights():
+            published = manifests.get(night, "publish")
+            if published and (night == ds or published.model_version == version):
+                models[night] = published.model_version
+    else:
+        models = {night: model for night, model in models.items() if night != ds and model != version}
+    return models[max(models)] if models else None
+
+
+def _refuse_return_of(tainted: list[str], store: FeatureStore, model: str | None) -> None:
+    """While such a model serves anyway, a rollback makes nothing worse, and must stay possible."""
+    nights = store.nights()
+    if model in tainted and not (nights and store.model_version(nights[-1]) in tainted):
+        raise PipelineError(
+            f"Model {model} would serve, and it learned from users who have since been erased. Nothing was changed. "
+            "Run that model's last night again to train another, or add --allow-erased."
+        )
 
 
 def _withdraw(store: FeatureStore, withdrawn: Withdrawals, ds: str | None, version: str | None) -> None:

@@ -15,6 +15,8 @@ from gme_pipeline.jobs.sources.cells import Cells
 from gme_pipeline.jobs.sources.dialect import plain
 from gme_pipeline.schemas.sources import Sql
 
+# The SQL of an ID sees these as text, so that 7.0 and 7 give one ID whatever the format.
+ID_PARTS = T.StringType, T.FractionalType
 MOST_FLAGS = 4
 COMPARED = r"\s*(?:[<>!=]=?|<>|between\s)\s*"
 

@@ -1,26 +1,75 @@
-"""Keeps erased users out of what Spark reads from a source."""
+"""Finds erased users' rows in a source. It reads the source's own columns, whether or not they are features."""
 
 import re
+from dataclasses import replace
 
-from pyspark.sql import DataFrame
+from pyspark.sql import Column
 from pyspark.sql import functions as F
 
-from gme_pipeline.jobs.frames import named
-from gme_pipeline.jobs.warehouse.forgotten import BETWEEN_CELLS, DIGITS, Forgotten
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.sources.cells import MALFORMED, Cells, NoColumn, as_text
+from gme_pipeline.jobs.sources.conditions import ID_PARTS, with_computed
+from gme_pipeline.jobs.warehouse.forgotten import DIGITS, JAVA_TOKEN, Forgotten
+from gme_pipeline.schemas.sources import Sql
+
+IS_ERASED = "_is_erased"
 
 
-def without_erased(rows: DataFrame, forgotten: Forgotten) -> DataFrame:
+def mark_erased(cells: Cells, forgotten: Forgotten | None) -> Cells:
+    """Add the column `IS_ERASED`."""
+    cells = _with_column(cells, IS_ERASED, F.lit(False))
+    if not forgotten or not any(forgotten.digests.values()):
+        return cells
     for field, digests in forgotten.digests.items():
-        if digests:
-            own = F.array(named(field) if field in rows.columns else F.lit(None).cast("string"))
-            cells = F.when(F.col("_is_malformed"), F.split("_raw", BETWEEN_CELLS)).otherwise(own)
-            # As SQL, since each of many literals would take a call to the JVM.
-            listed = "', '".join(re.findall("[0-9a-f]+", " ".join(digests)))
-            is_hit = F.expr(f"exists(_cells, x -> left(sha2('{forgotten.salt}' || x, 256), {DIGITS}) IN ('{listed}'))")
-            rows = rows.withColumn("_cells", cells).withColumn("_cells", F.coalesce(is_hit, F.lit(False)))
-            marks = {
-                "_passes": F.col("_passes") & ~F.col("_cells"),
-                "_doubt": F.when(~F.col("_cells"), F.col("_doubt")),
-            }
-            rows = rows.withColumns(marks).drop("_cells")
-    return rows
+        for origin in forgotten.origins[field]:
+            # SQL sees raw columns as a feature and normalized ones as `users.id`, and it may have been either.
+            for as_texts in ((), ID_PARTS) if isinstance(origin, Sql) else ((),):
+                if with_ids := _with_ids(cells, origin, as_texts):
+                    is_named = F.expr(f"exists(_ids, id -> {_is_listed('id', forgotten.salt, digests)})")
+                    cells = _marking(with_ids, F.col(MALFORMED).isNull() & is_named)
+    return _marking(cells, _is_in_tokens(forgotten))
+
+
+def _with_ids(cells: Cells, origin: str | Sql, as_texts: tuple[type, ...]) -> Cells | None:
+    """Add the array `_ids`, with the ID as it is stored and as it is written. Return None if the files lack it."""
+    if isinstance(origin, Sql):
+        try:
+            cells = with_computed(cells, "_computed_id", origin.sql, str(origin), as_texts)
+        except PipelineError:
+            return None
+        cell = F.col("_computed_id")
+    else:
+        try:
+            cell = cells.column(origin)
+        except NoColumn:
+            return None
+    text = cells.text(cell, str(origin))
+    # The written one still matches if the ID was erased before a setting or a release changed how it is stored.
+    written = F.trim(as_text(cell, text.kind))
+    return _with_column(cells, "_ids", F.array_distinct(F.array(text.cell, written)))
+
+
+def _is_in_tokens(forgotten: Forgotten) -> Column:
+    """Return whether a row that could not be parsed holds an erased ID anywhere."""
+    digests = [digest for listed in forgotten.digests.values() for digest in listed]
+    is_listed = _is_listed("array_join(slice(tokens, start, length), '')", forgotten.salt, digests)
+    at_start = f"exists(array({', '.join(map(str, forgotten.lengths_to_search()))}), length -> {is_listed})"
+    anywhere = f"exists(sequence(1, greatest(size(tokens), 1)), start -> {at_start})"
+    # Binding the tokens to a variable keeps Spark from cutting the row anew for each start.
+    bound = f"exists(array(regexp_extract_all({MALFORMED}, r'{JAVA_TOKEN}', 0)), tokens -> {anywhere})"
+    return F.col(MALFORMED).isNotNull() & F.expr(bound)
+
+
+def _is_listed(value: str, salt: str, digests: list[str]) -> str:
+    """Return SQL, since each of many literals would take a call to the JVM."""
+    listed = "', '".join(re.findall("[0-9a-f]+", " ".join(digests)))
+    return f"left(sha2('{salt}' || {value}, 256), {DIGITS}) IN ('{listed}')"
+
+
+def _marking(cells: Cells, is_erased: Column) -> Cells:
+    frame = cells.frame.withColumn(IS_ERASED, F.col(IS_ERASED) | F.coalesce(is_erased, F.lit(False)))
+    return replace(cells, frame=frame.drop("_computed_id", "_ids"))
+
+
+def _with_column(cells: Cells, name: str, column: Column) -> Cells:
+    return replace(cells, frame=cells.frame.withColumn(name, column))

@@ -47,7 +47,7 @@ class Mapping:
 def log_mapping(settings: Settings) -> Mapping:
     log, shared = settings.impressions, _shared(settings)
     columns = log.ad_id, settings.log_fields, log.time, None if log.count else log.label, log.event_id
-    forgotten = Forgotten.read(Warehouse(settings.warehouse))
+    forgotten = Forgotten.read(Warehouse(settings.warehouse)).in_log(settings)
     return Mapping("impressions", log, *columns, where=log.where, shared_folder=shared, forgotten=forgotten)
 
 
@@ -66,8 +66,8 @@ def catalog_mapping(settings: Settings) -> Mapping:
 def users_mapping(settings: Settings) -> Mapping:
     users = settings.users
     assert users
-    forgotten, column = Forgotten.read(Warehouse(settings.warehouse)), users.column or users.id_in_log
-    forgotten.digests = {"_id": forgotten.digests.get(users.id, [])}
+    column = users.column or users.id_in_log
+    forgotten = Forgotten.read(Warehouse(settings.warehouse)).in_users(settings, column)
     return Mapping("users", users, column, users.features, shared_folder=_shared(settings), forgotten=forgotten)
 
 

@@ -15,17 +15,15 @@ from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.sources import values
 from gme_pipeline.jobs.sources.cells import MALFORMED, TIMES, Cells, IfArray, NoColumn, Text, as_text
-from gme_pipeline.jobs.sources.conditions import with_computed, with_sql
+from gme_pipeline.jobs.sources.conditions import ID_PARTS, with_computed, with_sql
 from gme_pipeline.jobs.sources.dialect import Dialect, dialect_of
-from gme_pipeline.jobs.sources.erased import without_erased
+from gme_pipeline.jobs.sources.erased import IS_ERASED, mark_erased
 from gme_pipeline.jobs.sources.formats import open_cells
 from gme_pipeline.jobs.sources.mapping import Mapping
 from gme_pipeline.jobs.sources.stand_ins import for_spark
 from gme_pipeline.jobs.sources.values import Parsed
 from gme_pipeline.schemas.sources import COMPUTED_USER_ID, Sql, Time
 
-# The SQL of an ID sees these as text, so that 7.0 and 7 give one ID whatever the format.
-ID_PARTS = T.StringType, T.FractionalType
 SECOND_HEADER = "a second header differs from the first; split the file there, or set `columns`"
 
 
@@ -43,8 +41,6 @@ def read_source(
     if not frames:
         return None
     rows = reduce(DataFrame.unionByName, frames)
-    if mapping.forgotten:
-        rows = without_erased(rows, mapping.forgotten)
     if nowhere := set.intersection(*lacking):
         return rows.withColumn("_doubt", F.lit(f"no row has the key of '{min(nowhere)}', which is a feature"))
     return rows
@@ -205,9 +201,10 @@ def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]
     if mapping.where:
         cells = with_sql(cells, "_where", mapping.where, f"the condition under `{mapping.name}`")
         passes = F.coalesce(F.col("_where").cast("boolean"), F.lit(False)) | F.col(MALFORMED).isNotNull()
-    marks = passes.alias("_passes"), cells.is_another_header().alias("_is_header")
+    cells = mark_erased(cells, mapping.forgotten)
+    marks = (passes & ~F.col(IS_ERASED)).alias("_passes"), cells.is_another_header().alias("_is_header")
     kept = (cell.alias(name) for name, cell in original.items())
-    rows = cells.frame.select("_uri", MALFORMED, *marks, *texts.columns, *kept)
+    rows = cells.frame.select("_uri", MALFORMED, IS_ERASED, *marks, *texts.columns, *kept)
     columns = {name: each.value for name, each in parsed.items()} | _notes(dialect, parsed, texts.shown, texts.written)
     rows = rows.select("*", *texts.times)
     rows = rows.select("_uri", "_passes", *original, *(column.alias(name) for name, column in columns.items()))
@@ -235,5 +232,5 @@ def _notes(
             is_whole, F.coalesce(nothing, *all_of("ambiguity"))
         ),
         "_garbled": F.coalesce(*garbled, F.when(malformed.contains("\ufffd"), "a row")),
-        "_doubt": F.coalesce(nothing, *all_of("doubt")),
+        "_doubt": F.when(~F.col(IS_ERASED), F.coalesce(nothing, *all_of("doubt"))),
     }

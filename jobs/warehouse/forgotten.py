@@ -1,25 +1,92 @@
 """The users whom `gme forget` has erased. They are known by salted digests, so that no ID is kept."""
 
 import hashlib
+import json
+import re
 import secrets
+from collections.abc import Iterable, Set
 
 from pydantic import BaseModel, Field
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.schemas.settings import Settings
+from gme_pipeline.schemas.sources import Feature, Sql
 
 FORGOTTEN = "forgotten.json"
 DIGITS = 24
-BETWEEN_CELLS = r"""[\s,;|"':{}\[\]]+"""  # in a row that could not be parsed
+# A row that cannot be parsed has no cells. It is cut into tokens, which are words and single other characters.
+# An ID is looked for in each run of as many tokens as it has. The two patterns are one, in Python and in Java.
+TOKEN = re.compile(r"(?s)[\w.-]+|.")
+JAVA_TOKEN = r"(?s)[\p{L}\p{N}_.-]+|."
+# Earlier releases did not record how many tokens the IDs have.
+UNKNOWN_TOKEN_COUNTS = range(1, 17)
+
+
+def origin_of(name: str, feature: Feature) -> str | Sql:
+    """Return the source's column or the expression that a feature is read from."""
+    return Sql(sql=feature.sql) if feature.sql else feature.column or name
+
+
+def spellings(ids: Iterable[str]) -> set[str]:
+    """Return the IDs as they may stand in a raw row: plain, and escaped as CSV and JSON do."""
+    return {spelled for user in ids for spelled in (user, user.replace('"', '""'), json.dumps(user)[1:-1])}
+
+
+def token_counts(ids: Iterable[str]) -> set[int]:
+    return {len(TOKEN.findall(user)) for user in ids}
 
 
 class Forgotten(BaseModel):
     salt: str = Field(default_factory=secrets.token_hex, pattern="^[0-9a-f]+$")
     digests: dict[str, list[str]] = {}  # by the field that names the user
+    origins: dict[str, list[str | Sql]] = {}  # where the log had each field, which outlasts the field's name
+    user_keys: list[str] = []  # the fields that were `users.id`
+    token_counts: list[int] = []
     models: list[str] = []  # that learned from them, and so must be replaced
 
     def digest(self, user: str) -> str:
         return hashlib.sha256((self.salt + user).encode()).hexdigest()[:DIGITS]
+
+    def add(self, settings: Settings, field: str, origin: str | Sql, ids: Set[str]) -> None:
+        """Keep these IDs out from now on, and record where today's settings read the fields of all erased users."""
+        spelled = spellings(ids)
+        self.token_counts = sorted(token_counts(spelled).union(self.lengths_to_search()))
+        self.digests[field] = sorted({*self.digests.get(field, []), *map(self.digest, spelled)})
+        self.origins[field] = _distinct([*self.origins.get(field, []), origin])
+        self.user_keys = sorted(name for name in self.digests if self._is_user_key(name, settings))
+        self.origins = {name: self._origins_of(name, settings) for name in self.digests}
+
+    def lengths_to_search(self) -> list[int]:
+        """Return the numbers of tokens that an erased ID may have."""
+        is_of_earlier_release = any(self.digests.values()) and not self.token_counts
+        return [*UNKNOWN_TOKEN_COUNTS] if is_of_earlier_release else self.token_counts
+
+    def in_log(self, settings: Settings) -> "Forgotten":
+        """Return a copy whose `origins` are all the places where the log may have their IDs today."""
+        origins = {field: self._origins_of(field, settings) for field in self.digests}
+        if settings.users:  # whose name and column may both have changed
+            key = origin_of(settings.users.id, settings.row_fields[settings.users.id])
+            origins |= {field: _distinct([*origins[field], key]) for field in self.user_keys}
+        return self.model_copy(update={"origins": origins})
+
+    def in_users(self, settings: Settings, origin: str | Sql) -> "Forgotten":
+        """Return a copy for the users' file, which has its IDs at `origin`."""
+        fields = [field for field in self.digests if self._is_user_key(field, settings)]
+        digests = sorted({digest for field in fields for digest in self.digests[field]})
+        return self.model_copy(update={"digests": {"_id": digests}, "origins": {"_id": [origin]}})
+
+    def _origins_of(self, field: str, settings: Settings) -> list[str | Sql]:
+        feature = settings.row_fields.get(field)
+        today = [origin_of(field, feature)] if feature and feature.type == "category" else []
+        # An earlier release recorded no origin, but most features are named after their column.
+        return _distinct([*self.origins.get(field, []), *today]) or [field]
+
+    def _is_user_key(self, field: str, settings: Settings) -> bool:
+        if field in self.user_keys or not settings.users:
+            return field in self.user_keys
+        key = settings.users.id
+        return origin_of(key, settings.row_fields[key]) in self._origins_of(field, settings)
 
     def write(self, warehouse: Warehouse) -> None:
         warehouse.storage.write_text(warehouse.path(FORGOTTEN), self.model_dump_json())
@@ -34,3 +101,7 @@ class Forgotten(BaseModel):
                 f"{warehouse.path(FORGOTTEN)} is damaged, so erased users could come back. "
                 "Restore it, or delete it and run `gme forget` for all of them again."
             ) from None
+
+
+def _distinct(origins: list[str | Sql]) -> list[str | Sql]:
+    return [*dict.fromkeys(origins)]

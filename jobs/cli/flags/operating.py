@@ -35,13 +35,16 @@ def rollback(
     date: Annotated[datetime | None, day_option("Withdraw this night's vectors.")] = None,
     model: Annotated[str | None, typer.Option(help="Withdraw this model version, and all vectors made for it.")] = None,
     undo: Annotated[bool, typer.Option("--undo", help="Bring back what was withdrawn.")] = False,
+    allow_erased: Annotated[
+        bool, typer.Option("--allow-erased", help="Go back even to a model that learned from erased users.")
+    ] = False,
 ) -> None:
     """Withdraw a night or a model from the feature store, reversibly."""
     from gme_pipeline.jobs.cli.rollback import roll_back
 
     if bool(date) == bool(model):
         raise PipelineError("Give either --date or --model.")
-    roll_back(settings_from(config), ds_of(date) if date else None, model, undo)
+    roll_back(settings_from(config), ds_of(date) if date else None, model, undo, allow_erased)
 
 
 def restore(date: Annotated[datetime, day_option("The day that was corrected.")], config: Config = None) -> None:

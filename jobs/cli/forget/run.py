@@ -1,10 +1,16 @@
 """The users are shut out first and then erased, place by place, so a run that was cut short can be repeated."""
 
+from dataclasses import replace
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from gme_pipeline.jobs.cli.forget.days import days_of, erase_days
+from gme_pipeline.jobs.cli.forget.features import identities
+from gme_pipeline.jobs.cli.forget.private_values import private_values
+from gme_pipeline.jobs.cli.forget.request import id_feature, requested_ids, traces_of, with_former_fields
 from gme_pipeline.jobs.cli.forget.traces import Traces
-from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.migrations import migrate
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.step_list import STEPS
@@ -21,67 +27,113 @@ from gme_pipeline.jobs.warehouse.weights import WeightsTable
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import QUARANTINE, SHARDS, TASKS, USERS, VOCABULARY, WARMUP
 
+# What a run has learned from rows that it is about to erase, for the next run if this one is cut short.
+UNFINISHED = "forget_unfinished.json"
+MOST_LISTED = 5
+
+
+class Unfinished(BaseModel):
+    private: dict[str, set[str]] = {}
+    rows_by_day: dict[str, int] = {}
+
 
 def forget_users(settings: Settings, ids: list[str], file: Path | None, feature: str | None) -> None:
     night = Night(settings, settings.today().isoformat())
-    warehouse, traces = night.warehouse, _traces(night, ids, file, feature)
+    warehouse = night.warehouse
+    users = requested_ids(ids, file)
+    features = identities(night)
+    feature = id_feature(settings, features, feature)
     migrate(settings)
-    with night.lock(INGEST):
-        Staging(warehouse, INGEST).settle()
-        forgotten, days = Forgotten.read(warehouse), days_of(night, traces)
-        for field in traces.fields:
-            forgotten.digests[field] = sorted({*forgotten.digests.get(field, []), *map(forgotten.digest, traces.users)})
-        forgotten.models = sorted({*forgotten.models, *_models_since(warehouse, days)})
-        forgotten.write(warehouse)
-        erase_days(night, traces, sorted(days))
-        warehouse.storage.delete(warehouse.path(STAND_INS))
-    nights = sorted({*night.manifests.nights(), *warehouse.days(SCORED)})  # `prune` leaves one night only its state
-    files = sum(_erase_night(Night(settings, ds), traces, min(days, default=None)) for ds in nights)
+    with night.lock("forget"):
+        with night.lock(INGEST):
+            Staging(warehouse, INGEST).settle()
+            traces = traces_of(night, users, features, feature)
+            reader = with_former_fields(night, traces)
+            rows_by_day = days_of(reader, traces)
+            unfinished = _note_unfinished(warehouse, private_values(traces, features), rows_by_day)
+            traces = replace(traces, private=unfinished.private)
+            first_day = min(unfinished.rows_by_day, default=None)
+            forgotten = Forgotten.read(warehouse)
+            forgotten.add(settings, feature, features[feature].origin, users)
+            forgotten.models = sorted({*forgotten.models, *_models_since(warehouse, first_day)})
+            forgotten.write(warehouse)
+            erase_days(reader, traces, sorted(rows_by_day))
+            warehouse.storage.delete(warehouse.path(STAND_INS))
+        nights = {*night.manifests.nights(), *warehouse.days(SCORED)}  # `prune` leaves one night only its state
+        files = sum(_erase_night(Night(settings, ds), traces, first_day) for ds in sorted(nights))
+        taught = _retire_models(night, traces, first_day)
+        files += _erase_published(night, traces)
+        warehouse.storage.delete(warehouse.path(UNFINISHED))
+    _report(traces, feature, unfinished.rows_by_day, files, taught)
+
+
+def _note_unfinished(warehouse: Warehouse, private: dict[str, set[str]], rows_by_day: dict[str, int]) -> Unfinished:
+    """Add to what a run that was cut short has left, and store the sum."""
+    path = warehouse.path(UNFINISHED)
+    try:
+        unfinished = Unfinished.model_validate_json(warehouse.storage.read_text(path) or "")
+    except ValueError:
+        unfinished = Unfinished()
+    unfinished.rows_by_day |= rows_by_day
+    for name, values in private.items():
+        unfinished.private.setdefault(name, set()).update(values)
+    warehouse.storage.write_text(path, unfinished.model_dump_json())
+    return unfinished
+
+
+def _report(traces: Traces, feature: str, rows_by_day: dict[str, int], files: int, taught: set[str]) -> None:
+    if traces.found:
+        print(
+            f"Erased {len(traces.found):,} of {len(traces.users):,} users: {sum(rows_by_day.values()):,} rows of "
+            f"{len(rows_by_day):,} days, and their traces in {files:,} other files. "
+            "Their rows will be passed over from now on."
+        )
+    if unknown := sorted(traces.users - traces.found):
+        listed = ", ".join(map(repr, unknown[:MOST_LISTED])) + ", ..." * (len(unknown) > MOST_LISTED)
+        say(
+            f"WARNING: nothing that is stored has {listed} as its '{feature}' ({len(unknown):,} of "
+            f"{len(traces.users):,} IDs). Unless they were erased before, check the spelling and --feature. "
+            "Any rows that they get will be passed over."
+        )
+    if not traces.fields:
+        say(
+            f"WARNING: the stored days no longer have '{feature}', so these users' rows there cannot be told from "
+            "others. To drop those rows too, run their nights again with --reload."
+        )
+    if taught:
+        print(f"{len(taught):,} models learned from them. The next night trains another; so does a rerun of the last.")
+
+
+def _models_since(warehouse: Warehouse, first_day: str | None) -> set[str]:
+    return {version for version in Models(warehouse).versions() if first_day and version[:10] >= first_day}
+
+
+def _retire_models(night: Night, traces: Traces, first_day: str | None) -> set[str]:
+    """Record the models that learned from the users, so that the next night replaces them, and return those."""
+    warehouse = night.warehouse
     with night.lock(MODELS):
         Staging(warehouse, MODELS).settle()
-        taught = _erase_models(warehouse, traces) | _models_since(warehouse, days)
+        taught = _erase_models(warehouse, traces) | _models_since(warehouse, first_day)
     with night.lock(INGEST):  # which guards the list
         forgotten = Forgotten.read(warehouse)
         forgotten.models = sorted(taught | {*forgotten.models})
         forgotten.write(warehouse)
+    return taught
+
+
+def _erase_published(night: Night, traces: Traces) -> int:
+    """Erase the users from what serves, and return how many files had a trace."""
+    warehouse = night.warehouse
     with night.lock(REFRESH), night.lock(STORE):
         for name in (REFRESH, STORE):
             Staging(warehouse, name).settle()
-        files += sum(traces.erase_below(warehouse.path(folder)) for folder in (PUBLISHED, EXPORTS))
+        files = sum(traces.erase_below(warehouse.path(folder)) for folder in (PUBLISHED, EXPORTS))
         store = FeatureStore(warehouse)
         record = store.state(store.nights())
         WeightsTable(warehouse).rewrite(record.latest if record else None)
         if failure := warehouse.storage.read_text(warehouse.path(REFRESH_FAILURE)):
             warehouse.storage.write_text(warehouse.path(REFRESH_FAILURE), traces.unquoted(failure))
-    print(
-        f"Erased {len(traces.users):,} users: {sum(days.values()):,} rows of {len(days):,} days, and their traces in "
-        f"{files:,} other files. Their rows will be passed over from now on."
-    )
-    if taught:
-        print(f"{len(taught):,} models learned from them. The next night trains another; so does a rerun of the last.")
-
-
-def _traces(night: Night, ids: list[str], file: Path | None, feature: str | None) -> Traces:
-    settings = night.settings
-    try:
-        lines = file.read_text("utf-8-sig").splitlines() if file else []
-    except UnicodeError:
-        raise PipelineError(f"{file} is not UTF-8 text. Save it so, with one ID a line.") from None
-    if not (users := {each.strip() for each in (*ids, *lines)} - {""}):
-        raise PipelineError("Name a user with --user, or a file with one ID a line with --file.")
-    columns = {name: each.column or name for name, each in settings.row_fields.items() if each.type == "category"}
-    if (feature := feature or (settings.users.id if settings.users else "")) not in columns:
-        raise PipelineError(
-            f"Give --feature, the log's feature that holds the user's ID: {', '.join(columns) or 'none'}."
-        )
-    fields = {name for name, column in columns.items() if column == columns[feature]}
-    people = settings.users
-    in_users_file = people and people.id in fields and str(people.column or people.id_in_log)
-    return Traces(night.warehouse, users, fields, {columns[feature], in_users_file or feature})
-
-
-def _models_since(warehouse: Warehouse, days: dict[str, int]) -> set[str]:
-    return {version for version in Models(warehouse).versions() if days and version[:10] >= min(days)}
+    return files
 
 
 def _erase_night(night: Night, traces: Traces, first_day: str | None) -> int:

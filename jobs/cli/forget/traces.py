@@ -3,52 +3,60 @@
 import json
 import re
 from collections.abc import Iterable, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from gme_pipeline.jobs.warehouse.files import Warehouse
-from gme_pipeline.jobs.warehouse.forgotten import BETWEEN_CELLS
+from gme_pipeline.jobs.warehouse.forgotten import TOKEN, spellings, token_counts
 from gme_pipeline.schemas.tables import WEIGHTS
 
 ERASED = "(forgotten)"
+USER_ID = "_id"  # in the table `users`
+QUOTATION = re.compile(r"(?s)(?<!\w)'(.*?)'(?!\w)")  # unlike an apostrophe, its marks have no word on the outside
+
+
+class TextSearch:
+    """Finds some values in text that has no cells, whatever separators the values hold."""
+
+    def __init__(self, values: Iterable[str]) -> None:
+        self.by_spelling = {spelled: value for value in values for spelled in spellings([value])}
+        self.lengths = token_counts(self.by_spelling)
+
+    def find(self, text: str) -> set[str]:
+        tokens = TOKEN.findall(text)
+        runs = ("".join(tokens[start : start + length]) for length in self.lengths for start in range(len(tokens)))
+        return {self.by_spelling[run] for run in runs if run in self.by_spelling}
 
 
 @dataclass(frozen=True)
 class Traces:
     warehouse: Warehouse
     users: Set[str]
-    fields: Set[str]  # that hold their IDs
+    fields: Set[str]  # that hold their IDs in the stored days
+    id_fields: Set[str]  # that hold them in any file, as an older one may under a former name
     columns: Set[str]  # the same, as the sources name them
+    private: dict[str, set[str]] = field(default_factory=dict)  # by feature, the values that nobody else has
+    found: set[str] = field(default_factory=set)  # the IDs that some file has held so far
 
     def erase_below(self, folder: str) -> int:
-        """From every parquet file. Returns how many had a trace."""
+        """Erase them from every parquet file, and return how many had a trace."""
         return sum(self._rewrite(path) for path in self.warehouse.parquet_files(folder))
 
-    def _without_users(self, rows: pa.Table) -> pa.Table:
-        users = pa.array(self.users, pa.string())
-        if rows.column_names[:2] == ["role", "field"]:  # a vocabulary keeps its codes, for the weights that follow them
-            is_user = pc.and_(pc.is_in(rows["field"], pa.array(self.fields)), pc.is_in(rows["value"], users))
-            unnamed = pc.binary_join_element_wise(f"{ERASED} ", rows["code"].cast(pa.string()), "")
-            return rows.set_column(
-                rows.column_names.index("value"), "value", pc.if_else(is_user, unnamed, rows["value"])
-            )
-        if {"field", "crossed_field", "weight"} <= {*rows.column_names}:  # the online model's weights
-            for field, value in (("field", "value"), ("crossed_field", "crossed_value")):
-                is_user = pc.and_(pc.is_in(rows[field], pa.array(self.fields)), pc.is_in(rows[value], users))
-                rows = rows.filter(pc.invert(is_user))
-            return rows
-        if rows.column_names == ["source_file", "reason", "raw"]:
-            return rows.filter(pa.array([not self._names_one(raw) for raw in rows["raw"].to_pylist()], pa.bool_()))
-        for name in (self.fields | {"_id"}) & {*rows.column_names}:
+    def is_theirs(self, rows: pa.Table) -> pa.ChunkedArray:
+        """Return which rows have one of the IDs."""
+        is_theirs = pa.chunked_array([pa.repeat(False, len(rows))])
+        for name in self.id_fields & {*rows.column_names}:
             if pa.types.is_string(rows[name].type):
-                rows = rows.filter(pc.invert(pc.is_in(rows[name], users)))
-        return rows
+                is_theirs = pc.or_(is_theirs, pc.is_in(rows[name], self._ids))
+                self._note(rows[name].filter(is_theirs))
+        return is_theirs
 
     def erase_from_messages(self, path: str) -> bool:
-        """Of a manifest, whose warnings quote faulty cells."""
+        """Erase them from a manifest, whose warnings quote faulty cells, and return whether it changed."""
         try:
             record = json.loads(self.warehouse.storage.read_text(path) or "")
         except ValueError:
@@ -61,24 +69,66 @@ class Traces:
             self.warehouse.storage.write_text(path, json.dumps(record | cleaned, indent=2))
         return changed
 
-    def unquoted(self, said: str) -> str:
-        return re.sub(r"'([^']*)'", lambda quote: ERASED if self._holds_one(quote[1]) else quote[0], said)
+    def unquoted(self, message: str) -> str:
+        return QUOTATION.sub(lambda quote: ERASED if self._any_value.find(quote[1]) else quote[0], message)
 
-    def _names_one(self, raw: str) -> bool:
+    @cached_property
+    def _ids(self) -> pa.Array:
+        return pa.array(self.users, pa.string())
+
+    @cached_property
+    def _any_id(self) -> TextSearch:
+        return TextSearch(self.users)
+
+    @cached_property
+    def _any_value(self) -> TextSearch:
+        return TextSearch({*self.users}.union(*self.private.values()))
+
+    @cached_property
+    def _values(self) -> dict[str, pa.Array]:
+        """The values to erase, by feature."""
+        values = self.private | {name: {*self.users, *self.private.get(name, ())} for name in self.id_fields}
+        return {name: pa.array(theirs, pa.string()) for name, theirs in values.items()}
+
+    def _note(self, values: pa.ChunkedArray) -> None:
+        self.found.update(self.users & {*values.unique().to_pylist()})
+
+    def _without_users(self, rows: pa.Table) -> pa.Table:
+        if rows.column_names[:2] == ["role", "field"]:  # a vocabulary keeps its codes, for the weights that follow them
+            is_theirs = pc.and_(pc.equal(rows["role"], "context"), self._is_their_value(rows["field"], rows["value"]))
+            unnamed = pc.binary_join_element_wise(f"{ERASED} ", rows["code"].cast(pa.string()), "")
+            values = pc.if_else(is_theirs, unnamed, rows["value"])
+            return rows.set_column(rows.column_names.index("value"), "value", values)
+        if {"field", "crossed_field", "weight"} <= {*rows.column_names}:  # the online model's weights
+            for name, value in (("field", "value"), ("crossed_field", "crossed_value")):
+                rows = rows.filter(pc.invert(self._is_their_value(rows[name], rows[value])))
+            return rows
+        if rows.column_names == ["source_file", "reason", "raw"]:
+            named = [self._ids_in(raw) for raw in rows["raw"].to_pylist()]
+            self.found.update(*named)
+            return rows.filter(pa.array([not ids for ids in named], pa.bool_()))
+        return rows.filter(pc.invert(self.is_theirs(rows)))
+
+    def _is_their_value(self, fields: pa.ChunkedArray, values: pa.ChunkedArray) -> pa.ChunkedArray:
+        is_theirs = pa.chunked_array([pa.repeat(False, len(fields))])
+        for name, theirs in self._values.items():
+            is_field = pc.equal(fields, name).fill_null(False)
+            is_theirs = pc.or_(is_theirs, pc.and_(is_field, pc.is_in(values, theirs)))
+        self._note(values.filter(is_theirs))
+        return is_theirs
+
+    def _ids_in(self, raw: str) -> Set[str]:
+        """Return their IDs in a quarantined row, which is JSON of its cells unless it could not be parsed."""
         try:
-            cells = json.loads(raw)
-            named = [value for key, value in cells.items() if key in self.fields | self.columns]
+            named = [value for key, value in json.loads(raw).items() if key in self.id_fields | self.columns]
         except (ValueError, AttributeError):
             named = []
-        return any(str(value).strip() in self.users for value in named) if named else self._holds_one(raw)
-
-    def _holds_one(self, text: str) -> bool:
-        return not self.users.isdisjoint([text, *re.split(BETWEEN_CELLS, text)])
+        return self.users & {str(value).strip() for value in named} if named else self._any_id.find(raw)
 
     def _rewrite(self, path: str) -> bool:
         storage, change = self.warehouse.storage, self._without_users
         with self.warehouse.parquet(path) as file:
-            if all(change(rows).equals(rows) for rows in map(pa.table, _searchable(file, self.fields))):
+            if all(change(rows).equals(rows) for rows in map(pa.table, _searchable(file, self.id_fields))):
                 return False
             with (
                 storage.create(draft := f"{path}.new") as stream,
@@ -91,6 +141,6 @@ class Traces:
 
 
 def _searchable(file: pq.ParquetFile, fields: Set[str]) -> Iterable[pa.RecordBatch]:
-    wanted = fields | {"_id", "role", "code", "source_file", "reason", "raw", *WEIGHTS.arrow_schema.names}
+    wanted = fields | {"role", "code", "source_file", "reason", "raw", *WEIGHTS.arrow_schema.names}
     names = [name for name in file.schema_arrow.names if name in wanted]
     return file.iter_batches(columns=names) if names else []

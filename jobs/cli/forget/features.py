@@ -1,0 +1,43 @@
+"""The features that describe users, under every name that the warehouse has stored them by."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.forgotten import Forgotten, origin_of
+from gme_pipeline.jobs.warehouse.models import Models
+from gme_pipeline.schemas.sources import Feature, Sql
+
+
+class Identity(NamedTuple):
+    """What a feature is, whatever it is called."""
+
+    section: str  # of the settings
+    origin: str | Sql
+    type: str
+
+
+def identities(night: Night) -> dict[str, Identity]:
+    """Return the features of the log and of the users' file by name. A name that was reused has its latest meaning."""
+    # Once their nights have been run again without it, only this list still knows a dropped feature.
+    erased_by = Forgotten.read(night.warehouse).origins
+    found = {name: Identity("impressions", origins[-1], "category") for name, origins in erased_by.items()}
+    for settings in _settings_over_time(night):
+        users = settings.get("users") or {}
+        key = {users["id"]: {"type": "category", "sql": users.get("id_sql")}} if users else {}
+        sections = {"impressions": key | settings["impressions"]["features"], "users": users.get("features", {})}
+        for section, features in sections.items():
+            for name, given in features.items():
+                feature = Feature.model_construct(**given)
+                found[name] = Identity(section, origin_of(name, feature), feature.type)
+    return found
+
+
+def _settings_over_time(night: Night) -> Iterator[dict[str, Any]]:
+    """Yield the settings of the stored models and nights, and then today's."""
+    models = Models(night.warehouse)
+    records = [models.record(version) for version in models.versions()]
+    manifests = [night.manifests.get(ds, "ingest") for ds in night.manifests.nights()]
+    yield from (record.settings for record in records if record)
+    yield from (manifest.settings for manifest in sorted(filter(None, manifests), key=lambda run: run.started_at))
+    yield night.settings.without_secrets()

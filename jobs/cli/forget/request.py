@@ -1,0 +1,56 @@
+"""Whom `gme forget` was asked to erase, and under which names the warehouse knows them."""
+
+from pathlib import Path
+
+from gme_pipeline.jobs.cli.forget.features import Identity
+from gme_pipeline.jobs.cli.forget.traces import USER_ID, Traces
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.history import stored_slices
+from gme_pipeline.schemas import Settings
+from gme_pipeline.schemas.sources import Feature
+from gme_pipeline.schemas.tables import IMPRESSIONS
+
+
+def requested_ids(ids: list[str], file: Path | None) -> set[str]:
+    try:
+        lines = file.read_text("utf-8-sig").splitlines() if file else []
+    except UnicodeError:
+        raise PipelineError(f"{file} is not UTF-8 text. Save it so, with one ID a line.") from None
+    if not (users := {line.strip() for line in (*ids, *lines)} - {""}):
+        raise PipelineError("Name a user with --user, or a file with one ID a line with --file.")
+    return users
+
+
+def id_feature(settings: Settings, features: dict[str, Identity], given: str | None) -> str:
+    """Return the name of the feature that holds the IDs. It may be one that the settings no longer have."""
+    choices = [name for name, (section, _, kind) in features.items() if (section, kind) == ("impressions", "category")]
+    if (name := given or (settings.users.id if settings.users else "")) not in choices:
+        raise PipelineError(
+            f"Give --feature, the log's feature that holds the user's ID: {', '.join(choices) or 'none'}."
+        )
+    return name
+
+
+def traces_of(night: Night, users: set[str], features: dict[str, Identity], feature: str) -> Traces:
+    """Return what to look for. The caller holds the lock `INGEST`."""
+    settings, warehouse = night.settings, night.warehouse
+    names = {name for name, identity in features.items() if identity == features[feature]}
+    fields = names & settings.row_fields.keys()
+    if former := names - settings.log_fields.keys():
+        for part in stored_slices(warehouse, IMPRESSIONS):
+            with warehouse.parquet(part.path) as file:
+                fields |= former.intersection(file.schema_arrow.names)
+    columns = {str(features[feature].origin)}
+    if settings.users and settings.users.id in names:
+        names.add(USER_ID)
+        columns.add(str(settings.users.column or settings.users.id_in_log))
+    return Traces(warehouse, users, fields, names, columns)
+
+
+def with_former_fields(night: Night, traces: Traces) -> Night:
+    """Return a night that reads the IDs from days that were stored before their feature was renamed or dropped."""
+    settings = night.settings
+    former = dict.fromkeys(traces.fields - settings.log_fields.keys(), Feature(type="category"))
+    log = settings.impressions.model_copy(update={"features": settings.impressions.features | former})
+    return Night(settings.model_copy(update={"impressions": log}), night.ds)
