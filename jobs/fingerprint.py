@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from gme_pipeline.schemas.settings import Settings
+from gme_pipeline.schemas.sources import Source
 
 
 def fingerprint(*parts: Any) -> str:
@@ -20,14 +21,21 @@ def fingerprint(*parts: Any) -> str:
 def mapping_key(settings: Settings) -> str:
     """Changes when the log's stored rows would."""
     log = settings.impressions
-    reading = {"columns", "decimal", "delimiter", "encoding", "nulls", "quoted", "where", "whole_numbers"}
-    dialect = log.model_dump(include=reading, exclude_defaults=True)
+    reading = {"columns", "decimal", "delimiter", "encoding", "nulls", "quoted", "where"}
+    dialect = log.model_dump(include=reading, exclude_defaults=True) | _whole_numbers(log)
     return fingerprint(log.ad_id, log.time, log.label, log.event_id, settings.log_fields, dialect)
 
 
 def clicks_key(settings: Settings) -> str:
     """Changes when the stored labels would."""
-    return fingerprint(settings.clicks.model_dump(exclude={"path"}, exclude_defaults=True)) if settings.clicks else ""
+    if not (clicks := settings.clicks):
+        return ""
+    return fingerprint(clicks.model_dump(exclude={"path"}, exclude_defaults=True) | _whole_numbers(clicks))
+
+
+def _whole_numbers(source: Source) -> dict[str, bool]:
+    """Count this setting wherever it is written, since stored fingerprints were taken under another default."""
+    return source.model_dump(include={"whole_numbers"}, exclude_unset=True)
 
 
 def model_key(settings: Settings) -> str:

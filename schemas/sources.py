@@ -123,8 +123,8 @@ class Source(Section):
     """Of a CSV file. False: `"` is a character like any other. True: a quoted cell may hold what looks like rows."""
     nulls: list[str] = ["\\N"]
     """The texts that stand for a missing value."""
-    whole_numbers: bool = False
-    """Reads the text `101.0` as `101`, which pandas turns into the former in a column with gaps."""
+    whole_numbers: bool = True
+    """Reads the text `101.0` as `101`, since pandas writes the former in a column with gaps."""
 
     @field_validator("path")
     @classmethod
@@ -205,6 +205,8 @@ class Catalog(Source):
     """The catalog's column with the ad's ID, or `{sql: ...}`. Unset: the same as in the log."""
     created: Time | None = None
     """When the ad was created; it does not exist on earlier nights."""
+    version: Time | None = None
+    """A time or a number, such as `updated_time`. Of several rows for one ad, the highest wins."""
     active: str | None = None
     """A Spark SQL condition over the catalog's columns. Other ads have ended: they teach, but get no vector."""
     attributes: Features = {}
@@ -214,6 +216,8 @@ class Catalog(Source):
     def _created_needs_catalog(self) -> Self:
         if self.created and not self.path:
             raise ValueError("`created` is a column of the catalog, so it needs `path`")
+        if self.version and not self.path:
+            raise ValueError("`version` is a column of the catalog, so it needs `path`")
         if self.active and not self.path:
             raise ValueError("`active` is a condition on the catalog, so it needs `path`")
         return self
@@ -253,6 +257,8 @@ class Users(Source):
     id_sql: str | None = None  # where `id: {sql: ...}` is kept, so that `id` always names the stored column
     column: Origin | None = None
     """That column's name here, or `{sql: ...}`, if the log's is another."""
+    version: Time | None = None
+    """A time or a number. Of several rows for one user, the highest wins."""
     features: Features = {}
     """What describes a user, by name."""
 

@@ -13,10 +13,12 @@ from pyspark.sql import types as T
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.sources import patterns
 from gme_pipeline.jobs.sources.dialect import Dialect, plain
 from gme_pipeline.schemas.sources import Source
 
 MALFORMED = "_malformed"
+BETWEEN_VALUES = "\x1f"
 DEEPEST_NESTING = 8
 TIMES = T.TimestampType, T.TimestampNTZType, T.DateType
 IfArray = Literal["refuse", "keep", "join"]
@@ -96,6 +98,7 @@ class Cells:
                 f"{self.path}: column '{name}' is a {kind.simpleString()}. "
                 f"Name a field of it with `column: {name}.field`, or use `sql`."
             )
+        is_written = isinstance(element, T.StringType | T.BinaryType)
         if isinstance(kind, T.ArrayType):
             if if_array == "refuse":
                 raise PipelineError(
@@ -104,13 +107,25 @@ class Cells:
                 )
             texts = F.transform(cell, lambda value: as_text(value, element))
             if if_array == "keep":
-                return Text(texts, True, kind)
+                return Text(_each_composed(texts) if is_written else texts, True, kind)
             text = F.array_join(texts, " ")
         else:
             text = as_text(cell, kind)
-        if self.source.whole_numbers:
-            text = F.regexp_replace(text, r"^(-?\d+)\.0$", "$1")
-        return Text(F.when(~F.trim(text).isin("", *self.source.nulls), text), False, kind)
+        if not is_written:
+            return Text(self._unless_missing(text), False, kind)
+        return Text(self._normalized(_without_escapes(text) if if_array == "keep" else text), False, kind)
+
+    def _normalized(self, text: Column) -> Column:
+        """Do in Spark what `normal_form.normalize` does. Nearly every cell is ASCII, and takes the short way."""
+        whole_numbers = self.source.whole_numbers
+        composed = F.trim(_composed(text))
+        if whole_numbers:
+            composed = F.regexp_replace(composed, patterns.WHOLE_NUMBER, "$1")
+        short = self._unless_missing(without_padding(text, whole_numbers))
+        return F.when(_is_ascii(text), short).when(text.isNotNull(), self._unless_missing(composed))
+
+    def _unless_missing(self, text: Column) -> Column:
+        return F.when(~text.isin("", *self.source.nulls), text)
 
     def _match(self, fields: T.StructType, name: str) -> str | None:
         matches = [each for each in fields.names if plain(each) == plain(name)]
@@ -134,6 +149,37 @@ def _is_among(cell: Column, names: list[str]) -> Column:
     initials = {ord(spelled[0]) for name in names if name for spelled in (name, name.upper())}
     could_be = F.octet_length(cell).isin(*{len(name.encode()) for name in names}) & F.ascii(cell).isin(*initials)
     return could_be & cell.rlike(rf"(?iu)\A({'|'.join(map(re.escape, names))})\z")
+
+
+def without_padding(text: Column, whole_numbers: bool) -> Column:
+    """Return the text without outer spaces, or a whole number's `.0`."""
+    trimmed = F.trim(text)
+    if not whole_numbers:
+        return trimmed
+    return F.when(trimmed.endswith(".0"), F.regexp_replace(trimmed, patterns.WHOLE_NUMBER, "$1")).otherwise(trimmed)
+
+
+def _is_ascii(text: Column) -> Column:
+    return F.octet_length(text) == F.length(text)
+
+
+def _composed(text: Column) -> Column:
+    """Return the text in Unicode NFC, without invisible characters. Spark cannot run this inside a lambda."""
+    spaced = F.translate(text, patterns.NO_BREAK_SPACES, " " * len(patterns.NO_BREAK_SPACES))
+    visible = F.regexp_replace(spaced, patterns.INVISIBLE, "")
+    # Spark has no function for NFC, but it ships with ICU.
+    return F.reflect(F.lit("com.ibm.icu.text.Normalizer"), F.lit("compose"), visible, F.lit(False))
+
+
+def _each_composed(texts: Column) -> Column:
+    joined = F.array_join(texts, BETWEEN_VALUES)
+    return F.when(~_is_ascii(joined), F.split(_composed(joined), BETWEEN_VALUES)).otherwise(texts)
+
+
+def _without_escapes(text: Column) -> Column:
+    """A list that is written as JSON may spell its characters as escapes, which would hide them from `_composed`."""
+    is_escaped = text.startswith("[") & text.contains("\\u")
+    return F.coalesce(F.when(is_escaped, F.to_json(F.from_json(text, "array<string>"))), text)
 
 
 def as_text(value: Column, kind: T.DataType) -> Column:

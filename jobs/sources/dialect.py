@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 from pyarrow import orc
 
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.sources.normal_form import normalize
 from gme_pipeline.jobs.sources.packing import opened, unpacked
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.schemas.sources import Source
@@ -50,7 +51,7 @@ class Dialect:
 
 
 def plain(name: str) -> str:
-    return name.strip().casefold()
+    return normalize(name, whole_numbers=False).strip().casefold()
 
 
 def dialect_of(path: str, source: Source, anchor: Sequence[str] = (), numbers: Collection[str] = ()) -> Dialect | None:

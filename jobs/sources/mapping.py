@@ -20,15 +20,22 @@ class Mapping:
     label: Label | None = None
     event_id: str | Sql | None = None
     time_is_optional: bool = field(default=False, kw_only=True)
+    version: Time | None = field(default=None, kw_only=True)  # becomes `_version`
     where: str | None = field(default=None, kw_only=True)  # becomes `_passes`
     shared_folder: str | None = field(default=None, kw_only=True)  # with the executors, unless they are local
     forgotten: Forgotten | None = field(default=None, kw_only=True)  # whose rows do not pass
 
     @property
     def columns(self) -> list[str]:
-        named = [each.column for each in (self.time, self.label) if each and each.column]
+        named = [each.column for each in (self.time, self.label, self.version) if each and each.column]
         features = (each.column or name for name, each in self.features.items() if not each.sql)
         return [name for name in (self.id, *named, *features) if name and isinstance(name, str)]
+
+    @property
+    def expressions(self) -> list[str]:
+        """All of the user's SQL."""
+        settings = self.id, self.event_id, self.time, self.version, self.label, *self.features.values()
+        return [sql for sql in (self.where, *(getattr(setting, "sql", None) for setting in settings)) if sql]
 
     @property
     def has_totals(self) -> bool:
@@ -60,7 +67,9 @@ def clicks_mapping(settings: Settings) -> Mapping:
 def catalog_mapping(settings: Settings) -> Mapping:
     ads, shared = settings.ads, _shared(settings)
     columns = ads.id or settings.impressions.ad_id, ads.parsed, ads.created
-    return Mapping("ads", ads, *columns, time_is_optional=True, where=ads.active, shared_folder=shared)
+    return Mapping(
+        "ads", ads, *columns, time_is_optional=True, version=ads.version, where=ads.active, shared_folder=shared
+    )
 
 
 def users_mapping(settings: Settings) -> Mapping:
@@ -68,7 +77,15 @@ def users_mapping(settings: Settings) -> Mapping:
     assert users
     column = users.column or users.id_in_log
     forgotten = Forgotten.read(Warehouse(settings.warehouse)).in_users(settings, column)
-    return Mapping("users", users, column, users.features, shared_folder=_shared(settings), forgotten=forgotten)
+    return Mapping(
+        "users",
+        users,
+        column,
+        users.features,
+        version=users.version,
+        shared_folder=_shared(settings),
+        forgotten=forgotten,
+    )
 
 
 def _shared(settings: Settings) -> str | None:

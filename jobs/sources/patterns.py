@@ -1,4 +1,9 @@
-"""How a cell splits into words or list values. Java and Python read these alike."""
+"""How a cell is normalized, and splits into words or list values. Java and Python read these alike."""
+
+NO_BREAK_SPACES = "\u00a0\u2007\u202f"
+# The soft hyphen, zero-width spaces and joiners, marks of direction, and the byte-order mark.
+INVISIBLE = "[\u00ad\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u2064\u2066-\u2069\ufeff]"
+WHOLE_NUMBER = r"^(-?[0-9]+)\.0$"
 
 # Scripts without spaces between words. Each pair of characters counts as one.
 UNSPACED = "[\u0e00-\u0e7f\u3041-\u30fa\u30fc\u3400-\u9fff]"

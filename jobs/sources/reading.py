@@ -34,7 +34,8 @@ def read_source(
 
     None when the files hold only blank lines. `keep_original` adds the columns of `Cells.original`.
     """
-    _require_time_format(spark, mapping)
+    _require_time_format(spark, mapping.time, _time_setting(mapping))
+    _require_time_format(spark, mapping.version, f"{mapping.name}.version")
     groups = [open_cells(spark, mapping.source, *group) for group in by_dialect(mapping, paths).items()]
     lacking = [_keys_lacking(cells, mapping) for cells in groups]
     frames = [_typed(cells, mapping, keep_original, absent) for cells, absent in zip(groups, lacking, strict=True)]
@@ -72,13 +73,13 @@ def _time_setting(mapping: Mapping) -> str:
     return f"{mapping.name}.{'created' if mapping.time_is_optional else 'time'}"
 
 
-def _require_time_format(spark: SparkSession, mapping: Mapping) -> None:
-    if mapping.time and (pattern := mapping.time.format) and pattern not in values.EPOCHS:
+def _require_time_format(spark: SparkSession, time: Time | None, setting: str) -> None:
+    if time and (pattern := time.format) and pattern not in values.EPOCHS:
         try:
             spark.sql("SELECT try_to_timestamp('', :pattern)", {"pattern": pattern}).collect()
         except (PySparkException, Py4JJavaError):
             raise PipelineError(
-                f"{_time_setting(mapping)}.format '{pattern}' is neither a Spark pattern, such as "
+                f"{setting}.format '{pattern}' is neither a Spark pattern, such as "
                 f"'dd/MM/yyyy HH:mm', nor one of {', '.join(values.EPOCHS)}."
             ) from None
 
@@ -164,8 +165,9 @@ def _parse_feature(texts: _Texts, mapping: Mapping, name: str, is_absent: bool) 
     if name in ("_impressions", "_clicks") and mapping.has_weights:
         return values.parse_weight(text.cell, column, decimal)
     if name in ("_impressions", "_clicks"):
-        return values.parse_count(text.cell, how.column or "label.sql", decimal)
-    return values.parse_feature(text.cell, text.is_array, how, column, decimal)
+        is_json = texts.cells.dialect.format == "json"  # whose own numbers have decimal points
+        return values.parse_count(text.cell, how.column or "label.sql", decimal or ("." if is_json else None))
+    return values.parse_feature(text.cell, text.is_array, how, column, decimal, mapping.source.whole_numbers)
 
 
 def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]) -> DataFrame:
@@ -179,6 +181,8 @@ def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]
         found = values.parse_time(written, time, mapping.time, _time_setting(mapping))
         is_allowed_blank = written.isNull() & F.lit(mapping.time_is_optional)
         parsed["event_time"] = Parsed(found.value, F.when(~is_allowed_blank, found.problem))
+    if mapping.version:
+        parsed["_version"] = values.parse_version(*texts.add_time(mapping.version), mapping.version)
     if label := mapping.label:
         if label.sql:
             texts.cells = with_sql(texts.cells, "_label", label.sql, "impressions.label.sql")
@@ -192,7 +196,8 @@ def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]
     cells = texts.cells
     passes = counts = F.lit(True)
     if mapping.has_totals:
-        parsed["label"] = values.label_of_totals(*(parsed[name].value for name in ("_impressions", "_clicks")))
+        parsed["_impressions"] = values.covering_clicks(parsed["_impressions"], parsed["_clicks"])
+        parsed["label"] = Parsed((parsed["_clicks"].value > 0).cast("int"))
         counts = F.coalesce(F.col("_impressions") + F.col("_clicks") > 0, F.lit(True)) | F.col("_problem").isNotNull()
     elif mapping.has_weights:
         parsed["_clicks"] = Parsed(parsed["_impressions"].value * parsed["label"].value)
@@ -223,14 +228,15 @@ def _notes(
     garbled = [F.when(shown[name].cast("string").contains("\ufffd"), f"column '{name}'") for name in written]
     cut = (F.when(each.cut, name) for name, each in parsed.items() if each.cut is not None)
     is_whole = malformed.isNull() & F.col("_passes")
+    ambiguity = F.when(F.col("_is_header"), SECOND_HEADER).when(is_whole, F.coalesce(nothing, *all_of("ambiguity")))
+    if "_version" in parsed:  # which also orders the rows of ads that have ended
+        ambiguity = F.coalesce(ambiguity, F.when(malformed.isNull(), parsed["_version"].ambiguity))
     return {
         "_problem": F.coalesce(F.when(malformed.isNotNull(), f"the row {shape}"), *all_of("problem")),
         "_is_malformed": malformed.isNotNull(),
         "_raw": F.coalesce(malformed, F.to_json(F.struct(*(text.alias(name) for name, text in shown.items())))),
         "_cut": F.coalesce(nothing, *cut),  # the first feature that was
-        "_ambiguity": F.when(F.col("_is_header"), SECOND_HEADER).when(
-            is_whole, F.coalesce(nothing, *all_of("ambiguity"))
-        ),
+        "_ambiguity": ambiguity,
         "_garbled": F.coalesce(*garbled, F.when(malformed.contains("\ufffd"), "a row")),
         "_doubt": F.when(~F.col(IS_ERASED), F.coalesce(nothing, *all_of("doubt"))),
     }

@@ -1,5 +1,6 @@
 """A catalog of ads, or of users, as one row for each ID."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from pyspark.sql import Column, DataFrame, SparkSession, Window
@@ -24,19 +25,25 @@ class ParsedSnapshot(NamedTuple):
 
 
 def one_row_each(rows: DataFrame, mapping: Mapping, ds: str) -> DataFrame:
-    """Adds `_chosen`, true on one row of each ID that exists on `ds`, and `_repeat` on its other rows.
+    """Add `_chosen`, true on one row of each ID that exists on `ds`, and `_repeat` on its other rows.
 
-    The newest `created` wins, then an active row, then that with the fewest gaps; never the order of the rows.
+    The highest version wins, and then the newest `created`. A row that ties with the winner but differs from it has
+    the winner's file in `_tied_with`.
     """
     created: Column = F.col("event_time") if mapping.time else F.lit(None).cast("timestamp")
     exists = F.col("_id").isNotNull() & ~F.col("_is_malformed") & F.coalesce(day_of(created) <= ds, F.lit(True))
-    names = sorted(mapping.features)
-    gaps = sum((named(name).isNull().cast("int") for name in names), F.lit(0))
-    best = Window.partitionBy("_id").orderBy(
-        exists.desc(), created.desc(), F.desc("_passes"), gaps, content_hash(["_id", *names])
-    )
+    version = F.col("_version") if mapping.version else F.lit(0)
+    rank = F.struct(exists.alias("exists"), version.alias("version"), created.alias("created"))
+    content = content_hash(["_passes", *sorted(mapping.features)])
+    best = Window.partitionBy("_id").orderBy(rank.desc(), content)
     is_first = F.row_number().over(best) == 1
-    return rows.withColumns({"_chosen": exists & is_first, "_repeat": exists & ~is_first})
+    is_tied = exists & rank.eqNullSafe(F.first(rank).over(best)) & (content != F.first(content).over(best))
+    marks = {
+        "_chosen": exists & is_first,
+        "_repeat": exists & ~is_first,
+        "_tied_with": F.when(is_tied, F.first("_uri").over(best)),
+    }
+    return rows.withColumns(marks)
 
 
 def parse_snapshot(spark: SparkSession, mapping: Mapping, files: list[SourceFile], ds: str) -> ParsedSnapshot:
@@ -48,6 +55,7 @@ def parse_snapshot(spark: SparkSession, mapping: Mapping, files: list[SourceFile
     figures = F.count_if("_repeat"), F.count("_problem"), F.count(F.when(F.col("_chosen"), F.col("_cut")))
     tallies = [figure.alias(name) for figure, name in zip(figures, TALLIES, strict=True)]
     extras = [F.min("_problem").alias("problem"), F.collect_set("_cut").alias("long"), *findings()]
+    extras.append(F.min(F.when(F.col("_tied_with").isNotNull(), F.struct("_id", "_tied_with"))).alias("tie"))
     if mapping.time:
         unread = F.col("_problem").contains("created.format")
         extras.append(F.when(F.count("event_time") == 0, F.min(F.when(unread, F.col("_problem")))).alias("time"))
@@ -58,6 +66,9 @@ def parse_snapshot(spark: SparkSession, mapping: Mapping, files: list[SourceFile
     for row in by_file:
         if mapping.time and row["time"]:
             raise PipelineError(f"{path_of(row['_uri'])}: {row['time']}.")
+    if ties := [(*row["tie"], row["_uri"]) for row in by_file if row["tie"]]:
+        rows.unpersist()
+        raise _tie_error(mapping, *min(ties))
     warnings += [
         f"{path_of(row['_uri'])} has {row['quarantined']:,} faulty rows, such as: {row['problem']}."
         for row in by_file
@@ -69,13 +80,34 @@ def parse_snapshot(spark: SparkSession, mapping: Mapping, files: list[SourceFile
         say(f"  {counts['cut']:,} {mapping.name} are kept, with a long {long or 'text'} cut short; see `max_values`.")
     if not by_file:
         warnings.append(f"{files[0].path} has no rows, so {mapping.name}.path describes nothing.")
-    if counts["repeated"] and not mapping.time and len({(*days_in(file.path),) for file in files}) > 1:
+    if counts["repeated"] and not mapping.version and _span_days(file.path for file in files):
         warnings.append(
-            f"{mapping.name}.path holds snapshots of several days, and any of an ID's rows may win. "
+            f"{mapping.name}.path holds snapshots of several days, so an ID that the newest lacks is still read. "
             "Put {ds} in place of the date, and each night takes the newest."
         )
     next_created = min((row["next"] for row in by_file if mapping.time and row["next"]), default=None)
     return ParsedSnapshot(rows, counts, warnings, next_created)
+
+
+def _span_days(paths: Iterable[str]) -> bool:
+    return len({tuple(days_in(path)) for path in paths}) > 1
+
+
+def _tie_error(mapping: Mapping, id: str, *uris: str) -> PipelineError:
+    paths = sorted({*map(path_of, uris)})
+    name = mapping.name
+    if mapping.version:
+        advice = f"They have the same {name}.version, so set that to a column or `sql` that tells them apart."
+    else:
+        advice = f"Set {name}.version to the column that says which is newer, such as the time of the last update."
+    if _span_days(paths):
+        advice += f" If each file is a whole snapshot, put {{ds}} in place of the date in {name}.path."
+    # An alert may be posted to a chat, where a user's ID does not belong.
+    whose = f"the ID '{id}'" if name == "ads" else "one ID"
+    return PipelineError(
+        f"{' and '.join(paths)}: {whose} has rows that disagree. {advice} "
+        f"If they describe different {name}, set {name}.id to `sql` over all the columns of the key."
+    )
 
 
 def _without_totals(rows: DataFrame, mapping: Mapping) -> DataFrame:

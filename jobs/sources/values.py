@@ -1,7 +1,7 @@
 """One cell's text as an ID, a time, a label or a feature."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
@@ -10,7 +10,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from gme_pipeline.jobs.sources import patterns
-from gme_pipeline.jobs.sources.cells import TIMES
+from gme_pipeline.jobs.sources.cells import TIMES, without_padding
 from gme_pipeline.schemas.sources import LONGEST_VALUE, Feature, Label, Time
 
 LONGEST_ID = 1_000
@@ -44,11 +44,10 @@ def parse_id(text: Column, column: str, kind: T.DataType) -> Parsed:
         .when(_is_nested(text), _about(column, text, "an array or an object, where one ID is needed"))
         .when(is_rounded, _about(column, text, "an ID rounded to a float or scientific notation; export it as text"))
     )
-    return Parsed(F.when(problem.isNull(), text), problem, doubt=_float_id(text, column))
+    return Parsed(F.when(problem.isNull(), text), problem)
 
 
 def time_in(text: Column, time: Time, kind: T.DataType, timezone: str) -> Column:
-    text = F.trim(text)
     iso = F.when(text.rlike(rf"^{ISO_DAY}(\D|$)"), _iso(text, timezone))
     if isinstance(kind, TIMES):
         value = text.cast("timestamp")
@@ -76,7 +75,6 @@ def time_in(text: Column, time: Time, kind: T.DataType, timezone: str) -> Column
 
 def parse_time(text: Column, value: Column, time: Time, setting: str) -> Parsed:
     """`value` is a column of its own that holds `time_in`, or else Spark would compute that for each use."""
-    text = F.trim(text)
     expected = f"does not fit {setting}.format" if time.format else f"needs {setting}.format to be read"
     usable = value.between(F.lit(EARLIEST).cast("timestamp"), F.lit(LATEST).cast("timestamp"))
     problem = (
@@ -88,6 +86,16 @@ def parse_time(text: Column, value: Column, time: Time, setting: str) -> Parsed:
     return Parsed(F.when(usable, value), problem)
 
 
+def parse_version(text: Column, time: Column, version: Time) -> Parsed:
+    """Return a number by which versions sort. `time` is what `time_in` makes of the text."""
+    value = F.unix_micros(time).cast("decimal(19,0)") / 10**6
+    if not version.format:
+        value = F.coalesce(text.cast("decimal(38,9)"), value)
+    is_unread = value.isNull() & ~F.lower(text).isin(*NO_NUMBER)
+    advice = "which is neither a number nor a time; give `version` a `format` or `sql`"
+    return Parsed(value.cast("decimal(38,9)"), ambiguity=F.when(is_unread, _about(str(version.origin), text, advice)))
+
+
 def parse_label(text: Column, label: Label, decimal: str | None) -> Parsed:
     column = label.column or "label.sql"
     if label.at_least is not None:
@@ -95,9 +103,9 @@ def parse_label(text: Column, label: Label, decimal: str | None) -> Parsed:
         value, ambiguity = (number.value >= label.at_least).cast("int"), number.ambiguity
         advice = "which is not a number"
     else:
-        word, ambiguity = F.trim(text), None
+        ambiguity = None
         value = F.when(text == "0", 0).when(text == "1", 1)
-        value = value.when(word.rlike(f"(?i)^({NOT_CLICKED})$"), 0).when(word.rlike(f"(?i)^({CLICKED})$"), 1)
+        value = value.when(text.rlike(f"(?i)^({NOT_CLICKED})$"), 0).when(text.rlike(f"(?i)^({CLICKED})$"), 1)
         advice = "which is not 0/1, true/false or yes/no; for a count or rating set label.at_least"
     problem = F.when(text.isNull(), f"column '{column}' has no label").when(
         value.isNull(), _about(column, text, advice)
@@ -107,11 +115,10 @@ def parse_label(text: Column, label: Label, decimal: str | None) -> Parsed:
 
 def parse_number(text: Column, column: str, decimal: str | None) -> Parsed:
     """A `decimal` of `EITHER` takes whichever mark the text has; one of `LIKELY_COMMA` takes a point with doubt."""
-    text = F.trim(text)
-    comma = F.when(text.rlike(r"^[-+]?(\d*|[1-9]\d{0,2}([. \u00a0]\d{3})+)(,\d+)?([eE][-+]?\d+)?$"), text)
-    point = F.when(text.rlike(r"^[-+]?(\d*|[1-9]\d{0,2}([, \u00a0]\d{3})+)(\.\d*)?([eE][-+]?\d+)?$"), text)
-    by_comma = F.translate(comma, ",. \u00a0", ".").cast("double")
-    by_point = F.translate(point, ", \u00a0", "").cast("double")
+    comma = F.when(text.rlike(r"^[-+]?(\d*|[1-9]\d{0,2}([. ]\d{3})+)(,\d+)?([eE][-+]?\d+)?$"), text)
+    point = F.when(text.rlike(r"^[-+]?(\d*|[1-9]\d{0,2}([, ]\d{3})+)(\.\d*)?([eE][-+]?\d+)?$"), text)
+    by_comma = F.translate(comma, ",. ", ".").cast("double")
+    by_point = F.translate(point, ", ", "").cast("double")
     by_mark = {",": by_comma, EITHER: F.when(text.contains(","), by_comma)}.get(decimal or "")
     value = F.coalesce(by_point, by_comma) if by_mark is None else F.coalesce(by_mark, by_point)
     value = F.when(F.abs(value) < float("inf"), value)
@@ -129,11 +136,19 @@ def parse_number(text: Column, column: str, decimal: str | None) -> Parsed:
 
 
 def parse_count(text: Column, column: str, decimal: str | None) -> Parsed:
-    """A blank is 0. A count has no fraction, so the mark of `1,234` is that of thousands."""
-    number = parse_number(F.coalesce(text, F.lit("0")), column, "," if decimal in (",", LIKELY_COMMA) else ".").value
-    value = F.when((number >= 0) & (number == F.rint(number)) & (number < 2**48), number)
-    advice = "not a whole number from 0 up; if a point marks its thousands, set `decimal` to ','"
-    return Parsed(value, F.when(value.isNull(), _about(column, text, advice)))
+    """A blank is 0. Unless the decimal mark is known, `1,234` in a file with commas counts thousands.
+
+    So does `1.234` in a file with semicolons. With the other mark, either may be a fraction, which is an ambiguity.
+    """
+    mark = "," if decimal in (",", LIKELY_COMMA) else "."
+    number = parse_number(F.coalesce(text, F.lit("0")), column, EITHER if decimal == EITHER else mark).value
+    value = F.when((number >= 0) & (number < 2**48), number)
+    problem = F.when(value.isNull(), _about(column, text, "not a number from 0 up"))
+    if decimal not in (None, LIKELY_COMMA):
+        return Parsed(value, problem)
+    finding = f"where the '{mark}' may mark decimals or thousands; set `decimal` to ',' or '.'"
+    is_open = text.rlike(rf"^[1-9]\d{{0,2}}[{mark}]\d{{3}}$")
+    return Parsed(value, problem, F.when(is_open, _about(column, text, finding)))
 
 
 def parse_weight(text: Column, column: str, decimal: str | None) -> Parsed:
@@ -143,8 +158,11 @@ def parse_weight(text: Column, column: str, decimal: str | None) -> Parsed:
     return Parsed(value, F.when(value.isNull(), _about(column, text, "not a weight above 0")), number.ambiguity)
 
 
-def label_of_totals(impressions: Column, clicks: Column) -> Parsed:
-    return Parsed((clicks > 0).cast("int"), F.when(clicks > impressions, "the row has more clicks than impressions"))
+def covering_clicks(impressions: Parsed, clicks: Parsed) -> Parsed:
+    """Raise a row's impressions to its clicks. Reports count a click in its own hour, not in its impression's."""
+    return replace(
+        impressions, value=F.when(clicks.value > impressions.value, clicks.value).otherwise(impressions.value)
+    )
 
 
 def parse_vector(cell: Column, is_array: bool, column: str) -> Parsed:
@@ -156,22 +174,25 @@ def parse_vector(cell: Column, is_array: bool, column: str) -> Parsed:
     return Parsed(F.when(is_sound & (F.size(numbers) > 0), numbers), problem)
 
 
-def parse_feature(cell: Column, is_array: bool, feature: Feature, column: str, decimal: str | None) -> Parsed:
+def parse_feature(
+    cell: Column, is_array: bool, feature: Feature, column: str, decimal: str | None, whole_numbers: bool
+) -> Parsed:
     """`cell` is text, or for a `list` or `vector` perhaps an array of texts."""
     if feature.type == "vector":
         return parse_vector(cell, is_array, column)
     if feature.type == "number":
         return parse_number(cell, column, decimal)
     if feature.type == "category":
-        doubt = _float_id(cell, column) if column.lower().endswith("id") else None
-        value = F.when(F.octet_length(cell) > LONGEST_VALUE, F.left(F.trim(cell), F.lit(LONGEST_VALUE)))
-        return Parsed(value.otherwise(F.trim(cell)), cut=_is_longer(cell, LONGEST_VALUE), doubt=doubt)
+        value = F.when(F.octet_length(cell) > LONGEST_VALUE, F.left(cell, F.lit(LONGEST_VALUE)))
+        return Parsed(value.otherwise(cell), cut=_is_longer(cell, LONGEST_VALUE))
     if is_array:
         pieces, cut = cell, F.lit(False)
     else:
         text, cut = F.left(cell, F.lit(LONGEST_CELL)), F.length(cell) > LONGEST_CELL
         pieces = _words(F.lower(text)) if feature.type == "text" else _list_values(text, feature.separator)
-    trimmed = F.transform(pieces, lambda piece: F.left(F.trim(piece), F.lit(LONGEST_VALUE)))
+    if feature.type == "list":
+        pieces = F.transform(pieces, lambda piece: without_padding(piece, whole_numbers))
+    trimmed = F.transform(pieces, lambda piece: F.left(piece, F.lit(LONGEST_VALUE)))
     values = F.array_distinct(F.filter(trimmed, lambda piece: piece != ""))
     kept = F.when(F.size(values) > 0, F.slice(values, 1, feature.max_values))
     return Parsed(kept, cut=cut | (F.size(values) > feature.max_values))
@@ -203,11 +224,6 @@ def _list_values(text: Column, separator: str) -> Column:
         F.when(text.rlike(patterns.PRINTED_LIST), printed),
         F.split(text, rf"\Q{separator}\E"),
     )
-
-
-def _float_id(text: Column, column: str) -> Column:
-    finding = "which is another ID than without the .0; if it should not be, set `whole_numbers: true`"
-    return F.when(text.endswith(".0") & text.rlike(r"^\d+\.0$"), _about(column, text, finding))
 
 
 def _iso(text: Column, timezone: str) -> Column:

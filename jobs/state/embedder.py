@@ -4,7 +4,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
@@ -18,11 +18,12 @@ from gme_pipeline.jobs.features.encoder import with_vectors
 from gme_pipeline.jobs.models.loaded import load_model
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources import patterns
+from gme_pipeline.jobs.sources.normal_form import normalize
 from gme_pipeline.jobs.state.stored import load_online_model
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.declaration import FEATURE_TYPES
-from gme_pipeline.schemas.sources import LONGEST_VALUE, Feature, Features
+from gme_pipeline.schemas.sources import LONGEST_VALUE, Feature, Features, Source
 
 
 class Embedder:
@@ -60,36 +61,45 @@ class Embedder:
 
         `context` has the log's and the user's features, by their names in the settings.
         """
-        row = pa.table({"ad_id": [ad_id], **_columns(context, self._settings.context_features, "a feature")})
+        settings = self._settings
+        columns = _columns(context, settings.context_features, "a feature", self._source_of_feature)
+        row = pa.table({"ad_id": [normalize(ad_id, settings.impressions.whole_numbers)], **columns})
         codes = torch.from_numpy(self.codes(attributes))[None]
         return float(self._online.added_logits(row, codes)[0]) if self._online else 0.0
 
+    def _source_of_feature(self, name: str) -> Source:
+        users = self._settings.users
+        return users if users and name in users.features else self._settings.impressions
+
     def _parsed(self, attributes: Mapping[str, Any], with_content: bool = True) -> pa.Table:
         declared = self._settings.ads.attributes
-        columns = {"ad_id": pa.array([""]), **_columns(attributes, declared, "an attribute")}
+        source = self._settings.ads if self._settings.ads.path else self._settings.impressions
+        columns = {"ad_id": pa.array([""]), **_columns(attributes, declared, "an attribute", lambda _: source)}
         for name, given in attributes.items():
             if declared[name].encoder and with_content:
-                columns[f"_{name}_text"] = pa.array([_text(given) or None], pa.string())
+                columns[f"_{name}_text"] = pa.array([_text(given, source)[:LONGEST_VALUE] or None], pa.string())
         return with_vectors(self._settings, pa.table(columns))
 
 
-def _columns(cells: Mapping[str, Any], declared: Features, kind: str) -> dict[str, pa.Array]:
+def _columns(
+    cells: Mapping[str, Any], declared: Features, kind: str, source_of: Callable[[str], Source]
+) -> dict[str, pa.Array]:
     columns = {}
     for name, given in cells.items():
         if name not in declared:
             raise PipelineError(f"'{name}' is not {kind}. The settings have: {', '.join(declared)}.")
         try:
-            value = _value(given, declared[name])
+            value = _value(given, declared[name], source_of(name))
         except (TypeError, ValueError):
             raise PipelineError(f"'{name}' is a {declared[name].type}, which {given!r:.80} is not.") from None
         columns[name] = pa.array([value], FEATURE_TYPES[declared[name].type])
     return columns
 
 
-def _value(given: Any, feature: Feature) -> Any:
+def _value(given: Any, feature: Feature, source: Source) -> Any:
     """As `sources/values.py` reads a cell."""
     is_list = isinstance(given, list | tuple | np.ndarray)
-    if not (len(given) if is_list else _text(given)):
+    if not (len(given) if is_list else _text(given, source)):
         return None
     if feature.type == "number":
         return float(given) if math.isfinite(float(given)) else None
@@ -97,14 +107,15 @@ def _value(given: Any, feature: Feature) -> Any:
         return np.asarray_chkfinite(given if is_list else json.loads(given), np.float32).ravel()
     if isinstance(given, Mapping) or (is_list and feature.type == "category"):
         raise TypeError
-    text = " ".join(map(_text, given)) if is_list else _text(given, None)
+    text = " ".join(_text(value, source) for value in given) if is_list else _text(given, source)
     if feature.type == "category":
         return text[:LONGEST_VALUE]
     if feature.type == "text":
         pieces = _words(text.lower())
     else:
         pieces = list(given) if is_list else _list_values(text, feature.separator)
-    return [*dict.fromkeys(filter(None, map(_text, pieces)))][: feature.max_values] or None
+    values = (_text(piece, source)[:LONGEST_VALUE] for piece in pieces)
+    return [*dict.fromkeys(filter(None, values))][: feature.max_values] or None
 
 
 def _words(text: str) -> list[str]:
@@ -124,7 +135,9 @@ def _list_values(text: str, separator: str) -> list[Any]:
     return [re.sub(patterns.QUOTED, r"\2", each) for each in found if each not in patterns.NO_VALUE]
 
 
-def _text(value: Any, most: int | None = LONGEST_VALUE) -> str:
+def _text(value: Any, source: Source) -> str:
     if isinstance(value, float | np.floating):
         value = None if math.isnan(value) else int(value) if value.is_integer() else value
-    return "" if value is None else (str(value).lower() if isinstance(value, bool) else str(value)).strip(" ")[:most]
+    if value is None:
+        return ""
+    return str(value).lower() if isinstance(value, bool) else normalize(str(value), source.whole_numbers)

@@ -6,18 +6,34 @@ import numpy as np
 import pandas as pd
 import pytest
 from project import csv_of
+from rows_read import read
 
+from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.steps.samples.rows import capped, thinned
 
 DS = "2024-03-04"
 
 
 def test_totals_give_the_counts_of_their_impressions(project):
-    rows = ['a,"1,200",30', "a,800,", "b,5.0,5", "c,0,0", "d,3,4", "e,2.5,1", "f,-1,0"]
+    rows = ['a,"1,200",30', "a,800,", "b,5.0,5", "c,0,0", "d,3,4", "e,2.5,0.25", "e,1.5,0.75", "f,-1,0", "g,0,2"]
     project.write(f"logs/{DS}.csv", csv_of(*(f"{DS},{row}" for row in rows), header="ts,ad,shown,click"))
     counts = project.change(impressions={"count": "shown"}).run(DS, "ingest").counts
-    assert (counts["kept"], counts["filtered"], counts["quarantined"]) == (3, 1, 3)
-    assert project.rows("daily_counts", DS, "ad_id", "_impressions", "_clicks") == [("a", 2000, 30), ("b", 5, 5)]
+    assert (counts["kept"], counts["filtered"], counts["quarantined"]) == (7, 1, 1)
+    assert project.rows("daily_counts", DS, "ad_id", "_impressions", "_clicks") == [
+        ("a", 2000, 30),
+        ("b", 5, 5),
+        ("d", 4, 4),
+        ("e", 4, 1),
+        ("g", 2, 2),
+    ]
+
+
+def test_a_count_that_may_be_thousands_or_a_fraction_is_refused(project):
+    project.change(impressions={"count": "shown"})
+    project.write(f"logs/{DS}.csv", csv_of(f"{DS},a,1.200,3", header="ts,ad,shown,click"))
+    with pytest.raises(PipelineError, match=r"'1\.200', where the '\.' may mark decimals or thousands; set `decimal`"):
+        read(project)
+    assert read(project.change(impressions={"decimal": ","}))[0]["_impressions"] == 1200
 
 
 def test_a_filter_and_a_label_by_sql_read_text_as_it_is_meant(project):
@@ -39,6 +55,20 @@ def test_impressions_drawn_from_totals_have_their_number_and_rate(spark):
 
     assert drawn(capped(rows, 100)) == {("few", 0): 8, ("few", 1): 2, ("many", 0): 80, ("many", 1): 20}
     assert drawn(thinned(rows.where("ad_id = 'many'"), 1e-7, 0.5, 0)) == {("many", 0): 200, ("many", 1): 100}
+
+
+@pytest.mark.long
+def test_a_night_on_totals_that_do_not_add_up_loses_no_click(project):
+    """Synthetic."""
+    draw, ad = np.random.default_rng(0), np.arange(120).repeat(12)
+    rows = pd.DataFrame({"ts": [f"{DS} {hour}:00" for hour in range(12)] * 120, "ad": ad, "kind": ad % 4})
+    rows["shown"] = (np.where(ad < 80, 40, 4) * draw.random(len(ad)) * (draw.random(len(ad)) > 0.1)).round(2)
+    rows["click"] = draw.poisson(0.05 * rows.shown + 0.1) / 2
+    project.change(impressions={"count": "shown"}, ads={"attributes": {"kind": "category"}}, split={"threshold": 80})
+    project.change(model={"generator": "meta-emb"}).write(f"logs/{DS}.csv", rows.to_csv())
+    project.run(DS)
+    assert sum(clicks for (clicks,) in project.rows("impressions", DS, "_clicks")) == rows.click.sum()
+    assert project.current().click_rate.mean() == pytest.approx(rows.click.sum() / rows.shown.sum(), rel=0.3)
 
 
 @pytest.mark.slow

@@ -31,6 +31,7 @@ def test_ids_and_times_span_columns_in_any_format(project):
     }
 
 
+@pytest.mark.long
 def test_the_catalog_and_the_users_take_the_logs_sql(project):
     created = {"sql": "make_date(2024, month, 1)"}
     project.change(

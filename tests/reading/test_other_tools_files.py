@@ -23,6 +23,7 @@ from gme_pipeline.jobs.sources.listing import list_files
 from gme_pipeline.jobs.sources.mapping import log_mapping
 from gme_pipeline.jobs.sources.misreads import path_of
 from gme_pipeline.jobs.sources.reading import by_dialect
+from gme_pipeline.jobs.state.embedder import _value
 
 TIME = datetime(2024, 3, 4, 10, tzinfo=UTC)
 ROWS = [{"ad": "7", "ts": "2024-03-04T10:00:00Z", "click": 1}, {"ad": "8", "ts": "2024-03-04T10:00:00Z", "click": 0}]
@@ -84,7 +85,7 @@ def test_each_gives_the_same_rows_and_side_files_give_none(project):
     [
         ({"encoding": "cp932"}, "①髙".encode("cp932"), ["①髙"]),
         ({"nulls": ["NULL"]}, b"NULL\nb,2024-03-04,0,\\N", [None, "\\N"]),
-        ({"whole_numbers": True}, b"101.0", ["101"]),
+        ({"whole_numbers": False}, b"101.0", ["101.0"]),
         ({"quoted": False}, b'"5 inch\nb,2024-03-04,0,6"', ['"5 inch', '6"']),
         ({}, b'"a \\"b\\", c"', ['a "b", c']),
         ({"features": {"x": "list"}}, b"\"['a', 'b c']\"\nb,2024-03-04,0,\"[a, b]\"", [["a", "b c"], ["a", "b"]]),
@@ -99,8 +100,31 @@ def test_a_cell(project, settings, content, values):
 
 def test_ids_that_a_spreadsheet_has_spoiled(project):
     project.write("logs/2024-03-04.csv", csv_of("1.23457E+17,2024-03-04,0", "101.0,2024-03-04,0"))
-    rounded, _ = read(project)
-    assert "scientific notation" in rounded["_problem"] and "whole_numbers" in project.warnings[0]
+    rounded, whole = read(project)
+    assert "scientific notation" in rounded["_problem"] and whole["_id"] == "101"
+
+
+def test_values_that_look_the_same_are_one_value_in_spark_and_in_a_server(project):
+    spellings = {
+        "caf\u00e9 7": ["caf\u00e9 7", "cafe\u0301 7", "cafe\u200d\u0301\u00a07", "\ufeff caf\u00e9\u202f7\u200b"],
+        "7": ["7", "7.0", " 7.0\u00a0", "\u200e7"],
+        "7.01": ["7.01"],
+        "\u00b2": ["\u00b2"],
+        None: ["\u200b", "\u00a0"],
+    }
+    expected = [(value, spelling) for value, group in spellings.items() for spelling in group]
+    rows = [
+        {"ad": x, "ts": "2024-03-04", "click": 0, "x": x, "xs": [x], "json": json.dumps([x]), "words": x}
+        for _, x in expected
+    ]
+    project.change(
+        impressions={"path": "log", "features": {"x": "category", "xs": "list", "json": "list", "words": "text"}}
+    )
+    project.write("log", "\n".join(map(json.dumps, rows)))
+    log = project.settings.impressions
+    for (value, _), given, row in zip(expected, rows, read(project), strict=True):
+        assert (row["_id"], row["x"], row["xs"]) == (value, value, value and [value])
+        assert all(_value(given[name], feature, log) == row[name] for name, feature in log.features.items())
 
 
 def test_a_time_without_a_zone_is_the_settings_own_wherever_it_stands(project):

@@ -16,5 +16,6 @@ def test_everything_that_a_release_offered_is_still_there(tmp_path):
     offered = output_of(sys.executable, HERE / "surface.py", cwd=tmp_path, **env).splitlines()
     released = "".join(file.read_text() for file in HERE.glob("format-*.txt"))
     released = re.sub(r"^(jobs|schemas|dags)\.", r"gme_pipeline.\1.", released, flags=re.M)  # as CHANGELOG.md says
+    released = released.replace("whole_numbers = false", "whole_numbers = true")  # likewise
     assert "gme_pipeline.jobs.api.load_embedder" in released
     assert sorted({*released.splitlines()} - {*offered}) == []

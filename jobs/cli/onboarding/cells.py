@@ -28,7 +28,7 @@ from gme_pipeline.schemas.sources import Source
 
 @dataclass(frozen=True)
 class Sampled:
-    found: dict[str, str | bool]  # its path, and how to read it
+    found: dict[str, str]  # its path, and how to read it
     texts: DataFrame
     rows: pd.DataFrame
 
@@ -67,7 +67,7 @@ def sampled(path: str, encoding: str, folder: Path, addresses: list[str], anchor
     if not address_in(path):
         relative = os.path.relpath(Path(path).expanduser(), folder)
         path = str(Path(path).expanduser().absolute()) if relative.startswith("../..") else relative
-    found: dict[str, str | bool] = {"path": path}
+    found: dict[str, str] = {"path": path}
     if source.encoding != "utf-8":
         found["encoding"] = encoding
     if dialect.format == "csv":
@@ -76,9 +76,6 @@ def sampled(path: str, encoding: str, folder: Path, addresses: list[str], anchor
             found["delimiter"] = dialect.delimiter
         if mark := decimal_mark(value for values in numbers for value in values):
             found["decimal"] = mark
-    if any(guesses.is_id_as_float(name, rows[name]) for name in rows):
-        found["whole_numbers"] = True
-        rows = rows.replace(r"^(-?\d+)\.0$", r"\1", regex=True)
     return Sampled(found, texts, rows)
 
 

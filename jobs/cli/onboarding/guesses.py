@@ -17,6 +17,8 @@ WEIGHT_NAMES = (r"^(sample_?|sampling_?|row_?|instance_?|importance_?)?(weight|w
 OUTCOMES = r"cost|spen[dt]|ctr|cp[acm]|revenue|conver|reach|click|impr|views"
 USER_NAMES = r"user|device|session|visitor|customer|^uid$"
 CREATED_NAMES = (r"creat(ed|ion)|launch|start|upload",)
+UPDATED_NAMES = (r"updat|modif|chang|edit", r"valid_from|effective|as_of|snapshot|export|synced")
+VERSION_NAMES = (r"(^|_)(version|revision|rev|seq|sequence)(_(id|no|num|number))?$",)
 QUANTITY = r"price|cost|bid|budget|amount|count|score|rate|duration|weight|size$|(^|_)(n|num|cnt|total)(_|$)|[^su]s$"
 MOST_LIST_VALUES, FEWEST_IN_VECTOR = 8, 4
 NUMBER = r"[-+]?\d[\d., ]*([eE][-+]?\d+)?"
@@ -67,13 +69,9 @@ def is_id(name: str) -> bool:
     return bool(re.search(r"(?i:(^|[\W_])(id|key|uid))$|[a-z](ID|Id)$", name.strip()))
 
 
-def is_id_as_float(name: str, values: pd.Series) -> bool:
-    return is_id(name) and mostly(values, r"\d+\.0", 0.01) and mostly(values, r"\d+(\.0)?", 1)
-
-
 def are_totals(impressions: pd.Series, clicks: pd.Series) -> bool:
     shown, clicked = as_count(impressions), as_count(clicks)
-    return bool(shown.max() > 1 and clicked.notna().any() and (clicked > shown).mean() < 0.05)
+    return bool(shown.max() > 1 and clicked.notna().any() and clicked.sum() < shown.sum())
 
 
 def as_label(values: pd.Series) -> pd.Series:
@@ -139,10 +137,24 @@ def _falls_off(numbers: pd.Series) -> bool:
     )
 
 
-def joining_column(table: pd.DataFrame, ids: pd.Series) -> str | None:
-    """The column of a catalog that holds the most of these IDs; of equals, the one named like them."""
+def version_column(table: pd.DataFrame, key: str) -> str | None:
+    """Return the column that orders the rows of one ID. Where no ID repeats, a number is left to be a feature."""
+    others = [name for name in table if name != key]
+    if updated := first_named((name for name in others if is_time(table[name])), UPDATED_NAMES):
+        return updated
+    if table[key].dropna().is_unique:
+        return None
+    return first_named((name for name in others if mostly(table[name], r"\d+")), VERSION_NAMES + UPDATED_NAMES)
+
+
+def joining_column(table: pd.DataFrame, ids: pd.Series, may_repeat: bool = False) -> str | None:
+    """Return the column of a catalog that holds the most of these IDs; of equals, the one named like them.
+
+    With `may_repeat`, it need not be nearly unique if its name is an ID's, as in a catalog with its history.
+    """
     wanted = {*ids.dropna()}
     keys = [name for name in table if table[name].astype(str).nunique() > len(table) / 2]
+    keys += [name for name in table if may_repeat and (is_id(name) or name.casefold() == ids.name.casefold())]
     shares = {name: len(wanted & {*table[name].astype(str)}) / max(len(wanted), 1) for name in keys}
     best = max(keys, key=lambda name: shares[name] + (name.casefold() == ids.name.casefold()), default=None)
     return best if best and (shares[best] or best.casefold() == ids.name.casefold()) else None

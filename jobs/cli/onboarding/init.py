@@ -96,16 +96,19 @@ class SettingsGuess:
         return ads.is_unique or guesses.describes_ad(self.log.rows[name], ads)
 
     def _catalog(self, ads: Sampled) -> list[str]:
-        key = guesses.joining_column(ads.rows, self.log.rows[self.ad_id])
+        key = guesses.joining_column(ads.rows, self.log.rows[self.ad_id], may_repeat=True)
         if not key:
             raise PipelineError(f"No column of the catalog holds the values of the log's '{self.ad_id}'.")
         created = guesses.first_named((n for n in ads.rows if guesses.is_time(ads.rows[n])), guesses.CREATED_NAMES)
+        version = guesses.version_column(ads.rows, key)
+        attributes = ads.rows.drop(columns=[key, created, version], errors="ignore")
         self.taken = set(RESERVED_NAMES)  # attributes from a catalog have names of their own
         return [
             *_found(ads),
             f"  id: {_text(key)}  # guess",
             *([_time("created", ads.rows[created])] if created else []),
-            *self._features("attributes", ads.rows.drop(columns=[key, created], errors="ignore"), is_catalog=True),
+            *([_time("version", ads.rows[version])] if version else []),
+            *self._features("attributes", attributes, is_catalog=True),
         ]
 
     def _users(self) -> list[str]:
@@ -114,12 +117,14 @@ class SettingsGuess:
         rows, log = self.users.rows, self.log.rows
         shared = [name for name in self.others if name.casefold() in map(str.casefold, rows)]
         in_log = guesses.first_named(shared or self.others, (r"^(user|uid|visitor|customer)_?(id)?$", "user|id$"))
-        key = in_log and guesses.joining_column(rows, log[in_log])
+        key = in_log and guesses.joining_column(rows, log[in_log], may_repeat=True)
         if not in_log or not key:
             raise PipelineError(f"No column of the users' file joins the log; it has {', '.join(rows)[:500]}.")
         ids = [f"  id: {_text(in_log)}  # guess", *([f"  column: {_text(key)}  # guess"] if key != in_log else [])]
+        if version := guesses.version_column(rows, key):
+            ids.append(_time("version", rows[version]))
         features = rows.drop(
-            columns=[name for name in rows if name == key or name.casefold() in map(str.casefold, log)]
+            columns=[name for name in rows if name in (key, version) or name.casefold() in map(str.casefold, log)]
         )
         return ["users:", *_found(self.users), *ids, *self._features("features", features)]
 
@@ -154,7 +159,9 @@ class SettingsGuess:
 
     def _split(self) -> list[str]:
         count = (
-            F.regexp_replace(named(self.roles.count), r"\.0*$|\D", "").cast("long") if self.roles.count else F.lit(1)
+            F.regexp_replace(named(self.roles.count), r"[.,](?!\d{3}(\D|$))\d*$|\D", "").cast("long")
+            if self.roles.count
+            else F.lit(1)
         )
         by_ad = self.log.texts.groupBy(named(str(self.ad_id)).alias("ad")).agg(F.sum(count).alias("impressions"))
         counts = by_ad.toArrow()["impressions"].fill_null(0).to_numpy()
@@ -168,7 +175,7 @@ class SettingsGuess:
 
 
 def _found(source: Sampled) -> list[str]:
-    return [f"  {key}: {_text(value) if isinstance(value, str) else 'true'}" for key, value in source.found.items()]
+    return [f"  {key}: {_text(value)}" for key, value in source.found.items()]
 
 
 def _list_options(kind: str, values: pd.Series) -> list[str]:

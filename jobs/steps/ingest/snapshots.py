@@ -51,8 +51,7 @@ def stage_snapshot(
     for warning in warnings:
         findings.warn(warning)
     files = draft.write_frame(table, shaped(rows.where("_chosen")))
-    sql = mapping.where, *(each.sql for each in mapping.features.values())
-    if not warnings and not any(map(FLEETING.search, filter(None, sql))):
+    if not warnings and not any(map(FLEETING.search, mapping.expressions)):
         expires = min(filter(None, (next_created, shifted(night.ds, MOST_NIGHTS))))
         findings.snapshots[table.name] = Snapshot(key=key, digest=draft.digests[table.name], expires=expires)
     return files, [quarantine_rows(rows.where(F.col("_problem").isNotNull()))] if tallies["quarantined"] else []

@@ -81,7 +81,7 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
     if not ranker:
         fewest = old["impressions"] if negative_rate == 1 and not settings.clicks else old["clicks"] * (share == 1)
         fewest -= sum(storm.impressions for storm in storms)
-        slack = ROUNDING_SLACK * math.sqrt(old["impressions"]) if settings.impressions.weight else 0
+        slack = ROUNDING_SLACK * math.sqrt(old["impressions"]) if settings.impressions.totals else 0
         limit = Limit("rows", draft.findings.rows[SHARDS.name], fewest - slack, old["impressions"] + slack)
         draft.gate.require(SHARDS, limit)
 

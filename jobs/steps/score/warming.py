@@ -42,7 +42,7 @@ class Coverage:
     @classmethod
     def of(cls, night: Night) -> "Coverage":
         settings = night.settings
-        are_exact = not (settings.clicks or settings.impressions.weight)
+        are_exact = not (settings.clicks or settings.impressions.totals)
         return cls(settings.model.rows_per_ad, are_exact, [storm.ad_id for storm in storms_of(night)])
 
     def holds(self, ids: pa.Array, used: np.ndarray, impressions: np.ndarray, clicks: np.ndarray) -> np.ndarray:

@@ -1,0 +1,15 @@
+"""Values that look the same on screen are one value. `jobs/sources/cells.py` does the same in Spark."""
+
+import re
+import unicodedata
+
+from gme_pipeline.jobs.sources import patterns
+
+
+def normalize(text: str, whole_numbers: bool = True) -> str:
+    """Return the text in Unicode NFC, without invisible characters, outer spaces or a whole number's `.0`."""
+    if not text.isascii():
+        spaced = re.sub(f"[{patterns.NO_BREAK_SPACES}]", " ", text)
+        text = unicodedata.normalize("NFC", re.sub(patterns.INVISIBLE, "", spaced))
+    text = text.strip(" ")
+    return re.sub(patterns.WHOLE_NUMBER, r"\1", text) if whole_numbers and text.endswith(".0") else text
