@@ -110,7 +110,7 @@ class Label(ColumnOrSql):
 
 class Source(Section):
     path: str | None = None
-    """A file, folder or glob of parquet, ORC, CSV or JSON, or a Delta table, local or in a bucket. May hold `{ds}`."""
+    """A file, folder or glob of parquet, ORC, Avro, CSV or JSON, or a Delta or Iceberg table. May hold `{ds}`."""
     delimiter: str | None = Field(default=None, min_length=1)
     """Of a CSV file. Unset: a comma, semicolon, tab or bar is detected."""
     encoding: str = "utf-8"
@@ -154,7 +154,7 @@ class Source(Section):
 
 class Impressions(Source):
     path: str
-    """A file, folder or glob of parquet, ORC, CSV or JSON, or a Delta table, local or in a bucket. May hold `{ds}`."""
+    """A file, folder or glob of parquet, ORC, Avro, CSV or JSON, or a Delta or Iceberg table. May hold `{ds}`."""
     ad_id: Origin
     """The column with the ad's ID, or `{sql: ...}`."""
     time: Time

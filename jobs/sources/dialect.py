@@ -18,8 +18,9 @@ import pyarrow.parquet as pq
 from pyarrow import orc
 
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.sources.avro import avro_schema
 from gme_pipeline.jobs.sources.normal_form import normalize
-from gme_pipeline.jobs.sources.packing import opened, unpacked
+from gme_pipeline.jobs.sources.packing import AVRO, ORC, PARQUET, opened, unpacked
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.schemas.sources import Source
 
@@ -36,7 +37,7 @@ DECIMAL_MARK = re.compile(r"\d([.,])(?:\d{1,2}|\d{4,})$|(?:^-?0|\d{4}|[.,]\d{3}(
 class Dialect:
     """Files with equal dialects are read together."""
 
-    format: Literal["parquet", "orc", "json", "csv"]
+    format: Literal["parquet", "orc", "avro", "json", "csv"]
     columns: tuple[str, ...]
     folder_keys: tuple[str, ...]  # Hive-style `key=value` folders
     schema: pa.Schema | None = None
@@ -59,13 +60,16 @@ def dialect_of(path: str, source: Source, anchor: Sequence[str] = (), numbers: C
     keys = tuple(part.partition("=")[0] for part in Path(path).parent.parts if "=" in part)
     with unpacked(path) as stream:
         head = stream.read(HEAD_BYTES)
-        if head.startswith(b"PAR1") or path.lower().endswith(".parquet"):
+        if head.startswith(PARQUET) or path.lower().endswith(".parquet"):
             stored = pq.read_metadata(opened(path)).schema
             schema, types = stored.to_arrow_schema().remove_metadata(), tuple(each.physical_type for each in stored)
             return Dialect("parquet", tuple(schema.names), keys, schema, types, decimal=source.decimal)
-        if head.startswith(b"ORC") and (b"\0" in head or path.lower().endswith(".orc")):
+        if head.startswith(ORC) and (b"\0" in head or path.lower().endswith(".orc")):
             schema = orc.ORCFile(opened(path)).schema.remove_metadata()
             return Dialect("orc", tuple(schema.names), keys, schema, decimal=source.decimal)
+    if head.startswith(AVRO):
+        schema = avro_schema(path)
+        return Dialect("avro", tuple(schema.names), keys, schema, decimal=source.decimal)
     text = head.decode(source.encoding, errors="replace").removeprefix("\ufeff")
     if "\0" in text[:1000]:
         raise PipelineError(f"{path} is not {source.encoding} text. If it is text, set `encoding` (utf-16, say).")

@@ -7,9 +7,8 @@ from itertools import pairwise
 from statistics import median_low
 
 from gme_pipeline.jobs.days import days_between, shifted
-from gme_pipeline.jobs.sources.listing import SourceFile, days_in, matching_files
-from gme_pipeline.jobs.sources.trees import BucketTree, DiskTree, upward
-from gme_pipeline.schemas.addresses import is_address
+from gme_pipeline.jobs.sources.matching import SourceFile, days_in, matching_files
+from gme_pipeline.jobs.sources.trees import tree_of, upward
 from gme_pipeline.schemas.settings import Settings
 from gme_pipeline.schemas.sources import Source
 
@@ -41,7 +40,7 @@ class _Listing:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.files: list[SourceFile] = matching_files(source)[0]
+        self.files: list[SourceFile] = matching_files(source).files
         self.file_counts = Counter(file.ds for file in self.files if file.ds)
 
     def why_events_are_awaited(self, ds: str, end_of_day: datetime) -> str | None:
@@ -85,7 +84,7 @@ class _Listing:
     def _markers_around(self, ds: str) -> dict[str, list[int]]:
         """Return when each marker was written, for `ds` and the days before and after it."""
         pattern = self.source.path or ""
-        tree = (BucketTree if is_address(pattern) else DiskTree)(pattern)
+        tree = tree_of(pattern)
         markers = {}
         for day in (shifted(ds, -1), ds, shifted(ds, 1)):
             parents = {file.path.rpartition("/")[0] for file in self.files if file.ds == day}

@@ -1,51 +1,70 @@
-"""Which files a source's `path` stands for."""
+"""A source's data files: those that its `path` matches, and of a table only those in its current snapshot."""
 
-import re
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from itertools import takewhile
+from collections.abc import Iterator
+from dataclasses import replace
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.sources.trees import BucketTree, DiskTree, upward
-from gme_pipeline.jobs.warehouse.delta_source import live_files
-from gme_pipeline.schemas.addresses import is_address
+from gme_pipeline.jobs.sources.matching import DELTA, ICEBERG, Matches, SourceFile, in_order, matching_files
+from gme_pipeline.jobs.sources.trees import tree_of
+from gme_pipeline.jobs.warehouse.table_files import TableFile
 from gme_pipeline.schemas.sources import Source
 
-DAY = "[0-9][0-9][0-9][0-9]-[0-1][0-9]-[0-3][0-9]"
-COMPACT_DAY = "[12][09][0-9][0-9][0-1][0-9][0-3][0-9]"
-ANY_DAY = rf"{DAY}|(?<!\d)(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])"
-WILDCARD = re.compile(r"(?<!\[)[*?]|\{ds\}")
-TABLE_MARKS = (".hoodie", "_delta_log")
-NOT_DATA = re.compile(
-    r"\.(md|tmp|part|partial|crdownload|inprogress|_COPYING_|crc|md5|sha\d+|metadata|done|ok)$|~$|^~\$"
-    r"|manifest(\.json|\.csv)?$|^(readme(\.txt)?|thumbs\.db|desktop\.ini)$",
-    re.IGNORECASE,
-)
-
-
-@dataclass(frozen=True)
-class SourceFile:
-    path: str
-    bytes: int
-    modified_ns: int
-    ds: str | None = None  # what `{ds}` matched
-    name: str = ""  # its path from the pattern's first wildcard on, which stays when the whole log moves
-    changed_ns: int = 0  # unlike the time of modification, no copying tool can keep it
-    content: str = ""  # a digest, once `ingest` has taken one
-
-    @property
-    def stat(self) -> tuple[int, int, int]:
-        return self.bytes, self.modified_ns, self.changed_ns
+# What the latest listing found, so that a file is read as of the snapshot in which it was listed.
+_table_files: dict[str, TableFile] = {}
 
 
 def list_files(source: Source, since: str = "") -> list[SourceFile]:
-    """`since` is the first `{ds}` to list."""
-    (files, marks), superseded = matching_files(source, since), set[str]()
-    for folder, _, mark in (each.rpartition("/") for each in sorted(marks)):
-        if mark == ".hoodie":
-            raise PipelineError(f"{folder} is a Hudi table, which is not read. Export it as parquet.")
-        superseded |= {file.path for file in files if file.path.startswith(f"{folder}/")} - live_files(folder)
-    return [file for file in files if file.path not in superseded]
+    """Return the source's data files; of a table, only those of its snapshot. `since` is the first `{ds}` to list."""
+    matches = matching_files(source, since)
+    if not matches.marks:
+        return matches.files
+    snapshots = {mark.rpartition("/")[0]: _snapshot(mark) for mark in sorted(matches.marks)}
+    # A writer may have committed since the first listing. Its files are there before its commit is.
+    matches = matching_files(source, since)
+    roots = tuple(f"{root}/" for root in snapshots)
+    files = {file.path: file for file in matches.files if not file.path.startswith(roots)}
+    for root, snapshot in snapshots.items():
+        files |= {file.path: file for file in _live_files(root, snapshot, matches)}
+    return in_order(files)
+
+
+def table_file(path: str) -> TableFile | None:
+    """Return what its table says of a file that `list_files` has listed."""
+    return _table_files.get(path)
+
+
+def _snapshot(mark: str) -> list[TableFile]:
+    """The libraries are imported here, since they are slow to load and most sources need neither."""
+    root, _, name = mark.rpartition("/")
+    if name == DELTA:
+        from gme_pipeline.jobs.warehouse.delta_source import delta_files
+
+        return delta_files(root)
+    if name == ICEBERG:
+        from gme_pipeline.jobs.warehouse.iceberg_source import iceberg_files
+
+        return iceberg_files(root)
+    raise PipelineError(f"{root} is a Hudi table, which is not read. Export it as parquet.")
+
+
+def _live_files(root: str, snapshot: list[TableFile], matches: Matches) -> Iterator[SourceFile]:
+    """Yield the files of the snapshot that the pattern matches, or all of them if it matches the table itself."""
+    matched = {file.path: file for file in matches.files}
+    whole = next((folder for folder in (root, f"{root}/data") if folder in matches.folders), None)
+    for live in snapshot:
+        if live.path in matched:
+            file = matched[live.path]
+        elif whole and (found := tree_of(live.path).file(live.path)):
+            name = live.path.removeprefix(f"{root}/")
+            file = SourceFile(found.path, found.bytes, found.modified_ns, matches.folders[whole], name, found.change)
+        elif whole:
+            raise PipelineError(f"The table {root} has the file {live.path}, which is missing.")
+        elif live.path.startswith(f"{root}/"):
+            continue
+        else:
+            raise PipelineError(f"The table {root} has files elsewhere, such as {live.path}. Name the whole table.")
+        _table_files[file.path] = live
+        yield replace(file, is_in_table=True, deletes=live.deletes)
 
 
 def snapshot_files(source: Source, name: str, ds: str) -> list[SourceFile]:
@@ -56,40 +75,3 @@ def snapshot_files(source: Source, name: str, ds: str) -> list[SourceFile]:
         raise PipelineError(f"{name}.path matches no file with content{dated}: {source.path}")
     newest = max(file.ds or "" for file in files)
     return [file for file in files if (file.ds or "") == newest]
-
-
-def days_in(path: str) -> list[str]:
-    return [re.sub(r"(\d{4})-?(\d\d)-?", r"\1-\2-", day) for day in re.findall(ANY_DAY, path)]
-
-
-def matching_files(source: Source, since: str = "") -> tuple[list[SourceFile], set[str]]:
-    """Also the folders that mark tables of other formats, among those that hold the files."""
-    pattern, found = source.path or "", dict[str, SourceFile]()
-    parts = pattern.split("/")
-    fixed = len([*takewhile(lambda part: not WILDCARD.search(part), parts[:-1])])
-    tree = (BucketTree if is_address(pattern) else DiskTree)(pattern)
-    for each in {pattern.replace("{ds}", form) for form in (DAY, COMPACT_DAY)}:
-        for match in tree.matches(each):
-            ds = _day_in(match, pattern) if source.is_dated else None
-            if source.is_dated and (not ds or ds < since):
-                continue
-            for path in tree.below(match):
-                own = path.split("/")[fixed:]
-                # Names that start with . or _ are other tools' marks and unfinished work.
-                hidden = any(part.startswith((".", "_")) and part not in parts for part in own)
-                is_data = not hidden and (own[-1] in parts or not NOT_DATA.search(own[-1]))
-                if is_data and (file := tree.file(path)) and file.bytes:
-                    found[file.path] = SourceFile(
-                        file.path, file.bytes, file.modified_ns, ds, "/".join(own), file.change
-                    )
-    folders = {folder for path in {path.rpartition("/")[0] for path in found} for folder in upward(path)}
-    marks = {mark for folder in folders for name in TABLE_MARKS if tree.is_folder(mark := f"{folder}/{name}")}
-    return [found[path] for path in sorted(found, key=lambda path: path.split("/"))], marks
-
-
-def _day_in(match: str, pattern: str) -> str | None:
-    for day in reversed(days_in(match)):
-        for spelled in (day, day.replace("-", "")):
-            if fnmatchcase(match, pattern.replace("{ds}", spelled).replace("**/", "*")):
-                return day
-    return None

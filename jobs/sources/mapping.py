@@ -37,6 +37,11 @@ class Mapping:
         settings = self.id, self.event_id, self.time, self.version, self.label, *self.features.values()
         return [sql for sql in (self.where, *(getattr(setting, "sql", None) for setting in settings)) if sql]
 
+    def may_read(self, column: str) -> bool:
+        """Say whether any setting mentions this column."""
+        mentions = *self.columns, str(self.event_id or ""), *self.expressions
+        return any(column.casefold() in mention.casefold() for mention in mentions)
+
     @property
     def has_totals(self) -> bool:
         return "_impressions" in self.features and not self.label

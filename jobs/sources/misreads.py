@@ -12,7 +12,7 @@ from pyspark.sql import functions as F
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.sources.formats import decoded
 from gme_pipeline.jobs.sources.mapping import Mapping
-from gme_pipeline.jobs.sources.packing import as_text, blamed, opened, unpacked
+from gme_pipeline.jobs.sources.packing import AVRO, ORC, PARQUET, as_text, blamed, opened, unpacked
 
 NOTES = ("ambiguity", "garbled", "doubt")
 LOCAL, AZURE = "^file:/+", "^abfss://([^@]+)@[^/]+"  # as Hadoop spells them
@@ -35,7 +35,7 @@ def refuse_misread(mapping: Mapping, by_file: Iterable[Row | dict]) -> list[str]
         if row["doubt"]:
             doubts.append(f"{path}: {row['doubt']} under `{mapping.name}`.")
     for path, place in garbled.items():
-        if not _is_columnar(path) and not _decodes(path, mapping.source.encoding):
+        if not _starts_with(path, PARQUET, ORC, AVRO) and not _decodes(path, mapping.source.encoding):
             raise PipelineError(
                 f"{path}: {place} is not valid {mapping.source.encoding}. "
                 f"Set {mapping.name}.encoding to the file's encoding, such as cp1252 or latin-1."
@@ -51,7 +51,7 @@ def damage_named() -> Iterator[None]:
     except Exception as error:
         if found := re.search(r"FAILED_READ_FILE.*? file (\w+:/\S+?)\.?\s", str(error)):
             with blamed(path := path_of(found[1])):
-                for _ in pq.ParquetFile(opened(path)).iter_batches() if _is_columnar(path) else ():
+                for _ in pq.ParquetFile(opened(path)).iter_batches() if _starts_with(path, PARQUET) else ():
                     pass
         raise
 
@@ -65,9 +65,9 @@ def source_file() -> Column:
     return decoded(F.regexp_replace(F.regexp_replace("_uri", LOCAL, "/"), AZURE, "az://$1")).alias("source_file")
 
 
-def _is_columnar(path: str) -> bool:
+def _starts_with(path: str, *marks: bytes) -> bool:
     with unpacked(path) as stream:
-        return stream.read(4).startswith((b"PAR1", b"ORC"))
+        return stream.read(4).startswith(marks)
 
 
 def _decodes(path: str, encoding: str) -> bool:

@@ -16,7 +16,8 @@ from gme_pipeline.schemas.addresses import is_address
 # By their first bytes.
 CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bz2", b"\x04\x22\x4d\x18": "lz4"}
 CODECS |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 9)}
-UNREAD = {b"Obj\x01": "Avro", b"\xfd7zXZ": "xz", b"PK\x03\x04": "a spreadsheet or zip file", b"ARROW1": "Arrow"}
+UNREAD = {b"\xfd7zXZ": "xz", b"PK\x03\x04": "a spreadsheet or zip file", b"ARROW1": "Arrow"}
+PARQUET, ORC, AVRO = b"PAR1", b"ORC", b"Obj\x01"
 HADOOPS_OWN = (".snappy", ".lz4", ".deflate", ".lzo")  # which have no mark
 READ_AHEAD = 8 * 2**20  # in a bucket, each read is a request
 STORE_FAULT = re.compile("AWS Error (?!ACCESS_DENIED)|google::cloud::Status|Azure Error")
@@ -33,7 +34,7 @@ def codec_of(path: str) -> str | None:
         if head.startswith(mark):
             raise PipelineError(f"{path} is {kind}, which is not read. Save it as parquet or CSV first.")
     codec = next((codec for mark, codec in CODECS.items() if head.startswith(mark)), None)
-    if not codec and path.endswith(HADOOPS_OWN) and not head.startswith((b"PAR1", b"ORC")):
+    if not codec and path.endswith(HADOOPS_OWN) and not head.startswith((PARQUET, ORC, AVRO)):
         raise PipelineError(f"{path} is compressed with Hadoop's {Path(path).suffix[1:]}. Use gzip or zstd instead.")
     return codec
 

@@ -57,7 +57,7 @@ def by_dialect(mapping: Mapping, paths: Sequence[str]) -> dict[Dialect, dict[str
         if dialect:
             if dialect.format == "csv" and not dialect.decimal and dialect.delimiter in with_commas:
                 dialect = replace(dialect, decimal=",")
-            readable, dialect = for_spark(path, source, dialect, mapping.shared_folder)
+            readable, dialect = for_spark(path, mapping, dialect)
             untitled = replace(dialect, top_rows=())  # or each file with a title of its own would be a query
             groups[untitled][path] = readable
             top_rows[untitled].update(dialect.top_rows)

@@ -9,8 +9,8 @@ from pyspark.sql import functions as F
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.frames import day_of, named
-from gme_pipeline.jobs.sources.listing import SourceFile, days_in
 from gme_pipeline.jobs.sources.mapping import Mapping
+from gme_pipeline.jobs.sources.matching import SourceFile, days_in
 from gme_pipeline.jobs.sources.misreads import damage_named, findings, path_of, refuse_misread
 from gme_pipeline.jobs.sources.reading import content_hash, read_source
 

@@ -16,11 +16,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.sources.dialect import LONGEST_LINE, Dialect
+from gme_pipeline.jobs.sources.avro import read_avro
+from gme_pipeline.jobs.sources.dialect import LONGEST_LINE, Dialect, plain
 from gme_pipeline.jobs.sources.lines import escape_of, is_json_lines
+from gme_pipeline.jobs.sources.listing import table_file
+from gme_pipeline.jobs.sources.mapping import Mapping
 from gme_pipeline.jobs.sources.packing import as_text, blamed, codec_of, opened
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.bucket import storage_of, transfer
+from gme_pipeline.jobs.warehouse.table_files import TableFile
 from gme_pipeline.schemas.addresses import is_address
 from gme_pipeline.schemas.sources import Source
 
@@ -31,9 +35,19 @@ SPARKS_SUFFIXES = {None: "", "gzip": ".gz", "bz2": ".bz2", "zstd": ".zst"}  # wh
 _in_use = ExitStack()
 
 
-def for_spark(path: str, source: Source, dialect: Dialect, shared: str | None) -> tuple[str, Dialect]:
-    """What to read, and how. `shared` is a folder that the executors see, unless they are local."""
-    readable, dialect = _on_disk(path, source, dialect, shared)
+def for_spark(path: str, mapping: Mapping, dialect: Dialect) -> tuple[str, Dialect]:
+    """Return the file that Spark is to read, and how."""
+    shared = mapping.shared_folder
+    folder = None if is_address(shared) else shared
+    with blamed(path):
+        if (live := table_file(path)) and _differs_in_table(live, mapping, dialect):
+            readable, dialect = _transcoded(path, live.read(), dialect, folder)
+        elif dialect.format == "avro":
+            readable, dialect = _transcoded(path, read_avro(path), dialect, folder)
+        elif dialect.format == "parquet" and _is_beyond_spark(path):
+            readable, dialect = _transcoded(path, None, dialect, folder)
+        else:
+            readable, dialect = _on_disk(path, mapping.source, dialect, folder)
     if not (shared and is_address(shared) and dialect.stands_in):
         return readable, dialect
     transfer(readable, target := _in_bucket(shared) + readable.removeprefix(_folder(None)))
@@ -41,8 +55,15 @@ def for_spark(path: str, source: Source, dialect: Dialect, shared: str | None) -
     return target, dialect
 
 
+def _differs_in_table(live: TableFile, mapping: Mapping, dialect: Dialect) -> bool:
+    """Say whether the table has other rows for this file, or other columns that matter, than the file alone shows."""
+    if live.deletes or (dialect.schema and live.has_old_names(dialect.schema)):
+        return True
+    lacking = {*map(plain, live.columns)} - {*map(plain, dialect.columns + dialect.folder_keys)}
+    return any(mapping.may_read(name) for name in lacking)
+
+
 def _on_disk(path: str, source: Source, dialect: Dialect, shared: str | None) -> tuple[str, Dialect]:
-    shared = None if is_address(shared) else shared
     codec, is_text = codec_of(path), dialect.format in ("csv", "json")
     if dialect.format == "csv":
         dialect = replace(dialect, escape=escape_of(path, source, dialect))
@@ -54,9 +75,6 @@ def _on_disk(path: str, source: Source, dialect: Dialect, shared: str | None) ->
         ):
             shutil.copyfileobj(text, out)
         return str(_as_json_lines(path, target) if is_loose else target), replace(dialect, stands_in=True)
-    if dialect.format == "parquet" and _is_beyond_spark(path):
-        _as_plain_parquet(path, target := _place(path, shared))
-        return str(target), replace(dialect, stands_in=True, schema=pq.read_schema(target).remove_metadata())
 
     dialect, suffix = replace(dialect, encoding=source.encoding), Path(path).suffix
     named = suffix if suffix.lower() in (".gz", ".gzip", ".bz2", ".zst", ".zstd") else ""
@@ -130,22 +148,43 @@ def _is_beyond_spark(path: str) -> bool:
     )
 
 
-def _as_plain_parquet(path: str, target: Path) -> None:
-    def plain(kind: object) -> str:
+def _transcoded(
+    path: str, rows: pa.RecordBatchReader | None, dialect: Dialect, shared: str | None
+) -> tuple[str, Dialect]:
+    """Make a copy as parquet that Spark reads: of `rows`, or else of the parquet file itself."""
+    target = _place(path, shared)
+    draft = target.with_name("draft")
+    if rows is None:
+        _link(path, draft)
+    else:
+        _write_parquet(rows, draft)
+    if rows is None or _is_beyond_spark(str(draft)):
+        _as_plain_parquet(draft, target)
+        draft.unlink()
+    else:
+        draft.rename(target)
+    schema = pq.read_schema(target).remove_metadata()
+    copy = Dialect("parquet", tuple(schema.names), dialect.folder_keys, schema, decimal=dialect.decimal, stands_in=True)
+    return str(target), copy
+
+
+def _write_parquet(rows: pa.RecordBatchReader, target: Path) -> None:
+    with pq.ParquetWriter(target, rows.schema, store_schema=False) as writer:
+        for batch in rows:
+            writer.write_batch(batch)
+
+
+def _as_plain_parquet(original: Path, target: Path) -> None:
+    def plain_type(kind: object) -> str:
         without_nanos = re.sub(r"\bTIMESTAMP_NS\b", "TIMESTAMP", str(kind))
         return re.sub(r"\b(UUID|TIME(_NS| WITH TIME ZONE)?)(?=[,)\[]|$)", "VARCHAR", without_nanos)
 
-    with duck.connect() as connection, blamed(path):
-        _link(path, original := target.with_name("original"))
+    with duck.connect() as connection:
         try:
             rows = connection.read_parquet(glob.escape(str(original)), hive_partitioning=False)
-            casts = (
-                f"{duck.quoted(n)}::{plain(kind)} AS {duck.quoted(n)}"
-                for n, kind in zip(rows.columns, rows.types, strict=True)
-            )
+            names = map(duck.quoted, rows.columns)
+            casts = (f"{name}::{plain_type(kind)} AS {name}" for name, kind in zip(names, rows.types, strict=True))
             batches = rows.select(", ".join(casts)).to_arrow_reader()
         except duckdb.Error as error:
             raise pa.ArrowInvalid(str(error)) from None
-        with pq.ParquetWriter(target, batches.schema) as writer:
-            for batch in batches:
-                writer.write_batch(batch)
+        _write_parquet(batches, target)

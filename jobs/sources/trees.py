@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.schemas.addresses import is_address
 
 
 class File(NamedTuple):
@@ -46,8 +47,11 @@ class DiskTree:
         stat = Path(path).stat()
         return File(str(Path(path).resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
-    def is_folder(self, path: str) -> bool:
-        return Path(path).is_dir()
+    def folder(self, match: str) -> str | None:
+        return str(Path(match).resolve()) if Path(match).is_dir() else None
+
+    def contents(self, folder: str) -> Iterable[str]:
+        return map(str, Path(folder).glob("*"))
 
 
 class BucketTree:
@@ -73,14 +77,24 @@ class BucketTree:
         return self.held[match]
 
     def file(self, path: str) -> File | None:
-        return self.files[path]
+        return self.files.get(path)
 
-    def is_folder(self, path: str) -> bool:
-        if path.startswith(f"{self.top}/"):
-            return path in self.held
+    def folder(self, match: str) -> str | None:
+        return None if match in self.files else match
+
+    def contents(self, folder: str) -> Iterable[str]:
+        if folder.startswith(f"{self.top}/"):
+            yield from self.held.get(folder, ())
+            return
         with suppress(PipelineError):  # our rights may end at the log's own folder
-            return any(self._list(path))
-        return False
+            yield from (found["path"] for found in self._list(folder))
+
+
+Tree = DiskTree | BucketTree
+
+
+def tree_of(pattern: str) -> Tree:
+    return BucketTree(pattern) if is_address(pattern) else DiskTree(pattern)
 
 
 def _fits(names: list[str], parts: list[str]) -> bool:

@@ -1,21 +1,83 @@
 """A user's Delta table, as the files of its latest version."""
 
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset as pads
+from deltalake import DeltaTable
+from deltalake.exceptions import DeltaError
+
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.fingerprint import fingerprint
+from gme_pipeline.jobs.warehouse.bucket import storage_of
+from gme_pipeline.jobs.warehouse.objects import delta_options
+from gme_pipeline.jobs.warehouse.table_files import TableFile, path_named
 
 
-def live_files(table: str) -> set[str]:
-    from deltalake import DeltaTable
-    from deltalake.exceptions import DeltaError
-
-    from gme_pipeline.jobs.warehouse.objects import delta_options
-
+def delta_files(root: str) -> list[TableFile]:
     try:
-        opened = DeltaTable(table, storage_options=delta_options(table))
-        features, properties = opened.protocol().reader_features or [], opened.metadata().configuration
-        if properties.get("delta.columnMapping.mode", "none") != "none":
-            raise PipelineError(f"The Delta table {table} maps its columns, which is not read. Export it as parquet.")
-        if "deletionVectors" in features and any(batch.num_rows for batch in opened.deletion_vectors()):
-            raise PipelineError(f"The Delta table {table} has deletion vectors. Purge them with REORG TABLE first.")
-        return {*opened.file_uris()}
+        table = DeltaTable(root, storage_options=delta_options(root))
+        if table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
+            raise PipelineError(f"The Delta table {root} maps its columns, which is not read. Export it as parquet.")
+        snapshot = _Snapshot(root, table)
+        actions = pa.table(table.get_add_actions(flatten=False))
     except DeltaError as error:
-        raise PipelineError(f"The Delta table {table} cannot be read: {error}") from None
+        raise PipelineError(f"The Delta table {root} cannot be read: {error}") from None
+    needed = [name for name in ("path", "partition", "deletion_vector") if name in actions.column_names]
+    return [_DeltaFile(snapshot, action) for action in actions.select(needed).to_pylist()]
+
+
+class _Snapshot:
+    def __init__(self, root: str, table: DeltaTable) -> None:
+        self.root = root
+        self.table = table
+        self.schema = pa.schema(table.schema().to_arrow())
+
+    def path_of(self, uri: str) -> str:
+        """The log has URIs, which are percent-encoded, and either absolute or relative to the table."""
+        is_absolute = re.match(r"/|\w+:/", uri)
+        return path_named(self.root, unquote(uri) if is_absolute else f"{self.root}/{unquote(uri)}")
+
+    @cached_property
+    def kept_rows(self) -> dict[str, pa.BooleanArray]:
+        """The mask of each file that has a deletion vector. A listing does not need them."""
+        try:
+            vectors = pa.table(self.table.deletion_vectors())
+        except DeltaError as error:
+            raise PipelineError(f"The deletion vectors of {self.root} cannot be read: {error}") from None
+        paths = map(self.path_of, vectors["filepath"].to_pylist())
+        return {path: mask.values for path, mask in zip(paths, vectors["selection_vector"], strict=True)}
+
+
+class _DeltaFile(TableFile):
+    def __init__(self, snapshot: _Snapshot, action: dict[str, Any]) -> None:
+        self.snapshot = snapshot
+        self.partition = action.get("partition") or {}
+        self.path = snapshot.path_of(action["path"])
+        self.columns = snapshot.schema.names
+        vector = action.get("deletion_vector")
+        self.deletes = fingerprint(repr(vector)) if vector else ""
+
+    def read(self) -> pa.RecordBatchReader:
+        return pa.RecordBatchReader.from_batches(self.snapshot.schema, self._batches())
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        schema = self.snapshot.schema
+        parquet = pads.ParquetFileFormat(coerce_int96_timestamp_unit="us")
+        fragment = parquet.make_fragment(storage_of(self.path).open(self.path))
+        is_kept = np.ones(fragment.count_rows(), bool)
+        if self.deletes:
+            mask = self.snapshot.kept_rows[self.path]
+            is_kept[: len(mask)] = mask.to_numpy(zero_copy_only=False)
+        columns = {name: pads.field(name) for name in schema.names}
+        for name, value in self.partition.items():
+            columns[name] = pads.scalar(pa.scalar(value, schema.field(name).type))
+        start = 0
+        for batch in fragment.to_batches(schema, columns):
+            yield batch.filter(is_kept[start : start + len(batch)]).cast(schema)
+            start += len(batch)

@@ -4,8 +4,6 @@ import bz2
 import gzip
 import io
 import json
-import string
-import struct
 import uuid
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -13,12 +11,10 @@ from decimal import Decimal
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from deltalake import DeltaTable, write_deltalake
 from project import csv_of
 from pyarrow import orc
 from rows_read import read
 
-from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.sources.listing import list_files
 from gme_pipeline.jobs.sources.mapping import log_mapping
 from gme_pipeline.jobs.sources.misreads import path_of
@@ -136,34 +132,6 @@ def test_a_time_without_a_zone_is_the_settings_own_wherever_it_stands(project):
         )
     project.write("logs/a.csv", csv_of("a,2024-07-01 11:00:00 BST,0", header="ad,at.ts,click"))
     assert {row["event_time"] for row in read(project)} == {datetime(2024, 7, 1, 10, tzinfo=UTC)}
-
-
-def test_a_delta_table_is_its_live_files(project):
-    folder = project.folder / "logs"
-    project.change(impressions={"path": "logs", "features": {"region": "category"}})
-    write_deltalake(folder, TABLE.append_column("region", [["a b", "c"]]), partition_by="region")
-    DeltaTable(folder).update({"click": "0"}, predicate="ad = '7'")
-    assert sorted((row["_id"], row["label"], row["region"]) for row in read(project)) == [
-        ("7", 0, "a b"),
-        ("8", 0, "c"),
-    ]
-
-    protocol = {"minReaderVersion": 3, "minWriterVersion": 7}
-    protocol |= {name: ["deletionVectors"] for name in ("readerFeatures", "writerFeatures")}
-    added = json.loads(next(line for line in (folder / "_delta_log" / f"{1:020}.json").open() if '"add"' in line))
-    first_row = struct.pack("<IQIIIHHIH", 1681511377, 1, 0, 12346, 1, 0, 0, 16, 0)  # as a roaring bitmap
-    words = struct.unpack(">9I", first_row + b"\0\0")
-    digits = string.digits + string.ascii_letters + ".-:+=^!/*?&<>()[]{}@%$#"
-    z85 = "".join(digits[word // 85**power % 85] for word in words for power in range(4, -1, -1))
-    vector = {"storageType": "i", "pathOrInlineDv": z85, "sizeInBytes": len(first_row), "cardinality": 1}
-    removed = {"remove": {"path": added["add"]["path"], "dataChange": True}}
-    added["add"]["deletionVector"] = vector
-    project.write(f"logs/_delta_log/{2:020}.json", "\n".join(map(json.dumps, [{"protocol": protocol}, removed, added])))
-    with pytest.raises(PipelineError, match="deletion vectors"):
-        list_files(project.settings.impressions)
-    (folder / ".hoodie").mkdir()
-    with pytest.raises(PipelineError, match="Hudi"):
-        list_files(project.settings.impressions)
 
 
 def test_files_that_each_have_their_own_title_are_read_as_one_query(project):

@@ -17,8 +17,9 @@ from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.runtime.spark import spark_session
 from gme_pipeline.jobs.sources.dialect import decimal_mark
 from gme_pipeline.jobs.sources.formats import open_cells
-from gme_pipeline.jobs.sources.listing import ANY_DAY, list_files
+from gme_pipeline.jobs.sources.listing import list_files
 from gme_pipeline.jobs.sources.mapping import Mapping
+from gme_pipeline.jobs.sources.matching import ANY_DAY
 from gme_pipeline.jobs.sources.misreads import damage_named
 from gme_pipeline.jobs.sources.reading import by_dialect
 from gme_pipeline.schemas.addresses import address_in

@@ -1,0 +1,36 @@
+"""What the readers of a user's Delta or Iceberg table say about each data file of its snapshot."""
+
+import re
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import pyarrow as pa
+
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.schemas.addresses import address_in, is_address
+
+
+class TableFile(ABC):
+    path: str
+    deletes: str  # a digest of the deletion vector or delete files that apply to it, if any do
+    columns: list[str]  # the table's, some of which the file may lack
+
+    @abstractmethod
+    def read(self) -> pa.RecordBatchReader:
+        """Return the rows that are not deleted, with the table's columns."""
+
+    def has_old_names(self, schema: pa.Schema) -> bool:
+        """Say whether the names in the file's own `schema` now mean other columns."""
+        return False
+
+
+def path_named(table: str, location: str) -> str:
+    """Return the path or address of an absolute location in a table's metadata."""
+    path = re.sub(r"^abfss?://([^@]+)@[^/]+", r"az://\1", re.sub("^file:/+", "/", location))
+    try:
+        address = None if path.startswith("/") else address_in(path)
+    except ValueError as error:
+        raise PipelineError(f"The table {table} has the file {location}: {error}.") from None
+    if not address and is_address(table):
+        raise PipelineError(f"The table {table} is in a bucket, but has the local file {location}.")
+    return address or str(Path(path).resolve())
