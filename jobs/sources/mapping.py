@@ -20,15 +20,27 @@ class Mapping:
     label: Label | None = None
     event_id: str | Sql | None = None
     time_is_optional: bool = field(default=False, kw_only=True)
+    version: Time | None = field(default=None, kw_only=True)  # becomes `_version`
     where: str | None = field(default=None, kw_only=True)  # becomes `_passes`
     shared_folder: str | None = field(default=None, kw_only=True)  # with the executors, unless they are local
     forgotten: Forgotten | None = field(default=None, kw_only=True)  # whose rows do not pass
 
     @property
     def columns(self) -> list[str]:
-        named = [each.column for each in (self.time, self.label) if each and each.column]
+        named = [each.column for each in (self.time, self.label, self.version) if each and each.column]
         features = (each.column or name for name, each in self.features.items() if not each.sql)
         return [name for name in (self.id, *named, *features) if name and isinstance(name, str)]
+
+    @property
+    def expressions(self) -> list[str]:
+        """All of the user's SQL."""
+        settings = self.id, self.event_id, self.time, self.version, self.label, *self.features.values()
+        return [sql for sql in (self.where, *(getattr(setting, "sql", None) for setting in settings)) if sql]
+
+    def may_read(self, column: str) -> bool:
+        """Say whether any setting mentions this column."""
+        mentions = *self.columns, str(self.event_id or ""), *self.expressions
+        return any(column.casefold() in mention.casefold() for mention in mentions)
 
     @property
     def has_totals(self) -> bool:
@@ -47,7 +59,7 @@ class Mapping:
 def log_mapping(settings: Settings) -> Mapping:
     log, shared = settings.impressions, _shared(settings)
     columns = log.ad_id, settings.log_fields, log.time, None if log.count else log.label, log.event_id
-    forgotten = Forgotten.read(Warehouse(settings.warehouse))
+    forgotten = Forgotten.read(Warehouse(settings.warehouse)).in_log(settings)
     return Mapping("impressions", log, *columns, where=log.where, shared_folder=shared, forgotten=forgotten)
 
 
@@ -60,15 +72,25 @@ def clicks_mapping(settings: Settings) -> Mapping:
 def catalog_mapping(settings: Settings) -> Mapping:
     ads, shared = settings.ads, _shared(settings)
     columns = ads.id or settings.impressions.ad_id, ads.parsed, ads.created
-    return Mapping("ads", ads, *columns, time_is_optional=True, where=ads.active, shared_folder=shared)
+    return Mapping(
+        "ads", ads, *columns, time_is_optional=True, version=ads.version, where=ads.active, shared_folder=shared
+    )
 
 
 def users_mapping(settings: Settings) -> Mapping:
     users = settings.users
     assert users
-    forgotten, column = Forgotten.read(Warehouse(settings.warehouse)), users.column or users.id_in_log
-    forgotten.digests = {"_id": forgotten.digests.get(users.id, [])}
-    return Mapping("users", users, column, users.features, shared_folder=_shared(settings), forgotten=forgotten)
+    column = users.column or users.id_in_log
+    forgotten = Forgotten.read(Warehouse(settings.warehouse)).in_users(settings, column)
+    return Mapping(
+        "users",
+        users,
+        column,
+        users.features,
+        version=users.version,
+        shared_folder=_shared(settings),
+        forgotten=forgotten,
+    )
 
 
 def _shared(settings: Settings) -> str | None:

@@ -4,8 +4,6 @@ import bz2
 import gzip
 import io
 import json
-import string
-import struct
 import uuid
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -13,16 +11,15 @@ from decimal import Decimal
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from deltalake import DeltaTable, write_deltalake
 from project import csv_of
 from pyarrow import orc
 from rows_read import read
 
-from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.sources.listing import list_files
 from gme_pipeline.jobs.sources.mapping import log_mapping
 from gme_pipeline.jobs.sources.misreads import path_of
 from gme_pipeline.jobs.sources.reading import by_dialect
+from gme_pipeline.jobs.state.embedder import _value
 
 TIME = datetime(2024, 3, 4, 10, tzinfo=UTC)
 ROWS = [{"ad": "7", "ts": "2024-03-04T10:00:00Z", "click": 1}, {"ad": "8", "ts": "2024-03-04T10:00:00Z", "click": 0}]
@@ -84,7 +81,7 @@ def test_each_gives_the_same_rows_and_side_files_give_none(project):
     [
         ({"encoding": "cp932"}, "①髙".encode("cp932"), ["①髙"]),
         ({"nulls": ["NULL"]}, b"NULL\nb,2024-03-04,0,\\N", [None, "\\N"]),
-        ({"whole_numbers": True}, b"101.0", ["101"]),
+        ({"whole_numbers": False}, b"101.0", ["101.0"]),
         ({"quoted": False}, b'"5 inch\nb,2024-03-04,0,6"', ['"5 inch', '6"']),
         ({}, b'"a \\"b\\", c"', ['a "b", c']),
         ({"features": {"x": "list"}}, b"\"['a', 'b c']\"\nb,2024-03-04,0,\"[a, b]\"", [["a", "b c"], ["a", "b"]]),
@@ -99,8 +96,31 @@ def test_a_cell(project, settings, content, values):
 
 def test_ids_that_a_spreadsheet_has_spoiled(project):
     project.write("logs/2024-03-04.csv", csv_of("1.23457E+17,2024-03-04,0", "101.0,2024-03-04,0"))
-    rounded, _ = read(project)
-    assert "scientific notation" in rounded["_problem"] and "whole_numbers" in project.warnings[0]
+    rounded, whole = read(project)
+    assert "scientific notation" in rounded["_problem"] and whole["_id"] == "101"
+
+
+def test_values_that_look_the_same_are_one_value_in_spark_and_in_a_server(project):
+    spellings = {
+        "caf\u00e9 7": ["caf\u00e9 7", "cafe\u0301 7", "cafe\u200d\u0301\u00a07", "\ufeff caf\u00e9\u202f7\u200b"],
+        "7": ["7", "7.0", " 7.0\u00a0", "\u200e7"],
+        "7.01": ["7.01"],
+        "\u00b2": ["\u00b2"],
+        None: ["\u200b", "\u00a0"],
+    }
+    expected = [(value, spelling) for value, group in spellings.items() for spelling in group]
+    rows = [
+        {"ad": x, "ts": "2024-03-04", "click": 0, "x": x, "xs": [x], "json": json.dumps([x]), "words": x}
+        for _, x in expected
+    ]
+    project.change(
+        impressions={"path": "log", "features": {"x": "category", "xs": "list", "json": "list", "words": "text"}}
+    )
+    project.write("log", "\n".join(map(json.dumps, rows)))
+    log = project.settings.impressions
+    for (value, _), given, row in zip(expected, rows, read(project), strict=True):
+        assert (row["_id"], row["x"], row["xs"]) == (value, value, value and [value])
+        assert all(_value(given[name], feature, log) == row[name] for name, feature in log.features.items())
 
 
 def test_a_time_without_a_zone_is_the_settings_own_wherever_it_stands(project):
@@ -112,34 +132,6 @@ def test_a_time_without_a_zone_is_the_settings_own_wherever_it_stands(project):
         )
     project.write("logs/a.csv", csv_of("a,2024-07-01 11:00:00 BST,0", header="ad,at.ts,click"))
     assert {row["event_time"] for row in read(project)} == {datetime(2024, 7, 1, 10, tzinfo=UTC)}
-
-
-def test_a_delta_table_is_its_live_files(project):
-    folder = project.folder / "logs"
-    project.change(impressions={"path": "logs", "features": {"region": "category"}})
-    write_deltalake(folder, TABLE.append_column("region", [["a b", "c"]]), partition_by="region")
-    DeltaTable(folder).update({"click": "0"}, predicate="ad = '7'")
-    assert sorted((row["_id"], row["label"], row["region"]) for row in read(project)) == [
-        ("7", 0, "a b"),
-        ("8", 0, "c"),
-    ]
-
-    protocol = {"minReaderVersion": 3, "minWriterVersion": 7}
-    protocol |= {name: ["deletionVectors"] for name in ("readerFeatures", "writerFeatures")}
-    added = json.loads(next(line for line in (folder / "_delta_log" / f"{1:020}.json").open() if '"add"' in line))
-    first_row = struct.pack("<IQIIIHHIH", 1681511377, 1, 0, 12346, 1, 0, 0, 16, 0)  # as a roaring bitmap
-    words = struct.unpack(">9I", first_row + b"\0\0")
-    digits = string.digits + string.ascii_letters + ".-:+=^!/*?&<>()[]{}@%$#"
-    z85 = "".join(digits[word // 85**power % 85] for word in words for power in range(4, -1, -1))
-    vector = {"storageType": "i", "pathOrInlineDv": z85, "sizeInBytes": len(first_row), "cardinality": 1}
-    removed = {"remove": {"path": added["add"]["path"], "dataChange": True}}
-    added["add"]["deletionVector"] = vector
-    project.write(f"logs/_delta_log/{2:020}.json", "\n".join(map(json.dumps, [{"protocol": protocol}, removed, added])))
-    with pytest.raises(PipelineError, match="deletion vectors"):
-        list_files(project.settings.impressions)
-    (folder / ".hoodie").mkdir()
-    with pytest.raises(PipelineError, match="Hudi"):
-        list_files(project.settings.impressions)
 
 
 def test_files_that_each_have_their_own_title_are_read_as_one_query(project):

@@ -17,8 +17,9 @@ from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.runtime.spark import spark_session
 from gme_pipeline.jobs.sources.dialect import decimal_mark
 from gme_pipeline.jobs.sources.formats import open_cells
-from gme_pipeline.jobs.sources.listing import ANY_DAY, list_files
+from gme_pipeline.jobs.sources.listing import list_files
 from gme_pipeline.jobs.sources.mapping import Mapping
+from gme_pipeline.jobs.sources.matching import ANY_DAY
 from gme_pipeline.jobs.sources.misreads import damage_named
 from gme_pipeline.jobs.sources.reading import by_dialect
 from gme_pipeline.schemas.addresses import address_in
@@ -28,7 +29,7 @@ from gme_pipeline.schemas.sources import Source
 
 @dataclass(frozen=True)
 class Sampled:
-    found: dict[str, str | bool]  # its path, and how to read it
+    found: dict[str, str]  # its path, and how to read it
     texts: DataFrame
     rows: pd.DataFrame
 
@@ -67,7 +68,7 @@ def sampled(path: str, encoding: str, folder: Path, addresses: list[str], anchor
     if not address_in(path):
         relative = os.path.relpath(Path(path).expanduser(), folder)
         path = str(Path(path).expanduser().absolute()) if relative.startswith("../..") else relative
-    found: dict[str, str | bool] = {"path": path}
+    found: dict[str, str] = {"path": path}
     if source.encoding != "utf-8":
         found["encoding"] = encoding
     if dialect.format == "csv":
@@ -76,9 +77,6 @@ def sampled(path: str, encoding: str, folder: Path, addresses: list[str], anchor
             found["delimiter"] = dialect.delimiter
         if mark := decimal_mark(value for values in numbers for value in values):
             found["decimal"] = mark
-    if any(guesses.is_id_as_float(name, rows[name]) for name in rows):
-        found["whole_numbers"] = True
-        rows = rows.replace(r"^(-?\d+)\.0$", r"\1", regex=True)
     return Sampled(found, texts, rows)
 
 
