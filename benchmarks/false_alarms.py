@@ -1,7 +1,7 @@
-"""How many nights of real logs the limits on a day's input would stop: `python benchmarks/false_alarms.py DATA`.
+"""How many nights and hourly refreshes of real logs the traffic gates would stop: `python benchmarks/false_alarms.py DATA`.
 
-DATA holds ml-1m/, kuairand/ and upworthy/. Their daily counts go through the functions that `ingest` calls, with the
-default settings. Every day is taken in, as if each stop had been accepted.
+DATA holds ml-1m/, kuairand/ and upworthy/. Their counts go through the functions that `ingest` and `refresh` call,
+with the default settings. Every day and hour is taken in, as if each stop had been accepted.
 """
 
 import sys
@@ -15,9 +15,10 @@ import pyarrow.dataset as pads
 
 from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.gates.daily import storms_in, traffic_by_day
+from gme_pipeline.jobs.gates.hourly import click_limits, count_hours, is_steady, missing_hours
 from gme_pipeline.jobs.gates.traffic import Count, Traffic, day_limits
 from gme_pipeline.jobs.gates.usual import LOOK_BACK, size_limits
-from gme_pipeline.schemas.settings import Gates, SplitSettings
+from gme_pipeline.schemas.settings import Gates, Settings, SplitSettings
 
 RATINGS = "read_csv($data || '/ml-1m/ratings.dat', delim='::', names=['user', 'movie', 'rating', 'second'])"
 LOGS = {
@@ -26,8 +27,7 @@ LOGS = {
     "Upworthy": "SELECT ad_id, time, click FROM read_parquet($data || '/upworthy/log.parquet')",
 }
 GATES = Gates()
-# Once set, these two are the only floors. That tells their stops from those of the other limits.
-FIXED = Gates(min_volume_ratio=GATES.min_volume_ratio, min_click_rate_ratio=GATES.min_click_rate_ratio)
+SETTINGS = Settings.model_validate({"impressions": {"path": "log", "ad_id": "ad", "time": "time", "label": "click"}})
 
 
 def each_part(day: Traffic, change) -> Traffic:
@@ -51,24 +51,32 @@ def replay(name: str, query: str, data: Path) -> None:
         f"FROM ({query}) log(ad, time, click) GROUP BY ALL",
         params={"data": str(data)},
     ).to_arrow_table()
+    rows = duckdb.sql(
+        "SELECT ad::TEXT ad_id, make_timestamp(epoch_us(time)) event_time, click::INT AS label "
+        f"FROM ({query}) log(ad, time, click)",
+        params={"data": str(data)},
+    ).to_arrow_table()
+    hours = count_hours(rows, SETTINGS)
     storms = storms_in(pads.dataset(counts), GATES.max_ad_odds_ratio)
     days = traffic_by_day(pads.dataset(counts), storms, SplitSettings().threshold)
     # None has a catalog with a history, so an ad is in it from its first impression.
     births = sorted(counts.group_by("ad_id").aggregate([("day", "min")])["day_min"].to_pylist())
-    stopped, by_fixed, causes, caught = 0, 0, Counter[str](), Counter[str]()
+    stopped, refreshes, causes, caught = 0, 0, Counter[str](), Counter[str]()
     for day in days:
         sizes = [size for back in range(LOOK_BACK, -1, -1) if (size := bisect_right(births, shifted(day, -back)))]
         so_far = {other: days[other] for other in days if other <= day}
         limits = [*day_limits(so_far, day, GATES), *size_limits("ads in the catalog", sizes[-1], sizes[:-1], GATES)]
-        floors = {x.name for x in day_limits(so_far, day, FIXED)[:2] if x.seen < x.minimum}
-        broken = {limit.name for limit in limits if not limit.holds} - floors
-        stopped, by_fixed = stopped + bool(broken), by_fixed + bool(floors)
+        broken = {limit.name for limit in limits if not limit.holds}
+        rates, gaps = click_limits(hours, day, SETTINGS), missing_hours(hours, day, SETTINGS) * is_steady(hours, day)
+        broken |= {f"{limit.name.partition(' from')[0]} of an hour" for limit in rates + gaps}
+        stopped += bool(broken)
+        refreshes += len(rates)
         causes.update(broken)
         for fault, spoil in FAULTS.items():
             caught[fault] += not all(x.holds for x in day_limits(so_far | {day: spoil(days[day])}, day, GATES))
     print(f"{name}: {len(days):,} nights, {len(storms)} storms named")
-    print(f"  stopped by the limits drawn from variation: {stopped} ({stopped / len(days):.1%}) {dict(causes)}")
-    print(f"  stopped by the two fixed floors: {by_fixed} ({by_fixed / len(days):.1%})")
+    print(f"  nights stopped: {stopped} ({stopped / len(days):.1%}) {dict(causes)}")
+    print(f"  hourly refreshes stopped: {refreshes} of {24 * len(days):,} ({refreshes / 24 / len(days):.2%})")
     print("  stopped when spoiled:", ", ".join(f"{fault} {caught[fault] / len(days):.0%}" for fault in FAULTS))
 
 

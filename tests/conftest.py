@@ -84,6 +84,22 @@ def copy(finished, tmp_path):
     return finished.copy(tmp_path / "copy $(x)")
 
 
+@pytest.fixture(scope="session")
+def evening(spark, tmp_path_factory):
+    """A project after its first night, for tests of refreshes. They only read it."""
+    from day import Day
+
+    def first_night(folder):
+        return Day.after_a_night(folder)
+
+    return made_once(tmp_path_factory, first_night)
+
+
+@pytest.fixture
+def day(evening, tmp_path):
+    return evening.copy(tmp_path / "a day $(x)")
+
+
 @pytest.fixture
 def webhook():
     """Gives its `answers`, as (status, headers), and then accepts."""

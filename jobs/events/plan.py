@@ -11,7 +11,7 @@ from gme_pipeline.jobs.days import days_between, shifted
 from gme_pipeline.jobs.events.selection import Selection
 from gme_pipeline.jobs.events.streams import NO_DAY
 from gme_pipeline.jobs.events.survey import Seen, Summary
-from gme_pipeline.jobs.sources.listing import SourceFile, days_in
+from gme_pipeline.jobs.sources.matching import SourceFile, days_in
 from gme_pipeline.jobs.warehouse.ledger import Content, Part
 
 # A folder of one UTC day may hold a few rows from just after it.

@@ -28,7 +28,8 @@ class Repeats:
         self.parts = [plan.open_parts(digest) for digest in self.digests]
         self.fresh = {number: fresh[digest] for number, digest in enumerate(self.digests) if digest in fresh}
         self.gone = {number for number, digest in enumerate(self.digests) if digest not in self.selection.present}
-        self.settled: set[int] = set()  # gone files whose successors are known
+        self.settled: set[int] = set()  # files whose successors are known
+        self.explained: set[int] = set()  # new files whose rows are exactly those of some others
 
     def settle(self, compare: Callable[[Question], list[Pair]]) -> None:
         if self.selection.is_table or self.selection.request.overlap in ("add", "merge") or not self.fresh:
@@ -94,6 +95,7 @@ class Repeats:
                             self._succeed(other, group, self.parts[other])
                         else:
                             self._repeat(other, group)
+                    self.explained.update(group)
                     is_open[group] = False
                     is_open[others & is_gone] = False
                     break
@@ -132,6 +134,8 @@ class Repeats:
             return
         if pair.is_copy or (pair.is_alike and self._have_keys([pair.newer])):
             self._repeat(pair.older, [pair.newer])
+        elif self.explained & {pair.older, pair.newer}:
+            return
         elif pair.is_alike and overlap == "replace":
             older, newer = sorted((pair.older, pair.newer), key=lambda number: version_of(self.plan, self.digests[number]))
             self._succeed(older, [newer], self.parts[newer])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.events.streams import NO_DAY, Stream
-from gme_pipeline.jobs.sources.listing import SourceFile
+from gme_pipeline.jobs.sources.matching import SourceFile
 from gme_pipeline.jobs.sources.packing import unpacked
 from gme_pipeline.jobs.warehouse.ledger import Ledger, Sighting
 from gme_pipeline.schemas.sources import Overlap

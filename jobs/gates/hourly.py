@@ -20,6 +20,7 @@ from gme_pipeline.jobs.warehouse.ledger import Hour, Hours, StoredDay
 from gme_pipeline.schemas import Settings
 
 CHANCE = 1e-6  # each hour is judged again by every refresh
+STEADY_SPREAD = 0.5  # of the logarithm of an hour's rows, from day to day
 HITS = 5  # so many ads of an hour, or half of them, may do far better than usual without holding up the others
 BY_HOUR = f"""
 WITH ads AS (
@@ -81,6 +82,8 @@ def click_limits(days: dict[str, Hours], day: str, settings: Settings, until: in
     usual = float(expit(center))
     telling = [hour for other in earlier for hour in other.values() if hour.impressions * usual >= 5]
     deviation = spread([_count(hour).log_odds - center for hour in telling])
+    # Rows come in clumps, such as one user's session, so an hour has fewer draws of chance than rows.
+    clumping = max(spread([(_count(hour).log_odds - center) / _count(hour).noise for hour in telling]), 1) ** 2
     gates = settings.gates
     width = max(math.log(gates.max_refresh_odds_ratio), gates.max_deviations * deviation)
 
@@ -91,7 +94,7 @@ def click_limits(days: dict[str, Hours], day: str, settings: Settings, until: in
         total = _total(hours[hour] for hour in window)
         name = f"click rate from {window[0]:02}:00 of {day}"
         # A weighted row stands for many impressions, but is one draw of chance.
-        draws = total.rows / total.impressions if settings.impressions.weight else 1
+        draws = (total.rows / total.impressions if settings.impressions.weight else 1) / clumping
         trials = math.ceil(total.impressions * draws)
         lowest = min(expit(center - width), binom.ppf(CHANCE, trials, usual) / trials)
         limits.append(Limit(name, total.clicks / total.impressions, minimum=float(lowest), usual=usual))
@@ -114,6 +117,17 @@ def missing_hours(days: dict[str, Hours], day: str, settings: Settings, until: i
             name = f"{VOLUME} from {run[0]:02}:00 to {run[-1] + 1:02}:00 of {day}"
             limits.append(Limit(name, 0, minimum=1, usual=median(usual)))
     return limits
+
+
+def is_steady(days: dict[str, Hours], day: str) -> bool:
+    """Tell whether each hour had about as many rows on every earlier day. In a log of bursts, a gap proves nothing."""
+    earlier = _earlier_days(days, day)
+    deviations = []
+    for hour in range(24):
+        sizes = [math.log(other.get(hour, Hour()).rows + 1) for other in earlier]
+        if any(sizes):
+            deviations += [size - median(sizes) for size in sizes]
+    return spread(deviations) < STEADY_SPREAD
 
 
 def _earlier_days(days: dict[str, Hours], day: str) -> list[Hours]:

@@ -76,6 +76,8 @@ def _volume_limit(seen: int, earlier: list[int], gates: Gates) -> Limit:
     # Quiet weekends widen the spread, but say nothing of how busy a day can be.
     most = max(usual * gates.max_volume_ratio, min(usual * varies, max(earlier) * gates.max_volume_ratio))
     if "min_volume_ratio" not in gates.model_fields_set:
+        # A log that comes in bursts has days far under the default ratio.
+        fewest = min(fewest, fixed_floor(usual, 1 / varies))
         fewest = max(fewest, min(fixed_floor(usual, 1 / factor), usual - FEWEST_CASES, min(earlier)))
     elif gates.min_volume_ratio < Gates().min_volume_ratio and "max_volume_ratio" not in gates.model_fields_set:
         # Whoever lowered the floor has a log that comes in bursts.

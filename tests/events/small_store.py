@@ -13,7 +13,7 @@ from gme_pipeline.jobs.events.labels import join_clicks
 from gme_pipeline.jobs.events.load import KEPT, NEW_ORIGINS, STANDING_ORIGINS, load_rows
 from gme_pipeline.jobs.events.selection import Request, Selection
 from gme_pipeline.jobs.events.survey import Summary, Survey
-from gme_pipeline.jobs.sources.listing import SourceFile
+from gme_pipeline.jobs.sources.matching import SourceFile
 from gme_pipeline.jobs.warehouse.ledger import Ledger, StoredDay
 
 LATENESS = 30

@@ -26,16 +26,6 @@ from gme_pipeline.jobs.warehouse.storage import Disk
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def evening(spark, tmp_path_factory):
-    return Day.after_a_night(tmp_path_factory.mktemp("evening"))
-
-
-@pytest.fixture
-def day(evening, tmp_path):
-    return evening.copy(tmp_path / "a day $(x)")
-
-
 def commits(day):
     return DeltaTable(day.warehouse / "feature_store/current").version()
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gme_pipeline.jobs.gates.daily import counts_of, named, traffic_since
-from gme_pipeline.jobs.gates.hourly import click_limits, missing_hours
+from gme_pipeline.jobs.gates.hourly import click_limits, is_steady, missing_hours
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.traffic import VOLUME, Traffic, day_limits
 from gme_pipeline.jobs.gates.usual import size_limits
@@ -52,7 +52,8 @@ def judge_days(night: Night, draft: Draft, before: Log, after: Log, labels: list
     accepted = read_accepted(night.warehouse)
 
     def hour_limits(log: Log, day: str) -> list[Limit]:
-        return [*missing_hours(log.hours, day, settings), *click_limits(log.hours, day, settings)]
+        gaps = missing_hours(log.hours, day, settings) if is_steady(log.hours, day) else []
+        return gaps + click_limits(log.hours, day, settings)
 
     def broken_limits(traffic: dict[str, Traffic], log: Log, day: str) -> list[Limit]:
         limits = [limit.of_day(day) for limit in day_limits(traffic, day, settings.gates)] + hour_limits(log, day)
@@ -78,6 +79,8 @@ def judge_days(night: Night, draft: Draft, before: Log, after: Log, labels: list
     if noted:
         figures = "; ".join(f"{limit.name}: {limit.finding}" for limit in noted[:MOST_NAMED])
         draft.findings.warn(f"Earlier days are unusual in {len(noted):,} figures, and were taken in. {figures}.")
+    for gap in [] if is_steady(after.hours, ds) else missing_hours(after.hours, ds, settings):
+        draft.findings.warn(f"The log has no {gap.name}.")
     own = day_limits({day: traffic for day, traffic in days.items() if day <= ds}, ds, settings.gates)
     own = [limit for limit in own if limit.of_day(ds).name not in accepted]
     own += [limit for limit in hour_limits(after, ds) if limit.name not in accepted]
