@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import secrets
+import unicodedata
 from collections.abc import Iterable, Set
 
 from pydantic import BaseModel, Field
@@ -29,8 +30,13 @@ def origin_of(name: str, feature: Feature) -> str | Sql:
 
 
 def spellings(ids: Iterable[str]) -> set[str]:
-    """Return the IDs as they may stand in a raw row: plain, and escaped as CSV and JSON do."""
-    return {spelled for user in ids for spelled in (user, user.replace('"', '""'), json.dumps(user)[1:-1])}
+    """Return the IDs as they may stand in a raw row: plain, escaped as CSV and JSON do, decomposed, or as floats."""
+    found = set()
+    for user in ids:
+        found |= {user, user.replace('"', '""'), json.dumps(user)[1:-1], unicodedata.normalize("NFD", user)}
+        if user.isdecimal():
+            found.add(f"{user}.0")
+    return found
 
 
 def token_counts(ids: Iterable[str]) -> set[int]:

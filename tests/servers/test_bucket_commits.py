@@ -10,9 +10,10 @@ from contextlib import suppress
 from itertools import count
 
 import pytest
-from project import Project
+from project import FIRST, SECOND, Project
 from s3_server import KEY, SECRET
 
+from gme_pipeline.jobs.sources.landing import awaited_sources
 from gme_pipeline.jobs.sources.listing import list_files
 from gme_pipeline.jobs.warehouse.bucket import Bucket
 from gme_pipeline.jobs.warehouse.files import Warehouse
@@ -173,3 +174,13 @@ def test_a_pattern_finds_the_same_files_as_on_a_disk(s3, tmp_path):
     [before] = list_files(source := Source(path=f"{root}/logs/a/b/c.csv"))
     s3.write(before.path, b"x" * before.bytes)
     assert list_files(source)[0].stat != before.stat
+
+
+def test_the_sensor_sees_the_markers_in_a_bucket(s3, tmp_path):
+    logs = s3.folder()
+    settings = Project(tmp_path, impressions={"path": f"{logs}/dt={{ds}}/*.csv"}).settings
+    for name in (f"{FIRST}/a.csv", f"{FIRST}/_SUCCESS", f"{SECOND}/a.csv"):
+        s3.write(f"{logs}/dt={name}", b"" if name.endswith("_SUCCESS") else b"x")
+    assert "no _SUCCESS" in awaited_sources(settings, SECOND)[0]
+    s3.write(f"{logs}/dt={SECOND}/_SUCCESS", b"")
+    assert not awaited_sources(settings, SECOND)

@@ -136,8 +136,8 @@ def test_they_stay_out_of_the_log_and_the_users_file_when_users_id_is_renamed(pr
 
 
 def test_ragged_rows_are_found_whatever_the_id_holds(project):
-    ids = ["app:7", "x|y", "Ann Lée", 'q"r', "7@mail.example"]
-    theirs = ["c,app:7", "d,x|y", "e,Ann Lée", 'f,"q""r"', "g~7@mail.example~1"]
+    ids = ["app:7", "x|y", "Ann Lée", 'q"r', "7@mail.example", "101", "Zoë"]
+    theirs = ["c,app:7", "d,x|y", "e,Ann Lée", 'f,"q""r"', "g~7@mail.example~1", "k,101.0", "l,Zoe\u0308"]
     others = ["h,app:70", "i,x", "j,Ann Léer"]
     forgetting(project.change(impressions={"features": USER_FEATURE}), *ids)
     log = csv_of(*[f"a,{DAY},0,u"] * 20, *theirs, *others, header="ad,ts,click,uid")
@@ -162,7 +162,7 @@ def test_a_user_is_erased_from_days_stored_under_a_former_name(project):
     project = Project(project.folder)
     said = project.gme("forget", "--user", "u:2", "--feature", "user")
     assert "Erased" not in said and "nothing that is stored has 'u:2' as its 'user'" in said
-    assert "Erased 1 of 1 users: 1 rows" in project.gme("forget", "--user", "u:1", "--feature", "user")
+    assert "Erased 1 of 1 users: 1 rows" in project.gme("forget", "--user", "u:1\u200b", "--feature", "user")
     assert not files_that_name(project.warehouse, "u:1")
     project.run(DAY, "ingest")
     assert not files_that_name(project.warehouse, "u:1")

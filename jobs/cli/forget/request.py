@@ -6,20 +6,22 @@ from gme_pipeline.jobs.cli.forget.features import Identity
 from gme_pipeline.jobs.cli.forget.traces import USER_ID, Traces
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.sources.normal_form import normalize
 from gme_pipeline.jobs.warehouse.history import stored_slices
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.sources import Feature
 from gme_pipeline.schemas.tables import IMPRESSIONS
 
 
-def requested_ids(ids: list[str], file: Path | None) -> set[str]:
+def requested_ids(settings: Settings, ids: list[str], file: Path | None) -> dict[str, str]:
+    """Return each ID as it was given, with the form in which the log's reader stores it."""
     try:
         lines = file.read_text("utf-8-sig").splitlines() if file else []
     except UnicodeError:
         raise PipelineError(f"{file} is not UTF-8 text. Save it so, with one ID a line.") from None
     if not (users := {line.strip() for line in (*ids, *lines)} - {""}):
         raise PipelineError("Name a user with --user, or a file with one ID a line with --file.")
-    return users
+    return {user: normalize(user, settings.impressions.whole_numbers) or user for user in users}
 
 
 def id_feature(settings: Settings, features: dict[str, Identity], given: str | None) -> str:

@@ -40,7 +40,8 @@ class Unfinished(BaseModel):
 def forget_users(settings: Settings, ids: list[str], file: Path | None, feature: str | None) -> None:
     night = Night(settings, settings.today().isoformat())
     warehouse = night.warehouse
-    users = requested_ids(ids, file)
+    requested = requested_ids(settings, ids, file)
+    users = {*requested, *requested.values()}  # an earlier release stored them as they were written
     features = identities(night)
     feature = id_feature(settings, features, feature)
     migrate(settings)
@@ -64,7 +65,7 @@ def forget_users(settings: Settings, ids: list[str], file: Path | None, feature:
         taught = _retire_models(night, traces, first_day)
         files += _erase_published(night, traces)
         warehouse.storage.delete(warehouse.path(UNFINISHED))
-    _report(traces, feature, unfinished.rows_by_day, files, taught)
+    _report(requested, traces, feature, unfinished.rows_by_day, files, taught)
 
 
 def _note_unfinished(warehouse: Warehouse, private: dict[str, set[str]], rows_by_day: dict[str, int]) -> Unfinished:
@@ -81,18 +82,21 @@ def _note_unfinished(warehouse: Warehouse, private: dict[str, set[str]], rows_by
     return unfinished
 
 
-def _report(traces: Traces, feature: str, rows_by_day: dict[str, int], files: int, taught: set[str]) -> None:
-    if traces.found:
+def _report(
+    requested: dict[str, str], traces: Traces, feature: str, rows_by_day: dict[str, int], files: int, taught: set[str]
+) -> None:
+    unknown = sorted(given for given, stored in requested.items() if traces.found.isdisjoint((given, stored)))
+    if found := len(requested) - len(unknown):
         print(
-            f"Erased {len(traces.found):,} of {len(traces.users):,} users: {sum(rows_by_day.values()):,} rows of "
+            f"Erased {found:,} of {len(requested):,} users: {sum(rows_by_day.values()):,} rows of "
             f"{len(rows_by_day):,} days, and their traces in {files:,} other files. "
             "Their rows will be passed over from now on."
         )
-    if unknown := sorted(traces.users - traces.found):
+    if unknown:
         listed = ", ".join(map(repr, unknown[:MOST_LISTED])) + ", ..." * (len(unknown) > MOST_LISTED)
         say(
             f"WARNING: nothing that is stored has {listed} as its '{feature}' ({len(unknown):,} of "
-            f"{len(traces.users):,} IDs). Unless they were erased before, check the spelling and --feature. "
+            f"{len(requested):,} IDs). Unless they were erased before, check the spelling and --feature. "
             "Any rows that they get will be passed over."
         )
     if not traces.fields:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -23,13 +24,16 @@ class TextSearch:
     """Finds some values in text that has no cells, whatever separators the values hold."""
 
     def __init__(self, values: Iterable[str]) -> None:
-        self.by_spelling = {spelled: value for value in values for spelled in spellings([value])}
+        self.by_spelling = defaultdict[str, set[str]](set)
+        for value in values:
+            for spelled in spellings([value]):
+                self.by_spelling[spelled].add(value)
         self.lengths = token_counts(self.by_spelling)
 
     def find(self, text: str) -> set[str]:
         tokens = TOKEN.findall(text)
         runs = ("".join(tokens[start : start + length]) for length in self.lengths for start in range(len(tokens)))
-        return {self.by_spelling[run] for run in runs if run in self.by_spelling}
+        return {value for run in runs for value in self.by_spelling.get(run, ())}
 
 
 @dataclass(frozen=True)
