@@ -1,4 +1,4 @@
-"""How many nights and hourly refreshes of real logs the traffic gates would stop: `python benchmarks/false_alarms.py DATA`.
+"""How many nights and hourly refreshes of real logs the traffic gates would stop: `false_alarms.py DATA`.
 
 DATA holds ml-1m/, kuairand/ and upworthy/. Their counts go through the functions that `ingest` and `refresh` call,
 with the default settings. Every day and hour is taken in, as if each stop had been accepted.

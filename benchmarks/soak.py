@@ -1,4 +1,4 @@
-"""Random histories of a log through ingest's planner, and kills through real nights: `soak.py [HISTORIES [KILLS]]`."""
+"""Random histories of a log through the rule for events, and kills through real nights: `soak.py [HISTORIES [KILLS]]`."""
 
 import os
 import signal
@@ -10,12 +10,13 @@ from datetime import date
 from pathlib import Path
 from random import Random
 
-sys.path += [str(Path(__file__).parent.parent / folder) for folder in ("tests", "tests/ingest")]
+sys.path += [str(Path(__file__).parent.parent / folder) for folder in ("tests", "tests/events")]
 
 from conftest import SMALL_DATA
 from histories import History
 from hypothesis import HealthCheck, settings
 from hypothesis.stateful import run_state_machine_as_test
+from keyed_histories import Keyed
 from processes import finish
 from project import DAYS, Project
 from ruamel.yaml import YAML
@@ -30,21 +31,21 @@ NIGHTS = DAYS[-2:]
 WEIGHTS = {"ingest": 3, "split": 1, "graph": 1, "samples": 1, "train": 3, "score": 4, "publish": 4, "report": 3}
 
 
-def histories(wanted: int) -> None:
+def histories(wanted: int, machine: type) -> None:
     started = []
 
-    def history() -> History:
+    def history() -> object:
         started.append(None)
-        return History()
+        return machine()
 
     how = settings(max_examples=wanted, stateful_step_count=20, deadline=None, suppress_health_check=HealthCheck)
     run_state_machine_as_test(history, settings=how)
-    print(f"{len(started):,} histories: nothing lost or doubled")
+    print(f"{len(started):,} histories of {machine.__name__}: nothing lost or doubled", flush=True)
 
 
 def contents(project: Project) -> dict:
     found = {(table.name, day): project.rows(table.name, day) for table in TABLES[1:] for day in DAYS}
-    found = {key: rows for key, rows in found.items() if key[0] != "origins"}  # which names the load
+    found = {key: rows for key, rows in found.items() if not key[0].endswith("origins")}  # which names the load
     has_commit = any(project.warehouse.glob("feature_store/ad_embeddings/_delta_log/*.json"))
     return found | {("published", None): project.published() if has_commit else []}
 
@@ -96,7 +97,8 @@ def kills(wanted: int, folder: Path) -> None:
 
 if __name__ == "__main__":
     history_count, kill_count = (*map(int, sys.argv[1:]), *(5000, 100)[len(sys.argv) - 1 :])
-    if history_count:
-        histories(history_count)
-    with tempfile.TemporaryDirectory() as scratch:
-        kills(kill_count, Path(scratch))
+    for kind in (Keyed, History) if history_count else ():
+        histories(history_count // 2, kind)
+    if kill_count:
+        with tempfile.TemporaryDirectory() as scratch:
+            kills(kill_count, Path(scratch))

@@ -173,7 +173,7 @@ class Impressions(Source):
     features: Features = {}
     """The log's columns that the ranker sees, by name."""
     overlap: Overlap | None = None
-    """What files of the same time are to each other, where no key says: `add`, `merge` or `replace`. Unset: inferred."""
+    """How files of the same time combine where no key says: `add`, `merge` or `replace`. Unset: inferred."""
     lateness_days: int = Field(default=3, ge=0)
     """How many nights after its own an event is still taken in."""
     allow_empty_days: bool = False

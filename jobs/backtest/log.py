@@ -9,15 +9,15 @@ import pyarrow.compute as pc
 from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.events.streams import streams_of
-from gme_pipeline.jobs.gates.hourly import hours_by_day
-from gme_pipeline.jobs.warehouse.ledger import read_ledger
 from gme_pipeline.jobs.features.shown import joined, one_by_one, weights_of
+from gme_pipeline.jobs.gates.hourly import hours_by_day
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import run_step
 from gme_pipeline.jobs.runtime.step_list import STEPS, Flags, Step
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of
+from gme_pipeline.jobs.warehouse.ledger import read_ledger
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.settings import Notify, Publish
 from gme_pipeline.schemas.tables import ADS, IMPRESSIONS, LABELS, USERS

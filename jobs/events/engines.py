@@ -83,7 +83,8 @@ class DuckEngine(Engine):
         self.connection = connection
         # Spark's functions, under their names. The hashes need not be the same numbers as Spark's.
         connection.execute(
-            "CREATE OR REPLACE MACRO xxhash64(a, b, c := 0, d := 0) AS (hash([hash(a), hash(b), hash(c), hash(d)]) >> 1)::BIGINT;"
+            "CREATE OR REPLACE MACRO xxhash64(a, b, c := 0, d := 0) AS "
+            "(hash([hash(a), hash(b), hash(c), hash(d)]) >> 1)::BIGINT;"
             "CREATE OR REPLACE MACRO unix_micros(time) AS epoch_us(time)"
         )
 

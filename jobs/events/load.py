@@ -125,7 +125,7 @@ def _register_plan(engine: Engine, plan: Plan, uris: dict[str, str], days: Set[s
             "_too_late": is_too_late(plan, delivery, first_folder),
             "_read_before": delivery.read_before,
         }
-        deliveries.append(row.values())
+        deliveries.append([*row.values()])
     texts = dict.fromkeys(("_uri", "ds", "_arrived", "_cohort"), TEXT)
     numbers = dict.fromkeys(("_part", "_batch", "_version"), NUMBER)
     engine.register_rows("deliveries", deliveries, **texts, **numbers, _too_late=FLAG, _read_before=FLAG)

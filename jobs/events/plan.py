@@ -107,7 +107,8 @@ def _deliver_file(
         arrived = _arrival(selection, file, day, last_time)
         measures = {"rows": summary.rows, "checksum": summary.checksum, "first": summary.first, "last": summary.last}
         key = next(keys)
-        part = Part(key=key, batch=key if request.overlap == "merge" else 0, arrived=arrived, **measures)
+        batch = key if request.overlap == "merge" else 0
+        part = Part.model_validate({"key": key, "batch": batch, "arrived": arrived} | measures)
         old = earlier.parts.get(day) if earlier else None
         if earlier and old and day not in parts and old.checksum == summary.checksum:
             parts[day] = earlier.parts.pop(day)  # the edit left this day alone
@@ -120,7 +121,9 @@ def _deliver_file(
             plan.skipped_rows += summary.rows
         elif own:
             parts[day] = own.model_copy(update=measures | {"arrived": min(own.arrived, arrived)})
-            again = Delivery(file, day, parts[day], parts[day].arrived, summary.has_keys, is_fresh=False, read_before=True)
+            again = Delivery(
+                file, day, parts[day], parts[day].arrived, summary.has_keys, is_fresh=False, read_before=True
+            )
             plan.deliveries.append(again)
             if day != NO_DAY:
                 plan.withdrawn[own.key] = day

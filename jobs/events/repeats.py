@@ -50,11 +50,11 @@ class Repeats:
         for number, parts in enumerate(self.parts):
             for day, part in parts.items():
                 delivery = self.fresh.get(number, {}).get(day)
-                lacks_keys = bool(delivery and not delivery.has_keys)
-                by_day[day].append((number, part.first, part.last, bool(delivery), lacks_keys, number in self.gone))
+                flags = bool(delivery), bool(delivery and not delivery.has_keys), number in self.gone
+                by_day[day].append((number, part.first, part.last, *flags))
         question = Question([], [], self.gone)
         for day, found in by_day.items():
-            number, first, last, is_fresh, lacks_keys, is_gone = map(np.array, zip(*found, strict=True))
+            numbers, first, last, is_fresh, lacks_keys, is_gone = map(np.array, zip(*found, strict=True))
             is_asked = np.zeros(len(found), bool)
             for place in np.flatnonzero(is_fresh):
                 # Rows with keys need no comparison, except to tell whether they replace a file that is gone.
@@ -62,9 +62,9 @@ class Repeats:
                 meets[place] = False
                 is_asked |= meets
                 is_asked[place] |= meets.any()
-            for file in number[is_asked & is_fresh].tolist():
+            for file in numbers[is_asked & is_fresh].tolist():
                 question.fresh.append((file, self.contents[file].path, day))
-            for file in number[is_asked & ~is_fresh].tolist():
+            for file in numbers[is_asked & ~is_fresh].tolist():
                 question.earlier.append((file, self.parts[file][day].key, day))
         return question
 
@@ -137,10 +137,14 @@ class Repeats:
         elif self.explained & {pair.older, pair.newer}:
             return
         elif pair.is_alike and overlap == "replace":
-            older, newer = sorted((pair.older, pair.newer), key=lambda number: version_of(self.plan, self.digests[number]))
+            older, newer = sorted(
+                (pair.older, pair.newer), key=lambda number: version_of(self.plan, self.digests[number])
+            )
             self._succeed(older, [newer], self.parts[newer])
         elif pair.is_alike and not pair.is_coarse:
-            raise self._unsettled(pair.older, pair.newer, f"{pair.older_side.shared:,} rows in common, but differ in others")
+            raise self._unsettled(
+                pair.older, pair.newer, f"{pair.older_side.shared:,} rows in common, but differ in others"
+            )
 
     def _follow_reload(self) -> None:
         """With `--reload`, a `{ds}` whose files are all new has only their rows, unless they are just a few."""

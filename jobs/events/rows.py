@@ -133,7 +133,9 @@ def judge_rows(engine: Engine, plan: Plan, has_stored_rows: bool) -> int:
     # The table of clicks stores no draw, since a click's content is its key.
     first_draw = "_content" if is_clicks else "xxhash64(_content, 1::BIGINT, _arrived)"
     later_draw = (
-        "_content" if is_clicks else f"xxhash64(_content, _number, arrived_ds, CASE WHEN _is_known THEN {plan.number} END)"
+        "_content"
+        if is_clicks
+        else f"xxhash64(_content, _number, arrived_ds, CASE WHEN _is_known THEN {plan.number} END)"
     )
     uncontested = UNCONTESTED % {"draw": first_draw}
     engine.define("delivered", DELIVERED)

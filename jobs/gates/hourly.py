@@ -30,7 +30,8 @@ WITH ads AS (
 ), marked AS (
     SELECT *, row_number() OVER (PARTITION BY hour ORDER BY excess DESC, ad) > least({HITS}, ceil(ads / 2)) AS is_calm
     FROM (
-        SELECT *, clicked - shown * sum(clicked) OVER whole / sum(shown) OVER whole AS excess, count(*) OVER whole AS ads
+        SELECT *, clicked - shown * sum(clicked) OVER whole / sum(shown) OVER whole AS excess,
+            count(*) OVER whole AS ads
         FROM ads WINDOW whole AS (PARTITION BY hour)
     )
 )
@@ -44,7 +45,9 @@ def count_hours(rows: pads.Dataset | pa.Table, settings: Settings) -> dict[str, 
     if "click_time" in rows.schema.names:
         columns = "click_time AS time, '' AS ad, 1 AS shown, 1 AS clicked"
     elif "_impressions" in rows.schema.names:
-        columns = "event_time AS time, ad_id AS ad, coalesce(_impressions, 1) AS shown, coalesce(_clicks, label) AS clicked"
+        columns = (
+            "event_time AS time, ad_id AS ad, coalesce(_impressions, 1) AS shown, coalesce(_clicks, label) AS clicked"
+        )
     else:
         columns = "event_time AS time, ad_id AS ad, 1 AS shown, label AS clicked"
     offset = round(settings.end_of_day("2024-01-01").timestamp()) % 3600  # some zones are half an hour off
@@ -58,7 +61,9 @@ def count_hours(rows: pads.Dataset | pa.Table, settings: Settings) -> dict[str, 
     return dict(days)
 
 
-def hours_by_day(impressions: Mapping[str, StoredDay], clicks: Mapping[str, StoredDay] | None = None) -> dict[str, Hours]:
+def hours_by_day(
+    impressions: Mapping[str, StoredDay], clicks: Mapping[str, StoredDay] | None = None
+) -> dict[str, Hours]:
     """Clicks in files of their own count in the hour in which they happened. They have only a lower limit."""
     if clicks is None:
         return {day: stored.hours for day, stored in impressions.items() if stored.hours}

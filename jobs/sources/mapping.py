@@ -66,7 +66,9 @@ def log_mapping(settings: Settings) -> Mapping:
 def clicks_mapping(settings: Settings) -> Mapping:
     clicks, shared = settings.clicks, _shared(settings)
     assert clicks
-    return Mapping("clicks", clicks, clicks.event_id, {}, clicks.time, where=clicks.where, shared_folder=shared)
+    forgotten = Forgotten.read(Warehouse(settings.warehouse)).in_clicks(clicks.event_id)
+    columns = clicks.event_id, Features(), clicks.time
+    return Mapping("clicks", clicks, *columns, where=clicks.where, shared_folder=shared, forgotten=forgotten)
 
 
 def catalog_mapping(settings: Settings) -> Mapping:

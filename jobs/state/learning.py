@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from scipy.special import expit
 
 from gme_core.online.keys import Events, KeyLists
 from gme_core.online.learning import Learner
@@ -80,6 +81,14 @@ def events_of_totals(totals: Totals, ads: pa.Table) -> Events:
     ad = positions(keys, ads["key"].combine_chunks()).numpy()
     no_context = KeyLists.from_blocks(len(ad), [])
     return Events(ad_keys_in(ads), ad, totals.hour, totals.impressions, totals.clicks, totals.context_logit, no_context)
+
+
+def expected_clicks(online: OnlineModel, events: Events) -> np.ndarray:
+    """Return the clicks that the online model predicts for each row, without learning from any."""
+    weights = online.weights
+    ad_logit, _ = weights.ad_logits(events.ads, online.hour, online.period_hours)
+    logits = ad_logit[events.ad] + weights.bias(online.serving_hour) + events.context_logit
+    return events.impressions * expit(logits + weights.context_logits(events.context, online.serving_hour))
 
 
 class Student:

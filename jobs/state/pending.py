@@ -50,7 +50,9 @@ class Pending:
     def add(self, shown: Totals) -> "Pending":
         """Add impressions that have been learned from as far as they had aged by `counted_until`."""
         waiting = Totals.concatenate(self.waiting, shown._replace(clicks=np.zeros(len(shown.key))))
-        waiting = waiting.where((waiting.hour > self.counted_until) | (self.delay.share(self.counted_until - waiting.hour) < RIPE_SHARE))
+        waiting = waiting.where(
+            (waiting.hour > self.counted_until) | (self.delay.share(self.counted_until - waiting.hour) < RIPE_SHARE)
+        )
         # Impressions of about the same age ripen alike, so that an ad needs a few dozen rows at most.
         # Those from after the clicks' watermark have no age yet, and are kept apart by the quarter of an hour.
         age = self.counted_until - waiting.hour

@@ -1,4 +1,4 @@
-"""The limits on a day or an hour that an operator has let a refresh pass. Later refreshes and the night pass them too."""
+"""The limits that an operator has let a refresh pass. Later refreshes and the night pass them too."""
 
 import json
 

@@ -49,6 +49,7 @@ class Forgotten(BaseModel):
     origins: dict[str, list[str | Sql]] = {}  # where the log had each field, which outlasts the field's name
     user_keys: list[str] = []  # the fields that were `users.id`
     token_counts: list[int] = []
+    clicks: list[str] = []  # of the event IDs of their impressions that were clicked
     models: list[str] = []  # that learned from them, and so must be replaced
 
     def digest(self, user: str) -> str:
@@ -81,6 +82,10 @@ class Forgotten(BaseModel):
         fields = [field for field in self.digests if self._is_user_key(field, settings)]
         digests = sorted({digest for field in fields for digest in self.digests[field]})
         return self.model_copy(update={"digests": {"_id": digests}, "origins": {"_id": [origin]}})
+
+    def in_clicks(self, origin: str | Sql) -> "Forgotten":
+        """Return a copy for the click files, which name no user but have their event IDs at `origin`."""
+        return self.model_copy(update={"digests": {"_id": self.clicks}, "origins": {"_id": [origin]}})
 
     def _origins_of(self, field: str, settings: Settings) -> list[str | Sql]:
         feature = settings.row_fields.get(field)

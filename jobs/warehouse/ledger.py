@@ -29,7 +29,11 @@ class Content(BaseModel):
     ds: str | None
     rows: dict[str, int]  # by day
     parts: dict[str, Part]  # of the days that have been dealt with
-    age: tuple[int, str, int] = (0, "", 0)  # the load that first read it, and the day and the second that it was written
+    age: tuple[int, str, int] = (
+        0,
+        "",
+        0,
+    )  # the load that first read it, and the day and the second that it was written
 
 
 class Sighting(BaseModel):

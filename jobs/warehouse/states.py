@@ -141,6 +141,11 @@ class StateFolder:
         if (record := self.record()) and record.latest != record.night:
             self.commit(record.night, record.night, self.folder)
 
+    def forget_inbox(self) -> None:
+        """Drop what refreshes have read. The next one starts again from the night, and reads the sources anew."""
+        if record := self.record():
+            self.commit(record.night, record.latest.model_copy(update={"inbox": Inbox()}), self.folder)
+
     def write_block(self, rows: pa.Table) -> str:
         with self.storage.create(self.path(name := new_name(".arrow"))) as stream:
             with pa.ipc.new_file(stream, rows.schema) as writer:

@@ -52,7 +52,9 @@ class Keyed(RuleBasedStateMachine):
 
     def write(self, events, files=None):
         day, written = DAYS[self.today], next(self.serial)
-        (self.files if files is None else files)[f"{written}.csv"] = File(day if self.dated else None, (*events,), written)
+        (self.files if files is None else files)[f"{written}.csv"] = File(
+            day if self.dated else None, (*events,), written
+        )
 
     def some(self, number):
         return [event for place, event in enumerate(self.truth.values()) if place % 7 == number % 7]
@@ -77,7 +79,9 @@ class Keyed(RuleBasedStateMachine):
     @precondition(lambda self: self.truth and not self.totals)
     @rule(number=picks)
     def click_much_later(self, number):
-        self.write([Event(DAYS[self.today], 80_000 + number, 1, event.id) for event in self.some(number)], self.click_files)
+        self.write(
+            [Event(DAYS[self.today], 80_000 + number, 1, event.id) for event in self.some(number)], self.click_files
+        )
 
     @precondition(lambda self: self.click_files)
     @rule(number=picks)
@@ -88,7 +92,9 @@ class Keyed(RuleBasedStateMachine):
     @has_files
     @rule(number=picks)
     def restate(self, number):
-        changed = [e._replace(shown=e.shown + 5) if self.totals else e._replace(label=1 - e.label) for e in self.some(number)]
+        changed = [
+            e._replace(shown=e.shown + 5) if self.totals else e._replace(label=1 - e.label) for e in self.some(number)
+        ]
         self.truth |= {(event.id, event.ad): event for event in changed}
         self.write(changed)
 
@@ -127,7 +133,10 @@ class Keyed(RuleBasedStateMachine):
 
     @invariant()
     def both_have_what_the_model_has(self):
-        for (log, clicks), model, ds in ((self.stores, self.model, self.ran), (self.inboxes, self.refreshes_model, self.refreshed)):
+        for (log, clicks), model, ds in (
+            (self.stores, self.model, self.ran),
+            (self.inboxes, self.refreshes_model, self.refreshed),
+        ):
             events = [*log.events().elements()]
             assert sorted((event.id, event.ad, event.label, event.shown) for event in events) == model.values()
             if model.checked != (state := (log.ledger.loads, clicks.ledger.loads)) and clicks.rows:

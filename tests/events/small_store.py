@@ -18,7 +18,9 @@ from gme_pipeline.jobs.warehouse.ledger import Ledger, StoredDay
 
 LATENESS = 30
 NUMBERS = "_key", "_value", "_content", "_time", "_day", "_label", "_impressions", "event_id"
-KEYED = pa.schema({"ds": pa.string(), "_has_key": pa.bool_(), "_has_id": pa.bool_()} | dict.fromkeys(NUMBERS, pa.int64()))
+KEYED = pa.schema(
+    {"ds": pa.string(), "_has_key": pa.bool_(), "_has_id": pa.bool_()} | dict.fromkeys(NUMBERS, pa.int64())
+)
 PARSED = pa.schema([*KEYED, ("_uri", pa.string()), ("_problem", pa.string())])
 STORED = pa.schema([*KEYED, ("draw", pa.int64()), ("_arrived", pa.string())])
 ORIGINS = pa.schema({"source_file": "string", "part": "int64", "content": "int64", "draw": "int64", "ds": "string"})

@@ -5,9 +5,9 @@ from random import Random
 
 import pytest
 from histories import DAYS, Coarse, History
-from keyed_histories import Keyed
 from hypothesis import HealthCheck, settings
 from hypothesis.stateful import run_state_machine_as_test
+from keyed_histories import Keyed
 from small_store import Event, File, SmallStore
 
 LAYOUTS = {

@@ -1,4 +1,4 @@
-"""A few random histories through the real step, which must also agree with the naive store."""
+"""A few random histories through the real step, which whose Spark must also agree with DuckDB."""
 
 import gzip
 import shutil
@@ -9,9 +9,9 @@ from unittest.mock import patch
 
 import pandas as pd
 import pytest
-from histories import DAYS, Event, History
-from naive_store import LATENESS, NaiveStore
+from histories import DAYS, History
 from project import csv_of
+from small_store import LATENESS, Event, SmallStore
 
 from gme_pipeline.jobs.warehouse.staging import Staging
 
@@ -34,18 +34,19 @@ class RealStore:
     def __init__(self, project, dated, with_ids):
         log = {"path": "logs/{ds}" if dated else "logs", "lateness_days": LATENESS, "allow_empty_days": True}
         self.project = project.change(impressions=log | ({"event_id": "id"} if with_ids else {}))
-        self.naive, self.with_ids = NaiveStore(), with_ids
+        self.small, self.with_ids = SmallStore(), with_ids
 
     def events(self):
         files = list(self.project.warehouse.glob("impressions/*/*.parquet"))
         rows = [row for file in files for row in pd.read_parquet(file).itertuples()]
         return Counter(Event(str(r.event_time.date()), int(r.ad_id), r.label, int(r.event_id or 0)) for r in rows)
 
-    def night(self, files, ds, reload, crash):
+    def night(self, files, ds, reload, crash, overlap=None):
+        self.project.change(impressions={"overlap": overlap})
         shutil.rmtree(self.project.folder / "logs", ignore_errors=True)
         for name, file in files.items():
             text = csv_of(
-                *(f"{e.second},{e.day},{e.label},{e.id},x" for e in file.events), header="ad,ts,click,id,slot"
+                *(f"{e.second},{e.time},{e.label},{e.id},x" for e in file.events), header="ad,ts,click,id,slot"
             )
             self.project.write(f"logs/{name}", gzip.compress(text.encode()) if name.endswith(".gz") else text)
         if crash:
@@ -53,8 +54,8 @@ class RealStore:
                 self.project.run(ds, "ingest", reload=reload, accept_unusual=True)
             return False
         self.project.run(ds, "ingest", reload=reload, accept_unusual=True)
-        self.naive.night(files, ds, reload)
-        assert self.with_ids or self.events() == self.naive.events()  # the naive store knows no conflict of IDs
+        self.small.night(files, ds, reload, overlap=overlap)
+        assert self.with_ids or self.events() == self.small.events()  # with IDs, the files' times order them
         totals = [sum(n for (n,) in self.project.rows("daily_counts", day, "_impressions")) for day in DAYS]
         assert totals == [len(self.project.rows("impressions", day)) for day in DAYS]
         return True
@@ -66,15 +67,15 @@ class RealStore:
     def add_feature(self):
         features = self.project.given["impressions"].get("features", {})
         self.project.change(impressions={"features": {f"f{len(features)}": {"type": "category", "column": "slot"}}})
-        self.naive.add_feature()
+        self.small.add_feature()
 
     def lose_ledger(self):
         self.project.write("warehouse/ledger.json", "")
-        self.naive.lose_ledger()
+        self.small.lose_ledger()
 
     def delete_day(self, day):
         shutil.rmtree(self.project.warehouse / f"impressions/ds={day}", ignore_errors=True)
-        self.naive.delete_day(day)
+        self.small.delete_day(day)
 
 
 def run_history(project, seed):

@@ -65,7 +65,12 @@ def test_files_that_are_merged_or_cut_anew_count_once(resolution):
     rows = log(1000, 10, seconds=7200, resolution=resolution)
     shards = {str(start): rows[start::4] for start in range(4)}
     by_ad = {f"ads-{odd}": [row for row in rows if row.ad % 2 == odd] for odd in (0, 1)}
-    for loads in ([shards, by_ad], [shards, shards | {"all": rows}], [shards | {"all": rows}], [shards, shards | by_ad]):
+    for loads in (
+        [shards, by_ad],
+        [shards, shards | {"all": rows}],
+        [shards | {"all": rows}],
+        [shards, shards | by_ad],
+    ):
         assert stored_after(*loads) == Counter(rows)
 
 

@@ -112,9 +112,8 @@ def test_conversions_that_take_days_leave_nights_and_refreshes_calibrated(projec
     night = project.night(WEDNESDAY)
     folder = StateFolder(night.warehouse, WEDNESDAY)
     before, after = (folder.arrays(each.outlook) for each in (folder.record().night, folder.record().latest))
-    counted = next(folder.blocks([folder.record().latest.inbox.clicks])).to_pandas()
-    due = clicks[
-        clicks.ts.between(midnight - days - pd.Timedelta(seconds=1), midnight + days - pd.Timedelta(minutes=1))
-    ]
-    assert {*counted.event_id[counted.is_counted]} == {*due.id.astype(str)}
+    counted = next(folder.blocks([folder.record().latest.inbox.labels])).to_pandas()
+    # Those with an earlier click have their label from the night.
+    due = clicks[clicks.ts.between(midnight, midnight + days - pd.Timedelta(minutes=1))]
+    assert sorted(counted.event_id) == sorted(due.id.astype(str))
     assert after["waiting.hour"].max() > before["waiting.hour"].max()

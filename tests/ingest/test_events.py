@@ -23,8 +23,19 @@ def test_every_row_is_accounted_for(project):
     project.write(f"logs/{MONDAY}.csv", csv_of(*copies, *two_ads, *faulty, f"d,{MONDAY},0,", header=WITH_ID))
     project.run(MONDAY, "ingest", "split")
 
-    assert counts(project.manifest(MONDAY, "ingest")) == {"read": 12, "kept": 4, "duplicate": 3, "outdated": 1, "quarantined": 4}
-    assert project.rows("ad_split", MONDAY, "ad_id", "impressions", "clicks") == [("a", 1, 1), ("b", 1, 0), ("c", 1, 1), ("d", 1, 0)]
+    assert counts(project.manifest(MONDAY, "ingest")) == {
+        "read": 12,
+        "kept": 4,
+        "duplicate": 3,
+        "outdated": 1,
+        "quarantined": 4,
+    }
+    assert project.rows("ad_split", MONDAY, "ad_id", "impressions", "clicks") == [
+        ("a", 1, 1),
+        ("b", 1, 0),
+        ("c", 1, 1),
+        ("d", 1, 0),
+    ]
     refused = project.rows("quarantine", MONDAY)
     assert {row["source_file"] for row in refused} == {str(project.folder / f"logs/{MONDAY}.csv")}
     for cause in ("has no ID", "'yesterday'", "'maybe'", "more or fewer fields"):

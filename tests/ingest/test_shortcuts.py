@@ -7,7 +7,9 @@ from types import SimpleNamespace as Like
 import pytest
 from project import Project, csv_of
 
-from gme_pipeline.jobs.steps.ingest import cutting, events
+from gme_pipeline.jobs.events import rows as rule
+from gme_pipeline.jobs.sources.matching import SourceFile
+from gme_pipeline.jobs.steps.ingest import cutting
 
 pytestmark = pytest.mark.slow
 DAYS = "2024-03-04", "2024-03-05", "2024-03-06"
@@ -15,10 +17,10 @@ DAYS = "2024-03-04", "2024-03-05", "2024-03-06"
 
 @pytest.mark.long
 @pytest.mark.parametrize("log", [{}, {"event_id": "id"}])
-def test_sifting_and_each_way_of_cutting_change_no_row(spark, tmp_path, monkeypatch, log):
+def test_no_way_of_joining_or_cutting_changes_a_row(spark, tmp_path, monkeypatch, log):
     features = {"source_file": {"type": "category", "column": "ad"}}  # as a column of `origins` is named
     draw, project = Random(0), Project(tmp_path, impressions={"path": "logs", "features": features} | log)
-    project.change(impressions={"lateness_days": 1})
+    project.change(impressions={"lateness_days": 1, "overlap": "merge"})
     times = [f"{day} 0{hour}:00" for day in DAYS for hour in range(3)]
     cells = [f"a{ad}" for ad in range(20)], times, "000001x", range(900)
     rows = [",".join(str(draw.choice(each)) for each in cells) for _ in range(400)]
@@ -37,10 +39,9 @@ def test_sifting_and_each_way_of_cutting_change_no_row(spark, tmp_path, monkeypa
 
     plain = stored("plain")
     assert all(sum(counts[fate] for counts in plain[0]) for fate in ("kept", "quarantined", "duplicate"))
-    monkeypatch.setattr(events, "SIFTED_ROWS", 0)
     with monkeypatch.context() as patch:
         patch.setattr(cutting, "MANY_DAYS", 1)
-        patch.setattr(events, "BROADCAST_LIKES", 0)
+        patch.setattr(rule, "MOST_BROADCAST_KEYS", 0)
         assert stored("thin") == plain
     monkeypatch.setattr(cutting, "FULL_FILE_ROWS", 1)
     assert stored("as read") == plain
@@ -58,5 +59,7 @@ def test_sifting_and_each_way_of_cutting_change_no_row(spark, tmp_path, monkeypa
     ],
 )
 def test_a_load_is_cut_by_its_shape(days, rows, file_bytes, cores, is_first, is_as_read, expected):
-    load = Like(deliveries=[Like(day=day, rows=rows, file=Like(bytes=file_bytes)) for day in range(days)])
-    assert cutting.cutting_for(load, days * file_bytes, 2e6, cores, is_first, is_as_read).name == expected
+    files = [SourceFile(str(day), file_bytes, 0) for day in range(days)]
+    plan = Like(deliveries=[Like(day=file.path, file=file) for file in files])
+    load = Like(plan=plan, rows=days * rows, removed={}, repeated_keys=0 if is_as_read else 10**6)
+    assert cutting.cutting_for(load, 2e6, cores, is_first).name == expected

@@ -51,7 +51,9 @@ def test_a_refused_hour_stays_out_of_refreshes_and_the_night_until_it_is_accepte
 
 def test_a_day_that_the_night_refuses_is_taken_out_again(day, evening):
     rows = between(0, 24)
-    day.drop("1.csv", rows.assign(click=rows.click | rows.click.shift(fill_value=0) | rows.click.shift(2, fill_value=0)))
+    day.drop(
+        "1.csv", rows.assign(click=rows.click | rows.click.shift(fill_value=0) | rows.click.shift(2, fill_value=0))
+    )
     assert day.refresh(12).click_rate.mean() > 1.3 * evening.current().click_rate.mean()
     with pytest.raises(GateFailed, match="click rate"):
         day.run(TODAY, "ingest")
@@ -74,7 +76,9 @@ def test_a_source_that_goes_quiet_is_named_once(day, webhook):
     for hour in (5, 6):
         day.refresh(hour)
     assert status()["quiet_sources"] == ["impressions"] and day.exit_code == 1
-    assert [(alert["event"], f"{TODAY} 00:5" in alert["message"]) for alert in webhook.received] == [("source_quiet", True)]
+    assert [(alert["event"], f"{TODAY} 00:5" in alert["message"]) for alert in webhook.received] == [
+        ("source_quiet", True)
+    ]
 
 
 def test_an_ad_that_was_listed_in_a_half_written_row_gets_its_whole_attributes(day):

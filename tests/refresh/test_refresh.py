@@ -19,7 +19,7 @@ from gme_pipeline.jobs.api import GateFailed, PipelineError, load_embedder, read
 from gme_pipeline.jobs.models.loaded import load_model
 from gme_pipeline.jobs.state import advancing, record, stored
 from gme_pipeline.jobs.state.stored import load_online_model
-from gme_pipeline.jobs.steps.refresh import step
+from gme_pipeline.jobs.steps.refresh import update
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.storage import Disk
 
@@ -207,7 +207,7 @@ def test_a_refresh_starts_over_when_a_new_model_is_published_meanwhile(day, monk
         day.run(TODAY, retrain=True)
         return advance
 
-    monkeypatch.setattr(step, "advanced", interrupted)
+    monkeypatch.setattr(update, "advanced", interrupted)
     current = day.refresh(27)
     assert current.model_version.iloc[0].startswith(TODAY)
     assert current.impressions[current.impressions > 0].to_dict() == LOG.ad[LOG.ts < at(27)].value_counts().to_dict()
@@ -271,8 +271,8 @@ def test_a_loop_beside_another_refresh_outlasts_bad_input(day, synthetic):
 @pytest.mark.parametrize(
     ("spoil", "gate"),
     [
-        (lambda day: day.drop("x.csv", between(0, 4).assign(click=0)), "click rate of the new events"),
-        (lambda day: day.drop("x.csv", between(0, 4).eval("click = 1 - click")), "click rate of the new events"),
+        (lambda day: day.drop("x.csv", between(0, 4).assign(click=0)), "click rate from 00:00"),
+        (lambda day: day.drop("x.csv", between(0, 4).eval("click = 1 - click")), "click rate from 00:00"),
         (lambda day: day.drop("x.csv", between(0, 4).assign(click="maybe")), "share of faulty rows"),
         (lambda day: day.list_ads(ad=[*map(str, range(900))], campaign="x", created=at(1)), "ads: at most"),
     ],
@@ -334,6 +334,7 @@ def test_status_fails_when_refreshes_are_missed(day):
     assert "as of 2024-03-04 00:00" in day.gme(*patient) and day.exit_code == 0
     said = day.change(refresh={"every_minutes": 15}).gme(*patient)
     assert said.startswith("Fresh: night") and "STALE: the table" in said and day.exit_code == 1
+    day.drop("now.csv", shown("a0", 1, 0).assign(ts=pd.Timestamp.now("UTC")))
     day.gme("refresh")
     assert '"current_stale": false' in day.gme(*patient, "--json") and day.exit_code == 0
 

@@ -15,7 +15,7 @@ from gme_pipeline.jobs.gates.traffic import Count, Traffic, traffic_limits
 from gme_pipeline.jobs.gates.usual import share_limit, size_limits
 from gme_pipeline.jobs.runtime import runner
 from gme_pipeline.jobs.runtime.step_list import STEPS, Flags
-from gme_pipeline.jobs.steps.ingest.judging import judge_days
+from gme_pipeline.jobs.steps.ingest.judging import Log, judge_days
 from gme_pipeline.jobs.warehouse.history import Slice
 from gme_pipeline.schemas.settings import Gates
 from gme_pipeline.schemas.tables import DAILY_COUNTS
@@ -48,7 +48,7 @@ def ingest(tmp_path, monkeypatch):
                 path = f"{draft.staging.stage(night.warehouse.partition(DAILY_COUNTS.name, day))}/{name}"
                 night.warehouse.write(DAILY_COUNTS.only(*table.columns), path, [pa.table(table)])
                 counts[day] = Slice(day, name, path)
-            judge_days(night, draft, [*counts.values()], [], {*days}, is_first_load=not stored)
+            judge_days(night, draft, Log([*stored.values()], {}), Log([*counts.values()], {}), [], {*days})
             for day in days:
                 name = counts[day].name
                 stored[day] = Slice(day, name, f"{night.warehouse.partition(DAILY_COUNTS.name, day)}/{name}")

@@ -14,7 +14,8 @@ DRAW, SIZE = np.random.default_rng(0), 20_000
 LOG = pd.DataFrame(
     {
         "ad_id": DRAW.integers(40, size=SIZE).astype(str),
-        "event_time": pd.Timestamp(DAYS[0], tz="UTC").as_unit("us") + pd.to_timedelta(DRAW.integers(5 * 86400, size=SIZE), "s").as_unit("us"),
+        "event_time": pd.Timestamp(DAYS[0], tz="UTC").as_unit("us")
+        + pd.to_timedelta(DRAW.integers(5 * 86400, size=SIZE), "s").as_unit("us"),
         "label": (DRAW.random(SIZE) < 0.08).astype(int),
     }
 )

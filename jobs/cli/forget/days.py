@@ -7,11 +7,11 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.cli.forget.traces import Traces
-from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.events.streams import ClickStream, Stream
-from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import new_draft
 from gme_pipeline.jobs.runtime.step_list import Flags
@@ -55,6 +55,9 @@ def _erase_clicks(night: Night, draft: Draft, event_ids: DataFrame, first: str) 
     stored = Stored.find(warehouse, ClickStream(night.settings))
     clicks = events_in(night, stored.stream, [part for part in stored.events if part.day >= first])
     gone = clicks.join(event_ids, "event_id", "semi")
+    # In the copies that `gme restore` would bring back, a click is known only by its event ID.
+    theirs = {event_id for (event_id,) in event_ids.dropna().collect()}
+    Traces(warehouse, theirs, set(), {"event_id"}, set()).erase_below(warehouse.path(REPLACED))
     found = gone.select("event_id", "ds").distinct().collect()
     forgotten = Forgotten.read(warehouse)
     forgotten.clicks = sorted({*forgotten.clicks, *(forgotten.digest(event_id) for event_id, _ in found)})
@@ -70,7 +73,9 @@ def _stage_without(night: Night, draft: Draft, stored: Stored, gone: DataFrame, 
             f"{stream.ledger_file} is missing or damaged. Run `gme ingest` to rebuild it, and then this again."
         )
     tracked = {*days} - stored.untracked(warehouse, ledger, "")
-    kept = Change(events_in(night, stream, of_days(stored.events, days)).join(gone.select("draw"), "draw", "anti"), days)
+    kept = Change(
+        events_in(night, stream, of_days(stored.events, days)).join(gone.select("draw"), "draw", "anti"), days
+    )
     origins = origins_in(night, of_days(stored.origins, days)).join(gone.select("draw"), "draw", "anti")
     ledger.loads += 1
     after = stage_days(draft, stored, ledger.loads, kept, kept, Change(origins, days))

@@ -22,7 +22,7 @@ from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.jobs.warehouse.manifests import MANIFESTS
 from gme_pipeline.jobs.warehouse.models import EXPORTS, RECORD, VOCABULARY_FILE, Models
 from gme_pipeline.jobs.warehouse.staging import Staging
-from gme_pipeline.jobs.warehouse.states import PUBLISHED, REFRESH_FAILURE, SCORED
+from gme_pipeline.jobs.warehouse.states import PUBLISHED, REFRESH_FAILURE, SCORED, StateFolder
 from gme_pipeline.jobs.warehouse.weights import WeightsTable
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import QUARANTINE, SHARDS, TASKS, USERS, VOCABULARY, WARMUP
@@ -132,6 +132,8 @@ def _erase_published(night: Night, traces: Traces) -> int:
         for name in (REFRESH, STORE):
             Staging(warehouse, name).settle()
         files = sum(traces.erase_below(warehouse.path(folder)) for folder in (PUBLISHED, EXPORTS))
+        for ds in warehouse.days(PUBLISHED):
+            StateFolder(warehouse, ds).forget_inbox()
         store = FeatureStore(warehouse)
         record = store.state(store.nights())
         WeightsTable(warehouse).rewrite(record.latest if record else None)

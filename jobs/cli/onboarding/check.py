@@ -14,6 +14,8 @@ from gme_pipeline.jobs.cli.onboarding.suspects import suspicion
 from gme_pipeline.jobs.cli.printing import print_table
 from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.events.streams import Stream
+from gme_pipeline.jobs.events.survey import survey_rows
 from gme_pipeline.jobs.features.counts import rounded_sum, split_ads, with_counts
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.models.own_ranker import own_ranker, rankers_vocabulary
@@ -25,8 +27,6 @@ from gme_pipeline.jobs.sources.mapping import Mapping, catalog_mapping, clicks_m
 from gme_pipeline.jobs.sources.misreads import damage_named
 from gme_pipeline.jobs.sources.reading import by_dialect, read_source
 from gme_pipeline.jobs.sources.snapshots import parse_snapshot
-from gme_pipeline.jobs.events.streams import Stream
-from gme_pipeline.jobs.events.survey import survey_rows
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.secrets import masked

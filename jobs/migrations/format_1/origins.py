@@ -14,15 +14,15 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
+from gme_pipeline.jobs.events.selection import with_digests
+from gme_pipeline.jobs.events.streams import Stream
+from gme_pipeline.jobs.events.survey import Seen, parse_files
 from gme_pipeline.jobs.fingerprint import fingerprint, mapping_key
 from gme_pipeline.jobs.migrations.format_1.ledger import OldFile, OldLedger
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import new_draft
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.sources.listing import SourceFile, list_files
-from gme_pipeline.jobs.events.selection import with_digests
-from gme_pipeline.jobs.events.streams import Stream
-from gme_pipeline.jobs.events.survey import Seen, parse_files
 from gme_pipeline.jobs.steps.ingest.stored import Change, Stored, events_in, stage_slices
 from gme_pipeline.jobs.warehouse.ledger import Content, Ledger, Part, Sighting
 from gme_pipeline.jobs.warehouse.staging import Staging

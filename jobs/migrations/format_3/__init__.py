@@ -1,4 +1,4 @@
-"""From format 3 to format 4, whose ledgers know the times of each file and the hours of each day. No stored row changes."""
+"""From format 3 to format 4, whose ledgers know each file's times and each day's hours. No stored row changes."""
 
 import json
 

@@ -54,7 +54,9 @@ def take_in(night: Night, draft: Draft, stored: Stored) -> Intake:
 
     def open_days(days: Set[str]) -> bool:
         events = events_in(night, stream, of_days(stored.events, days), retyped)
-        engine.register_frame("stored", events.select("draw", "ds", F.col("arrived_ds").alias("_arrived"), *KEY_COLUMNS))
+        engine.register_frame(
+            "stored", events.select("draw", "ds", F.col("arrived_ds").alias("_arrived"), *KEY_COLUMNS)
+        )
         engine.register_frame("origins", origins_in(night, of_days(stored.origins, days - selection.request.untracked)))
         return bool(of_days(stored.events, days))
 

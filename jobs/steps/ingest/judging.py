@@ -60,7 +60,7 @@ def judge_days(night: Night, draft: Draft, before: Log, after: Log, labels: list
         return [limit for limit in limits if not limit.holds and limit.name not in accepted]
 
     broken = [(day, limit) for day in others for limit in broken_limits(days, after, day)]
-    stored = {}
+    stored: dict[str, Traffic] = {}
     if broken:
         slices = before.counts + of_days(labels, {part.day for part in before.counts})
         stored, _ = traffic_since(counts_of(night.warehouse, as_of(slices, horizon)), settings, first)

@@ -43,7 +43,9 @@ def _rebuild_ledger(night: Night, draft: Draft, stored: Stored) -> Ledger:
     stream = stored.stream
     if not (slices := stored.events + stored.counts + stored.origins):
         return Ledger(timezone=night.settings.timezone, mapping_key=stream.mapping_key())
-    draft.findings.warn(f"{stream.ledger_file} was missing or damaged, so it is rebuilt from the stored days and the log.")
+    draft.findings.warn(
+        f"{stream.ledger_file} was missing or damaged, so it is rebuilt from the stored days and the log."
+    )
     runs = [run for ds in night.manifests.nights() if (run := night.manifests.get(ds, "ingest"))]
     if last_run := max(runs, key=lambda run: run.started_at, default=None):
         stream = replace(stream, settings=Settings.model_validate(last_run.settings))

@@ -26,7 +26,7 @@ def refused_earlier_tonight(night: Night, selection: Selection) -> list[DataFram
 
 
 def new_refusals(night: Night, stream: Stream, judged: DataFrame, standing: list[DataFrame] | None) -> DataFrame:
-    """Return the refused rows with their reasons. If files were read again, `standing` has tonight's earlier refusals."""
+    """Return the refused rows with reasons. If files were read again, `standing` has tonight's earlier refusals."""
     lateness = f"late: an event of %s arrived on %s, past impressions.lateness_days ({stream.lateness_days})"
     cells = [named(name) for name in stream.table.arrow_schema.names if name not in ("arrived_ds", "draw")]
     reasons = {

@@ -81,7 +81,7 @@ def _account(draft: Draft, intake: Intake) -> None:
 
 
 def _label_impressions(night: Night, draft: Draft, log: Intake, clicks: Intake, changed: set[str]) -> list[Slice]:
-    """Return the slices of `labels` as they will be after the commit. `changed` are the days whose impressions differ."""
+    """Return the slices of `labels` as they will be after the commit. The impressions of the days `changed` differ."""
     assert night.settings.clicks
     counts = draft.findings.counts
     counts |= {name: draft.previous.counts.get(name, 0) if draft.previous else 0 for name in CLICK_COUNTS}
@@ -158,4 +158,6 @@ def _judge_rows(night: Night, draft: Draft, intake: Intake) -> None:
     name = "share of rows quarantined"
     draft.gate.require_usual_share(QUARANTINE, name, counts["quarantined"], judged, gates.max_quarantined_jump)
     if judged and not intake.before.counts:
-        draft.gate.require(QUARANTINE, faulty_share_limit(name, counts["quarantined"], judged, gates.max_quarantined_jump))
+        draft.gate.require(
+            QUARANTINE, faulty_share_limit(name, counts["quarantined"], judged, gates.max_quarantined_jump)
+        )

@@ -76,8 +76,12 @@ def of_days(slices: list[Slice], days: Collection[str]) -> list[Slice]:
 def events_in(night: Night, stream: Stream, slices: list[Slice], retyped: Collection[str] = ()) -> DataFrame:
     """Return stored rows with their keys. The fields `retyped` have another type in the files, and read as missing."""
     table = stream.table
-    rows = night.frame(table.only(*(name for name in table.arrow_schema.names if name not in retyped)), paths_of(slices))
-    rows = stream.with_keys(rows.withColumns({name: F.lit(None).cast(table.spark_schema[name].dataType) for name in retyped}))
+    rows = night.frame(
+        table.only(*(name for name in table.arrow_schema.names if name not in retyped)), paths_of(slices)
+    )
+    rows = stream.with_keys(
+        rows.withColumns({name: F.lit(None).cast(table.spark_schema[name].dataType) for name in retyped})
+    )
     return rows if "draw" in rows.columns else rows.withColumn("draw", F.col("_content"))
 
 

@@ -80,13 +80,17 @@ class Arrivals:
         own = (name for name in self.stream.table.arrow_schema.names if name not in ("arrived_ds", "draw"))
         return self.stream.table.only(*own).with_columns(DAY, *KEYS)
 
-    def rows(self, since: datetime | None = None, until: datetime | None = None, new: bool | None = None) -> pads.Dataset:
+    def rows(
+        self, since: datetime | None = None, until: datetime | None = None, new: bool | None = None
+    ) -> pads.Dataset:
         """Return the events of a span of time. With `new`, only those that this refresh did, or did not, read."""
         start = micros(since) if since else 0
         end = micros(until) if until else 2**62
         files = [file for file in self.inbox.events if file.last >= start and file.first < end]
         paths = [self._path(file.name) for file in files if new in (None, file.name in self.new_files)]
-        return self.night.warehouse.dataset(self.table, paths).filter((pc.field("_time") >= start) & (pc.field("_time") < end))
+        return self.night.warehouse.dataset(self.table, paths).filter(
+            (pc.field("_time") >= start) & (pc.field("_time") < end)
+        )
 
     def take_in(self, draft: Draft, now: datetime) -> None:
         """Read the files that are new or have changed. `draft.ds` is the refresh's day."""
@@ -140,7 +144,8 @@ class Arrivals:
         midnight = self.night.settings.end_of_day(self.night.ds)
         starts = (summary.first for days in survey.seen.values() for day, summary in days.items() if day != NO_DAY)
         if not self.stream.reach_days or min(starts, default=2**62) >= micros(midnight + RETRY_SPAN):
-            return engine.register("parsed", parsed)
+            engine.register("parsed", parsed)
+            return
         warehouse, table = self.night.warehouse, self.stream.table
         last_day = paths_of(as_of(stored_slices(warehouse, table), self.night.ds, 1))
         evening = warehouse.dataset(table, last_day).filter(pc.field("event_time") >= midnight - RETRY_SPAN)
@@ -153,7 +158,9 @@ class Arrivals:
             if faulty:
                 draft.findings.warn(f"{faulty:,} faulty rows were passed over, such as in {path_of(uri)}: {problem}.")
                 # A row without a time may be of any day, so those are measured against all that the files hold.
-                draft.gate.require(CURRENT, faulty_share_limit("share of faulty rows", faulty, rows_read if lacks_time else rows))
+                draft.gate.require(
+                    CURRENT, faulty_share_limit("share of faulty rows", faulty, rows_read if lacks_time else rows)
+                )
 
     def _store(self, engine: DuckEngine, load: Load) -> None:
         names = ", ".join(map(duck.quoted, self.table.arrow_schema.names))
@@ -186,7 +193,9 @@ class Arrivals:
             self.inbox.watermark = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=pc.max(times).as_py())
         # A row of totals has the time at which its period began, so there a source's sign of life is a new row.
         is_new_totals = self.night.settings.impressions.count and self.rows(until=now, new=True).count_rows()
-        self.inbox.heard_at = now if is_new_totals else max(self.inbox.watermark, self.inbox.heard_at or self.inbox.watermark)
+        self.inbox.heard_at = (
+            now if is_new_totals else max(self.inbox.watermark, self.inbox.heard_at or self.inbox.watermark)
+        )
 
     def _path(self, name: str) -> str:
         return (self.staged if name in self.new_files else self.stored).path(name)

@@ -54,7 +54,9 @@ def recount_hours(arrivals: Arrivals, since: datetime | None, now: datetime) -> 
         standing = {hour: x for hour, x in before.get(day, StoredDay()).hours.items() if (day, hour) < first}
         ledger.days[day] = StoredDay.from_hours(standing | counted.get(day, {}))
     days = [day for day in before if day > night.ds and arrivals.has_lost_rows]
-    limits = (x for day in days for x in change_limits(arrivals.stream.name, day, before, ledger.days[day], settings.gates))
+    limits = (
+        x for day in days for x in change_limits(arrivals.stream.name, day, before, ledger.days[day], settings.gates)
+    )
     return [limit for limit in limits if limit.seen < (limit.minimum or 0)]
 
 

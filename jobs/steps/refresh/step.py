@@ -88,7 +88,9 @@ class Refresher:
         say(f"{now:%F %T} UTC, after night {night.ds}: {counts} ({time.monotonic() - started:.1f} s)")
         inbox = outcome.snapshot.inbox
         for name in inbox.quiet:
-            message = f"The source of {name} has gone quiet: its newest row is of {inbox.streams[name].watermark:%F %R} UTC."
+            message = (
+                f"The source of {name} has gone quiet: its newest row is of {inbox.streams[name].watermark:%F %R} UTC."
+            )
             findings.warn(message)
             if name not in last.inbox.quiet:
                 notify(self.settings, "source_quiet", day, "refresh", message)
