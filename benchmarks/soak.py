@@ -1,4 +1,4 @@
-"""Random histories of a log through the rule for events, and kills through real nights: `soak.py [HISTORIES [KILLS]]`."""
+"""Random histories through the rule for events, and kills through real nights: `soak.py [HISTORIES [KILLS]]`."""
 
 import os
 import signal

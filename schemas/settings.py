@@ -77,7 +77,7 @@ class ModelSettings(Section):
 
 class Gates(Section):
     min_volume_ratio: float = Field(default=0.1, ge=0)
-    """The day's impressions over the usual number. Once set, it is the only floor."""
+    """The day's impressions over the usual number. Once set, it is the only floor. Unset, bursts may lower it."""
     min_click_rate_ratio: float = Field(default=0.25, ge=0)
     """The day's click rate, and that of its new ads, over the usual one. Once set, it is the only floor."""
     max_removed_share: float = Field(default=0.1, ge=0)
