@@ -104,6 +104,11 @@ def test_conversions_that_take_days_leave_nights_and_refreshes_calibrated(projec
     young, past = rows[rows.ts.between(midnight - 2 * days, midnight)], rows[rows.ts < midnight]
     assert (clicks.ts < midnight).sum() / past.rate.sum() < 0.7  # the naive join
     assert calibration() == pytest.approx(1, abs=0.1)
+    at_night = calibration()
+    project.write("clicks.csv", clicks[clicks.ts < midnight].to_csv())
+    assert "clicks has gone quiet" in project.gme("refresh", "--as-of", f"{THURSDAY}T11:00:00+00:00")
+    assert calibration() == pytest.approx(at_night, rel=0.02)
+    project.write("clicks.csv", clicks.to_csv())
     project.gme("refresh", "--as-of", f"{THURSDAY}T12:00:00+00:00")
     project.write("clicks.csv", pd.concat([clicks, clicks.assign(ts=clicks.ts + pd.Timedelta(seconds=1))]).to_csv())
     project.gme("refresh", "--as-of", f"{THURSDAY}T23:59:00+00:00")

@@ -93,3 +93,7 @@ def test_a_night_on_billions_of_impressions_as_totals_finds_each_ads_rate(projec
     project.write("logs/2024-03-05.csv", rows.assign(ts="2024-03-05").to_csv())
     project.gme("refresh", "--as-of", "2024-03-05T12:00:00+00:00")
     assert ratios()[0].to_numpy() == pytest.approx(1, abs=0.1) and (ratios()[1] == 2).all()
+    grown = rows.assign(ts="2024-03-05", shown=2 * rows.shown, click=2 * rows.click)
+    project.write("logs/2024-03-05.csv", grown.to_csv())
+    project.gme("refresh", "--as-of", "2024-03-05T18:00:00+00:00")
+    assert ratios()[0].to_numpy() == pytest.approx(1, abs=0.1) and (ratios()[1] == 3).all()

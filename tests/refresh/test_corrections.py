@@ -49,7 +49,7 @@ def test_a_refused_hour_stays_out_of_refreshes_and_the_night_until_it_is_accepte
     day.run(TODAY, "ingest")
 
 
-def test_a_day_that_the_night_refuses_is_taken_out_again(day, evening):
+def test_a_day_that_the_night_refuses_is_taken_out_again(day, evening, tmp_path):
     rows = between(0, 24)
     day.drop(
         "1.csv", rows.assign(click=rows.click | rows.click.shift(fill_value=0) | rows.click.shift(2, fill_value=0))
@@ -57,11 +57,12 @@ def test_a_day_that_the_night_refuses_is_taken_out_again(day, evening):
     assert day.refresh(12).click_rate.mean() > 1.3 * evening.current().click_rate.mean()
     with pytest.raises(GateFailed, match="click rate"):
         day.run(TODAY, "ingest")
+    without_events = evening.copy(tmp_path / "other").refresh(23)
     for hour in (23, 24):
         with pytest.raises(GateFailed, match=f"click rate on {TODAY}"):
             day.refresh(hour)
         assert not day.counted()
-        assert day.current().click_rate.mean() == pytest.approx(evening.current().click_rate.mean(), rel=0.05)
+        assert_same_rates(day.current(), without_events)
 
 
 def test_a_source_that_goes_quiet_is_named_once(day, webhook):
