@@ -116,13 +116,16 @@ class Cells:
         return Text(self._normalized(_without_escapes(text) if if_array == "keep" else text), False, kind)
 
     def _normalized(self, text: Column) -> Column:
-        """Do in Spark what `normal_form.normalize` does. Nearly every cell is ASCII, and takes the short way."""
-        whole_numbers = self.source.whole_numbers
+        """Do in Spark what `normal_form.normalize` does. Most cells are ASCII without padding, and need nothing."""
         composed = F.trim(_composed(text))
-        if whole_numbers:
+        if self.source.whole_numbers:
             composed = F.regexp_replace(composed, patterns.WHOLE_NUMBER, "$1")
-        short = self._unless_missing(without_padding(text, whole_numbers))
-        return F.when(_is_ascii(text), short).when(text.isNotNull(), self._unless_missing(composed))
+        is_plain = (F.octet_length(text) == F.length(F.trim(text))) & ~text.endswith(".0")
+        return (
+            F.when(is_plain, self._unless_missing(text))
+            .when(_is_ascii(text), self._unless_missing(without_padding(text, self.source.whole_numbers)))
+            .when(text.isNotNull(), self._unless_missing(composed))
+        )
 
     def _unless_missing(self, text: Column) -> Column:
         return F.when(~text.isin("", *self.source.nulls), text)
@@ -157,6 +160,11 @@ def without_padding(text: Column, whole_numbers: bool) -> Column:
     if not whole_numbers:
         return trimmed
     return F.when(trimmed.endswith(".0"), F.regexp_replace(trimmed, patterns.WHOLE_NUMBER, "$1")).otherwise(trimmed)
+
+
+def as_seen(text: Column) -> Column:
+    """Return the text as it looks on screen, for the user's conditions, which may compare it with '1.0' or ''."""
+    return F.trim(F.when(~_is_ascii(text), _composed(text)).otherwise(text))
 
 
 def _is_ascii(text: Column) -> Column:

@@ -11,7 +11,7 @@ from pyspark.sql import types as T
 
 from gme_pipeline.jobs.errors import PipelineError, one_line
 from gme_pipeline.jobs.frames import named
-from gme_pipeline.jobs.sources.cells import Cells
+from gme_pipeline.jobs.sources.cells import Cells, as_seen
 from gme_pipeline.jobs.sources.dialect import plain
 from gme_pipeline.schemas.sources import Sql
 
@@ -30,7 +30,7 @@ def with_sql(cells: Cells, target: str, sql: str, setting: str) -> Cells:
     used = [field for field in cells.own_fields if _appears(field.name, sql)]
     columns: dict[str, Column] = {}
     for name in (field.name for field in used if isinstance(field.dataType, T.StringType)):
-        columns[name] = F.when(~named(name).isin(*cells.source.nulls), named(name))
+        columns[name] = F.when(~named(name).isin(*cells.source.nulls), as_seen(named(name)))
         if _appears(name, sql, after=rf"{COMPARED}-?\d") or _appears(name, sql, before=rf"\d{COMPARED}"):
             columns[name] = columns[name].cast("decimal(38,9)")
     candidates = [field.name for field in used if isinstance(field.dataType, T.StringType | T.NumericType)]

@@ -162,12 +162,16 @@ def _parse_feature(texts: _Texts, mapping: Mapping, name: str, is_absent: bool) 
     is_prose = how.type == "text" or (name.startswith("_") and name.endswith("_text"))  # the latter is to be encoded
     text = texts.add(cell, column, "keep" if how.type in ("list", "vector") else "join" if is_prose else "refuse")
     decimal = _decimal(texts.cells.dialect, text.kind)
+    is_json = texts.cells.dialect.format == "json"
     if name in ("_impressions", "_clicks") and mapping.has_weights:
         return values.parse_weight(text.cell, column, decimal)
     if name in ("_impressions", "_clicks"):
-        is_json = texts.cells.dialect.format == "json"  # whose own numbers have decimal points
+        # JSON's own numbers have decimal points.
         return values.parse_count(text.cell, how.column or "label.sql", decimal or ("." if is_json else None))
-    return values.parse_feature(text.cell, text.is_array, how, column, decimal, mapping.source.whole_numbers)
+    parsed = values.parse_feature(text.cell, text.is_array, how, column, decimal, mapping.source.whole_numbers)
+    if is_json and how.type == "category" and not (how.sql or is_prose):
+        return values.refusing_nested(parsed, text.cell, column)
+    return parsed
 
 
 def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]) -> DataFrame:

@@ -21,7 +21,8 @@ CLICKED, NOT_CLICKED = r"1([.,]0+)?|t|true|y|yes", r"0([.,]0+)?|f|false|n|no"
 ISO_DAY, COMPACT_DAY, HOUR = r"\d{4}[-/]\d\d?[-/]\d\d?", r"20[0-3]\d[01]\d[0-3]\d", r"[0-2]\d"
 EPOCHS = {"epoch_seconds": 6, "epoch_millis": 3, "epoch_micros": 0}  # the digits that each lacks
 EITHER, LIKELY_COMMA = "either", "likely comma"
-NESTED = r"""(?s)^(\[.*\]|\{.*[,:=].*\})$"""  # but not a GUID in braces
+# An array or an object as text, but neither a name such as `[EU] sale [new]` nor a GUID in braces.
+NESTED = r"""(?s)^(\[(\d*|[\[{].*|[^\[\]]*[,'"][^\[\]]*)\]|\{.*[,:=].*\})$"""
 NOT_A_WORD = r"[^\p{L}\p{M}\p{N}]+"
 
 
@@ -196,6 +197,12 @@ def parse_feature(
     values = F.array_distinct(F.filter(trimmed, lambda piece: piece != ""))
     kept = F.when(F.size(values) > 0, F.slice(values, 1, feature.max_values))
     return Parsed(kept, cut=cut | (F.size(values) > feature.max_values))
+
+
+def refusing_nested(parsed: Parsed, text: Column, column: str) -> Parsed:
+    """Stop at a JSON key that is nested in only some rows, as one that is nested in all of them does."""
+    finding = "an array or an object, where one value is needed; set the type `list`, or choose a value with `sql`"
+    return replace(parsed, ambiguity=F.when(_is_nested(text), _about(column, text, finding)))
 
 
 def _is_nested(text: Column) -> Column:

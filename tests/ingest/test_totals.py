@@ -37,7 +37,7 @@ def test_a_count_that_may_be_thousands_or_a_fraction_is_refused(project):
 
 
 def test_a_filter_and_a_label_by_sql_read_text_as_it_is_meant(project):
-    rows = ["a,click,false,0.5", "b,view,false,10", "c,click,true,0.5", "d,click,false,0", "e,click,,1"]
+    rows = ["a,click\u00a0,false,0.5", "b,view,false,10", "c,click,true,0.5", "d,click,false,0", "e,click,,1"]
     project.write(f"logs/{DS}.csv", csv_of(*(f"{DS},{row}" for row in rows), header="ts,ad,event,is_bot,bid"))
     project.change(impressions={"where": "NOT is_bot AND bid > 0", "label": {"sql": "event = 'click'"}})
     assert project.run(DS, "ingest").counts["filtered"] == 3

@@ -99,9 +99,17 @@ def test_an_array_is_never_taken_for_one_value(project, settings, message):
 def test_keys_that_are_nested_in_only_some_rows_and_maps(project):
     project.change(impressions={"path": "logs", "features": {"os": {"type": "category", "column": "device.os"}}})
     rows = [{"ad": ["a1", "a2"], "device": {"os": "ios"}}, {"ad": "{0a-1b}", "device": "unknown"}]
+    rows.append({"ad": "[EU] sale [new]"})
     project.write("logs/a.json", "\n".join(json.dumps(row | {"ts": DS, "click": 0}) for row in rows))
     device = pa.array([[("os", "linux")]], pa.map_(pa.string(), pa.string()))
     pq.write_table(pa.table({"ad": ["b"], "ts": [DS], "click": [0], "device": device}), project.folder / "logs/b")
     found = {row["_id"]: row for row in read(project)}
-    assert {ad: row["os"] for ad, row in found.items()} == {None: "ios", "{0a-1b}": None, "b": "linux"}
+    assert {ad: row["os"] for ad, row in found.items()} == {
+        None: "ios",
+        "{0a-1b}": None,
+        "[EU] sale [new]": None,
+        "b": "linux",
+    }
     assert "an array or an object" in found[None]["_problem"]
+    with pytest.raises(PipelineError, match=r"column 'device' holds .* an array or an object"):
+        read(project.change(impressions={"path": "logs/a.json", "features": {"device": "category"}}))
