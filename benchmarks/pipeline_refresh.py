@@ -65,7 +65,7 @@ def write_day(folder: Path, count: int) -> None:
 
 def loop(folder: Path) -> dict[str, float]:
     share_cores()
-    from gme_pipeline.jobs.steps.refresh.step import Refresher
+    from gme_pipeline.jobs.refresh.refresher import Refresher
 
     settings, seconds = load_settings(folder / "gme.yml"), {}
     refresher, now = Refresher(settings, Flags()), settings.end_of_day(str(LAST_DAY))

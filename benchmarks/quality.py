@@ -19,6 +19,7 @@ from ruamel.yaml import YAML
 from vowpal import vowpal_predictions
 
 from gme_core import Recipe, scores
+from gme_pipeline.jobs.backtest.comparison import Comparison, Period
 from gme_pipeline.jobs.backtest.log import Log
 from gme_pipeline.jobs.backtest.movielens.experiment import Trial
 from gme_pipeline.jobs.backtest.movielens.runs import experiment_of
@@ -53,10 +54,9 @@ class Backtest:
         scratch = Path(tempfile.mkdtemp(dir=folder))
         shutil.copytree(folder / "ingested", scratch / OURS)
         every_minutes = 60 if self.hourly else None
-        question = Question(settings, self.first, self.last, every_minutes, frozen=not self.hourly, baselines=baselines)
-        replay = Replay(question, scratch)
+        replay = Replay(Question(settings, self.first, self.last, every_minutes, frozen=not self.hourly), scratch)
         periods = []
-        for period in replay.periods():
+        for period in Comparison(replay, scratch / "earlier").periods() if baselines else ours_alone(replay):
             rows = period.rows.select(["ad_id", "event_time", "label"]).to_pandas().assign(**period.probabilities)
             if self.has_totals:
                 state = replay.pipelines[OURS].state
@@ -93,6 +93,12 @@ class Backtest:
             given["ads"].pop("created", None)
         (folder / "gme.yml").write_text(json.dumps(given | {"model": model}))
         return load_settings(folder / "gme.yml")
+
+
+def ours_alone(replay: Replay) -> Iterator[Period]:
+    for rows, _ in replay.served_periods():
+        unknown = np.zeros(len(rows))
+        yield Period(rows, unknown, unknown, {OURS: replay.pipelines[OURS].predict(rows)})
 
 
 def intervals_cover(rows: pd.DataFrame) -> pd.Series:

@@ -1,16 +1,20 @@
 """A server that reloads ranker, vectors and weights together: `python ranking_server.py WAREHOUSE PORT`.
 
 It needs `publish: {export: true}`, and onnxruntime and deltalake but nothing of the pipeline.
-POST {"ads": ["a", "b"], "context": {"device": "phone"}}. It encodes only categories: see the export's README.
+POST {"ads": ["a", "b"], "context": {"user_id": "u7", "device": "phone"}}. It adds the user's features itself.
+It takes a text or a list as a list of its values: the export's README says how to split one.
 """
 
 import json
 import math
+import re
 import sys
 import threading
 import time
+import unicodedata
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -19,6 +23,14 @@ from deltalake import DeltaTable
 
 MISSING, UNSEEN = 1, 2
 WEIGHT_KEY = ("field", "value", "crossed_field", "crossed_value")
+INVISIBLE = "[\u00ad\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u2064\u2066-\u2069\ufeff]"
+
+
+def normalize(value: Any) -> str:
+    """Return a value as the pipeline stores it, so that `2`, `2.0` and `"2"` are one category."""
+    text = str(value).lower() if isinstance(value, bool) else "" if value is None else str(value)
+    text = re.sub(INVISIBLE, "", re.sub("[\u00a0\u2007\u202f]", " ", text))
+    return re.sub(r"^(-?[0-9]+)\.0$", r"\1", unicodedata.normalize("NFC", text).strip(" "))
 
 
 class Release:
@@ -35,19 +47,36 @@ class Release:
         values = pq.read_table(export / "vocabulary.parquet").to_pylist()
         self.codes = {(row["field"], row["value"]): row["code"] for row in values if row["role"] == "context"}
         self.labels = {(row["field"], row["code"]): row["value"] for row in values if row["role"] == "attribute"}
+        self.buckets = [row for row in values if row["role"] == "context" and row["lower"] is not None]
+        self.users: dict[str, dict[str, Any]] = {}
+        if self.encoding.get("user_id"):
+            users = pq.read_table(export / "users.parquet").to_pylist()
+            self.users = {user[self.encoding["user_id"]]: user for user in users}
 
         rows = weights.to_pyarrow_table().to_pylist()
         if {row["model_version"] for row in rows} != {self.version}:
             raise LookupError("`weights` has moved on to another model, and `current` is about to")
         self.weights = {tuple(row[name] for name in WEIGHT_KEY): row["weight"] for row in rows}
 
-    def rank(self, ad_ids: list[str], context: dict[str, str]) -> list[float]:
+    def values_of(self, field: dict[str, Any], given: Any) -> list[str]:
+        """Return a field's values as the vocabulary and the weights name them."""
+        if field["type"] == "number" and given is not None:
+            reached = [row for row in self.buckets if row["field"] == field["field"] and row["lower"] <= float(given)]
+            return [max(reached, key=lambda row: row["code"])["value"]] if reached else []
+        values = map(normalize, given if isinstance(given, list) else [given])
+        return [*dict.fromkeys(filter(None, values))]
+
+    def rank(self, ad_ids: list[Any], asked: dict[str, Any]) -> list[float]:
+        ad_ids = [normalize(ad_id) for ad_id in ad_ids]
         ads = [self.ads.get(ad_id, self.encoding["unknown_ad"]) for ad_id in ad_ids]
+        asked = self.users.get(normalize(asked.get(self.encoding.get("user_id"))), {}) | asked
+        context = {}
         codes = []
         for field in self.encoding["context"]:
             name = field["field"]
-            codes += [self.codes.get((name, context[name]), UNSEEN) if name in context else MISSING]
-            codes += [0] * (field["width"] - 1)
+            context[name] = self.values_of(field, asked.get(name))
+            own = [self.codes.get((name, value), UNSEEN) for value in context[name][: field["width"]]] or [MISSING]
+            codes += own + [0] * (field["width"] - len(own))
         inputs = {
             "ad_vector": np.array([ad["embedding"] for ad in ads], np.float32),
             "attributes": np.array([ad["attributes"] for ad in ads], np.int32),
@@ -58,9 +87,9 @@ class Release:
         odds = probability * np.exp(added)
         return (odds / (odds + 1 - probability)).tolist()
 
-    def added_logit(self, ad_id: str, attribute_codes: list[int], context: dict[str, str]) -> float:
+    def added_logit(self, ad_id: str, attribute_codes: list[int], context: dict[str, list[str]]) -> float:
         """Return the sum of the weights that match an impression."""
-        crossed = {name: [value] for name, value in context.items()} | {"ad_id": [ad_id]}
+        crossed = context | {"ad_id": [ad_id]}
         start = 0
         for field in self.encoding["attributes"]:
             codes = attribute_codes[start : start + field["width"]]
@@ -68,10 +97,11 @@ class Release:
             start += field["width"]
 
         total = self.weights[None, None, None, None]
-        for name, value in context.items():
-            total += self.weights.get((name, value, None, None), 0)
-            for other, values in crossed.items():
-                total += sum(self.weights.get((name, value, other, x), 0) / math.sqrt(len(values)) for x in values)
+        for name, own in context.items():
+            for value in own:
+                total += self.weights.get((name, value, None, None), 0) / math.sqrt(len(own))
+                for other, values in crossed.items():
+                    total += sum(self.weights.get((name, value, other, x), 0) / math.sqrt(len(values)) for x in values)
         return total
 
 

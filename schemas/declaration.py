@@ -47,6 +47,9 @@ class Table:
         """For reading fewer columns."""
         return replace(self, columns=tuple(column for column in self.columns if column.name in names))
 
+    def without(self, *names: str) -> "Table":
+        return replace(self, columns=tuple(column for column in self.columns if column.name not in names))
+
     @property
     def arrow_schema(self) -> pa.Schema:
         return pa.schema((column.name, column.type) for column in self.columns)

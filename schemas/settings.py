@@ -173,6 +173,21 @@ class Notify(Section):
 class Feast(Section):
     redis: str | None = Field(default=None, repr=False)
     """A Redis online store, as a `redis://` URL or `host:port` with options such as `,password=...`. Unset: SQLite."""
+    project: str = Field(default="gme", pattern=r"^[A-Za-z0-9]\w*$")
+    """The Feast project. Pipelines that share one Redis each need their own."""
+    repo: Path | None = None
+    """The folder of your own Feast repository. The views then go into its project, registry and online store."""
+
+    @field_validator("repo")
+    @classmethod
+    def _anchor(cls, path: Path | None, info: ValidationInfo) -> Path | None:
+        return path and (info.context or {}).get("folder", Path.cwd()) / path.expanduser()
+
+    @model_validator(mode="after")
+    def _has_one_online_store(self) -> Self:
+        if self.repo and self.redis:
+            raise ValueError("`repo` has an online store of its own, so leave out `redis`")
+        return self
 
     @field_validator("redis")
     @classmethod
@@ -256,6 +271,8 @@ class Settings(Section):
         for name, feature in (self.impressions.features | self.logged_attributes).items():
             if label and not feature.sql and (feature.column or name) == label.column:
                 raise ValueError(f"the feature '{name}' is the label's own column")
+        if label and self.impressions.score == label.column:
+            raise ValueError("impressions.score is the label's own column")
         for name, feature in (self.log_fields | self.user_features).items():
             if feature.is_content:
                 raise ValueError(f"'{name}' has a vector or an encoder, as only an attribute read from ads.path may")
@@ -285,7 +302,7 @@ class Settings(Section):
 
     @property
     def log_fields(self) -> Features:
-        return self.logged_attributes | self.row_fields | self.impressions.totals
+        return self.logged_attributes | self.row_fields | self.impressions.measures
 
     @property
     def ads_end(self) -> bool:

@@ -14,6 +14,7 @@ FeatureType = Literal["category", "text", "list", "number", "vector"]
 Overlap = Literal["add", "merge", "replace"]
 LONGEST_VALUE = 1_000  # in characters; a longer one is cut
 COMPUTED_USER_ID = "user_key"  # the name under which a `users.id` by SQL is stored
+SCORE = "_score"  # the name under which `impressions.score` is stored
 RESERVED_NAMES = frozenset({"ad_id", "arrived_ds", "draw", "ds", "event_id", "event_time", "label", "probability"})
 
 
@@ -166,6 +167,8 @@ class Impressions(Source):
     """For rows that are totals: the column of their impressions. The label's column then counts the clicks."""
     weight: str | None = None
     """For a sampled log: the column with the number of impressions that a row stands for, which may be a fraction."""
+    score: Origin | None = None
+    """The column with your own ranker's probability, before any offset of ours, or `{sql: ...}`."""
     event_id: Origin | None = None
     """The column that identifies an event, or `{sql: ...}`; redelivered events are then dropped."""
     where: str | None = None
@@ -188,6 +191,13 @@ class Impressions(Source):
             return {}
         clicks = Feature(type="number", column=self.label.column or None, sql=self.label.sql)
         return {"_impressions": Feature(type="number", column=self.count), "_clicks": clicks}
+
+    @property
+    def measures(self) -> Features:
+        """The stored columns that are no features: any totals, and any score."""
+        if isinstance(self.score, Sql):
+            return self.totals | {SCORE: Feature(type="number", sql=self.score.sql)}
+        return self.totals | ({SCORE: Feature(type="number", column=self.score)} if self.score else {})
 
 
 class Clicks(Source):

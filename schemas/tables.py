@@ -1,5 +1,7 @@
 """Every table of the warehouse, once: columns, meaning, key and expectations."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 import pyarrow as pa
@@ -30,7 +32,7 @@ IMPRESSIONS = Table(
         DRAW,
     ),
     key=("ad_id", "event_time", "draw"),
-    also=f"{LOG_FEATURES}, and for a row of totals or with a weight its `_impressions` and `_clicks`",
+    also=f"{LOG_FEATURES}, any `_score`, and for a row of totals or with a weight its `_impressions` and `_clicks`",
 )
 EVENT_ID = Column("event_id", TEXT, "The impression's event ID.")
 CLICKS = Table(
@@ -223,8 +225,15 @@ CURRENT = Table(
         MODEL_VERSION,
         Column("as_of", INSTANT, "The time of the night or refresh that last changed the row."),
         Column("attributes", pa.list_(SMALL), "The ad's attributes, as the codes that the ranker takes."),
+        replace(CLICK_COUNT, meaning="How many of the `impressions` were clicked.", required=False),
+        Column("age_hours", REAL, "Since its first impression, when the row was made. Null before that.", False),
+        Column("prior_click_rate", REAL, "The click rate that its attributes and neighbors alone suggest.", False),
+        Column("own_effect", REAL, "What its own clicks add to that rate's logit.", required=False),
+        Column("age_effect", REAL, "What its age adds to that logit.", required=False),
+        Column("logit_offset", REAL, "With `impressions.score`: what to add to that score's logit.", required=False),
     ),
     key=("ad_id",),
+    also="`effect_NAME` for each attribute: its part in the logit of `prior_click_rate`, beyond the generator's",
 )
 WEIGHTS = Table(
     "feature_store/weights",
@@ -246,14 +255,27 @@ WEIGHTS = Table(
     ),
     key=("field", "value", "crossed_field", "crossed_value"),
 )
+RETIRED = "retired"  # the `source` of a row that says that its ad is no longer served
 HISTORY = replace(
-    CURRENT.only(
-        "ad_id", "embedding", "click_rate", "click_rate_sd", "source", "impressions", "model_version", "as_of"
-    ),
+    CURRENT.without("covariance", "attributes"),
     name="feature_store/history",
-    row="row that `publish` or a refresh put into `current`, under the night that it followed",
+    row="row that `current` has had, under the night that then served; `as_of` is when it became visible, "
+    f"and an ad that left has the source `{RETIRED}` and no values",
     key=(),
 )
+
+
+def effect_column(attribute: str) -> str:
+    """Return the name of an attribute's effect, without the characters that Delta and Feast do not allow."""
+    return "effect_" + re.sub(r"\W", "_", attribute)
+
+
+def with_effects(table: Table, attributes: Iterable[str]) -> Table:
+    """Add to `CURRENT` or `HISTORY` the effects of these attributes."""
+    names = dict.fromkeys(map(effect_column, attributes))
+    return table.with_columns(*(Column(name, REAL, "An attribute's effect, in logits.", False) for name in names))
+
+
 METRICS = Table(
     "metrics",
     "report",
@@ -263,7 +285,7 @@ METRICS = Table(
             "vectors",
             TEXT,
             "Ours, or a baseline in their place.",
-            allowed=("published", "mean-vector", "random", "counters"),
+            allowed=("published", "mean-vector", "random", "counters", "logged"),
         ),
         Column(
             "bucket",

@@ -1,6 +1,7 @@
 """Finding each family's prior variances and half-life by progressive validation: predict a period, then learn it."""
 
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,34 +14,65 @@ VARIANCES = (0.0, *(0.1 * 3.0**power for power in range(-4, 4)))
 HALF_LIVES = tuple(18 * 3.0**power for power in range(-2, 4))
 GRIDS = {LASTING_PRIOR: VARIANCES, FADING_PRIOR: VARIANCES, HALF_LIFE: HALF_LIVES}
 # These are places in the grids. A part that is off is tried with a small variance, but not the smallest.
-OFF, SMALL, MODERATE, USUAL, WIDE = 0, 3, 4, 5, 7
+OFF, TINY, SMALL, MODERATE, USUAL, WIDE = 0, 2, 3, 4, 5, 7
 USUAL_HALF_LIFE = 2
 SWEEPS = 2
 # The loss is summed over rows, in nats. A smaller gain is noise, so a short log keeps the starting priors.
 SMALLEST_GAIN = 0.5
 
 
-def starting_places(is_cross: np.ndarray) -> np.ndarray:
-    """Return the places in the grids at which the search starts. A cross is off until it has shown a gain."""
-    places = np.zeros((len(is_cross), len(GRIDS)), int)
-    places[:, LASTING_PRIOR] = np.where(is_cross, OFF, MODERATE)
-    places[:, HALF_LIFE] = USUAL_HALF_LIFE
-    places[[BIAS, AGE, AD], LASTING_PRIOR] = WIDE, SMALL, USUAL
-    places[BIAS, FADING_PRIOR] = SMALL
-    places[ACTIVITY, LASTING_PRIOR] = OFF
-    return places
+class Search(NamedTuple):
+    """The places in the grids at which a search starts, and those between which it stays. A row is a family."""
+
+    start: np.ndarray
+    lowest: np.ndarray
+    highest: np.ndarray
+
+    @classmethod
+    def of_whole_grids(cls, families: int) -> "Search":
+        lowest = np.zeros((families, len(GRIDS)), int)
+        start = lowest.copy()
+        start[:, HALF_LIFE] = USUAL_HALF_LIFE
+        return cls(start, lowest, lowest + np.array([len(grid) - 1 for grid in GRIDS.values()]))
+
+    @classmethod
+    def for_clicks(cls, is_cross: np.ndarray) -> "Search":
+        """A cross is off until it has shown a gain."""
+        search = cls.of_whole_grids(len(is_cross))
+        search.start[:, LASTING_PRIOR] = np.where(is_cross, OFF, MODERATE)
+        search.start[[BIAS, AGE, AD, ACTIVITY], LASTING_PRIOR] = WIDE, SMALL, USUAL, OFF
+        search.start[BIAS, FADING_PRIOR] = SMALL
+        # Whatever the past was like, the whole log's rate may shift, and the next ad may be unlike the others.
+        search.lowest[[BIAS, AD], LASTING_PRIOR] = WIDE, MODERATE
+        return search
+
+    @classmethod
+    def for_errors(cls, is_shared: np.ndarray) -> "Search":
+        """Search for the errors of a ranker that may be replaced at any time, so that no weight lasts.
+
+        `is_shared` marks the families of keys that ads share.
+        """
+        search = cls.of_whole_grids(len(is_shared))
+        search.start[is_shared, FADING_PRIOR] = SMALL
+        search.start[[BIAS, AGE, AD], FADING_PRIOR] = USUAL, SMALL, MODERATE
+        search.highest[:, LASTING_PRIOR] = OFF
+        search.highest[search.start[:, FADING_PRIOR] == OFF, FADING_PRIOR] = OFF
+        search.highest[:, HALF_LIFE] = USUAL_HALF_LIFE + 1
+        # However good the ranker has been, the next one may be worse.
+        search.lowest[[BIAS, AD], FADING_PRIOR] = SMALL, TINY
+        return search
 
 
 def priors_at(places: np.ndarray) -> np.ndarray:
     return np.column_stack([np.take(grid, places[:, column]) for column, grid in GRIDS.items()])
 
 
-def tune_priors(events: Events, period: np.ndarray, is_cross: np.ndarray) -> np.ndarray:
+def tune_priors(events: Events, period: np.ndarray, search: Search) -> np.ndarray:
     """Return the priors with the lowest progressive loss, by a search along one prior at a time.
 
-    `period` numbers each row's period and never falls. `is_cross` has an entry for each family.
+    `period` numbers each row's period and never falls.
     """
-    places = starting_places(is_cross)
+    places = search.start
     validation = ProgressiveValidation(events, period, priors_at(places))
     best = validation.loss(priors_at(places))
     columns = [*GRIDS] if np.ptp(events.hour) else [LASTING_PRIOR]
@@ -49,7 +81,7 @@ def tune_priors(events: Events, period: np.ndarray, is_cross: np.ndarray) -> np.
         for family, column in np.ndindex(len(places), len(columns)):
             for direction in (1, -1):
                 start = best
-                while (trial := _neighbor(places, family, column, direction)) is not None:
+                while (trial := _neighbor(search, places, family, column, direction)) is not None:
                     loss = validation.loss(priors_at(trial))
                     # Switching a part off saves time and memory, so it need not gain anything.
                     is_off = column != HALF_LIFE and trial[family, column] == OFF
@@ -64,16 +96,14 @@ def tune_priors(events: Events, period: np.ndarray, is_cross: np.ndarray) -> np.
     return priors_at(places)
 
 
-def _neighbor(places: np.ndarray, family: int, column: int, direction: int) -> np.ndarray | None:
+def _neighbor(search: Search, places: np.ndarray, family: int, column: int, direction: int) -> np.ndarray | None:
     """Return the places one step along one prior, or None if that step makes no sense."""
     place = places[family, column] + direction
     if column == HALF_LIFE and places[family, FADING_PRIOR] == OFF:
         return None
     if column != HALF_LIFE and places[family, column] == OFF and direction > 0:
         place = SMALL
-    # Whatever the past was like, the whole log's rate may shift, and the next ad may be unlike the others.
-    lowest = {(BIAS, LASTING_PRIOR): WIDE, (AD, LASTING_PRIOR): MODERATE}.get((family, column), 0)
-    if not lowest <= place < len(GRIDS[column]):
+    if not search.lowest[family, column] <= place <= search.highest[family, column]:
         return None
     trial = places.copy()
     trial[family, column] = place

@@ -55,6 +55,9 @@ class Weights:
     def where(self, is_kept: np.ndarray) -> "Weights":
         return Weights(self.priors, self.keys[is_kept], self.posterior[is_kept])
 
+    def without(self, keys: np.ndarray) -> "Weights":
+        return self.where(~np.isin(self.keys, keys))
+
     def without_faded(self, hour: float) -> "Weights":
         """Drop the keys that have returned to their prior, so that memory follows the active keys."""
         is_lasting = self.priors[:, LASTING_PRIOR] > 0

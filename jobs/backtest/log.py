@@ -1,5 +1,7 @@
 """A backtest's own warehouse: the nights that are run in it, and reading its rows."""
 
+import copy
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,10 +16,11 @@ from gme_pipeline.jobs.gates.hourly import hours_by_day
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import run_step
 from gme_pipeline.jobs.runtime.step_list import STEPS, Flags, Step
-from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.jobs.warehouse.files import MODELS, Warehouse
 from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of
 from gme_pipeline.jobs.warehouse.ledger import read_ledger
+from gme_pipeline.jobs.warehouse.states import SCORED
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.settings import Notify, Publish
 from gme_pipeline.schemas.tables import ADS, IMPRESSIONS, LABELS, USERS
@@ -40,6 +43,13 @@ class Log:
         self.label_slices = self.night(final).history(LABELS)
         ledgers = (read_ledger(self.night(last).warehouse, stream.ledger_file) for stream in streams_of(settings))
         self.hours = hours_by_day(*(ledger.days for ledger in ledgers if ledger))
+
+    def copy(self, folder: Path) -> "Log":
+        """Return the same log in another warehouse, in which no model has been trained."""
+        shutil.copytree(self.settings.warehouse, folder, ignore=shutil.ignore_patterns(MODELS, "feature_store", SCORED))
+        log = copy.copy(self)
+        log.settings = self.settings.model_copy(update={"warehouse": folder})
+        return log
 
     def night(self, ds: str) -> Night:
         return Night(self.settings, ds)

@@ -18,7 +18,7 @@ from gme_pipeline.jobs.sources.listing import snapshot_files
 from gme_pipeline.jobs.state.advancing import ads_limit, advanced
 from gme_pipeline.jobs.state.newcomers import Newcomers
 from gme_pipeline.jobs.state.record import State
-from gme_pipeline.jobs.state.serving import Served
+from gme_pipeline.jobs.state.serving import Served, features_at
 from gme_pipeline.jobs.state.stored import load_state
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 
@@ -26,86 +26,144 @@ from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 class Pipeline:
     state: State
     newcomers: Newcomers
-    unread: list[pa.Table]  # by any refresh that passed its gates
+    read_until: datetime  # the clicks before it have been counted
 
-    def __init__(self, log: Log, first_night: str, refreshes: bool, columns: dict[str, str]) -> None:
-        """`columns` names its features among the judged rows, where those differ."""
-        self.log, self.refreshes, self.columns = log, refreshes, columns
+    def __init__(
+        self, log: Log, first_night: str, refreshes: bool, columns: dict[str, str], lag: timedelta = timedelta(0)
+    ) -> None:
+        """`columns` names its features among the judged rows, where those differ. Events take `lag` to land."""
+        self.log = log
+        self.refreshes = refreshes
+        self.columns = columns
+        self.lag = lag
         self.refusals: dict[str, str] = {}
         self.refused_refreshes = 0
+        self.due_nights: list[str] = []  # whose days are over, but have yet to land
+        self.since_night: list[pa.Table] = []  # the impressions that a due night will not have
+        self.unread: list[pa.Table] = []  # by any refresh that passed its gates
+        self.passed_days: set[str] = set()  # all of whose hours have passed the gates
+        self.today = first_night
         log.take_in(first_night)
         if refusal := log.attempt(first_night, LEARNING):
             raise PipelineError(f"The first night, {first_night}, gave nothing to serve. {refusal}")
-        self.serve(first_night)
+        self._serve(first_night)
 
     def morning(self, day: str) -> None:
-        """Reads the ads that are created by the end of the `day`."""
-        settings, self.catalog = self.log.settings, no_ads(self.log.settings)
+        """Read the ads that are created by the end of the `day`."""
+        settings = self.log.settings
+        self.today = day
+        self.catalog = no_ads(settings)
         if settings.ads.path:
             with suppress(PipelineError):  # that day's night is refused for it too
                 ads = ads_since(self.log.night(self.serving), snapshot_files(settings.ads, "ads", day), day)
                 self.catalog = with_vectors(settings, ads)
 
     def take_in(self, day: str) -> Night:
-        """The first step of the day's night. Returns the night whose catalog has the day's ads."""
+        """Run the first step of the day's night. Return the night whose catalog has the day's ads."""
         if refusal := self.log.attempt(day, [INGEST]):
             self.refusals[day] = refusal
         return self.log.night(self.log.last if refusal else day)
 
+    def evening(self, day: str) -> None:
+        """End the day. Its night is published as soon as all of the day has landed."""
+        self.due_nights.append(day)
+        self._run_nights(self.log.settings.end_of_day(day))
+
     def refresh(self, now: datetime) -> None:
+        if self._run_nights(now):
+            self.morning(self.today)
         if not self.refreshes:
             return
-        events, known_at = [pa.concat_tables(self.unread)] if self.unread else [], pc.field("known_at")
+        landed = now - self.lag
+        events, waiting = _split(self.unread, landed)
         tomorrow = f"{now + timedelta(days=1):%F}"
-        labels = self.log.labels(each for each in self.log.label_slices if self.serving < each.arrived <= tomorrow)
-        labels = labels.filter((known_at >= self.state.as_of) & (known_at < now))
-        is_usual = self._is_usual(events, now)
-        advance = advanced(self.state, self.newcomers, now, self.catalog, events, labels) if is_usual else None
+        labels = self.log.labels(part for part in self.log.label_slices if self.serving < part.arrived <= tomorrow)
+        labels = labels.filter((pc.field("known_at") >= self.read_until) & (pc.field("known_at") < landed))
+        advance = None
+        if self._is_usual(events, now):
+            advance = advanced(self.state, self.newcomers, now, self.catalog, events, labels, landed)
         if not advance or not all(limit.holds for limit in advance.limits):
             self.refused_refreshes += 1
             return
-        self.state, self.unread = advance.state, []
+        self.state = advance.state
+        self.unread = waiting
+        self.read_until = landed
         self.served = Served.by_state(self.log.settings, self.state)
 
-    def _is_usual(self, events: list[pa.Table], now: datetime) -> bool:
-        """Tell whether a refresh's gates pass: those on the number of ads, and on the hours that are over."""
-        settings = self.log.settings
-        shown = events[0]["ad_id"].unique() if events else pa.array([], pa.string())
-        today, hour = settings.day_and_hour(now)
-        limits = [ads_limit(self.state, self.catalog, shown, now, settings.gates)]
-        for day in (day for day in self.log.hours if self.serving < day <= today):
-            limits += click_limits(self.log.hours, day, settings, hour if day == today else 25)
-        return all(limit.holds for limit in limits)
-
     def predict(self, rows: pa.Table) -> np.ndarray:
-        rows, settings = self._own(rows), self.log.settings
-        described = rows.select(["ad_id", *settings.logged_attributes])
-        if settings.ads.path:
-            catalog = with_ended(self.log.night(self.serving), self.served.without_vector(rows["ad_id"]), self.catalog)
-            described = joined(described, "ad_id", catalog, "ad_id")
-        return self.served.probabilities(rows, described).numpy()
+        rows = self._own(rows)
+        return self.served.probabilities(rows, self._describe(rows, self.served.without_vector(rows["ad_id"]))).numpy()
+
+    def features(self, rows: pa.Table) -> pa.Table:
+        """Return the row of `current` for each impression, or what the embedder gives for an ad that it lacks."""
+        rows = self._own(rows)
+        unknown = rows["ad_id"].filter(self.state.places(rows["ad_id"]) < 0)
+        return features_at(self.log.settings, self.state, self._describe(rows, unknown))
 
     def observe(self, rows: pa.Table) -> None:
         if self.refreshes:
-            rows = with_label(rows, pa.repeat(0, len(rows))) if self.log.settings.clicks else rows
-            self.unread.append(self._own(rows))
+            rows = self._own(with_label(rows, pa.repeat(0, len(rows))) if self.log.settings.clicks else rows)
+            self.unread.append(rows)
+            if self.due_nights:
+                self.since_night.append(rows)
 
-    def night(self, day: str) -> None:
-        if refusal := self.refusals.get(day) or self.log.attempt(day, LEARNING):
-            self.refusals[day] = refusal
-        else:
-            self.serve(day)
+    def _run_nights(self, now: datetime) -> bool:
+        """Run the nights whose days have landed, and return whether one of them now serves."""
+        serving = self.serving
+        while self.due_nights and self.log.settings.end_of_day(self.due_nights[0]) + self.lag <= now:
+            day = self.due_nights.pop(0)
+            _, self.since_night = _split(self.since_night, self.log.settings.end_of_day(day))
+            if refusal := self.refusals.get(day) or self.log.attempt(day, LEARNING):
+                self.refusals[day] = refusal
+            else:
+                self._serve(day)
+        return self.serving != serving
 
-    def serve(self, ds: str) -> None:
-        night, self.serving, self.unread = self.log.night(ds), ds, []
-        if self.refreshes:
-            record = FeatureStore(night.warehouse).state([ds])
-            assert record, "it was published just now"
-            self.state = load_state(night, record.night)
-            self.newcomers = Newcomers(night, self.state)
+    def _serve(self, ds: str) -> None:
+        night = self.log.night(ds)
+        record = FeatureStore(night.warehouse).state([ds])
+        assert record, "it was published just now"
+        self.serving = ds
+        self.state = load_state(night, record.night)
+        self.read_until = self.state.as_of
+        self.unread = [*self.since_night]
+        self.newcomers = Newcomers(night, self.state)
         self.served = Served.by_state(night.settings, self.state) if self.refreshes else Served.by_night(night)
 
+    def _is_usual(self, events: list[pa.Table], now: datetime) -> bool:
+        """Tell whether a refresh's gates pass: those on the number of ads, and on the hours that have landed."""
+        settings = self.log.settings
+        shown = events[0]["ad_id"].unique() if events else pa.array([], pa.string())
+        today, hour = settings.day_and_hour(now - self.lag)
+        limits = [ads_limit(self.state, self.catalog, shown, now, settings.gates)]
+        for day in (day for day in self.log.hours if self.serving < day <= today):
+            if day in self.passed_days:
+                continue
+            broken = click_limits(self.log.hours, day, settings, hour if day == today else 25)
+            if day < today and not broken:
+                self.passed_days.add(day)
+            limits += broken
+        return all(limit.holds for limit in limits)
+
+    def _describe(self, rows: pa.Table, unknown: pa.ChunkedArray) -> pa.Table:
+        """Return each row's `ad_id`, with the attributes of at least the `unknown` ads."""
+        settings = self.log.settings
+        described = rows.select(["ad_id", *settings.logged_attributes])
+        if not settings.ads.path:
+            return described
+        return joined(described, "ad_id", with_ended(self.log.night(self.serving), unknown, self.catalog), "ad_id")
+
     def _own(self, rows: pa.Table) -> pa.Table:
-        fields = self.log.settings.logged_attributes | self.log.settings.row_fields
+        settings = self.log.settings
+        fields = [name for name in settings.log_fields if name not in settings.impressions.totals]
         names = {name: name for name in ("ad_id", "event_time", "label", *fields)} | self.columns
         return self.log.with_users(pa.table({name: rows[column] for name, column in names.items()}), self.serving)
+
+
+def _split(batches: list[pa.Table], time: datetime) -> tuple[list[pa.Table], list[pa.Table]]:
+    """Return the impressions from before the time, and the others."""
+    if not batches:
+        return [], []
+    rows = pa.concat_tables(batches)
+    is_earlier = pc.field("event_time") < time
+    return [rows.filter(is_earlier)], [rows.filter(~is_earlier)]

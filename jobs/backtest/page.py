@@ -5,10 +5,11 @@ import pandas as pd
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 from gme_pipeline.jobs.backtest.replay import OURS, Replay
-from gme_pipeline.jobs.backtest.verdict import verdict_of
+from gme_pipeline.jobs.backtest.results import AGE, WITHOUT_US, Sample
+from gme_pipeline.jobs.backtest.verdict import WAYS_IN, advice_of, verdict_of
 
 
-def render_page(replay: Replay, results: pd.DataFrame, share: float) -> str:
+def render_page(replay: Replay, results: pd.DataFrame, sample: Sample) -> str:
     loaders = [PackageLoader(f"gme_pipeline.jobs.{name}") for name in ("backtest", "steps.report")]
     environment = Environment(loader=ChoiceLoader(loaders), autoescape=True, undefined=StrictUndefined)
     environment.filters |= {"count": "{:,}".format, "figure": _figure}
@@ -23,12 +24,15 @@ def render_page(replay: Replay, results: pd.DataFrame, share: float) -> str:
     return environment.get_template("backtest.html").render(
         question=replay.question,
         overall=overall,
+        advice=advice_of(results[results.by == "all"]),
+        ways_in={method: (way, WITHOUT_US[method]) for method, way in WAYS_IN.items() if method in overall["methods"]},
+        by_age=[overall, *slices[AGE]],
         slices=slices,
         ours=OURS,
         widest=gaps.abs().max().max() or 1,
         refusals={name: pipeline.refusals for name, pipeline in replay.pipelines.items()},
         refused_refreshes={name: pipeline.refused_refreshes for name, pipeline in replay.pipelines.items()},
-        share=share,
+        sample=sample,
     )
 
 

@@ -9,9 +9,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gme_core.metrics import FIGURES, bootstrap, resampled_scores, scores
-from gme_pipeline.jobs.backtest.replay import OURS, Period
+from gme_pipeline.jobs.backtest.comparison import LOGGED, WITH_OFFSET, Period
+from gme_pipeline.jobs.backtest.replay import OURS
+from gme_pipeline.jobs.backtest.rivals.team import TREES, WITH_FEATURES
 
+WITHOUT_US = {WITH_OFFSET: LOGGED, WITH_FEATURES: TREES}
 MOST_ROWS = 2_000_000  # of more, a uniform sample is measured
+COLUMNS = (
+    *("value", "low", "high"),
+    *("difference", "difference_low", "difference_high"),
+    *("change", "change_low", "change_high"),
+)
 MOST_VALUES = 8  # of a feature: its commonest
 AGE, IMPRESSIONS = "ad's age", "ad's impressions"
 AGES = {
@@ -29,7 +37,10 @@ class Sample:
     """The judged rows, halved whenever they are too many."""
 
     def __init__(self, features: list[str]) -> None:
-        self.features, self.share, self.count = features, 1.0, 0
+        self.features = features
+        self.share = 1.0
+        self.count = 0
+        self.unscored = 0
         self.parts: list[pa.Table] = []
 
     def add(self, period: Period) -> None:
@@ -38,6 +49,10 @@ class Sample:
         columns |= {f"by {name}": period.rows[name] for name in self.features}
         for name, values in (columns | {f"of {name}": each for name, each in period.probabilities.items()}).items():
             rows = rows.append_column(name, [values] if isinstance(values, np.ndarray) else values)
+        if LOGGED in period.probabilities:  # every method is judged on the same rows
+            has_score = ~np.isnan(period.probabilities[LOGGED])
+            self.unscored += int((~has_score).sum())
+            rows = rows.filter(has_score)
         self.parts.append(self._thinned(rows))
         self.count += len(self.parts[-1])
         while self.count > MOST_ROWS:
@@ -76,21 +91,34 @@ class Sample:
 
 
 def _figures(label: np.ndarray, ad: np.ndarray, methods: dict[str, np.ndarray]) -> Iterator[dict]:
-    """`difference` is the method's figure less the pipeline's. The same resamples of ads serve every method."""
+    """Yield each method's figures. The same resamples of ads serve every method, so differences are paired.
+
+    `difference` is the method's figure less the pipeline's, and `change` is its figure less that without our help.
+    """
     ads, ad = np.unique(ad, return_inverse=True)
-    resampled = {name: resampled_scores(label, each, ad) for name, each in methods.items()}
+    names = [*methods]
+    bases = [names.index(WITHOUT_US.get(name, name)) for name in names]
+    resampled = [resampled_scores(label, probability, ad) for probability in methods.values()]
 
-    def all_figures(drawn: np.ndarray) -> tuple:
-        found = np.array([figures(drawn) for figures in resampled.values()])
-        return tuple(np.stack([found, found - found[0]], 2).flat)
+    def with_differences(figures: np.ndarray) -> np.ndarray:
+        return np.stack([figures, figures - figures[names.index(OURS)], figures - figures[bases]], 2)
 
-    ranges, ours = iter(bootstrap(all_figures, len(ads))), asdict(scores(label, methods[OURS]))
+    def resampled_figures(drawn: np.ndarray) -> tuple:
+        return tuple(with_differences(np.array([figures(drawn) for figures in resampled])).flat)
+
+    measured = [asdict(scores(label, probability)) for probability in methods.values()]
+    values = with_differences(np.array([[own[metric] for metric in FIGURES] for own in measured], float))
+    ranges = np.reshape(
+        [ends or (np.nan, np.nan) for ends in bootstrap(resampled_figures, len(ads))], (*values.shape, 2)
+    )
     size = {"ads": len(ads), "impressions": len(label), "clicks": int(label.sum())}
-    for method, probability in methods.items():
-        values = asdict(scores(label, probability))
-        for metric in FIGURES:
-            own, paired = (next(ranges) or (np.nan, np.nan) for _ in range(2))
-            value = np.nan if values[metric] is None else values[metric]
-            figures = (value, *own, value - (ours[metric] or 0), *paired)
-            names = ("value", "low", "high", "difference", "difference_low", "difference_high")
-            yield {"method": method, "metric": metric, **dict(zip(names, figures, strict=True)), **size}
+    for method, metric in np.ndindex(len(names), len(FIGURES)):
+        figures = np.column_stack([values[method, metric], ranges[method, metric]])
+        if names[method] not in WITHOUT_US:
+            figures[-1] = np.nan
+        yield {
+            "method": names[method],
+            "metric": FIGURES[metric],
+            **dict(zip(COLUMNS, figures.flat, strict=True)),
+            **size,
+        }

@@ -1,13 +1,17 @@
-"""Whether the pipeline wins, in plain words."""
+"""In plain words: which way in to take, and whether the pipeline's own ranker wins."""
 
 from typing import NamedTuple
 
 import pandas as pd
 
+from gme_pipeline.jobs.backtest.comparison import LOGGED, WITH_OFFSET
 from gme_pipeline.jobs.backtest.replay import OTHER, OURS
+from gme_pipeline.jobs.backtest.results import WITHOUT_US
+from gme_pipeline.jobs.backtest.rivals.team import WITH_FEATURES
 
 FEWEST_CLICKS, FEWEST_ADS = 100, 10
 MOST_MISCALIBRATION = 0.1
+WAYS_IN = {WITH_OFFSET: "the offset", WITH_FEATURES: "the features"}
 
 
 class Verdict(NamedTuple):
@@ -16,12 +20,46 @@ class Verdict(NamedTuple):
     reason: str
 
 
+def advice_of(results: pd.DataFrame) -> Verdict:
+    """Recommend a way in for one slice: of those that clearly help, the one with the lower log loss."""
+    if too_few := _too_few_rows(results):
+        return too_few
+    losses = results[results.metric == "logloss"].set_index("method")
+    aucs = results[results.metric == "auc"].set_index("method").value
+    ways = [method for method in WAYS_IN if method in losses.index]
+    reasons = [
+        f"With {WAYS_IN[method]}, the log loss of {WITHOUT_US[method]} changes by {losses.change[method]:+.5f} "
+        f"({losses.change_low[method]:+.5f} to {losses.change_high[method]:+.5f}), "
+        f"and its AUC from {aucs[WITHOUT_US[method]]:.3f} to {aucs[method]:.3f}."
+        for method in ways
+    ]
+    helping = [method for method in ways if losses.change_high[method] < 0]
+    if LOGGED not in losses.index:
+        reasons.append("To judge the offset, log your ranker's score and set impressions.score.")
+    elif WITH_FEATURES in helping and losses.value[WITH_FEATURES] >= losses.value[LOGGED]:
+        helping.remove(WITH_FEATURES)
+        reasons.append("Your ranker is better than those trees even so, and may gain nothing from the features.")
+    if not helping:
+        return Verdict("warn", "Neither way in clearly helps", " ".join(reasons))
+    return Verdict("good", f"Use {WAYS_IN[losses.value[helping].idxmin()]}", " ".join(reasons))
+
+
+def _too_few_rows(results: pd.DataFrame) -> Verdict | None:
+    size = results.iloc[0]
+    if min(size.clicks, size.impressions - size.clicks) < FEWEST_CLICKS or size.ads < FEWEST_ADS:
+        return Verdict("warn", "Too few rows", f"{size.clicks:,} clicks on {size.ads:,} ads decide nothing.")
+    return None
+
+
 def verdict_of(results: pd.DataFrame) -> Verdict:
-    """Of one slice's results. Against its best rival by log loss, where the paired 95% interval decides."""
+    """Judge the pipeline's own ranker in one slice, against each baseline by the paired interval of the log loss."""
     figures = results.set_index(["metric", "method"])
-    losses, ours = figures.loc["logloss"].drop([OURS, OTHER], errors="ignore"), figures.loc[("logloss", OURS)]
-    if min(ours.clicks, ours.impressions - ours.clicks) < FEWEST_CLICKS or ours.ads < FEWEST_ADS:
-        return Verdict("warn", "Too few rows", f"{ours.clicks:,} clicks on {ours.ads:,} ads decide nothing.")
+    losses, ours = (
+        figures.loc["logloss"].drop([OURS, OTHER, *WITHOUT_US], errors="ignore"),
+        figures.loc[("logloss", OURS)],
+    )
+    if too_few := _too_few_rows(results):
+        return too_few
     best, calibration = losses.value.idxmin(), figures.value["calibration", OURS]
     auc = figures.value["auc"]
     reason = (

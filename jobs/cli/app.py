@@ -28,7 +28,7 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Run": [nights.run, nights.refresh, nights.predict],
     "Run one step": [nights.step_command(step) for step in STEPS],
     "Operate": [operating.status, operating.rollback, operating.restore, operating.forget, operating.prune],
-    "Measure": [measuring.backtest, measuring.benchmark, measuring.study],
+    "Measure": [measuring.backtest, measuring.features, measuring.benchmark, measuring.study],
     "Look": [looking.show, looking.explain, looking.export],
 }
 for panel, commands in COMMANDS.items():

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gme_core.online.keys import family_of
-from gme_core.online.weights import FADING_MEAN, FIRST_HOUR, LOADING, MEAN
 from gme_pipeline.jobs.cli.printing import print_table
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.state.effects import effects_of
 from gme_pipeline.jobs.state.online import ad_keys_in
 from gme_pipeline.jobs.state.record import State
 from gme_pipeline.jobs.state.stored import load_state
@@ -43,27 +43,21 @@ def explain_day(night: Night, ad_id: str) -> bool:
 def _effects(state: State, ad: int) -> list[list[object]]:
     online = state.online
     ads = ad_keys_in(state.ads)
-    [own] = online.weights.at(ads.own[[ad]], online.serving_hour)
     entries = slice(*ads.shared.starts[ad : ad + 2])
     keys = ads.shared.keys[entries]
-    posterior = online.weights.at(keys, online.serving_hour)
-    effects = ads.shared.scales[entries] * (posterior[:, MEAN] + posterior[:, FADING_MEAN])
-    # Its own effect is whatever its clicks add to the generated vector and the attributes' weights.
-    expected = ads.prior_logit[ad] + ads.shared.scales[entries] @ posterior[:, MEAN]
-    [age] = online.weights.age_logits(own[[FIRST_HOUR]], online.hour, online.period_hours)
+    strengths = np.abs(ads.shared.scales[entries] * online.weights.means(keys, online.serving_hour))
+    effects = effects_of(online, ad_keys_in(state.ads.slice(ad, 1)))
     rows: list[list[object]] = [
-        ["its own clicks", own[MEAN] + own[FADING_MEAN] + (own[LOADING] - 1) * expected, None],
-        ["its age", age, None],
+        ["its own clicks", effects.own_effect[0], None],
+        ["its age", effects.age_effect[0], None],
         ["all ads' clicks", online.published_bias, None],
     ]
-    family = family_of(keys)
-    numbers = [number for number in np.unique(family) if online.families[number].field]
-    for number in sorted(numbers, key=lambda number: -abs(effects[family == number].sum()))[:MOST_VALUES]:
-        kind, name, _ = online.families[number]
-        strongest = keys[np.where(family == number, np.abs(effects), -1).argmax()]
+    fields = np.array([family.field for family in online.families])[family_of(keys)]
+    by_attribute = dict(zip(online.attribute_names, effects.attribute_effects[0], strict=True))
+    for name in sorted(by_attribute.keys() & {*fields}, key=lambda name: -abs(by_attribute[name]))[:MOST_VALUES]:
+        strongest = keys[np.where(fields == name, strengths, -1).argmax()]
         siblings = _siblings(state, np.setdiff1d(ads.shared.owners[ads.shared.keys == strongest], [ad]))
-        label = f"the parts of its {name}" if kind == "parts" else f"the same {name}"
-        rows.append([label, effects[family == number].sum(), siblings])
+        rows.append([f"the same {name}", by_attribute[name], siblings])
     return rows
 
 

@@ -8,10 +8,10 @@ from zoneinfo import ZoneInfo
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError, one_line
 from gme_pipeline.jobs.migrations import migrate
+from gme_pipeline.jobs.refresh.refresher import Refresher
 from gme_pipeline.jobs.runtime.notify import notify
 from gme_pipeline.jobs.runtime.spark import free_cores
 from gme_pipeline.jobs.runtime.step_list import Flags
-from gme_pipeline.jobs.steps.refresh.step import Refresher
 from gme_pipeline.jobs.warehouse.states import REFRESH_FAILURE
 from gme_pipeline.schemas import Settings
 

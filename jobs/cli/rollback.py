@@ -20,6 +20,7 @@ def roll_back(settings: Settings, ds: str | None, version: str | None, undo: boo
     warehouse = Warehouse(settings.warehouse)
     with warehouse.lock(STORE):
         (store := FeatureStore(warehouse)).bar_late_commits()
+        store.finish_history()
         withdrawn = mended(warehouse)
         tainted = Forgotten.read(warehouse).models
         if tainted and not allow_erased:

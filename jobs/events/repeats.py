@@ -134,8 +134,8 @@ class Repeats:
             return
         if pair.is_copy or (pair.is_alike and self._have_keys([pair.newer])):
             self._repeat(pair.older, [pair.newer])
-        elif self.explained & {pair.older, pair.newer}:
-            return
+        elif self.fresh.keys() & {pair.older, pair.newer} <= self.explained:
+            return  # an earlier load has settled these rows
         elif pair.is_alike and overlap == "replace":
             older, newer = sorted(
                 (pair.older, pair.newer), key=lambda number: version_of(self.plan, self.digests[number])

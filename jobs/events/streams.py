@@ -77,7 +77,7 @@ class Stream:
         content = content_hash(["ad_id", "event_time", "label", "event_id", *fields])
         has_id = F.col("event_id").isNotNull()
         are_keyed_totals = bool(log.count) and log.overlap != "add"
-        dimensions = [name for name in fields if name not in log.totals and name not in self.settings.logged_attributes]
+        dimensions = [name for name in fields if name not in log.measures | self.settings.logged_attributes]
         other_key = content_hash(["ad_id", "event_time", *dimensions]) if are_keyed_totals else F.col("_content")
         columns = {
             "_key": F.when(has_id, F.xxhash64("event_id", "ad_id")).otherwise(other_key),

@@ -2,6 +2,7 @@
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.console import say
@@ -10,6 +11,7 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import SourceFile
 from gme_pipeline.jobs.sources.mapping import catalog_mapping
 from gme_pipeline.jobs.sources.snapshots import parse_snapshot
+from gme_pipeline.jobs.warehouse.states import StateFolder
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import ADS, INSTANT, LIFE
 
@@ -28,10 +30,17 @@ def ads_since(night: Night, files: list[SourceFile], day: str) -> pa.Table:
     ads = rows.where("_chosen AND _passes").select(
         F.col("_id").alias("ad_id"), *map(named, settings.ads.parsed), created.alias("_created")
     )
-    known = night.frame(ADS.with_columns(*LIFE)).where(F.coalesce("_is_active", F.lit(True)))
-    found = ads.join(known, "ad_id", "left_anti").toArrow()
+    found = ads.join(_listed_ids(night), "ad_id", "left_anti").toArrow()
     rows.unpersist()
     return found.cast(no_ads(settings).schema)
+
+
+def _listed_ids(night: Night) -> DataFrame:
+    """Return the active ads of the catalog that the night's state was made from, or else of the night's table."""
+    folder = StateFolder(night.warehouse, night.ds)
+    if (record := folder.record()) and record.night.listed:
+        return night.frame(ADS, [folder.path(record.night.listed)])
+    return night.frame(ADS.with_columns(*LIFE)).where(F.coalesce("_is_active", F.lit(True)))
 
 
 def listed(night: Night, ids: pa.ChunkedArray, later: pa.Table) -> pa.Table:

@@ -42,7 +42,7 @@ def stored_rows(
     connection: DuckDBPyConnection, night: Night, slices: list[Slice], users_of: Night | None = None
 ) -> DuckDBPyRelation:
     """Return the impressions of these slices, with their users' features and their labels as of the night."""
-    table = IMPRESSIONS.with_fields(night.settings.row_fields | night.settings.impressions.totals)
+    table = IMPRESSIONS.with_fields(night.settings.row_fields | night.settings.impressions.measures)
     rows = connection.from_arrow(night.warehouse.dataset(table, paths_of(slices)))
     if night.settings.clicks:
         labels = night.warehouse.dataset(LABELS, paths_of(labels_of(night, slices)))

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as pads
 
@@ -80,6 +81,13 @@ def register_counts(connection: duckdb.DuckDBPyConnection, counts: pads.Dataset)
     connection.from_arrow(counts).select(f"* RENAME {DAY} AS day" if DAY in counts.schema.names else "*").create_view(
         "counts"
     )
+
+
+def may_have_storm(shown: np.ndarray, clicked: np.ndarray, odds_ratio: float) -> bool:
+    """Tell whether any ad of one day would be a storm if chance were not allowed for."""
+    unclicked = shown - clicked
+    has_high_odds = clicked * (unclicked.sum() - unclicked) >= odds_ratio * unclicked * (clicked.sum() - clicked)
+    return bool((has_high_odds & (clicked.round() >= FEWEST_CASES)).any())
 
 
 def storms_in(counts: pads.Dataset, odds_ratio: float, is_sampled: bool = False) -> list[Storm]:

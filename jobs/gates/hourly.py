@@ -101,9 +101,11 @@ def click_limits(days: dict[str, Hours], day: str, settings: Settings, until: in
         # A weighted row stands for many impressions, but is one draw of chance.
         draws = (total.rows / total.impressions if settings.impressions.weight else 1) / clumping
         trials = math.ceil(total.impressions * draws)
-        lowest = min(expit(center - width), binom.ppf(CHANCE, trials, usual) / trials)
-        limits.append(Limit(name, total.clicks / total.impressions, minimum=float(lowest), usual=usual))
-        if trials := math.ceil(total.calm_impressions * draws):
+        if total.clicks < expit(center - width) * total.impressions:
+            lowest = min(expit(center - width), binom.ppf(CHANCE, trials, usual) / trials)
+            limits.append(Limit(name, total.clicks / total.impressions, minimum=float(lowest), usual=usual))
+        if total.calm_impressions and total.calm_clicks > expit(center + width) * total.calm_impressions:
+            trials = math.ceil(total.calm_impressions * draws)
             highest = max(expit(center + width), binom.isf(CHANCE, trials, usual) / trials)
             limits.append(Limit(name, total.calm_clicks / total.calm_impressions, maximum=float(highest), usual=usual))
     return [limit for limit in limits if not limit.holds]

@@ -85,6 +85,7 @@ def _encoding(night: Night, model: LoadedModel) -> dict[str, object]:
             if each.role == role
         ]
     described["content"] = [{"field": each.name, "width": each.width} for each in model.core.layout.content]
+    described["user_id"] = night.settings.users.id if night.settings.users else None
     vectors, codes = model.generated_alone(pa.table({"ad_id": [""]}))
     return described | {"unknown_ad": {"embedding": vectors[0].tolist(), "attributes": codes[0].tolist()}}
 

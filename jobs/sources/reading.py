@@ -22,7 +22,7 @@ from gme_pipeline.jobs.sources.formats import open_cells
 from gme_pipeline.jobs.sources.mapping import Mapping
 from gme_pipeline.jobs.sources.stand_ins import for_spark
 from gme_pipeline.jobs.sources.values import Parsed
-from gme_pipeline.schemas.sources import COMPUTED_USER_ID, Sql, Time
+from gme_pipeline.schemas.sources import COMPUTED_USER_ID, SCORE, Sql, Time
 
 SECOND_HEADER = "a second header differs from the first; split the file there, or set `columns`"
 
@@ -42,7 +42,10 @@ def read_source(
     if not frames:
         return None
     rows = reduce(DataFrame.unionByName, frames)
-    if nowhere := set.intersection(*lacking):
+    nowhere = set.intersection(*lacking)
+    if SCORE in nowhere:
+        groups[0].column(mapping.features[SCORE].column or "")  # which raises the usual error
+    if nowhere:
         return rows.withColumn("_doubt", F.lit(f"no row has the key of '{min(nowhere)}', which is a feature"))
     return rows
 
@@ -85,11 +88,14 @@ def _require_time_format(spark: SparkSession, time: Time | None, setting: str) -
 
 
 def _keys_lacking(cells: Cells, mapping: Mapping) -> set[str]:
-    """JSON writers leave out a key whose value is missing, so a whole file may lack it."""
+    """Return the features that these files lack, and may.
+
+    JSON writers leave out a key whose value is missing. A log's older files may be from before its score was logged.
+    """
     lacking = set()
-    for name, how in mapping.features.items() if cells.dialect.format == "json" else ():
+    for name, how in mapping.features.items():
         try:
-            if not how.sql:
+            if not how.sql and (cells.dialect.format == "json" or name == SCORE):
                 cells.column(how.column or name)
         except NoColumn:
             lacking.add(name)
@@ -163,6 +169,8 @@ def _parse_feature(texts: _Texts, mapping: Mapping, name: str, is_absent: bool) 
     text = texts.add(cell, column, "keep" if how.type in ("list", "vector") else "join" if is_prose else "refuse")
     decimal = _decimal(texts.cells.dialect, text.kind)
     is_json = texts.cells.dialect.format == "json"
+    if name == SCORE:
+        return values.parse_score(text.cell, how.column or "score.sql", decimal)
     if name in ("_impressions", "_clicks") and mapping.has_weights:
         return values.parse_weight(text.cell, column, decimal)
     if name in ("_impressions", "_clicks"):

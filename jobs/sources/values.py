@@ -159,6 +159,14 @@ def parse_weight(text: Column, column: str, decimal: str | None) -> Parsed:
     return Parsed(value, F.when(value.isNull(), _about(column, text, "not a weight above 0")), number.ambiguity)
 
 
+def parse_score(text: Column, column: str, decimal: str | None) -> Parsed:
+    """A blank is an impression that the ranker did not score. Any other value stops the load, so no row is lost."""
+    value = parse_number(text, column, decimal or EITHER).value
+    is_wrong = ~F.coalesce(value.between(0, 1), F.lower(text).isin(*NO_NUMBER))
+    advice = "but impressions.score must be a probability from 0 to 1; `score: {sql: ...}` can convert it"
+    return Parsed(value, ambiguity=F.when(is_wrong, _about(column, text, advice)))
+
+
 def covering_clicks(impressions: Parsed, clicks: Parsed) -> Parsed:
     """Raise a row's impressions to its clicks. Reports count a click in its own hour, not in its impression's."""
     return replace(

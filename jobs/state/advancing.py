@@ -12,10 +12,10 @@ from scipy.special import logit
 
 from gme_pipeline.jobs.features.catalog import with_ended
 from gme_pipeline.jobs.features.shown import hours, weights_of
-from gme_pipeline.jobs.gates.daily import Storm, storms_in
+from gme_pipeline.jobs.gates.daily import Storm, may_have_storm, storms_in
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.usual import FEWEST_CASES
-from gme_pipeline.jobs.state.learning import Student, lesson_of
+from gme_pipeline.jobs.state.learning import Student, keys_of_shown, lesson_of
 from gme_pipeline.jobs.state.newcomers import Newcomers, first_rows, lacking
 from gme_pipeline.jobs.state.online import AD_KEYS, REFRESH_HOURS, ad_keys_in
 from gme_pipeline.jobs.state.pending import Totals
@@ -57,7 +57,9 @@ def advanced(
 
     student = Student(state.online)
     pending = state.online.pending
+    offset = state.online.offset
     shown = []  # the batches' impressions, while their clicks are yet to come
+    scored = []
     for rows in events:
         if not len(rows := newcomers.without_inactive(state, catalog, rows)):
             continue
@@ -69,18 +71,23 @@ def advanced(
         lesson = lesson_of(state.online, rows, *weights_of(rows), ads)
         if pending:
             shown.append(lesson.totals())
+            scored.append(lesson.scored)
         else:
             student.learn(lesson)
 
     aged_keys = np.zeros(0, np.uint64)
     if pending:
         state, clicked = _count_clicks(state, labels, newcomers.midnight)
-        pending, evidence = pending.advance(hour_of(watermark or now), Totals.concatenate(*shown), clicked)
-        calm = state.ads.filter(~pc.field("ad_id").isin(_ids_of(_storms(state, settings))))
-        evidence = evidence.where(np.isin(evidence.key, calm["key"].to_numpy()))
-        context_logit = evidence.context_logit + state.online.offsets.context
-        at_now = evidence._replace(hour=np.full(len(evidence.key), hour_of(now)), context_logit=context_logit)
-        student.learn_totals(at_now, calm.select(AD_KEYS.names))
+        calm = state.ads.filter(~pc.field("ad_id").isin(_ids_of(_storms(state, settings)))).select(AD_KEYS.names)
+        aged_until = hour_of(watermark or now)
+        if offset:
+            all_waiting = Totals.concatenate(pending.waiting, *shown)
+            offset, evidence = offset.advance(aged_until, Totals.concatenate(*scored), all_waiting, clicked)
+            evidence = _as_of(now, evidence, calm)
+            student.learn_scored(evidence, keys_of_shown(evidence, calm))
+        pending, evidence = pending.advance(aged_until, Totals.concatenate(*shown), clicked)
+        evidence = evidence._replace(context_logit=evidence.context_logit + state.online.intercepts.context)
+        student.learn_totals(_as_of(now, evidence, calm), calm)
         aged_keys = clicked.key
 
     is_touched = state.ads["as_of"].is_null().to_numpy() | np.isin(state.column("key"), aged_keys)
@@ -89,6 +96,8 @@ def advanced(
         return Advance(before, np.zeros(0, np.int64), 0, [], [])
 
     online = replace(student.online_model(hour_of(now), REFRESH_HOURS), pending=pending)
+    if offset and online.offset:
+        online = replace(online, offset=replace(online.offset, pending=offset.pending))
     state, changed = _move_ads(replace(state, online=online), is_touched)
     limits = [Limit.exactly("numbers that are not finite", state.not_finite(changed), 0)]
     storms = _storms(state, settings)
@@ -104,6 +113,12 @@ def ads_limit(state: State, catalog: pa.Table, shown: pa.Array, now: datetime, g
     known = len(state.ads)
     most = known * gates.max_catalog_ratio + FEWEST_CASES
     return Limit("ads", known + int((state.places(ids) < 0).sum()), maximum=most, usual=known)
+
+
+def _as_of(now: datetime, evidence: Totals, ads: pa.Table) -> Totals:
+    """Return the evidence on these ads, dated `now`."""
+    evidence = evidence.where(np.isin(evidence.key, ads["key"].to_numpy()))
+    return evidence._replace(hour=np.full(len(evidence.key), hour_of(now)))
 
 
 def _exists_at(now: datetime) -> pc.Expression:
@@ -125,11 +140,14 @@ def _count_impressions(state: State, newcomers: Newcomers, catalog: pa.Table, ro
     impressions, clicks = weights_of(rows)
     earlier = state.column("shown", which)
     shown = earlier + np.bincount(place, impressions)
+    clicked_earlier = state.column("clicked", which)
+    clicked = clicked_earlier + np.bincount(place, clicks)
     return state.with_values(
         which,
         impressions=state.column("impressions", which) + shown.round() - earlier.round(),
+        clicks=state.column("clicks", which) + clicked.round() - clicked_earlier.round(),
         shown=shown,
-        clicked=state.column("clicked", which) + np.bincount(place, clicks),
+        clicked=clicked,
         source=pc.replace_substring(state.ads["source"].take(which), "generated", "warmed").combine_chunks(),
     )
 
@@ -140,19 +158,26 @@ def _count_clicks(state: State, labels: pa.Table | None, midnight: float) -> tup
         return state, Totals.concatenate()
     ad = state.places(labels["ad_id"])
     hour = hours(labels)
+    which, clicks = np.unique(ad, return_counts=True)
+    state = state.with_values(which, clicks=state.column("clicks", which) + clicks)
     which, clicks = np.unique(ad[hour >= midnight], return_counts=True)
     clicked = np.minimum(state.column("clicked", which) + clicks, state.column("shown", which))
-    offsets = state.online.offsets
+    intercepts = state.online.intercepts
     ones = np.ones(len(ad))
-    totals = Totals(state.column("key", ad), hour, ones, ones, ones * (offsets.rate - offsets.context))
+    totals = Totals(state.column("key", ad), hour, ones, ones, ones * (intercepts.rate - intercepts.context))
     return state.with_values(which, clicked=clicked), totals
 
 
 def _move_ads(state: State, is_touched: np.ndarray) -> tuple[State, np.ndarray]:
     """Move the touched ads, and those of the others that have drifted furthest. Return their rows too."""
-    mean, variance = state.online.ad_logits(ad_keys_in(state.ads))
+    online = state.online
+    ads = ad_keys_in(state.ads)
+    mean, variance = online.ad_logits(ads)
     drift = np.abs(mean - state.column("level")) + np.abs(np.sqrt(variance) - np.sqrt(state.column("variance")))
     drift = np.maximum(drift, np.abs(logit(state.click_rates(mean)) - logit(state.column("click_rate"))))
+    if online.offset:
+        offsets = online.offset.logit_offsets(ads, online.hour, online.period_hours)
+        drift = np.maximum(drift, np.abs(offsets - state.column("logit_offset")))
     drifted = np.flatnonzero((drift > WORTH_MOVING) & ~is_touched)
     furthest = drifted[(-drift[drifted]).argsort(stable=True)[: max(is_touched.sum(), FEWEST_MOVED)]]
     changed = np.union1d(np.flatnonzero(is_touched), furthest)
@@ -160,7 +185,9 @@ def _move_ads(state: State, is_touched: np.ndarray) -> tuple[State, np.ndarray]:
 
 
 def _storms(state: State, settings: Settings) -> list[Storm]:
-    if state.column("clicked").max() < FEWEST_CASES:
+    shown = state.column("shown")
+    clicked = state.column("clicked")
+    if not may_have_storm(shown, clicked, settings.gates.max_ad_odds_ratio):
         return []
     counts = state.ads.select(["ad_id", "shown", "clicked"]).filter(pc.field("shown") > 0)
     columns = {

@@ -19,8 +19,10 @@ from gme_pipeline.jobs.models.loaded import load_model
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources import patterns
 from gme_pipeline.jobs.sources.normal_form import normalize
+from gme_pipeline.jobs.state.serving import unknown_features
 from gme_pipeline.jobs.state.stored import load_online_model
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
+from gme_pipeline.jobs.warehouse.published import feature_names
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.declaration import FEATURE_TYPES
 from gme_pipeline.schemas.sources import LONGEST_VALUE, Feature, Features, Source
@@ -51,6 +53,13 @@ class Embedder:
         ad = self._parsed(attributes)
         vectors, _ = self._online.unknown_ads(ad) if self._online else self._model.generated_alone(ad)
         return vectors[0].numpy()
+
+    def features(self, attributes: Mapping[str, Any]) -> dict[str, float | None]:
+        """Return `click_rate`, `logit_offset` and the other numbers of `current`, for an ad that is not in it yet."""
+        if not self._online:
+            raise PipelineError("The serving night has no online model yet. Run `gme refresh`.")
+        rows = unknown_features(self._online, self._parsed(attributes))
+        return rows.select(feature_names(self._online.attribute_names)).to_pylist()[0]
 
     def codes(self, attributes: Mapping[str, Any]) -> np.ndarray:
         """The same attributes as the exported ranker takes them."""

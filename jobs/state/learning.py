@@ -8,13 +8,14 @@ import pyarrow.compute as pc
 import torch
 from scipy.special import expit
 
-from gme_core.online.keys import Events, KeyLists
+from gme_core.online.keys import AdKeys, Events, KeyLists
 from gme_core.online.learning import Learner
 from gme_core.ranker import batched_logits
 from gme_core.steering import typical_logits
 from gme_pipeline.jobs.features.shown import hours, row_hashes
 from gme_pipeline.jobs.models.tensors import positions, tensor_of
 from gme_pipeline.jobs.state.families import ContextKeys
+from gme_pipeline.jobs.state.offset import scored_totals, scores_in
 from gme_pipeline.jobs.state.online import NAMES, OnlineModel, ad_keys_in
 from gme_pipeline.jobs.state.pending import Totals
 
@@ -31,6 +32,8 @@ class Lesson:
     ids: pa.Array  # of `events.ads`
     rows: np.ndarray  # how many stored rows each event has merged
     reference_logit: np.ndarray  # the typical logit of each ad's reference vector
+    scored: Totals  # the impressions that have a score, with its logit
+    scored_rows: Totals  # the same, with each stored row as one impression
 
     def totals(self) -> Totals:
         events = self.events
@@ -53,14 +56,22 @@ def lesson_of(
     order = np.lexsort((row_hash, hour))
     is_first = np.append(True, (np.diff(hour[order]) != 0) | (np.diff(row_hash[order]) != 0))
     starts = np.flatnonzero(is_first)
+    ads = ads.filter(pc.is_in(ads["ad_id"], rows["ad_id"].unique()))
+    ids = ads["ad_id"].combine_chunks()
+    ad = positions(rows["ad_id"], ids)
+
+    scored = scored_rows = Totals.concatenate()
+    if online.offset:
+        scores = scores_in(rows)[order]
+        single = Totals(ads["key"].to_numpy()[ad.numpy()], hour, impressions, clicks, np.zeros(len(rows))).where(order)
+        scored = scored_totals(single, scores, starts)
+        scored_rows = scored_totals(single._replace(impressions=np.ones(len(rows))), scores, starts)
+
     impressions = np.add.reduceat(impressions[order], starts)
     clicks = np.add.reduceat(clicks[order], starts)
     chosen = order[starts]
     rows = rows.select(["ad_id", *fields]).take(chosen)
-
-    ads = ads.filter(pc.is_in(ads["ad_id"], rows["ad_id"].unique()))
-    ids = ads["ad_id"].combine_chunks()
-    ad = positions(rows["ad_id"], ids)
+    ad = ad[torch.from_numpy(chosen)]
     codes = tensor_of(ads["attributes"])
     vectors = online.reference_vectors(ids)
     reference_logit = typical_logits(model.core, vectors, codes, online.contexts)
@@ -71,16 +82,20 @@ def lesson_of(
 
     context = online.keyer.context_keys(rows, codes[ad].numpy())
     events = Events(ad_keys_in(ads), ad.numpy(), hour[chosen], impressions, clicks, context_logit, context.lists)
-    return Lesson(events, context, ids, np.diff(starts, append=len(order)).astype(float), reference_logit.numpy())
+    merged_rows = np.diff(starts, append=len(order)).astype(float)
+    return Lesson(events, context, ids, merged_rows, reference_logit.numpy(), scored, scored_rows)
 
 
-def events_of_totals(totals: Totals, ads: pa.Table) -> Events:
-    """Return events without keys of the context. `ads` has the `AD_KEYS` of at least their ads."""
-    keys = pa.array(totals.key)
-    ads = ads.filter(pc.is_in(ads["key"], keys))
-    ad = positions(keys, ads["key"].combine_chunks()).numpy()
+def keys_of_shown(totals: Totals, ads: pa.Table) -> AdKeys:
+    """Return the keys of the ads that the totals have. `ads` has the `AD_KEYS` of at least those."""
+    return ad_keys_in(ads.filter(pc.is_in(ads["key"], pa.array(totals.key))))
+
+
+def events_of_totals(totals: Totals, ads: AdKeys) -> Events:
+    """Return events without keys of the context."""
+    ad = positions(pa.array(totals.key), pa.array(ads.own)).numpy()
     no_context = KeyLists.from_blocks(len(ad), [])
-    return Events(ad_keys_in(ads), ad, totals.hour, totals.impressions, totals.clicks, totals.context_logit, no_context)
+    return Events(ads, ad, totals.hour, totals.impressions, totals.clicks, totals.context_logit, no_context)
 
 
 def expected_clicks(online: OnlineModel, events: Events) -> np.ndarray:
@@ -97,22 +112,33 @@ class Student:
     def __init__(self, online: OnlineModel) -> None:
         self.start = online
         self.learner = Learner(online.weights)
+        self.offset_learner = Learner(online.offset.weights) if online.offset else None
         self.names = online.names
         self.loose_names: list[pa.Table] = []
 
     def learn(self, lesson: Lesson) -> None:
         self.learner.learn(lesson.events)
+        self.learn_scored(lesson.scored, lesson.events.ads)
         self.loose_names += lesson.context.names()
         if sum(map(len, self.loose_names)) > max(MOST_LOOSE_NAMES, len(self.names)):
             self._gather_names()
 
     def learn_totals(self, totals: Totals, ads: pa.Table) -> None:
-        self.learner.learn(events_of_totals(totals, ads))
+        self.learner.learn(events_of_totals(totals, keys_of_shown(totals, ads)))
+
+    def learn_scored(self, scored: Totals, ads: AdKeys) -> None:
+        """Teach the offset model impressions whose `context_logit` is that of their score."""
+        if self.start.offset and self.offset_learner and len(scored.key):
+            self.offset_learner.learn(events_of_totals(scored, self.start.offset.keys_for(ads)))
 
     def online_model(self, hour: float, period_hours: float) -> OnlineModel:
         self._gather_names()
+        offset = self.start.offset
+        if offset and self.offset_learner:
+            offset = replace(offset, weights=self.offset_learner.weights())
+        weights = self.learner.weights()
         return replace(
-            self.start, weights=self.learner.weights(), names=self.names, hour=hour, period_hours=period_hours
+            self.start, weights=weights, names=self.names, offset=offset, hour=hour, period_hours=period_hours
         )
 
     def _gather_names(self) -> None:

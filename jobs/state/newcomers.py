@@ -19,7 +19,7 @@ from gme_pipeline.jobs.models.tensors import content_in, positions
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.record import State, ad_rows, hour_of
 
-KEPT = ("source", "impressions", "shown", "clicked")  # of an ad that the catalog describes late
+KEPT = ("source", "impressions", "clicks", "shown", "clicked")  # of an ad that the catalog describes late
 
 
 class Newcomers:

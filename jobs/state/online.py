@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from scipy.special import expit
 from torch import Tensor
 
 from gme_core.online.keys import AdKeys, KeyLists
@@ -15,6 +16,7 @@ from gme_core.steering import adds_first_number, lines_through, steered, typical
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import positions
 from gme_pipeline.jobs.state.families import Family, Keyer, own_keys
+from gme_pipeline.jobs.state.offset import OffsetModel
 from gme_pipeline.jobs.state.pending import Pending
 
 # The period that a state is made for: a night's may serve all day, and a refresh's is soon replaced.
@@ -31,7 +33,7 @@ AD_KEYS = pa.schema(
 
 
 @dataclass(frozen=True)
-class Offsets:
+class Intercepts:
     """Constants in logits, which a night measures on its last day's impressions."""
 
     # How far the trained ads' online logits lie above the ranker's, on average. It is published with the global
@@ -52,8 +54,13 @@ class OnlineModel:
     names: pa.Table = field(default_factory=NAMES.empty_table)  # of the context's keys
     hour: float = 0.0  # up to which it has learned
     period_hours: float = NIGHT_HOURS
-    offsets: Offsets = field(default_factory=Offsets)
+    intercepts: Intercepts = field(default_factory=Intercepts)
     pending: Pending | None = None  # where clicks come in files of their own
+    offset: OffsetModel | None = None  # where the log has the score of the user's own ranker
+
+    @property
+    def attribute_names(self) -> list[str]:
+        return [field.name for field in self.model.vocabulary.fields("attribute")]
 
     @cached_property
     def keyer(self) -> Keyer:
@@ -68,7 +75,7 @@ class OnlineModel:
     def published_bias(self) -> float:
         recipe = self.model.core.recipe
         is_applied = recipe.levels or recipe.all_rows
-        return self.weights.bias(self.serving_hour) + self.offsets.anchor if is_applied else 0.0
+        return self.weights.bias(self.serving_hour) + self.intercepts.anchor if is_applied else 0.0
 
     def key_columns(self, ads: pa.Table, prior_logit: np.ndarray) -> dict[str, pa.Array]:
         """Return the columns `AD_KEYS` for these rows of a catalog."""
@@ -90,7 +97,11 @@ class OnlineModel:
     def ad_logits(self, ads: AdKeys) -> tuple[np.ndarray, np.ndarray]:
         """Return the typical logit that each ad's vector should have, and its variance."""
         mean, variance = self.weights.ad_logits(ads, self.hour, self.period_hours)
-        return mean - self.offsets.anchor, variance
+        return mean - self.intercepts.anchor, variance
+
+    def click_rates(self, typical_logit: np.ndarray) -> np.ndarray:
+        """Return the click rates, in the log's average context, of vectors with these typical logits."""
+        return expit(typical_logit + self.published_bias + self.intercepts.rate)
 
     def added_logits(self, rows: pa.Table, attribute_codes: Tensor) -> np.ndarray:
         """Return what the table `weights` adds to the ranker's logit for each impression."""
@@ -103,14 +114,18 @@ class OnlineModel:
         vectors, codes = self.model.generated_alone(ads)
         if not core.recipe.levels:
             return vectors, codes
-        prior_logit = typical_logits(core, vectors, codes, self.contexts)
-        logit, _ = self.ad_logits(ad_keys_in(pa.table(self.key_columns(ads, prior_logit.numpy()))))
-        shift = torch.from_numpy(logit).float() - prior_logit
+        keys = self.keys_of_generated(ads, vectors, codes)
+        logit, _ = self.ad_logits(keys)
+        shift = torch.from_numpy(logit - keys.prior_logit).float()
         if adds_first_number(core):  # so no gradients are needed
             vectors[:, 0] += shift
             return vectors, codes
         lines = lines_through(core, vectors, codes, self.contexts)
         return steered(core, lines, codes, self.contexts, shift), codes
+
+    def keys_of_generated(self, ads: pa.Table, vectors: Tensor, codes: Tensor) -> AdKeys:
+        prior_logit = typical_logits(self.model.core, vectors, codes, self.contexts)
+        return ad_keys_in(pa.table(self.key_columns(ads, prior_logit.numpy())))
 
     def reference_vectors(self, ids: pa.Array) -> Tensor:
         """Return the vectors from which the ranker tells how an ad fares in one context rather than another.

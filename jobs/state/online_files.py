@@ -1,7 +1,7 @@
 """An online model as two files of a state's folder: its weights, and everything else."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,8 @@ from gme_pipeline.jobs.features.delay_curve import Delay
 from gme_pipeline.jobs.features.shown import joined
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.state.families import Family
-from gme_pipeline.jobs.state.online import NAMES, Offsets, OnlineModel
+from gme_pipeline.jobs.state.offset import OffsetModel
+from gme_pipeline.jobs.state.online import NAMES, Intercepts, OnlineModel
 from gme_pipeline.jobs.state.pending import Pending, Totals
 from gme_pipeline.jobs.warehouse.states import StateFolder
 
@@ -36,7 +37,13 @@ def write_weights(folder: StateFolder, online: OnlineModel) -> str:
         "crossed_field": crossed_fields.take(family),
         "weight": pa.array(weight, mask=~is_of_context & (family != BIAS)),
     }
-    return folder.write_rows(joined(pa.table(columns), "key", online.names, "key"))
+    rows = joined(pa.table(columns), "key", online.names, "key")
+    if offset := online.offset:
+        posterior = dict(zip(POSTERIOR, offset.weights.posterior.T, strict=True))
+        is_offset = np.ones(len(offset.weights.keys), bool)
+        of_offset = pa.table({"key": offset.weights.keys, **posterior, "is_offset": is_offset})
+        rows = pa.concat_tables([rows, of_offset], promote_options="default")
+    return folder.write_rows(rows)
 
 
 def write_parameters(folder: StateFolder, online: OnlineModel) -> str:
@@ -44,7 +51,7 @@ def write_parameters(folder: StateFolder, online: OnlineModel) -> str:
         "families": online.families,
         "hour": online.hour,
         "period_hours": online.period_hours,
-        "offsets": asdict(online.offsets),
+        "offsets": asdict(online.intercepts),
     }
     arrays = {
         "priors": online.weights.priors,
@@ -54,7 +61,11 @@ def write_parameters(folder: StateFolder, online: OnlineModel) -> str:
     if pending := online.pending:
         described |= {"rate": pending.delay.rate, "counted_until": pending.counted_until}
         arrays["delay_shares"] = pending.delay.shares
-        arrays |= {f"waiting.{name}": column for name, column in pending.waiting._asdict().items()}
+        arrays |= _waiting_arrays("waiting", pending)
+    if offset := online.offset:
+        described["mean_prior_logit"] = offset.mean_prior_logit
+        arrays["offset_priors"] = offset.weights.priors
+        arrays |= _waiting_arrays("scored_waiting", offset.pending) if offset.pending else {}
     return folder.write_arrays(arrays | {"described": np.frombuffer(json.dumps(described).encode(), np.uint8)})
 
 
@@ -62,19 +73,37 @@ def read_online_model(folder: StateFolder, model: LoadedModel, parameters: str, 
     arrays = folder.arrays(parameters)
     described = json.loads(arrays["described"].tobytes())
     rows = folder.rows(weights)
-    posterior = np.column_stack([rows[name].to_numpy() for name in POSTERIOR])
     pending = None
     if "delay_shares" in arrays:
-        waiting = Totals(*(arrays[f"waiting.{name}"] for name in Totals._fields))
-        pending = Pending(Delay(arrays["delay_shares"], described["rate"]), waiting, described["counted_until"])
+        delay = Delay(arrays["delay_shares"], described["rate"])
+        pending = Pending(delay, _waiting_in(arrays, "waiting"), described["counted_until"])
+    offset = None
+    if "offset_priors" in arrays:
+        offset_weights = _weights_in(rows.filter(pc.field("is_offset")), arrays["offset_priors"])
+        scored_pending = pending and replace(pending, waiting=_waiting_in(arrays, "scored_waiting"), are_scored=True)
+        offset = OffsetModel(offset_weights, described["mean_prior_logit"], scored_pending)
+        rows = rows.filter(pc.field("is_offset").is_null())
     return OnlineModel(
         model=model,
         contexts=torch.tensor(arrays["contexts"]),
         families=[Family(*family) for family in described["families"]],
-        weights=Weights(arrays["priors"], rows["key"].to_numpy(), posterior),
+        weights=_weights_in(rows, arrays["priors"]),
         names=rows.select(NAMES.names).filter(pc.field("value").is_valid()),
         hour=described["hour"],
         period_hours=described["period_hours"],
-        offsets=Offsets(**described["offsets"]),
+        intercepts=Intercepts(**described["offsets"]),
         pending=pending,
+        offset=offset,
     )
+
+
+def _weights_in(rows: pa.Table, priors: np.ndarray) -> Weights:
+    return Weights(priors, rows["key"].to_numpy(), np.column_stack([rows[name].to_numpy() for name in POSTERIOR]))
+
+
+def _waiting_arrays(prefix: str, pending: Pending) -> dict[str, np.ndarray]:
+    return {f"{prefix}.{name}": column for name, column in pending.waiting._asdict().items()}
+
+
+def _waiting_in(arrays: dict[str, np.ndarray], prefix: str) -> Totals:
+    return Totals(*(arrays[f"{prefix}.{name}"] for name in Totals._fields))

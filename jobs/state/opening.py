@@ -26,7 +26,7 @@ def open_state(
     night: Night, model: LoadedModel, split: pa.Table, warmed: Tensor, generated: Tensor
 ) -> tuple[Replayed, State]:
     """`warmed` has the trained or warmed vectors of the ads in `split`, and `generated` their generated ones."""
-    counts = split.select(["ad_id", "impressions"]).rename_columns(["ad_id", "_impressions"])
+    counts = split.select(["ad_id", "impressions", "clicks"]).rename_columns(["ad_id", "_impressions", "_clicks"])
     ads = joined(counts, "ad_id", night.read(ADS.with_fields(night.settings.ads.coded)), "ad_id")
     codes = torch.from_numpy(model.vocabulary.encode("attribute", ads))
     contexts = typical_contexts(night, model)
@@ -43,11 +43,13 @@ def open_state(
 def state_of(
     online: OnlineModel, as_of: datetime, ads: pa.Table, codes: Tensor, lines: Lines, prior_logit: np.ndarray
 ) -> State:
-    """Return the state of any block of a night's `ads`, which have their attributes and their `_impressions`."""
+    """Return the state of any block of a night's `ads`, which have attributes, `_impressions` and `_clicks`."""
     impressions = ads["_impressions"].to_numpy()
     is_trained = online.is_trained(ads["ad_id"].combine_chunks())
     source = np.where(is_trained, "trained", np.where(impressions > 0, "warmed", "generated"))
-    rows = ad_rows(online, ads, codes, lines, prior_logit, source=source, impressions=impressions)
+    rows = ad_rows(
+        online, ads, codes, lines, prior_logit, source=source, impressions=impressions, clicks=ads["_clicks"]
+    )
     return State(online, rows, as_of).moved(np.arange(len(rows)), *online.ad_logits(ad_keys_in(rows)))
 
 

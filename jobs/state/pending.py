@@ -1,6 +1,6 @@
 """Impressions whose clicks may still come. They count for more as they age, and each click counts when it comes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -30,12 +30,16 @@ class Totals(NamedTuple):
     def where(self, chosen: np.ndarray) -> "Totals":
         return Totals(*(column[chosen] for column in self))
 
-    def merge(self, period: np.ndarray | float, rate: float) -> "Totals":
-        """Return one row for each ad and period. Contexts are averaged by their effect on the click `rate`."""
+    def impressions_of(self, keys: np.ndarray) -> np.ndarray:
+        """Return the summed impressions of each of these ads, whose `keys` are sorted."""
+        theirs = self.where(np.isin(self.key, keys))
+        return np.bincount(np.searchsorted(keys, theirs.key), theirs.impressions, len(keys))
+
+    def merge(self, period: np.ndarray | float, base: float) -> "Totals":
+        """Return one row for each ad and period. Contexts are averaged as click rates, on top of the logit `base`."""
         groups = self.key + np.broadcast_to(period, self.key.shape).astype(np.uint64)
         _, first, group = np.unique(groups, return_index=True, return_inverse=True)
         impressions = np.bincount(group, self.impressions)
-        base = logit(max(rate, LEAST_RATE))
         mean_rate = np.bincount(group, self.impressions * expit(base + self.context_logit)) / impressions
         hour = np.bincount(group, self.impressions * self.hour) / impressions
         return Totals(self.key[first], hour, impressions, np.bincount(group, self.clicks), logit(mean_rate) - base)
@@ -46,6 +50,11 @@ class Pending:
     delay: Delay
     waiting: Totals
     counted_until: float  # the hour up to which their ageing has been learned from
+    are_scored: bool = False  # if so, their `context_logit` is a whole logit: that of the user's own ranker
+
+    @property
+    def base_logit(self) -> float:
+        return 0.0 if self.are_scored else logit(max(self.delay.rate, LEAST_RATE))
 
     def add(self, shown: Totals) -> "Pending":
         """Add impressions that have been learned from as far as they had aged by `counted_until`."""
@@ -57,7 +66,7 @@ class Pending:
         # Those from after the clicks' watermark have no age yet, and are kept apart by the quarter of an hour.
         age = self.counted_until - waiting.hour
         ages = np.where(age >= 0, step_of(age) // 2, np.floor(waiting.hour * 4))
-        return Pending(self.delay, waiting.merge(ages, self.delay.rate), self.counted_until)
+        return replace(self, waiting=waiting.merge(ages, self.base_logit))
 
     def advance(self, now: float, shown: Totals, clicked: Totals) -> tuple["Pending", Totals]:
         """Return the state at `now`, and each ad's new evidence. `shown` and `clicked` have come in meanwhile."""
@@ -68,5 +77,5 @@ class Pending:
         waiting = Totals.concatenate(self.waiting, shown)
         counted = np.append(exposure(self.counted_until - self.waiting.hour), np.zeros(len(shown.key)))
         aged = waiting._replace(impressions=waiting.impressions * (exposure(now - waiting.hour) - counted))
-        evidence = Totals.concatenate(aged.where(aged.impressions > 0), clicked).merge(0, self.delay.rate)
-        return Pending(self.delay, self.waiting, now).add(shown), evidence
+        evidence = Totals.concatenate(aged.where(aged.impressions > 0), clicked).merge(0, self.base_logit)
+        return replace(self, counted_until=now).add(shown), evidence

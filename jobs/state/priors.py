@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from scipy.special import logit
 from torch import Tensor
 
-from gme_core.online.keys import AdKeys, Events
-from gme_core.online.tuning import priors_at, starting_places, tune_priors
-from gme_core.online.weights import Weights
+from gme_core.online.keys import AdKeys, Events, KeyLists
+from gme_core.online.tuning import Search, priors_at, tune_priors
+from gme_core.online.weights import FADING_PRIOR, LASTING_PRIOR, Weights
 from gme_pipeline.jobs.features.delays import delay_of
 from gme_pipeline.jobs.features.shown import hours, joined, stored_rows, weights_of
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
@@ -20,6 +20,7 @@ from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import positions
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.families import Family, Keyer, families_for, own_keys
+from gme_pipeline.jobs.state.offset import OffsetModel, scores_in
 from gme_pipeline.jobs.state.online import OnlineModel
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.files import rows_of_ads
@@ -33,39 +34,43 @@ FEWEST_NON_CLICKS = 20_000
 # The user is the category of the log with the most values, if it has this many.
 FEWEST_USERS = 100
 FEWEST_SAMPLED_UNITS = 100
+# The priors of the offset model's weight on the generator's logit.
+# They are not tuned, because the generator has seen the rows that would tune them.
+GENERATOR_PRIORS = (0.0, 0.3, 54.0)
 
 
 def tuned_online_model(
-    night: Night, model: LoadedModel, contexts: Tensor, slices: list[Slice], storms: pa.Table
+    night: Night, model: LoadedModel, contexts: Tensor, slices: list[Slice], storms: pa.Table, mean_prior_logit: float
 ) -> OnlineModel:
     """Return an online model that has its priors, and has learned nothing yet."""
     user, rows = _tuning_rows(night, model.vocabulary, slices, storms)
     families = families_for(model.vocabulary, user, {*night.settings.user_features}, model.core.recipe.all_rows)
-    priors = priors_at(starting_places(np.array([family.is_cross for family in families])))
-    if len(rows):
-        catalog = ADS.with_fields(night.settings.ads.coded)
-        ids = rows["ad_id"].unique()
-        listed = rows_of_ads(night.dataset(catalog), catalog.arrow_schema.names, ids)
-        ads = joined(pa.table({"ad_id": ids}), "ad_id", listed, "ad_id")
-        midnight = night.settings.end_of_day(night.ds).timestamp() / 3600
-        impressions, clicks = weights_of(rows, delay_of(night), midnight)
-        impressions = impressions * rows["_stands_for"].to_numpy()
-        hour = hours(rows)
-        priors = tuned_priors(model.vocabulary, families, ads, rows, hour, np.floor(hour), impressions, clicks)
-    return OnlineModel(model, contexts, families, Weights.untrained(priors))
+    events = _sample_events(night, model.vocabulary, families, rows) if len(rows) else None
+    search = search_for(families)
+    priors = tune_priors(events, np.floor(events.hour), search) if events else priors_at(search.start)
+    offset = None
+    if night.settings.impressions.score:
+        is_used = priors[:, LASTING_PRIOR] + priors[:, FADING_PRIOR] > 0
+        is_shared = np.array([family.kind in ("attribute", "parts") for family in families]) & is_used
+        offset_priors = np.vstack([_offset_priors(events, scores_in(rows), is_shared), GENERATOR_PRIORS])
+        offset = OffsetModel(Weights.untrained(offset_priors), mean_prior_logit)
+    return OnlineModel(model, contexts, families, Weights.untrained(priors), offset=offset)
 
 
-def tuned_priors(
+def search_for(families: list[Family]) -> Search:
+    return Search.for_clicks(np.array([family.is_cross for family in families]))
+
+
+def tuning_events(
     vocabulary: Vocabulary,
     families: list[Family],
     ads: pa.Table,
     rows: pa.Table,
     hour: np.ndarray,
-    period: np.ndarray,
     impressions: np.ndarray,
     clicks: np.ndarray,
-) -> np.ndarray:
-    """Tune on `rows` in order of time, by predicting each period from the periods before it."""
+) -> Events:
+    """Return `rows`, which are in order of time, as events that the ranker has no part in."""
     # Which ads end up trained is not known at their launch, so that family keeps its starting prior.
     keyer = Keyer(vocabulary, {number: family for number, family in enumerate(families) if family.kind != "trained"})
     ids = ads["ad_id"].combine_chunks()
@@ -73,8 +78,30 @@ def tuned_priors(
     prior_logit = np.full(len(ads), logit((clicks.sum() + 0.5) / (impressions.sum() + 1)))
     ad_keys = AdKeys(own_keys(ids), keyer.shared_keys(ads, np.zeros(len(ads), bool)), prior_logit)
     context = keyer.context_keys(rows, vocabulary.encode("attribute", ads)[ad]).lists
-    events = Events(ad_keys, ad, hour, impressions, clicks, np.zeros(len(rows)), context)
-    return tune_priors(events, period, np.array([family.is_cross for family in families]))
+    return Events(ad_keys, ad, hour, impressions, clicks, np.zeros(len(rows)), context)
+
+
+def _sample_events(night: Night, vocabulary: Vocabulary, families: list[Family], rows: pa.Table) -> Events:
+    catalog = ADS.with_fields(night.settings.ads.coded)
+    ids = rows["ad_id"].unique()
+    listed = rows_of_ads(night.dataset(catalog), catalog.arrow_schema.names, ids)
+    ads = joined(pa.table({"ad_id": ids}), "ad_id", listed, "ad_id")
+    midnight = night.settings.end_of_day(night.ds).timestamp() / 3600
+    impressions, clicks = weights_of(rows, delay_of(night), midnight)
+    impressions = impressions * rows["_stands_for"].to_numpy()
+    return tuning_events(vocabulary, families, ads, rows, hours(rows), impressions, clicks)
+
+
+def _offset_priors(events: Events | None, scores: np.ndarray, is_shared: np.ndarray) -> np.ndarray:
+    search = Search.for_errors(is_shared)
+    scored = np.flatnonzero(~np.isnan(scores))
+    if not events or not len(scored):
+        return priors_at(search.start)
+    ads = events.ads._replace(prior_logit=np.zeros(len(events.ads.own)))
+    columns = (column[scored] for column in (events.ad, events.hour, events.impressions, events.clicks))
+    ad, hour, impressions, clicks = columns
+    on_scores = Events(ads, ad, hour, impressions, clicks, logit(scores[scored]), KeyLists.from_blocks(len(ad), []))
+    return tune_priors(on_scores, np.floor(hour), search)
 
 
 def _tuning_rows(

@@ -7,22 +7,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from scipy.special import expit
 from torch import Tensor
 
 from gme_core.steering import Lines, steered
 from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.models.tensors import positions
-from gme_pipeline.jobs.state.online import AD_KEYS, OnlineModel
+from gme_pipeline.jobs.state.effects import effects_of
+from gme_pipeline.jobs.state.online import AD_KEYS, OnlineModel, ad_keys_in
+from gme_pipeline.jobs.warehouse.published import published_rows
 from gme_pipeline.schemas.declaration import FLOATS, WORDS
 from gme_pipeline.schemas.tables import CURRENT, REAL
 
-PUBLISHED = CURRENT.only(
-    "ad_id", "embedding", "click_rate", "click_rate_sd", "source", "impressions", "as_of", "attributes"
-)
 COLUMNS = pa.schema(
     [
-        *PUBLISHED.arrow_schema,
+        *CURRENT.without("covariance", "model_version").arrow_schema,
+        ("attribute_effects", pa.list_(REAL)),
         *dict.fromkeys(("level", "variance"), REAL).items(),  # of the typical logit that the vector was moved to
         *zip(Lines._fields, (FLOATS, pa.float32(), FLOATS, pa.float32()), strict=True),
         *AD_KEYS,
@@ -70,9 +69,7 @@ class State:
 
     def click_rates(self, level: np.ndarray) -> np.ndarray:
         """Return every ad's click rate in the log's average context, were its vector moved to the `level`."""
-        online = self.online
-        logit = level if online.model.core.recipe.levels else self.column("logit")
-        return expit(logit + online.published_bias + online.offsets.rate)
+        return self.online.click_rates(level if self.online.model.core.recipe.levels else self.column("logit"))
 
     def moved(self, which: np.ndarray, level: np.ndarray, variance: np.ndarray) -> "State":
         """Move the vectors of the ads `which`. `level` and `variance` have an entry for every ad."""
@@ -83,18 +80,26 @@ class State:
             shift = torch.from_numpy(level[which]).float() - lines.logit
             vectors = steered(core, lines, self.tensor("attributes", which), self.online.contexts, shift)
         rate = self.click_rates(level)[which]
+        effects = effects_of(self.online, ad_keys_in(self.ads.select(AD_KEYS.names).take(which)))
         return self.with_values(
             which,
+            **effects._asdict(),
             embedding=vectors.numpy(),
             click_rate=rate,
-            click_rate_sd=rate * (1 - rate) * np.sqrt(variance[which]),
+            click_rate_sd=rate_deviation(rate, variance[which]),
             level=level[which],
             variance=variance[which],
             as_of=pa.repeat(self.as_of, len(which)).cast(COLUMNS.field("as_of").type),
         )
 
+    def published(self, which: np.ndarray) -> pa.Table:
+        """Return these ads' rows of `history`."""
+        return published_rows(self.ads.take(which), self.online.model.version, self.online.attribute_names)
+
     def not_finite(self, which: np.ndarray | slice = slice(None)) -> int:
-        names = "embedding", "direction", "click_rate", "click_rate_sd"
+        names = ["embedding", "direction", "click_rate", "click_rate_sd"]
+        if self.online.offset:
+            names.append("logit_offset")
         return sum(int((~np.isfinite(self.column(name, which))).sum()) for name in names)
 
 
@@ -110,10 +115,15 @@ def ad_rows(
         "ad_id": ads["ad_id"],
         "embedding": list_column(lines.start.numpy()),
         "attributes": list_column(codes.numpy()),
+        "attribute_effects": list_column(np.zeros((count, len(online.attribute_names)))),
         "source": pa.repeat("generated", count),
         **online.key_columns(ads, prior_logit),
     }
     return pa.table(columns | given).cast(COLUMNS)
+
+
+def rate_deviation(rate: np.ndarray, logit_variance: np.ndarray) -> np.ndarray:
+    return rate * (1 - rate) * np.sqrt(logit_variance)
 
 
 def hour_of(time: datetime) -> float:

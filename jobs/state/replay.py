@@ -30,7 +30,7 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.checkpoints import all_reused_ids, latest_checkpoint, night_of
 from gme_pipeline.jobs.state.families import AD_ID, own_keys
 from gme_pipeline.jobs.state.learning import Lesson, Student, expected_clicks, lesson_of
-from gme_pipeline.jobs.state.online import NIGHT_HOURS, Offsets, OnlineModel
+from gme_pipeline.jobs.state.online import NIGHT_HOURS, Intercepts, OnlineModel
 from gme_pipeline.jobs.state.pending import Pending, Totals
 from gme_pipeline.jobs.state.priors import tuned_online_model
 from gme_pipeline.jobs.warehouse import duck
@@ -41,7 +41,7 @@ from gme_pipeline.schemas.tables import ADS, DAILY_COUNTS, IMPRESSIONS
 # The days up to a model's training that are replayed row by row.
 REPLAYED_DAYS = 28
 # Three averages are measured on this many of the last day's rows. Nothing is learned from that sample.
-OFFSET_ROWS = 50_000
+INTERCEPT_ROWS = 50_000
 REUSED = pa.schema({"reused_id": pa.string(), "last_day": pa.string()})
 EARLIER_COUNTS = """
 SELECT ad_id, epoch(day::DATE) / 3600 + 12 AS hour, sum(_impressions)::DOUBLE AS impressions,
@@ -92,21 +92,23 @@ class NightReplay:
             self.ads = self._describe_ads(online, slices, [])
         else:
             say("  tuning the online model")
-            known = [part for part in slices if night_of(part) <= self.model.version[:10]]
-            online = tuned_online_model(night, self.model, self.contexts, known or slices, self.storms)
+            known = [part for part in slices if night_of(part) <= self.model.version[:10]] or slices
+            mean_prior_logit = pc.mean(self.priors["prior_logit"]).as_py() or 0.0
+            online = tuned_online_model(night, self.model, self.contexts, known, self.storms, mean_prior_logit)
             self.ads = self._describe_ads(online, slices, counts)
             online = self._learn_counts(online, counts)
 
         say(f"  replaying {len({part.day for part in slices}):,} days through the online model")
-        checkpoint, _ = self._learn(online, [part for part in slices if night_of(part) <= ripe_night])
+        checkpoint = _without_pending(self._learn(online, [part for part in slices if night_of(part) <= ripe_night]))
         online = checkpoint
         if self.delay:
-            online, pending = self._learn(checkpoint, [part for part in slices if night_of(part) > ripe_night])
-            online = replace(online, pending=pending)
+            online = self._learn(checkpoint, [part for part in slices if night_of(part) > ripe_night])
         if slices:
             last_day = max(part.day for part in slices)
-            online = replace(online, offsets=self._offsets(online, [part for part in slices if part.day == last_day]))
-        return Replayed(online, replace(checkpoint, offsets=online.offsets), ripe_night, self.reused_ids)
+            online = replace(
+                online, intercepts=self._intercepts(online, [part for part in slices if part.day == last_day])
+            )
+        return Replayed(online, replace(checkpoint, intercepts=online.intercepts), ripe_night, self.reused_ids)
 
     def _reused_since(self, day: str) -> pa.Array:
         return self.reused.filter(pc.field("last_day") >= day)["reused_id"].combine_chunks()
@@ -149,20 +151,25 @@ class NightReplay:
         weights = student.learner.weights()
         return replace(online, weights=replace(weights.where(family_of(weights.keys) != AGE), priors=priors))
 
-    def _learn(self, online: OnlineModel, slices: list[Slice]) -> tuple[OnlineModel, Pending | None]:
+    def _learn(self, online: OnlineModel, slices: list[Slice]) -> OnlineModel:
         student = Student(online)
         pending = Pending(self.delay, Totals.concatenate(), self.midnight) if self.delay else None
+        scored_pending = pending and replace(pending, are_scored=True)
         in_order = sorted(slices, key=lambda part: (night_of(part), part.day))
         for (_, day), parts in groupby(in_order, key=lambda part: (night_of(part), part.day)):
             for rows in self._without_spoiled(day, rows_in_time(self.night, [*parts])):
                 lesson = self._lesson(online, rows)
                 student.learn(lesson)
-                if pending:
+                if pending and scored_pending:
                     pending = pending.add(lesson.totals()._replace(impressions=lesson.rows))
+                    scored_pending = scored_pending.add(lesson.scored_rows)
         online = student.online_model(self.midnight, NIGHT_HOURS)
         weights = online.weights.without_faded(self.midnight)
         names = online.names.filter(np.isin(online.names["key"].to_numpy(), weights.keys))
-        return replace(online, weights=weights, names=names), pending
+        offset = online.offset
+        if offset:
+            offset = replace(offset, weights=offset.weights.without_faded(self.midnight), pending=scored_pending)
+        return replace(online, weights=weights, names=names, pending=pending, offset=offset)
 
     def _lesson(self, online: OnlineModel, rows: pa.Table) -> Lesson:
         return lesson_of(online, rows, *weights_of(rows, self.delay, self.midnight), self.ads)
@@ -173,25 +180,25 @@ class NightReplay:
         spoiled = pa.concat_arrays([stormy.combine_chunks(), self._reused_since(day)])
         return filter(len, (rows.filter(~pc.field("ad_id").isin(spoiled)) for rows in batches))
 
-    def _offsets(self, online: OnlineModel, slices: list[Slice]) -> Offsets:
-        sample = counted_rows(self.night, slices, self.ads.select(["ad_id"]), OFFSET_ROWS)
+    def _intercepts(self, online: OnlineModel, slices: list[Slice]) -> Intercepts:
+        sample = counted_rows(self.night, slices, self.ads.select(["ad_id"]), INTERCEPT_ROWS)
         if not (batches := [*self._without_spoiled(slices[0].day, sample)]):
-            return online.offsets
+            return online.intercepts
         lesson = self._lesson(online, pa.concat_tables(batches))
         events = lesson.events
         ad_logit, _ = online.weights.ad_logits(events.ads, online.hour, online.period_hours)
         expected = expected_clicks(online, events).sum()
 
-        def offset_beside(logits: np.ndarray) -> float:
+        def intercept_beside(logits: np.ndarray) -> float:
             return brentq(lambda offset: events.impressions @ expit(logits + offset) - expected, -50, 50)
 
         without_context = ad_logit[events.ad] + online.weights.bias(online.serving_hour)
         weight = np.bincount(events.ad, events.impressions) * online.is_trained(lesson.ids)
         anchor = (
-            np.average(ad_logit - lesson.reference_logit, weights=weight) if weight.any() else online.offsets.anchor
+            np.average(ad_logit - lesson.reference_logit, weights=weight) if weight.any() else online.intercepts.anchor
         )
-        context = offset_beside(without_context + events.context_logit)
-        return Offsets(float(anchor), context, offset_beside(without_context))
+        context = intercept_beside(without_context + events.context_logit)
+        return Intercepts(float(anchor), context, intercept_beside(without_context))
 
 
 def _without_ads(online: OnlineModel, ids: pa.Array) -> OnlineModel:
@@ -199,4 +206,11 @@ def _without_ads(online: OnlineModel, ids: pa.Array) -> OnlineModel:
     named = online.names.filter(pc.field("crossed_value").isin(ids))["key"].to_numpy()
     is_cross_with_ad = np.array([family.crossed_name == AD_ID for family in online.families])
     dropped = np.append(own_keys(ids), named[is_cross_with_ad[family_of(named)]])
-    return replace(online, weights=online.weights.where(~np.isin(online.weights.keys, dropped)), pending=None)
+    offset = online.offset
+    if offset:
+        offset = replace(offset, weights=offset.weights.without(dropped))
+    return replace(online, weights=online.weights.without(dropped), offset=offset)
+
+
+def _without_pending(online: OnlineModel) -> OnlineModel:
+    return replace(online, pending=None, offset=online.offset and replace(online.offset, pending=None))

@@ -1,4 +1,4 @@
-"""Click probabilities from the published vectors and weights. An ad without a vector gets a generated one."""
+"""Click probabilities and features, as they are published. An ad without a vector gets a generated one."""
 
 from dataclasses import dataclass
 
@@ -7,18 +7,21 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.encoder import with_vectors
 from gme_pipeline.jobs.features.shown import row_hashes
 from gme_pipeline.jobs.models.loaded import LoadedModel, served_vectors, with_states_vectors
 from gme_pipeline.jobs.models.tensors import attributes_of, positions, tensor_of
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.state.effects import effects_of
 from gme_pipeline.jobs.state.online import OnlineModel
-from gme_pipeline.jobs.state.record import State
+from gme_pipeline.jobs.state.record import State, rate_deviation
 from gme_pipeline.jobs.state.stored import load_online_model
 from gme_pipeline.jobs.warehouse.current import Current
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import STORE
+from gme_pipeline.jobs.warehouse.published import published_rows
 from gme_pipeline.jobs.warehouse.states import StateFolder
 from gme_pipeline.schemas import Settings
 
@@ -49,7 +52,7 @@ class Served:
         with night.lock(STORE):
             if not (record := store.state(store.nights())):
                 raise PipelineError("The table `current` has no rows yet. Run `gme refresh`.")
-            Current(night.warehouse).follow(record.latest)  # in case a refresh was killed before that
+            store.follow_with_history(record.latest)  # in case a refresh was killed before that
             online = load_online_model(night, record.latest)
             rows = Current(night.warehouse).dataset().to_table(["ad_id", "embedding", "attributes"])
         ids = rows["ad_id"].combine_chunks()
@@ -69,9 +72,7 @@ class Served:
         ad = positions(rows["ad_id"], self.ids)
         vectors, attributes = self.vectors[ad], self.attributes[ad]
         if (unknown := ad < 0).any():
-            described = described.filter(unknown.numpy())
-            _, first, place = np.unique(row_hashes(described), return_index=True, return_inverse=True)
-            ads = with_vectors(self.settings, described.take(first))
+            ads, place = _distinct_ads(self.settings, described.filter(unknown.numpy()))
             found = self.online.unknown_ads(ads) if self.online else self.model.generated_alone(ads)
             vectors[unknown], attributes[unknown] = (each[place] for each in found)
         return predict(self.model, self.online, rows, vectors, attributes)
@@ -83,3 +84,42 @@ def predict(model: LoadedModel, online: OnlineModel | None, rows: pa.Table, vect
     if online:
         logits += torch.from_numpy(online.added_logits(rows, codes))
     return logits.sigmoid()
+
+
+def features_at(settings: Settings, state: State, described: pa.Table) -> pa.Table:
+    """Return a row of `history` for each `ad_id`. Its attributes count only for an ad that the state lacks."""
+    ad = state.places(described["ad_id"])
+    is_known = ad >= 0
+    known, place = np.unique(ad[is_known], return_inverse=True)
+    rows = state.published(known)
+    ad[is_known] = place
+    if not is_known.all():
+        ads, place = _distinct_ads(settings, described.filter(~is_known))
+        ad[~is_known] = len(rows) + place
+        rows = pa.concat_tables([rows, unknown_features(state.online, ads)])
+    return rows.take(ad)
+
+
+def unknown_features(online: OnlineModel, ads: pa.Table) -> pa.Table:
+    """Return rows of `history`, without a vector or a time, for ads that no night or refresh has taken in."""
+    keys = online.keys_of_generated(ads, *online.model.generated_alone(ads))
+    logit, variance = online.ad_logits(keys)
+    rate = online.click_rates(logit if online.model.core.recipe.levels else keys.prior_logit)
+    effects = effects_of(online, keys)
+    columns = {
+        **effects._asdict(),
+        **dict.fromkeys(("embedding", "as_of"), pa.nulls(len(ads))),
+        **dict.fromkeys(("impressions", "clicks"), np.zeros(len(ads))),
+        "attribute_effects": list_column(effects.attribute_effects),
+        "ad_id": ads["ad_id"],
+        "source": pa.repeat("generated", len(ads)),
+        "click_rate": rate,
+        "click_rate_sd": rate_deviation(rate, variance),
+    }
+    return published_rows(pa.table(columns), online.model.version, online.attribute_names)
+
+
+def _distinct_ads(settings: Settings, described: pa.Table) -> tuple[pa.Table, np.ndarray]:
+    """Return the distinct rows with their texts encoded, and each row's place among them."""
+    _, first, place = np.unique(row_hashes(described), return_index=True, return_inverse=True)
+    return with_vectors(settings, described.take(first)), place

@@ -5,6 +5,7 @@ from datetime import datetime
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gme_pipeline.jobs.models.loaded import LoadedModel, load_model
 from gme_pipeline.jobs.runtime.night import Night
@@ -15,6 +16,7 @@ from gme_pipeline.jobs.state.record import State
 from gme_pipeline.jobs.state.replay import Replayed
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.states import Checkpoint, Snapshot, StateFolder
+from gme_pipeline.schemas.tables import ADS, LIFE
 
 BLOCK_ADS = 10_000
 
@@ -23,6 +25,8 @@ def save_night(night: Night, folder: StateFolder, replayed: Replayed, ads: Itera
     """Write a night's state. Its `ads` come in parts of any size, and are never all in memory."""
     blocks = [folder.write_block(block.combine_chunks()) for block in _whole_blocks(ads)]
     snapshot = _snapshot(folder, replayed.online, night.settings.end_of_day(night.ds), blocks)
+    is_active = pc.field("_is_active").is_null() | pc.field("_is_active")
+    snapshot.listed = folder.write_rows(night.dataset(ADS.with_columns(*LIFE)).to_table(["ad_id"], filter=is_active))
     weights = write_weights(folder, replayed.checkpoint) if replayed.online.pending else snapshot.weights
     history = history_digest(night, replayed.checkpoint_night)
     snapshot.checkpoint = Checkpoint(
@@ -44,6 +48,7 @@ def _snapshot(folder: StateFolder, online: OnlineModel, as_of: datetime, blocks:
         ds=folder.ds,
         as_of=as_of,
         model_version=online.model.version,
+        attributes=online.attribute_names,
         blocks=blocks,
         outlook=write_parameters(folder, online),
         weights=write_weights(folder, online),
@@ -66,9 +71,11 @@ def load_online_model(night: Night, snapshot: Snapshot, model: LoadedModel | Non
     return read_online_model(StateFolder(night.warehouse, snapshot.ds), model, snapshot.outlook, snapshot.weights)
 
 
-def load_state(night: Night, snapshot: Snapshot) -> State:
-    ads = pa.concat_tables(StateFolder(night.warehouse, snapshot.ds).blocks(snapshot.blocks))
-    return State(load_online_model(night, snapshot), ads, snapshot.as_of)
+def load_state(night: Night, snapshot: Snapshot, folder: StateFolder | None = None) -> State:
+    """Read it from the `folder`, which by default is that of the published state."""
+    folder = folder or StateFolder(night.warehouse, snapshot.ds)
+    online = read_online_model(folder, load_model(night, snapshot.model_version), snapshot.outlook, snapshot.weights)
+    return State(online, pa.concat_tables(folder.blocks(snapshot.blocks)), snapshot.as_of)
 
 
 def nights_online_model(night: Night, model: LoadedModel) -> OnlineModel | None:

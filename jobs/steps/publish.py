@@ -6,11 +6,10 @@ from gme_pipeline.jobs.gates.vectors import vector_limits
 from gme_pipeline.jobs.runtime.chain import finished
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.current_history import keep_history
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.manifests import Manifest
 from gme_pipeline.jobs.warehouse.models import Models
-from gme_pipeline.jobs.warehouse.states import StateFolder
+from gme_pipeline.jobs.warehouse.states import SCORED, Snapshot, StateFolder, new_name
 from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals, WithdrawnVectors
 from gme_pipeline.schemas.tables import AD_EMBEDDINGS, VECTORS
 
@@ -28,18 +27,44 @@ def run(night: Night, draft: Draft) -> None:
         from gme_pipeline.jobs.models.export import keep_export  # which loads torch
 
         keep_export(night, scored.model_version, draft.staging.scratch("export"))
-    snapshot = StateFolder(night.warehouse, night.ds).reset()
+    store.finish_history()
+    _publish_state(night, draft, store)
     store.replace(night.ds, files)
     if withdrawn.nights.pop(night.ds, None) is not None:
         withdrawn.write(night.warehouse)
-    if snapshot:
-        keep_history(night.warehouse, snapshot)
     store.follow(night.settings, nights := sorted({*store.nights(), night.ds}))
     for earlier in [ds for ds in nights if ds < night.ds][-1:]:
         StateFolder(night.warehouse, earlier).forget_refreshes()
     if not count:
         say("  No ad is new, so the night publishes no vector. `current` has the old ads'; see `split.threshold`.")
     draft.findings.model_version, draft.findings.counts = scored.model_version, {"vectors_published": count}
+
+
+def _publish_state(night: Night, draft: Draft, store: FeatureStore) -> None:
+    """Publish the state that `score` left, continued with the hours that have been served since the night's end."""
+    warehouse = night.warehouse
+    published = StateFolder(warehouse, night.ds)
+    scored = StateFolder(warehouse, night.ds, warehouse.partition(SCORED, night.ds))
+    if not (snapshot := scored.scored_snapshot()):
+        warehouse.storage.delete(published.folder)
+        return
+    latest = snapshot = snapshot.model_copy(update={"id": new_name()})
+    staged = StateFolder(warehouse, night.ds, draft.staging.scratch("handover"))
+    if served := _served_since(snapshot, store):
+        from gme_pipeline.jobs.refresh.handover import hand_over  # which loads torch
+
+        try:
+            latest = hand_over(night, scored, snapshot, served, staged)
+        except PipelineError as error:  # the night may be the rerun that mends a damaged state
+            draft.findings.warn(f"The ads and clicks since midnight wait for the next refresh. {error}")
+    published.commit(snapshot, latest, staged.folder, scored.folder)
+
+
+def _served_since(snapshot: Snapshot, store: FeatureStore) -> Snapshot | None:
+    """Return the refresh that serves now, if it is from after the snapshot and the snapshot is to replace it."""
+    record = store.state(store.nights())
+    is_replaced = record and record.latest.ds <= snapshot.ds and record.latest.as_of > snapshot.as_of
+    return record.latest if record and is_replaced else None
 
 
 def _refusal(night: Night, scored: Manifest, withdrawn: Withdrawals) -> str | None:

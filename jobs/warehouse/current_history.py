@@ -1,60 +1,130 @@
-"""The table `history`, whose last row for each live ad is that of `current`. Its writer holds the lock `STORE`."""
+"""The table `history`: every row that `current` has had, from the time at which it became visible.
 
-from datetime import datetime, timedelta
+Each commit of `current` appends one file, and no stored value ever changes. The writer holds the lock `STORE`.
+"""
+
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 import pyarrow as pa
-from pydantic import BaseModel
+import pyarrow.compute as pc
 
 from gme_pipeline.jobs.warehouse.files import Warehouse
-from gme_pipeline.jobs.warehouse.states import PUBLISHED, Snapshot, StateFolder, new_name
-from gme_pipeline.schemas.tables import HISTORY
+from gme_pipeline.jobs.warehouse.published import published_rows
+from gme_pipeline.jobs.warehouse.states import PUBLISHED, Snapshot, StateFolder
+from gme_pipeline.schemas.declaration import Column, Table
+from gme_pipeline.schemas.tables import HISTORY, REAL, RETIRED, with_effects
+
+# A store whose first states are older than this is replaying the past. They are dated as they would have been then.
+PAST_AFTER = timedelta(days=2)
+NO_SNAPSHOT = "none"  # of a commit that left `current` empty
+END_OF_TIME = datetime.max.replace(tzinfo=UTC)
+TIME_FORMAT = "%Y%m%dT%H%M%S%f"
 
 
-class Newest(BaseModel):
+class Commit(NamedTuple):
+    """One file of the table. Its name holds all of this, so that listing the table is enough to continue it."""
+
+    visible_at: datetime
     snapshot: str
-    as_of: datetime  # of any row
+    has_all_ads: bool  # or else only those that changed
+    is_live: bool  # whether the time is the clock's
+    folder: str
+
+    @classmethod
+    def of_path(cls, path: str) -> "Commit":
+        folder, _, name = path.removesuffix(".parquet").rpartition("/")
+        time, snapshot, extent, clock = name.split("-")
+        visible_at = datetime.strptime(time, TIME_FORMAT).replace(tzinfo=UTC)
+        return cls(visible_at, snapshot, extent == "all", clock == "live", folder)
+
+    @property
+    def path(self) -> str:
+        extent = "all" if self.has_all_ads else "changes"
+        clock = "live" if self.is_live else "past"
+        return f"{self.folder}/{self.visible_at.astimezone(UTC):{TIME_FORMAT}}-{self.snapshot}-{extent}-{clock}.parquet"
 
 
-def history_rows(ads: pa.Table, model_version: str) -> pa.Table:
-    return ads.append_column("model_version", pa.repeat(model_version, len(ads))).select(HISTORY.arrow_schema.names)
+class History:
+    def __init__(self, warehouse: Warehouse) -> None:
+        self.warehouse = warehouse
+        self.commits = sorted(map(Commit.of_path, warehouse.parquet_files(warehouse.path(HISTORY.name))))
+
+    def ends_with(self, snapshot: Snapshot | None) -> bool:
+        last = self.commits[-1].snapshot if self.commits else NO_SNAPSHOT
+        return last == (snapshot.id if snapshot else NO_SNAPSHOT)
+
+    def declaration(self) -> Table:
+        """Return the columns that every file has: the declared ones, and the effects of all attributes so far."""
+        effects = (name for name in self._stored_columns() if name not in HISTORY.arrow_schema.names)
+        return HISTORY.with_columns(*(Column(name, REAL, "An attribute's effect.", False) for name in effects))
+
+    def files_between(self, start: datetime, end: datetime) -> list[str]:
+        """Return the files that hold every row that `current` had at some time of this span."""
+        commits = [commit for commit in self.commits if commit.visible_at < end]
+        wholes = (at for at, commit in enumerate(commits) if commit.has_all_ads and commit.visible_at <= start)
+        return [commit.path for commit in commits[max(wholes, default=0) :]]
+
+    def append(self, snapshot: Snapshot | None, committed_at: datetime) -> None:
+        """Add the snapshot's rows, which `current` has had since `committed_at`. Without one, all ads have left."""
+        commit = self._next_commit(snapshot, committed_at)
+        table = self._widen_for(snapshot.attributes if snapshot else [])
+        if snapshot and not commit.has_all_ads:
+            folder = StateFolder(self.warehouse, snapshot.ds)
+            batches = self.warehouse.batches(table, [folder.path(snapshot.changes)] if snapshot.changes else [])
+        else:
+            batches = self._all_rows(snapshot)
+        self._write(table, commit.path, (_dated(rows, commit.visible_at) for rows in batches))
+        self.commits.append(commit)
+
+    def _next_commit(self, snapshot: Snapshot | None, committed_at: datetime) -> Commit:
+        last = self.commits[-1] if self.commits else None
+        earliest = last.visible_at + timedelta(microseconds=1) if last else datetime.fromtimestamp(0, UTC)
+        as_of = snapshot.as_of if snapshot else earliest
+        is_live = bool(last and last.is_live) or committed_at - as_of < PAST_AFTER
+        visible_at = max(earliest, as_of, committed_at if is_live else as_of)
+        if not snapshot:
+            return Commit(visible_at, NO_SNAPSHOT, True, is_live, self.commits[-1].folder)
+        has_all_ads = not last or last.snapshot != snapshot.parent or snapshot.drops_ads
+        return Commit(
+            visible_at, snapshot.id, has_all_ads, is_live, self.warehouse.partition(HISTORY.name, snapshot.ds)
+        )
+
+    def _stored_columns(self) -> list[str]:
+        return self.warehouse.parquet(self.commits[-1].path).schema_arrow.names if self.commits else []
+
+    def _all_rows(self, snapshot: Snapshot | None) -> Iterator[pa.Table]:
+        """Yield every ad's row, and then a row for each ad that has left."""
+        ids = []
+        if snapshot:
+            for ads in StateFolder(self.warehouse, snapshot.ds).blocks(snapshot.blocks):
+                ids += ads["ad_id"].chunks
+                yield published_rows(ads, snapshot.model_version, snapshot.attributes)
+        earlier = self.warehouse.dataset(HISTORY, self.files_between(END_OF_TIME, END_OF_TIME))
+        served = earlier.to_table(["ad_id"], filter=pc.field("source") != RETIRED)["ad_id"].unique()
+        gone = served.filter(pc.invert(pc.is_in(served, pa.chunked_array(ids, pa.string()))))
+        yield pa.table({"ad_id": gone, "source": pa.repeat(RETIRED, len(gone))})
+
+    def _widen_for(self, attributes: list[str]) -> Table:
+        """Give the older files any new column, as nulls, since pandas and Feast take the columns from one file."""
+        table = self.declaration()
+        added = with_effects(HISTORY, attributes).without(*table.arrow_schema.names)
+        table = table.with_columns(*added.columns)
+        # The newest file goes last, so that it tells whether all are done.
+        if self._stored_columns() != table.arrow_schema.names:
+            for commit in self.commits:
+                self._write(table, commit.path, self.warehouse.batches(table, [commit.path]))
+        return table
+
+    def _write(self, table: Table, path: str, batches: Iterable[pa.Table]) -> None:
+        empty = table.arrow_schema.empty_table()
+        filled = (pa.concat_tables([empty, rows], promote_options="permissive") for rows in batches)
+        draft = self.warehouse.path(PUBLISHED, "history.draft")
+        self.warehouse.write(table, draft, filled)
+        self.warehouse.storage.move(draft, path)
 
 
-def keep_history(warehouse: Warehouse, snapshot: Snapshot) -> None:
-    """Of a night, all of its rows; of a refresh, those that it changed."""
-    folder, name = StateFolder(warehouse, snapshot.ds), f"refresh-{snapshot.id}"
-    if not snapshot.parent:
-        _keep_whole(warehouse, snapshot, "night", snapshot.as_of)
-    elif snapshot.changes and not warehouse.storage.exists(_path(warehouse, snapshot, name)):
-        warehouse.storage.install_copy(folder.path(snapshot.changes), _path(warehouse, snapshot, name))
-
-
-def end_history_with(warehouse: Warehouse, snapshot: Snapshot) -> None:
-    """If `current` goes back to before rows that it has had, all its rows are kept again, dated just after those."""
-    marker, as_of = warehouse.path(PUBLISHED, "history.json"), snapshot.as_of
-    try:
-        newest = Newest.model_validate_json(warehouse.storage.read_text(marker) or "")
-    except ValueError:
-        newest = Newest(snapshot="", as_of=as_of)
-    if newest.snapshot == snapshot.id:
-        return
-    if snapshot.parent:
-        keep_history(warehouse, snapshot)
-    if newest.as_of > as_of and newest.snapshot != snapshot.parent:
-        as_of = newest.as_of + timedelta(microseconds=1)
-        _keep_whole(warehouse, snapshot, f"reset-{as_of:%Y%m%dT%H%M%S%f}", as_of)
-    warehouse.storage.write_text(marker, Newest(snapshot=snapshot.id, as_of=max(as_of, newest.as_of)).model_dump_json())
-
-
-def _keep_whole(warehouse: Warehouse, snapshot: Snapshot, name: str, as_of: datetime) -> None:
-    folder = StateFolder(warehouse, snapshot.ds)
-    blocks = (
-        x.drop_columns("as_of").append_column("as_of", pa.repeat(as_of, len(x))) for x in folder.blocks(snapshot.blocks)
-    )
-    warehouse.write(
-        HISTORY, draft := folder.path(new_name()), (history_rows(x, snapshot.model_version) for x in blocks)
-    )
-    warehouse.storage.move(draft, _path(warehouse, snapshot, name))
-
-
-def _path(warehouse: Warehouse, snapshot: Snapshot, name: str) -> str:
-    return f"{warehouse.partition(HISTORY.name, snapshot.ds)}/{name}.parquet"
+def _dated(rows: pa.Table, time: datetime) -> pa.Table:
+    undated = rows.select([name for name in rows.column_names if name != "as_of"])
+    return undated.append_column("as_of", pa.repeat(time.astimezone(UTC), len(rows)))

@@ -1,8 +1,8 @@
 """DuckDB, for joins and sorts outside Spark that may not fit in memory."""
 
-import os
 import tempfile
 import uuid
+from functools import cache
 
 import duckdb
 
@@ -11,8 +11,7 @@ MEGABYTES_PER_THREAD = 384
 
 
 def connect(spill_folder: str | None = None) -> duckdb.DuckDBPyConnection:
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2**20
-    threads = max(1, min(os.cpu_count() or 1, memory // 8 // MEGABYTES_PER_THREAD))
+    threads = _thread_count()
     connection = duckdb.connect(
         config={
             "autoinstall_known_extensions": False,
@@ -23,6 +22,15 @@ def connect(spill_folder: str | None = None) -> duckdb.DuckDBPyConnection:
     )
     connection.execute("SET enable_progress_bar = false")
     return connection
+
+
+@cache
+def _thread_count() -> int:
+    """Start from DuckDB's own defaults, which heed a container's limits, and take a sixth of that memory at most."""
+    query = "SELECT current_setting('threads'), parse_formatted_bytes(current_setting('memory_limit'))"
+    with duckdb.connect() as connection:
+        [(cores, memory)] = connection.sql(query).fetchall()
+    return max(1, min(cores, memory // 2**20 // 6 // MEGABYTES_PER_THREAD))
 
 
 def quoted(name: str) -> str:

@@ -1,86 +1,75 @@
-"""A Feast repository over the published vectors.
+"""Keeping Feast's offline and online stores up to date.
 
 Feast answers with an ad's latest row, however old. So an ad that a night leaves out gets a row with the source
 `retired` and no vector, offline and online; otherwise its last vector would pass as current for good.
 """
 
-import inspect
 import json
-import os
 import sqlite3
 from datetime import UTC, datetime
 from itertools import pairwise
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from feast import Entity, FeatureView, Field, FileSource, RepoConfig, ValueType
 from feast import FeatureStore as Feast
-from feast.data_format import ParquetFormat
-from feast.types import Array, Float32, Float64, Int32, Int64, String
 from google.protobuf.message import DecodeError
 
 from gme_pipeline.jobs.console import say
-from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.fingerprint import fingerprint
-from gme_pipeline.jobs.warehouse.current import Current
-from gme_pipeline.jobs.warehouse.feast_mount import CURRENT_VIEW, OFFLINE_FILES, STORE_TYPE, VIEW
+from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.current_history import History
+from gme_pipeline.jobs.warehouse.feast_mount import CURRENT_VIEW, VIEW
+from gme_pipeline.jobs.warehouse.feast_registry import FOLDER, ONLINE, REGISTRY, open_feast
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
-from gme_pipeline.jobs.warehouse.states import Snapshot, StateFolder
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.declaration import Table
-from gme_pipeline.schemas.redis_address import options_of
-from gme_pipeline.schemas.tables import HISTORY, VECTORS
+from gme_pipeline.schemas.tables import RETIRED, VECTORS
 
 IDS = VECTORS.only("ad_id")
-TYPES: dict[pa.DataType, Any] = {
-    pa.string(): String,
-    pa.int32(): Int32,
-    pa.int64(): Int64,
-    pa.float64(): Float64,
-    pa.list_(pa.float32()): Array(Float32),
-}
 ONLINE_BATCH_ROWS = 50_000
-REGISTRY, ONLINE = "registry.db", "online.db"  # relative, so that readers may mount the folder anywhere
-SYNCED = "online_current.txt"  # the snapshot that the view `current` holds online
+LISTING = "online_ads.parquet"  # the ads that the view `ad_embeddings` may hold online
+SYNCED = "online_current.txt"  # which store was last written, and up to which time of `history`
+LAST_ROWS = "FROM history QUALIFY row_number() OVER (PARTITION BY ad_id ORDER BY as_of DESC) = 1"
 
 
 class FeastRepo:
-    def __init__(self, settings: Settings, store: FeatureStore) -> None:
-        self.settings, self.store, self.warehouse = settings, store, store.warehouse
-        self.folder = self.warehouse.path("feature_store", "feast")
+    def __init__(self, settings: Settings, store: FeatureStore, history: History) -> None:
+        self.settings = settings
+        self.store = store
+        self.history = history
+        self.warehouse = store.warehouse
+        self.folder = self.warehouse.path(FOLDER)
 
-    def sync(self, nights: list[str] | None, snapshot: Snapshot | None) -> None:
-        """Brings both stores to what the Delta tables hold, from whatever state. `nights` is None if unchanged."""
-        redis = self.settings.feast.redis if self.settings.feast else None
-        shared = _config(redis and _without_passwords(redis))
-        if nights is not None or not self.warehouse.storage.exists(f"{self.folder}/{REGISTRY}"):
-            self._export(nights := self.store.nights() if nights is None else nights)
-        mounted = shared | {"offline_store": {"type": STORE_TYPE}}
-        for name, config in (("feature_store.yaml", shared), ("mounted.yaml", mounted)):
-            self.warehouse.storage.write_text(f"{self.folder}/{name}", json.dumps(config, indent=2))
+    def sync(self, nights: list[str] | None) -> None:
+        """Bring both stores to what the tables hold, from whatever state. `nights` is None if they are unchanged."""
         for _ in (REGISTRY, ONLINE):
             try:
-                return self._apply(redis, nights, snapshot)
+                return self._apply(nights)
             except (DecodeError, sqlite3.DatabaseError) as error:
-                if isinstance(error, sqlite3.OperationalError):  # locked or full, not damaged
+                is_theirs = self.settings.feast and self.settings.feast.repo
+                if is_theirs or isinstance(error, sqlite3.OperationalError):  # which is locked or full, not damaged
                     raise
                 damaged = f"{self.folder}/{REGISTRY if isinstance(error, DecodeError) else ONLINE}"
                 say(f"  WARNING: {damaged} was damaged, and is rebuilt.")
                 self.warehouse.storage.delete(damaged)
                 self.warehouse.storage.delete(f"{self.folder}/{SYNCED}")
-                nights = self.store.nights() if nights is None else nights
-        return self._apply(redis, nights, snapshot)
+        return self._apply(nights)
 
-    def _apply(self, redis: str | None, nights: list[str] | None, snapshot: Snapshot | None) -> None:
-        with self.warehouse.storage.on_disk(self.folder, REGISTRY, ONLINE, changing=True) as folder:
-            feast = Feast(str(folder), config=RepoConfig(repo_path=folder, **_config(redis)))
-            feast.apply(self._definitions())
+    def _apply(self, nights: list[str] | None) -> None:
+        assert self.settings.feast
+        storage = self.warehouse.storage
+        marker = f"{self.folder}/{SYNCED}"
+        with open_feast(self.settings.feast, self.warehouse, self.history.declaration()) as feast:
+            destination = _destination_of(feast)
+            written_to, _, synced_until = (storage.read_text(marker) or "").partition(" ")
+            if written_to != destination:
+                synced_until = ""
+                nights = self.store.nights() if nights is None else nights
             if nights is not None:
+                self._export(nights)
                 self._put_night(feast, nights[-1] if nights else None)
-            self._put_current(feast, snapshot)
-        if snapshot:
-            self.warehouse.storage.write_text(f"{self.folder}/{SYNCED}", snapshot.id)
+            newest = self._put_current(feast, synced_until)
+        storage.write_text(marker, f"{destination} {newest}")
 
     def _export(self, nights: list[str]) -> None:
         """A parquet file a night: Feast cannot read a Delta table without downloading an extension."""
@@ -102,38 +91,34 @@ class FeastRepo:
         warehouse.storage.write_text(state, json.dumps(wanted))
 
     def _put_night(self, feast: Feast, ds: str | None) -> None:
-        rows = self._rows(ds, self._listed("online_ads.parquet", VECTORS))
-        self._put_online(feast, VIEW, rows, "online_ads.parquet", rows)
+        rows = self._rows(ds, self._listed())
+        self._replace(IDS, LISTING, rows)  # first, so that a crash leaves no ad online but unlisted
+        for start in range(0, len(rows), ONLINE_BATCH_ROWS):
+            self._put_online(feast, VIEW, rows.slice(start, ONLINE_BATCH_ROWS))
+        self._replace(IDS, LISTING, rows.filter(pc.field("source") != RETIRED))
 
-    def _put_current(self, feast: Feast, snapshot: Snapshot | None) -> None:
-        """Only a refresh's changes, if the store holds the snapshot before it."""
-        storage, marker, listing = self.warehouse.storage, f"{self.folder}/{SYNCED}", "online_current.parquet"
-        synced, dataset = storage.read_text(marker), Current(self.warehouse).dataset()
-        if snapshot and synced == snapshot.id:
-            return
-        storage.delete(marker)
-        if snapshot and synced and synced == snapshot.parent and not snapshot.drops_ads:
-            folder = StateFolder(self.warehouse, snapshot.ds)
-            rows = self.warehouse.read(HISTORY, [folder.path(snapshot.changes)] if snapshot.changes else [])
-            listed = dataset.to_table(["ad_id", "source"])
-        else:
-            rows, now = dataset.to_table(HISTORY.arrow_schema.names), datetime.now(UTC)
-            listed = rows = _with_retired(rows, self._listed(listing, HISTORY), "as_of", now)
-        self._put_online(feast, CURRENT_VIEW, rows, listing, listed)
+    def _put_current(self, feast: Feast, synced_until: str) -> str:
+        """Write each ad's last row since that time, and return the time of the newest."""
+        commits = [commit for commit in self.history.commits if f"{commit.visible_at:%FT%T.%f}" > synced_until]
+        if not commits:
+            return synced_until
+        table = self.history.declaration()
+        with duck.connect() as connection:
+            connection.register("history", self.warehouse.dataset(table, [commit.path for commit in commits]))
+            for batch in connection.sql(LAST_ROWS).to_arrow_reader(ONLINE_BATCH_ROWS):
+                self._put_online(feast, CURRENT_VIEW, pa.table(batch).cast(table.arrow_schema))
+        return f"{commits[-1].visible_at:%FT%T.%f}"
 
-    def _listed(self, listing: str, source: Table) -> pa.ChunkedArray:
+    def _listed(self) -> pa.ChunkedArray:
         try:
-            return self.warehouse.read(IDS, [f"{self.folder}/{listing}"])["ad_id"]
+            return self.warehouse.read(IDS, [f"{self.folder}/{LISTING}"])["ad_id"]
         except (FileNotFoundError, pa.ArrowInvalid):  # then any ad that ever had a vector may be online
-            files = self.warehouse.parquet_files(self.warehouse.path(source.name))
+            files = self.warehouse.parquet_files(self.warehouse.path(VECTORS.name))
             return pa.chunked_array([self.warehouse.read(IDS, files)["ad_id"].unique()])
 
-    def _put_online(self, feast: Feast, view: str, rows: pa.Table, listing: str, listed: pa.Table) -> None:
-        self._replace(IDS, listing, listed)  # first, so that a crash leaves no ad online but unlisted
-        for start in range(0, len(rows), ONLINE_BATCH_ROWS):
-            self.warehouse.storage.require_turn()
-            feast.write_to_online_store(view, rows.slice(start, ONLINE_BATCH_ROWS).to_pandas(integer_object_nulls=True))
-        self._replace(IDS, listing, listed.filter(pc.field("source") != "retired"))
+    def _put_online(self, feast: Feast, view: str, rows: pa.Table) -> None:
+        self.warehouse.storage.require_turn()
+        feast.write_to_online_store(view, rows.to_pandas(integer_object_nulls=True))
 
     def _rows(self, ds: str | None, earlier_ids: pa.ChunkedArray) -> pa.Table:
         valid_from = self.settings.end_of_day(ds) if ds else datetime.now(UTC)
@@ -143,51 +128,16 @@ class FeastRepo:
         self.warehouse.write(table, draft := f"{self.folder}/.draft", [rows])
         self.warehouse.storage.move(draft, f"{self.folder}/{name}")
 
-    def _definitions(self) -> list[Any]:
-        ad = Entity(name="ad", join_keys=["ad_id"], value_type=ValueType.STRING)
-        return [ad, self._view(ad, VIEW, VECTORS, "event_timestamp"), self._view(ad, CURRENT_VIEW, HISTORY, "as_of")]
-
-    def _view(self, ad: Entity, name: str, table: Table, time: str) -> FeatureView:
-        storage = self.warehouse.storage
-        source = FileSource(
-            name="published_vectors" if name == VIEW else "history",
-            path=storage.prefix + os.path.normpath(f"{storage.inner(self.folder)}/{OFFLINE_FILES[name]}"),
-            file_format=ParquetFormat(),
-            timestamp_field=time,
-        )
-        columns = (column for column in table.columns if column.name != time)
-        fields = [Field(name=each.name, dtype=TYPES[each.type], description=each.meaning) for each in columns]
-        return FeatureView(name=name, entities=[ad], schema=fields, source=source)
-
 
 def _with_retired(rows: pa.Table, earlier_ids: pa.ChunkedArray, time: str, since: datetime) -> pa.Table:
     """With a retired row for each earlier ad that they lack."""
     gone = earlier_ids.filter(pc.invert(pc.is_in(earlier_ids, rows["ad_id"].combine_chunks())))
-    retired = {"ad_id": gone, "source": pa.repeat("retired", len(gone)), time: pa.repeat(since, len(gone))}
+    retired = {"ad_id": gone, "source": pa.repeat(RETIRED, len(gone)), time: pa.repeat(since, len(gone))}
     return pa.concat_tables([rows, pa.table(retired)], promote_options="permissive")
 
 
-def _without_passwords(connection: str) -> str:
-    """Return the connection string for readers of the folder, who supply each password from their environment."""
-    from redis import Redis
-
-    options = options_of(connection)
-    # An unknown option may be a misspelled `password`, or what follows a comma in one.
-    if options.keys() - inspect.signature(Redis).parameters.keys():
-        raise PipelineError("feast.redis has an option that Redis does not know, or a password with a comma.")
-    hosts = [part for part in connection.split(",") if "=" not in part]
-    options |= {name: f"${{REDIS_{name.upper()}}}" for name in options if "password" in name}
-    return ",".join([*hosts, *(f"{name}={value}" for name, value in options.items())])
-
-
-def _config(redis: str | None) -> dict[str, Any]:
-    # Without skip_dedup, Redis would ignore a rerun or a rollback, whose timestamps are not newer.
-    online = {"type": "redis", "connection_string": redis, "skip_dedup": True}
-    return {
-        "project": "gme",
-        "provider": "local",
-        "registry": REGISTRY,
-        "offline_store": {"type": "duckdb"},
-        "online_store": online if redis else {"type": "sqlite", "path": ONLINE},
-        "entity_key_serialization_version": 3,
-    }
+def _destination_of(feast: Feast) -> str:
+    """Return a digest of the project and its online store, without any password."""
+    online = feast.config.online_store
+    address = getattr(online, "connection_string", "").partition(",")[0]
+    return fingerprint(feast.project, online.type, address, getattr(online, "path", ""), feast.config.provider)

@@ -1,5 +1,6 @@
 """The Delta table. Whoever changes it holds the lock `STORE`."""
 
+from datetime import UTC, datetime
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,12 +10,12 @@ from deltalake import DeltaTable, write_deltalake
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse.current import Current
-from gme_pipeline.jobs.warehouse.current_history import end_history_with
+from gme_pipeline.jobs.warehouse.current_history import History
 from gme_pipeline.jobs.warehouse.delta import bar_late_commits, in_turn, open_table
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.manifests import Manifests
 from gme_pipeline.jobs.warehouse.objects import delta_options
-from gme_pipeline.jobs.warehouse.states import Record, StateFolder
+from gme_pipeline.jobs.warehouse.states import Record, Snapshot, StateFolder
 from gme_pipeline.jobs.warehouse.weights import WeightsTable
 from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
 from gme_pipeline.schemas import Settings
@@ -111,15 +112,29 @@ class FeatureStore:
         snapshot = record.latest if record else None
         # The weights go first, so that a server that follows `current` finds those of its model.
         WeightsTable(self.warehouse).follow(snapshot)
-        Current(self.warehouse).follow(snapshot)
-        if snapshot:
-            end_history_with(self.warehouse, snapshot)
+        history = self.follow_with_history(snapshot)
         if settings.feast:
             if not find_spec("feast"):
                 raise PipelineError("The `feast` setting needs the feast extra: pip install 'feast[duckdb,redis]'.")
             from gme_pipeline.jobs.warehouse.feast_repo import FeastRepo
 
-            FeastRepo(settings, self).sync(nights if have_changed else None, snapshot)
+            FeastRepo(settings, self, history).sync(nights if have_changed else None)
+
+    def follow_with_history(self, snapshot: Snapshot | None) -> History:
+        """Bring `current` to the snapshot, and note in `history` since when it has had those rows."""
+        current = Current(self.warehouse)
+        has_changed = current.follow(snapshot)
+        history = History(self.warehouse)
+        if not history.ends_with(snapshot):
+            # If the table had the rows already, a command was killed between the two writes.
+            history.append(snapshot, datetime.now(UTC) if has_changed else current.last_commit_time())
+        return history
+
+    def finish_history(self) -> None:
+        """Before `current` changes, note the rows that a killed command had committed to it."""
+        record = self.state(self.nights())
+        if record and not History(self.warehouse).ends_with(record.latest):
+            self.follow_with_history(record.latest)
 
 
 def read_vectors(warehouse: str | Path, ds: str | None = None) -> pa.Table:

@@ -40,6 +40,15 @@ class Snapshot(BaseModel):
     expires: str  # the first night that may not
 
 
+class Change(BaseModel):
+    """A change in log loss, with its 95% interval."""
+
+    value: float
+    low: float | None
+    high: float | None
+    impressions: int
+
+
 class Findings(BaseModel):
     """What a step has to tell the later steps, the report and the operator."""
 
@@ -51,6 +60,7 @@ class Findings(BaseModel):
     shares: dict[str, float] = {}  # which later nights compare theirs with
     popular_values: dict[str, int] = {}
     reliability: list[tuple[float, float]] = []  # predicted and seen click rates
+    offset_change: Change | None = None  # what `logit_offset` did to the user's own ranker on the day
     gates: list[GateResult] = []
     warnings: list[str] = []
     choice: Choice | None = None

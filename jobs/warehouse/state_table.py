@@ -4,9 +4,11 @@ import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from datetime import UTC, datetime
 
+import pyarrow as pa
 import pyarrow.dataset as pads
-from deltalake import DeltaTable
+from deltalake import DeltaTable, Schema
 from deltalake.transaction import AddAction, RemoveAction
 
 from gme_pipeline.jobs.warehouse.delta import bar_late_commits, in_turn, open_table
@@ -36,6 +38,9 @@ class StateTable(ABC):
     def write_files(self, snapshot: Snapshot, sources: list[str]) -> Iterable[AddAction]:
         """Write the table's file for each of these."""
 
+    def schema_for(self, snapshot: Snapshot) -> pa.Schema:
+        return self.schema
+
     def table(self) -> DeltaTable | None:
         return open_table(self.path)
 
@@ -46,24 +51,41 @@ class StateTable(ABC):
     def file_names(self) -> list[str]:
         return _file_names(self.table())
 
-    def follow(self, snapshot: Snapshot | None, anew: bool = False) -> None:
-        """Bring the table to the snapshot, or to no rows, in one commit that rewrites only the files that differ."""
+    def follow(self, snapshot: Snapshot | None, anew: bool = False) -> bool:
+        """Bring the table to the snapshot, or to no rows, and return whether it changed.
+
+        That takes one commit, which rewrites only the files that differ.
+        """
         table = self.table()
+        schema = self.schema_for(snapshot) if snapshot else self.schema
+        has_other_columns = bool(snapshot and table and pa.schema(table.schema().to_arrow()).names != schema.names)
         held = {name[:NAME_LENGTH]: name for name in _file_names(table)}
         wanted = {name[:NAME_LENGTH]: name for name in (self.sources(snapshot) if snapshot else ())}
-        kept = set() if anew else held.keys() & wanted.keys()
+        kept = set() if anew or has_other_columns else held.keys() & wanted.keys()
         actions: list[AddAction | RemoveAction] = [
             RemoveAction(path=held[source], data_change=True, deletion_timestamp=_now())
             for source in held.keys() - kept
+            if not has_other_columns  # since overwriting removes every file
         ]
         if snapshot and (lacking := [name for source, name in wanted.items() if source not in kept]):
             actions += self.write_files(snapshot, lacking)
         if actions:
             table = table or DeltaTable.create(
-                self.path, self.schema, configuration=RETENTION, storage_options=delta_options(self.path)
+                self.path, schema, configuration=RETENTION, storage_options=delta_options(self.path)
             )
-            table.create_write_transaction(actions, "append", table.schema(), commit_properties=in_turn(self.path))
+            mode, columns = (
+                ("overwrite", Schema.from_arrow(schema)) if has_other_columns else ("append", table.schema())
+            )
+            table.create_write_transaction(actions, mode, columns, commit_properties=in_turn(self.path))
             self.warehouse.storage.sync(f"{self.path}/_delta_log")
+        return bool(actions)
+
+    def last_commit_time(self) -> datetime:
+        table = self.table()
+        if not table:
+            return datetime.now(UTC)
+        [commit] = table.history(1)
+        return datetime.fromtimestamp(commit["timestamp"] / 1000, UTC)
 
     def vacuum(self) -> None:
         if table := self.table():

@@ -55,6 +55,7 @@ class Inbox(BaseModel):
     quiet: list[str] = []  # the streams that have gone quiet
     catalogs: dict[str, Stat] = {}
     later_ads: str | None = None  # the catalog's ads that the night lacks
+    is_inherited: bool = False  # from the state that served before, so that the next refresh reads the sources anew
 
     @property
     def files(self) -> set[str]:
@@ -79,7 +80,9 @@ class Snapshot(BaseModel):
     ds: str
     as_of: datetime
     model_version: str
+    attributes: list[str] = []  # the model's, in the order of the blocks' `attribute_effects`
     blocks: list[str]  # the ads' rows
+    listed: str | None = None  # of a night: the IDs of the active ads in its catalog, which a rerun may replace
     outlook: str  # the online model's priors and other parameters
     weights: str = ""  # its weights; empty only until a state of format 2 has been migrated
     checkpoint: Checkpoint | None = None  # of a night; its own file stays in the folder that `score` wrote
@@ -90,7 +93,7 @@ class Snapshot(BaseModel):
 
     @property
     def files(self) -> set[str]:
-        return {*filter(None, (*self.blocks, self.outlook, self.weights, self.changes))} | self.inbox.files
+        return {*filter(None, (*self.blocks, self.outlook, self.weights, self.changes, self.listed))} | self.inbox.files
 
 
 class Record(BaseModel):
@@ -118,24 +121,15 @@ class StateFolder:
         except ValueError:
             return None
 
-    def commit(self, night: Snapshot, latest: Snapshot, staged: str) -> None:
-        """Takes the files that it lacks from the folder `staged`, and drops those that no longer count."""
+    def commit(self, night: Snapshot, latest: Snapshot, *sources: str) -> None:
+        """Take the files that it lacks from the folders `sources`, and drop those that no longer count."""
         wanted, present = night.files | latest.files, {*self.storage.names(self.folder)}
         for name in wanted - present:
-            self.storage.install_copy(f"{staged}/{name}", self.path(name))
+            paths = [f"{source}/{name}" for source in sources]
+            self.storage.install_copy(next(filter(self.storage.exists, paths[:-1]), paths[-1]), self.path(name))
         self.storage.write_text(self.path(RECORD), Record(night=night, latest=latest).model_dump_json())
         for name in present - wanted - {RECORD}:
             self.storage.delete(self.path(name))
-
-    def reset(self) -> Snapshot | None:
-        """Go back to the state that `score` left, or to none if that is gone."""
-        scored = self.warehouse.partition(SCORED, self.ds)
-        if (text := self.storage.read_text(f"{scored}/{SCORED_SNAPSHOT}")) is None:
-            self.storage.delete(self.folder)
-            return None
-        snapshot = Snapshot.model_validate_json(text).model_copy(update={"id": new_name()})
-        self.commit(snapshot, snapshot, scored)
-        return snapshot
 
     def forget_refreshes(self) -> None:
         if (record := self.record()) and record.latest != record.night:

@@ -9,9 +9,9 @@ from project import Project
 from sklearn.metrics import log_loss, roc_auc_score
 
 from gme_pipeline.jobs.backtest import results
-from gme_pipeline.jobs.backtest.replay import Period
+from gme_pipeline.jobs.backtest.comparison import Period
 from gme_pipeline.jobs.backtest.rivals.counters import Counter
-from gme_pipeline.jobs.backtest.verdict import verdict_of
+from gme_pipeline.jobs.backtest.verdict import advice_of, verdict_of
 from gme_pipeline.jobs.errors import PipelineError
 
 ADS, LOG = campaign_log()
@@ -40,7 +40,16 @@ def hourly(spark, tmp_path_factory):
 @slow
 def test_every_impression_is_predicted_once_by_each_method_and_measured_rightly(hourly):
     judged = LOG[(LOG.ts >= FIRST) & (LOG.ts < AFTER)]
-    assert {*hourly.predictions.method} == {"gme", "constant", "counters", "logistic", "trees", "logged"}
+    assert {*hourly.predictions.method} == {
+        "gme",
+        "constant",
+        "counters",
+        "logistic",
+        "trees",
+        "trees+gme",
+        "logged",
+        "logged+gme",
+    }
     for method, rows in hourly.predictions.groupby("method"):
         assert sorted(zip(rows.ad_id, rows.event_time, rows.label, strict=True)) == sorted(
             zip(judged.ad, judged.ts, judged.click, strict=True)
@@ -58,6 +67,7 @@ def test_siblings_beat_counters_and_a_loss_to_the_truth_is_said_plainly(hourly):
     assert overall(hourly, "logloss").difference_low["counters"] > 0
     assert overall(hourly, "calibration").value["gme"] == pytest.approx(1, abs=0.05)
     assert "gme loses to logged" in hourly.output and "gme loses to logged" in hourly.page
+    assert "Neither way in clearly helps" in hourly.output and "Neither way in clearly helps" in hourly.page
     assert "&lt;b&gt;" in hourly.page and "<b>5" not in hourly.page.partition("By campaign")[2]
 
 
@@ -141,12 +151,13 @@ def test_senseless_questions_are_refused(tmp_path):
         replay(project, "--compare", other.config)
 
 
-def measured(ours, theirs, rows=4000):
+def measured(ours, theirs, rows=4000, **others):
     random = np.random.default_rng(0)
     truth = random.uniform(0.1, 0.6, rows)
     columns = {"ad_id": (np.arange(rows) % 100).astype(str), "label": 1 * (random.random(rows) < truth)}
     table, sample = pa.table({**columns, "draw": random.integers(2**63, size=rows)}), results.Sample([])
-    sample.add(Period(table, np.zeros(rows), np.zeros(rows), {"gme": ours(truth), "trees": theirs(truth)}))
+    methods = {name: method(truth) for name, method in ({"gme": ours, "trees": theirs} | others).items()}
+    sample.add(Period(table, np.zeros(rows), np.zeros(rows), methods))
     return sample.results().query("by == 'all'")
 
 
@@ -166,6 +177,26 @@ def flat(p):
 )
 def test_the_verdict(ours, theirs, rows, word):
     assert verdict_of(measured(ours, theirs, rows)).word == word
+
+
+def halfway(p):
+    return (p + 0.35) / 2
+
+
+@pytest.mark.parametrize(
+    ("with_features", "logged", "with_offset", "word"),
+    [
+        (np.array, flat, halfway, "Use the features"),
+        (halfway, flat, np.array, "Use the offset"),
+        (flat, flat, flat, "Neither way in clearly helps"),
+        (halfway, np.array, np.array, "Neither way in clearly helps"),  # the trees gain, but their ranker is better
+    ],
+)
+def test_the_advice(with_features, logged, with_offset, word):
+    found = measured(flat, flat, **{"trees+gme": with_features, "logged": logged, "logged+gme": with_offset})
+    assert advice_of(found).word == word
+    losses = found[found.metric == "logloss"].set_index("method")
+    assert losses.change["logged+gme"] == pytest.approx(losses.value["logged+gme"] - losses.value["logged"])
 
 
 def test_too_many_rows_are_sampled(monkeypatch):

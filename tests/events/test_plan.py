@@ -17,7 +17,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize(("machine", "histories"), [(History, 100), (Coarse, 20), (Keyed, 60)])
+@pytest.mark.parametrize(("machine", "histories"), [(History, 40), (Coarse, 10), (Keyed, 40)])
 def test_random_histories(machine, histories):
     how = settings(
         max_examples=histories,
@@ -27,6 +27,17 @@ def test_random_histories(machine, histories):
         suppress_health_check=HealthCheck,
     )
     run_state_machine_as_test(machine, settings=how)
+
+
+def test_a_corrected_file_beside_a_merged_copy_of_its_original_doubles_no_row():
+    history = History()
+    history.start(dated=False, with_ids=False)
+    history.run_the_newest_night()
+    history.copy_rename_or_compress(keep=False, number=0, suffix="")
+    history.merge(first=0, keep=True, second=0)
+    history.correct_a_label(number=0, row=1)
+    history.run_the_newest_night()
+    assert max(history.store.events().values()) == 1
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -16,7 +16,9 @@ from gme_pipeline.schemas.tables import TABLES
 
 # All tables but the feature store, and `origins`, which names the files.
 OPTIONAL = ("clicks", "labels", "samples/ended_")  # which these settings do not ask for
-NIGHTLY = [each.name for each in TABLES if not each.name.startswith(("feature_store/", "origins", *OPTIONAL))]
+NIGHTLY = [
+    each.name for each in TABLES if not each.name.startswith(("feature_store/", "origins", "click_origins", *OPTIONAL))
+]
 
 
 def test_every_ad_without_a_trained_vector_gets_one(finished):
@@ -44,7 +46,7 @@ def test_a_model_is_reused_until_it_is_due(finished):
 
 def test_tables_have_few_files_and_a_format_version(finished):
     assert all(len(list(folder.iterdir())) <= 2 for name in NIGHTLY for folder in (finished.warehouse / name).iterdir())
-    assert json.loads((finished.warehouse / "format.json").read_text()) == {"format_version": 3}
+    assert json.loads((finished.warehouse / "format.json").read_text()) == {"format_version": 4}
 
 
 def test_a_later_format_is_refused(copy):

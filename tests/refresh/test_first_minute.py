@@ -89,12 +89,17 @@ def test_no_request_mixes_two_models(copy, tmp_path, monkeypatch):
 
     monkeypatch.setattr(FeatureStore, "replace", checked)
     copy.change(publish={"export": True})
-    ads, context, expected = ["ad-00001", "ad-00130", "ad-00145"], {"position": "2", "device": "phone"}, {}
+    ads, context, expected = (
+        ["ad-00001", "ad-00130", "ad-00145"],
+        {"position": 2, "device": "phone", "user_id": "user-00003"},
+        {},
+    )
     for ds in (SECOND, THIRD):
         version = copy.run(ds, "publish").model_version
     for ds in (THIRD, SECOND):
         served = Served.by_current(copy.night(ds))
-        rows = pa.Table.from_pylist([{"ad_id": ad, **context} for ad in ads])
+        [user] = (row for row in copy.rows("users", ds) if row["_id"] == context["user_id"])
+        rows = pa.Table.from_pylist([{"ad_id": ad, **user, **context, "position": "2"} for ad in ads])
         expected[served.model.version] = served.probabilities(rows, rows).numpy()
         copy.gme("rollback", "--date", THIRD)
     assert len(expected) == 2 and np.abs(np.subtract(*expected.values())).max() > 1e-3

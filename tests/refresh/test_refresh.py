@@ -17,9 +17,9 @@ from scipy.special import logit
 
 from gme_pipeline.jobs.api import GateFailed, PipelineError, load_embedder, read_current
 from gme_pipeline.jobs.models.loaded import load_model
+from gme_pipeline.jobs.refresh import update
 from gme_pipeline.jobs.state import advancing, record, stored
 from gme_pipeline.jobs.state.stored import load_online_model
-from gme_pipeline.jobs.steps.refresh import update
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.storage import Disk
 

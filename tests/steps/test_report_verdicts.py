@@ -6,7 +6,7 @@ from project import THIRD, Project
 
 from gme_pipeline.jobs.steps.report.live import Outcomes, metric_rows
 from gme_pipeline.jobs.steps.report.page import render_page
-from gme_pipeline.jobs.steps.report.verdicts import faults
+from gme_pipeline.jobs.steps.report.verdicts import answer, faults
 from gme_pipeline.jobs.warehouse.manifests import Findings
 
 RANDOM = np.random.default_rng(0)
@@ -55,6 +55,12 @@ def test_beating_the_mean_vector_is_no_yes_when_counters_do_better(tmp_path):
     metrics = measured((TRUTH + 0.2) / 3, counters=TRUTH)
     assert faults(metrics.to_pylist()) == ["The vectors clearly did worse than smoothed click counters."]
     assert "<b>No.</b>" in page_of(tmp_path, metrics)
+
+
+def test_one_day_on_which_a_baseline_is_better_is_no_yes():
+    good, bad = measured().to_pylist(), measured(TRUTH * 1.03 + 0.01, counters=TRUTH).to_pylist()
+    rows = [row | {"ds": ds} for ds, day in enumerate([good, bad, good, good]) for row in day]
+    assert answer(rows)["word"] == "Not on every day."
 
 
 def test_ads_without_a_vector_are_counted_apart(tmp_path):

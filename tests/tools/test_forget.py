@@ -18,10 +18,10 @@ from gme_pipeline.jobs.cli.forget.features import Identity
 from gme_pipeline.jobs.cli.forget.private_values import private_values
 from gme_pipeline.jobs.cli.forget.traces import TextSearch, Traces
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.refresh.refresher import Refresher
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.sources.mapping import log_mapping, users_mapping
 from gme_pipeline.jobs.sources.reading import read_source
-from gme_pipeline.jobs.steps.refresh.step import Refresher
 from gme_pipeline.jobs.warehouse.forgotten import Forgotten, origin_of
 
 

@@ -144,3 +144,29 @@ def test_time_formats(values, formats):
 @pytest.mark.parametrize(("counts", "threshold"), [(range(1, 1000), 600), ([5] * 9, 4), ([10**6] * 9, 1000)])
 def test_the_suggested_threshold_leaves_some_ads_old(counts, threshold):
     assert guesses.threshold_for(np.array(counts)) == threshold
+
+
+def test_init_and_check_notice_a_feature_that_only_some_clicks_set(project):
+    draw = random.Random(0)
+    clicks = [draw.random() < 0.1 for _ in range(1500)]
+    rows = (
+        f"a{n % 20},{FIRST} 10:{n % 60:02},{click:d},{click and n % 3 == 0:d},{n % 7 == 0:d}"
+        for n, click in enumerate(clicks)
+    )
+    log = project.write("log.csv", csv_of(*rows, header="ad_id,ts,click,liked,is_video"))
+    project.config.unlink()
+    project.gme("init", log)
+    assert [*project.settings.impressions.features] == ["is_video"]
+    project.write("gme.yml", project.config.read_text().replace("# liked:", "liked:"))
+    assert "'liked' is set only on clicked rows" in project.gme("check")
+
+
+def test_init_refuses_clicks_that_do_not_join_the_log(project):
+    log = project.write("log.csv", csv_of(*(f"e{n},a{n % 5},{FIRST} 10:00" for n in range(50)), header="id,ad_id,ts"))
+    project.config.unlink()
+    with pytest.raises(PipelineError, match="holds the log's event IDs"):
+        project.gme("init", log, "--clicks", project.write("c.csv", csv_of(f"x1,{FIRST} 10:01", header="id,ts")))
+    with pytest.raises(PipelineError, match="holds a time"):
+        project.gme("init", log, "--clicks", project.write("c.csv", csv_of("e1,phone", header="id,device")))
+    with pytest.raises(PipelineError, match="leave out --label"):
+        project.gme("init", log, "--clicks", log, "--label", "click")

@@ -83,7 +83,7 @@ def added_by_the_readme(export, rows, context_fields):
 @pytest.mark.slow
 def test_onnxruntime_agrees_with_predict_from_the_exported_files_alone(copy, tmp_path, monkeypatch):
     # Every cross gets weights, although on this log none would pay.
-    monkeypatch.setattr(priors, "tune_priors", lambda _, __, is_cross: np.tile([0.1, 0.01, 18], (len(is_cross), 1)))
+    monkeypatch.setattr(priors, "tune_priors", lambda _, __, search: np.tile([0.1, 0.01, 18], (len(search.start), 1)))
     copy.run(THIRD, "score", "publish", accept_unusual=True)
     log, scored = copy.given["impressions"]["path"].format(ds=UNRUN), tmp_path / "scored.parquet"
     copy.gme("predict", "--date", THIRD, "--input", log, "--output", scored)

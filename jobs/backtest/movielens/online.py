@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gme_core import Model
 from gme_core.online.keys import AGE, BIAS
+from gme_core.online.tuning import tune_priors
 from gme_core.online.weights import FADING_PRIOR, LASTING_PRIOR, Weights
 from gme_core.steering import typical_logits
 from gme_pipeline.jobs.backtest.movielens.fold import Fold
@@ -16,7 +17,7 @@ from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.state.families import Family, families_for
 from gme_pipeline.jobs.state.learning import Student, lesson_of
 from gme_pipeline.jobs.state.online import OnlineModel, ad_keys_in
-from gme_pipeline.jobs.state.priors import TUNING_ROWS, tuned_priors
+from gme_pipeline.jobs.state.priors import TUNING_ROWS, search_for, tuning_events
 from gme_pipeline.jobs.state.values import hash_texts
 
 USER = "user_id"
@@ -32,7 +33,8 @@ def tune(fold: Fold, has_context: bool) -> tuple[list[Family], np.ndarray]:
     period = np.arange(len(rows)) * TUNING_PERIODS // len(rows)
     impressions = np.ones(len(rows))
     clicks = rows["label"].to_numpy()
-    priors = tuned_priors(fold.vocabulary, families, fold.movies, rows, 0 * impressions, period, impressions, clicks)
+    events = tuning_events(fold.vocabulary, families, fold.movies, rows, 0 * impressions, impressions, clicks)
+    priors = tune_priors(events, period, search_for(families))
     # Only old movies are seen, and they are liked more than new ones. The key that they share must take that up.
     priors[families.index(Family("trained")), LASTING_PRIOR] = priors[BIAS, LASTING_PRIOR]
     priors[np.ix_([BIAS, AGE], [LASTING_PRIOR, FADING_PRIOR])] = 0

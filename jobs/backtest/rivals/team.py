@@ -11,15 +11,18 @@ from gme_pipeline.jobs.backtest.rivals.logistic import Logistic
 from gme_pipeline.jobs.backtest.rivals.trees import Trees
 from gme_pipeline.schemas import Settings
 
+TREES, WITH_FEATURES = "trees", "trees+gme"
 MOST_ROWS = 1_000_000  # the latest, which the nightly fits learn from; the counters know all
 PRIOR_CLICKS = (1, 2, 4, 8, 16, 32, 64)
 
 
 class Rivals:
-    def __init__(self, settings: Settings, period_hours: float) -> None:
+    def __init__(self, settings: Settings, period_hours: float, our_features: list[str]) -> None:
         self.counters = Counters(settings, period_hours)
         self.logistic = Logistic(settings)
         self.trees = Trees(settings.model.seed)
+        self.trees_with_ours = Trees(settings.model.seed)
+        self.counted = slice(-len(our_features))  # the columns of the counters' features, which ours follow
         self.past: deque[tuple[pa.Table, np.ndarray]] = deque()  # rows, and their features as they were then
         self.kept, self.is_fitted = 0, False
 
@@ -36,7 +39,8 @@ class Rivals:
         rows, features = pa.concat_tables(each for each, _ in self.past), np.concatenate([x for _, x in self.past])
         label = rows["label"].to_numpy()
         self.prior = min(PRIOR_CLICKS, key=lambda prior: row_losses(label, _smoothed(features, prior)).mean())
-        self.trees.fit(features, label)
+        self.trees.fit(features[:, self.counted], label)
+        self.trees_with_ours.fit(features, label)
         self.logistic.fit(rows)
         self.is_fitted = True
 
@@ -45,7 +49,8 @@ class Rivals:
             "constant": features[:, 0],
             "counters": _smoothed(features, self.prior),
             "logistic": self.logistic.predict(rows),
-            "trees": self.trees.predict(features),
+            TREES: self.trees.predict(features[:, self.counted]),
+            WITH_FEATURES: self.trees_with_ours.predict(features),
         }
 
 

@@ -86,7 +86,7 @@ def run_demo(folder: Path, nights: int, bucket: str | None = None) -> None:
     startup.expect(startup.sources_of(settings), startup.GATES, startup.MODELS)
     for ds in sorted(file.stem for file in (folder / "logs").glob("*.csv"))[:WHOLE_DAYS][-nights:]:
         run_night(night := Night(settings, ds), Flags())
-    from gme_pipeline.jobs.steps.refresh.step import Refresher  # so that torch loads while Spark starts
+    from gme_pipeline.jobs.refresh.refresher import Refresher  # so that torch loads while Spark starts
 
     Refresher(settings, Flags()).refresh(None)
     store = FeatureStore(night.warehouse)

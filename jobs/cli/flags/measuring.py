@@ -8,6 +8,9 @@ import typer
 
 from gme_pipeline.jobs.cli.flags.options import Config, day_option, ds_of, settings_from
 
+First = Annotated[datetime, typer.Option("--from", formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="The first day.")]
+Until = Annotated[datetime, day_option("The last day.")]
+Every = Annotated[int | None, typer.Option(min=1, help="Minutes between refreshes. Default: nights alone.")]
 Data = Annotated[Path | None, typer.Option(help="The MovieLens-1M folder. Default: download it from GroupLens.")]
 Protocol = Annotated[str, typer.Option(help="The published split: gme or emerg.")]
 Recipe = Annotated[str, typer.Option(help="paper, or default for the pipeline's defaults.")]
@@ -19,25 +22,40 @@ Validate = Annotated[
 
 
 def backtest(
-    first: Annotated[
-        datetime, typer.Option("--from", formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="The first day.")
-    ],
-    until: Annotated[datetime, day_option("The last day.")],
+    first: First,
+    until: Until,
     out: Annotated[Path, typer.Option(file_okay=False, help="The folder for the page and the tables.")],
-    every: Annotated[int | None, typer.Option(min=1, help="Minutes between refreshes. Default: nights alone.")] = None,
+    every: Every = None,
     compare: Annotated[Path | None, typer.Option(help="Other settings for the same log, as a further method.")] = None,
-    baseline_column: Annotated[str | None, typer.Option(help="The log's column with your own probability.")] = None,
+    baseline_column: Annotated[str | None, typer.Option(help="The same as impressions.score.")] = None,
     frozen: Annotated[bool, typer.Option("--frozen", help="Serve the first night throughout.")] = False,
     config: Config = None,
 ) -> None:
-    """Replay past days as they would have been served, beside counters, logistic regression and trees."""
+    """Replay past days, and say whether a ranker gains from our offset or our features."""
     from gme_pipeline.jobs.backtest.replay import Question
     from gme_pipeline.jobs.cli.backtest import run_backtest
 
+    settings = settings_from(config)
+    if baseline_column:
+        log = settings.impressions.model_copy(update={"score": baseline_column})
+        settings = settings.model_copy(update={"impressions": log})
     other = settings_from(compare) if compare else None
-    run_backtest(
-        Question(settings_from(config), ds_of(first), ds_of(until), every, other, baseline_column, frozen), out
-    )
+    run_backtest(Question(settings, ds_of(first), ds_of(until), every, other, frozen), out)
+
+
+def features(
+    first: First,
+    until: Until,
+    out: Annotated[Path, typer.Option(file_okay=False, help="The folder for features.parquet.")],
+    every: Every = None,
+    lag: Annotated[int, typer.Option(min=0, help="The minutes that events take to land.")] = 0,
+    config: Config = None,
+) -> None:
+    """Write a training set: each past impression, with our features as they would have been served."""
+    from gme_pipeline.jobs.backtest.replay import Question
+    from gme_pipeline.jobs.cli.features import write_features
+
+    write_features(Question(settings_from(config), ds_of(first), ds_of(until), every, lag_minutes=lag), out)
 
 
 def benchmark(

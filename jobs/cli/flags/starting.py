@@ -24,6 +24,7 @@ def demo(
 
 def init(
     log: Annotated[str, typer.Argument(help="The click log: a file, folder or quoted glob.")],
+    clicks: Annotated[str | None, typer.Option(help="The clicks, if they come in files of their own.")] = None,
     ads: Annotated[str | None, typer.Option(help="The catalog of ads.")] = None,
     users: Annotated[str | None, typer.Option(help="The users' features.")] = None,
     encoding: Annotated[str, typer.Option(help="Of the text files.")] = "utf-8",
@@ -34,12 +35,15 @@ def init(
     count: Annotated[str | None, typer.Option(help="For rows that are totals, its column of impressions.")] = None,
     event_id: Annotated[str | None, typer.Option(help="Its column that identifies an event.")] = None,
     weight: Annotated[str | None, typer.Option(help="For a sampled log, its column of row weights.")] = None,
+    score: Annotated[str | None, typer.Option(help="Its column with your own ranker's probability.")] = None,
 ) -> None:
     """Write a commented settings file, guessed from a sample of your files."""
     from gme_pipeline.jobs.cli.onboarding.init import write_settings
     from gme_pipeline.jobs.cli.onboarding.roles import Roles
 
-    write_settings(config, log, ads, users, encoding, Roles(time, label, ad_id, count, event_id, weight))
+    paths = {"impressions": log, "clicks": clicks, "ads": ads, "users": users}
+    roles = Roles(time, label, ad_id, count, event_id, weight, score)
+    write_settings(config, {name: path for name, path in paths.items() if path}, encoding, roles)
 
 
 def check(

@@ -41,13 +41,22 @@ def source_at(path: str, encoding: str) -> Source:
         raise PipelineError(f"{error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
 
 
-def sampled(path: str, encoding: str, folder: Path, addresses: list[str], anchor: str | None = None) -> Sampled:
+def sampled(
+    path: str, encoding: str, folder: Path, addresses: list[str], anchor: str | None = None, is_snapshot: bool = False
+) -> Sampled:
     """`folder` is the settings file's, and `addresses` are all the sources in buckets.
 
-    The header is the row that has the column `anchor`.
+    The header is the row that has the column `anchor`. Of daily snapshots, only the newest is read.
     """
     source = source_at(path, encoding)
     files = list_files(source)
+    if not source.is_dated and (pattern := _daily_pattern([file.path for file in files], is_snapshot)):
+        path = pattern
+        source = source_at(path, encoding)
+        files = list_files(source)
+    if is_snapshot:
+        newest = max((file.ds or "" for file in files), default="")
+        files = [file for file in files if (file.ds or "") == newest]
     if not (groups := by_dialect(Mapping("", source, anchor or "", {}), newest_files(files))):
         raise PipelineError(f"{path} matches no file with content.")
     dialect, chosen = next(iter(groups.items()))
@@ -62,9 +71,6 @@ def sampled(path: str, encoding: str, folder: Path, addresses: list[str], anchor
     if "\ufffd" in "".join(rows):
         raise PipelineError(f"{path} is not valid {encoding}. Give its --encoding, such as cp1252.")
 
-    patterns = {re.sub(ANY_DAY, "{ds}", glob.escape(file.path)) for file in files}
-    if len(files) > 1 and len(patterns) == 1 and "{ds}" in (pattern := patterns.pop()):
-        path = pattern
     if not address_in(path):
         relative = os.path.relpath(Path(path).expanduser(), folder)
         path = str(Path(path).expanduser().absolute()) if relative.startswith("../..") else relative
@@ -78,6 +84,19 @@ def sampled(path: str, encoding: str, folder: Path, addresses: list[str], anchor
         if mark := decimal_mark(value for values in numbers for value in values):
             found["decimal"] = mark
     return Sampled(found, texts, rows)
+
+
+def _daily_pattern(paths: list[str], by_folder: bool) -> str | None:
+    """Return a path with `{ds}` that matches just these files, if there is one.
+
+    With `by_folder`, the files of a day's folder may have any names.
+    """
+    patterns = {re.sub(ANY_DAY, "{ds}", glob.escape(path)) for path in paths}
+    if len(patterns) > 1 and by_folder:
+        patterns = {re.sub(r"(\{ds\}[^/]*)/.*", r"\1", pattern) for pattern in patterns}
+    if len(paths) > 1 and len(patterns) == 1 and "{ds}" in (pattern := patterns.pop()):
+        return pattern
+    return None
 
 
 def _flat_names(fields: T.StructType) -> list[str]:

@@ -14,6 +14,10 @@ LABEL_NAMES = (r"^(is_|was_|has_)?(click|clicked|clk|label)$", r"^(?!no).*(click
 EVENT_NAMES = (r"^(impression|event|imp|log|row)_?id$", r"^(id|uuid)$")
 COUNT_NAMES = (r"^(n_|num_|total_)?(impressions|impr_?|imps|views|shown)$", r"^(count|n)$|impr.*(s|count)$")
 WEIGHT_NAMES = (r"^(sample_?|sampling_?|row_?|instance_?|importance_?)?(weight|wt|wgt)$",)
+SCORE_NAMES = (
+    r"^(p|e|pred\w*|est\w*|expected)_?(ctr|cvr|click)$",
+    r"^(ranker_|model_|ctr_|click_)?(score|prob\w*|pred\w*)$",
+)
 OUTCOMES = r"cost|spen[dt]|ctr|cp[acm]|revenue|conver|reach|click|impr|views"
 USER_NAMES = r"user|device|session|visitor|customer|^uid$"
 CREATED_NAMES = (r"creat(ed|ion)|launch|start|upload",)

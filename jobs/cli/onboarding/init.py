@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.cli.onboarding import guesses
 from gme_pipeline.jobs.cli.onboarding.cells import Sampled, sampled, source_at
+from gme_pipeline.jobs.cli.onboarding.click_files import ClickFiles
 from gme_pipeline.jobs.cli.onboarding.roles import Roles, roles_in
 from gme_pipeline.jobs.cli.onboarding.suspects import suspicion
 from gme_pipeline.jobs.errors import PipelineError
@@ -27,31 +29,43 @@ warehouse: warehouse
 timezone: UTC  # guess: the zone of the day boundary, and of times written without an offset"""
 
 
-def write_settings(
-    config: Path | None, log: str, ads: str | None, users: str | None, encoding: str, given: Roles
-) -> None:
+def write_settings(config: Path | None, paths: dict[str, str], encoding: str, given: Roles) -> None:
+    """`paths` has those of `impressions`, `clicks`, `ads` and `users` that were given."""
     target = settings_path(config)
     if target.exists():
         raise PipelineError(f"{target} exists already. Remove it, or name another file with --config.")
-    addresses = [str(address_in(path)) for path in (log, ads, users) if path and is_address(path)]
-    startup.expect([source_at(path, encoding) for path in (log, ads, users) if path], "sklearn.metrics")
-    impressions = sampled(log, encoding, target.parent, addresses, next(iter(given.columns), None))
-    catalog, people = (sampled(path, encoding, target.parent, addresses) if path else None for path in (ads, users))
-    lines = [HEAD, *SettingsGuess(impressions, catalog, people, given).lines()]
+    if "clicks" in paths and (given.label or given.count or given.weight):
+        raise PipelineError("--clicks are joined to single impressions, so leave out --label, --count and --weight.")
+    addresses = [str(address_in(path)) for path in paths.values() if is_address(path)]
+    startup.expect([source_at(path, encoding) for path in paths.values()], "sklearn.metrics")
+    samples = {}
+    for name, path in paths.items():
+        anchor = next(iter(given.columns), None) if name == "impressions" else None
+        samples[name] = sampled(path, encoding, target.parent, addresses, anchor, name in ("ads", "users"))
+    lines = [HEAD, *SettingsGuess(samples, given).lines()]
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text("\n".join(lines) + "\n", encoding="utf-8")
     print(f"Wrote {target}. Read its guesses over, then run `gme check`.")
 
 
 class SettingsGuess:
-    def __init__(self, log: Sampled, ads: Sampled | None, users: Sampled | None, given: Roles) -> None:
-        self.log, self.ads, self.users, self.given = log, ads, users, given
-        self.roles, self.taken = roles_in(log.rows, ads.rows if ads else None, given), set(RESERVED_NAMES)
-        self.ad_id, self.others = self.roles.ad_id, [name for name in log.rows if name not in self.roles.columns]
+    def __init__(self, samples: dict[str, Sampled], given: Roles) -> None:
+        self.log = samples["impressions"]
+        self.ads = samples.get("ads")
+        self.users = samples.get("users")
+        self.given = given
+        self.clicks = None
+        if clicks := samples.get("clicks"):
+            self.clicks = ClickFiles.guess(self.log, clicks, given.event_id)
+            given = replace(given, event_id=self.clicks.id_in_log)
+        self.roles = roles_in(self.log.rows, self.ads.rows if self.ads else None, given, has_label=not clicks)
+        self.taken = set(RESERVED_NAMES)
+        self.ad_id = self.roles.ad_id
+        self.others = [name for name in self.log.rows if name not in self.roles.columns]
 
     def lines(self) -> list[str]:
         rows, roles = self.log.rows, self.roles
-        label, clicks = self._label()
+        label, clicks = (None, self.clicks.labels_of(rows)) if self.clicks else self._label()
         attributes = [] if self.ads else [name for name in self.others if self._describes_ad(name)]
         features = rows[[name for name in self.others if name not in attributes]]
         user_lines = self._users()
@@ -62,7 +76,7 @@ class SettingsGuess:
             *_found(self.log),
             f"  ad_id: {_text(self.ad_id)}{'  # guess' * (not self.given.ad_id)}",
             _time("time", rows[roles.time]),
-            f"  label: {label}",
+            *([f"  label: {label}"] if label else []),
             *[
                 f"  count: {_text(n)}  # guess: rows are totals, and the label counts clicks"
                 for n in [roles.count]
@@ -70,7 +84,13 @@ class SettingsGuess:
             ],
             *[f"  weight: {_text(n)}  # guess: each row stands for so many impressions" for n in [roles.weight] if n],
             *[f"  event_id: {_text(n)}  # guess: rows that repeat it are dropped" for n in [roles.event_id] if n],
+            *[
+                f"  score: {_text(n)}  # guess: your ranker's probability, before any offset"
+                for n in [roles.score]
+                if n
+            ],
             *self._features("features", features, clicks),
+            *self._clicks(),
             "ads:",
             *(self._catalog(self.ads) if self.ads else self._features("attributes", rows[attributes])),
             *user_lines,
@@ -90,6 +110,18 @@ class SettingsGuess:
         numbers = guesses.as_number(values)
         at_least = max(1.0, numbers.median())
         return f"{{column: {column}, at_least: {at_least:g}}}  # guess", (numbers >= at_least).astype(int)
+
+    def _clicks(self) -> list[str]:
+        if not self.clicks:
+            return []
+        sample = self.clicks.sample
+        return [
+            "clicks:",
+            *_found(sample),
+            f"  event_id: {_text(self.clicks.id)}  # guess",
+            _time("time", sample.rows[self.clicks.time]),
+            "  window_days: 7  # how long after its impression a click still counts",
+        ]
 
     def _describes_ad(self, name: str) -> bool:
         ads = self.log.rows[self.ad_id]

@@ -20,13 +20,15 @@ class Roles:
     count: str | None = None
     event_id: str | None = None
     weight: str | None = None
+    score: str | None = None
 
     @property
     def columns(self) -> list[str]:
         return [column for column in vars(self).values() if column]
 
 
-def roles_in(rows: pd.DataFrame, catalog: pd.DataFrame | None, given: Roles) -> Roles:
+def roles_in(rows: pd.DataFrame, catalog: pd.DataFrame | None, given: Roles, has_label: bool = True) -> Roles:
+    """Without `has_label`, the clicks come in files of their own."""
     spelled = {each.name: _column(rows, each.name, getattr(given, each.name)) for each in fields(Roles)}
     given = Roles(**spelled)
     free = [name for name in rows if name not in given.columns]
@@ -35,13 +37,18 @@ def roles_in(rows: pd.DataFrame, catalog: pd.DataFrame | None, given: Roles) -> 
     measures = [name for name in free if name != time and not guesses.is_id(name)]
     flags = [name for name in measures if guesses.is_binary(rows[name])]
     numbers = [name for name in measures if guesses.mostly(rows[name], guesses.NUMBER)]
+    shares = [
+        name for name in numbers if name not in flags and guesses.as_number(rows[name]).dropna().between(0, 1).all()
+    ]
+    score = given.score or guesses.first_named(shares, guesses.SCORE_NAMES)
+    numbers = [name for name in numbers if name != score]
     label = given.label or guesses.first_named(flags + numbers, guesses.LABEL_NAMES)
-    label = label or guesses.first_named(numbers, ["^rating$"])
+    label = (label or guesses.first_named(numbers, ["^rating$"])) if has_label else None
     counts = [name for name in numbers if label and name != label and guesses.are_totals(rows[name], rows[label])]
     count = given.count or guesses.first_named(counts, guesses.COUNT_NAMES)
     positive = [name for name in numbers if name != label and guesses.as_number(rows[name]).min() > 0]
-    weight = given.weight or (None if count else guesses.first_named(positive, guesses.WEIGHT_NAMES))
-    others = [name for name in free if name not in (time, label, count, weight)]
+    weight = given.weight or (None if count or not has_label else guesses.first_named(positive, guesses.WEIGHT_NAMES))
+    others = [name for name in free if name not in (time, label, count, weight, score)]
     unique = (name for name in others if rows[name].astype(str).nunique() > 0.9 * len(rows))
     event_id = given.event_id or guesses.first_named(unique, guesses.EVENT_NAMES[: 1 if count else None])
     others = [name for name in others if name != event_id]
@@ -50,15 +57,17 @@ def roles_in(rows: pd.DataFrame, catalog: pd.DataFrame | None, given: Roles) -> 
     ad_id = given.ad_id or guesses.first_named(others, guesses.AD_NAMES)
     ad_id = ad_id or _only(name for name in ids if name in joining) or _only(joining) or _only(ids)
     roles = {"--time": ("time", time), "--label": ("label", label), "--ad-id": ("ad's ID", ad_id)}
+    if not has_label:
+        del roles["--label"]
     if unknown := {flag: role for flag, (role, column) in roles.items() if not column}:
         raise PipelineError(
             f"No column of the log clearly looks like the {' or the '.join(unknown.values())}; it has "
             f"{', '.join(rows)[:500]}. Name it with {' and '.join(unknown)}. For a file without a header, write the "
             "settings by hand, as examples/movielens.yml does."
-            + " For clicks in files of their own, docs/shapes.md has the settings."
+            + " For clicks in files of their own, give --clicks."
             * ("--label" in unknown)
         )
-    return Roles(time, label, ad_id, count, event_id, weight)
+    return Roles(time, label, ad_id, count, event_id, weight, score)
 
 
 def _column(rows: pd.DataFrame, role: str, name: str | None) -> str | None:

@@ -5,10 +5,14 @@ import pandas as pd
 FEWEST_ROWS = 100
 FEWEST_OF_EACH_LABEL = 5
 GIVEAWAY_AUC = 0.97
+FEWEST_SET_ROWS = 10
+SET_ROWS_CLICKED = 0.95  # below 1, since a label may have been lost
 
 
 def suspicion(values: pd.Series, label: pd.Series | None, is_number: bool) -> str | None:
     """`values` are texts or numbers, with nulls for missing ones."""
+    if label is not None and _is_set_by_clicks(values, label):
+        return "is set only on clicked rows, so it is probably not known when the ad is ranked"
     if is_number:
         values = values.rank(pct=True, method="min").mul(50).round()
     elif values.count() >= FEWEST_ROWS and values.nunique() > 0.98 * values.count() > len(values) / 2:
@@ -16,6 +20,16 @@ def suspicion(values: pd.Series, label: pd.Series | None, is_number: bool) -> st
     if label is not None and _gives_away(values, label):
         return "gives the label away; it is probably not known when the ad is ranked"
     return None
+
+
+def _is_set_by_clicks(values: pd.Series, label: pd.Series) -> bool:
+    """Tell whether rows without a click all have one value, as with a watch time, and enough clicked rows another."""
+    codes = pd.Series(values.factorize(use_na_sentinel=False)[0], values.index)
+    if label.all():
+        return False
+    clicks = label[codes != codes[label == 0].mode()[0]]
+    is_beyond_chance = label.mean() ** clicks.sum() < 1e-4
+    return bool(len(clicks) >= FEWEST_SET_ROWS and clicks.mean() >= SET_ROWS_CLICKED and is_beyond_chance)
 
 
 def _gives_away(values: pd.Series, label: pd.Series) -> bool:

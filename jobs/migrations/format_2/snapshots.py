@@ -12,6 +12,7 @@ import pyarrow as pa
 from gme_core.online.keys import AD, BIAS, BIAS_KEY, FIRST_FAMILY, hash_numbers, keys_of
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
+from gme_pipeline.jobs.state.effects import Effects
 from gme_pipeline.jobs.state.families import fixed_families, own_keys
 from gme_pipeline.jobs.state.online_files import POSTERIOR
 from gme_pipeline.jobs.state.record import COLUMNS
@@ -19,6 +20,7 @@ from gme_pipeline.jobs.warehouse.models import VOCABULARY_FILE, Models
 from gme_pipeline.jobs.warehouse.states import Snapshot, StateFolder
 from gme_pipeline.schemas.tables import VOCABULARY
 
+FORMAT_3 = pa.schema(field for field in COLUMNS if field.name not in ("clicks", *Effects._fields))
 Arrays = dict[str, np.ndarray]
 # Format 2 numbered its effects: three for all ads, one for each kind's unknown values, and then the values'.
 EFFECTS_OF_ALL_ADS = 3
@@ -52,7 +54,7 @@ class Converter:
             ads = _ads_in(block)
             parts.append(ads.select(["key", "prior_logit", "variance", "born", "logit", "unlearned"]))
             if name not in self.blocks:
-                self.blocks[name] = self.folder.write_block(ads.select(COLUMNS.names).cast(COLUMNS))
+                self.blocks[name] = self.folder.write_block(ads.select(FORMAT_3.names).cast(FORMAT_3))
         ads = pa.concat_tables(parts)
 
         kinds = self._kinds(old.model_version)

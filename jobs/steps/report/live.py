@@ -14,8 +14,10 @@ from gme_pipeline.jobs.features.shown import own_day, shown_rows
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import attributes_of, numbered, positions
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.state.offset import scores_in
 from gme_pipeline.jobs.state.serving import predict
 from gme_pipeline.jobs.state.stored import nights_online_model
+from gme_pipeline.jobs.steps.report.verdicts import LOGGED
 from gme_pipeline.jobs.warehouse.history import paths_of
 from gme_pipeline.schemas.tables import AD_SPLIT, IMPRESSIONS, METRICS
 
@@ -58,12 +60,14 @@ def replay_day(night: Night, eve: Night, model: LoadedModel, published: pa.Table
     for rows in shown_rows(night, own_day(night), numbered(ids), MOST_ROWS, users_of=eve):
         ad = torch.tensor(rows["_row"].to_numpy())
         predicted = [predict(model, online, rows, each[ad], attributes[ad]).numpy() for each in vectors.values()]
-        parts.append([ad.numpy(), rows["label"].to_numpy(), *predicted])
+        parts.append([ad.numpy(), rows["label"].to_numpy(), scores_in(rows), *predicted])
     if not parts:
         return None
-    row_ads, label, *probabilities = map(np.concatenate, zip(*parts, strict=True))
+    row_ads, label, logged, *probabilities = map(np.concatenate, zip(*parts, strict=True))
     impressions = np.concatenate([published["impressions"].to_numpy(), np.full(len(unknown), NO_VECTOR)])
     methods = dict(zip(vectors, probabilities, strict=True)) | {"counters": _counters(eve, ids)[row_ads]}
+    if not np.isnan(logged).all():  # a row without a score counts for neither side
+        methods[LOGGED] = np.where(np.isnan(logged), methods["published"], logged)
     return Outcomes(row_ads, impressions[row_ads], label, methods)
 
 

@@ -46,6 +46,7 @@ def render_page(night: Night, report: Findings | None = None, metrics: pa.Table 
         warnings=[warning for each in steps.values() for warning in each.warnings],
         gates=sorted(gates, key=lambda gate: gate.outcome == "passed"),
         doubt=verdicts.doubt(metrics.to_pylist() if metrics else []),
+        offset=report and report.offset_change,
         live=_live(night, metrics),
         reliability=report and report.reliability and charts.reliability_curve(report.reliability),
         graph=_graph(night, steps),

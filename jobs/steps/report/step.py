@@ -8,6 +8,7 @@ from gme_pipeline.jobs.models.loaded import load_model
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.report.live import NO_VECTOR, metric_rows, reliability, replay_day
+from gme_pipeline.jobs.steps.report.offset import measure_offset
 from gme_pipeline.jobs.steps.report.page import page_path, render_page
 from gme_pipeline.jobs.steps.report.verdicts import faults
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
@@ -19,6 +20,10 @@ def run(night: Night, draft: Draft) -> None:
     draft.write_batches(METRICS, [metrics])
     for fault in faults(metrics.to_pylist()):
         draft.findings.warn(fault)
+    if night.settings.impressions.score:
+        change = draft.findings.offset_change = measure_offset(night)
+        if change and (change.low or 0) > 0:
+            draft.findings.warn("The offset clearly raised your ranker's log loss on this day.")
     page = render_page(night, draft.findings, metrics)
     night.warehouse.storage.write_text(draft.staging.stage(page_path(night)), page)
 

@@ -3,7 +3,13 @@
 from typing import Any
 
 Row = dict[str, Any]
-RIVALS = {"mean-vector": "the old ads' mean vector", "counters": "smoothed click counters"}
+LOGGED = "logged"
+RIVALS = {
+    "mean-vector": "the old ads' mean vector",
+    "random": "a random vector",
+    "counters": "smoothed click counters",
+    LOGGED: "your own ranker",
+}
 FEWEST_ADS = 10  # resampling fewer gives intervals that are too narrow
 FEWEST_CLICKS = 30
 SOUND = 1.25  # predicted clicks may be this many times too many, or too few
@@ -30,7 +36,7 @@ def faults(rows: list[Row]) -> list[str]:
             found.append(f"New ads' clicks were ranked worse than by chance: the AUC is {row['value']:.3f}.")
     found += [
         f"The vectors clearly did worse than {RIVALS[row['vectors']]}."
-        for row in gains(rows)
+        for row in gains([row for row in rows if row["vectors"] != LOGGED])  # a better ranker is no fault of ours
         if has_enough(row) and (row["high"] or 0) < 0
     ]
     return found
@@ -56,13 +62,14 @@ def answer(rows: list[Row]) -> dict[str, Any]:
         word = "Too few clicks to tell."
     elif clearly_worse > clearly_better:
         word = "No."
-    elif clearly_better == clearly_worse or 2 * better <= len(judged):
-        word = "Too close to tell."
+    elif not clearly_better or better < len(judged):
+        word = "Not on every day." if clearly_better else "Too close to tell."
     else:
         last = max(row["ds"] for row in judged)
         word = "In doubt: see the calibration." if doubt([row for row in rows if row["ds"] == last]) else "Yes."
     counts = {"better": better, "clearly_better": clearly_better, "clearly_worse": clearly_worse}
-    return {"word": word, "days": len(judged), "small_days": len(days) - len(judged), **counts}
+    baselines = [name for method, name in RIVALS.items() if any(row["vectors"] == method for row in rows)]
+    return {"word": word, "baselines": baselines, "days": len(judged), "small_days": len(days) - len(judged), **counts}
 
 
 def gains(rows: list[Row]) -> list[Row]:

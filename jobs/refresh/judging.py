@@ -15,9 +15,9 @@ from gme_pipeline.jobs.gates.daily import counts_of, traffic_since
 from gme_pipeline.jobs.gates.hourly import click_limits, count_hours, hours_by_day, missing_hours
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.traffic import day_limits
+from gme_pipeline.jobs.refresh.inbox import Arrivals, micros
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.steps.refresh.inbox import Arrivals, micros
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.accepted import read_accepted
 from gme_pipeline.jobs.warehouse.history import as_of, stored_slices

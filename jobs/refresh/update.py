@@ -11,20 +11,19 @@ from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.events.streams import streams_of
 from gme_pipeline.jobs.gates.daily import named
 from gme_pipeline.jobs.gates.limit import Limit
+from gme_pipeline.jobs.refresh.catalog import read_later_ads
+from gme_pipeline.jobs.refresh.due import COUNTED, due_ads, due_events, due_labels
+from gme_pipeline.jobs.refresh.inbox import Arrivals, open_inbox
+from gme_pipeline.jobs.refresh.judging import judge_traffic, recount_hours
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.advancing import Advance, ads_limit, advanced
 from gme_pipeline.jobs.state.newcomers import Newcomers
-from gme_pipeline.jobs.state.record import PUBLISHED, State
+from gme_pipeline.jobs.state.record import State
 from gme_pipeline.jobs.state.stored import load_state, save_refresh
-from gme_pipeline.jobs.steps.refresh.catalog import read_later_ads
-from gme_pipeline.jobs.steps.refresh.due import COUNTED, due_ads, due_events, due_labels
-from gme_pipeline.jobs.steps.refresh.inbox import Arrivals, open_inbox
-from gme_pipeline.jobs.steps.refresh.judging import judge_traffic, recount_hours
 from gme_pipeline.jobs.warehouse.accepted import add_accepted
-from gme_pipeline.jobs.warehouse.current_history import history_rows
 from gme_pipeline.jobs.warehouse.states import Inbox, Record, Snapshot, StateFolder, new_name
-from gme_pipeline.schemas.tables import CURRENT, HISTORY
+from gme_pipeline.schemas.tables import CURRENT, HISTORY, with_effects
 
 MOST_NAMED = 10
 
@@ -49,7 +48,7 @@ class Update:
         streams = streams_of(night.settings)
         self.inbox = record.latest.inbox.model_copy(deep=True)
         mappings = {name: stream.ledger.mapping_key for name, stream in self.inbox.streams.items()}
-        if mappings != {stream.name: stream.mapping_key() for stream in streams}:
+        if self.inbox.is_inherited or mappings != {stream.name: stream.mapping_key() for stream in streams}:
             self.inbox = Inbox(streams={stream.name: open_inbox(night, stream) for stream in streams})
         self.streams = [Arrivals(night, x, self.inbox.streams[x.name], self.stored, staged) for x in streams]
 
@@ -124,8 +123,8 @@ class Update:
         snapshot.parent = self.record.latest.id
         snapshot.inbox = self.inbox
         if len(changed):
-            rows = history_rows(state.ads.select(PUBLISHED.arrow_schema.names).take(changed), base.model_version)
+            table = with_effects(HISTORY, snapshot.attributes)
             snapshot.changes = new_name(".parquet")
-            self.night.warehouse.write(HISTORY, self.staged.path(snapshot.changes), [rows])
+            self.night.warehouse.write(table, self.staged.path(snapshot.changes), [state.published(changed)])
             self.draft.gate.audit(HISTORY, [self.staged.path(snapshot.changes)])
         return snapshot

@@ -9,6 +9,7 @@ import duckdb
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.gates.keeper import Gatekeeper
+from gme_pipeline.jobs.refresh.update import Update
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.notify import notify
@@ -18,8 +19,6 @@ from gme_pipeline.jobs.state.newcomers import Newcomers
 from gme_pipeline.jobs.state.opening import reopen_state
 from gme_pipeline.jobs.state.record import State
 from gme_pipeline.jobs.state.stored import load_state, save_night
-from gme_pipeline.jobs.steps.refresh.update import Update
-from gme_pipeline.jobs.warehouse.current_history import keep_history
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import REFRESH, STORE
 from gme_pipeline.jobs.warehouse.manifests import Findings
@@ -113,15 +112,13 @@ class Refresher:
             nights = self.store.nights()
             if nights[-1:] == [night.ds] and not self.store.state(nights):
                 StateFolder(night.warehouse, night.ds).commit(snapshot, snapshot, self._staged(night).folder)
-                keep_history(night.warehouse, snapshot)
             return self.store.state(nights) if nights[-1:] == [night.ds] else None
 
     def _commit(self, night: Night, record: Record, snapshot: Snapshot) -> bool:
         with self.anytime.lock(STORE):
             if self.store.state(nights := self.store.nights()) != record:
                 return False
-            if record.latest.parent:  # a refresh that was killed may have left that undone
-                keep_history(night.warehouse, record.latest)
+            self.store.finish_history()
             StateFolder(night.warehouse, night.ds).commit(record.night, snapshot, self._staged(night).folder)
             self.store.follow(self.settings, nights, have_changed=False)
         return True

@@ -1,0 +1,125 @@
+"""Every method's predictions for the periods of a replay. The baselines learn as the replay goes."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from scipy.special import expit, logit
+
+from gme_pipeline.jobs.backtest.ours import Pipeline
+from gme_pipeline.jobs.backtest.replay import OURS, Replay, is_on_time, time_at
+from gme_pipeline.jobs.backtest.rivals.team import Rivals
+from gme_pipeline.jobs.backtest.rivals.waiting import AWAITED_SHARE, WaitingRoom
+from gme_pipeline.jobs.console import say
+from gme_pipeline.jobs.days import days_between, shifted
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.delays import delay_of
+from gme_pipeline.jobs.state.offset import scores_in
+from gme_pipeline.jobs.warehouse.history import Slice
+from gme_pipeline.jobs.warehouse.published import feature_names
+
+LOGGED, WITH_OFFSET = "logged", "logged+gme"
+# The trees learn our features from the days before the judged ones: at most so many, and this share of the history.
+MOST_TRAINING_DAYS, TRAINING_SHARE = 28, 0.75
+
+
+@dataclass(frozen=True)
+class Period:
+    rows: pa.Table  # with the ads' attributes and the users' features
+    impressions: np.ndarray  # of each row's ad, as the last refresh or night knew them
+    age_hours: np.ndarray  # since its first one
+    probabilities: dict[str, np.ndarray]
+
+
+class Comparison:
+    def __init__(self, replay: Replay, folder: Path) -> None:
+        self.replay = replay
+        self.folder = folder
+        question = replay.question
+        self.names = [name for name in feature_names([*question.settings.ads.coded]) if name != "logit_offset"]
+        self.rivals = Rivals(question.settings, question.period_hours, self.names)
+        self.history_days = days_between(min(part.day for part in replay.log.slices), question.first)
+        delay = delay_of(replay.log.night(shifted(question.first, -1)))
+        wait_hours = min(delay.hours_until(AWAITED_SHARE), 24 * self.history_days / 2) if delay else None
+        self.room = WaitingRoom(self.rivals, wait_hours)
+        self.untaught = defaultdict[tuple[str, str], list[Slice]](list)  # by the night on which they arrive, and day
+        for part in replay.judged.slices:
+            if part.day < max(question.first, part.arrived):
+                self.untaught[max(part.day, part.arrived), part.day].append(part)
+
+    def periods(self) -> Iterator[Period]:
+        replay = self.replay
+        question = replay.question
+        say("The baselines count the history.")
+        self._start_day(question.first, self._earlier_pipeline())
+        today = question.first
+        for rows, now in replay.served_periods():
+            day, _ = question.settings.day_and_hour(time_at(now))
+            if question.frozen:
+                now = replay.midnight(question.first)
+            elif day != today:
+                self._start_day(day, None)
+                today = day
+            self.room.release(now)
+            served = replay.pipelines[OURS].features(rows)
+            features = self._features(rows, now, served)
+            probabilities = {name: pipeline.predict(rows) for name, pipeline in replay.pipelines.items()}
+            probabilities |= self.rivals.predict(rows, features)
+            if question.settings.impressions.score:
+                scores = scores_in(rows)
+                probabilities[LOGGED] = scores
+                probabilities[WITH_OFFSET] = expit(logit(scores) + served["logit_offset"].to_numpy())
+            yield Period(rows, features[:, 1], features[:, 3], probabilities)
+            if not question.frozen and (on_time := is_on_time(rows, day)).any():
+                self.room.observe(rows.filter(on_time), features[on_time])
+
+    def _earlier_pipeline(self) -> Pipeline | None:
+        """Return a pipeline that was trained some weeks before the first day, so that the trees have our features.
+
+        It then only refreshes, which is far quicker than nights are, and sees no label early.
+        """
+        replay = self.replay
+        days = min(MOST_TRAINING_DAYS, int(TRAINING_SHARE * self.history_days))
+        if not days:
+            return None
+        try:
+            return Pipeline(replay.log.copy(self.folder), shifted(replay.question.first, -days - 1), True, {})
+        except PipelineError as error:
+            say(f"  The trees get our features only from the first judged day on. {error}")
+            return None
+
+    def _start_day(self, today: str, pipeline: Pipeline | None) -> None:
+        """Teach the baselines the rows that have arrived by last night, and fit them."""
+        for night, day in sorted(key for key in self.untaught if key[0] < today):
+            is_served = pipeline and pipeline.serving < day == night
+            self._teach(day, self.untaught.pop((night, day)), pipeline if is_served else None)
+        if pipeline and pipeline.refused_refreshes:
+            say(f"  Gates refused {pipeline.refused_refreshes:,} refreshes before the first day.")
+        self.room.release(self.replay.midnight(today))
+        self.rivals.fit()
+
+    def _teach(self, day: str, slices: list[Slice], pipeline: Pipeline | None) -> None:
+        replay = self.replay
+        if pipeline:
+            pipeline.morning(day)
+        rows = replay.describe(replay.judged.rows(slices), replay.pipelines[OURS].serving)
+        for now, period in replay.cut(day, rows):
+            if not len(period):
+                continue
+            self.room.release(now)
+            served = None
+            if pipeline:
+                pipeline.refresh(time_at(now))
+                served = pipeline.features(period)
+                pipeline.observe(period)
+            self.room.observe(period, self._features(period, now, served))
+
+    def _features(self, rows: pa.Table, now: float, served: pa.Table | None) -> np.ndarray:
+        """Return the counters' features, and after them ours."""
+        ours = np.full((len(rows), len(self.names)), np.nan)
+        if served:
+            ours = np.column_stack([served[name].to_numpy() for name in self.names])
+        return np.hstack([self.rivals.counters.features(rows, now), ours], dtype=np.float32)

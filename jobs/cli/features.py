@@ -1,0 +1,62 @@
+"""`gme features`."""
+
+import math
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from gme_pipeline.jobs.backtest.replay import OURS, Question, Replay
+from gme_pipeline.jobs.cli.backtest import print_refusals
+from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.warehouse.published import feature_names
+from gme_pipeline.schemas.sources import SCORE
+from gme_pipeline.schemas.tables import HISTORY, IMPRESSIONS, with_effects
+
+FILE = "features.parquet"
+ROWS_PER_GROUP = 200_000
+
+
+def write_features(question: Question, out: Path) -> None:
+    settings = question.settings
+    question.check()
+    attributes = [*settings.ads.coded]
+    events = IMPRESSIONS.arrow_schema
+    served = with_effects(HISTORY, attributes).without("ad_id", "embedding").arrow_schema
+    schema = pa.schema([*map(events.field, ("event_id", "ad_id", "event_time", "label")), *served])
+    # The first night must have landed before the first impression.
+    early = replace(question, first=shifted(question.first, -math.ceil(question.lag_minutes / (24 * 60))))
+    out.mkdir(parents=True, exist_ok=True)
+    count = 0
+    with tempfile.TemporaryDirectory(dir=out.absolute(), prefix=".gme-") as name:
+        scratch = Path(name)
+        replay = Replay(early, scratch)
+        with pq.ParquetWriter(scratch / FILE, schema) as writer:
+            for rows in _row_groups(replay, question.first, schema):
+                writer.write_table(rows)
+                count += len(rows)
+        if not count:
+            raise PipelineError(f"The log has no impressions from {question.first} to {question.last}.")
+        (scratch / FILE).replace(out / FILE)
+    print_refusals(replay)
+    names = [name for name in feature_names(attributes) if name != "logit_offset" or SCORE in settings.log_fields]
+    print(f"Wrote {count:,} impressions to {out / FILE}, with the features {', '.join(names)}.")
+
+
+def _row_groups(replay: Replay, first: str, schema: pa.Schema) -> Iterator[pa.Table]:
+    start = replay.question.settings.end_of_day(shifted(first, -1))
+    group = schema.empty_table()
+    for impressions, _ in replay.served_periods():
+        impressions = impressions.filter(pc.field("event_time") >= start)
+        features = replay.pipelines[OURS].features(impressions)
+        columns = [(features if name in features.column_names else impressions)[name] for name in schema.names]
+        group = pa.concat_tables([group, pa.table(columns, schema.names).cast(schema)])
+        if len(group) >= ROWS_PER_GROUP:
+            yield group
+            group = schema.empty_table()
+    yield group

@@ -1,0 +1,59 @@
+"""Guessing how clicks that come in files of their own join the log."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from gme_pipeline.jobs.cli.onboarding import guesses
+from gme_pipeline.jobs.cli.onboarding.cells import Sampled
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.sources.dialect import plain
+
+# An event ID may repeat, where rows were delivered twice or one request showed several ads.
+LEAST_DISTINCT = 0.5
+
+
+@dataclass(frozen=True)
+class ClickFiles:
+    sample: Sampled
+    id: str
+    id_in_log: str
+    time: str
+    clicked: pd.Series  # all the event IDs that were read
+
+    @classmethod
+    def guess(cls, log: Sampled, clicks: Sampled, id_in_log: str | None) -> "ClickFiles":
+        """The event ID is the pair of nearly unique columns that share the most values."""
+        times = [name for name in clicks.rows if guesses.is_time(clicks.rows[name])]
+        time = guesses.first_named(times, ("click|conver", *guesses.TIME_NAMES)) or next(iter(times), None)
+        if not time:
+            raise PipelineError(f"No column of the clicks holds a time; they have {', '.join(clicks.rows)[:500]}.")
+        given = [name for name in log.rows if plain(name) == plain(id_in_log or "")]
+        shared = {}
+        for own in _possible_ids(clicks.rows.drop(columns=time)):
+            ids = clicks.texts.select(named(own)).toArrow()[0].to_pandas().dropna()
+            for theirs in given or _possible_ids(log.rows):
+                shared[own, theirs] = int(log.rows[theirs].isin(ids).sum()), ids
+        # A row number or a user's ID may match too, so a name such as `impression_id` counts first.
+        pairs = [pair for pair, (count, _) in shared.items() if count]
+        if not pairs:
+            raise PipelineError(
+                f"No column of the clicks holds the log's event IDs; they have {', '.join(clicks.rows)[:500]}. "
+                "Name the log's column with --event-id."
+            )
+        own, theirs = max(pairs, key=lambda pair: (*_likeness(*pair), shared[pair][0]))
+        return cls(clicks, own, theirs, time, shared[own, theirs][1])
+
+    def labels_of(self, impressions: pd.DataFrame) -> pd.Series:
+        return impressions[self.id_in_log].isin(self.clicked).astype(int)
+
+
+def _possible_ids(rows: pd.DataFrame) -> list[str]:
+    return [name for name in rows if rows[name].astype(str).nunique() > LEAST_DISTINCT * len(rows)]
+
+
+def _likeness(own: str, theirs: str) -> tuple[bool, ...]:
+    is_user = bool(guesses.first_named([theirs], [guesses.USER_NAMES]))
+    names_event = bool(guesses.first_named([own], [r"imp|request|auction"]))
+    return guesses.is_id(theirs) and not is_user, names_event, plain(own) == plain(theirs)

@@ -1,0 +1,73 @@
+"""The ledgers of format 3 as those of format 4, which know each file's times and each day's hours."""
+
+import json
+
+import pyarrow.compute as pc
+
+from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.events.streams import ClickStream, Stream
+from gme_pipeline.jobs.gates.daily import counts_of
+from gme_pipeline.jobs.gates.hourly import count_hours
+from gme_pipeline.jobs.gates.usual import LOOK_BACK
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.steps.ingest.stored import Stored, of_days
+from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.history import paths_of
+from gme_pipeline.jobs.warehouse.ledger import CLICK_LEDGER, LEDGER, Ledger, read_ledger
+from gme_pipeline.schemas.tables import IMPRESSIONS, ORIGINS
+
+SPANS = """
+SELECT part, epoch_us(min(event_time)), epoch_us(max(event_time)) FROM origins JOIN events USING (draw) GROUP BY part
+"""
+
+
+def upgrade_ledgers(night: Night) -> None:
+    """What refreshes had read is dropped, so the next one reads its day again."""
+    warehouse, storage = night.warehouse, night.warehouse.storage
+    if ledger := read_ledger(warehouse):  # `ingest` rebuilds a lost one
+        stored = Stored.find(warehouse, Stream(night.settings))
+        _add_times(night, ledger, stored)
+        if night.settings.impressions.whole_numbers and _has_decimal_ids(night, stored):
+            ledger.mapping_key = ""  # `101.0` is now the ID `101`, so the log is read again
+        if night.settings.clicks and not storage.exists(warehouse.path(CLICK_LEDGER)):
+            storage.write_text(warehouse.path(CLICK_LEDGER), _click_ledger(night, ledger).model_dump_json())
+        storage.write_text(warehouse.path(LEDGER), ledger.model_dump_json())
+
+
+def _add_times(night: Night, ledger: Ledger, stored: Stored) -> None:
+    warehouse = night.warehouse
+    parts = {part.key: part for content in ledger.contents.values() for part in content.parts.values()}
+    for day in stored.listings().keys() & ledger.days.keys() - stored.untracked(warehouse, ledger, ""):
+        files = paths_of(of_days(stored.events, [day]))
+        with duck.connect() as connection:
+            connection.register("events", warehouse.dataset(IMPRESSIONS, files))
+            connection.register("origins", warehouse.dataset(ORIGINS, paths_of(of_days(stored.origins, [day]))))
+            spans = connection.sql(SPANS).fetchall()
+        for key, first, last in spans:
+            if key in parts:
+                parts[key].first = first
+                parts[key].last = last
+        if day > shifted(max(ledger.days), -LOOK_BACK):
+            hours = count_hours(warehouse.dataset(stored.stream.table, files), night.settings)
+            ledger.days[day].hours = hours.get(day, {})
+
+
+def _has_decimal_ids(night: Night, stored: Stored) -> bool:
+    is_decimal = pc.match_substring_regex(pc.field("ad_id"), r"^-?\d+\.0$")
+    return bool(counts_of(night.warehouse, stored.counts).head(1, filter=is_decimal))
+
+
+def _click_ledger(night: Night, log_ledger: Ledger) -> Ledger:
+    """It lists no file, so the next `ingest` reads every click file again, and each claims its stored clicks."""
+    stored = Stored.find(night.warehouse, ClickStream(night.settings))
+    old = json.loads(night.warehouse.storage.read_text(night.warehouse.path(LEDGER)) or "{}")
+    loads = max((part.load for part in stored.events), default=0)
+    days = stored.describe(night.warehouse, stored.listings())
+    return Ledger(
+        timezone=log_ledger.timezone,
+        mapping_key=old.get("clicks_key", ""),
+        loads=loads,
+        since=loads,
+        loaded_after=log_ledger.loaded_after,
+        days=days,
+    )

@@ -1,0 +1,75 @@
+"""The states and the table `history` of format 3, as those of format 4.
+
+An ad's effects are null until a refresh moves the ad, or the next night is published.
+"""
+
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gme_pipeline.jobs.columns import list_column
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.shown import joined
+from gme_pipeline.jobs.features.vocabulary import Vocabulary
+from gme_pipeline.jobs.state.record import COLUMNS
+from gme_pipeline.jobs.warehouse.current_history import Commit
+from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.jobs.warehouse.models import VOCABULARY_FILE, Models
+from gme_pipeline.jobs.warehouse.states import PUBLISHED, SCORED, SCORED_SNAPSHOT, Snapshot, StateFolder, new_name
+from gme_pipeline.schemas.tables import AD_SPLIT, HISTORY, VOCABULARY
+
+
+def upgrade_states(warehouse: Warehouse) -> None:
+    """A damaged state is left as it is. Whoever opens it is told to run its night again, as before."""
+    for ds in warehouse.days(PUBLISHED):
+        folder = StateFolder(warehouse, ds)
+        with suppress(PipelineError, FileNotFoundError):
+            if record := folder.record():
+                night, latest = _with_effects(folder, [record.night, record.latest])
+                folder.commit(night, latest, folder.folder)
+    for ds in warehouse.days(SCORED):
+        folder = StateFolder(warehouse, ds, warehouse.partition(SCORED, ds))
+        with suppress(PipelineError, FileNotFoundError):
+            if old := folder.scored_snapshot():
+                [new] = _with_effects(folder, [old])
+                warehouse.storage.write_text(folder.path(SCORED_SNAPSHOT), new.model_dump_json())
+                for name in old.files - new.files:
+                    warehouse.storage.delete(folder.path(name))
+
+
+def _with_effects(folder: StateFolder, snapshots: list[Snapshot]) -> list[Snapshot]:
+    """Convert snapshots of one model, which may share blocks."""
+    warehouse = folder.warehouse
+    model_folder = Models(warehouse).folder(snapshots[0].model_version)
+    vocabulary = Vocabulary.from_table(warehouse.read(VOCABULARY, [f"{model_folder}/{VOCABULARY_FILE}"]))
+    attributes = [field.name for field in vocabulary.fields("attribute")]
+    split = warehouse.read(AD_SPLIT.only("ad_id", "clicks"), warehouse.files(AD_SPLIT, folder.ds))
+    names = sorted({name for snapshot in snapshots for name in snapshot.blocks})
+    converted = {}
+    for name, block in zip(names, folder.blocks(names), strict=True):
+        clicks = joined(block.select(["ad_id"]), "ad_id", split, "ad_id")["clicks"].fill_null(0).to_numpy()
+        columns = dict.fromkeys(COLUMNS.names, np.full(len(block), np.nan))
+        columns["clicks"] = clicks + block["clicked"].to_numpy().round()
+        columns["attribute_effects"] = list_column(np.full((len(block), len(attributes)), np.nan))
+        columns |= dict(zip(block.column_names, block.columns, strict=True))
+        converted[name] = folder.write_block(pa.table(columns).cast(COLUMNS))
+    return [
+        old.model_copy(update={"attributes": attributes, "blocks": [converted[name] for name in old.blocks]})
+        for old in snapshots
+    ]
+
+
+def rename_history(warehouse: Warehouse) -> None:
+    """Name each file after its time."""
+    for path in warehouse.parquet_files(warehouse.path(HISTORY.name)):
+        folder, _, name = path.rpartition("/")
+        if name.startswith(("night", "refresh", "reset")):
+            newest = pc.max(warehouse.read(HISTORY.only("as_of"), [path])["as_of"]).as_py()
+            if newest:
+                commit = Commit(newest, new_name(), not name.startswith("refresh"), False, folder)
+                warehouse.storage.move(path, commit.path)
+            else:
+                warehouse.storage.delete(path)
+    warehouse.storage.delete(warehouse.path(PUBLISHED, "history.json"))

@@ -1,0 +1,81 @@
+"""Carrying what refreshes have served since midnight over to the night that is about to be published.
+
+A night is published hours after its day has ended. Its own state lacks the ads and the clicks of those hours.
+"""
+
+from collections.abc import Iterable
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.events.streams import Stream
+from gme_pipeline.jobs.features.catalog import no_ads
+from gme_pipeline.jobs.refresh.due import due_events
+from gme_pipeline.jobs.refresh.inbox import Arrivals, micros
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.state.advancing import advanced
+from gme_pipeline.jobs.state.newcomers import Newcomers
+from gme_pipeline.jobs.state.stored import load_state, save_refresh
+from gme_pipeline.jobs.warehouse.history import as_of, paths_of, stored_slices
+from gme_pipeline.jobs.warehouse.states import Inbox, Snapshot, StateFolder
+from gme_pipeline.schemas.tables import ADS, LABELS
+
+
+def hand_over(night: Night, scored: StateFolder, start: Snapshot, served: Snapshot, staged: StateFolder) -> Snapshot:
+    """Continue the night's state `start` with what the state that `served` had learned after the night's end.
+
+    Those events have been parsed and have passed their gates, so this needs no Spark.
+    """
+    stored = StateFolder(night.warehouse, served.ds)
+    inbox = _inherited(served.inbox, start)
+    for name in inbox.files:
+        night.warehouse.storage.copy(stored.path(name), staged.path(name))
+    until = inbox.learned_until or start.as_of
+    stream = Stream(night.settings)
+    events: Iterable[pa.Table] = []
+    if (log := inbox.streams.get(stream.name)) and log.ledger.mapping_key == stream.mapping_key():
+        events = due_events(Arrivals(night, stream, log, staged, staged), start.as_of, until)
+    else:  # the settings have changed, so only the next refresh can read those events
+        until = start.as_of
+    clicks = inbox.streams.get("clicks")
+    watermark = max(min(clicks.watermark, until), start.as_of) if clicks else start.as_of
+
+    state = load_state(night, start, scored)
+    catalog = _later_ads(night, inbox, staged)
+    labels = _later_labels(night, inbox, staged) if until > start.as_of else None
+    advance = advanced(state, Newcomers(night, state), served.as_of, catalog, events, labels, watermark)
+    if not all(limit.holds for limit in advance.limits):
+        raise PipelineError("They gave numbers that are not finite.")
+    snapshot = save_refresh(staged, advance.state, start, advance.changed)
+    snapshot.parent = start.id
+    snapshot.inbox = inbox
+    return snapshot
+
+
+def _inherited(inbox: Inbox, start: Snapshot) -> Inbox:
+    """Return the part of an inbox that a rerun of this night would need for its own handover."""
+    inbox = inbox.model_copy(deep=True, update={"is_inherited": True})
+    for stream in inbox.streams.values():
+        stream.origins = []
+        stream.events = [file for file in stream.events if file.last >= micros(start.as_of)]
+    return inbox
+
+
+def _later_ads(night: Night, inbox: Inbox, folder: StateFolder) -> pa.Table:
+    """Return the ads that refreshes found in the catalog, but for those that the night has decided on."""
+    none = no_ads(night.settings)
+    ads = next(folder.blocks([inbox.later_ads])) if inbox.later_ads else none
+    if ads.schema != none.schema:
+        return none
+    return ads.filter(~pc.field("ad_id").isin(night.read(ADS)["ad_id"].combine_chunks()))
+
+
+def _later_labels(night: Night, inbox: Inbox, folder: StateFolder) -> pa.Table | None:
+    """Return the labels that refreshes have counted and the night has not."""
+    if not (inbox.labels and night.settings.clicks):
+        return None
+    labels = next(folder.blocks([inbox.labels]))
+    slices = as_of(stored_slices(night.warehouse, LABELS), night.ds, night.settings.clicks.window_days + 1)
+    known = night.warehouse.read(LABELS.only("event_id"), paths_of(slices))["event_id"].combine_chunks()
+    return labels.filter(~pc.field("event_id").isin(known))

@@ -1,0 +1,80 @@
+"""The online model on top of the user's own ranker, from which `logit_offset` comes.
+
+    logit = the logit of `impressions.score` + the sum of the weights of the ad's keys
+
+That ranker may be replaced at any time, so all of these weights fade within days.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+from scipy.special import logit
+
+from gme_core.online.keys import AdKeys, KeyLists, hash_numbers, keys_of
+from gme_core.online.weights import Weights
+from gme_pipeline.jobs.state.pending import Pending, Totals
+from gme_pipeline.schemas.sources import SCORE
+
+# A score of exactly 0 or 1 has no logit.
+LEAST_SCORE = 1e-6
+
+
+@dataclass(frozen=True)
+class OffsetModel:
+    """It has the key families of the online model, and one more with a single key.
+
+    That key's weight says how much of the generator's opinion of an ad the user's ranker lacks.
+    It is how an ad without impressions starts from its attributes and neighbors.
+    """
+
+    weights: Weights
+    mean_prior_logit: float
+    pending: Pending | None = None  # where clicks come in files of their own
+
+    def keys_for(self, ads: AdKeys) -> AdKeys:
+        [generator_key] = keys_of(len(self.weights.priors) - 1, hash_numbers(np.zeros(1)))
+        starts, keys, scales = ads.shared
+        shared = KeyLists(
+            starts + np.arange(len(starts)),
+            np.insert(keys, starts[1:], generator_key),
+            np.insert(scales, starts[1:], ads.prior_logit - self.mean_prior_logit),
+        )
+        return AdKeys(ads.own, shared, np.zeros(len(ads.own)))
+
+    def logit_offsets(self, ads: AdKeys, hour: float, period_hours: float) -> np.ndarray:
+        mean, _ = self.weights.ad_logits(self.keys_for(ads), hour, period_hours)
+        return mean + self.weights.bias(hour + period_hours / 2)
+
+    def advance(self, now: float, scored: Totals, all_waiting: Totals, clicked: Totals) -> tuple["OffsetModel", Totals]:
+        """Let the waiting impressions age until `now`, and return each ad's new evidence too.
+
+        `scored` and `clicked` have come in meanwhile. `all_waiting` also has the impressions without a score.
+        A click does not tell its impression's score. It gets its ad's mean one, and counts by the share that is scored.
+        """
+        assert self.pending
+        by_ad = Totals.concatenate(self.pending.waiting, scored).merge(0, 0)
+        by_ad = by_ad.where(np.isin(by_ad.key, clicked.key) & np.isin(by_ad.key, all_waiting.key))
+        share = by_ad.impressions / all_waiting.impressions_of(by_ad.key)
+        clicks = clicked.impressions_of(by_ad.key) * np.minimum(share, 1)
+        pending, evidence = self.pending.advance(now, scored, by_ad._replace(impressions=clicks, clicks=clicks))
+        return replace(self, pending=pending), evidence
+
+
+def scores_in(rows: pa.Table) -> np.ndarray:
+    """Return the probability that the user's ranker gave each row, or NaN where the log has none."""
+    if SCORE not in rows.column_names:
+        return np.full(len(rows), np.nan)
+    return rows[SCORE].to_numpy().clip(LEAST_SCORE, 1 - LEAST_SCORE)
+
+
+def scored_totals(rows: Totals, scores: np.ndarray, starts: np.ndarray) -> Totals:
+    """Sum the rows that have a score within the groups that begin at `starts`."""
+    has_score = ~np.isnan(scores)
+    impressions = np.add.reduceat(rows.impressions * has_score, starts)
+    clicks = np.add.reduceat(rows.clicks * has_score, starts)
+    expected = np.add.reduceat(rows.impressions * np.nan_to_num(scores), starts)
+    kept = impressions > 0
+    first = starts[kept]
+    mean_score = expected[kept] / impressions[kept]
+    return Totals(rows.key[first], rows.hour[first], impressions[kept], clicks[kept], logit(mean_score))

@@ -1,0 +1,45 @@
+"""What `logit_offset` did for the user's own ranker on one day, with the values that were really served."""
+
+import numpy as np
+import pyarrow as pa
+from scipy.special import expit, logit
+
+from gme_core.metrics import mean_interval, row_losses
+from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.features.shown import own_day, shown_rows
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.state.offset import scores_in
+from gme_pipeline.jobs.steps.report.live import MOST_ROWS
+from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.current_history import History
+from gme_pipeline.jobs.warehouse.history import paths_of
+from gme_pipeline.jobs.warehouse.manifests import Change
+from gme_pipeline.schemas.sources import SCORE
+from gme_pipeline.schemas.tables import HISTORY, IMPRESSIONS
+
+AS_SERVED = f"""
+SELECT r.ad_id, label, {SCORE}, logit_offset FROM shown r ASOF JOIN history h
+ON r.ad_id = h.ad_id AND r.event_time >= h.as_of WHERE {SCORE} IS NOT NULL AND logit_offset IS NOT NULL
+"""
+
+
+def measure_offset(night: Night) -> Change | None:
+    """Return by how much the offset changed the ranker's log loss, unless no scored impression had one."""
+    settings = night.settings
+    start = settings.end_of_day(shifted(night.ds, -1))
+    files = History(night.warehouse).files_between(start, settings.end_of_day(night.ds))
+    ads = night.warehouse.read(IMPRESSIONS.only("ad_id"), paths_of(own_day(night)))["ad_id"].unique()
+    if not (shown := [*shown_rows(night, own_day(night), pa.table({"ad_id": ads}), MOST_ROWS)]):
+        return None
+    with duck.connect() as connection:
+        connection.register("shown", pa.concat_tables(shown))
+        connection.register("history", night.warehouse.dataset(HISTORY.only("ad_id", "as_of", "logit_offset"), files))
+        rows = connection.sql(AS_SERVED).to_arrow_table()
+    if not len(rows):
+        return None
+    label = rows["label"].to_numpy()
+    scores = scores_in(rows)
+    changes = row_losses(label, expit(logit(scores) + rows["logit_offset"].to_numpy())) - row_losses(label, scores)
+    ad = np.asarray(rows["ad_id"].combine_chunks().dictionary_encode().indices)
+    low, high = mean_interval(changes, ad) or (None, None)
+    return Change(value=changes.mean(), low=low, high=high, impressions=len(rows))

@@ -1,0 +1,106 @@
+"""Opening the Feast repository that gets our views: the warehouse's own, or the user's."""
+
+import inspect
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from pprint import pformat
+from typing import Any
+
+from feast import FeatureStore, RepoConfig
+from feast.repo_config import load_repo_config
+
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.warehouse import feast_views
+from gme_pipeline.jobs.warehouse.feast_mount import CURRENT_VIEW, OFFLINE_FILES, STORE_TYPE, VIEW
+from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.schemas.declaration import Table
+from gme_pipeline.schemas.redis_address import options_of
+from gme_pipeline.schemas.settings import Feast
+from gme_pipeline.schemas.tables import VECTORS
+
+FOLDER = "feature_store/feast"
+REGISTRY, ONLINE = "registry.db", "online.db"  # relative, so that readers may mount the folder anywhere
+VIEWS_FILE = "gme_views.py"
+
+
+@contextmanager
+def open_feast(settings: Feast, warehouse: Warehouse, history: Table) -> Iterator[FeatureStore]:
+    """Yield the repository, with our views registered in it."""
+    views = {
+        VIEW: _describe(warehouse, VIEW, VECTORS, "event_timestamp"),
+        CURRENT_VIEW: _describe(warehouse, CURRENT_VIEW, history, "as_of"),
+    }
+    if settings.repo:
+        yield _open_theirs(settings.repo, settings.project, views)
+        return
+    folder = warehouse.path(FOLDER)
+    shared = _config(settings.project, settings.redis and _without_passwords(settings.redis))
+    mounted = shared | {"offline_store": {"type": STORE_TYPE}}
+    for name, config in (("feature_store.yaml", shared), ("mounted.yaml", mounted)):
+        warehouse.storage.write_text(f"{folder}/{name}", json.dumps(config, indent=2))
+    with warehouse.storage.on_disk(folder, REGISTRY, ONLINE, changing=True) as local:
+        feast = FeatureStore(
+            str(local), config=RepoConfig(repo_path=local, **_config(settings.project, settings.redis))
+        )
+        feast.apply(feast_views.define("ad", views))
+        yield feast
+
+
+def _open_theirs(repo: Path, project: str, views: dict[str, dict[str, Any]]) -> FeatureStore:
+    if not (repo / "feature_store.yaml").is_file():
+        raise PipelineError(f"feast.repo: {repo} has no feature_store.yaml.")
+    config = load_repo_config(repo, repo / "feature_store.yaml")
+    if project not in (Feast().project, config.project):
+        raise PipelineError(f"feast.project is '{project}', but the project of feast.repo is '{config.project}'.")
+    if hasattr(config.online_store, "skip_dedup"):
+        config.online_store.skip_dedup = True
+    feast = FeatureStore(str(repo), config=config)
+    for view in feast.list_all_feature_views():
+        if view.name in views and view.tags != feast_views.TAGS:
+            raise PipelineError(f"Feast's project {feast.project} has a view of its own that is named '{view.name}'.")
+    # Their repository may well have an entity that is named `ad`.
+    arguments = ("gme_ad", views)
+    feast.apply(feast_views.define(*arguments))
+    text = (
+        f"{inspect.getsource(feast_views)}\n\nad, {', '.join(views)} = define{pformat(arguments, sort_dicts=False)}\n"
+    )
+    target = repo / VIEWS_FILE
+    if not target.exists() or target.read_text(encoding="utf-8") != text:
+        target.write_text(text, encoding="utf-8")
+    return feast
+
+
+def _describe(warehouse: Warehouse, view: str, table: Table, time: str) -> dict[str, Any]:
+    storage = warehouse.storage
+    path = storage.prefix + os.path.normpath(f"{storage.inner(warehouse.path(FOLDER))}/{OFFLINE_FILES[view]}")
+    columns = [(column.name, str(column.type), column.meaning) for column in table.columns if column.name != time]
+    return {"path": path, "time": time, "columns": columns}
+
+
+def _without_passwords(connection: str) -> str:
+    """Return the connection string for readers of the folder, who supply each password from their environment."""
+    from redis import Redis
+
+    options = options_of(connection)
+    # An unknown option may be a misspelled `password`, or what follows a comma in one.
+    if options.keys() - inspect.signature(Redis).parameters.keys():
+        raise PipelineError("feast.redis has an option that Redis does not know, or a password with a comma.")
+    hosts = [part for part in connection.split(",") if "=" not in part]
+    options |= {name: f"${{REDIS_{name.upper()}}}" for name in options if "password" in name}
+    return ",".join([*hosts, *(f"{name}={value}" for name, value in options.items())])
+
+
+def _config(project: str, redis: str | None) -> dict[str, Any]:
+    # Without skip_dedup, Redis would ignore a rerun or a rollback, whose timestamps are not newer.
+    online = {"type": "redis", "connection_string": redis, "skip_dedup": True}
+    return {
+        "project": project,
+        "provider": "local",
+        "registry": REGISTRY,
+        "offline_store": {"type": "duckdb"},
+        "online_store": online if redis else {"type": "sqlite", "path": ONLINE},
+        "entity_key_serialization_version": 3,
+    }

@@ -1,0 +1,30 @@
+"""A state's ads as the rows that `current`, `history` and Feast publish."""
+
+import numpy as np
+import pyarrow as pa
+
+from gme_pipeline.schemas.tables import HISTORY, effect_column, with_effects
+
+# These describe a row, and are no use to a ranker.
+LABELS_OF_A_ROW = ("ad_id", "source", "model_version", "as_of")
+
+
+def feature_names(attributes: list[str]) -> list[str]:
+    """Return the published columns that hold one number for each ad."""
+    numbers = HISTORY.without("embedding", *LABELS_OF_A_ROW)
+    return with_effects(numbers, attributes).arrow_schema.names
+
+
+def published_rows(ads: pa.Table, model_version: str, attributes: list[str]) -> pa.Table:
+    """Return rows of `history` for these rows of a state, whose model has these `attributes`."""
+    columns = {name: ads[name] for name in HISTORY.without("model_version").arrow_schema.names}
+    columns["model_version"] = pa.repeat(model_version, len(ads))
+    effects = ads["attribute_effects"].combine_chunks().flatten().to_numpy().reshape(len(ads), len(attributes))
+    for attribute, effect in zip(attributes, effects.T, strict=True):
+        name = effect_column(attribute)
+        columns[name] = columns.get(name, 0) + effect  # two attributes' names may differ only in punctuation
+    schema = with_effects(HISTORY, attributes).arrow_schema
+    for field in schema:
+        if pa.types.is_floating(field.type):  # whose NaN becomes null
+            columns[field.name] = pa.array(np.asarray(columns[field.name]), from_pandas=True)
+    return pa.table(columns).select(schema.names).cast(schema)
