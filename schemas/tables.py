@@ -225,7 +225,7 @@ CURRENT = Table(
         MODEL_VERSION,
         Column("as_of", INSTANT, "The time of the night or refresh that last changed the row."),
         Column("attributes", pa.list_(SMALL), "The ad's attributes, as the codes that the ranker takes."),
-        replace(CLICK_COUNT, meaning="How many of the `impressions` were clicked.", required=False),
+        replace(CLICK_COUNT, meaning="How many of the `impressions` were clicked."),
         Column("age_hours", REAL, "Since its first impression, when the row was made. Null before that.", False),
         Column("prior_click_rate", REAL, "The click rate that its attributes and neighbors alone suggest.", False),
         Column("own_effect", REAL, "What its own clicks add to that rate's logit.", required=False),

@@ -126,5 +126,5 @@ class Update:
             table = with_effects(HISTORY, snapshot.attributes)
             snapshot.changes = new_name(".parquet")
             self.night.warehouse.write(table, self.staged.path(snapshot.changes), [state.published(changed)])
-            self.draft.gate.audit(HISTORY, [self.staged.path(snapshot.changes)])
+            self.draft.gate.audit(table, [self.staged.path(snapshot.changes)])
         return snapshot

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pandas as pd
 import pytest
 from day import NIGHT, at, between
-from project import SECOND, THIRD
+from project import THIRD
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse import current_history
@@ -49,7 +49,7 @@ def test_a_live_store_dates_rows_by_the_clock_and_retires_the_ads_that_leave(cop
 
     # Having gone live, it never dates a row in the past again.
     start = datetime.now(UTC)
-    copy.run(SECOND, "publish")
+    copy.gme("rollback", "--date", THIRD, "--undo")
     assert history_of(copy).as_of[len(history) :].min() >= start
 
 
