@@ -213,7 +213,7 @@ AD_EMBEDDINGS = replace(
 CURRENT = Table(
     "feature_store/current",
     "refresh",
-    "live ad, old ones included, all for one model; a Delta table without partitions, which `publish` resets",
+    "live ad, old ones included, all for one model; a Delta table without partitions, which `publish` renews",
     (
         AD_ID,
         Column("embedding", FLOATS, "The ad's ID vector."),

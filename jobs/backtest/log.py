@@ -3,6 +3,7 @@
 import copy
 import shutil
 from collections.abc import Iterable
+from datetime import datetime
 from pathlib import Path
 
 import pyarrow as pa
@@ -18,12 +19,12 @@ from gme_pipeline.jobs.runtime.runner import run_step
 from gme_pipeline.jobs.runtime.step_list import STEPS, Flags, Step
 from gme_pipeline.jobs.warehouse.files import MODELS, Warehouse
 from gme_pipeline.jobs.warehouse.forgotten import Forgotten
-from gme_pipeline.jobs.warehouse.history import Slice, paths_of
+from gme_pipeline.jobs.warehouse.history import Slice, paths_of, stored_slices
 from gme_pipeline.jobs.warehouse.ledger import read_ledger
 from gme_pipeline.jobs.warehouse.states import SCORED
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.settings import Notify, Publish
-from gme_pipeline.schemas.tables import ADS, IMPRESSIONS, LABELS, USERS
+from gme_pipeline.schemas.tables import ADS, CLICKS, IMPRESSIONS, LABELS, USERS
 
 INGEST, *LEARNING, _REPORT = STEPS
 
@@ -41,6 +42,7 @@ class Log:
             self.take_in(ds)
         self.last, self.slices = last, self.night(last).history(IMPRESSIONS)
         self.label_slices = self.night(final).history(LABELS)
+        self.click_slices = stored_slices(self.night(last).warehouse, CLICKS)
         ledgers = (read_ledger(self.night(last).warehouse, stream.ledger_file) for stream in streams_of(settings))
         self.hours = hours_by_day(*(ledger.days for ledger in ledgers if ledger))
 
@@ -84,6 +86,14 @@ class Log:
 
     def labels(self, slices: Iterable[Slice]) -> pa.Table:
         return self.night("").warehouse.read(LABELS, paths_of(slices))
+
+    def newest_click(self, since: datetime, until: datetime) -> datetime:
+        """Return the clicks' watermark as a refresh at `until` would find it, given that it was `since` before."""
+        first, last = (self.settings.day_and_hour(time)[0] for time in (since, until))
+        slices = (part for part in self.click_slices if first <= part.day and part.arrived <= last)
+        clicks = self.night("").warehouse.read(CLICKS.only("click_time"), paths_of(slices))
+        newest = pc.max(clicks.filter(pc.field("click_time") < until)["click_time"]).as_py()
+        return max(since, newest or since)
 
     def with_users(self, rows: pa.Table, ds: str) -> pa.Table:
         if not (users := self.settings.users):

@@ -26,6 +26,7 @@ from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 class Pipeline:
     state: State
     newcomers: Newcomers
+    watermark: datetime  # of the clicks
     read_until: datetime  # the clicks before it have been counted
 
     def __init__(
@@ -79,9 +80,11 @@ class Pipeline:
         tomorrow = f"{now + timedelta(days=1):%F}"
         labels = self.log.labels(part for part in self.log.label_slices if self.serving < part.arrived <= tomorrow)
         labels = labels.filter((pc.field("known_at") >= self.read_until) & (pc.field("known_at") < landed))
+        if self.log.settings.clicks:
+            self.watermark = self.log.newest_click(self.watermark, landed)
         advance = None
         if self._is_usual(events, now):
-            advance = advanced(self.state, self.newcomers, now, self.catalog, events, labels, landed)
+            advance = advanced(self.state, self.newcomers, now, self.catalog, events, labels, self.watermark)
         if not advance or not all(limit.holds for limit in advance.limits):
             self.refused_refreshes += 1
             return
@@ -125,7 +128,7 @@ class Pipeline:
         assert record, "it was published just now"
         self.serving = ds
         self.state = load_state(night, record.night)
-        self.read_until = self.state.as_of
+        self.read_until = self.watermark = self.state.as_of
         self.unread = [*self.since_night]
         self.newcomers = Newcomers(night, self.state)
         self.served = Served.by_state(night.settings, self.state) if self.refreshes else Served.by_night(night)
