@@ -35,6 +35,8 @@ def histories(wanted: int, machine: type) -> None:
     started = []
 
     def history() -> object:
+        if started and len(started) % 250 == 0:
+            print(f"{len(started):,} histories of {machine.__name__} so far", flush=True)
         started.append(None)
         return machine()
 

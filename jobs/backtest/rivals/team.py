@@ -4,6 +4,7 @@ from collections import deque
 
 import numpy as np
 import pyarrow as pa
+from scipy.special import logit
 
 from gme_core.metrics import row_losses
 from gme_pipeline.jobs.backtest.rivals.counters import Counters
@@ -20,8 +21,8 @@ class Rivals:
     def __init__(self, settings: Settings, period_hours: float, our_features: list[str]) -> None:
         self.counters = Counters(settings, period_hours)
         self.logistic = Logistic(settings)
-        self.trees = Trees(settings.model.seed)
-        self.trees_with_ours = Trees(settings.model.seed)
+        self.seed = settings.model.seed
+        self.click_rate = our_features.index("click_rate") - len(our_features)  # its column
         self.counted = slice(-len(our_features))  # the columns of the counters' features, which ours follow
         self.past: deque[tuple[pa.Table, np.ndarray]] = deque()  # rows, and their features as they were then
         self.kept, self.is_fitted = 0, False
@@ -39,8 +40,10 @@ class Rivals:
         rows, features = pa.concat_tables(each for each, _ in self.past), np.concatenate([x for _, x in self.past])
         label = rows["label"].to_numpy()
         self.prior = min(PRIOR_CLICKS, key=lambda prior: row_losses(label, _smoothed(features, prior)).mean())
-        self.trees.fit(features[:, self.counted], label)
-        self.trees_with_ours.fit(features, label)
+        self.mean_logit = logit((label.sum() + 0.5) / (len(label) + 1))
+        self.trees = Trees(features[:, self.counted], label, np.full(len(label), self.mean_logit), self.seed)
+        served = ~np.isnan(features[:, self.click_rate])
+        self.trees_with_ours = Trees(features[served], label[served], self._our_logit(features[served]), self.seed)
         self.logistic.fit(rows)
         self.is_fitted = True
 
@@ -49,9 +52,12 @@ class Rivals:
             "constant": features[:, 0],
             "counters": _smoothed(features, self.prior),
             "logistic": self.logistic.predict(rows),
-            TREES: self.trees.predict(features[:, self.counted]),
-            WITH_FEATURES: self.trees_with_ours.predict(features),
+            TREES: self.trees.predict(features[:, self.counted], self.mean_logit),
+            WITH_FEATURES: self.trees_with_ours.predict(features, self._our_logit(features)),
         }
+
+    def _our_logit(self, features: np.ndarray) -> np.ndarray:
+        return logit(features[:, self.click_rate].astype(float).clip(1e-6, 1 - 1e-6))
 
 
 def _smoothed(features: np.ndarray, prior_clicks: float) -> np.ndarray:

@@ -1,33 +1,49 @@
 """Gradient-boosted trees. Their settings were chosen on the public logs, on the days before the judged ones."""
 
 import numpy as np
+import pyarrow as pa
 from scipy.special import expit
-from sklearn.ensemble import HistGradientBoostingClassifier
 
 NON_CLICKS_PER_CLICK = 10
 # A leaf needs many clicks, or the trees follow noise.
 CLICKS_PER_LEAF = 100
+MOST_TREES, PATIENCE = 300, 10
+VALIDATION_SHARE = 0.1
+SETTINGS = {"objective": "binary", "learning_rate": 0.05, "feature_fraction_bynode": 0.3, "verbose": -1}
+REPEATABLE = {"deterministic": True, "force_row_wise": True}
+# LightGBM is many times slower once its threads must share cores, as they would with Spark's.
+THREADS = max(pa.cpu_count() // 2, 1)
 
 
 class Trees:
-    def __init__(self, seed: int) -> None:
-        self.seed = seed
+    """They correct a starting logit that is given for each row."""
 
-    def fit(self, features: np.ndarray, label: np.ndarray) -> None:
+    def __init__(self, features: np.ndarray, label: np.ndarray, start: np.ndarray, seed: int) -> None:
         """Learn from every click and a sample of the non-clicks, which is as good as all of them and far quicker."""
-        self.kept_share = min(NON_CLICKS_PER_CLICK * label.mean() / (1 - label.mean()), 1)
-        is_kept = (label == 1) | (np.random.default_rng(self.seed).random(len(label)) < self.kept_share)
-        label = label[is_kept]
-        leaf = min(CLICKS_PER_LEAF / min(label.mean(), 1 - label.mean()), len(label) / 20)
-        self.model = HistGradientBoostingClassifier(
-            learning_rate=0.05,
-            max_iter=300,
-            max_features=0.3,
-            min_samples_leaf=max(int(leaf), 20),
-            early_stopping=bool(np.bincount(label).min() >= CLICKS_PER_LEAF),
-            random_state=self.seed,
-        )
-        self.model.fit(features[is_kept], label)
+        import lightgbm  # after PyTorch, whose OpenMP library it then shares
 
-    def predict(self, features: np.ndarray) -> np.ndarray:
-        return expit(self.model.decision_function(features) + np.log(self.kept_share))
+        self.model = None
+        clicks = int(label.sum())
+        if not 0 < clicks < len(label):
+            return
+        random = np.random.default_rng(seed)
+        kept_share = min(NON_CLICKS_PER_CLICK * clicks / (len(label) - clicks), 1)
+        kept = np.flatnonzero((label == 1) | (random.random(len(label)) < kept_share))
+        rate = clicks / len(kept)
+        leaf = min(CLICKS_PER_LEAF / max(min(rate, 1 - rate), 1 / len(kept)), len(kept) / 20)
+        is_validating = np.arange(len(kept)) % round(1 / VALIDATION_SHARE) == 1
+        training, validation = (
+            lightgbm.Dataset(features[rows], label[rows], init_score=start[rows] - np.log(kept_share))
+            for rows in (kept[~is_validating], kept[is_validating])
+        )
+        self.model = lightgbm.train(
+            SETTINGS | REPEATABLE | {"min_data_in_leaf": max(int(leaf), 20), "seed": seed, "num_threads": THREADS},
+            training,
+            MOST_TREES,
+            valid_sets=[validation],
+            callbacks=[lightgbm.early_stopping(PATIENCE, verbose=False)],
+        )
+
+    def predict(self, features: np.ndarray, start: np.ndarray | float) -> np.ndarray:
+        correction = self.model.predict(features, raw_score=True, num_threads=THREADS) if self.model else 0
+        return expit(start + np.asarray(correction))
