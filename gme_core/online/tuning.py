@@ -14,7 +14,7 @@ VARIANCES = (0.0, *(0.1 * 3.0**power for power in range(-4, 4)))
 HALF_LIVES = tuple(18 * 3.0**power for power in range(-2, 4))
 GRIDS = {LASTING_PRIOR: VARIANCES, FADING_PRIOR: VARIANCES, HALF_LIFE: HALF_LIVES}
 # These are places in the grids. A part that is off is tried with a small variance, but not the smallest.
-OFF, TINY, SMALL, MODERATE, USUAL, WIDE = 0, 2, 3, 4, 5, 7
+OFF, LEAST, TINY, SMALL, MODERATE, USUAL, WIDE = 0, 1, 2, 3, 4, 5, 7
 USUAL_HALF_LIFE = 2
 SWEEPS = 2
 # The loss is summed over rows, in nats. A smaller gain is noise, so a short log keeps the starting priors.
@@ -59,7 +59,7 @@ class Search(NamedTuple):
         search.highest[search.start[:, FADING_PRIOR] == OFF, FADING_PRIOR] = OFF
         search.highest[:, HALF_LIFE] = USUAL_HALF_LIFE + 1
         # However good the ranker has been, the next one may be worse.
-        search.lowest[[BIAS, AD], FADING_PRIOR] = SMALL, TINY
+        search.lowest[[BIAS, AD], FADING_PRIOR] = TINY, LEAST
         return search
 
 
