@@ -43,8 +43,8 @@ class Comparison:
         self.rivals = Rivals(question.settings, question.period_hours, self.names)
         self.history_days = days_between(min(part.day for part in replay.log.slices), question.first)
         delay = delay_of(replay.log.night(shifted(question.first, -1)))
-        wait_hours = min(delay.hours_until(AWAITED_SHARE), 24 * self.history_days / 2) if delay else None
-        self.room = WaitingRoom(self.rivals, wait_hours)
+        wait_hours = min(delay.hours_until(AWAITED_SHARE), 24 * self.history_days / 2) if delay else 0
+        self.room = WaitingRoom(self.rivals, wait_hours, question.lag_minutes / 60)
         self.untaught = defaultdict[tuple[str, str], list[Slice]](list)  # by the night on which they arrive, and day
         for part in replay.judged.slices:
             if part.day < max(question.first, part.arrived):
@@ -72,7 +72,9 @@ class Comparison:
                 scores = scores_in(rows)
                 probabilities[LOGGED] = scores
                 probabilities[WITH_OFFSET] = expit(logit(scores) + served["logit_offset"].to_numpy())
-            yield Period(rows, features[:, 1], features[:, 3], probabilities)
+            # The first night could not have been published before its day had landed.
+            if question.frozen or now >= replay.midnight(question.first) + question.lag_minutes / 60:
+                yield Period(rows, features[:, 1], features[:, 3], probabilities)
             if not question.frozen and (on_time := is_on_time(rows, day)).any():
                 self.room.observe(rows.filter(on_time), features[on_time])
 
@@ -86,7 +88,9 @@ class Comparison:
         if not days:
             return None
         try:
-            return Pipeline(replay.log.copy(self.folder), shifted(replay.question.first, -days - 1), True, {})
+            return Pipeline(
+                replay.log.copy(self.folder), shifted(replay.question.first, -days - 1), True, {}, replay.question.lag
+            )
         except PipelineError as error:
             say(f"  The trees get our features only from the first judged day on. {error}")
             return None

@@ -4,6 +4,7 @@ import copy
 import shutil
 from collections.abc import Iterable
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
@@ -24,6 +25,7 @@ from gme_pipeline.jobs.warehouse.ledger import read_ledger
 from gme_pipeline.jobs.warehouse.states import SCORED
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.settings import Notify, Publish
+from gme_pipeline.schemas.sources import SCORE
 from gme_pipeline.schemas.tables import ADS, CLICKS, IMPRESSIONS, LABELS, USERS
 
 INGEST, *LEARNING, _REPORT = STEPS
@@ -86,6 +88,17 @@ class Log:
 
     def labels(self, slices: Iterable[Slice]) -> pa.Table:
         return self.night("").warehouse.read(LABELS, paths_of(slices))
+
+    @cached_property
+    def scored_clicks(self) -> pa.Array:
+        """The event IDs of the clicked impressions that have a score."""
+        if not (self.settings.clicks and self.settings.impressions.score):
+            return pa.array([], pa.string())
+        rows = self.night("").warehouse.dataset(
+            IMPRESSIONS.with_fields(self.settings.log_fields), paths_of(self.slices)
+        )
+        is_clicked = pc.field("event_id").isin(self.labels(self.label_slices)["event_id"].combine_chunks())
+        return rows.to_table(["event_id"], filter=is_clicked & pc.field(SCORE).is_valid())[0].combine_chunks()
 
     def newest_click(self, since: datetime, until: datetime) -> datetime:
         """Return the clicks' watermark as a refresh at `until` would find it, given that it was `since` before."""

@@ -80,6 +80,7 @@ class Pipeline:
         tomorrow = f"{now + timedelta(days=1):%F}"
         labels = self.log.labels(part for part in self.log.label_slices if self.serving < part.arrived <= tomorrow)
         labels = labels.filter((pc.field("known_at") >= self.read_until) & (pc.field("known_at") < landed))
+        labels = labels.append_column("has_score", pc.is_in(labels["event_id"], self.log.scored_clicks))
         if self.log.settings.clicks:
             self.watermark = self.log.newest_click(self.watermark, landed)
         advance = None

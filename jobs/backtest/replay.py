@@ -36,6 +36,10 @@ class Question:
     def period_hours(self) -> float:
         return self.every_minutes / 60 if self.every_minutes else LONGEST_DAY_HOURS
 
+    @property
+    def lag(self) -> timedelta:
+        return timedelta(minutes=self.lag_minutes)
+
     def check(self) -> None:
         if self.last < self.first:
             raise PipelineError(f"--until {self.last} is before --from {self.first}.")
@@ -58,11 +62,13 @@ class Replay:
             raise PipelineError(f"The log has no impressions from {question.first} to {question.last}.")
         eve = shifted(question.first, -1)
         refreshes = bool(question.every_minutes)
-        self.pipelines = {OURS: Pipeline(self.log, eve, refreshes, {}, timedelta(minutes=question.lag_minutes))}
+        self.pipelines = {OURS: Pipeline(self.log, eve, refreshes, {}, question.lag)}
         if other := question.other:
             other = other.model_copy(update={"impressions": other.impressions.model_copy(update={"score": None})})
             columns = self._read_columns_of(other, folder / "judged")
-            self.pipelines[OTHER] = Pipeline(Log(other, folder / OTHER, question.last), eve, refreshes, columns)
+            self.pipelines[OTHER] = Pipeline(
+                Log(other, folder / OTHER, question.last), eve, refreshes, columns, question.lag
+            )
 
     def served_periods(self) -> Iterator[tuple[pa.Table, float]]:
         """Yield each period's impressions and the hour at which it starts, with the pipelines as they were then."""

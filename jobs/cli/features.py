@@ -44,6 +44,8 @@ def write_features(question: Question, out: Path) -> None:
             raise PipelineError(f"The log has no impressions from {question.first} to {question.last}.")
         (scratch / FILE).replace(out / FILE)
     print_refusals(replay)
+    if settings.clicks and (ripe := shifted(f"{settings.today()}", -settings.clicks.window_days)) <= question.last:
+        print(f"WARNING: Impressions from {ripe} on may still get clicks, so some of their labels of 0 are not final.")
     names = [name for name in feature_names(attributes) if name != "logit_offset" or SCORE in settings.log_fields]
     print(f"Wrote {count:,} impressions to {out / FILE}, with the features {', '.join(names)}.")
 

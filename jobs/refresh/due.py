@@ -14,20 +14,25 @@ from gme_pipeline.jobs.refresh.inbox import BATCH_ROWS, Arrivals, micros
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.history import as_of, paths_of, stored_slices
-from gme_pipeline.schemas.declaration import Table
+from gme_pipeline.schemas.declaration import Column, Table
+from gme_pipeline.schemas.sources import SCORE
 from gme_pipeline.schemas.tables import CURRENT, IMPRESSIONS, LABELS, USERS
 
-COUNTED = LABELS.only("ad_id", "event_id", "event_time")
+COUNTED = LABELS.only("ad_id", "event_id", "event_time").with_columns(Column("has_score", pa.bool_(), ""))
 OPEN_CLICKS = """
 SELECT c.event_id, c.click_time, c.ds AS arrived_ds, c._time BETWEEN %d AND %d AS _is_new
 FROM {all_clicks} c ANTI JOIN {counted} USING (event_id) ANTI JOIN {nights_labels} USING (event_id)
 """
 SHOWN = """
 SELECT * FROM (
-    SELECT ad_id, event_id, event_time, label, ds AS arrived_ds FROM {today}
+    SELECT ad_id, event_id, event_time, label, ds AS arrived_ds, %(has_score)s AS has_score FROM {today}
     UNION ALL
-    SELECT ad_id, event_id, event_time, label, arrived_ds FROM {earlier}
+    SELECT ad_id, event_id, event_time, label, arrived_ds, %(has_score)s FROM {earlier}
 ) s SEMI JOIN {clicks} c USING (event_id)
+"""
+NEW_LABELS = """
+SELECT ad_id, event_id, event_time, bool_or(has_score) AS has_score
+FROM {labels} l JOIN {shown} s USING (ad_id, event_id, event_time) GROUP BY ALL
 """
 
 
@@ -79,14 +84,16 @@ def due_labels(
         engine.register("counted", counted)
         engine.register("nights_labels", nights(LABELS))
         engine.register("today", log.rows(until=until))
-        engine.register("earlier", nights(IMPRESSIONS, has_new_clicks))
+        engine.register("earlier", nights(IMPRESSIONS.with_fields(night.settings.impressions.measures), has_new_clicks))
         # Only a click from before the impressions' watermark can be expected to have its impression.
         start = since or night.settings.end_of_day(night.ds)
         engine.define("clicks", OPEN_CLICKS % (micros(start), micros(log.inbox.watermark)), keep=True)
-        engine.define("shown", SHOWN)
+        engine.define(
+            "shown", SHOWN % {"has_score": f"{SCORE} IS NOT NULL" if night.settings.impressions.score else "false"}
+        )
         join_clicks(engine, window_days)
         counts = count_new_clicks(engine)
-        labels = engine.relation("SELECT ad_id, event_id, event_time FROM {labels}").to_arrow_table()
+        labels = engine.relation(NEW_LABELS).to_arrow_table()
     broken = [limit for limit in (unmatched_limit(counts), ambiguity_limit(counts)) if not limit.holds]
     draft.gate.require(CURRENT, *broken, advice=ADVICE)
     return labels.cast(COUNTED.arrow_schema).sort_by("event_id")

@@ -19,7 +19,7 @@ from gme_pipeline.jobs.state.newcomers import Newcomers
 from gme_pipeline.jobs.state.stored import load_state, save_refresh
 from gme_pipeline.jobs.warehouse.history import as_of, paths_of, stored_slices
 from gme_pipeline.jobs.warehouse.states import Inbox, Snapshot, StateFolder
-from gme_pipeline.schemas.tables import ADS, LABELS
+from gme_pipeline.schemas.tables import LABELS
 
 
 def hand_over(night: Night, scored: StateFolder, start: Snapshot, served: Snapshot, staged: StateFolder) -> Snapshot:
@@ -42,7 +42,7 @@ def hand_over(night: Night, scored: StateFolder, start: Snapshot, served: Snapsh
     watermark = max(min(clicks.watermark, until), start.as_of) if clicks else start.as_of
 
     state = load_state(night, start, scored)
-    catalog = _later_ads(night, inbox, staged)
+    catalog = _later_ads(night, inbox, staged, scored.rows(start.listed) if start.listed else None)
     labels = _later_labels(night, inbox, staged) if until > start.as_of else None
     advance = advanced(state, Newcomers(night, state), served.as_of, catalog, events, labels, watermark)
     if not all(limit.holds for limit in advance.limits):
@@ -62,13 +62,13 @@ def _inherited(inbox: Inbox, start: Snapshot) -> Inbox:
     return inbox
 
 
-def _later_ads(night: Night, inbox: Inbox, folder: StateFolder) -> pa.Table:
-    """Return the ads that refreshes found in the catalog, but for those that the night has decided on."""
+def _later_ads(night: Night, inbox: Inbox, folder: StateFolder, listed: pa.Table | None) -> pa.Table:
+    """Return the ads that refreshes found in the catalog, but for those that the night's own `listed` as active."""
     none = no_ads(night.settings)
     ads = next(folder.blocks([inbox.later_ads])) if inbox.later_ads else none
     if ads.schema != none.schema:
         return none
-    return ads.filter(~pc.field("ad_id").isin(night.read(ADS)["ad_id"].combine_chunks()))
+    return ads.filter(~pc.field("ad_id").isin(listed["ad_id"].combine_chunks())) if listed else ads
 
 
 def _later_labels(night: Night, inbox: Inbox, folder: StateFolder) -> pa.Table | None:

@@ -47,7 +47,7 @@ def advanced(
 ) -> Advance:
     """`catalog` has ads' attributes and when they were `_created`. `events` come in order of time, with their users.
 
-    `labels` has the `ad_id` and `event_time` of the impressions that a click has just come for.
+    `labels` has `ad_id`, `event_time` and `has_score` of the impressions that a click has just come for.
     An impression without one counts against its ad only as far as it had aged at the clicks' `watermark`.
     """
     before = state
@@ -77,12 +77,11 @@ def advanced(
 
     aged_keys = np.zeros(0, np.uint64)
     if pending:
-        state, clicked = _count_clicks(state, labels, newcomers.midnight)
+        state, clicked, has_score = _count_clicks(state, labels, newcomers.midnight)
         calm = state.ads.filter(~pc.field("ad_id").isin(_ids_of(_storms(state, settings)))).select(AD_KEYS.names)
         aged_until = hour_of(watermark or now)
         if offset:
-            all_waiting = Totals.concatenate(pending.waiting, *shown)
-            offset, evidence = offset.advance(aged_until, Totals.concatenate(*scored), all_waiting, clicked)
+            offset, evidence = offset.advance(aged_until, Totals.concatenate(*scored), clicked.where(has_score))
             evidence = _as_of(now, evidence, calm)
             student.learn_scored(evidence, keys_of_shown(evidence, calm))
         pending, evidence = pending.advance(aged_until, Totals.concatenate(*shown), clicked)
@@ -152,10 +151,10 @@ def _count_impressions(state: State, newcomers: Newcomers, catalog: pa.Table, ro
     )
 
 
-def _count_clicks(state: State, labels: pa.Table | None, midnight: float) -> tuple[State, Totals]:
-    """Return the clicks of the state's ads too, each as an impression in an average context."""
+def _count_clicks(state: State, labels: pa.Table | None, midnight: float) -> tuple[State, Totals, np.ndarray]:
+    """Also return the ads' clicks, each as an impression in an average context, and which of them had a score."""
     if labels is None or not len(labels := labels.filter(state.places(labels["ad_id"]) >= 0)):
-        return state, Totals.concatenate()
+        return state, Totals.concatenate(), np.zeros(0, bool)
     ad = state.places(labels["ad_id"])
     hour = hours(labels)
     which, clicks = np.unique(ad, return_counts=True)
@@ -165,7 +164,7 @@ def _count_clicks(state: State, labels: pa.Table | None, midnight: float) -> tup
     intercepts = state.online.intercepts
     ones = np.ones(len(ad))
     totals = Totals(state.column("key", ad), hour, ones, ones, ones * (intercepts.rate - intercepts.context))
-    return state.with_values(which, clicked=clicked), totals
+    return state.with_values(which, clicked=clicked), totals, labels["has_score"].to_numpy()
 
 
 def _move_ads(state: State, is_touched: np.ndarray) -> tuple[State, np.ndarray]:

@@ -46,17 +46,16 @@ class OffsetModel:
         mean, _ = self.weights.ad_logits(self.keys_for(ads), hour, period_hours)
         return mean + self.weights.bias(hour + period_hours / 2)
 
-    def advance(self, now: float, scored: Totals, all_waiting: Totals, clicked: Totals) -> tuple["OffsetModel", Totals]:
+    def advance(self, now: float, scored: Totals, clicked: Totals) -> tuple["OffsetModel", Totals]:
         """Let the waiting impressions age until `now`, and return each ad's new evidence too.
 
-        `scored` and `clicked` have come in meanwhile. `all_waiting` also has the impressions without a score.
-        A click does not tell its impression's score. It gets its ad's mean one, and counts by the share that is scored.
+        `scored` impressions have come in meanwhile, and such impressions have been `clicked`.
+        A click gets its ad's mean score. Its own is above the mean, and would raise the expected clicks.
         """
         assert self.pending
         by_ad = Totals.concatenate(self.pending.waiting, scored).merge(0, 0)
-        by_ad = by_ad.where(np.isin(by_ad.key, clicked.key) & np.isin(by_ad.key, all_waiting.key))
-        share = by_ad.impressions / all_waiting.impressions_of(by_ad.key)
-        clicks = clicked.impressions_of(by_ad.key) * np.minimum(share, 1)
+        by_ad = by_ad.where(np.isin(by_ad.key, clicked.key))
+        clicks = clicked.impressions_of(by_ad.key)
         pending, evidence = self.pending.advance(now, scored, by_ad._replace(impressions=clicks, clicks=clicks))
         return replace(self, pending=pending), evidence
 

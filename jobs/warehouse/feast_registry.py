@@ -63,7 +63,11 @@ def _open_theirs(repo: Path, project: str, views: dict[str, dict[str, Any]]) -> 
             raise PipelineError(f"Feast's project {feast.project} has a view of its own that is named '{view.name}'.")
     # Their repository may well have an entity that is named `ad`.
     arguments = ("gme_ad", views)
-    feast.apply(feast_views.define(*arguments))
+    definitions = feast_views.define(*arguments)
+    # Their registry may be a file that others write too, so it is written only when a view has changed.
+    registered = {view.name: _outline(view) for view in feast.list_feature_views() if view.name in views}
+    if any(registered.get(view.name) != _outline(view) for view in definitions[1:]):
+        feast.apply(definitions)
     text = (
         f"{inspect.getsource(feast_views)}\n\nad, {', '.join(views)} = define{pformat(arguments, sort_dicts=False)}\n"
     )
@@ -71,6 +75,10 @@ def _open_theirs(repo: Path, project: str, views: dict[str, dict[str, Any]]) -> 
     if not target.exists() or target.read_text(encoding="utf-8") != text:
         target.write_text(text, encoding="utf-8")
     return feast
+
+
+def _outline(view: Any) -> tuple:
+    return view.batch_source.path, {field.name for field in view.features} - {"ad_id"}
 
 
 def _describe(warehouse: Warehouse, view: str, table: Table, time: str) -> dict[str, Any]:

@@ -137,7 +137,8 @@ def _with_retired(rows: pa.Table, earlier_ids: pa.ChunkedArray, time: str, since
 
 
 def _destination_of(feast: Feast) -> str:
-    """Return a digest of the project and its online store, without any password."""
+    """Return a digest of the project and its online store. It also changes if our views were deleted and made anew."""
     online = feast.config.online_store
-    address = getattr(online, "connection_string", "").partition(",")[0]
-    return fingerprint(feast.project, online.type, address, getattr(online, "path", ""), feast.config.provider)
+    address = [part for part in getattr(online, "connection_string", "").split(",") if "password" not in part]
+    created = [str(feast.get_feature_view(name).created_timestamp) for name in (VIEW, CURRENT_VIEW)]
+    return fingerprint(feast.project, online.type, address, getattr(online, "path", ""), created)

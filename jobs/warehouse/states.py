@@ -136,9 +136,10 @@ class StateFolder:
             self.commit(record.night, record.night, self.folder)
 
     def forget_inbox(self) -> None:
-        """Drop what refreshes have read. The next one starts again from the night, and reads the sources anew."""
+        """Drop the events that refreshes have read. The next one starts again from the night."""
         if record := self.record():
-            self.commit(record.night, record.latest.model_copy(update={"inbox": Inbox()}), self.folder)
+            inbox = Inbox(later_ads=record.latest.inbox.later_ads, is_inherited=True)  # which a handover needs
+            self.commit(record.night, record.latest.model_copy(update={"inbox": inbox}), self.folder)
 
     def write_block(self, rows: pa.Table) -> str:
         with self.storage.create(self.path(name := new_name(".arrow"))) as stream:

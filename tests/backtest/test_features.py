@@ -12,7 +12,7 @@ from campaigns import campaign_log, campaign_project
 from gme_pipeline.jobs.api import load_embedder
 
 ADS, LOG = campaign_log(days=5)
-LOG = LOG.assign(id=[f"e{number}" for number in LOG.index], pctr=0.1 + 0.05 * LOG.slot)
+LOG = LOG.assign(id=[f"e{number}" for number in LOG.index], pctr=(0.1 + 0.05 * LOG.slot).where(LOG.index % 5 > 0))
 DELAYS = pd.to_timedelta(np.random.default_rng(0).integers(1, 3 * 3600, len(LOG)), "s")
 CLICKS = LOG.assign(clicked=LOG.ts + DELAYS).query("click == 1")[["id", "clicked"]]
 NIGHT, FIRST, LAST = "2024-03-03", "2024-03-04", "2024-03-05"

@@ -1,13 +1,25 @@
 """`logit_offset`, on a synthetic log whose ranker is blind to the ads until it is replaced by a perfect one."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from campaigns import campaign_project
 from project import csv_of
 from scipy.special import expit
 
+from gme_core.online.weights import Weights
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.catalog import no_ads
+from gme_pipeline.jobs.features.delay_curve import Delay
+from gme_pipeline.jobs.state.advancing import advanced
+from gme_pipeline.jobs.state.newcomers import Newcomers
+from gme_pipeline.jobs.state.offset import OffsetModel
+from gme_pipeline.jobs.state.pending import Pending, Totals
+from gme_pipeline.jobs.state.stored import load_state
+from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 
 START = pd.Timestamp("2024-03-01", tz="UTC")
 NIGHT, REPLACED_AT = "2024-03-03", START + pd.Timedelta(days=3)
@@ -45,6 +57,24 @@ def test_it_finds_a_rankers_errors_and_recovers_when_the_ranker_is_replaced(spar
     report = project.run("2024-03-04")
     assert report.offset_change.low > 0 and "The offset clearly raised" in " ".join(report.warnings)
     assert "<b>Yes.</b>" not in (project.warehouse / "reports/ds=2024-03-04/index.html").read_text()
+
+
+def test_clicks_that_come_apart_move_the_offset_only_if_their_impressions_had_a_score(evening):
+    night = evening.night(NIGHT)
+    state = load_state(night, FeatureStore(night.warehouse).state([NIGHT]).night)
+    online, now = state.online, state.as_of + pd.Timedelta(hours=1)
+    pending = Pending(Delay(np.ones(1), 0.01), Totals.concatenate(), online.hour)
+    priors = np.tile([0, 0.1, 18], (len(online.families) + 1, 1))
+    offset = OffsetModel(Weights.untrained(priors), -1.5, replace(pending, are_scored=True))
+    state = replace(state, online=replace(online, pending=pending, offset=offset))
+
+    # The ranker is right about its 1,000 impressions. The 1,000 that it did not score are clicked five times as often.
+    ad, time = state.ads["ad_id"][0].as_py(), state.as_of + pd.Timedelta(minutes=1)
+    shown = pd.DataFrame({"ad_id": ad, "event_time": time, "label": 0, "_score": [0.01] * 1000 + [None] * 1000})
+    labels = pd.DataFrame({"ad_id": ad, "event_time": time, "has_score": [True] * 10 + [False] * 50})
+    shown, labels = (pa.table(rows.astype({"event_time": "datetime64[us, UTC]"})) for rows in (shown, labels))
+    after = advanced(state, Newcomers(night, state), now, no_ads(night.settings), [shown], labels).state
+    assert after.column("clicks")[0] == state.column("clicks")[0] + 60 and abs(after.column("logit_offset")[0]) < 0.05
 
 
 @pytest.mark.parametrize("score", ["1.5", "-0.2", "3%"])

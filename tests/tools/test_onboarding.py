@@ -161,6 +161,22 @@ def test_init_and_check_notice_a_feature_that_only_some_clicks_set(project):
     assert "'liked' is set only on clicked rows" in project.gme("check")
 
 
+def test_init_joins_clicks_by_the_finest_id_and_leaves_out_an_ads_running_totals(project):
+    rows = [f"r{2 * n // 3},e{n},u{n - n % 20 // 19},a{n % 30},{FIRST} 10:{n % 60:02}" for n in range(600)]
+    log = project.write("log.csv", csv_of(*rows, header="request_id,uuid,user_id,ad_id,ts"))
+    clicks = project.write("clicks.csv", csv_of(*rows[::7], header="request_id,ref,user_id,ad_id,clicked_at"))
+    ads = project.write(
+        "ads.csv", csv_of(*(f"a{n},b{n % 4},{n * 7}" for n in range(30)), header="ad_id,brand,all_clicks")
+    )
+    project.config.unlink()
+    project.gme("init", log, "--clicks", clicks, "--ads", ads)
+    settings = project.settings
+    assert (settings.impressions.event_id, settings.clicks.event_id) == ("uuid", "ref")
+    assert [*settings.ads.attributes] == ["brand"]
+    project.write("gme.yml", project.config.read_text().replace("# all_clicks:", "all_clicks:"))
+    assert "'all_clicks' seems to count the ad's results" in project.gme("check")
+
+
 def test_init_refuses_clicks_that_do_not_join_the_log(project):
     log = project.write("log.csv", csv_of(*(f"e{n},a{n % 5},{FIRST} 10:00" for n in range(50)), header="id,ad_id,ts"))
     project.config.unlink()

@@ -11,6 +11,7 @@ from gme_pipeline.jobs.cli.flags.options import Config, day_option, ds_of, setti
 First = Annotated[datetime, typer.Option("--from", formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="The first day.")]
 Until = Annotated[datetime, day_option("The last day.")]
 Every = Annotated[int | None, typer.Option(min=1, help="Minutes between refreshes. Default: nights alone.")]
+Lag = Annotated[int, typer.Option(min=0, help="The minutes that events take to land.")]
 Data = Annotated[Path | None, typer.Option(help="The MovieLens-1M folder. Default: download it from GroupLens.")]
 Protocol = Annotated[str, typer.Option(help="The published split: gme or emerg.")]
 Recipe = Annotated[str, typer.Option(help="paper, or default for the pipeline's defaults.")]
@@ -26,6 +27,7 @@ def backtest(
     until: Until,
     out: Annotated[Path, typer.Option(file_okay=False, help="The folder for the page and the tables.")],
     every: Every = None,
+    lag: Lag = 0,
     compare: Annotated[Path | None, typer.Option(help="Other settings for the same log, as a further method.")] = None,
     baseline_column: Annotated[str | None, typer.Option(help="The same as impressions.score.")] = None,
     frozen: Annotated[bool, typer.Option("--frozen", help="Serve the first night throughout.")] = False,
@@ -40,7 +42,7 @@ def backtest(
         log = settings.impressions.model_copy(update={"score": baseline_column})
         settings = settings.model_copy(update={"impressions": log})
     other = settings_from(compare) if compare else None
-    run_backtest(Question(settings, ds_of(first), ds_of(until), every, other, frozen), out)
+    run_backtest(Question(settings, ds_of(first), ds_of(until), every, other, frozen, lag), out)
 
 
 def features(
@@ -48,7 +50,7 @@ def features(
     until: Until,
     out: Annotated[Path, typer.Option(file_okay=False, help="The folder for features.parquet.")],
     every: Every = None,
-    lag: Annotated[int, typer.Option(min=0, help="The minutes that events take to land.")] = 0,
+    lag: Lag = 0,
     config: Config = None,
 ) -> None:
     """Write a training set: each past impression, with our features as they would have been served."""

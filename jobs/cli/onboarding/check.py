@@ -10,7 +10,7 @@ from pyspark.sql import functions as F
 from gme_core.evaluation import FEWEST_ADS, FEWEST_CLICKS
 from gme_pipeline.jobs.cli.onboarding import guesses
 from gme_pipeline.jobs.cli.onboarding.sample import MOST_ROWS, newest_files, studied
-from gme_pipeline.jobs.cli.onboarding.suspects import suspicion
+from gme_pipeline.jobs.cli.onboarding.suspects import catalog_suspicion, suspicion
 from gme_pipeline.jobs.cli.printing import print_table
 from gme_pipeline.jobs.days import shifted
 from gme_pipeline.jobs.errors import PipelineError
@@ -70,6 +70,9 @@ def check_settings(settings: Settings, ds: str | None) -> None:
     known = events.select("ad_id").limit(0)
     if settings.ads.path:
         known = _read_snapshot(night, catalog_mapping(settings), events.select("ad_id"), findings).toDF("ad_id")
+        for name, attribute in settings.ads.attributes.items():
+            if attribute.type == "number" and (flaw := catalog_suspicion(attribute.column or name)):
+                findings.warn(f"The attribute '{name}' {flaw}.")
     if settings.users:
         _read_snapshot(night, users_mapping(settings), events.select(named(settings.users.id)), findings)
     if not settings.ads.attributes:

@@ -35,14 +35,13 @@ class ClickFiles:
             ids = clicks.texts.select(named(own)).toArrow()[0].to_pandas().dropna()
             for theirs in given or _possible_ids(log.rows):
                 shared[own, theirs] = int(log.rows[theirs].isin(ids).sum()), ids
-        # A row number or a user's ID may match too, so a name such as `impression_id` counts first.
         pairs = [pair for pair, (count, _) in shared.items() if count]
         if not pairs:
             raise PipelineError(
                 f"No column of the clicks holds the log's event IDs; they have {', '.join(clicks.rows)[:500]}. "
                 "Name the log's column with --event-id."
             )
-        own, theirs = max(pairs, key=lambda pair: (*_likeness(*pair), shared[pair][0]))
+        own, theirs = max(pairs, key=lambda pair: (*_likeness(pair[0], log.rows[pair[1]]), shared[pair][0]))
         return cls(clicks, own, theirs, time, shared[own, theirs][1])
 
     def labels_of(self, impressions: pd.DataFrame) -> pd.Series:
@@ -53,7 +52,10 @@ def _possible_ids(rows: pd.DataFrame) -> list[str]:
     return [name for name in rows if rows[name].astype(str).nunique() > LEAST_DISTINCT * len(rows)]
 
 
-def _likeness(own: str, theirs: str) -> tuple[bool, ...]:
+def _likeness(own: str, logged: pd.Series) -> tuple[float, ...]:
+    """Rank a pair of columns as the event ID. A user's ID, a request's ID or a row number may match too."""
+    theirs = str(logged.name)
     is_user = bool(guesses.first_named([theirs], [guesses.USER_NAMES]))
-    names_event = bool(guesses.first_named([own], [r"imp|request|auction"]))
-    return guesses.is_id(theirs) and not is_user, names_event, plain(own) == plain(theirs)
+    distinct_share = round(logged.nunique() / len(logged), 1)
+    names_event = bool(guesses.first_named([own, theirs], [r"imp|event"]))
+    return not is_user, distinct_share, names_event, guesses.is_id(theirs), plain(own) == plain(theirs)

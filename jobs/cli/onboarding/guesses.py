@@ -19,6 +19,7 @@ SCORE_NAMES = (
     r"^(ranker_|model_|ctr_|click_)?(score|prob\w*|pred\w*)$",
 )
 OUTCOMES = r"cost|spen[dt]|ctr|cp[acm]|revenue|conver|reach|click|impr|views"
+RESULTS = r"clicks|impressions|views|conversions|spen[dt]|revenue|(^|_)(ctr|cvr)(_|$)"
 USER_NAMES = r"user|device|session|visitor|customer|^uid$"
 CREATED_NAMES = (r"creat(ed|ion)|launch|start|upload",)
 UPDATED_NAMES = (r"updat|modif|chang|edit", r"valid_from|effective|as_of|snapshot|export|synced")

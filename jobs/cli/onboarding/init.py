@@ -13,7 +13,7 @@ from gme_pipeline.jobs.cli.onboarding import guesses
 from gme_pipeline.jobs.cli.onboarding.cells import Sampled, sampled, source_at
 from gme_pipeline.jobs.cli.onboarding.click_files import ClickFiles
 from gme_pipeline.jobs.cli.onboarding.roles import Roles, roles_in
-from gme_pipeline.jobs.cli.onboarding.suspects import suspicion
+from gme_pipeline.jobs.cli.onboarding.suspects import catalog_suspicion, suspicion
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.jobs.runtime import startup
@@ -175,6 +175,8 @@ class SettingsGuess:
                 flaw = "is a vector, as only an attribute from a catalog may be"
             elif self.roles.count and not is_catalog and guesses.first_named([column], [guesses.OUTCOMES]):
                 flaw = "probably follows from the row's impressions and clicks"
+            elif is_catalog and guesses.mostly(values, guesses.NUMBER) and catalog_suspicion(column):
+                flaw = catalog_suspicion(column)
             elif kind in ("category", "number"):
                 flaw = suspicion(guesses.as_number(texts) if kind == "number" else texts, clicks, kind == "number")
             else:

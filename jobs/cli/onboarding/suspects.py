@@ -2,11 +2,20 @@
 
 import pandas as pd
 
+from gme_pipeline.jobs.cli.onboarding import guesses
+
 FEWEST_ROWS = 100
 FEWEST_OF_EACH_LABEL = 5
 GIVEAWAY_AUC = 0.97
 FEWEST_SET_ROWS = 10
 SET_ROWS_CLICKED = 0.95  # below 1, since a label may have been lost
+
+
+def catalog_suspicion(name: str) -> str | None:
+    """A catalog is exported after the impressions that it describes, so a running total in it has counted them."""
+    if guesses.first_named([name], [guesses.RESULTS]):
+        return "seems to count the ad's results, which a replay of past days would know too early"
+    return None
 
 
 def suspicion(values: pd.Series, label: pd.Series | None, is_number: bool) -> str | None:
