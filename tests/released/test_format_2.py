@@ -1,9 +1,11 @@
 """A warehouse of format 2 opens whole, serves the same, and goes on."""
 
 import shutil
+from collections import Counter
 from functools import partial
 
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 from archives import (
     assert_every_table_opens,
@@ -29,8 +31,9 @@ def released(spark, tmp_path):
 
 
 def history_of(project):
-    files = (project.warehouse / "feature_store/history").rglob("*.parquet")
-    return {file: file.read_bytes() for file in files}
+    """Its rows, in the columns that format 2 had."""
+    columns = ["ad_id", "embedding", "click_rate", "click_rate_sd", "source", "impressions", "model_version", "as_of"]
+    return Counter(map(repr, pq.read_table(project.warehouse / "feature_store/history", columns=columns).to_pylist()))
 
 
 def assert_feast_serves_current(project):
@@ -72,7 +75,7 @@ def test_it_opens_whole_predicts_the_same_and_goes_on_with_a_refresh_and_a_night
     assert rates.corr(refreshed.click_rate) > 0.8
     assert rates.mean() == pytest.approx(refreshed.click_rate.mean(), rel=0.2)
     assert project.published()[: len(served)] == served
-    assert history_of(project).items() > history.items()
+    assert history_of(project) > history
     assert impressions_by_day(project) == STORED
     check_feast(project)
 
@@ -88,7 +91,7 @@ def test_its_correction_can_be_restored(released):
 
 def test_a_migration_that_is_killed_at_any_change_can_be_run_again(released, monkeypatch):
     project, scenes = released("ours"), []
-    before = project.current()
+    before, history = project.current(), history_of(project)
 
     def watched(method):
         def call(*arguments):
@@ -108,4 +111,5 @@ def test_a_migration_that_is_killed_at_any_change_can_be_run_again(released, mon
         assert DeltaTable(scene / "feature_store/weights").to_pandas().weight.tolist() == [0]
         served = Served.by_current(project.night(LAST_NIGHT))
         assert served.online.weights.keys.size > 100
-        pd.testing.assert_frame_equal(project.current(), before)
+        pd.testing.assert_frame_equal(project.current()[before.columns], before)
+        assert history_of(project) >= history

@@ -20,14 +20,14 @@ def catalog_suspicion(name: str) -> str | None:
 
 def suspicion(values: pd.Series, label: pd.Series | None, is_number: bool) -> str | None:
     """`values` are texts or numbers, with nulls for missing ones."""
-    if label is not None and _is_set_by_clicks(values, label):
-        return "is set only on clicked rows, so it is probably not known when the ad is ranked"
-    if is_number:
-        values = values.rank(pct=True, method="min").mul(50).round()
-    elif values.count() >= FEWEST_ROWS and values.nunique() > 0.98 * values.count() > len(values) / 2:
+    if not is_number and values.count() >= FEWEST_ROWS and values.nunique() > 0.98 * values.count() > len(values) / 2:
         return "is unique to nearly every row, so nothing can be learned from it"
-    if label is not None and _gives_away(values, label):
+    if label is None:
+        return None
+    if _gives_away(values.rank(pct=True, method="min").mul(50).round() if is_number else values, label):
         return "gives the label away; it is probably not known when the ad is ranked"
+    if _is_set_by_clicks(values, label):
+        return "is set only on clicked rows, so it is probably not known when the ad is ranked"
     return None
 
 
