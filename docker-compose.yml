@@ -12,6 +12,7 @@ x-gme: &gme
 
 x-airflow: &airflow
   <<: *gme
+  env_file: [{path: "${GME_PROJECT}/gme.env", required: false}] # the variables that gme.yml names
   environment:
     GME_CONFIG: /project/gme.yml
     SPARK_MASTER: spark://spark-master:7077 # for `spark: {master: "${SPARK_MASTER}"}`
@@ -113,6 +114,13 @@ services:
   gpu-trainer:
     <<: *trainer
     profiles: [gpu]
+    # With a missing card or an old driver, it stops with PyTorch's error rather than train on the CPU.
+    command:
+      - sh
+      - -c
+      - >-
+        python -c "import torch; torch.ones(1, device='cuda').add(1).item()"
+        && exec airflow celery worker --queues gpu --concurrency 1 --skip-serve-logs
     deploy:
       resources:
         reservations:

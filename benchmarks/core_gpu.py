@@ -1,4 +1,4 @@
-"""Backbone training on a GPU, against an eager DataLoader loop on the same card. Synthetic data.
+"""Backbone training on a GPU, against a plain PyTorch loop with its data on the same card. Synthetic data.
 
 python benchmarks/core_gpu.py [DEVICE]
 """
@@ -11,12 +11,11 @@ from tempfile import TemporaryDirectory
 import torch
 from core_harness import measured, on_disk, seconds, synthetic_log, training_rate
 from torch.nn.functional import binary_cross_entropy_with_logits
-from torch.utils.data import DataLoader, TensorDataset
 
 from gme_core import Recipe
 from gme_core.ranker import BackboneRanker
 
-ROWS, EAGER_ROWS, RECIPE = 4_000_000, 200_000, Recipe()
+ROWS, EAGER_ROWS, RECIPE = 4_000_000, 1_000_000, Recipe()
 
 
 def tuned(device: str) -> float:
@@ -25,16 +24,16 @@ def tuned(device: str) -> float:
 
 
 def eager(device: str) -> float:
-    """The same DNN as a tutorial would train it, with the rows already in memory."""
+    """Train the same DNN at the same batch size, from rows that are on the device already."""
     data = synthetic_log(EAGER_ROWS)
     ranker, rows = BackboneRanker(data.layout, data.old_ads, RECIPE).to(device), data.tasks
     tables = [table.requires_grad_() for table in (ranker.ad_vectors, ranker.attributes.table, ranker.context.table)]
-    optimizer = torch.optim.Adam([*tables, *ranker.parameters()])
-    columns = TensorDataset(rows.ad, data.ads.attributes[rows.ad], rows.context, rows.label)
+    optimizer = torch.optim.Adam([*tables, *ranker.parameters()], fused=True)
+    columns = [column.to(device) for column in (rows.ad, data.ads.attributes[rows.ad], rows.context, rows.label)]
 
     def one_pass() -> None:
-        for batch in DataLoader(columns, RECIPE.batch_size, shuffle=True):
-            ad, attributes, context, label = (column.to(device) for column in batch)
+        for batch in torch.randperm(len(rows), device=device).split(RECIPE.batch_size):
+            ad, attributes, context, label = (column[batch] for column in columns)
             optimizer.zero_grad()
             logits = ranker.logits(ranker.ad_vectors[ad], attributes, context)
             binary_cross_entropy_with_logits(logits, label).backward()
@@ -55,5 +54,5 @@ if __name__ == "__main__":
     if device.startswith("cuda") and not torch.cuda.is_available():
         print("Skipped: there is no CUDA device.")
     else:
-        plain = measured("eager DataLoader loop", "rows/s", partial(eager, device))
-        print(f"  {measured('ours, from parquet', 'rows/s', partial(tuned, device)) / plain:.1f}x the eager loop")
+        plain = measured("plain PyTorch loop", "rows/s", partial(eager, device))
+        print(f"  {measured('ours, from parquet', 'rows/s', partial(tuned, device)) / plain:.1f}x the plain loop")

@@ -7,7 +7,7 @@ from typing import Any
 
 from airflow.sdk import DAG, Asset, BaseOperator, CronDataIntervalTimetable, Param, chain, conf, timezone
 
-from gme_pipeline.dags.operators import LogSensor, PythonStep, notify_failure
+from gme_pipeline.dags.operators import LogSensor, PruneStep, PythonStep, notify_failure
 from gme_pipeline.jobs.runtime.step_list import STEPS, Step
 from gme_pipeline.schemas import load_settings
 
@@ -53,4 +53,4 @@ with DAG(
     },
 ) as dag:
     wait = LogSensor(task_id="wait_for_log", mode="reschedule", poke_interval=settings.poll_minutes * 60)
-    chain(wait, *map(_task, STEPS))
+    chain(wait, *map(_task, STEPS), PruneStep(task_id="prune", doc_md="Delete what is no longer needed."))

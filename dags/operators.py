@@ -126,6 +126,12 @@ class PythonStep(BaseOperator):
         self.hook.send_sigterm()
 
 
+class PruneStep(PythonStep):
+    def arguments(self, context: Context) -> list[str]:
+        keep_days = load_settings().airflow.keep_days
+        return ["prune", "--keep-days", str(keep_days)] if keep_days else ["prune", "--replaced-only"]
+
+
 class RefreshStep(PythonStep):
     """As of now, whatever the run's date."""
 

@@ -150,6 +150,8 @@ class Airflow(Section):
     """The pause before a retry."""
     timeout_hours: float = Field(default=6, gt=0)
     """The limit for one task."""
+    keep_days: int | None = Field(default=None, ge=1)
+    """The task `prune` deletes older nights. Unset: it deletes only the files that refreshes and reruns replaced."""
     wait_hours: float = Field(default=6, ge=0)
     """How long after the day's end a run still waits for the day's files. It then notifies, and goes on."""
     poll_minutes: float = Field(default=5, gt=0)

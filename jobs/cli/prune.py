@@ -37,12 +37,18 @@ LASTING = (AD_EMBEDDINGS, CURRENT, WEIGHTS, HISTORY, IMPRESSIONS, CLICKS, LABELS
 NIGHTLY = [MANIFESTS, REPORTS, SCORED, *(each.name for each in TABLES if each not in LASTING)]
 
 
-def prune_warehouse(settings: Settings, keep_days: int, dry_run: bool) -> None:
+def prune_warehouse(settings: Settings, keep_days: int | None, dry_run: bool) -> None:
+    """Without `keep_days`, only the files that Delta tables have replaced are deleted."""
     migrate_states(settings)
     warehouse = Warehouse(settings.warehouse)
     store, sizes = FeatureStore(warehouse), []
     if not store.nights():
         raise PipelineError(f"No night is published in {warehouse.root}, so nothing counts as old.")
+    if not dry_run:
+        _delete_replaced_files(store)
+    if not keep_days:
+        print(f"{'Would delete' if dry_run else 'Deleted'} the Delta tables' replaced files, and nothing else.")
+        return
     first_kept = shifted(store.nights()[-1], 1 - keep_days)
 
     def delete(paths: Iterable[str]) -> None:
@@ -60,12 +66,9 @@ def prune_warehouse(settings: Settings, keep_days: int, dry_run: bool) -> None:
             delete(folder for step in STEPS for folder in Staging(warehouse, f"{ds}-{step.name}").folders())
     with warehouse.lock(STORE):
         unpublished = [ds for ds in store.files() if ds < first_kept]
-        if not dry_run and (table := store.table()):
-            table.vacuum(dry_run=False, full=True)  # files replaced over a week ago, which no reader can be using
+        if not dry_run:
             store.remove(unpublished)
             store.follow(settings, store.nights())
-            Current(warehouse).vacuum()
-            WeightsTable(warehouse).vacuum()
         for name in (PUBLISHED, HISTORY.name):
             delete(warehouse.partition(name, ds) for ds in warehouse.days(name) if ds < first_kept)
     with warehouse.lock(MODELS):
@@ -84,6 +87,15 @@ def prune_warehouse(settings: Settings, keep_days: int, dry_run: bool) -> None:
         f"{'Would delete' if dry_run else 'Deleted'} {len(old)} nights before {first_kept} ({len(unpublished)} with "
         f"published vectors) and {len(days)} days of impressions: {len(sizes):,} folders, {sum(sizes) / 1e6:,.1f} MB."
     )
+
+
+def _delete_replaced_files(store: FeatureStore) -> None:
+    """Each table keeps a replaced file for as long as a reader may be using it."""
+    with store.warehouse.lock(STORE):
+        if table := store.table():
+            table.vacuum(dry_run=False, full=True)
+        Current(store.warehouse).vacuum()
+        WeightsTable(store.warehouse).vacuum()
 
 
 def _old_corrections(warehouse: Warehouse, first_kept: str) -> list[str]:

@@ -44,6 +44,8 @@ def test_the_dag_follows_the_steps_and_parses_without_the_heavy_libraries(tmp_pa
     tasks, runbook, modules = json.loads(AirflowHome(project).run(sys.executable, "-c", DESCRIBE).splitlines()[-1])
     assert not {"pyspark", "torch", "great_expectations"} & {*modules}
     assert "airflow backfill create" in runbook
+    *tasks, prune = tasks
+    assert (prune[0], prune[-1]) == ("prune", ["report"])
     for before, step, (name, classes, *rest) in zip(tasks[:-1], STEPS, tasks[1:], strict=True):
         assert (name, "SparkSubmitOperator" in classes) == (step.name, step.engine == "spark")
         outlets = ["gme_ad_embeddings"] if name == "publish" else []
@@ -57,6 +59,14 @@ def operators(tmp_path_factory, tmp_path, monkeypatch):
     from gme_pipeline.dags import operators
 
     return operators
+
+
+def test_the_task_prune_deletes_nights_only_if_asked(operators, tmp_path):
+    task = operators.PruneStep(task_id="prune")
+    project = Project(tmp_path)
+    assert task.arguments({}) == ["prune", "--replaced-only"]
+    project.change(airflow={"keep_days": 9})
+    assert task.arguments({}) == ["prune", "--keep-days", "9"]
 
 
 def context_of(ds=None, run_after=None, **more):

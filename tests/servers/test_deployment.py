@@ -2,8 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -13,9 +16,9 @@ pytestmark = pytest.mark.slow
 SECRETS = ("AIRFLOW_FERNET_KEY", "AIRFLOW_SECRET", "AIRFLOW_ADMIN_PASSWORD", "POSTGRES_PASSWORD", "REDIS_PASSWORD")
 
 
-def compose_config(*flags, secrets=SECRETS):
+def compose_config(*flags, secrets=SECRETS, project=ROOT):
     program = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
-    env = os.environ | dict.fromkeys(secrets, "x") | {"GME_PROJECT": str(ROOT)}
+    env = os.environ | dict.fromkeys(secrets, "x") | {"GME_PROJECT": str(project)}
     command = [*program, "--env-file", os.devnull, *flags, "config", "--format", "json"]
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
 
@@ -28,7 +31,7 @@ def test_the_compose_file_is_valid_pinned_checked_and_on_loopback(flags, trainer
     config = compose_config(*flags)
     assert config.returncode == 0, config.stderr
     services = json.loads(config.stdout)["services"]
-    assert [name for name, service in services.items() if "gpu" in (service.get("command") or [])] == [trainer]
+    assert [name for name, service in services.items() if "gpu" in " ".join(service.get("command") or [])] == [trainer]
     for name, service in services.items():
         assert service["image"].partition(":")[2][:1].isdigit()
         assert name == "migrate" or "healthcheck" in service
@@ -38,6 +41,21 @@ def test_the_compose_file_is_valid_pinned_checked_and_on_loopback(flags, trainer
     assert int(services[trainer]["shm_size"]) >= 2**30 and services["redis"]["volumes"]
     copied = [line.split()[1:-1] for line in (ROOT / "Dockerfile").read_text().splitlines() if line.startswith("COPY")]
     assert copied and all((ROOT / name).exists() for names in copied for name in names)
+
+
+def test_the_projects_own_variables_reach_airflow(tmp_path):
+    (tmp_path / "gme.env").write_text("ALERT_URL=http://127.0.0.1:9/hook\n")
+    services = json.loads(compose_config(project=tmp_path).stdout)["services"]
+    assert {services[name]["environment"]["ALERT_URL"] for name in ("dag-processor", "worker")} == {
+        "http://127.0.0.1:9/hook"
+    }
+
+
+def test_the_gpu_trainer_does_not_start_without_a_gpu():
+    command = json.loads(compose_config("--profile", "gpu").stdout)["services"]["gpu-trainer"]["command"]
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    started = subprocess.run(command, env=env, capture_output=True, text=True, check=False, timeout=120)
+    assert started.returncode and re.search("CUDA|NVIDIA", started.stderr)
 
 
 def test_compose_has_no_default_secrets():

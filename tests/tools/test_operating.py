@@ -95,7 +95,7 @@ def test_prune_deletes_replaced_delta_files_that_the_log_has_forgotten(finished,
     table.create_checkpoint()
     forgotten = shutil.copy(next(path.glob(f"ds={THIRD}/*.parquet")), path / f"ds={THIRD}/part-0-replaced.parquet")
     os.utime(forgotten, (0, 0))
-    copy.gme("prune")
+    copy.gme("prune", "--keep-days", 1, "--replaced-only")
     assert not forgotten.exists() and copy.published() == finished.published()
 
 

@@ -70,8 +70,12 @@ def prune(
     config: Config = None,
     keep_days: Annotated[int, typer.Option(min=1, help="Keep this many days, up to the serving night.")] = 30,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
+    replaced_only: Annotated[
+        bool,
+        typer.Option("--replaced-only", help="Keep every night, and delete only the Delta tables' replaced files."),
+    ] = False,
 ) -> None:
     """Delete old nights, and whatever no kept night needs."""
     from gme_pipeline.jobs.cli.prune import prune_warehouse
 
-    prune_warehouse(settings_from(config), keep_days, dry_run)
+    prune_warehouse(settings_from(config), None if replaced_only else keep_days, dry_run)
