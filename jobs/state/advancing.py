@@ -67,7 +67,7 @@ def advanced(
         rows = rows.filter(~pc.field("ad_id").isin(_ids_of(_storms(state, settings))))
         if not len(rows):
             continue
-        ads = state.ads.select(["ad_id", "attributes", *AD_KEYS.names])
+        ads = state.ads.select(["ad_id", "attributes", "generated", *AD_KEYS.names])
         lesson = lesson_of(state.online, rows, *weights_of(rows), ads)
         if pending:
             shown.append(lesson.totals())

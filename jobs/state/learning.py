@@ -45,7 +45,7 @@ def lesson_of(
 ) -> Lesson:
     """Each of the `rows` stands for so many `impressions` and `clicks`.
 
-    `ads` has the `ad_id`, the `attributes` and the `AD_KEYS` of at least their ads.
+    `ads` has the `ad_id`, the `attributes`, the `generated` vector and the `AD_KEYS` of at least their ads.
     """
     model = online.model
     fields = [field.name for field in model.vocabulary.fields("context") if field.name in rows.column_names]
@@ -73,7 +73,7 @@ def lesson_of(
     rows = rows.select(["ad_id", *fields]).take(chosen)
     ad = ad[torch.from_numpy(chosen)]
     codes = tensor_of(ads["attributes"])
-    vectors = online.reference_vectors(ids)
+    vectors = online.reference_vectors(ids, tensor_of(ads["generated"]))
     reference_logit = typical_logits(model.core, vectors, codes, online.contexts)
     _, distinct, place = np.unique(row_hash[chosen], return_index=True, return_inverse=True)
     their_ads = ad[torch.from_numpy(distinct)]

@@ -127,14 +127,15 @@ class OnlineModel:
         prior_logit = typical_logits(self.model.core, vectors, codes, self.contexts)
         return ad_keys_in(pa.table(self.key_columns(ads, prior_logit.numpy())))
 
-    def reference_vectors(self, ids: pa.Array) -> Tensor:
+    def reference_vectors(self, ids: pa.Array, generated: Tensor) -> Tensor:
         """Return the vectors from which the ranker tells how an ad fares in one context rather than another.
 
-        A new ad gets the mean vector. Its own would change with the warm-up, and so depend on the rows to be learned.
+        A new ad gets its `generated` one, which is what it is served with at first.
+        Its warmed one would depend on the rows to be learned.
         """
         trained = self.model.core.ad_vectors
         slots = positions(ids, self.model.ad_ids)
-        return torch.where(slots[:, None] >= 0, trained[slots], trained.mean(0))
+        return torch.where(slots[:, None] >= 0, trained[slots], generated)
 
 
 def ad_keys_in(ads: pa.Table) -> AdKeys:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gme_core.online.weights import LAST_HOUR
 from gme_core.steering import Lines, lines_through, typical_logits
+from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.features.shown import counted_rows, joined, own_day
 from gme_pipeline.jobs.models.loaded import TYPICAL_CONTEXTS, LoadedModel, served_vectors
 from gme_pipeline.jobs.models.tensors import positions
@@ -31,25 +32,27 @@ def open_state(
     codes = torch.from_numpy(model.vocabulary.encode("attribute", ads))
     contexts = typical_contexts(night, model)
     prior_logit = typical_logits(model.core, generated, codes, contexts).numpy()
-    priors = pa.table({"ad_id": ads["ad_id"], "prior_logit": prior_logit})
+    priors = pa.table({"ad_id": ads["ad_id"], "prior_logit": prior_logit, "generated": list_column(generated.numpy())})
     replayed = NightReplay(night, model, contexts, priors).run()
 
     lines = lines_through(model.core, warmed, codes, contexts)
-    state = state_of(replayed.online, night.settings.end_of_day(night.ds), ads, codes, lines, prior_logit)
+    state = state_of(replayed.online, night.settings.end_of_day(night.ds), ads, codes, lines, priors)
     # The active ads come last, beside those that refreshes add, so that a refresh rewrites few blocks.
     return replayed, State(state.online, state.ads.take(is_active(state).argsort(stable=True)), state.as_of)
 
 
 def state_of(
-    online: OnlineModel, as_of: datetime, ads: pa.Table, codes: Tensor, lines: Lines, prior_logit: np.ndarray
+    online: OnlineModel, as_of: datetime, ads: pa.Table, codes: Tensor, lines: Lines, priors: pa.Table
 ) -> State:
-    """Return the state of any block of a night's `ads`, which have attributes, `_impressions` and `_clicks`."""
+    """Return the state of any block of a night's `ads`, which have attributes, `_impressions` and `_clicks`.
+
+    `priors` has each one's `generated` vector, and that vector's `prior_logit`.
+    """
     impressions = ads["_impressions"].to_numpy()
     is_trained = online.is_trained(ads["ad_id"].combine_chunks())
     source = np.where(is_trained, "trained", np.where(impressions > 0, "warmed", "generated"))
-    rows = ad_rows(
-        online, ads, codes, lines, prior_logit, source=source, impressions=impressions, clicks=ads["_clicks"]
-    )
+    given = {"source": source, "impressions": impressions, "clicks": ads["_clicks"], "generated": priors["generated"]}
+    rows = ad_rows(online, ads, codes, lines, priors["prior_logit"].to_numpy(), **given)
     return State(online, rows, as_of).moved(np.arange(len(rows)), *online.ad_logits(ad_keys_in(rows)))
 
 

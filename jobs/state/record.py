@@ -24,6 +24,7 @@ COLUMNS = pa.schema(
         ("attribute_effects", pa.list_(REAL)),
         *dict.fromkeys(("level", "variance"), REAL).items(),  # of the typical logit that the vector was moved to
         *zip(Lines._fields, (FLOATS, pa.float32(), FLOATS, pa.float32()), strict=True),
+        ("generated", FLOATS),
         *AD_KEYS,
         *dict.fromkeys(("shown", "clicked"), REAL).items(),  # since the night
         ("neighbors", WORDS),  # of an ad that a refresh took in
@@ -113,7 +114,7 @@ def ad_rows(
         **{name: list_column(x.numpy()) if x.ndim == 2 else x.numpy() for name, x in lines._asdict().items()},
         **{name: pa.nulls(count) for name in ("as_of", "neighbors")},
         "ad_id": ads["ad_id"],
-        "embedding": list_column(lines.start.numpy()),
+        **dict.fromkeys(("embedding", "generated"), list_column(lines.start.numpy())),
         "attributes": list_column(codes.numpy()),
         "attribute_effects": list_column(np.zeros((count, len(online.attribute_names)))),
         "source": pa.repeat("generated", count),

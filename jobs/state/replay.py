@@ -63,7 +63,7 @@ class Replayed:
 
 class NightReplay:
     def __init__(self, night: Night, model: LoadedModel, contexts: Tensor, priors: pa.Table) -> None:
-        """`priors` has the `ad_id` and `prior_logit` of the live ads that have been shown."""
+        """`priors` has the `ad_id`, `generated` vector and `prior_logit` of the live ads that have been shown."""
         self.night = night
         self.model = model
         self.contexts = contexts
@@ -114,7 +114,7 @@ class NightReplay:
         return self.reused.filter(pc.field("last_day") >= day)["reused_id"].combine_chunks()
 
     def _describe_ads(self, online: OnlineModel, slices: list[Slice], counts: list[Slice]) -> pa.Table:
-        """Return the `ad_id`, `attributes` and `AD_KEYS` of the ads that those slices hold."""
+        """Return the `ad_id`, `attributes`, `generated` vector and `AD_KEYS` of the ads that those slices hold."""
         night = self.night
         days = {part.day for part in slices}
         with duck.connect() as connection:
@@ -125,12 +125,21 @@ class NightReplay:
         catalog = ADS.with_fields(night.settings.ads.coded | night.settings.ads.contents)
         listed = rows_of_ads(night.dataset(catalog), catalog.arrow_schema.names, ids)
         ads = joined(pa.table({"ad_id": ids}), "ad_id", listed, "ad_id")
-        prior_logit = joined(ads.select(["ad_id"]), "ad_id", self.priors, "ad_id")["prior_logit"].to_numpy().copy()
-        if len(ended := np.flatnonzero(np.isnan(prior_logit))):
-            vectors, codes = self.model.generated_alone(ads.take(ended))
-            prior_logit[ended] = typical_logits(self.model.core, vectors, codes, self.contexts).numpy()
-        codes = list_column(self.model.vocabulary.encode("attribute", ads))
-        return pa.table({"ad_id": ids, "attributes": codes, **online.key_columns(ads, prior_logit)})
+        priors = joined(ads.select(["ad_id"]), "ad_id", self.priors, "ad_id")
+        prior_logit = priors["prior_logit"].to_numpy().copy()
+        generated = np.empty((len(ids), self.model.core.ad_vectors.shape[1]), np.float32)
+        has_ended = np.isnan(prior_logit)
+        known = pc.list_flatten(priors["generated"].filter(~has_ended)).to_numpy()
+        generated[~has_ended] = known.reshape(-1, generated.shape[1])
+        if has_ended.any():
+            vectors, codes = self.model.generated_alone(ads.filter(has_ended))
+            generated[has_ended] = vectors.numpy()
+            prior_logit[has_ended] = typical_logits(self.model.core, vectors, codes, self.contexts).numpy()
+        columns = {
+            "attributes": list_column(self.model.vocabulary.encode("attribute", ads)),
+            "generated": list_column(generated),
+        }
+        return pa.table({"ad_id": ids, **columns, **online.key_columns(ads, prior_logit)})
 
     def _learn_counts(self, online: OnlineModel, counts: list[Slice]) -> OnlineModel:
         """Learn each ad's daily totals. They say when it was first shown, but not how it fared at which age."""

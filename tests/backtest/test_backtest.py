@@ -90,7 +90,7 @@ def test_shuffling_all_labels_after_a_moment_changes_no_earlier_prediction(hourl
 
 @slow
 def test_real_refreshes_publish_what_the_backtest_predicted_with(hourly, tmp_path):
-    project = campaign_project(tmp_path, ADS, LOG)
+    project = campaign_project(tmp_path, ADS, LOG).change(impressions={"score": "truth"})
     project.run("2024-03-04")
     for hour in pd.date_range(FIRST, periods=8, freq="h", tz="UTC"):
         project.gme("refresh", "--as-of", hour.isoformat())

@@ -50,8 +50,10 @@ def test_a_label_counts_once_from_the_night_on_which_it_comes(project):
 
     with pytest.raises(PipelineError, match=r"share of clicks without an impression.*event_id match"):
         night(WEDNESDAY, ["d1"], *(f"other{n},{WEDNESDAY} 11:00" for n in range(30)))
-    with pytest.raises(PipelineError, match=r"share of faulty clicks.*clicks\.time\.format"):
+    with pytest.raises(PipelineError, match=r"2024-03-06\.csv.*clicks\.time\.format"):
         night(WEDNESDAY, ["d1"], "d1,6.3.24", "d1,7.3.24")
+    with pytest.raises(PipelineError, match="share of faulty clicks"):
+        night(WEDNESDAY, ["d1"], f"d1,{WEDNESDAY} 11:00", *(f"d{n},soon" for n in range(30)))
 
 
 @pytest.mark.parametrize(

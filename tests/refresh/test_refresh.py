@@ -35,7 +35,7 @@ def vectors(rows):
 
 
 def by_the_docs_join(day, ads):
-    snippet = re.search(r"```python\n(import pandas.*?)```", (ROOT / "docs/serving.md").read_text(), re.DOTALL)[1]
+    snippet = re.search(r"```python\n(import pandas.*?)```", (ROOT / "docs/your-ranker.md").read_text(), re.DOTALL)[1]
     exec(snippet, found := {"warehouse": day.warehouse, "impressions": pd.DataFrame({"ad_id": ads, "time": at(99)})})
     return found["rows"].set_index("ad_id").click_rate.to_dict()
 
@@ -194,7 +194,7 @@ def test_history_ends_with_a_night_that_is_published_after_refreshes(day):
     refreshed = day.refresh(2)
     day.run(NIGHT, "publish")
     rates = day.current().click_rate
-    assert by_the_docs_join(day, rates.index) == rates.to_dict() != refreshed.click_rate[rates.index].to_dict()
+    assert by_the_docs_join(day, rates.index) == rates.to_dict() == pytest.approx(refreshed.click_rate.to_dict())
 
 
 @pytest.mark.long

@@ -20,7 +20,7 @@ from gme_pipeline.jobs.warehouse.models import VOCABULARY_FILE, Models
 from gme_pipeline.jobs.warehouse.states import Snapshot, StateFolder
 from gme_pipeline.schemas.tables import VOCABULARY
 
-FORMAT_3 = pa.schema(field for field in COLUMNS if field.name not in ("clicks", *Effects._fields))
+FORMAT_3 = pa.schema(field for field in COLUMNS if field.name not in ("clicks", "generated", *Effects._fields))
 Arrays = dict[str, np.ndarray]
 # Format 2 numbered its effects: three for all ads, one for each kind's unknown values, and then the values'.
 EFFECTS_OF_ALL_ADS = 3

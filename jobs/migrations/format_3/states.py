@@ -53,6 +53,7 @@ def _with_effects(folder: StateFolder, snapshots: list[Snapshot]) -> list[Snapsh
         columns = dict.fromkeys(COLUMNS.names, np.full(len(block), np.nan))
         columns["clicks"] = clicks + block["clicked"].to_numpy().round()
         columns["attribute_effects"] = list_column(np.full((len(block), len(attributes)), np.nan))
+        columns["generated"] = block["start"]  # which is that vector, but for the warm-up
         columns |= dict(zip(block.column_names, block.columns, strict=True))
         converted[name] = folder.write_block(pa.table(columns).cast(COLUMNS))
     return [

@@ -31,7 +31,7 @@ STARTS = pa.schema(
         ("ad_id", TEXT),
         ("key", COUNT),  # a hash of all that the row follows from
         *(COLUMNS.field(name) for name in (*Lines._fields, "attributes")),
-        COLUMNS.field("prior_logit"),
+        *map(COLUMNS.field, ("generated", "prior_logit")),
         *dict.fromkeys(("is_trained", "is_covered", "is_finite"), pa.bool_()).items(),
         *TALLIES,
     ]
@@ -84,6 +84,7 @@ def started(shared: "Broadcast[Given]", block: pa.Table, rows: pa.Table) -> pa.T
     prior_logit[has_moved] = typical_logits(core, cold[has_moved], codes[has_moved], given.contexts)
     tensors = lines._asdict() | {
         "attributes": codes,
+        "generated": cold,
         "prior_logit": prior_logit,
         "is_finite": (vectors - cold).isfinite().all(1),
         "used": used,
@@ -106,7 +107,7 @@ def packed_states(
         ads = pa.Table.from_struct_array(starts["ad"])
         lines = Lines(*(tensor_of(starts[name]) for name in Lines._fields))
         codes = tensor_of(starts["attributes"])
-        state = state_of(shared.value, midnight, ads, codes, lines, starts["prior_logit"].to_numpy())
+        state = state_of(shared.value, midnight, ads, codes, lines, starts)
         rows = pa.table([*state.ads.columns, *starts.select(TALLIES.names).columns], schema=STATES)
         activity = is_active(state)
         for are_active in (False, True):

@@ -50,7 +50,7 @@ def score(night: Night, draft: Draft, model: LoadedModel, folder: StateFolder) -
     everyone = Limit.exactly("ads scored", count, finished(night, "split").rows[AD_SPLIT.name])
     draft.gate.require(VECTORS, everyone, Limit.exactly("vectors with numbers that are not finite", wild, 0))
 
-    priors = starts.where("ad._impressions > 0").select("ad_id", "prior_logit").toArrow()
+    priors = starts.where("ad._impressions > 0").select("ad_id", "generated", "prior_logit").toArrow()
     replayed = NightReplay(night, model, contexts, priors).run()
     say("  applying the online model to every ad")
     files = _write_states(night, replayed.online, starts, draft.staging.scratch("states"))
