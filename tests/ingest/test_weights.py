@@ -22,7 +22,7 @@ def sampled_log(day, seed):
     return log[(log.click == 1) | (random.random(len(log)) < KEPT_SHARE)]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_weight_reaches_counts_training_metrics_and_refreshes(project):
     logs = {day: sampled_log(day, seed) for seed, day in enumerate((FIRST, SECOND, THIRD))}
     for day, log in logs.items():

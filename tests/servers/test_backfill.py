@@ -107,7 +107,9 @@ def test_a_backfill_beside_the_nightly_run(s3, deployed, tmp_path, nights):
     # The scheduled run is for yesterday, which has no log: it fails once, without a retry, and says so.
     assert query(runs) == [("backfill", "success")] * len(nights) + [("scheduled", "failed")]
     assert query("SELECT task_id, try_number FROM task_instance WHERE state = 'failed'") == [("ingest", 1)]
-    [page] = map(json.loads, (tmp_path / "pager.py.out").read_text().splitlines())
+    pages = [*map(json.loads, (tmp_path / "pager.py.out").read_text().splitlines())]
+    assert sorted(page["event"] for page in pages) == ["failed", "source_quiet"]
+    page = pages[-1]
     assert page["event"] == "failed" and "has no impressions" in page["message"]
 
     assert not project.warehouse.exists()

@@ -180,7 +180,7 @@ def test_the_alert_of_a_jvm_fault_names_its_cause(operators, tmp_path, webhook):
     assert operators.cause_in(JAVA_STACK) == "Caused by: java.io.IOException: No space left on device"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_spark_submit_hands_on_the_exit_code_and_the_cause_but_no_secret(operators, tmp_path, webhook, monkeypatch):
     from airflow.sdk._shared.secrets_masker import redact
 

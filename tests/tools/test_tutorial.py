@@ -26,7 +26,7 @@ def run_line(line):
     return result.output
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_raw_files_lead_to_a_verdict_a_training_set_and_a_served_offset(spark, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     printed, found = "", {}
