@@ -89,6 +89,7 @@ def test_a_corrected_day_from_before_the_checkpoint_is_learned_anew(nights, tmp_
     assert change[ad] < 0.7 and change.median() == pytest.approx(1, abs=0.03)
 
 
+@pytest.mark.long
 def test_a_new_model_learns_early_days_as_totals_and_remembers_a_reused_id(nights, tmp_path, monkeypatch):
     project, _ = nights
     project = Project(shutil.copytree(project.folder, tmp_path / "copy"), project.given)

@@ -298,6 +298,7 @@ def test_vectors_that_are_not_finite_are_refused(day, monkeypatch):
         day.refresh(4, "--accept-unusual")
 
 
+@pytest.mark.long
 def test_a_storm_of_clicks_moves_neither_its_ad_nor_the_siblings(day, evening, tmp_path):
     calm = evening.copy(tmp_path / "calm")
     for each in (calm, day):
