@@ -8,7 +8,7 @@ import numpy as np
 from gme_core.online.kernels import Batch, learn_rows, run_rows
 from gme_core.online.keys import ACTIVITY, AD, AGE, BIAS, Events
 from gme_core.online.learning import Learner
-from gme_core.online.weights import FADING_PRIOR, HALF_LIFE, LASTING_PRIOR, Weights, prior_rows
+from gme_core.online.weights import FADING_PRIOR, HALF_LIFE, LASTING_PRIOR, Weights, families_in_use, prior_rows
 
 VARIANCES = (0.0, *(0.1 * 3.0**power for power in range(-4, 4)))
 HALF_LIVES = tuple(18 * 3.0**power for power in range(-2, 4))
@@ -126,7 +126,7 @@ class ProgressiveValidation:
 
     def loss(self, priors: np.ndarray) -> float:
         """Return the summed log loss of predicting each period from those before it."""
-        batch = self._without_unused(priors[:, LASTING_PRIOR] + priors[:, FADING_PRIOR] > 0)
+        batch = self._without_unused(families_in_use(priors))
         posterior = prior_rows(priors, self.keys)
         loss = 0.0
         for start, end in pairwise(self.bounds):

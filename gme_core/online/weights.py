@@ -28,6 +28,11 @@ FORGOTTEN_AFTER_HALF_LIVES = 5
 AGES_IN_A_PERIOD = 4
 
 
+def families_in_use(priors: np.ndarray) -> np.ndarray:
+    """Return for each family whether tuning has left either of its parts on."""
+    return priors[:, LASTING_PRIOR] + priors[:, FADING_PRIOR] > 0
+
+
 def prior_rows(priors: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Return the posterior of keys that no event has touched."""
     rows = np.zeros((len(keys), IMPRESSIONS + 1))

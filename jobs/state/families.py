@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gme_core.online.keys import AD, KeyLists, hash_numbers, hash_pairs, keys_of
-from gme_core.online.weights import FADING_PRIOR, LASTING_PRIOR
+from gme_core.online.weights import families_in_use
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.state.values import Block, Values, hash_texts
 
@@ -100,7 +100,7 @@ class Keyer:
     @classmethod
     def of_used(cls, vocabulary: Vocabulary, families: list[Family], priors: np.ndarray) -> "Keyer":
         """Leave out the families that tuning has switched off."""
-        is_used = priors[:, LASTING_PRIOR] + priors[:, FADING_PRIOR] > 0
+        is_used = families_in_use(priors)
         return cls(vocabulary, {number: family for number, family in enumerate(families) if is_used[number]})
 
     def shared_keys(self, ads: pa.Table, is_trained: np.ndarray) -> KeyLists:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gme_core.online.keys import AdKeys, Events, KeyLists
 from gme_core.online.tuning import Search, priors_at, tune_priors
-from gme_core.online.weights import FADING_PRIOR, LASTING_PRIOR, Weights
+from gme_core.online.weights import Weights, families_in_use
 from gme_pipeline.jobs.features.delays import delay_of
 from gme_pipeline.jobs.features.shown import hours, joined, stored_rows, weights_of
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
@@ -50,8 +50,7 @@ def tuned_online_model(
     priors = tune_priors(events, np.floor(events.hour), search) if events else priors_at(search.start)
     offset = None
     if night.settings.impressions.score:
-        is_used = priors[:, LASTING_PRIOR] + priors[:, FADING_PRIOR] > 0
-        is_shared = np.array([family.kind in ("attribute", "parts") for family in families]) & is_used
+        is_shared = np.array([family.kind in ("attribute", "parts") for family in families]) & families_in_use(priors)
         offset_priors = np.vstack([_offset_priors(events, scores_in(rows), is_shared), GENERATOR_PRIORS])
         offset = OffsetModel(Weights.untrained(offset_priors), mean_prior_logit)
     return OnlineModel(model, contexts, families, Weights.untrained(priors), offset=offset)
