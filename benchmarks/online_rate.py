@@ -45,7 +45,9 @@ def vowpal_rate(values: np.ndarray, clicks: np.ndarray) -> float:
 def main() -> None:
     random = np.random.default_rng(0)
     attributes = random.integers(ATTRIBUTES, size=(ADS, len(ATTRIBUTES)))
-    ads = AdKeys(keys_of(AD, hash_numbers(np.arange(ADS))), key_lists(attributes, FIRST_FAMILY), np.full(ADS, -3.5))
+    ads = AdKeys.without_neighbors(
+        keys_of(AD, hash_numbers(np.arange(ADS))), key_lists(attributes, FIRST_FAMILY), np.full(ADS, -3.5)
+    )
     ad = random.integers(ADS, size=ROWS)
     context = random.integers(CONTEXT, size=(ROWS, len(CONTEXT)))
     clicks = (random.random(ROWS) < 0.03).astype(float)

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
 
-from gme_core.data import Ads, Field, Layout
+from gme_core.ad_effects import fit_effects, observe
+from gme_core.data import Ads, Field, Layout, TrainingData
 from gme_core.ridge import indicators, ridge
 
 MOST_ADS = 20_000
@@ -36,3 +38,20 @@ def content_effect(ads: Ads, layout: Layout, vectors: Tensor, known: Tensor) -> 
         *(sparse.csr_array(WEIGHT * each.numpy()) for each in parts),
     ]
     return center, ridge(sparse.hstack(x, format="csr"), vectors[some])[1][-len(center) :] * WEIGHT * scale[:, None]
+
+
+def click_effect(data: TrainingData, teaches: Tensor) -> Tensor:
+    """Return the effect [d] of the content on an ad's logit, from the clicks of the ads that `teaches` marks.
+
+    The attribute values are regressed on too, so that the variants of one campaign do not count as many ads.
+    """
+    ads = (teaches & (data.impressions > 0)).nonzero()[:, 0]
+    _, scale, parts = standardized(data.ads.content[ads], data.layout.content)
+    if data.values is None:
+        values = indicators(data.ads.attributes[ads], data.layout.attributes)
+    else:
+        values = data.values[ads.numpy()]
+    recency = np.ones(len(ads)) if data.recency is None else data.recency[ads].numpy()
+    observed = observe(data.impressions[ads].numpy(), data.clicks[ads].numpy(), recency)
+    _, *effects = fit_effects([values, *(part.numpy() for part in parts)], observed)
+    return torch.from_numpy(np.concatenate(effects)).float() * scale

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+from scipy import sparse
 from torch import Tensor
 
 PADDING = 0
@@ -100,6 +101,10 @@ class TrainingData:
     Old ads come first in `ads`, in random order, with slot == row; ads under the threshold follow.
     Each shard loads a random sample of the old ads' rows, with non-clicks kept at `negative_rate`.
     `tasks` holds some rows of old and new ads, never downsampled, in random order within an ad.
+
+    The last two are optional, and serve only the regression of clicks on `ads.content`.
+    `values` has a row for each ad with all its attribute values, those that have no code included.
+    `recency` weights each ad, from 0 to 1.
     """
 
     layout: Layout
@@ -109,6 +114,8 @@ class TrainingData:
     shards: Sequence[Callable[[], Rows]]
     tasks: Rows
     negative_rate: float = 1.0
+    values: sparse.csr_array | None = None
+    recency: Tensor | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.negative_rate <= 1:

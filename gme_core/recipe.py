@@ -13,7 +13,7 @@ class Recipe:
     """How to train. The defaults are the pipeline's."""
 
     backbone: str = "dnn"
-    generator: str = "auto"  # "auto" fits them all and serves the best on held-out ads
+    generator: str = "gme-r"  # "auto" fits them all and serves the best on held-out ads
     embedding_dim: int = 10
     seed: int = 0
 

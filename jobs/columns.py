@@ -1,4 +1,4 @@
-"""Matrices as Arrow columns."""
+"""Matrices and ragged arrays as Arrow columns."""
 
 import numpy as np
 import pyarrow as pa
@@ -6,3 +6,8 @@ import pyarrow as pa
 
 def list_column(matrix: np.ndarray) -> pa.Array:
     return pa.ListArray.from_arrays(np.arange(len(matrix) + 1, dtype=np.int32) * matrix.shape[1], matrix.ravel())
+
+
+def ragged_column(lengths: np.ndarray, values: np.ndarray | pa.Array) -> pa.Array:
+    """Cut the values into lists of these lengths."""
+    return pa.ListArray.from_arrays(np.append(0, lengths.cumsum()).astype(np.int32), values)

@@ -29,9 +29,9 @@ class Graph(Section):
     neighbors: int = Field(default=10, ge=1, le=100)
     """Neighbors kept for each ad."""
     max_holders: int = Field(default=2000, ge=1)
-    """A value held by more old ads than this is popular: ties that it causes are drawn from a sample."""
+    """A value that more ads hold is popular: only this many of them, the best known, are candidates by that value."""
     block_size: int = Field(default=250_000, ge=1)
-    """The most old ads broadcast at once. More are searched in several blocks."""
+    """The most earlier ads broadcast at once. More are searched in several blocks."""
 
 
 class ModelSettings(Section):
@@ -40,7 +40,7 @@ class ModelSettings(Section):
     backbone: str = "dnn"
     """`dnn`, `pnn`, `wide-deep`, `deepfm` or `autoint`."""
     generator: str | None = None
-    """A generator's name, or `auto` for the best on held-out ads. Unset: the recipe's choice."""
+    """A generator's name, or `auto` to fit all and serve the best. Unset: `gme-r`, or the paper's `gme-a`."""
     embedding_dim: int = Field(default=10, ge=1, le=1024)
     """The length of a vector."""
     retrain_every_days: int = Field(default=7, ge=1)

@@ -129,16 +129,52 @@ AD_SPLIT = Table(
     ),
     key=("ad_id",),
 )
+ATTRIBUTE_WEIGHTS = Table(
+    "attribute_weights",
+    "graph",
+    "attribute, with what the graph has learned of it",
+    (
+        Column("attribute", TEXT, "Its name, or `_NAME_vector` for an encoded text."),
+        Column("type", TEXT, "Its type."),
+        Column("weight", REAL, "Its share of the variance that attributes explain in ads' logits.", minimum=0),
+        Column("bucket_edges", pa.list_(REAL), "For a number: the lower ends of its ranges."),
+        Column("center", FLOATS, "For a vector: the mean, from which directions are compared."),
+        Column("common_values", WORDS, "For a text or a list: the values that over a thousandth of the ads hold."),
+        Column("rarities", FLOATS, "How much each of those counts."),
+    ),
+    key=("attribute",),
+)
+EARLIER_ADS = Table(
+    "earlier_ads",
+    "graph",
+    "ad that can be a neighbor: any that has been shown, live or ended, or with `model.recipe: paper` any old one",
+    (
+        AD_ID,
+        Column("evidence", REAL, "Rises from 0 to 1 with its impressions, and is 0.5 where they merit 5 clicks."),
+        Column("recency", REAL, "Halves for every 90 days since it was last shown."),
+        Column("values", WORDS, "Its attribute values, as `attribute=value`."),
+        Column("scales", FLOATS, "A shared value adds the product of its two scales to two ads' similarity."),
+        Column("vector", FLOATS, "Its vectors, centered, scaled and joined. Their dot product is added too."),
+    ),
+    key=("ad_id",),
+)
 NEIGHBORS = Table(
     "neighbors",
     "graph",
-    "edge from any ad to an old ad other than itself",
+    "edge from a live ad to one of `earlier_ads` other than itself",
     (
         AD_ID,
-        Column("neighbor_id", TEXT, "An old ad that shares at least one attribute value with it."),
+        Column("neighbor_id", TEXT, "An earlier ad that shares an attribute value with it, or has a like vector."),
         Column("rank", SMALL, "1 for the best neighbor.", minimum=1),
-        Column("score", REAL, "How many distinct attribute values the two share.", minimum=1),
+        Column("score", REAL, "How many distinct attribute values the two share.", minimum=0),
         Column("shared", WORDS, "Those values, as `attribute=value`."),
+        Column(
+            "weight",
+            REAL,
+            "Their similarity, times the neighbor's evidence and recency. Edges are ranked by it. "
+            "With `model.recipe: paper`, the share of the ad's values that the neighbor has too.",
+            minimum=0,
+        ),
     ),
     key=("ad_id", "neighbor_id"),
 )
@@ -181,7 +217,7 @@ ENDED_ADS = replace(
     ADS, name="samples/ended_ads", step="samples", row="such ad, without a catalog", also="the attributes"
 )
 ENDED_NEIGHBORS = replace(
-    NEIGHBORS, name="samples/ended_neighbors", step="samples", row="edge from one of those to an old ad, live or ended"
+    NEIGHBORS, name="samples/ended_neighbors", step="samples", row="edge from one of those to an earlier ad"
 )
 VECTORS = Table(
     "vectors",
@@ -326,6 +362,8 @@ TABLES = (
     ADS,
     USERS,
     AD_SPLIT,
+    ATTRIBUTE_WEIGHTS,
+    EARLIER_ADS,
     NEIGHBORS,
     WARMUP,
     VOCABULARY,

@@ -21,7 +21,9 @@ from gme_core.online.weights import (
     LASTING_PRIOR,
     LOADING,
     MEAN,
+    OWN_EFFECT,
     VARIANCE,
+    predictive_shift,
 )
 
 EMPTY = -1
@@ -36,6 +38,7 @@ FIRST_PORTION, PORTION_GROWTH = 100, 4
 # These loops allocate nothing. Counting references to their arrays would take longer than the arithmetic.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 inlined = njit(forceinline=True, **OPTIONS)
+_predictive_shift = inlined(predictive_shift)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -132,9 +135,10 @@ def _update(posterior: np.ndarray, slot: int, lasting: float, fading: float, gra
 
 
 @inlined
-def _most_probable_shift(mean: float, variance: float, impressions: float, clicks: float) -> tuple[float, float]:
-    """Return how far a row moves its logit's mode from the `mean`, and the likelihood's curvature there."""
+def _most_probable_shift(mean: float, variance: float, impressions: float, clicks: float) -> tuple[float, float, float]:
+    """Return how far a row moves its logit's mode from the `mean`, and the likelihood's curvature and rate there."""
     shift = 0.0
+    p = 0.0
     curvature = 0.0
     for done in range(MOST_STEPS):
         p = 1 / (1 + math.exp(-mean - shift))
@@ -144,7 +148,7 @@ def _most_probable_shift(mean: float, variance: float, impressions: float, click
         shift += min(max(step, -longest), longest)
         if abs(step) < SETTLED_STEP:
             break
-    return shift, curvature
+    return shift, curvature, p
 
 
 @compiled
@@ -198,6 +202,7 @@ def run_rows(
             shared_variance += scale * scale * posterior[slot, VARIANCE]
             rest_mean += scale * posterior[slot, FADING_MEAN]
             rest_variance += scale * scale * posterior[slot, FADING_VARIANCE]
+        fading_variance = rest_variance
         user = EMPTY
         for entry in range(batch.context_starts[row], batch.context_starts[row + 1]):
             slot = batch.context_slots[entry]
@@ -222,16 +227,21 @@ def run_rows(
         ad_mean = posterior[own, MEAN] + loading * shared_mean
         ad_variance = posterior[own, VARIANCE] + loading * loading * shared_variance
         mean = ad_mean + rest_mean
+        published_variance = ad_variance + fading_variance
         if share == 0:
+            mean += _predictive_shift(batch.prior_logit[ad] + batch.context_logit[row], published_variance)
             softplus = max(mean, 0.0) + math.log(1 + math.exp(-abs(mean)))
             loss += batch.impressions[row] * softplus - batch.clicks[row] * mean
             continue
 
         variance = ad_variance + rest_variance
         impressions = share * batch.impressions[row]
-        shift, curvature = _most_probable_shift(mean, variance, impressions, share * batch.clicks[row])
-        gradient = shift / variance
+        shift, curvature, p = _most_probable_shift(mean, variance, impressions, share * batch.clicks[row])
         gain = curvature / (1 + variance * curvature)
+        # The posterior is skewed, so its mean is not its mode. Predictions allow only for the variance of the ad's
+        # logit, so only that variance counts here. The other weights then take up the effect of their own.
+        skew = published_variance * (0.5 - p) * gain / (1 + variance * curvature)
+        gradient = shift / variance - skew
         for entry in range(batch.shared_starts[ad], batch.shared_starts[ad + 1]):
             scale = batch.shared_scales[entry]
             _update(posterior, batch.shared_slots[entry], loading * scale, scale, gradient, gain)
@@ -252,4 +262,5 @@ def run_rows(
         ad_mean += ad_variance * gradient
         shared_mean += loading * shared_variance * gradient
         posterior[own, MEAN] = ad_mean - posterior[own, LOADING] * shared_mean
+        posterior[own, OWN_EFFECT] = ad_mean - shared_mean
     return loss

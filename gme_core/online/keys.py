@@ -72,6 +72,15 @@ class KeyLists(NamedTuple):
         """For each key, the number of its list."""
         return np.arange(len(self.starts) - 1).repeat(np.diff(self.starts))
 
+    def where(self, is_kept: np.ndarray) -> "KeyLists":
+        return KeyLists(np.append(0, is_kept.cumsum())[self.starts], self.keys[is_kept], self.scales[is_kept])
+
+    def extended(self, other: "KeyLists") -> "KeyLists":
+        """Append to each list the corresponding one of `other`."""
+        ends = self.starts[1:][other.owners]
+        keys = np.insert(self.keys, ends, other.keys)
+        return KeyLists(self.starts + other.starts, keys, np.insert(self.scales, ends, other.scales))
+
     def sums(self, values: np.ndarray) -> np.ndarray:
         """Sum `values`, which has an entry for each key, within each list."""
         return np.bincount(self.owners, values, len(self.starts) - 1)
@@ -83,6 +92,11 @@ class AdKeys(NamedTuple):
     own: np.ndarray  # each ad's key of the family AD
     shared: KeyLists  # the keys of its attribute values, which other ads may hold too
     prior_logit: np.ndarray  # what the ranker expects of the ad in a typical context
+    neighbors: KeyLists  # its neighbors' own keys, with the edges' weights as their scales
+
+    @classmethod
+    def without_neighbors(cls, own: np.ndarray, shared: KeyLists, prior_logit: np.ndarray) -> "AdKeys":
+        return cls(own, shared, prior_logit, KeyLists.from_blocks(len(own), []))
 
 
 class Events(NamedTuple):

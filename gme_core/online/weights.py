@@ -9,28 +9,45 @@ An ad's own key is special. With `shared` for the ad's prior logit plus the last
 
 The loading starts at 1 and falls toward 0 as the ad's own clicks come in. This is the exact posterior of a
 hierarchical model. So an ad's clicks count once, and a large ad tells no more about its brand than one ad can.
+
+The same form lets the ad's prior be changed after the fact. Its neighbors in the graph do that whenever it is read.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from gme_core.online.keys import ACTIVITY_KEYS, BIAS_KEY, USER, AdKeys, KeyLists, age_keys, family_of
+from gme_core.online.keys import ACTIVITY_KEYS, AD, BIAS_KEY, USER, AdKeys, KeyLists, age_keys, family_of
 
 # The columns of the priors, which have a row for each family. The half-life is the fading part's, in hours.
 LASTING_PRIOR, FADING_PRIOR, HALF_LIFE = range(3)
 # The columns of the posterior, which has a row for each key.
 # Only an ad's key has a loading and a first hour, and only a user's key counts its impressions.
 MEAN, VARIANCE, FADING_MEAN, FADING_VARIANCE, LAST_HOUR, LOADING, FIRST_HOUR, IMPRESSIONS = range(8)
+# In that last column, an ad's key holds what the ad's clicks had added to `shared` when it was last shown.
+OWN_EFFECT = IMPRESSIONS
 
 LASTING_HALF_LIFE_DAYS = 180
 FORGOTTEN_AFTER_HALF_LIVES = 5
 AGES_IN_A_PERIOD = 4
+# Neighbors of this total weight count as much as the prior does, for an ad's mean and for its variance.
+PRIOR_NEIGHBORS = 10.0
 
 
 def families_in_use(priors: np.ndarray) -> np.ndarray:
     """Return for each family whether tuning has left either of its parts on."""
     return priors[:, LASTING_PRIOR] + priors[:, FADING_PRIOR] > 0
+
+
+def predictive_shift(usual_logit: float, variance: np.ndarray) -> np.ndarray:
+    """Return about how far the logit of the expected click rate lies above the mean of an uncertain logit.
+
+    Where clicks are rare, an ad that may be far better or far worse than the mean gets more clicks than the mean does.
+    The shift is taken at a logit that is usual for the log. At each ad's own logit it would shrink the differences
+    between ads but not those between contexts, which ranks impressions worse.
+    """
+    p = 1 / (1 + np.exp(-usual_logit))
+    return variance * (0.5 - p) / (1 + variance * p * (1 - p))
 
 
 def prior_rows(priors: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -99,19 +116,39 @@ class Weights:
         """Return the mean and the variance of each ad's logit, without the global bias, in the coming period."""
         middle = hour + period_hours / 2
         own = self.at(ads.own, middle)
+        neighbor_logit, variance_ratio = self.neighbor_prior(ads)
+        kept = 1 / (1 - own[:, LOADING] + own[:, LOADING] / variance_ratio)
         distinct, place = np.unique(ads.shared.keys, return_inverse=True)
         shared = self.at(distinct, middle)
 
         def shared_sum(column: int, power: int) -> np.ndarray:
             return ads.shared.sums(shared[place, column] * ads.shared.scales**power)
 
-        loading = own[:, LOADING]
-        mean = own[:, MEAN] + loading * (ads.prior_logit + shared_sum(MEAN, 1))
+        loading = kept * own[:, LOADING] / variance_ratio
+        mean = kept * own[:, MEAN] + loading * (ads.prior_logit + neighbor_logit + shared_sum(MEAN, 1))
         mean += own[:, FADING_MEAN] + shared_sum(FADING_MEAN, 1)
         mean += self.age_logits(own[:, FIRST_HOUR], hour, period_hours)
-        variance = own[:, VARIANCE] + loading**2 * shared_sum(VARIANCE, 2)
+        variance = kept * own[:, VARIANCE] + loading**2 * shared_sum(VARIANCE, 2)
         variance += own[:, FADING_VARIANCE] + shared_sum(FADING_VARIANCE, 2)
         return mean, variance
+
+    def neighbor_prior(self, ads: AdKeys) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean of each ad's own effect according to its neighbors, and its variance over the usual one.
+
+        Neighbors pass on only their own effects, since what they share with the ad reaches it through shared keys.
+        """
+        neighbors = ads.neighbors
+        if not (len(neighbors.keys) and len(self.keys) and self.priors[AD, LASTING_PRIOR]):
+            return np.zeros(len(ads.own)), np.ones(len(ads.own))
+        place = np.searchsorted(self.keys, neighbors.keys).clip(max=len(self.keys) - 1)
+        weight = neighbors.scales * (self.keys[place] == neighbors.keys)
+        # A neighbor's effect has been shrunk by this factor, which is also the share of the usual variance it shows.
+        evidence = 1 - self.posterior[place, LOADING]
+        effect = self.posterior[place, OWN_EFFECT]
+        support = PRIOR_NEIGHBORS + neighbors.sums(weight * evidence)
+        mean = neighbors.sums(weight * effect) / support
+        disagreement = neighbors.sums(weight * (effect - evidence * mean[neighbors.owners]) ** 2)
+        return mean, (PRIOR_NEIGHBORS + disagreement / self.priors[AD, LASTING_PRIOR]) / support
 
     def age_logits(self, first_hour: np.ndarray, hour: float, period_hours: float) -> np.ndarray:
         """Return the mean weight of the ads' ages in the coming period. An ad that was never shown starts at 0."""

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gme_core.content import click_effect
 from gme_core.data import TrainingData
 from gme_core.evaluation import Evaluation, can_judge, evaluate
 from gme_core.generators import GENERATORS
@@ -14,7 +15,7 @@ from gme_core.generators.base import Generator
 from gme_core.graph import generate
 from gme_core.metrics import row_losses
 from gme_core.model import Model, build_generator
-from gme_core.ranker import Ranker
+from gme_core.ranker import Ranker, logits_and_slopes
 from gme_core.recipe import Recipe
 from gme_core.training.calibration import calibrating_offset, trusted_scale
 from gme_core.training.groundwork import Groundwork, lay_groundwork
@@ -26,6 +27,7 @@ from gme_core.training.tasks import Tasks
 # What "auto" serves when there are too few rows to compare on: the generator that needs the fewest.
 SAFEST_GENERATOR = "gme-r"
 MOST_JUDGED_ROWS = 200_000
+SLOPE_ROWS = 4096
 
 
 def train(
@@ -53,11 +55,15 @@ def model_on(ground: Groundwork, recipe: Recipe, progress: Callable[[str], None]
         # Old ads are the survivors, more alike than new ones, so their word cannot narrow the prior.
         may_narrow = bool((fit.ads >= len(ground.known)).all())
         covariance = scaled_on_unseen_ads(covariance, ranker, prior, ground.blind(fit), may_narrow)
-    # All but the judges may teach. Nothing changes once they have spoken.
+    # All but the judges may teach.
     if recipe.unseen_ads and list(generator.parameters()) and len(taught) > len(fit):
         _calibrate(ground, generator, taught)
     if not ground.known.all():
         _study(ground, generator, ~torch.isin(torch.arange(len(ground.known)), judges.ads))
+    is_judge = torch.isin(torch.arange(len(ground.data.ads)), judges.ads)
+    learns_content = bool(ground.data.layout.content and recipe.unseen_ads and list(generator.parameters()) and fit)
+    if learns_content:
+        _learn_content(ground, generator, ~is_judge)
     judge = ground.blind(judges).thinned(MOST_JUDGED_ROWS)
     evaluation = _evaluated(ground, generators, served, judge)
     layout = ground.data.layout
@@ -67,6 +73,8 @@ def model_on(ground: Groundwork, recipe: Recipe, progress: Callable[[str], None]
         return replace(model, evaluation=broken)
     progress(evaluation.reason)
     warm = warm_scores(model, ground.generate(generator, judge), judge)
+    if learns_content:  # the judges hold up to half of the evidence, so this one regression is redone with them
+        _learn_content(ground, generator, torch.ones_like(is_judge))
     return replace(model, evaluation=replace(evaluation, warm=warm))
 
 
@@ -90,6 +98,20 @@ def _fitted(ground: Groundwork, name: str, recipe: Recipe) -> Generator:
             generator.offset.lerp_(plain.to(generator.offset), 1 - scale)
             _calibrate(ground, generator, fit)
     return generator.requires_grad_(False)
+
+
+def _learn_content(ground: Groundwork, generator: Generator, teaches: Tensor) -> None:
+    """Take the content's effect on the logit from all ads' clicks. The old ads' vectors still say who likes it."""
+    rows = ground.fit.thinned(SLOPE_ROWS).rows
+    inputs = ground.generate(generator, ground.fit)[rows.ad], ground.fit.attributes[rows.ad], rows.context
+    _, slopes = logits_and_slopes(ground.ranker, *(part.to(generator.offset.device) for part in inputs))
+    slope = slopes.mean(0)
+    # This direction raises the logit, and by the most alike amounts in all rows.
+    direction = torch.linalg.solve(slopes.T @ slopes / len(slopes) + 1e-4 * torch.eye(len(slope)).to(slope), slope)
+    direction /= (direction @ slope).clamp(min=1e-4)
+    wanted = click_effect(ground.data, teaches).to(slope) / generator.scale
+    generator.content_effect += torch.outer(wanted - generator.content_effect @ slope, direction)
+    _calibrate(ground, generator, ground.fit)
 
 
 def _picked(ground: Groundwork, generators: dict[str, Generator]) -> tuple[str, Tasks, Tasks]:

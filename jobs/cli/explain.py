@@ -46,10 +46,13 @@ def explain_ad(night: Night, ad_id: str) -> None:
     attention = "does not use attention" if own is None else f"puts {own:.3f} of its attention on the ad itself"
     print(f"It has {len(edges)} neighbors. The generator {model.core.generator_name} {attention}.")
     if edges:
-        rows = [(e["rank"], e["neighbor_id"], e["score"], w, e["shared"]) for e, w in zip(edges, weights, strict=True)]
-        print_table(["rank", "neighbor", "score", "attention", "shared"], rows)
+        rows = [
+            (edge["rank"], edge["weight"], edge["neighbor_id"], edge["score"], attended, edge["shared"])
+            for edge, attended in zip(edges, weights, strict=True)
+        ]
+        print_table(["rank", "weight", "neighbor", "score", "attention", "shared"], rows)
     if 0 in weights:
-        print("A neighbor gets no attention if the model has no trained vector for it.")
+        print("A neighbor gets no attention if the model has no trained vector for it. Its clicks still count.")
 
     if (slot := int(positions(pa.array([ad_id]), model.ad_ids))) >= 0:
         print(f"Model {model.version} has a trained vector for it, so the night publishes none:")

@@ -2,17 +2,15 @@
 
 from functools import reduce
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
-from gme_pipeline.jobs.features.vocabulary import Coding, Role
+from gme_pipeline.jobs.features.vocabulary import Coding, Role, quantile_edges
 from gme_pipeline.jobs.frames import named
 from gme_pipeline.schemas.sources import Features
 
-BUCKETS = 10
 SAMPLE_ROWS = 100_000
 
 
@@ -53,17 +51,11 @@ def fit_codings(rows: DataFrame, role: Role, features: Features, fewest_rows: in
 
 
 def bucket_edges(rows: DataFrame, name: str, key: str) -> list[float]:
-    """Each bucket's lower end, the first being minus infinity. None at all if the column is empty.
+    """Return the lower ends of a number's buckets.
 
     The quantiles are those of a sample fixed by the column `key`: Spark's approximate ones would depend
     on how the rows are partitioned.
     """
     known = rows.where(named(name).isNotNull())
     sample = known.orderBy(F.xxhash64(key), named(name)).limit(SAMPLE_ROWS).select(named(name)).toArrow()
-    values = sample[0].to_numpy()
-    if not len(values):
-        return []
-    edges = np.quantile(values, np.arange(1, BUCKETS) / BUCKETS, method="higher")
-    if (edges == values.min()).any() and (larger := values[values > values.min()]).size:
-        edges = np.append(edges, larger.min())  # a mostly zero column still tells zero from the rest
-    return [-np.inf, *np.unique(edges[edges > values.min()]).tolist()]
+    return quantile_edges(sample[0].to_numpy())

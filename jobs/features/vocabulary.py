@@ -18,6 +18,7 @@ from gme_pipeline.schemas.tables import VOCABULARY
 
 Role = Literal["attribute", "context"]
 PADDING, MISSING, UNSEEN, FIRST_CODE = range(4)  # as gme_core reads them
+BUCKETS = 10
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,16 @@ class Vocabulary:
     def encode(self, role: Role, rows: pa.Table) -> NDArray[np.int32]:
         """The role's fields side by side: [rows, the sum of their widths]."""
         return np.hstack([np.empty((len(rows), 0), np.int32), *(each.encode(rows) for each in self.fields(role))])
+
+
+def quantile_edges(values: np.ndarray) -> list[float]:
+    """Return each bucket's lower end, the first being minus infinity. Without values there are no buckets."""
+    if not len(values):
+        return []
+    edges = np.quantile(values, np.arange(1, BUCKETS) / BUCKETS, method="higher")
+    if (edges == values.min()).any() and (larger := values[values > values.min()]).size:
+        edges = np.append(edges, larger.min())  # a mostly zero column still tells zero from the rest
+    return [-np.inf, *np.unique(edges[edges > values.min()]).tolist()]
 
 
 def bucket_labels(edges: list[float]) -> list[str]:

@@ -14,6 +14,8 @@ from gme_core import Ads, Field, Layout, Rows, TrainingData
 from gme_pipeline.jobs.features.content import matrix_of
 from gme_pipeline.jobs.features.delays import labelled_share
 from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Role, Vocabulary
+from gme_pipeline.jobs.graph.rule import earlier_ads_of
+from gme_pipeline.jobs.graph.similarity import value_matrix
 from gme_pipeline.jobs.models.own_ranker import own_ranker
 from gme_pipeline.jobs.runtime.chain import finished
 from gme_pipeline.jobs.runtime.night import Night
@@ -81,7 +83,8 @@ def _contents(night: Night, ids: pa.Array) -> pa.Table:
 
 
 def ads_of(night: Night, vocabulary: Vocabulary, ids: pa.Array, trained_ids: pa.Array, content: Sequence[Field]) -> Ads:
-    """The ads `ids`, in that order, with the night's edges among them."""
+    """The ads `ids`, in that order, with the night's edges to the trained ones among them."""
+    slots = positions(ids, trained_ids)
     neighbors = np.full((len(ids), night.settings.graph.neighbors), -1, np.int32)
     with duck.connect() as connection:
         connection.register("ids", numbered(ids))
@@ -92,8 +95,8 @@ def ads_of(night: Night, vocabulary: Vocabulary, ids: pa.Array, trained_ids: pa.
         )
         for batch in edges.to_arrow_reader(BATCH_ROWS):
             ad, rank, neighbor = (column.to_numpy() for column in batch.columns)
-            neighbors[ad, rank] = neighbor
-    codes, slots = attributes_of(night, vocabulary, ids), positions(ids, trained_ids)
+            neighbors[ad, rank] = np.where(slots.numpy()[neighbor] >= 0, neighbor, -1)
+    codes = attributes_of(night, vocabulary, ids)
     return Ads(codes, torch.from_numpy(neighbors), slots, content_in(_contents(night, ids), content))
 
 
@@ -134,6 +137,10 @@ def training_data(night: Night, vocabulary: Vocabulary) -> tuple[TrainingData, p
         task_rows[task_rows.ad.argsort(stable=True)],
         finished(night, "samples").shares.get(NEGATIVE_RATE, settings.model.negative_rate),
     )
+    if content:
+        earlier = rows_of_ads(earlier_ads_of(night), ["ad_id", "recency", "values", "scales"], ids)
+        earlier = earlier.take(pc.index_in(ids, earlier["ad_id"].combine_chunks()))
+        data = replace(data, values=value_matrix(earlier), recency=tensor_of(earlier["recency"].fill_null(1)))
     return data, ids
 
 

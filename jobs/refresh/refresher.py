@@ -16,9 +16,9 @@ from gme_pipeline.jobs.runtime.notify import notify
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.sources.stand_ins import discard_stand_ins
 from gme_pipeline.jobs.state.newcomers import Newcomers
-from gme_pipeline.jobs.state.opening import reopen_state
+from gme_pipeline.jobs.state.opening import rebuild_state
 from gme_pipeline.jobs.state.record import State
-from gme_pipeline.jobs.state.stored import load_state, save_night
+from gme_pipeline.jobs.state.stored import load_state
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import REFRESH, STORE
 from gme_pipeline.jobs.warehouse.manifests import Findings
@@ -106,8 +106,7 @@ class Refresher:
 
     def _rebuilt(self, night: Night) -> Record | None:
         say(f"  Night {night.ds} has no state, so one is made from its vectors.")
-        replayed, state = reopen_state(night)
-        snapshot = save_night(night, self._staged(night), replayed, [state.ads])
+        snapshot = rebuild_state(night, self._staged(night))
         with self.anytime.lock(STORE):
             nights = self.store.nights()
             if nights[-1:] == [night.ds] and not self.store.state(nights):

@@ -25,7 +25,7 @@ class Flags:
 STEPS = (
     Step("ingest", "ingest.step", "spark", "Read the log, catalog and users into typed partitions."),
     Step("split", "split", "spark", "Sort the ads into old and new."),
-    Step("graph", "graph", "spark", "Find each ad's nearest old ads by shared attributes."),
+    Step("graph", "graph", "spark", "Find the earlier ads that are most like each ad."),
     Step("samples", "samples.step", "spark", "Keep warm-up rows and, if a model is due, its input."),
     Step("train", "train", "gpu", "Train a ranker and a generator, if a model is due."),
     Step("score", "score", "python", "Make a vector for every ad that the model has none for."),

@@ -19,7 +19,7 @@ from gme_pipeline.jobs.state.learning import Student, keys_of_shown, lesson_of
 from gme_pipeline.jobs.state.newcomers import Newcomers, first_rows, lacking
 from gme_pipeline.jobs.state.online import AD_KEYS, REFRESH_HOURS, ad_keys_in
 from gme_pipeline.jobs.state.pending import Totals
-from gme_pipeline.jobs.state.record import State, hour_of
+from gme_pipeline.jobs.state.record import State, count_not_finite, hour_of
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.settings import Gates
 
@@ -98,7 +98,7 @@ def advanced(
     if offset and online.offset:
         online = replace(online, offset=replace(online.offset, pending=offset.pending))
     state, changed = _move_ads(replace(state, online=online), is_touched)
-    limits = [Limit.exactly("numbers that are not finite", state.not_finite(changed), 0)]
+    limits = [Limit.exactly("numbers that are not finite", count_not_finite(state.ads.take(changed), bool(offset)), 0)]
     storms = _storms(state, settings)
     earlier = {storm.ad_id for storm in _storms(before, settings)} if storms else set()
     count = round(state.column("shown").sum() - before.column("shown").sum())
@@ -175,7 +175,7 @@ def _move_ads(state: State, is_touched: np.ndarray) -> tuple[State, np.ndarray]:
     drift = np.abs(mean - state.column("level")) + np.abs(np.sqrt(variance) - np.sqrt(state.column("variance")))
     drift = np.maximum(drift, np.abs(logit(state.click_rates(mean)) - logit(state.column("click_rate"))))
     if online.offset:
-        offsets = online.offset.logit_offsets(ads, online.hour, online.period_hours)
+        offsets = online.logit_offsets(ads)
         drift = np.maximum(drift, np.abs(offsets - state.column("logit_offset")))
     drifted = np.flatnonzero((drift > WORTH_MOVING) & ~is_touched)
     furthest = drifted[(-drift[drifted]).argsort(stable=True)[: max(is_touched.sum(), FEWEST_MOVED)]]

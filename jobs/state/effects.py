@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gme_core.online.keys import AdKeys, family_of
-from gme_core.online.weights import FADING_MEAN, FIRST_HOUR, LOADING, MEAN
+from gme_core.online.keys import AD, AdKeys, family_of, keys_of
+from gme_core.online.weights import FIRST_HOUR
 from gme_pipeline.jobs.state.online import OnlineModel
 
 
@@ -22,29 +22,25 @@ class Effects(NamedTuple):
 
 def effects_of(online: OnlineModel, ads: AdKeys) -> Effects:
     weights = online.weights
-    own = weights.at(ads.own, online.serving_hour)
     distinct, place = np.unique(ads.shared.keys, return_inverse=True)
-    shared = weights.at(distinct, online.serving_hour)
-    lasting = ads.shared.scales * shared[place, MEAN]
-    whole = lasting + ads.shared.scales * shared[place, FADING_MEAN]
-
+    effects = ads.shared.scales * weights.means(distinct, online.serving_hour)[place]
     fields = np.array([family.field for family in online.families])
     family = family_of(ads.shared.keys)
     attribute_effects = np.zeros((len(ads.own), len(online.attribute_names)))
     for column, name in enumerate(online.attribute_names):
-        attribute_effects[:, column] = ads.shared.sums(whole * (fields == name)[family])
+        attribute_effects[:, column] = ads.shared.sums(effects * (fields == name)[family])
 
-    # An ad's own effect is whatever its clicks add to the generated vector and the attributes' weights.
-    expected = ads.prior_logit + ads.shared.sums(lasting)
-    first_hour = own[:, FIRST_HOUR]
-    offset = online.offset
+    # An ad's own effect is whatever sets it apart from a twin that was never shown, other than its age.
+    first_hour = weights.at(ads.own, online.serving_hour)[:, FIRST_HOUR]
+    age_effect = weights.age_logits(first_hour, online.hour, online.period_hours)
+    logit, _ = online.ad_logits(ads)
+    twin_logit, _ = online.ad_logits(ads._replace(own=keys_of(AD, np.zeros_like(ads.own))))
+    twin_age_effect = weights.age_logits(np.array([np.inf]), online.hour, online.period_hours)
     return Effects(
-        prior_click_rate=online.click_rates(ads.prior_logit + ads.shared.sums(whole) - online.intercepts.anchor),
+        prior_click_rate=online.click_rates(twin_logit - twin_age_effect),
         age_hours=np.where(np.isfinite(first_hour), np.maximum(online.hour - first_hour, 0), np.nan),
-        own_effect=own[:, MEAN] + own[:, FADING_MEAN] + (own[:, LOADING] - 1) * expected,
-        age_effect=weights.age_logits(first_hour, online.hour, online.period_hours),
+        own_effect=(logit - twin_logit) - (age_effect - twin_age_effect),
+        age_effect=age_effect,
         attribute_effects=attribute_effects,
-        logit_offset=(
-            offset.logit_offsets(ads, online.hour, online.period_hours) if offset else np.full(len(ads.own), np.nan)
-        ),
+        logit_offset=online.logit_offsets(ads),
     )

@@ -33,18 +33,10 @@ class OffsetModel:
     pending: Pending | None = None  # where clicks come in files of their own
 
     def keys_for(self, ads: AdKeys) -> AdKeys:
-        [generator_key] = keys_of(len(self.weights.priors) - 1, hash_numbers(np.zeros(1)))
-        starts, keys, scales = ads.shared
-        shared = KeyLists(
-            starts + np.arange(len(starts)),
-            np.insert(keys, starts[1:], generator_key),
-            np.insert(scales, starts[1:], ads.prior_logit - self.mean_prior_logit),
-        )
-        return AdKeys(ads.own, shared, np.zeros(len(ads.own)))
-
-    def logit_offsets(self, ads: AdKeys, hour: float, period_hours: float) -> np.ndarray:
-        mean, _ = self.weights.ad_logits(self.keys_for(ads), hour, period_hours)
-        return mean + self.weights.bias(hour + period_hours / 2)
+        count = len(ads.own)
+        keys = keys_of(len(self.weights.priors) - 1, hash_numbers(np.zeros(count)))
+        generator = KeyLists(np.arange(count + 1), keys, ads.prior_logit - self.mean_prior_logit)
+        return AdKeys.without_neighbors(ads.own, ads.shared.extended(generator), np.zeros(count))
 
     def advance(self, now: float, scored: Totals, clicked: Totals) -> tuple["OffsetModel", Totals]:
         """Let the waiting impressions age until `now`, and return each ad's new evidence too.

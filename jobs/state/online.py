@@ -10,8 +10,8 @@ import torch
 from scipy.special import expit
 from torch import Tensor
 
-from gme_core.online.keys import AdKeys, KeyLists
-from gme_core.online.weights import Weights
+from gme_core.online.keys import AD, AdKeys, KeyLists, family_of
+from gme_core.online.weights import Weights, predictive_shift
 from gme_core.steering import adds_first_number, lines_through, steered, typical_logits
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import positions
@@ -25,7 +25,7 @@ NAMES = pa.schema({"key": pa.uint64(), "value": pa.string(), "crossed_value": pa
 AD_KEYS = pa.schema(
     {
         "key": pa.uint64(),
-        "shared_keys": pa.list_(pa.uint64()),
+        "shared_keys": pa.list_(pa.uint64()),  # those of the ad's attribute values, then its neighbors' own keys
         "shared_scales": pa.list_(pa.float32()),
         "prior_logit": pa.float32(),  # of the generated vector, in the typical contexts
     }
@@ -43,6 +43,8 @@ class Intercepts:
     context: float = 0.0
     # What those keys and the ranker together add to it, beyond the typical contexts.
     rate: float = 0.0
+    # The logit of the day's click rate.
+    usual: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -78,9 +80,11 @@ class OnlineModel:
         return self.weights.bias(self.serving_hour) + self.intercepts.anchor if is_applied else 0.0
 
     def key_columns(self, ads: pa.Table, prior_logit: np.ndarray) -> dict[str, pa.Array]:
-        """Return the columns `AD_KEYS` for these rows of a catalog."""
+        """Return the columns `AD_KEYS` for these rows of a catalog, which may have their edges."""
         ids = ads["ad_id"].combine_chunks()
         shared = self.keyer.shared_keys(ads, self.is_trained(ids))
+        if "_neighbor_ids" in ads.column_names:
+            shared = shared.extended(_neighbor_keys(ads))
         starts = shared.starts.astype(np.int32)
         return {
             "key": pa.array(own_keys(ids)),
@@ -95,9 +99,19 @@ class OnlineModel:
         return pc.is_in(ids, trained.filter(pc.is_in(trained, ids))).to_numpy(zero_copy_only=False)
 
     def ad_logits(self, ads: AdKeys) -> tuple[np.ndarray, np.ndarray]:
-        """Return the typical logit that each ad's vector should have, and its variance."""
+        """Return the typical logit that gives each ad its expected click rate, and that logit's variance."""
         mean, variance = self.weights.ad_logits(ads, self.hour, self.period_hours)
-        return mean - self.intercepts.anchor, variance
+        return mean + predictive_shift(self.intercepts.usual, variance) - self.intercepts.anchor, variance
+
+    def logit_offsets(self, ads: AdKeys) -> np.ndarray:
+        """Return what to add to the logit of the user's own ranker, or NaN if the log lacks its scores."""
+        if not self.offset:
+            return np.full(len(ads.own), np.nan)
+        neighbor_logit, _ = self.weights.neighbor_prior(ads)
+        keys = self.offset.keys_for(ads._replace(prior_logit=ads.prior_logit + neighbor_logit))
+        mean, variance = self.offset.weights.ad_logits(keys, self.hour, self.period_hours)
+        mean += self.offset.weights.bias(self.serving_hour)
+        return mean + predictive_shift(self.intercepts.usual, variance)
 
     def click_rates(self, typical_logit: np.ndarray) -> np.ndarray:
         """Return the click rates, in the log's average context, of vectors with these typical logits."""
@@ -143,4 +157,14 @@ def ad_keys_in(ads: pa.Table) -> AdKeys:
     starts = np.append(0, pc.list_value_length(ads["shared_keys"]).to_numpy().cumsum())
     keys = pc.list_flatten(ads["shared_keys"]).to_numpy()
     scales = pc.list_flatten(ads["shared_scales"]).to_numpy()
-    return AdKeys(ads["key"].to_numpy(), KeyLists(starts, keys, scales), ads["prior_logit"].to_numpy())
+    lists = KeyLists(starts, keys, scales)
+    is_neighbor = family_of(keys) == AD
+    own = ads["key"].to_numpy()
+    return AdKeys(own, lists.where(~is_neighbor), ads["prior_logit"].to_numpy(), lists.where(is_neighbor))
+
+
+def _neighbor_keys(ads: pa.Table) -> KeyLists:
+    starts = np.append(0, pc.list_value_length(ads["_neighbor_ids"]).fill_null(0).to_numpy().cumsum())
+    ids = ads["_neighbor_ids"].combine_chunks().flatten().dictionary_encode()
+    weights = pc.list_flatten(ads["_edge_weights"]).fill_null(0).to_numpy()
+    return KeyLists(starts, own_keys(ids.dictionary)[ids.indices.to_numpy()], weights)

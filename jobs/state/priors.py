@@ -1,7 +1,7 @@
 """Choosing the online model's families and priors for a new model, on the days up to its training.
 
 The ranker has been trained on those days, so it would make every field look less useful than it will be later.
-The search therefore runs without the ranker.
+The search therefore runs without the ranker, and the priors of what the ranker already knows are narrowed afterwards.
 """
 
 import numpy as np
@@ -12,10 +12,10 @@ from torch import Tensor
 
 from gme_core.online.keys import AdKeys, Events, KeyLists
 from gme_core.online.tuning import Search, priors_at, tune_priors
-from gme_core.online.weights import Weights, families_in_use
+from gme_core.online.weights import LASTING_PRIOR, Weights, families_in_use
 from gme_pipeline.jobs.features.delays import delay_of
 from gme_pipeline.jobs.features.shown import hours, joined, stored_rows, weights_of
-from gme_pipeline.jobs.features.vocabulary import Vocabulary
+from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Vocabulary
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import positions
 from gme_pipeline.jobs.runtime.night import Night
@@ -34,6 +34,8 @@ FEWEST_NON_CLICKS = 20_000
 # The user is the category of the log with the most values, if it has this many.
 FEWEST_USERS = 100
 FEWEST_SAMPLED_UNITS = 100
+# The share of a context value's variance that the ranker is taken to explain, if it has an embedding for the value.
+EXPLAINED_BY_RANKER = 0.8
 # The priors of the offset model's weight on the generator's logit.
 # They are not tuned, because the generator has seen the rows that would tune them.
 GENERATOR_PRIORS = (0.0, 0.3, 54.0)
@@ -48,12 +50,25 @@ def tuned_online_model(
     events = _sample_events(night, model.vocabulary, families, rows) if len(rows) else None
     search = search_for(families)
     priors = tune_priors(events, np.floor(events.hour), search) if events else priors_at(search.start)
+    priors = priors_beside_ranker(priors, families, model.vocabulary, rows)
     offset = None
     if night.settings.impressions.score:
         is_shared = np.array([family.kind in ("attribute", "parts") for family in families]) & families_in_use(priors)
         offset_priors = np.vstack([_offset_priors(events, scores_in(rows), is_shared), GENERATOR_PRIORS])
         offset = OffsetModel(Weights.untrained(offset_priors), mean_prior_logit)
     return OnlineModel(model, contexts, families, Weights.untrained(priors), offset=offset)
+
+
+def priors_beside_ranker(
+    priors: np.ndarray, families: list[Family], vocabulary: Vocabulary, rows: pa.Table
+) -> np.ndarray:
+    """Narrow the lasting priors of each context field by the share of the rows whose value the ranker has learned."""
+    priors = priors.copy()
+    for field in vocabulary.fields("context") if len(rows) else ():
+        known_share = (field.encode(rows)[:, 0] >= FIRST_CODE).mean()
+        is_of_field = [family.is_of_context and family.field == field.name for family in families]
+        priors[is_of_field, LASTING_PRIOR] *= 1 - EXPLAINED_BY_RANKER * known_share
+    return priors
 
 
 def search_for(families: list[Family]) -> Search:
@@ -75,7 +90,7 @@ def tuning_events(
     ids = ads["ad_id"].combine_chunks()
     ad = positions(rows["ad_id"], ids).numpy()
     prior_logit = np.full(len(ads), logit((clicks.sum() + 0.5) / (impressions.sum() + 1)))
-    ad_keys = AdKeys(own_keys(ids), keyer.shared_keys(ads, np.zeros(len(ads), bool)), prior_logit)
+    ad_keys = AdKeys.without_neighbors(own_keys(ids), keyer.shared_keys(ads, np.zeros(len(ads), bool)), prior_logit)
     context = keyer.context_keys(rows, vocabulary.encode("attribute", ads)[ad]).lists
     return Events(ad_keys, ad, hour, impressions, clicks, np.zeros(len(rows)), context)
 

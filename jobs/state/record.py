@@ -97,28 +97,30 @@ class State:
         """Return these ads' rows of `history`."""
         return published_rows(self.ads.take(which), self.online.model.version, self.online.attribute_names)
 
-    def not_finite(self, which: np.ndarray | slice = slice(None)) -> int:
-        names = ["embedding", "direction", "click_rate", "click_rate_sd"]
-        if self.online.offset:
-            names.append("logit_offset")
-        return sum(int((~np.isfinite(self.column(name, which))).sum()) for name in names)
+
+def count_not_finite(ads: pa.Table, has_offset: bool) -> int:
+    """Count the numbers that are not finite among those that these rows of a state serve."""
+    columns = [pc.list_flatten(ads["embedding"]), pc.list_flatten(ads["direction"])]
+    columns += [ads["click_rate"], ads["click_rate_sd"]]
+    if has_offset:
+        columns.append(ads["logit_offset"])
+    return sum(int((~np.isfinite(column.to_numpy())).sum()) for column in columns)
 
 
-def ad_rows(
-    online: OnlineModel, ads: pa.Table, codes: Tensor, lines: Lines, prior_logit: np.ndarray, **given: object
-) -> pa.Table:
-    """Return a state's rows for a catalog's `ads`, as never shown but for what is `given`. They are yet to be moved."""
-    count = len(ads)
+def ad_rows(online: OnlineModel, embedded: pa.Table, **given: object) -> pa.Table:
+    """Return a state's rows, yet to be moved, for ads that `VectorMaker.embed` has embedded."""
+    count = len(embedded)
+    untrained = np.where(embedded["_impressions"].to_numpy() > 0, "warmed", "generated")
     columns = {
         **{name: np.zeros(count) for name in COLUMNS.names},
-        **{name: list_column(x.numpy()) if x.ndim == 2 else x.numpy() for name, x in lines._asdict().items()},
+        **{name: embedded[f"_{name}"] for name in (*Lines._fields, "generated", "impressions", "clicks")},
         **{name: pa.nulls(count) for name in ("as_of", "neighbors")},
-        "ad_id": ads["ad_id"],
-        **dict.fromkeys(("embedding", "generated"), list_column(lines.start.numpy())),
-        "attributes": list_column(codes.numpy()),
+        "ad_id": embedded["ad_id"],
+        "embedding": embedded["_start"],
+        "attributes": embedded["_codes"],
         "attribute_effects": list_column(np.zeros((count, len(online.attribute_names)))),
-        "source": pa.repeat("generated", count),
-        **online.key_columns(ads, prior_logit),
+        "source": np.where(embedded["_is_trained"].to_numpy(), "trained", untrained),
+        **online.key_columns(embedded, embedded["_prior_logit"].to_numpy()),
     }
     return pa.table(columns | given).cast(COLUMNS)
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.optimize import brentq
-from scipy.special import expit
+from scipy.special import expit, logit
 from torch import Tensor
 
 from gme_core.online.keys import AGE, family_of
@@ -207,7 +207,8 @@ class NightReplay:
             np.average(ad_logit - lesson.reference_logit, weights=weight) if weight.any() else online.intercepts.anchor
         )
         context = intercept_beside(without_context + events.context_logit)
-        return Intercepts(float(anchor), context, intercept_beside(without_context))
+        usual = float(logit(expected / events.impressions.sum()))
+        return Intercepts(float(anchor), context, intercept_beside(without_context), usual)
 
 
 def _without_ads(online: OnlineModel, ids: pa.Array) -> OnlineModel:

@@ -1,31 +1,78 @@
 """The `graph` step."""
 
-from gme_pipeline.jobs.features.edges import attribute_values, neighbor_edges, popular_values
-from gme_pipeline.jobs.features.joins import described
+import pyarrow.dataset as pads
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from gme_pipeline.jobs.features.counts import logged_ads
+from gme_pipeline.jobs.frames import day_of, named
 from gme_pipeline.jobs.gates.limit import Limit
+from gme_pipeline.jobs.graph.edges import earlier_ads, learn_similarity, neighbor_edges, with_evidence
+from gme_pipeline.jobs.graph.rule import GraphRule
 from gme_pipeline.jobs.runtime.chain import finished
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.schemas.tables import AD_SPLIT, ADS, NEIGHBORS
+from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.history import as_of
+from gme_pipeline.schemas.tables import AD_SPLIT, ADS, ATTRIBUTE_WEIGHTS, DAILY_COUNTS, EARLIER_ADS, NEIGHBORS
+
+RECENCY_HALF_LIFE_DAYS = 90
+MOST_NAMED_VALUES, FEWEST_NAMED_VALUES = 50, 5
 
 
 def run(night: Night, draft: Draft) -> None:
-    settings, graph = night.settings, night.settings.graph
-    ads = described(night.frame(AD_SPLIT), night.frame(ADS.with_fields(settings.ads.stored)))
-    ads = attribute_values(ads, settings.ads.coded | settings.ads.contents).persist()
-    files = draft.write_frame(NEIGHBORS, neighbor_edges(ads, graph, settings.model.seed))
+    settings = night.settings
+    attributes = settings.ads.coded | settings.ads.contents
+    catalog = night.frame(ADS.with_fields(attributes))
+    is_papers = settings.model.recipe == "paper"
+    shown = _shown_ads(night, catalog)
+    if is_papers:
+        shown = shown.where(F.col("_impressions") > settings.split.threshold)
+    shown = with_evidence(shown).persist()
+    rule = GraphRule(learn_similarity(shown, attributes), settings.graph, settings.model.seed, is_papers)
+    draft.write_batches(ATTRIBUTE_WEIGHTS, [rule.similarity.to_table()])
+    earlier = night.warehouse.dataset(EARLIER_ADS, draft.write_frame(EARLIER_ADS, earlier_ads(shown, rule.similarity)))
+    live = catalog.join(night.frame(AD_SPLIT), "ad_id", "left_semi")
+    files = draft.write_frame(NEIGHBORS, neighbor_edges(live, earlier, rule))
 
-    split = finished(night, "split")
-    draft.findings.popular_values = popular_values(ads, graph.max_holders)
+    draft.findings.popular_values = _popular_values(earlier, settings.graph.max_holders)
     figures = "count(CASE WHEN rank = 1 THEN 1 END)", "count(CASE WHEN ad_id = neighbor_id THEN 1 END)", "max(rank)"
     connected, loops, deepest = draft.gate.staged(NEIGHBORS, files).figures(*figures)
-    total = split.rows[AD_SPLIT.name]
+    total = finished(night, "split").rows[AD_SPLIT.name]
     alone = total - connected
     draft.findings.counts = {"edges": draft.findings.rows[NEIGHBORS.name], "ads_without_neighbors": alone}
     draft.gate.require(
         NEIGHBORS,
         Limit.exactly("edges from an ad to itself", loops, 0),
-        Limit("highest rank", deepest or 0, maximum=graph.neighbors),
+        Limit("highest rank", deepest or 0, maximum=settings.graph.neighbors),
     )
     jump = settings.gates.max_no_neighbor_jump
     draft.gate.require_usual_share(NEIGHBORS, "share of ads without neighbors", alone, total, jump)
+
+
+def _shown_ads(night: Night, catalog: DataFrame) -> DataFrame:
+    """Return the ads that have been shown, ended ones included, with their attributes, counts and `_recency`."""
+    settings = night.settings
+    history = night.history(DAILY_COUNTS)
+    idle_days = F.datediff(F.lit(night.ds), day_of(F.max("event_time")))
+    counts = (
+        night.counts(as_of(history, night.ds, settings.split.window_days))
+        .groupBy("ad_id")
+        .agg(
+            F.sum("_impressions").alias("_impressions"),
+            F.sum("_clicks").alias("_clicks"),
+            F.pow(0.5, idle_days / RECENCY_HALF_LIFE_DAYS).alias("_recency"),
+        )
+    )
+    if settings.ads_end and not settings.ads.path:  # the table `ads` then has only the live ones
+        ended = logged_ads(night, history).join(catalog, "ad_id", "left_anti")
+        catalog = catalog.unionByName(ended, allowMissingColumns=True).select(*map(named, catalog.columns))
+    return counts.where("_impressions > 0").join(catalog, "ad_id")
+
+
+def _popular_values(earlier: pads.Dataset, max_holders: int) -> dict[str, int]:
+    """Return the values that more than `max_holders` ads hold, or else the most widely held, with their counts."""
+    with duck.connect() as connection:
+        values = connection.from_arrow(earlier).select('unnest("values") AS value')
+        top = values.aggregate("value, count(*) AS ads").order("ads DESC, value").limit(MOST_NAMED_VALUES).fetchall()
+    return {value: ads for rank, (value, ads) in enumerate(top) if rank < FEWEST_NAMED_VALUES or ads > max_holders}

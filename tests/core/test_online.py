@@ -21,7 +21,7 @@ from gme_core.online.keys import (
 )
 from gme_core.online.learning import Learner
 from gme_core.online.tuning import Search, tune_priors
-from gme_core.online.weights import FADING_PRIOR, HALF_LIFE, LASTING_PRIOR, Weights
+from gme_core.online.weights import FADING_PRIOR, HALF_LIFE, LASTING_PRIOR, Weights, predictive_shift
 
 BRAND, SLOT, NOISE, CROSS = range(FIRST_FAMILY, FIRST_FAMILY + 4)
 BASE = logit(0.05)
@@ -47,7 +47,7 @@ def key_lists(count, values_by_family):
 
 def ads_of(brands):
     count = len(brands)
-    return AdKeys(keys(AD, np.arange(count)), key_lists(count, {BRAND: brands}), np.full(count, BASE))
+    return AdKeys.without_neighbors(keys(AD, np.arange(count)), key_lists(count, {BRAND: brands}), np.full(count, BASE))
 
 
 def events_of(ads, ad, clicks, hour=0.0, impressions=1.0, context=None):
@@ -89,12 +89,47 @@ def test_siblings_get_the_posterior_of_the_hierarchical_model(seed):
 
 
 @pytest.mark.parametrize(("impressions", "clicks"), [(100, 9), (10**6, 400_000), (10**6, 3000), (33.3, 0)])
-def test_a_row_of_totals_moves_an_ad_to_the_most_probable_rate(impressions, clicks):
+def test_a_row_of_totals_moves_an_ad_to_its_posterior_mean(impressions, clicks):
     ads = ads_of([0])
     [mean], _ = learned(priors_of({AD: 0.5}), events_of(ads, [0], clicks, 0, impressions)).ad_logits(ads, 0, 0)
     logits = np.linspace(-15, 5, 20_001)
     log_posterior = clicks * logits - impressions * np.logaddexp(0, logits) - (logits - BASE) ** 2 / (2 * 0.5)
-    assert mean == pytest.approx(logits[log_posterior.argmax()], abs=0.01)
+    assert mean == pytest.approx(np.average(logits, weights=np.exp(log_posterior - log_posterior.max())), abs=0.01)
+
+
+@pytest.mark.parametrize(("rate", "variance"), [(0.01, 0.3), (0.05, 1), (0.4, 1), (0.9, 0.5)])
+def test_the_predictive_shift_gives_the_expected_rate(rate, variance):
+    expected = np.average(expit(logit(rate) + GRID), weights=norm.pdf(GRID, 0, np.sqrt(variance)))
+    assert logit(rate) + predictive_shift(logit(rate), variance) == pytest.approx(logit(expected), abs=0.04)
+
+
+def with_neighbors(ads, edges):
+    """`edges` has a row of neighbors' numbers for each ad."""
+    return ads._replace(neighbors=KeyLists.from_blocks(len(edges), [(keys(AD, edges), np.ones(np.shape(edges)))]))
+
+
+def test_neighbors_move_a_new_ad_by_their_evidence_and_widen_it_where_they_are_few_or_disagree():
+    shown = np.repeat([10_000, 10_000, 10, 0], 30)
+    effect = np.concatenate([np.full(30, 0.5), np.tile([1, -1], 15), np.full(60, 0.5)])
+    events = events_of(ads_of(range(120)), range(90), (shown * expit(BASE + effect))[:90], 0, shown[:90])
+    weights = learned(priors_of({AD: 0.2}), events)
+    new = AdKeys.without_neighbors(keys(AD, range(200, 204)), key_lists(4, {}), np.full(4, BASE))
+    mean, variance = weights.ad_logits(with_neighbors(new, np.arange(120).reshape(4, 30)), 0, 0)
+    agreeing, disagreeing, little_shown, never_shown = range(4)
+    assert mean[agreeing] - BASE == pytest.approx(0.5 * 30 / 40, abs=0.01)
+    assert mean[agreeing] > mean[little_shown] > mean[never_shown] == BASE
+    assert variance[agreeing] < variance[little_shown] < variance[never_shown] < variance[disagreeing]
+
+
+def test_an_ads_own_clicks_update_the_prior_that_its_neighbors_give():
+    ads = with_neighbors(ads_of(range(21)), np.tile(np.arange(1, 21), (21, 1)))
+    neighbors = events_of(ads, range(1, 21), 900, 0, 10_000)
+    prior_mean, prior_variance = learned(priors_of({AD: 0.2}), neighbors).ad_logits(ads, 0, 0)
+    mean, variance = learned(priors_of({AD: 0.2}), neighbors, events_of(ads, [0], 12, 0, 200)).ad_logits(ads, 0, 0)
+    prior = norm.pdf(BASE + GRID, prior_mean[0], np.sqrt(prior_variance[0]))
+    exact_mean, exact_variance = moments(prior * binom.pmf(12, 200, expit(BASE + GRID)))
+    assert mean[0] - BASE == pytest.approx(exact_mean, abs=0.02)
+    assert variance[0] == pytest.approx(exact_variance, rel=0.15)
 
 
 def test_an_ad_that_gets_the_best_slots_is_not_taken_for_a_better_ad():

@@ -36,7 +36,8 @@ def test_ended_ads_teach_but_get_no_vector_and_a_retired_one_can_return(spark, s
     ended_old = {ad for ad in everyone.keys() - live.keys() if everyone[ad] == "old"}
     assert any(ad.endswith("1") for ad in ended_old) and not any(ad.endswith("1") for ad in live)
     assert {row["ad_id"] for row in project.published(FIRST)} <= live.keys()
-    assert {ad for edge in project.rows("neighbors", FIRST, "ad_id", "neighbor_id") for ad in edge} <= live.keys()
+    sources, neighbors = map(set, zip(*project.rows("neighbors", FIRST, "ad_id", "neighbor_id"), strict=True))
+    assert sources <= live.keys() and neighbors & ended_old
     assert {ad for (ad,) in project.rows("samples/warmup", FIRST, "ad_id")} <= live.keys()
     assert ended_old <= {ad for (ad,) in project.rows("samples/ended_neighbors", FIRST, "ad_id")}
     for table in ("samples/shards", "samples/tasks"):

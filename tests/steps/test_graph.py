@@ -1,12 +1,24 @@
+"""The two graphs on synthetic ads, against brute force."""
+
+import math
 import random
 from collections import Counter, defaultdict
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.dataset as pads
 import pytest
+from project import THIRD
+from scipy.special import expit
 
-from gme_pipeline.jobs.features.edges import attribute_values, neighbor_edges, popular_values
+from gme_pipeline.jobs.columns import list_column
+from gme_pipeline.jobs.graph import weighted_search
+from gme_pipeline.jobs.graph.edges import earlier_ads, learn_similarity, neighbor_edges, with_evidence
+from gme_pipeline.jobs.graph.rule import GraphRule, LocalGraph
+from gme_pipeline.jobs.graph.similarity import Similarity
 from gme_pipeline.schemas.settings import Graph
 from gme_pipeline.schemas.sources import Feature
+from gme_pipeline.schemas.tables import ADS
 
 ATTRIBUTES = {"brand": Feature(type="category"), "a.b": Feature(type="category"), "tags": Feature(type="list")}
 
@@ -16,7 +28,9 @@ def random_ads(seed, count, brands):
     return [
         {
             "ad_id": f"ad{number}",
-            "_status": draw.choice(["old", "old", "new"]),
+            "_impressions": (impressions := draw.choice([0, draw.randrange(1, 50), draw.randrange(50, 5000)])),
+            "_clicks": round(impressions * draw.uniform(0, 0.1)),
+            "_recency": draw.uniform(0.2, 1),
             "brand": draw.choice(brands),
             "a.b": draw.choice([None, "x", *map(str, range(count // 10))]),
             "tags": draw.sample(["x", *map(str, range(count // 8))], draw.randrange(4)) or None,
@@ -25,75 +39,156 @@ def random_ads(seed, count, brands):
     ]
 
 
+def graph_of(spark, ads, is_papers, seed=0, **graph):
+    frame = spark.createDataFrame(pa.Table.from_pylist(ads))
+    shown = with_evidence(frame.where("_impressions > 0"))
+    similarity = learn_similarity(shown, ATTRIBUTES)
+    earlier = pads.dataset(earlier_ads(shown, similarity).toArrow())
+    edges = neighbor_edges(frame, earlier, GraphRule(similarity, Graph(**graph), seed, is_papers)).toArrow()
+    return edges.sort_by([("ad_id", "ascending"), ("rank", "ascending")]).to_pylist(), similarity
+
+
 def values_of(ad):
     single = {f"{name}={ad[name]}" for name in ("brand", "a.b") if ad[name] is not None}
     return single | {f"tags={tag}" for tag in ad["tags"] or ()}
 
 
-def brute_force_scores(ads, neighbors):
-    old = [(ad["ad_id"], values_of(ad)) for ad in ads if ad["_status"] == "old"]
-    best = {}
-    for ad, values in ((ad["ad_id"], values_of(ad)) for ad in ads):
-        scores = (len(values & theirs) for other, theirs in old if other != ad)
-        best[ad] = sorted(filter(None, scores), reverse=True)[:neighbors]
-    return best
+def papers_weight(ad, other):
+    return len(values_of(ad) & values_of(other)) / max(len(values_of(ad)), 1)
 
 
-def frame_of(spark, ads):
-    return attribute_values(spark.createDataFrame(pa.Table.from_pylist(ads)), ATTRIBUTES)
+def default_weight(ads, similarity):
+    weights = {attribute.attribute: attribute.weight for attribute in similarity.attributes}
+    shown = [ad for ad in ads if ad["_impressions"]]
+    rate = (sum(ad["_clicks"] for ad in shown) + 0.5) / (sum(ad["_impressions"] for ad in shown) + 1)
+    holders = Counter(tag for ad in shown for tag in ad["tags"] or ())
+
+    def rarity(tags):
+        return sum(math.log1p(len(shown) / holders[tag] if holders[tag] else 1000) for tag in tags)
+
+    def weight(ad, other):
+        alike = sum(weights[name] for name in ("brand", "a.b") if ad[name] is not None and ad[name] == other[name])
+        if both := {*(ad["tags"] or ())} & {*(other["tags"] or ())}:
+            alike += weights["tags"] * rarity(both) / math.sqrt(rarity(ad["tags"]) * rarity(other["tags"]))
+        information = other["_impressions"] * rate * (1 - rate)
+        return alike * other["_recency"] * information / (information + 5)
+
+    return weight
 
 
-def edges_of(spark, ads, seed=0, **graph):
-    edges = neighbor_edges(frame_of(spark, ads), Graph(**graph), seed).toArrow()
-    return edges.sort_by([("ad_id", "ascending"), ("rank", "ascending")]).to_pylist()
-
-
-def assert_best(edges, ads, neighbors):
+def assert_best(edges, ads, neighbors, weight):
     by_id, found = {ad["ad_id"]: ad for ad in ads}, defaultdict(list)
     for edge in edges:
         ad, neighbor = by_id[edge["ad_id"]], by_id[edge["neighbor_id"]]
-        assert neighbor["_status"] == "old" and neighbor is not ad
+        assert neighbor["_impressions"] and neighbor is not ad
         assert edge["shared"] == sorted(values_of(ad) & values_of(neighbor))
         assert (edge["score"], edge["rank"]) == (len(edge["shared"]), len(found[ad["ad_id"]]) + 1)
-        found[ad["ad_id"]].append(edge["score"])
+        assert edge["weight"] == pytest.approx(weight(ad, neighbor), rel=1e-5)
+        found[ad["ad_id"]].append(edge["weight"])
     assert len({(edge["ad_id"], edge["neighbor_id"]) for edge in edges}) == len(edges)
-    assert {ad: found[ad] for ad in by_id} == brute_force_scores(ads, neighbors)
+    for ad in ads:
+        weights = (weight(ad, other) for other in ads if other["_impressions"] and other is not ad)
+        assert found[ad["ad_id"]] == pytest.approx(sorted(filter(None, weights), reverse=True)[:neighbors], rel=1e-5)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_equals_brute_force_however_the_ads_are_ordered_or_cut(spark, seed):
-    ads = random_ads(seed, 300, [None, None, *"xyz", *map(str, range(60))])
-    edges = edges_of(spark, ads, neighbors=5)
-    assert_best(edges, ads, 5)
-    assert edges_of(spark, ads[::-1], neighbors=5, block_size=70) == edges
+@pytest.mark.parametrize("is_papers", [False, True])
+def test_equals_brute_force_however_the_ads_are_ordered_or_cut(spark, is_papers):
+    ads = random_ads(0, 300, [None, None, *"xyz", *map(str, range(60))])
+    edges, similarity = graph_of(spark, ads, is_papers, neighbors=5)
+    assert_best(edges, ads, 5, papers_weight if is_papers else default_weight(ads, similarity))
+    assert graph_of(spark, ads[::-1], is_papers, neighbors=5, block_size=70)[0] == edges
 
 
-def test_a_popular_value_still_counts_and_is_named(spark):
-    ads = random_ads(2, 1500, ["unknown"] * 9 + ["acme"])
-    assert_best(edges_of(spark, ads, max_holders=200), ads, 10)
-    holders = sum(ad["brand"] == "unknown" and ad["_status"] == "old" for ad in ads)
-    assert next(iter(popular_values(frame_of(spark, ads), 200).items())) == ("brand=unknown", holders)
+def described(ads, similarity):
+    """Return the rows of `earlier_ads` for ads that are all known equally well."""
+    ones = [np.ones(len(ads))]
+    return similarity.describe(ads).append_column("evidence", ones).append_column("recency", ones)
+
+
+def local_edges(ads, attributes, is_papers=False, seed=0, builds_index=True, **graph):
+    ads = pa.Table.from_pylist(ads) if isinstance(ads, list) else ads
+    shown = ads.filter(ads["_impressions"].to_numpy() > 0)
+    rule = GraphRule(Similarity.learn(attributes, shown), Graph(**graph), seed, is_papers)
+    return rule.search(described(shown, rule.similarity), builds_index).edges(rule.similarity.describe(ads)).to_pylist()
+
+
+def test_in_the_papers_graph_a_popular_value_still_counts():
+    ads = random_ads(2, 900, ["unknown"] * 9 + ["acme"])
+    assert_best(local_edges(ads, ATTRIBUTES, is_papers=True, max_holders=200), ads, 10, papers_weight)
+
+
+def test_a_popular_value_costs_the_default_graph_little_of_its_weight():
+    ads = random_ads(2, 3000, ["unknown"] * 9 + ["acme"])
+    capped, exact = (local_edges(ads, ATTRIBUTES, max_holders=most) for most in (100, 3000))
+    assert 0.97 < sum(edge["weight"] for edge in capped) / sum(edge["weight"] for edge in exact) < 1
 
 
 @pytest.mark.parametrize("max_holders", [2000, 100])
-def test_ties_favor_no_ad_and_follow_the_seed(spark, max_holders):
-    alike = {"brand": "acme", "a.b": "x", "tags": ["t"]}
-    ads = [alike | {"ad_id": f"ad{number}", "_status": "old" if number < 600 else "new"} for number in range(3000)]
-    edges = edges_of(spark, ads, max_holders=max_holders)
+def test_the_papers_ties_favor_no_ad_and_follow_the_seed(max_holders):
+    alike = {"brand": "acme", "a.b": "x", "tags": ["t"], "_clicks": 0, "_recency": 1.0}
+    ads = [alike | {"ad_id": f"ad{number}", "_impressions": int(number < 600)} for number in range(3000)]
+    edges = local_edges(ads, ATTRIBUTES, is_papers=True, max_holders=max_holders)
     chosen = Counter(edge["neighbor_id"] for edge in edges)  # 50 each on average, give or take 7
     assert len(chosen) == 600 and min(chosen.values()) > 20 and max(chosen.values()) < 85
-    assert edges_of(spark, ads, seed=1, max_holders=max_holders) != edges
+    assert local_edges(ads, ATTRIBUTES, is_papers=True, seed=1, max_holders=max_holders) != edges
 
 
-def test_numbers_match_by_quantile_bucket(spark):
-    prices = [*map(float, range(100)), None]
-    ads = pa.table({"ad_id": list(map(str, range(101))), "_status": ["old"] * 101, "price": prices})
-    values = dict(
-        attribute_values(spark.createDataFrame(ads), {"price": Feature(type="number")}).drop("is_old").collect()
-    )
-    assert [values[ad] for ad in ("0", "19", "99", "100")] == [
+def counted(logit, impressions=500, **columns):
+    count = len(logit)
+    clicks = np.random.default_rng(1).binomial(impressions, expit(logit))
+    counts = {"_impressions": np.full(count, impressions), "_clicks": clicks, "_recency": np.ones(count)}
+    return pa.table({"ad_id": [*map(str, range(count))], **counts, **columns})
+
+
+def test_attributes_are_weighted_by_what_they_say_about_clicks():
+    draw = np.random.default_rng(0)
+    brand, shop, color = draw.integers(150, size=(3, 3000))
+    logit = -3 + draw.normal(0, 0.6, 150)[brand] + draw.normal(0, 0.3, 150)[shop] + draw.normal(0, 0.3, 3000)
+    columns = {"brand": brand, "shop": shop, "color": color}
+    ads = counted(logit, **{name: column.astype(str) for name, column in columns.items()})
+    similarity = Similarity.learn(dict.fromkeys(columns, Feature(type="category")), ads)
+    assert [attribute.weight for attribute in similarity.attributes] == pytest.approx([0.8, 0.2, 0], abs=0.07)
+
+
+def test_the_vector_index_finds_nearly_all_of_the_true_neighbors(monkeypatch):
+    monkeypatch.setattr(weighted_search, "MOST_COMPARED_VECTORS", 100)
+    monkeypatch.setattr(weighted_search, "PROBED_CLUSTERS", 4)
+    draw = np.random.default_rng(0)
+    vectors = (draw.normal(size=(40, 24))[draw.integers(40, size=3000)] + draw.normal(size=(3000, 24))).astype("f4")
+    ads = counted(np.full(3000, -3), image=list_column(vectors))
+    directions = vectors - vectors.mean(0)
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    nearest = (directions @ directions.T).argsort(1)[:, -11:-1]
+    truth = {(str(ad), str(other)) for ad, others in enumerate(nearest) for other in others}
+
+    def recall(builds_index):
+        edges = local_edges(ads, {"image": Feature(type="vector")}, builds_index=builds_index)
+        return len(truth & {(edge["ad_id"], edge["neighbor_id"]) for edge in edges}) / len(truth)
+
+    assert 0.9 < recall(builds_index=True) < 0.999 < recall(builds_index=False)
+
+
+def test_numbers_match_by_quantile_bucket():
+    ads = counted(np.zeros(101), price=[*map(float, range(100)), None])
+    values = Similarity.learn({"price": Feature(type="number")}, ads).describe(ads)["values"].to_pylist()
+    assert [values[ad] for ad in (0, 19, 99, 100)] == [
         ["price=[-inf, 10)"],
         ["price=[10, 20)"],
         ["price=[90, inf)"],
         [],
     ]
+
+
+def test_a_refresh_finds_the_neighbors_that_the_night_does_and_they_include_new_ads(finished):
+    night = finished.night(THIRD)
+    edges = finished.rows("neighbors", THIRD, "ad_id", "rank", "neighbor_id", "weight")
+    found = LocalGraph(night).edges(night.read(ADS.with_fields(night.settings.ads.coded))).to_pylist()
+    assert sorted((edge["ad_id"], edge["rank"], edge["neighbor_id"], edge["weight"]) for edge in found) == edges
+    status = dict(finished.rows("ad_split", THIRD, "ad_id", "status"))
+    assert {status[neighbor] for _, _, neighbor, _ in edges} == {"old", "new"}
+
+
+def test_the_most_widely_held_value_is_named(finished):
+    holders = Counter(value for ad in finished.rows("earlier_ads", THIRD) for value in ad["values"])
+    value, count = next(iter(finished.manifest(THIRD, "graph").popular_values.items()))
+    assert holders[value] == count == max(holders.values())

@@ -6,7 +6,7 @@ from project import THIRD, Project
 
 from gme_pipeline.jobs.steps.report.live import Outcomes, metric_rows
 from gme_pipeline.jobs.steps.report.page import render_page
-from gme_pipeline.jobs.steps.report.verdicts import answer, faults
+from gme_pipeline.jobs.steps.report.verdicts import answer, doubt, faults
 from gme_pipeline.jobs.warehouse.manifests import Findings
 
 RANDOM = np.random.default_rng(0)
@@ -16,10 +16,10 @@ TRUTH = RANDOM.uniform(0.01, 0.2, 200)[AD]
 LABEL = (RANDOM.random(len(AD)) < TRUTH).astype(int)
 
 
-def measured(predicted=TRUTH, label=LABEL, rows=slice(None), counters=0.1, had=HAD):
+def measured(predicted=TRUTH, label=LABEL, rows=slice(None), counters=0.1, had=HAD, group=AD):
     methods = {"published": predicted, "mean-vector": 0.1, "random": 0.1, "counters": counters}
     probabilities = {name: np.broadcast_to(each, len(AD))[rows] for name, each in methods.items()}
-    return metric_rows(Outcomes(AD[rows], had[AD][rows], label[rows], probabilities), "m")
+    return metric_rows(Outcomes(AD[rows], group[rows], had[AD][rows], label[rows], probabilities), "m")
 
 
 def page_of(folder, metrics):
@@ -71,3 +71,13 @@ def test_ads_without_a_vector_are_counted_apart(tmp_path):
         ("no-vector", 3000),
     }
     assert "had no vector" in page_of(tmp_path, metrics)
+
+
+def test_a_few_campaigns_are_judged_over_several_days_and_a_lasting_miss_is_still_a_doubt():
+    def day(ratio):
+        launched = HAD[AD] == 0
+        had, group = np.where(HAD, HAD, -1), np.where(launched, AD % 3, AD)
+        return measured(TRUTH * np.where(launched, ratio, 1), had=had, group=group).to_pylist()
+
+    assert doubt(day(0.5), []) == doubt(day(0.5), day(0.6) + day(0.6)) == "predictions in doubt"
+    assert doubt(day(0.5), day(1) + day(1.1)) is None

@@ -42,8 +42,8 @@ def test_scoring_in_batches_smaller_than_an_ad_gives_the_same_vectors(copy, monk
     monkeypatch.setattr("gme_core.warmup.bayesian.logits_and_slopes", in_float64)
     whole, calls, warm_up = scored(), [], gme_core.Model.warm_up
     monkeypatch.setattr(gme_core.Model, "warm_up", lambda *arguments: calls.append(1) or warm_up(*arguments))
-    for module in ("steps.score.on_driver", "models.tensors"):
-        monkeypatch.setattr(f"gme_pipeline.jobs.{module}.BATCH_ROWS", 64)
+    for name in ("BATCH_ROWS", "BLOCK_ROWS"):
+        monkeypatch.setattr(f"gme_pipeline.jobs.state.local_blocks.{name}", 64)
     assert scored() == {ad: pytest.approx(vector, abs=1e-5) for ad, vector in whole.items()} and len(calls) > 10
 
 

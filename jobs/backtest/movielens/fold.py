@@ -16,6 +16,7 @@ from gme_pipeline.jobs.backtest.movielens.tables import Tables
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.models.tensors import layout_of, positions
+from gme_pipeline.jobs.state.vectors import with_edges
 from gme_pipeline.jobs.steps.samples.training import SHARD_ROWS
 
 
@@ -55,7 +56,8 @@ def fold_of(tables: Tables, recipe: Recipe, neighbors: int, extra_data: bool, va
     movies = pa.concat_tables([*(part.take(random.permutation(len(part))) for part in (old, left_out)), new])
     ids, first_new = movies["ad_id"].combine_chunks(), len(old) + len(left_out)
 
-    edges, graph = tables.edges(neighbors, recipe.seed), torch.full((len(ids), neighbors), -1, dtype=torch.int32)
+    edges = tables.edges(neighbors, recipe.seed, is_papers=not recipe.unseen_ads)
+    graph = torch.full((len(ids), neighbors), -1, dtype=torch.int32)
     rank = torch.tensor(edges["rank"].to_numpy())
     graph[positions(edges["ad_id"], ids), rank - 1] = positions(edges["neighbor_id"], ids).int()
     attributes = torch.from_numpy(vocabulary.encode("attribute", movies))
@@ -91,7 +93,7 @@ def fold_of(tables: Tables, recipe: Recipe, neighbors: int, extra_data: bool, va
         warm_up=rows[is_warm_up],
         test=rows[is_test],
         vocabulary=vocabulary,
-        movies=movies,
+        movies=with_edges(movies, edges),
         seen_ratings=ratings.take(seen_places.numpy()),
         warm_up_ratings=ratings.filter(is_warm_up.numpy()),
         test_ratings=ratings.filter(is_test.numpy()),

@@ -17,7 +17,7 @@ from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.state.families import Family, families_for
 from gme_pipeline.jobs.state.learning import Student, lesson_of
 from gme_pipeline.jobs.state.online import OnlineModel, ad_keys_in
-from gme_pipeline.jobs.state.priors import TUNING_ROWS, search_for, tuning_events
+from gme_pipeline.jobs.state.priors import TUNING_ROWS, priors_beside_ranker, search_for, tuning_events
 from gme_pipeline.jobs.state.values import hash_texts
 
 USER = "user_id"
@@ -34,7 +34,7 @@ def tune(fold: Fold, has_context: bool) -> tuple[list[Family], np.ndarray]:
     impressions = np.ones(len(rows))
     clicks = rows["label"].to_numpy()
     events = tuning_events(fold.vocabulary, families, fold.movies, rows, 0 * impressions, impressions, clicks)
-    priors = tune_priors(events, period, search_for(families))
+    priors = priors_beside_ranker(tune_priors(events, period, search_for(families)), families, fold.vocabulary, rows)
     # Only old movies are seen, and they are liked more than new ones. The key that they share must take that up.
     priors[families.index(Family("trained")), LASTING_PRIOR] = priors[BIAS, LASTING_PRIOR]
     priors[np.ix_([BIAS, AGE], [LASTING_PRIOR, FADING_PRIOR])] = 0

@@ -9,6 +9,7 @@ from pathlib import Path
 import pooch
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.dataset as pads
 import pyarrow.parquet as pq
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -19,11 +20,12 @@ from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.codings import fit_codings
 from gme_pipeline.jobs.features.counts import split_ads
-from gme_pipeline.jobs.features.edges import attribute_values, neighbor_edges
 from gme_pipeline.jobs.features.joins import join_users
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.fingerprint import fingerprint
 from gme_pipeline.jobs.frames import literal_paths
+from gme_pipeline.jobs.graph.edges import earlier_ads, learn_similarity, neighbor_edges, with_evidence
+from gme_pipeline.jobs.graph.rule import GraphRule
 from gme_pipeline.jobs.runtime.spark import spark_session
 from gme_pipeline.jobs.sources.mapping import Mapping, catalog_mapping, log_mapping, users_mapping
 from gme_pipeline.jobs.sources.reading import read_source
@@ -43,14 +45,23 @@ class Tables:
         """`ad_id`, `impressions`, `_status` and the attributes."""
         return pq.read_table(self._ads()).sort_by("ad_id")
 
-    def edges(self, neighbors: int, seed: int) -> pa.Table:
+    def edges(self, neighbors: int, seed: int, is_papers: bool) -> pa.Table:
+        """Only the old movies can be neighbors, since the others' ratings are test rows."""
         graph = Graph(neighbors=max(neighbors, self.settings.graph.neighbors))  # fewer are the first of these
 
         def make() -> pa.Table:
-            values = attribute_values(self._frame(self._ads()), self.settings.ads.attributes)
-            return neighbor_edges(values, graph, seed).toArrow()
+            movies = self._frame(self._ads())
+            by_movie = self._frame(self._ratings()).groupBy("ad_id")
+            counts = by_movie.agg(F.count("*").alias("_impressions"), F.sum("label").alias("_clicks"))
+            old = with_evidence(
+                movies.where("_status = 'old'").join(counts, "ad_id").withColumn("_recency", F.lit(1.0))
+            )
+            similarity = learn_similarity(old, self.settings.ads.attributes)
+            earlier = pads.dataset(self._kept(f"{self.protocol.name}-earlier", earlier_ads(old, similarity).toArrow))
+            return neighbor_edges(movies, earlier, GraphRule(similarity, graph, seed, is_papers)).toArrow()
 
-        edges = pq.read_table(self._kept(f"{self.protocol.name}-graph-{graph.neighbors}-seed-{seed}", make))
+        kind = "paper" if is_papers else "weighted"
+        edges = pq.read_table(self._kept(f"{self.protocol.name}-{kind}-graph-{graph.neighbors}-seed-{seed}", make))
         return edges.filter(pc.field("rank") <= neighbors)
 
     def vocabulary(self, recipe: Recipe) -> Vocabulary:

@@ -9,17 +9,21 @@ import torch
 
 from gme_core import intervals, scores
 from gme_core.metrics import mean_interval, row_losses
+from gme_core.online.keys import KeyLists
+from gme_core.online.weights import FADING_VARIANCE, VARIANCE
 from gme_pipeline.jobs.features.delays import labelled_share
-from gme_pipeline.jobs.features.shown import own_day, shown_rows
+from gme_pipeline.jobs.features.shown import joined, own_day, shown_rows
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import attributes_of, numbered, positions
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.offset import scores_in
+from gme_pipeline.jobs.state.online import OnlineModel, ad_keys_in
 from gme_pipeline.jobs.state.serving import predict
 from gme_pipeline.jobs.state.stored import nights_online_model
-from gme_pipeline.jobs.steps.report.verdicts import LOGGED
+from gme_pipeline.jobs.steps.report.verdicts import FEWEST_ADS, LOGGED
+from gme_pipeline.jobs.warehouse.files import rows_of_ads
 from gme_pipeline.jobs.warehouse.history import paths_of
-from gme_pipeline.schemas.tables import AD_SPLIT, IMPRESSIONS, METRICS
+from gme_pipeline.schemas.tables import AD_SPLIT, ADS, IMPRESSIONS, METRICS
 
 MOST_ROWS = 1_000_000  # of a busier day, a uniform sample is measured
 BUCKETS = {"all": (0, np.inf), "0": (0, 0), "1-19": (1, 19), "20-99": (20, 99), "100+": (100, np.inf)}
@@ -34,23 +38,28 @@ class Outcomes:
     """By row: its ad, that ad's impressions the night before, its label, and each method's click probability."""
 
     ad: np.ndarray
+    group: np.ndarray  # of ads whose errors go together, such as a new campaign's; intervals resample these
     impressions: np.ndarray
     label: np.ndarray
     probabilities: dict[str, np.ndarray]
 
 
 def replay_day(night: Night, eve: Night, model: LoadedModel, published: pa.Table) -> Outcomes | None:
-    """None if only trained ads were shown. An ad without a vector gets that of an ad that nothing is known of.
+    """Return None if only trained ads were shown. An ad without a vector gets the one that the embedder gives it.
 
-    Ads and users are as the night before, `eve`, knew them: tonight's may already reflect the day's clicks.
+    Other ads and users are as the night before, `eve`, knew them: tonight's may already reflect the day's clicks.
     """
     shown = night.warehouse.read(IMPRESSIONS.only("ad_id"), paths_of(own_day(night)))
     known = pa.concat_arrays([published["ad_id"].combine_chunks(), model.ad_ids])
     unknown = pc.unique(shown.filter(~pc.field("ad_id").isin(known))["ad_id"]).sort()
     ids = pa.concat_arrays([known[: len(published)], unknown])
-    strangers, attributes = pa.table({"ad_id": unknown}), attributes_of(eve, model.vocabulary, ids)
+    launched = _catalog_rows(night, unknown)
     online = nights_online_model(eve, model)
-    cold, _ = online.unknown_ads(strangers) if online else model.generated_alone(strangers)
+    cold, launched_codes = online.unknown_ads(launched) if online else model.generated_alone(launched)
+    attributes = torch.cat([attributes_of(eve, model.vocabulary, known[: len(published)]), launched_codes])
+    group = np.arange(len(ids))
+    if online and len(unknown):
+        group[len(published) :] = len(published) + _error_groups(online, launched)
     vectors = {
         "published": torch.cat([model.vectors_in(published), cold]),
         "mean-vector": model.core.baseline_vectors("mean", len(ids)),
@@ -68,7 +77,24 @@ def replay_day(night: Night, eve: Night, model: LoadedModel, published: pa.Table
     methods = dict(zip(vectors, probabilities, strict=True)) | {"counters": _counters(eve, ids)[row_ads]}
     if not np.isnan(logged).all():  # a row without a score counts for neither side
         methods[LOGGED] = np.where(np.isnan(logged), methods["published"], logged)
-    return Outcomes(row_ads, impressions[row_ads], label, methods)
+    return Outcomes(row_ads, group[row_ads], impressions[row_ads], label, methods)
+
+
+def _error_groups(online: OnlineModel, ads: pa.Table) -> np.ndarray:
+    """Number the ads by the key whose weight is least certain. That is an ad's own, unless a new value rivals it."""
+    keys = ad_keys_in(pa.table(online.key_columns(ads, np.zeros(len(ads)))))
+    own = KeyLists(np.arange(len(ads) + 1), keys.own, np.full(len(ads), 0.5))
+    lists = own.extended(keys.shared)
+    posterior = online.weights.at(lists.keys, online.serving_hour)
+    variance = lists.scales**2 * (posterior[:, VARIANCE] + posterior[:, FADING_VARIANCE])
+    least_certain = lists.keys[np.lexsort((-variance, lists.owners))[lists.starts[:-1]]]
+    return np.unique(least_certain, return_inverse=True)[1]
+
+
+def _catalog_rows(night: Night, ids: pa.Array) -> pa.Table:
+    catalog = ADS.with_fields(night.settings.ads.coded | night.settings.ads.contents)
+    listed = rows_of_ads(night.dataset(catalog), catalog.arrow_schema.names, ids)
+    return joined(pa.table({"ad_id": ids}), "ad_id", listed, "ad_id")
 
 
 def _counters(eve: Night, ids: pa.Array) -> np.ndarray:
@@ -90,16 +116,20 @@ def metric_rows(outcomes: Outcomes, model_version: str) -> pa.Table:
     found = []
     for bucket, (fewest, most) in BUCKETS.items():
         inside = (fewest <= outcomes.impressions) & (outcomes.impressions <= most)
-        ad, label = outcomes.ad[inside], outcomes.label[inside]
+        ad = outcomes.ad[inside]
+        group = outcomes.group[inside]
+        label = outcomes.label[inside]
+        groups = len(np.unique(group))
+        has_intervals = groups >= FEWEST_ADS or groups == len(np.unique(ad))
         size = {"ads": len(np.unique(ad)), "impressions": len(ad), "clicks": int(label.sum())}
         for name, everyones in outcomes.probabilities.items() if len(ad) else ():
             probability = everyones[inside]
-            values, ranges = asdict(scores(label, probability)), intervals(label, probability, ad)
+            values, ranges = asdict(scores(label, probability)), intervals(label, probability, group)
             if name != "published":
                 gains = row_losses(label, probability) - row_losses(label, outcomes.probabilities["published"][inside])
-                values["logloss_gain"], ranges["logloss_gain"] = gains.mean(), mean_interval(gains, ad)
+                values["logloss_gain"], ranges["logloss_gain"] = gains.mean(), mean_interval(gains, group)
             for metric, value in values.items():
-                low, high = ranges[metric] or (None, None)
+                low, high = (has_intervals and ranges[metric]) or (None, None)
                 figure = {"metric": metric, "value": value, "low": low, "high": high}
                 found.append({"vectors": name, "bucket": bucket, **figure, **size, "model_version": model_version})
     return pa.Table.from_pylist(found, METRICS.arrow_schema)

@@ -33,6 +33,8 @@ def render_page(night: Night, report: Findings | None = None, metrics: pa.Table 
             break
         steps[step.name] = manifest
     gates = [gate for each in (*steps.values(), failure) if each for gate in each.gates]
+    earlier = _earlier_metrics(night)
+    tonight = [row | {"ds": night.ds} for row in metrics.to_pylist()] if metrics else []
     environment = Environment(
         loader=PackageLoader("gme_pipeline.jobs.steps.report"), autoescape=True, undefined=StrictUndefined
     )
@@ -45,9 +47,9 @@ def render_page(night: Night, report: Findings | None = None, metrics: pa.Table 
         serving_night=max(FeatureStore(night.warehouse).nights(), default=None),
         warnings=[warning for each in steps.values() for warning in each.warnings],
         gates=sorted(gates, key=lambda gate: gate.outcome == "passed"),
-        doubt=verdicts.doubt(metrics.to_pylist() if metrics else []),
+        doubt=verdicts.doubt(tonight, earlier),
         offset=report and report.offset_change,
-        live=_live(night, metrics),
+        live=_live(night, earlier + tonight),
         reliability=report and report.reliability and charts.reliability_curve(report.reliability),
         graph=_graph(night, steps),
         model=_model(night, steps["train"]) if "train" in steps else None,
@@ -58,12 +60,13 @@ def _figure(value: float | None, digits: int = 4) -> str:
     return "n/a" if value is None else f"{value:.{digits}f}"
 
 
-def _live(night: Night, tonight: pa.Table | None) -> dict[str, Any] | None:
-    earlier = [shifted(night.ds, -back) for back in range(RECENT_NIGHTS - 1, 0, -1)]
-    tables = {ds: night.warehouse.read(METRICS, night.warehouse.files(METRICS, ds)) for ds in earlier}
-    rows = [
-        row | {"ds": ds} for ds, table in (tables | {night.ds: tonight}).items() if table for row in table.to_pylist()
-    ]
+def _earlier_metrics(night: Night) -> list[verdicts.Row]:
+    days = [shifted(night.ds, -back) for back in range(RECENT_NIGHTS - 1, 0, -1)]
+    tables = {ds: night.warehouse.read(METRICS, night.warehouse.files(METRICS, ds)) for ds in days}
+    return [row | {"ds": ds} for ds, table in tables.items() for row in table.to_pylist()]
+
+
+def _live(night: Night, rows: list[verdicts.Row]) -> dict[str, Any] | None:
     if not (overall := [row for row in rows if row["bucket"] == "all"]):
         return None
     buckets: dict[str, dict[str, Any]] = {}

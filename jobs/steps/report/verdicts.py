@@ -42,13 +42,24 @@ def faults(rows: list[Row]) -> list[str]:
     return found
 
 
-def doubt(rows: list[Row]) -> str | None:
-    """Why one day's metrics do not show the vectors to be healthy, if they do not."""
+def doubt(rows: list[Row], earlier: list[Row]) -> str | None:
+    """Return why one day's metrics do not show the vectors to be healthy, if they do not.
+
+    A bucket whose ads are a few campaigns has no interval, and is judged together with the `earlier` days.
+    """
     ratios = _published(rows, "calibration")
     if not any(row["bucket"] == "all" and has_enough(row) for row in ratios):
         return "too few clicks to judge" if ratios else "not yet measured"
+    ratios = [row if row["low"] is not None else _pooled(row, earlier) for row in ratios]
     is_sound = not any(_is_off(row, SOUND if row["bucket"] == "all" else DOUBTFUL) for row in ratios)
     return None if is_sound and not faults(rows) else "predictions in doubt"
+
+
+def _pooled(ratio: Row, earlier: list[Row]) -> Row:
+    days = [row for row in (ratio, *_published(earlier, "calibration")) if row["bucket"] == ratio["bucket"]]
+    clicks = sum(row["clicks"] for row in days)
+    predicted = sum(row["value"] * row["clicks"] for row in days if row["clicks"])
+    return ratio | {"clicks": clicks, "value": predicted / clicks if clicks else None}
 
 
 def answer(rows: list[Row]) -> dict[str, Any]:
@@ -66,7 +77,8 @@ def answer(rows: list[Row]) -> dict[str, Any]:
         word = "Not on every day." if clearly_better else "Too close to tell."
     else:
         last = max(row["ds"] for row in judged)
-        word = "In doubt: see the calibration." if doubt([row for row in rows if row["ds"] == last]) else "Yes."
+        is_in_doubt = doubt([row for row in rows if row["ds"] == last], [row for row in rows if row["ds"] < last])
+        word = "In doubt: see the calibration." if is_in_doubt else "Yes."
     counts = {"better": better, "clearly_better": clearly_better, "clearly_worse": clearly_worse}
     baselines = [name for method, name in RIVALS.items() if any(row["vectors"] == method for row in rows)]
     return {"word": word, "baselines": baselines, "days": len(judged), "small_days": len(days) - len(judged), **counts}

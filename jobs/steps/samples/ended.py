@@ -3,8 +3,8 @@
 from pyspark.sql import DataFrame
 
 from gme_pipeline.jobs.features.counts import logged_ads, split_ads
-from gme_pipeline.jobs.features.edges import attribute_values, neighbor_edges
-from gme_pipeline.jobs.features.joins import described
+from gme_pipeline.jobs.graph.edges import neighbor_edges
+from gme_pipeline.jobs.graph.rule import GraphRule, earlier_ads_of
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.history import as_of
@@ -23,8 +23,6 @@ def teaching_ads(night: Night, draft: Draft) -> tuple[DataFrame, DataFrame]:
     if not settings.ads.path:
         table, gone = ENDED_ADS.with_fields(settings.ads.stored), logged_ads(night, history)
         ads = ads.unionByName(night.frame(table, draft.write_frame(table, gone.join(ended, "ad_id", "left_semi"))))
-    split = split.unionByName(ended)
-    values = attribute_values(described(split, ads), settings.ads.coded | settings.ads.contents).persist()
-    asking = values.join(ended, "ad_id", "left_semi")
-    draft.write_frame(ENDED_NEIGHBORS, neighbor_edges(values, settings.graph, settings.model.seed, asking))
-    return split, ads
+    asking = ads.join(ended, "ad_id", "left_semi")
+    draft.write_frame(ENDED_NEIGHBORS, neighbor_edges(asking, earlier_ads_of(night), GraphRule.of_night(night)))
+    return split.unionByName(ended), ads

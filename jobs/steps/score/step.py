@@ -1,7 +1,8 @@
-"""The `score` step."""
+"""The `score` step: embed every live ad, apply the online model, and write the new ads' vectors."""
 
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -12,59 +13,102 @@ from gme_pipeline.jobs.models.loaded import LoadedModel, load_model
 from gme_pipeline.jobs.runtime.chain import finished
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.steps.score import on_driver
+from gme_pipeline.jobs.state.local_blocks import embed_locally
+from gme_pipeline.jobs.state.online import ad_keys_in
+from gme_pipeline.jobs.state.opening import Blocks, typical_contexts, write_state
+from gme_pipeline.jobs.state.record import count_not_finite
+from gme_pipeline.jobs.state.vectors import VectorMaker
+from gme_pipeline.jobs.steps.score.coverage import require_coverage, warn_of_storms
 from gme_pipeline.jobs.steps.score.drift import judge_drift
-from gme_pipeline.jobs.steps.score.scored import Scored
 from gme_pipeline.jobs.steps.score.unseen import judge_attributes, judge_context
-from gme_pipeline.jobs.steps.score.warming import warn_of_storms
-from gme_pipeline.jobs.warehouse.states import SCORED, SCORED_SNAPSHOT, StateFolder
+from gme_pipeline.jobs.warehouse.states import SCORED, SCORED_SNAPSHOT, Snapshot, StateFolder
 from gme_pipeline.schemas.tables import AD_SPLIT, VECTORS, WARMED, WARMUP
 
 SAMPLE_ROWS = 20_000  # of the day, for the gates
 ROWS_PER_AD = 10  # that cost as much as an ad does
+TALLIES = ["ad_id", "_impressions", "_clicks", "_warm_up_rows", "_is_trained"]
 
 
 def run(night: Night, draft: Draft) -> None:
-    model, warehouse = load_model(night, finished(night, "train").model_version), night.warehouse
-    folder = StateFolder(warehouse, night.ds, draft.staging.stage(warehouse.partition(SCORED, night.ds)))
-    if _is_for_executors(night, model):
-        from gme_pipeline.jobs.steps.score import on_executors  # which loads Spark
+    warehouse = night.warehouse
+    model = load_model(night, finished(night, "train").model_version)
+    maker = VectorMaker.of_night(night, model, typical_contexts(night, model))
+    blocks = _embed(night, draft, maker)
+    shown, new_count = _audit_blocks(night, draft, blocks)
+    shown_new = shown.filter(~pc.field("_is_trained"))
+    require_coverage(night, model, shown_new)
 
-        scored = on_executors.score(night, draft, model, folder)
-    else:
-        scored = on_driver.score(night, draft, model, folder)
+    folder = StateFolder(warehouse, night.ds, draft.staging.stage(warehouse.partition(SCORED, night.ds)))
+    snapshot = write_state(night, maker, blocks, folder)
+    warehouse.storage.write_text(folder.path(SCORED_SNAPSHOT), snapshot.model_dump_json())
+    del blocks
     pa.default_memory_pool().release_unused()
     warn_of_storms(night, draft)
-    judge_attributes(night, draft, model)  # not before, so that the gates' libraries and the fit never add up
-    if scored.snapshot:
-        warehouse.storage.write_text(folder.path(SCORED_SNAPSHOT), scored.snapshot.model_dump_json())
-    draft.write_batches(WARMED, (pa.table([x["ad_id"], x["start"]], ["ad_id", "embedding"]) for x in scored.new_ads()))
-    files, length = draft.write_batches(VECTORS, _vectors(night, model, scored)), model.core.ad_vectors.shape[1]
-    finite = Limit.exactly("numbers of all ads' states that are not finite", scored.not_finite, 0)
-    draft.gate.require(VECTORS, *vector_limits(warehouse, files, scored.expected, length), finite)
-    if sample := [*shown_rows(night, own_day(night), pa.table({"ad_id": scored.shown}), SAMPLE_ROWS)]:
-        pa.default_memory_pool().release_unused()
+    judge_attributes(night, draft, model)
+
+    warmed_ids = shown_new.filter(pc.field("_warm_up_rows") > 0)["ad_id"].combine_chunks()
+    starts = (ads.select(["ad_id", "start"]) for ads in _new_ads(folder, snapshot))
+    draft.write_batches(WARMED, (ads.rename_columns(WARMED.arrow_schema.names) for ads in starts))
+    files = draft.write_batches(
+        VECTORS, (_vectors(night, model, ads, warmed_ids) for ads in _new_ads(folder, snapshot))
+    )
+    length = model.core.ad_vectors.shape[1]
+    has_offset = bool(night.settings.impressions.score)
+    not_finite = sum(count_not_finite(ads, has_offset) for ads in folder.blocks(snapshot.blocks))
+    finite = Limit.exactly("numbers of all ads' states that are not finite", not_finite, 0)
+    draft.gate.require(VECTORS, *vector_limits(warehouse, files, new_count, length), finite)
+    if sample := [*shown_rows(night, own_day(night), shown.select(["ad_id"]), SAMPLE_ROWS)]:
         judge_context(night, draft, model, pa.concat_tables(sample))
         judge_drift(night, draft, model, files, pa.concat_tables(sample))
-    [warmed] = draft.gate.staged(VECTORS, files).figures("count(CASE WHEN source = 'warmed' THEN 1 END)")
-    draft.findings.model_version, draft.findings.vector_length = model.version, length
-    draft.findings.counts = {"generated": scored.expected - warmed, "warmed": warmed} | draft.findings.counts
+    draft.findings.model_version = model.version
+    draft.findings.vector_length = length
+    draft.findings.counts = {"generated": new_count - len(warmed_ids), "warmed": len(warmed_ids)}
 
 
-def _is_for_executors(night: Night, model: LoadedModel) -> bool:
-    """They cannot import a ranker of the user's own. The paper's warm-up and `rnd-emb` depend on an ad's place."""
-    core, ads = model.core, finished(night, "split").rows[AD_SPLIT.name]
-    is_large = ROWS_PER_AD * ads + finished(night, "samples").rows[WARMUP.name] > night.settings.spark.driver_rows
-    return is_large and core.stores_ranker and core.recipe.warm_up == "bayesian" and core.generator_name != "rnd-emb"
+def _embed(night: Night, draft: Draft, maker: VectorMaker) -> Blocks:
+    """Executors cannot import a ranker of the user's own, and the paper's random draws depend on an ad's block."""
+    core = maker.model.core
+    work = ROWS_PER_AD * finished(night, "split").rows[AD_SPLIT.name] + finished(night, "samples").rows[WARMUP.name]
+    is_portable = core.stores_ranker and core.recipe.warm_up == "bayesian" and core.generator_name != "rnd-emb"
+    if is_portable and work > night.settings.spark.driver_rows:
+        from gme_pipeline.jobs.steps.score.spark_blocks import embed_on_executors  # which loads Spark
+
+        return embed_on_executors(night, maker, draft.staging.scratch("embedded"))
+    blocks = [*embed_locally(night, maker)]
+    return lambda: blocks
 
 
-def _vectors(night: Night, model: LoadedModel, scored: Scored) -> Iterator[pa.Table]:
-    common = {
-        "generator": model.core.generator_name,
-        "model_version": model.version,
-        "event_timestamp": night.settings.end_of_day(night.ds),
+def _audit_blocks(night: Night, draft: Draft, blocks: Blocks) -> tuple[pa.Table, int]:
+    """Require a finite vector for every ad. Return the `TALLIES` of the shown ads, and the number of untrained ads."""
+    shown = []
+    count = trained = finite = 0
+    for ads in blocks():
+        shown.append(ads.select(TALLIES).filter(pc.field("_impressions") > 0))
+        count += len(ads)
+        trained += pc.sum(ads["_is_trained"]).as_py()
+        finite += pc.sum(ads["_is_finite"]).as_py()
+    draft.gate.require(
+        VECTORS,
+        Limit.exactly("ads scored", count, finished(night, "split").rows[AD_SPLIT.name]),
+        Limit.exactly("starting vectors with numbers that are not finite", count - finite, 0),
+    )
+    return pa.concat_tables(shown), count - trained
+
+
+def _new_ads(folder: StateFolder, snapshot: Snapshot) -> Iterator[pa.Table]:
+    return (ads.filter(pc.field("source") != "trained") for ads in folder.blocks(snapshot.blocks))
+
+
+def _vectors(night: Night, model: LoadedModel, ads: pa.Table, warmed_ids: pa.Array) -> pa.Table:
+    """Return the rows of the table `vectors` for these rows of the state."""
+    # Arrow hashes the second list, so that is kept short.
+    is_warmed = pc.is_in(ads["ad_id"], warmed_ids.filter(pc.is_in(warmed_ids, ads["ad_id"].combine_chunks())))
+    columns = {
+        **{name: ads[name] for name in ("ad_id", "embedding", "impressions")},
+        "neighbor_count": np.diff(ad_keys_in(ads).neighbors.starts),
+        "source": pc.if_else(is_warmed, "warmed", "generated"),
+        "generator": pa.repeat(model.core.generator_name, len(ads)),
+        "model_version": pa.repeat(model.version, len(ads)),
+        "event_timestamp": pa.repeat(night.settings.end_of_day(night.ds), len(ads)),
     }
-    for ads in scored.new_ads():
-        own = {name: ads[name] for name in ("ad_id", "embedding", "impressions", "neighbor_count")}
-        source = pc.if_else(pc.greater(ads["used"], 0), "warmed", "generated")
-        yield pa.table(own | {"source": source} | {name: pa.repeat(value, len(ads)) for name, value in common.items()})
+    return pa.table(columns)

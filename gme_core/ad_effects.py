@@ -1,0 +1,109 @@
+"""How much each group of features says about ads' click rates, and a regression on those features.
+
+An ad's logit is modelled as a sum of Gaussian random effects, one for each group, plus an effect of its own.
+Every ad counts by its evidence and recency, so no threshold is needed.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import LinearOperator, cg
+from scipy.special import logit
+
+Matrix: TypeAlias = np.ndarray | sparse.csr_array
+# The variance of ads' logits by which their click rates are smoothed.
+USUAL_VARIANCE = 0.2
+# A group's variance starts here, and stays near it where the ads say little.
+PRIOR_VARIANCE = 0.02
+ROUNDS, SIMULATIONS = 8, 5
+# The variances are found on this many ads at most. The effects are fitted on all.
+MOST_ADS_FOR_VARIANCES = 20_000
+PERIODS_PER_HALF_LIFE = 12
+
+
+class Observations(NamedTuple):
+    """Each ad's observed logit less the mean one, that observation's variance, and the period that it is from."""
+
+    logit: np.ndarray
+    noise: np.ndarray
+    period: np.ndarray
+
+
+def observe(impressions: np.ndarray, clicks: np.ndarray, recency: np.ndarray) -> Observations:
+    """Linearize each shown ad's likelihood at its smoothed click rate, which also serves an ad without a click."""
+    clicks = np.minimum(clicks, impressions)
+    mean_rate = (clicks.sum() + 0.5) / (impressions.sum() + 1)
+    prior_impressions = 1 / (USUAL_VARIANCE * mean_rate * (1 - mean_rate))
+    rate = (clicks + prior_impressions * mean_rate) / (impressions + prior_impressions)
+    information = impressions * rate * (1 - rate)
+    observed = logit(rate) + (clicks - impressions * rate) / information - logit(mean_rate)
+    period = np.floor(-np.log2(recency) * PERIODS_PER_HALF_LIFE).astype(int)
+    return Observations(observed, 1 / (recency * information), period)
+
+
+def variance_components(groups: Sequence[Matrix], observed: Observations) -> np.ndarray:
+    """Return the variance of each group's effect, given that its rows have a length of about 1."""
+    return _variances(_with_nuisances(groups, observed), observed)[: len(groups)]
+
+
+def fit_effects(groups: Sequence[Matrix], observed: Observations) -> list[np.ndarray]:
+    """Return each group's most probable coefficients, which is a ridge regression with a penalty for each group."""
+    everything = _with_nuisances(groups, observed)
+    variances = _variances(everything, observed)
+    dual = _solve(everything, variances, observed.noise, observed.logit[:, None])[:, 0]
+    return [variance * (dual @ group) for group, variance in zip(groups, variances, strict=False)]
+
+
+def _with_nuisances(groups: Sequence[Matrix], observed: Observations) -> list[Matrix]:
+    """Add the intercept, the periods and the ads' own effects, so that no group is credited with those."""
+    count = len(observed.logit)
+    own = sparse.eye_array(count, dtype=np.float32, format="csr")
+    periods = sparse.eye_array(observed.period.max(initial=0) + 1, dtype=np.float32, format="csr")[observed.period]
+    return [*groups, np.ones((count, 1), np.float32), periods, own]
+
+
+def _without_unshared(group: Matrix) -> Matrix:
+    """Drop the values that only one ad holds, whose effect cannot be told from that ad's own."""
+    if isinstance(group, np.ndarray):
+        return group
+    return group[:, np.flatnonzero(np.bincount(group.indices, minlength=group.shape[1]) > 1)]
+
+
+def _variances(groups: Sequence[Matrix], observed: Observations) -> np.ndarray:
+    """Maximize the marginal likelihood, by MacKay's fixed-point updates.
+
+    A group's variance grows if its fitted effects are larger on the real logits than on ones simulated from the model.
+    The last group is the ads' own effects.
+    """
+    variances = np.full(len(groups), PRIOR_VARIANCE)
+    ads = observed.noise.argsort(stable=True)[:MOST_ADS_FOR_VARIANCES]
+    groups = [*(_without_unshared(group[ads]) for group in groups[:-1]), groups[-1][ads][:, ads]]
+    noise = observed.noise[ads]
+    random = np.random.default_rng(0)
+    effects = np.array([group @ random.standard_normal((group.shape[1], SIMULATIONS), np.float32) for group in groups])
+    errors = np.sqrt(noise)[:, None] * random.standard_normal((len(ads), SIMULATIONS))
+    for _ in range(ROUNDS if len(ads) else 0):
+        simulated = np.tensordot(np.sqrt(variances), effects, 1) + errors
+        dual = _solve(groups, variances, noise, np.column_stack([observed.logit[ads], simulated]))
+        sizes = np.array([np.square(group.T @ dual).sum(0) for group in groups])
+        degrees_of_freedom = variances * sizes[:, 1:].mean(1)
+        variances = (variances**2 * sizes[:, 0] + PRIOR_VARIANCE) / (degrees_of_freedom + 1)
+    return variances
+
+
+def _solve(groups: Sequence[Matrix], variances: np.ndarray, noise: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """Multiply each column of `logits` by the inverse of the ads' covariance, without ever forming that matrix."""
+    diagonal = (noise + variances[-1])[:, None]
+
+    def covariance_times(flat: np.ndarray) -> np.ndarray:
+        columns = flat.reshape(logits.shape).astype(np.float32)
+        shared = (variance * (group @ (group.T @ columns)) for group, variance in zip(groups, variances, strict=True))
+        return (noise[:, None] * columns + sum(shared)).ravel()
+
+    shape = logits.size, logits.size
+    covariance = LinearOperator(shape, covariance_times, dtype=float)
+    preconditioner = LinearOperator(shape, lambda flat: (flat.reshape(logits.shape) / diagonal).ravel(), dtype=float)
+    solution, _ = cg(covariance, logits.ravel(), rtol=1e-4, maxiter=500, M=preconditioner)
+    return solution.reshape(logits.shape).astype(np.float32)

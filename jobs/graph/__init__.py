@@ -1,0 +1,1 @@
+"""The neighbor graph: how alike two ads are, and the search for each ad's neighbors."""

@@ -1,0 +1,90 @@
+"""The neighbor graph in Spark."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial, reduce
+
+import pyarrow as pa
+import pyarrow.dataset as pads
+from pyspark import Broadcast
+from pyspark.sql import DataFrame, Window
+from pyspark.sql import functions as F
+from pyspark.sql.pandas.types import from_arrow_schema
+
+from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.graph.rule import GraphRule
+from gme_pipeline.jobs.graph.search import FOUND
+from gme_pipeline.jobs.graph.similarity import Similarity
+from gme_pipeline.schemas.sources import Features
+from gme_pipeline.schemas.tables import EARLIER_ADS
+
+# One weight for each attribute is learned from the ads with the most evidence. Every earlier ad can be a neighbor.
+LEARNING_ADS = 20_000
+# An ad with this many clicks, or non-clicks if those are rarer, counts half as much as one whose rate is known.
+HALF_EVIDENCE = 5
+
+
+def with_evidence(shown: DataFrame) -> DataFrame:
+    """Add `_evidence` to ads with `_impressions` and `_clicks`.
+
+    It counts the clicks that an average ad would have had, so that an ad's luck does not make it a neighbor.
+    """
+    totals = shown.agg(((F.sum("_clicks") + 0.5) / (F.sum("_impressions") + 1)).alias("_rate"))
+    information = F.col("_impressions") * F.col("_rate") * (1 - F.col("_rate"))
+    evidence = information / (information + HALF_EVIDENCE)
+    return shown.crossJoin(F.broadcast(totals)).withColumn("_evidence", evidence).drop("_rate")
+
+
+def learn_similarity(earlier: DataFrame, attributes: Features) -> Similarity:
+    """`earlier` has the ads' attributes, `_impressions`, `_clicks`, `_evidence` and `_recency`."""
+    strongest = earlier.orderBy(F.desc(F.col("_evidence") * F.col("_recency")), "ad_id").limit(LEARNING_ADS)
+    columns = "ad_id", "_impressions", "_clicks", "_recency", *attributes
+    return Similarity.learn(attributes, strongest.select(*map(named, columns)).toArrow())
+
+
+def earlier_ads(earlier: DataFrame, similarity: Similarity) -> DataFrame:
+    """Return the table `earlier_ads`."""
+    return _map_tables(earlier, partial(_describe, similarity), EARLIER_ADS.arrow_schema)
+
+
+def neighbor_edges(ads: DataFrame, earlier: pads.Dataset, rule: GraphRule) -> DataFrame:
+    """Return the table `neighbors` of these rows of a catalog, given the table `earlier_ads`."""
+    spark = ads.sparkSession
+    ads = ads.repartition(spark.sparkContext.defaultParallelism)
+    found = [
+        _map_tables(ads, partial(_search, rule, spark.sparkContext.broadcast(block)), FOUND)
+        for block in rule.blocks(earlier)
+    ]
+    if not found:
+        return spark.createDataFrame(FOUND.empty_table()).drop("tie")
+    edges = reduce(DataFrame.unionByName, found)
+    if len(found) > 1:
+        rank = F.row_number().over(Window.partitionBy("ad_id").orderBy(F.desc("weight"), "tie"))
+        edges = edges.withColumn("rank", rank).where(F.col("rank") <= rule.graph.neighbors)
+    return edges.drop("tie")
+
+
+def _describe(similarity: Similarity, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    for ads in batches:
+        yield (
+            similarity.describe(ads)
+            .append_column("evidence", ads["_evidence"])
+            .append_column("recency", ads["_recency"])
+        )
+
+
+def _search(rule: GraphRule, block: "Broadcast[pa.Table]", batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    search = rule.search(block.value, builds_index=True)
+    for ads in batches:
+        yield search.edges(rule.similarity.describe(ads))
+
+
+def _map_tables(
+    ads: DataFrame, function: Callable[[Iterable[pa.Table]], Iterator[pa.Table]], schema: pa.Schema
+) -> DataFrame:
+    """Apply `function` to each partition. The columns go as one struct, as Spark misreads names with dots here."""
+
+    def on_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for table in function(pa.Table.from_struct_array(batch[0]) for batch in batches if len(batch)):
+            yield from table.select(schema.names).cast(schema).to_batches()
+
+    return ads.select(F.struct(*map(named, ads.columns)).alias("ad")).mapInArrow(on_batches, from_arrow_schema(schema))

@@ -1,0 +1,67 @@
+"""Everything that decides an ad's neighbors. The night applies it in Spark, and a refresh in its own process."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.dataset as pads
+
+from gme_pipeline.jobs.graph.paper_search import PaperSearch
+from gme_pipeline.jobs.graph.search import FOUND, Search, best_edges
+from gme_pipeline.jobs.graph.similarity import Similarity
+from gme_pipeline.jobs.graph.weighted_search import WeightedSearch
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.files import rows_of_ads
+from gme_pipeline.schemas.settings import Graph
+from gme_pipeline.schemas.tables import ATTRIBUTE_WEIGHTS, EARLIER_ADS
+
+
+@dataclass(frozen=True)
+class GraphRule:
+    similarity: Similarity
+    graph: Graph
+    seed: int
+    is_papers: bool
+
+    @classmethod
+    def of_night(cls, night: Night) -> "GraphRule":
+        settings = night.settings
+        weights = night.warehouse.read(ATTRIBUTE_WEIGHTS, night.warehouse.files(ATTRIBUTE_WEIGHTS, night.ds))
+        return cls(
+            Similarity.from_table(weights), settings.graph, settings.model.seed, settings.model.recipe == "paper"
+        )
+
+    def blocks(self, earlier: pads.Dataset) -> Iterator[pa.Table]:
+        """Cut the table `earlier_ads` into blocks that do not depend on the order of its rows."""
+        ids = earlier.to_table(["ad_id"])[0].combine_chunks().sort()
+        count = math.ceil(len(ids) / self.graph.block_size)
+        for block in range(count):
+            yield rows_of_ads(earlier, EARLIER_ADS.arrow_schema.names, ids[block::count])
+
+    def search(self, block: pa.Table, builds_index: bool) -> Search:
+        if self.is_papers:
+            return PaperSearch(block, self.graph, self.seed)
+        return WeightedSearch(block, self.graph, self.seed, builds_index)
+
+
+def earlier_ads_of(night: Night) -> pads.Dataset:
+    return night.warehouse.dataset(EARLIER_ADS, night.warehouse.files(EARLIER_ADS, night.ds))
+
+
+class LocalGraph:
+    """Finds the neighbors of a few ads that came after the night."""
+
+    def __init__(self, night: Night) -> None:
+        self.rule = GraphRule.of_night(night)
+        self.searches = [self.rule.search(block, False) for block in self.rule.blocks(earlier_ads_of(night))]
+
+    def edges(self, ads: pa.Table) -> pa.Table:
+        """Return rows of the table `neighbors` for these rows of a catalog."""
+        described = self.rule.similarity.describe(ads)
+        found = pa.concat_tables([FOUND.empty_table(), *(search.edges(described) for search in self.searches)])
+        source = np.asarray(pc.index_in(found["ad_id"], ads["ad_id"].combine_chunks()))
+        best, rank = best_edges(source, found["weight"].to_numpy(), found["tie"].to_numpy(), self.rule.graph.neighbors)
+        return found.take(best).drop_columns(["rank", "tie"]).append_column("rank", pa.array(rank))

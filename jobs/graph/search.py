@@ -1,0 +1,71 @@
+"""What the two searches have in common. Each covers one block of earlier ads, and the blocks' results are merged."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gme_pipeline.jobs.columns import ragged_column
+from gme_pipeline.jobs.graph.similarity import distinct_values, value_matrix
+from gme_pipeline.schemas.settings import Graph
+from gme_pipeline.schemas.tables import NEIGHBORS
+
+# Of two edges with the same weight, the one with the lower `tie` ranks first.
+FOUND = NEIGHBORS.arrow_schema.append(pa.field("tie", pa.int64()))
+
+
+class Search(ABC):
+    def __init__(self, earlier: pa.Table, graph: Graph, seed: int) -> None:
+        """`earlier` has some rows of the table `earlier_ads`."""
+        self.graph = graph
+        self.seed = seed
+        hashes = self.hash_ids(earlier["ad_id"])
+        order = hashes.argsort()
+        self.hashes = hashes[order]
+        self.earlier = earlier.take(order)
+        self.ids = self.earlier["ad_id"].combine_chunks()
+        self.values = distinct_values(earlier)
+        self.held = value_matrix(self.earlier, self.values)
+
+    @abstractmethod
+    def edges(self, ads: pa.Table) -> pa.Table:
+        """Return the best edges of ads that `Similarity.describe` has described, with the columns `FOUND`."""
+
+    def hash_ids(self, ids: pa.ChunkedArray) -> np.ndarray:
+        return pd.util.hash_array(ids.to_numpy(), hash_key=f"{self.seed:016}", categorize=False)
+
+    def own_places(self, ads: pa.Table) -> np.ndarray:
+        """Return where each ad stands among the earlier ones, or -1."""
+        return pc.index_in(ads["ad_id"], self.ids).fill_null(-1).to_numpy()
+
+    def edge_table(self, ads: pa.Table, source: np.ndarray, target: np.ndarray, weight: np.ndarray) -> pa.Table:
+        """Rank the candidate edges from rows of `ads` to earlier ads, and describe the best."""
+        tie = self.ties(self.hash_ids(ads["ad_id"])[source], target)
+        best, rank = best_edges(source, weight, tie, self.graph.neighbors)
+        source = source[best]
+        target = target[best]
+        shared = (value_matrix(ads, self.values)[source] * self.held[target]).sorted_indices()
+        counts = np.diff(shared.indptr)
+        columns = {
+            "ad_id": ads["ad_id"].take(source),
+            "neighbor_id": self.ids.take(target),
+            "rank": rank,
+            "score": counts,
+            "shared": ragged_column(counts, self.values.take(shared.indices)),
+            "weight": weight[best],
+            "tie": tie[best],
+        }
+        return pa.table(columns).cast(FOUND)
+
+    def ties(self, ad_hash: np.ndarray, target: np.ndarray) -> np.ndarray:
+        """Return a pseudo-random number for each pair, so that ties favor no earlier ad."""
+        return (pd.util.hash_array(self.hashes[target] ^ ad_hash) >> 1).astype(np.int64)
+
+
+def best_edges(source: np.ndarray, weight: np.ndarray, tie: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the places of each source's best edges, in order of source and rank, and their ranks."""
+    order = np.lexsort((tie, -weight, source))
+    rank = np.arange(len(order)) - np.searchsorted(source[order], source[order]) + 1
+    return order[rank <= most], rank[rank <= most]

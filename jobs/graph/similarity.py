@@ -1,0 +1,141 @@
+"""How alike two ads are: the sum over their attributes of the attribute's weight times their cosine in it.
+
+The weights are learned from the earlier ads' click rates, and add up to 1.
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy import sparse
+
+from gme_pipeline.jobs.columns import list_column, ragged_column
+from gme_pipeline.jobs.features.content import matrix_of
+from gme_pipeline.jobs.features.vocabulary import bucket_labels, quantile_edges
+from gme_pipeline.schemas.sources import Features
+from gme_pipeline.schemas.tables import ATTRIBUTE_WEIGHTS
+
+# A word or list entry counts by the logarithm of its rarity, and none counts as rarer than this.
+RAREST_SHARE = 1e-3
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """One row of the table `attribute_weights`."""
+
+    attribute: str
+    type: str
+    weight: float = 1.0
+    bucket_edges: list[float] = field(default_factory=list)
+    center: list[float] = field(default_factory=list)
+    common_values: list[str] = field(default_factory=list)
+    rarities: list[float] = field(default_factory=list)
+
+    @classmethod
+    def of_sample(cls, name: str, type: str, ads: pa.Table) -> "Attribute":
+        column = ads[name].drop_null()
+        if type == "number":
+            return cls(name, type, bucket_edges=quantile_edges(column.to_numpy()))
+        if type == "category" or not len(column):
+            return cls(name, type)
+        if type == "vector":
+            return cls(name, type, center=np.nanmean(matrix_of(ads, name, len(column[0])), 0).tolist())
+        counts = pa.Table.from_struct_array(pc.list_flatten(column).value_counts()).sort_by("values")
+        common = counts.filter(pc.field("counts") > RAREST_SHARE * len(ads))
+        rarities = np.log1p(len(ads) / common["counts"].to_numpy()).astype(np.float32)
+        return cls(name, type, common_values=common["values"].to_pylist(), rarities=rarities.tolist())
+
+    def values(self, ads: pa.Table) -> tuple[np.ndarray, pa.Array, np.ndarray]:
+        """Return the row, the label and the scale of each value that the ads hold."""
+        name = self.attribute
+        column = ads[name].combine_chunks() if name in ads.column_names else pa.nulls(0, pa.string())
+        if pa.types.is_list(column.type):
+            rows = pc.list_parent_indices(column).to_numpy()
+            values = column.flatten()
+        else:
+            rows = pc.indices_nonzero(column.is_valid()).to_numpy().astype(np.int64)
+            values = column.drop_null()
+        if self.type == "number":
+            edges = self.bucket_edges or [-np.inf]
+            buckets = np.searchsorted(edges, values.cast(pa.float64()).to_numpy(), side="right") - 1
+            values = pa.array(bucket_labels(edges)).take(buckets)
+        common = pc.index_in(values, pa.array(self.common_values, pa.string())).fill_null(-1).to_numpy()
+        rarity = np.append(self.rarities, np.log1p(1 / RAREST_SHARE))[common]
+        scales = np.sqrt(self.weight * rarity / np.bincount(rows, rarity)[rows])
+        return rows, pc.binary_join_element_wise(f"{name}=", values, ""), scales
+
+    def vectors(self, ads: pa.Table) -> np.ndarray:
+        """Return each ad's direction from the center, or zeros for an ad without a vector."""
+        if not self.center:
+            return np.zeros((len(ads), 0), np.float32)
+        centered = np.nan_to_num(matrix_of(ads, self.attribute, len(self.center)) - np.array(self.center, np.float32))
+        lengths = np.linalg.norm(centered, axis=1, keepdims=True)
+        return centered * (self.weight**0.5 / np.maximum(lengths, 1e-12))
+
+
+@dataclass(frozen=True)
+class Similarity:
+    attributes: Sequence[Attribute]
+
+    @classmethod
+    def learn(cls, attributes: Features, ads: pa.Table) -> "Similarity":
+        """Learn from earlier ads, which have their attributes, `_impressions`, `_clicks` and `_recency`."""
+        from gme_core.ad_effects import observe, variance_components  # which loads torch, as no executor should
+
+        unweighted = [Attribute.of_sample(name, feature.type, ads) for name, feature in attributes.items()]
+        groups = [
+            attribute.vectors(ads) if attribute.type == "vector" else value_matrix(cls([attribute]).describe(ads))
+            for attribute in unweighted
+        ]
+        counts = (ads[name].to_numpy() for name in ("_impressions", "_clicks", "_recency"))
+        variances = variance_components(groups, observe(*counts))
+        weights = (variances / variances.sum()).round(6).tolist()
+        return cls([replace(attribute, weight=weight) for attribute, weight in zip(unweighted, weights, strict=True)])
+
+    @classmethod
+    def from_table(cls, table: pa.Table) -> "Similarity":
+        return cls([Attribute(**row) for row in table.to_pylist()])
+
+    def to_table(self) -> pa.Table:
+        return pa.Table.from_pylist(
+            [asdict(attribute) for attribute in self.attributes], ATTRIBUTE_WEIGHTS.arrow_schema
+        )
+
+    def describe(self, ads: pa.Table) -> pa.Table:
+        """Return each ad's `values` with their `scales`, and its `vector`. Similarity is the dot product of those."""
+        held = [attribute.values(ads) for attribute in self.attributes if attribute.type != "vector"]
+        held.append((np.zeros(0, np.int64), pa.array([], pa.string()), np.zeros(0)))
+        rows, labels, scales = zip(*held, strict=True)
+        owners = np.concatenate(rows)
+        order = owners.argsort(stable=True)
+        lengths = np.bincount(owners, minlength=len(ads))
+        vectors = [attribute.vectors(ads) for attribute in self.attributes]
+        columns = {
+            "ad_id": ads["ad_id"],
+            "values": ragged_column(lengths, pa.concat_arrays(labels).take(order)),
+            "scales": ragged_column(lengths, np.concatenate(scales, dtype=np.float32)[order]),
+            "vector": list_column(np.hstack([np.zeros((len(ads), 0), np.float32), *vectors])),
+        }
+        return pa.table(columns)
+
+
+def distinct_values(described: pa.Table) -> pa.Array:
+    return pc.unique(pc.list_flatten(described["values"])).sort()
+
+
+def value_matrix(described: pa.Table, values: pa.Array | None = None) -> sparse.csr_array:
+    """Return the ads' scales with a column for each of the `values`, which by default are all that they hold."""
+    values = distinct_values(described) if values is None else values
+    held = described["values"].combine_chunks()
+    columns = pc.index_in(held.flatten(), values).fill_null(-1).to_numpy()
+    rows = pc.list_parent_indices(held).to_numpy()
+    is_known = columns >= 0
+    scales = pc.list_flatten(described["scales"]).to_numpy()[is_known]
+    places = rows[is_known].astype(np.int32), columns[is_known]
+    return sparse.csr_array((scales, places), shape=(len(described), len(values)))
+
+
+def vector_matrix(described: pa.Table) -> np.ndarray:
+    return pc.list_flatten(described["vector"]).to_numpy().reshape(len(described), -1)

@@ -1,0 +1,105 @@
+"""An ad's vector before the online model moves it. Nights and refreshes all make it here, a block of ads at a time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from gme_core import Ads, Rows
+from gme_core.steering import lines_through, typical_logits
+from gme_pipeline.jobs.columns import list_column, ragged_column
+from gme_pipeline.jobs.models.loaded import LoadedModel
+from gme_pipeline.jobs.models.tensors import content_in, positions, tensor_of
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.files import rows_of_ads
+from gme_pipeline.schemas.tables import ADS
+
+# A block holds about this many ads or warm-up rows at most.
+BLOCK_ADS, BLOCK_ROWS = 20_000, 200_000
+
+
+@dataclass(frozen=True)
+class VectorMaker:
+    """It opens no store, so that Spark can broadcast it."""
+
+    model: LoadedModel
+    contexts: Tensor
+    # The trained ads in the night's catalog, which are the neighbors that the generator can read.
+    trained_ids: pa.Array
+    trained_codes: Tensor
+    trained_slots: Tensor
+
+    @classmethod
+    def of_night(cls, night: Night, model: LoadedModel, contexts: Tensor) -> "VectorMaker":
+        table = ADS.with_fields(night.settings.ads.coded)
+        trained = rows_of_ads(night.dataset(table), table.arrow_schema.names, model.ad_ids)
+        ids = trained["ad_id"].combine_chunks()
+        codes = torch.from_numpy(model.vocabulary.encode("attribute", trained))
+        return cls(model, contexts, ids, codes, positions(ids, model.ad_ids))
+
+    def embed(self, ads: pa.Table, warm_up_rows: pa.Table | None = None) -> pa.Table:
+        """Add to rows of a catalog, which have their `_neighbor_ids`, the columns that a state is made from.
+
+        An ad starts from its trained vector if it has one, and otherwise from its generated one, warmed up on its rows.
+        """
+        model = self.model
+        core = model.core
+        ids = ads["ad_id"].combine_chunks()
+        codes = torch.from_numpy(model.vocabulary.encode("attribute", ads))
+        slots = positions(ids, model.ad_ids)
+        generated = core.generate(self._graph(ads, codes, slots), torch.arange(len(ads)))
+        vectors = torch.where(slots[:, None] >= 0, core.ad_vectors[slots], generated)
+        used = torch.zeros(len(ads), dtype=torch.int64)
+        if warm_up_rows and (rows := warm_up_rows.filter(pc.field("ad_id").isin(ids.filter(slots.numpy() < 0)))):
+            rows = rows.sort_by([("ad_id", "ascending"), ("draw", "ascending")])
+            warmed, ad, counts = positions(rows["ad_id"], ids).unique(return_inverse=True, return_counts=True)
+            impressions = Rows(ad, model.context(rows), tensor_of(rows["label"]).float())
+            vectors[warmed] = core.warm_up(vectors[warmed], codes[warmed], impressions)
+            used[warmed] = counts
+
+        lines = lines_through(core, vectors, codes, self.contexts)
+        prior_logit = lines.logit.clone()
+        has_moved = (vectors != generated).any(1)
+        prior_logit[has_moved] = typical_logits(core, generated[has_moved], codes[has_moved], self.contexts)
+        added = {
+            **lines._asdict(),
+            "codes": codes,
+            "generated": generated,
+            "prior_logit": prior_logit,
+            "warm_up_rows": used,
+            "is_trained": slots >= 0,
+            "is_finite": (vectors - generated).isfinite().all(1),
+        }
+        ads = ads.drop_columns([field.name for field in core.layout.content if field.name in ads.column_names])
+        for name, tensor in added.items():
+            ads = ads.append_column(f"_{name}", list_column(tensor.numpy()) if tensor.ndim == 2 else [tensor.numpy()])
+        return ads
+
+    def _graph(self, ads: pa.Table, codes: Tensor, slots: Tensor) -> Ads:
+        """Return the ads followed by their trained neighbors."""
+        lists = ads["_neighbor_ids"].combine_chunks()
+        ad = pc.list_parent_indices(lists).to_numpy()
+        rank = np.arange(len(ad)) - np.searchsorted(ad, ad)
+        place = positions(lists.flatten(), self.trained_ids).numpy()
+        linked, local = np.unique(place[place >= 0], return_inverse=True)
+        neighbors = np.full((len(ads) + len(linked), rank.max(initial=0) + 1), -1, np.int32)
+        neighbors[ad[place >= 0], rank[place >= 0]] = len(ads) + local
+        content = content_in(ads, self.model.core.layout.content)
+        return Ads(
+            torch.cat([codes, self.trained_codes[linked]]),
+            torch.from_numpy(neighbors),
+            torch.cat([slots, self.trained_slots[linked]]),
+            torch.cat([content, torch.zeros(len(linked), content.shape[1])]),
+        )
+
+
+def with_edges(ads: pa.Table, edges: pa.Table) -> pa.Table:
+    """Add each ad's `_neighbor_ids` and `_edge_weights`, best first, from its rows of the table `neighbors`."""
+    ad = positions(edges["ad_id"], ads["ad_id"].combine_chunks()).numpy()
+    order = np.lexsort((edges["rank"].to_numpy(), ad))
+    counts = np.bincount(ad, minlength=len(ads))
+    ads = ads.append_column("_neighbor_ids", ragged_column(counts, edges["neighbor_id"].take(order).combine_chunks()))
+    return ads.append_column("_edge_weights", ragged_column(counts, edges["weight"].take(order).combine_chunks()))

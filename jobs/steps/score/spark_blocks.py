@@ -1,0 +1,74 @@
+"""Embedding a night's ads on Spark's executors."""
+
+import math
+from collections.abc import Iterator
+
+import pyarrow as pa
+from pyspark import Broadcast
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from gme_pipeline.jobs.frames import hadoop_path, named
+from gme_pipeline.jobs.runtime.chain import finished
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.state.opening import Blocks
+from gme_pipeline.jobs.state.vectors import BLOCK_ADS, BLOCK_ROWS, VectorMaker
+from gme_pipeline.schemas.tables import AD_SPLIT, ADS, NEIGHBORS, WARMUP
+
+MOST_TASKS_PER_CORE = 64
+ONE_BLOCK_PER_ROW_GROUP = {
+    "compression": "none",
+    "parquet.enable.dictionary": "false",
+    "parquet.block.row.count.limit": "1",
+    "parquet.column.statistics.enabled": "false",
+}
+
+
+def embed_on_executors(night: Night, maker: VectorMaker, folder: str) -> Blocks:
+    """Write the embedded ads into the `folder`, from which the driver reads one block at a time."""
+    context = night.spark.sparkContext
+    ad_count = finished(night, "split").rows[AD_SPLIT.name]
+    row_count = finished(night, "samples").rows[WARMUP.name]
+    count = math.ceil(max(ad_count / BLOCK_ADS, row_count / BLOCK_ROWS, 1))
+    tasks = min(count, MOST_TASKS_PER_CORE * context.defaultParallelism)
+    block = F.pmod(F.xxhash64("ad_id"), F.lit(count)).alias("block")
+    ads, rows = (
+        frame.select(block, F.struct(*map(named, frame.columns)).alias("row")).repartition(tasks, "block")
+        for frame in (_described_ads(night), night.frame(WARMUP.with_fields(night.settings.context_features)))
+    )
+    shared = context.broadcast(maker)
+    pairs = ads.groupBy("block").cogroup(rows.groupBy("block"))
+    embedded = pairs.applyInArrow(lambda ads, rows: _embed(shared, ads, rows), "embedded binary")
+    embedded.write.options(**ONE_BLOCK_PER_ROW_GROUP).parquet(hadoop_path(folder))
+    shared.destroy()
+    files = night.warehouse.parquet_files(folder)
+
+    def blocks() -> Iterator[pa.Table]:
+        for file in files:
+            with night.warehouse.parquet(file) as stored:
+                for batch in stored.iter_batches(1, use_threads=False):
+                    yield pa.ipc.open_stream(batch[0][0].as_buffer()).read_all()
+
+    return blocks
+
+
+def _described_ads(night: Night) -> DataFrame:
+    counts = night.frame(AD_SPLIT).selectExpr("ad_id", "impressions AS _impressions", "clicks AS _clicks")
+    catalog = night.frame(ADS.with_fields(night.settings.ads.coded | night.settings.ads.contents))
+    ranked = F.sort_array(F.collect_list(F.struct("rank", "neighbor_id", "weight")))
+    edges = night.frame(NEIGHBORS).groupBy("ad_id").agg(ranked.alias("edges"))
+    edges = edges.selectExpr("ad_id", "edges.neighbor_id AS _neighbor_ids", "edges.weight AS _edge_weights")
+    return counts.join(catalog, "ad_id", "left").join(edges, "ad_id", "left")
+
+
+def _embed(maker: "Broadcast[VectorMaker]", ads: pa.Table, rows: pa.Table) -> pa.Table:
+    """Return the block as the bytes of an Arrow stream. Spark would take many times longer over its lists."""
+    streams = []
+    if ads:
+        warm_up_rows = pa.Table.from_struct_array(rows["row"]) if rows else None
+        block = maker.value.embed(pa.Table.from_struct_array(ads["row"]).sort_by("ad_id"), warm_up_rows)
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, block.schema) as stream:
+            stream.write_table(block)
+        streams.append(sink.getvalue().to_pybytes())
+    return pa.table({"embedded": pa.array(streams, pa.binary())})
