@@ -1,4 +1,4 @@
-"""`score` on a `local-cluster`: a full pass, and the next night's, after 1% of the ads were shown.
+"""`score` on a `local-cluster`, on a first night and on the next, when 1% of the ads were shown.
 
 `pipeline_scoring.py [ADS ...]`. The first day's log is the same at every size, so that only the catalog grows.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from pipeline_runs import LAST_DAY, SKEWED_ATTRIBUTES, manifests, run_gme, skewed_ads
+from pipeline_runs import LAST_DAY, SKEWED_ATTRIBUTES, run_gme, skewed_ads
 
 OLD, NEW_AND_SHOWN, NEIGHBORS = 5_000, 50_000, 3
 NIGHTS = str(LAST_DAY - timedelta(days=1)), str(LAST_DAY)
@@ -44,9 +44,8 @@ def measure(folder: Path, count: int) -> None:
     for ds in NIGHTS:
         for step in ("ingest", "split", "graph", "samples", "train", "score", "publish")[: 7 - (ds != NIGHTS[0])]:
             run = run_gme(folder, step, "--date", ds, "-c", "cluster.yml" if step == "score" else "gme.yml")
-            computed = manifests(folder, ds)[step]["counts"].get("ads_computed")
             cost = f"{run.seconds:.0f} s, {run.core_seconds:.0f} core-s"
-            print(f"== {count:,} ads, {ds} {step}: {cost}, {run.memory}; computed {computed}", flush=True)
+            print(f"== {count:,} ads, {ds} {step}: {cost}, {run.memory}", flush=True)
 
 
 if __name__ == "__main__":

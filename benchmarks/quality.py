@@ -21,14 +21,19 @@ from vowpal import vowpal_predictions
 from gme_core import Recipe, scores
 from gme_pipeline.jobs.backtest.comparison import Comparison, Period
 from gme_pipeline.jobs.backtest.log import Log
-from gme_pipeline.jobs.backtest.movielens.experiment import Trial
+from gme_pipeline.jobs.backtest.movielens.experiment import NEIGHBORS, Trial
 from gme_pipeline.jobs.backtest.movielens.runs import experiment_of
 from gme_pipeline.jobs.backtest.replay import OURS, Question, Replay
 from gme_pipeline.jobs.runtime.threads import share_cores
 from gme_pipeline.schemas import Settings, load_settings
 
 ENCODED = {"type": "text", "encoder": "sentence-transformers/all-MiniLM-L6-v2"}
-PARTS = {"ad-keys": {"levels": False}, "context-keys": {"all_rows": False}, "generator": {"generator": "rnd-emb"}}
+PARTS: dict[str, dict[str, Any]] = {
+    "ad-keys": {"levels": False},
+    "context-keys": {"all_rows": False},
+    "generator": {"generator": "rnd-emb"},
+    "graph": {"neighbors": 0},
+}
 RATES = ["click_rate", "click_rate_sd"]
 Figures = Iterator[dict[str, Any]]
 
@@ -48,7 +53,7 @@ class Backtest:
     has_totals: bool = False  # against which the intervals are judged
 
     def figures(self, folder: Path, model: dict[str, Any], baselines: bool) -> Figures:
-        settings = self._settings(folder, model)
+        settings = self.settings(folder, model)
         if not (folder / "ingested").exists():  # which every seed shares
             Log(settings, folder / "ingested", self.last)
         scratch = Path(tempfile.mkdtemp(dir=folder))
@@ -79,8 +84,16 @@ class Backtest:
             rows = rows[~rows.ad_id.isin(counts.index[counts > self.most_impressions])]
         for method in rows.columns.drop(["ad_id", "event_time", "label"]):
             yield {"method": method, "rows": len(rows), **asdict(scores(rows.label, rows[method]))}
+        if self.hourly and settings.ads.created:
+            log = pd.read_parquet(settings.impressions.path)
+            first_shown = log.groupby(log[settings.impressions.ad_id].astype(str)).time.min()
+            first_hour = pd.to_datetime(rows.ad_id.map(first_shown), utc=True).dt.floor("h")
+            young = rows[rows.event_time.dt.floor("h") == first_hour]
+            for method in rows.columns.drop(["ad_id", "event_time", "label"]):
+                figures = asdict(scores(young.label, young[method]))
+                yield {"method": f"{method}, an ad's first hour", "rows": len(young), **figures}
 
-    def _settings(self, folder: Path, model: dict[str, Any]) -> Settings:
+    def settings(self, folder: Path, model: dict[str, Any]) -> Settings:
         given = YAML(typ="safe").load(Path(__file__).parent.parent / f"examples/{self.log}.yml")
         if self.encoder:
             given["ads"]["attributes"]["headline"] = ENCODED
@@ -91,7 +104,9 @@ class Backtest:
         given["impressions"]["path"] = "log.parquet"
         if not self.hourly:  # one night must know the whole catalog
             given["ads"].pop("created", None)
-        (folder / "gme.yml").write_text(json.dumps(given | {"model": model}))
+        model = dict(model)
+        graph = {"neighbors": model.pop("neighbors", NEIGHBORS)}
+        (folder / "gme.yml").write_text(json.dumps(given | {"model": model, "graph": graph}))
         return load_settings(folder / "gme.yml")
 
 
@@ -124,11 +139,13 @@ class MovieLens:
     protocol: str
 
     def figures(self, folder: Path, model: dict[str, Any], baselines: bool) -> Figures:
+        model = dict(model)
+        neighbors = model.pop("neighbors", NEIGHBORS)
         recipe = replace(Recipe(), **model)
         experiment = experiment_of(Path(os.environ["GME_DATA"], "ml-1m"), self.protocol, 1, False, folder)
         outcomes = {
             f"gme, {outcome.key['warm_rows']} rows": outcome
-            for outcome in experiment.outcomes([Trial("default", recipe, recipe)], seeds=[recipe.seed])
+            for outcome in experiment.outcomes([Trial("default", recipe, recipe, neighbors)], seeds=[recipe.seed])
         }
         if baselines:
             outcomes["logistic"] = experiment.logistic_regression()
@@ -145,6 +162,7 @@ CASES: dict[str, Backtest | MovieLens] = {
     "upworthy-hourly": Backtest("upworthy", "2014-10-18", "2014-10-31", has_totals=True),
     "upworthy-encoder": Backtest("upworthy", "2014-10-18", "2014-10-31", encoder=True),
     "upworthy-cold": Backtest("upworthy", "2014-10-18", "2014-10-31", hourly=False, encoder=True),
+    "upworthy-cold-words": Backtest("upworthy", "2014-10-18", "2014-10-31", hourly=False),
     "upworthy-six-days": Backtest("upworthy", "2014-08-05", "2014-08-06"),
     "movielens-gme": MovieLens("gme"),
     "movielens-emerg": MovieLens("emerg"),

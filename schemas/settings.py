@@ -26,8 +26,8 @@ class SplitSettings(Section):
 
 
 class Graph(Section):
-    neighbors: int = Field(default=10, ge=1, le=100)
-    """Neighbors kept for each ad."""
+    neighbors: int = Field(default=10, ge=0, le=100)
+    """Neighbors kept for each ad. With 0 the graph has no edges."""
     max_holders: int = Field(default=2000, ge=1)
     """A value that more ads hold is popular: only this many of them, the best known, are candidates by that value."""
     block_size: int = Field(default=250_000, ge=1)

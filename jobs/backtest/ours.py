@@ -47,7 +47,7 @@ class Pipeline:
         log.take_in(first_night)
         if refusal := log.attempt(first_night, LEARNING):
             raise PipelineError(f"The first night, {first_night}, gave nothing to serve. {refusal}")
-        self._serve(first_night)
+        self.serve(first_night)
 
     def morning(self, day: str) -> None:
         """Read the ads that are created by the end of the `day`."""
@@ -120,10 +120,10 @@ class Pipeline:
             if refusal := self.refusals.get(day) or self.log.attempt(day, LEARNING):
                 self.refusals[day] = refusal
             else:
-                self._serve(day)
+                self.serve(day)
         return self.serving != serving
 
-    def _serve(self, ds: str) -> None:
+    def serve(self, ds: str) -> None:
         night = self.log.night(ds)
         record = FeatureStore(night.warehouse).state([ds])
         assert record, "it was published just now"

@@ -37,7 +37,7 @@ class GraphRule:
     def blocks(self, earlier: pads.Dataset) -> Iterator[pa.Table]:
         """Cut the table `earlier_ads` into blocks that do not depend on the order of its rows."""
         ids = earlier.to_table(["ad_id"])[0].combine_chunks().sort()
-        count = math.ceil(len(ids) / self.graph.block_size)
+        count = math.ceil(len(ids) / self.graph.block_size) if self.graph.neighbors else 0
         for block in range(count):
             yield rows_of_ads(earlier, EARLIER_ADS.arrow_schema.names, ids[block::count])
 

@@ -29,7 +29,9 @@ class WeightedSearch(Search):
         super().__init__(earlier, graph, seed)
         self.trust = self.earlier["evidence"].to_numpy() * self.earlier["recency"].to_numpy()
         trust = self.trust.astype(np.float32)
-        self.holders = _strongest((sparse.diags_array(trust) @ self.held).T.tocsr(), graph.max_holders)
+        holders = (sparse.diags_array(trust) @ self.held).T.tocsr()
+        self.is_rare = np.diff(holders.indptr) <= graph.max_holders
+        self.holders = _strongest(holders, graph.max_holders)
         self.vectors = vector_matrix(self.earlier)
         self.index = _vector_index(trust[:, None] * self.vectors, builds_index) if self.vectors.size else None
 
@@ -50,9 +52,13 @@ class WeightedSearch(Search):
     def _candidates(self, held: sparse.csr_array, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return distinct pairs of an ad's row and an earlier ad's."""
         wanted = min(CANDIDATES_PER_NEIGHBOR * self.graph.neighbors, len(self.ids))
+        rare = sparse.csr_array(held * self.is_rare)
+        rare.eliminate_zeros()
         pairs = [np.zeros(0, np.int64)]
-        if held.nnz:
-            found = sp_matmul_topn(sparse.csr_matrix(held), self.holders, wanted).tocoo()
+        # The few kept holders of a popular value would crowd out the ads that share a rare value too.
+        searches = [held, rare] if rare.nnz < held.nnz else [held]
+        for values in (values for values in searches if values.nnz):
+            found = sp_matmul_topn(sparse.csr_matrix(values), self.holders, wanted).tocoo()
             pairs.append(found.row.astype(np.int64) * len(self.ids) + found.col)
         if self.index:
             _, nearest = self.index.search(vectors, wanted)

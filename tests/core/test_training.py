@@ -71,7 +71,7 @@ def test_each_generator_but_the_random_one_learns_the_planted_signal(generator):
 
 
 def test_auto_picks_on_some_held_out_ads_and_the_others_judge_just_what_serves():
-    ground, recipe = blind_groundwork(), Recipe(meta_steps=5)
+    ground, recipe = blind_groundwork(), Recipe(generator="auto", meta_steps=5)
     model = model_on(ground, recipe, print)
     losses = {name: model.evaluation.cold[name].logloss for name in GENERATORS}
     assert losses[model.generator_name] < statistics.median(losses.values())
@@ -92,7 +92,7 @@ def test_auto_does_not_serve_random_vectors_when_the_judges_happen_to_suit_them(
     data = make_log(young=120, signal=0, quality=0).data
     fit = torch.isin(data.tasks.ad, hold_out(data, Recipe(), 4).fit.ads)
     unlucky = replace(data, tasks=replace(data.tasks, label=data.tasks.label * ~(fit & (data.tasks.positions() > 25))))
-    model = train(unlucky, Recipe(meta_steps=2), ranker=BlindRanker(data))
+    model = train(unlucky, Recipe(generator="auto", meta_steps=2), ranker=BlindRanker(data))
     assert min(GENERATORS, key=lambda name: model.evaluation.cold[name].logloss) == "rnd-emb" != model.generator_name
 
 

@@ -1,6 +1,5 @@
 """With `spark.driver_rows: 0`, the executors do what the driver does for a small night."""
 
-
 import numpy as np
 import pandas as pd
 import pytest

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as pads
+import pyarrow.parquet as pq
 import pytest
 from project import THIRD
 from scipy.special import expit
@@ -39,11 +40,12 @@ def random_ads(seed, count, brands):
     ]
 
 
-def graph_of(spark, ads, is_papers, seed=0, **graph):
+def graph_of(spark, folder, ads, is_papers, seed=0, **graph):
     frame = spark.createDataFrame(pa.Table.from_pylist(ads))
     shown = with_evidence(frame.where("_impressions > 0"))
     similarity = learn_similarity(shown, ATTRIBUTES)
-    earlier = pads.dataset(earlier_ads(shown, similarity).toArrow())
+    pq.write_table(earlier_ads(shown, similarity).toArrow(), folder / "earlier.parquet")
+    earlier = pads.dataset(folder / "earlier.parquet")
     edges = neighbor_edges(frame, earlier, GraphRule(similarity, Graph(**graph), seed, is_papers)).toArrow()
     return edges.sort_by([("ad_id", "ascending"), ("rank", "ascending")]).to_pylist(), similarity
 
@@ -92,11 +94,12 @@ def assert_best(edges, ads, neighbors, weight):
 
 
 @pytest.mark.parametrize("is_papers", [False, True])
-def test_equals_brute_force_however_the_ads_are_ordered_or_cut(spark, is_papers):
+def test_equals_brute_force_however_the_ads_are_ordered_or_cut(spark, tmp_path, is_papers):
     ads = random_ads(0, 300, [None, None, *"xyz", *map(str, range(60))])
-    edges, similarity = graph_of(spark, ads, is_papers, neighbors=5)
+    edges, similarity = graph_of(spark, tmp_path, ads, is_papers, neighbors=5)
     assert_best(edges, ads, 5, papers_weight if is_papers else default_weight(ads, similarity))
-    assert graph_of(spark, ads[::-1], is_papers, neighbors=5, block_size=70)[0] == edges
+    assert graph_of(spark, tmp_path, ads[::-1], is_papers, neighbors=5, block_size=70)[0] == edges
+    assert graph_of(spark, tmp_path, ads, is_papers, neighbors=0)[0] == []
 
 
 def described(ads, similarity):
@@ -120,7 +123,7 @@ def test_in_the_papers_graph_a_popular_value_still_counts():
 def test_a_popular_value_costs_the_default_graph_little_of_its_weight():
     ads = random_ads(2, 3000, ["unknown"] * 9 + ["acme"])
     capped, exact = (local_edges(ads, ATTRIBUTES, max_holders=most) for most in (100, 3000))
-    assert 0.97 < sum(edge["weight"] for edge in capped) / sum(edge["weight"] for edge in exact) < 1
+    assert sum(edge["weight"] for edge in capped) > 0.99 * sum(edge["weight"] for edge in exact)
 
 
 @pytest.mark.parametrize("max_holders", [2000, 100])
@@ -183,7 +186,7 @@ def test_a_refresh_finds_the_neighbors_that_the_night_does_and_they_include_new_
     night = finished.night(THIRD)
     edges = finished.rows("neighbors", THIRD, "ad_id", "rank", "neighbor_id", "weight")
     found = LocalGraph(night).edges(night.read(ADS.with_fields(night.settings.ads.coded))).to_pylist()
-    assert sorted((edge["ad_id"], edge["rank"], edge["neighbor_id"], edge["weight"]) for edge in found) == edges
+    assert sorted((edge["ad_id"], edge["rank"], edge["neighbor_id"], edge["weight"]) for edge in found) == sorted(edges)
     status = dict(finished.rows("ad_split", THIRD, "ad_id", "status"))
     assert {status[neighbor] for _, _, neighbor, _ in edges} == {"old", "new"}
 

@@ -60,14 +60,22 @@ class OnlineTrial:
     def added_logits(self, vectors: Tensor, is_warm: Tensor) -> Tensor:
         """Return what it adds to each test row's logit, after the warm-up rows `is_warm` have led to the `vectors`."""
         fold = self.fold
-        online = self._learn(self.online, fold.warm_up_ratings.filter(is_warm.numpy()))
+        online = self.after(is_warm)
         codes = fold.data.ads.attributes[fold.new]
         added = torch.from_numpy(online.added_logits(fold.test_ratings, codes[fold.test.ad]))
         if online.model.core.recipe.levels:
-            level, _ = online.ad_logits(ad_keys_in(self.ads.take(fold.new.numpy())))
-            shift = torch.from_numpy(level) - typical_logits(online.model.core, vectors, codes, online.contexts)
+            shift = self.new_logits(online) - typical_logits(online.model.core, vectors, codes, online.contexts)
             added += shift[fold.test.ad]
         return added
+
+    def after(self, is_warm: Tensor) -> OnlineModel:
+        """Return the online model once it has learned these warm-up rows too."""
+        return self._learn(self.online, self.fold.warm_up_ratings.filter(is_warm.numpy()))
+
+    def new_logits(self, online: OnlineModel) -> Tensor:
+        """Return the typical logit that each new movie's vector should have."""
+        logits, _ = online.ad_logits(ad_keys_in(self.ads.take(self.fold.new.numpy())))
+        return torch.from_numpy(logits)
 
     def _learn(self, online: OnlineModel, ratings: pa.Table) -> OnlineModel:
         if not len(ratings):
