@@ -21,15 +21,17 @@ S3_CREDENTIALS = (
 
 
 def connector_conf(addresses: Collection[str]) -> dict[str, str]:
-    conf, by_scheme = dict[str, str](), {parts_of(address)[0]: address for address in addresses}
-    if "s3" in by_scheme:
-        conf |= _s3_conf(by_scheme["s3"])
-    if "gs" in by_scheme:
+    conf: dict[str, str] = {}
+    schemes = sorted({parts_of(address)[0] for address in addresses})
+    for address in addresses:
+        if parts_of(address)[0] == "s3":
+            conf |= _s3_conf(address)
+    if "gs" in schemes:
         conf["spark.hadoop.fs.gs.impl"] = "org.apache.hadoop.fs.gs.GoogleHadoopFileSystem"
         conf["spark.hadoop.fs.gs.auth.type"] = "APPLICATION_DEFAULT"
     spark = find_spec("pyspark")
     own = Path(os.environ.get("SPARK_HOME") or Path((spark and spark.origin) or "").parent, "jars")
-    if jars := fetched([scheme for scheme in by_scheme if not any(own.glob(CONNECTORS[scheme]))]):
+    if jars := fetched([scheme for scheme in schemes if not any(own.glob(CONNECTORS[scheme]))]):
         conf["spark.jars"] = ",".join(jar.as_uri() for jar in jars)
     return conf
 
@@ -72,6 +74,7 @@ def _s3_conf(address: str) -> dict[str, str]:
         "fs.s3.impl": f"{S3A}.S3AFileSystem",
         "fs.s3a.aws.credentials.provider": S3_CREDENTIALS,
         "fs.s3a.endpoint.region": given["region"],
+        f"fs.s3a.bucket.{parts_of(address)[1]}.endpoint.region": given["region"],
         "fs.s3a.input.stream.type": "classic",
         # Tasks upload to their files' final names, and the job completes the uploads: nothing is renamed.
         "fs.s3a.committer.name": "magic",

@@ -31,17 +31,23 @@ class Version(NamedTuple):
 
 def options(address: str) -> dict[str, str]:
     """Where the store is, for every library that talks to it. Each finds the credentials in the environment."""
-    scheme, env = parts_of(address)[0], os.environ
+    scheme, bucket, _ = parts_of(address)
+    env = os.environ
     if scheme == "az":
         if not env.get("AZURE_STORAGE_ACCOUNT_NAME"):
             raise PipelineError(f"{address} names only a container. Set AZURE_STORAGE_ACCOUNT_NAME too.")
         return {"account_name": env["AZURE_STORAGE_ACCOUNT_NAME"]}
     if scheme == "gs":
         return {}
-    found = {"region": env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION") or "us-east-1"}
+    own_region = env.get(region_variable(bucket))
+    found = {"region": own_region or env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION") or "us-east-1"}
     if endpoint := env.get("AWS_ENDPOINT_URL_S3") or env.get("AWS_ENDPOINT_URL"):
         found["endpoint"] = endpoint.rstrip("/")
     return found
+
+
+def region_variable(bucket: str) -> str:
+    return "GME_S3_REGION_" + re.sub(r"\W", "_", bucket).upper()
 
 
 def delta_options(path: str) -> dict[str, str] | None:
@@ -120,7 +126,9 @@ def _client(address: str) -> Iterator[tuple[Any, str]]:
         elif status in ("401", "403") or re.search("<Code>(ExpiredToken|InvalidToken|Authorization)", said):
             problem = f"Access to {address} is refused ({status}). Check {CREDENTIALS[scheme]}, and its rights."
         elif "incorrectly configured region" in said:
-            problem = f"{scheme}://{bucket} is in another region. Set AWS_REGION."
+            problem = f"{scheme}://{bucket} is in another region. Set AWS_REGION, or {region_variable(bucket)}."
+        elif invalid := re.search('Path "(.*)" contained empty path segment', said):
+            problem = f"{address} cannot be listed, since the key {invalid[1]} has '//' in it. Rename that object."
         elif re.search("/api/token|computeMetadata|oauth2/token", said):
             raise ConnectionError(f"No credentials for {address} were found. Set {CREDENTIALS[scheme]}.") from None
         else:
