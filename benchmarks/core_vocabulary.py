@@ -10,7 +10,7 @@ import torch
 from core_harness import measured, seconds, synthetic_log
 
 from gme_core import Recipe
-from gme_core.training.census import take_census
+from gme_core.training.feature_counts import count_features
 from gme_core.training.shards import Shards
 from gme_core.training.trainer import Trainer
 
@@ -22,7 +22,7 @@ def step_rate(values: int) -> float:
     log = synthetic_log(ROWS, users=values)
     data = replace(log, shards=[lambda: log.tasks])
     shards = Shards(data, data.ads.slot >= 0)
-    trainer = Trainer(data, RECIPE, take_census(shards, CPU), CPU)
+    trainer = Trainer(data, RECIPE, count_features(shards, CPU), CPU)
     batches = list(shards.batches(RECIPE.batch_size, trainer.hidden_share, torch.Generator(), CPU))
     return len(batches) / seconds(lambda: list(map(trainer.step, batches)))
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import duckdb
 import pyarrow.dataset as pads
 
-from gme_pipeline.jobs.days import shifted
-from gme_pipeline.jobs.gates.daily import storms_in, traffic_by_day
+from gme_pipeline.jobs.days import shift_day
+from gme_pipeline.jobs.gates.daily import click_spikes_in, traffic_by_day
 from gme_pipeline.jobs.gates.hourly import click_limits, count_hours, is_steady, missing_hours
 from gme_pipeline.jobs.gates.traffic import Count, Traffic, day_limits
 from gme_pipeline.jobs.gates.usual import LOOK_BACK, size_limits
@@ -57,13 +57,13 @@ def replay(name: str, query: str, data: Path) -> None:
         params={"data": str(data)},
     ).to_arrow_table()
     hours = count_hours(rows, SETTINGS)
-    storms = storms_in(pads.dataset(counts), GATES.max_ad_odds_ratio)
+    storms = click_spikes_in(pads.dataset(counts), GATES.max_ad_odds_ratio)
     days = traffic_by_day(pads.dataset(counts), storms, SplitSettings().threshold)
     # None has a catalog with a history, so an ad is in it from its first impression.
     births = sorted(counts.group_by("ad_id").aggregate([("day", "min")])["day_min"].to_pylist())
     stopped, refreshes, causes, caught = 0, 0, Counter[str](), Counter[str]()
     for day in days:
-        sizes = [size for back in range(LOOK_BACK, -1, -1) if (size := bisect_right(births, shifted(day, -back)))]
+        sizes = [size for back in range(LOOK_BACK, -1, -1) if (size := bisect_right(births, shift_day(day, -back)))]
         so_far = {other: days[other] for other in days if other <= day}
         limits = [*day_limits(so_far, day, GATES), *size_limits("ads in the catalog", sizes[-1], sizes[:-1], GATES)]
         broken = {limit.name for limit in limits if not limit.holds}

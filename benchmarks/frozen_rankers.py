@@ -20,7 +20,7 @@ from torch_rechub.models.ranking import DCNv2, DeepFM
 from torch_rechub.trainers import CTRTrainer
 
 from gme_core import RECIPES, Field, Model, Rows, scores, train
-from gme_core.steering import lines_through, steered
+from gme_core.projection import project_shift, shift_directions
 from gme_pipeline.jobs.backtest.movielens.fold import Fold, fold_of
 from gme_pipeline.jobs.backtest.movielens.online import OnlineTrial, tune
 from gme_pipeline.jobs.backtest.movielens.runs import experiment_of
@@ -116,9 +116,9 @@ def candidates(ranker: RecHubRanker, fold: Fold, papers: Fold, seed: int) -> Ite
             if method == "gme":
                 yield "gme, without the online model", warm_rows, vectors
                 contexts = online.online.contexts
-                lines = lines_through(model, vectors, codes, contexts)
+                lines = shift_directions(model, vectors, codes, contexts)
                 shift = online.new_logits(online.after(is_warm)).float() - lines.logit
-                vectors = steered(model, lines, codes, contexts, shift)
+                vectors = project_shift(model, lines, codes, contexts, shift)
             yield method, warm_rows, vectors
 
 

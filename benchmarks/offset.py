@@ -15,12 +15,12 @@ from scipy.special import expit, logit
 
 from gme_core import scores
 from gme_core.metrics import mean_interval, row_losses
+from gme_pipeline.jobs.backtest.baselines.counters import Counters
+from gme_pipeline.jobs.backtest.baselines.suite import MOST_ROWS
+from gme_pipeline.jobs.backtest.baselines.trees import Trees
 from gme_pipeline.jobs.backtest.log import Log
-from gme_pipeline.jobs.backtest.replay import OURS, Question, Replay
-from gme_pipeline.jobs.backtest.rivals.counters import Counters
-from gme_pipeline.jobs.backtest.rivals.team import MOST_ROWS
-from gme_pipeline.jobs.backtest.rivals.trees import Trees
-from gme_pipeline.jobs.features.shown import hours, joined
+from gme_pipeline.jobs.backtest.replay import OURS, BacktestSpec, Replay
+from gme_pipeline.jobs.features.shown import hours, left_join
 from gme_pipeline.jobs.runtime.threads import share_cores
 from gme_pipeline.jobs.state.offset import scores_in
 from gme_pipeline.schemas import Settings, load_settings
@@ -32,7 +32,7 @@ DAYS = {"upworthy": ("2014-09-20", "2014-10-18", "2014-10-31"), "kuairand": ("20
 def scored_log(settings: Settings, first: str, last: str, period_hours: int, folder: Path) -> pd.DataFrame:
     """Return the log in its own columns, with the trees' `score` from the day `first` on."""
     log = Log(settings, folder, last)
-    rows = log.with_users(joined(log.rows(log.slices), "ad_id", log.catalog(last), "ad_id"), last)
+    rows = log.with_users(left_join(log.rows(log.slices), "ad_id", log.catalog(last), "ad_id"), last)
     counters = Counters(settings, period_hours)
     period = hours(rows) // period_hours
     starts = np.flatnonzero(np.diff(period, prepend=-1))
@@ -61,7 +61,7 @@ def main(name: str, freshness: str, folder: Path) -> None:
     log = scored_log(settings, scored_from, last, {"nightly": 24, "hourly": 1}[freshness], folder / "plain")
     log.to_parquet(folder / "log.parquet")
     scored = settings.impressions.model_copy(update={"path": str(folder / "log.parquet"), "score": "score"})
-    replay = Replay(Question(settings.model_copy(update={"impressions": scored}), first, last, 60), folder)
+    replay = Replay(BacktestSpec(settings.model_copy(update={"impressions": scored}), first, last, 60), folder)
     periods = []
     for rows, _ in replay.served_periods():
         offset = replay.pipelines[OURS].features(rows)["logit_offset"]

@@ -23,7 +23,7 @@ from gme_pipeline.jobs.backtest.comparison import Comparison, Period
 from gme_pipeline.jobs.backtest.log import Log
 from gme_pipeline.jobs.backtest.movielens.experiment import NEIGHBORS, Trial
 from gme_pipeline.jobs.backtest.movielens.runs import experiment_of
-from gme_pipeline.jobs.backtest.replay import OURS, Question, Replay
+from gme_pipeline.jobs.backtest.replay import OURS, BacktestSpec, Replay
 from gme_pipeline.jobs.runtime.threads import share_cores
 from gme_pipeline.schemas import Settings, load_settings
 
@@ -59,7 +59,7 @@ class Backtest:
         scratch = Path(tempfile.mkdtemp(dir=folder))
         shutil.copytree(folder / "ingested", scratch / OURS)
         every_minutes = 60 if self.hourly else None
-        replay = Replay(Question(settings, self.first, self.last, every_minutes, frozen=not self.hourly), scratch)
+        replay = Replay(BacktestSpec(settings, self.first, self.last, every_minutes, frozen=not self.hourly), scratch)
         periods = []
         for period in Comparison(replay, scratch / "earlier").periods() if baselines else ours_alone(replay):
             rows = period.rows.select(["ad_id", "event_time", "label"]).to_pandas().assign(**period.probabilities)

@@ -15,12 +15,12 @@ from airflow.sdk import BaseOperator, BaseSensorOperator, Context, timezone
 from airflow.sdk.exceptions import AirflowException, AirflowFailException
 from airflow.sdk.log import mask_secret
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.errors import CAUSE_VARIABLE, PERMANENT_EXIT_CODE, PipelineError
 from gme_pipeline.jobs.runtime.notify import notify
 from gme_pipeline.jobs.sources.landing import awaited_sources
 from gme_pipeline.schemas import load_settings
-from gme_pipeline.schemas.secrets import masked
+from gme_pipeline.schemas.secrets import mask_secrets
 
 FLAGS = ("retrain", "reload", "accept_unusual")  # the run's parameters
 # With the application's folder on sys.path, its modules would shadow others of the same name.
@@ -37,7 +37,7 @@ def night_of(context: Context) -> str:
     run = context["dag_run"]
 
     def last_complete() -> str:
-        return shifted(run.run_after.astimezone(ZoneInfo(load_settings().timezone)).date().isoformat(), -1)
+        return shift_day(run.run_after.astimezone(ZoneInfo(load_settings().timezone)).date().isoformat(), -1)
 
     if not run.logical_date:
         return last_complete()
@@ -75,7 +75,7 @@ def failure(exit_code: int, environment: dict[str, str], output: str) -> Excepti
     """With the step's own account. One that was killed, or never started, leaves only its `output`."""
     cause = " ".join(Path(environment[CAUSE_VARIABLE]).read_text("utf-8").split()) or cause_in(output)
     kind = StepRefused if exit_code == PERMANENT_EXIT_CODE else AirflowException
-    return kind(masked(f"Exit code {exit_code}. {cause}"))
+    return kind(mask_secrets(f"Exit code {exit_code}. {cause}"))
 
 
 class LogSensor(BaseSensorOperator):
@@ -98,7 +98,7 @@ class LogSensor(BaseSensorOperator):
                 raise
             awaited = [f"The sources cannot be listed: {error}"]
         for reason in awaited:
-            self.log.info("%s: %s", "No longer waiting" if is_overdue else "Waiting", masked(reason))
+            self.log.info("%s: %s", "No longer waiting" if is_overdue else "Waiting", mask_secrets(reason))
         if awaited and is_overdue:
             outcome = f"The day ended {waited / timedelta(hours=1):,.1f} hours ago, so the night goes on regardless."
             notify(settings, "source_quiet", ds, self.task_id, " ".join([*awaited, outcome]))

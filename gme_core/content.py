@@ -15,7 +15,7 @@ MOST_ADS = 20_000
 WEIGHT = 2.0  # a vector is as long as four attribute values
 
 
-def standardized(content: Tensor, fields: Sequence[Field]) -> tuple[Tensor, Tensor, list[Tensor]]:
+def standardize(content: Tensor, fields: Sequence[Field]) -> tuple[Tensor, Tensor, list[Tensor]]:
     """The center [d] and the scale [d] that give each field a mean squared length of 1, and the fields so changed."""
     if not fields:
         return torch.zeros(0), torch.zeros(0), []
@@ -30,7 +30,7 @@ def standardized(content: Tensor, fields: Sequence[Field]) -> tuple[Tensor, Tens
 def content_effect(ads: Ads, layout: Layout, vectors: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
     """The center [d] and the effect [d, k] on the `known` old ads' `vectors`, beside that of their attributes."""
     some = known.nonzero()[:MOST_ADS, 0]
-    center, scale, parts = standardized(ads.content[some], layout.content)
+    center, scale, parts = standardize(ads.content[some], layout.content)
     if not parts:
         return center, vectors[:0]
     x = [
@@ -46,7 +46,7 @@ def click_effect(data: TrainingData, teaches: Tensor) -> Tensor:
     The attribute values are regressed on too, so that the variants of one campaign do not count as many ads.
     """
     ads = (teaches & (data.impressions > 0)).nonzero()[:, 0]
-    _, scale, parts = standardized(data.ads.content[ads], data.layout.content)
+    _, scale, parts = standardize(data.ads.content[ads], data.layout.content)
     if data.values is None:
         values = indicators(data.ads.attributes[ads], data.layout.attributes)
     else:

@@ -4,6 +4,6 @@ import sys
 
 
 def say(message: str) -> None:
-    from gme_pipeline.schemas.secrets import masked  # which loads pydantic, as `gme --help` must not
+    from gme_pipeline.schemas.secrets import mask_secrets  # which loads pydantic, as `gme --help` must not
 
-    print(masked(message), file=sys.stderr, flush=True)
+    print(mask_secrets(message), file=sys.stderr, flush=True)

@@ -3,7 +3,7 @@
 from datetime import date, timedelta
 
 
-def shifted(ds: str, days: int) -> str:
+def shift_day(ds: str, days: int) -> str:
     return (date.fromisoformat(ds) + timedelta(days=days)).isoformat()
 
 

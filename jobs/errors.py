@@ -16,9 +16,9 @@ class GateFailed(PipelineError):
 
 def one_line(error: BaseException) -> str:
     """The cause, without secrets or the Java stack that Spark's errors carry."""
-    from gme_pipeline.schemas.secrets import masked  # which loads pydantic, as `gme --help` must not
+    from gme_pipeline.schemas.secrets import mask_secrets  # which loads pydantic, as `gme --help` must not
 
-    text = masked(str(error))
+    text = mask_secrets(str(error))
     if isinstance(error, PipelineError):
         return text
     lines = [line.strip() for line in text.split("JVM stacktrace:")[0].splitlines() if line.strip()]

@@ -12,7 +12,7 @@ from gme_pipeline.schemas.addresses import is_address, parts_of
 from gme_pipeline.schemas.declaration import Table
 
 
-def named(name: str) -> Column:
+def literal_column(name: str) -> Column:
     """A column by its literal name, which may hold dots, spaces or backticks."""
     return F.col("`" + name.replace("`", "``") + "`")
 
@@ -37,8 +37,8 @@ def read_table(spark: SparkSession, table: Table, files: Iterable[str]) -> DataF
     return spark.read.schema(table.spark_schema).parquet(*paths)
 
 
-def conformed(frame: DataFrame, table: Table, *extra: str) -> DataFrame:
-    columns = [named(field.name).cast(field.dataType).alias(field.name) for field in table.spark_schema]
+def cast_to_table(frame: DataFrame, table: Table, *extra: str) -> DataFrame:
+    columns = [literal_column(field.name).cast(field.dataType).alias(field.name) for field in table.spark_schema]
     return frame.select(*columns, *extra)
 
 

@@ -34,7 +34,7 @@ def without_passwords(text: str) -> str:
     return PASSWORD.sub(rf"\1\2{MASK}", text)
 
 
-def masked(text: str) -> str:
+def mask_secrets(text: str) -> str:
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, MASK)
     return without_passwords(text)

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 
-from gme_pipeline.schemas.secrets import masked
+from gme_pipeline.schemas.secrets import mask_secrets
 from gme_pipeline.schemas.settings import Settings
 
 SECRET_SECTIONS = ("spark.conf.", "notify.", "feast.")
@@ -33,7 +33,7 @@ def load_settings(path: str | Path | None = None) -> Settings:
         return Settings.model_validate(given or {}, context={"folder": file.parent, "secrets": secrets})
     except YAMLError as error:
         problem = re.sub(r' with value ".*', "", str(error))  # of a repeated key, which may be a secret
-        raise SettingsError(f"{file} is not valid YAML: {masked(problem)}") from None
+        raise SettingsError(f"{file} is not valid YAML: {mask_secrets(problem)}") from None
     except ValidationError as error:
         problems = [
             f"{'.'.join(map(str, each['loc'])) or 'top level'}: {each['msg'].removeprefix('Value error, ')}"

@@ -15,7 +15,7 @@ from gme_pipeline.jobs.runtime.spark import SQL_REDACTION, spark_session
 from gme_pipeline.jobs.runtime.spark_conf import REDACTION, launch_conf
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.schemas import SettingsError, load_settings
-from gme_pipeline.schemas.secrets import masked
+from gme_pipeline.schemas.secrets import mask_secrets
 
 CONF = {
     "spark.harmless": "-Dlogin=${PW}",
@@ -41,7 +41,7 @@ def test_stored_settings_hide_every_kind_and_keep_the_rest(tmp_path):
         "master": "k8s://https://me:***@host",
         "conf": conf,
     }.items() and "s3cr3t" not in str(stored)
-    assert masked("2 rows on 2024-03-02, s3cr3t%20from%20env") == "2 rows on 2024-03-02, ***"
+    assert mask_secrets("2 rows on 2024-03-02, s3cr3t%20from%20env") == "2 rows on 2024-03-02, ***"
 
 
 def test_spark_hides_every_secret_that_it_is_given(spark, tmp_path, monkeypatch):
@@ -76,7 +76,7 @@ def test_spark_hides_every_secret_that_it_is_given(spark, tmp_path, monkeypatch)
 )
 def test_a_redis_url_becomes_what_feast_reads(tmp_path, given, connection):
     settings = Project(tmp_path, feast={"redis": given}).settings
-    assert settings.feast.redis == connection and "s3cr3t" not in masked(connection) + repr(settings)
+    assert settings.feast.redis == connection and "s3cr3t" not in mask_secrets(connection) + repr(settings)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_a_redis_address_that_feast_would_misread_is_refused_unquoted(tmp_path, 
 def test_an_unknown_redis_option_is_refused_before_it_is_stored(tmp_path, options):
     night = Project(tmp_path, feast={"redis": f"127.0.0.1:1,{options}"}).night(THIRD)
     with pytest.raises(PipelineError, match="option that Redis does not know"):
-        FeatureStore(night.warehouse).follow(night.settings, [])
+        FeatureStore(night.warehouse).sync_with_record(night.settings, [])
     assert not (tmp_path / "warehouse/feature_store/feast").exists()
 
 

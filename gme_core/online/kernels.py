@@ -41,14 +41,14 @@ inlined = njit(forceinline=True, **OPTIONS)
 _predictive_shift = inlined(predictive_shift)
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compile_loop(function: Callable[..., Any]) -> Callable[..., Any]:
     dispatcher = njit(nogil=True, **OPTIONS)(function)
     with suppress(RuntimeError):  # where no folder is writable, each process compiles for itself
         dispatcher.enable_caching()
     return dispatcher
 
 
-class Batch(NamedTuple):
+class SlotBatch(NamedTuple):
     """`Events` in which each key is replaced by its slot: its row in the posterior."""
 
     ad_slots: np.ndarray
@@ -69,7 +69,7 @@ class Batch(NamedTuple):
     context_scales: np.ndarray
 
 
-@compiled
+@compile_loop
 def assign_slots(index: np.ndarray, stored: np.ndarray, count: int, keys: np.ndarray, slots: np.ndarray) -> tuple:
     """Fill in the `slots` of the `keys`, and append unknown ones to the `count` keys that are `stored`.
 
@@ -94,7 +94,7 @@ def assign_slots(index: np.ndarray, stored: np.ndarray, count: int, keys: np.nda
 
 
 @inlined
-def _prefetch_row(posterior: np.ndarray, batch: Batch, row: int) -> None:
+def _prefetch_row(posterior: np.ndarray, batch: SlotBatch, row: int) -> None:
     ad = batch.ad[row]
     prefetch(posterior, batch.ad_slots[ad])
     for entry in range(batch.shared_starts[ad], batch.shared_starts[ad + 1]):
@@ -151,9 +151,9 @@ def _most_probable_shift(mean: float, variance: float, impressions: float, click
     return shift, curvature, p
 
 
-@compiled
+@compile_loop
 def learn_rows(
-    posterior: np.ndarray, family: np.ndarray, priors: np.ndarray, batch: Batch, start: int, end: int
+    posterior: np.ndarray, family: np.ndarray, priors: np.ndarray, batch: SlotBatch, start: int, end: int
 ) -> None:
     """Learn from the rows from `start` to `end`.
 
@@ -175,9 +175,9 @@ def learn_rows(
         start = stop
 
 
-@compiled
+@compile_loop
 def run_rows(
-    posterior: np.ndarray, family: np.ndarray, priors: np.ndarray, batch: Batch, start: int, end: int, share: float
+    posterior: np.ndarray, family: np.ndarray, priors: np.ndarray, batch: SlotBatch, start: int, end: int, share: float
 ) -> float:
     """Learn from this `share` of each row. With a share of 0, only predict the rows and return their log loss."""
     loss = 0.0

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gme_core.online.kernels import EMPTY, Batch, assign_slots, learn_rows
+from gme_core.online.kernels import EMPTY, SlotBatch, assign_slots, learn_rows
 from gme_core.online.keys import ACTIVITY_KEYS, BIAS_KEY, USER, Events, age_keys, family_of
 from gme_core.online.memory import aligned_zeros
 from gme_core.online.weights import FIRST_HOUR, Weights, prior_rows
@@ -30,7 +30,7 @@ class Learner:
         order = self.keys[: self.count].argsort(stable=True)
         return Weights(self.priors, self.keys[order], self.posterior[order])
 
-    def batch_of(self, events: Events) -> Batch:
+    def batch_of(self, events: Events) -> SlotBatch:
         """Give each key of the events a slot, and note when each ad was first shown."""
         ads = events.ads
         ad_slots = self._slots_of(ads.own)
@@ -40,7 +40,7 @@ class Learner:
         context_slots = self._slots_of(events.context.keys)
         has_users = USER in self.family[: self.count]
         # The types are fixed so that Numba compiles the loop once.
-        return Batch(
+        return SlotBatch(
             ad_slots=ad_slots,
             prior_logit=np.array(ads.prior_logit, float),
             shared_starts=np.array(ads.shared.starts, np.int64),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gme_core.online.kernels import Batch, learn_rows, run_rows
+from gme_core.online.kernels import SlotBatch, learn_rows, run_rows
 from gme_core.online.keys import ACTIVITY, AD, AGE, BIAS, Events
 from gme_core.online.learning import Learner
 from gme_core.online.weights import FADING_PRIOR, HALF_LIFE, LASTING_PRIOR, Weights, families_in_use, prior_rows
@@ -21,7 +21,7 @@ SWEEPS = 2
 SMALLEST_GAIN = 0.5
 
 
-class Search(NamedTuple):
+class SearchSpace(NamedTuple):
     """The places in the grids at which a search starts, and those between which it stays. A row is a family."""
 
     start: np.ndarray
@@ -29,14 +29,14 @@ class Search(NamedTuple):
     highest: np.ndarray
 
     @classmethod
-    def of_whole_grids(cls, families: int) -> "Search":
+    def of_whole_grids(cls, families: int) -> "SearchSpace":
         lowest = np.zeros((families, len(GRIDS)), int)
         start = lowest.copy()
         start[:, HALF_LIFE] = USUAL_HALF_LIFE
         return cls(start, lowest, lowest + np.array([len(grid) - 1 for grid in GRIDS.values()]))
 
     @classmethod
-    def for_clicks(cls, is_cross: np.ndarray) -> "Search":
+    def for_clicks(cls, is_cross: np.ndarray) -> "SearchSpace":
         """A cross is off until it has shown a gain."""
         search = cls.of_whole_grids(len(is_cross))
         search.start[:, LASTING_PRIOR] = np.where(is_cross, OFF, MODERATE)
@@ -47,7 +47,7 @@ class Search(NamedTuple):
         return search
 
     @classmethod
-    def for_errors(cls, is_shared: np.ndarray) -> "Search":
+    def for_errors(cls, is_shared: np.ndarray) -> "SearchSpace":
         """Search for the errors of a ranker that may be replaced at any time, so that no weight lasts.
 
         `is_shared` marks the families of keys that ads share.
@@ -67,7 +67,7 @@ def priors_at(places: np.ndarray) -> np.ndarray:
     return np.column_stack([np.take(grid, places[:, column]) for column, grid in GRIDS.items()])
 
 
-def tune_priors(events: Events, period: np.ndarray, search: Search) -> np.ndarray:
+def tune_priors(events: Events, period: np.ndarray, search: SearchSpace) -> np.ndarray:
     """Return the priors with the lowest progressive loss, by a search along one prior at a time.
 
     `period` numbers each row's period and never falls.
@@ -96,7 +96,7 @@ def tune_priors(events: Events, period: np.ndarray, search: Search) -> np.ndarra
     return priors_at(places)
 
 
-def _neighbor(search: Search, places: np.ndarray, family: int, column: int, direction: int) -> np.ndarray | None:
+def _neighbor(search: SearchSpace, places: np.ndarray, family: int, column: int, direction: int) -> np.ndarray | None:
     """Return the places one step along one prior, or None if that step makes no sense."""
     place = places[family, column] + direction
     if column == HALF_LIFE and places[family, FADING_PRIOR] == OFF:
@@ -136,7 +136,7 @@ class ProgressiveValidation:
             learn_rows(posterior, self.family, priors, batch, start, end)
         return loss
 
-    def _without_unused(self, is_on: np.ndarray) -> Batch:
+    def _without_unused(self, is_on: np.ndarray) -> SlotBatch:
         """Drop the context's keys of the families that are off, which most crosses are."""
         batch = self.batch
         kept = np.flatnonzero(is_on[self.context_family])

@@ -10,10 +10,10 @@ import torch
 from gme_core.data import TrainingData
 from gme_core.ranker import BackboneRanker
 from gme_core.recipe import Recipe
-from gme_core.training.census import take_census
-from gme_core.training.cuda_graph import Graphed
+from gme_core.training.cuda_graph import CudaGraphStep
+from gme_core.training.feature_counts import count_features
 from gme_core.training.penalties import probe
-from gme_core.training.ranks import gathered, own_rank, rank_count
+from gme_core.training.ranks import all_gather, own_rank, rank_count
 from gme_core.training.shards import Batch, Shards
 from gme_core.training.tasks import Holdout
 from gme_core.training.trainer import Trainer
@@ -38,7 +38,7 @@ def train_backbone(
 ) -> BackboneRanker:
     """After each cold-aware pass, unseen ads set each field's penalty, and the best pass is the one kept."""
     shards = Shards(data, holdout.known)
-    census = take_census(shards, device)
+    census = count_features(shards, device)
     trainer = Trainer(data, recipe, census, device)
 
     unseen = holdout.fit.thinned(PROBE_ROWS)
@@ -49,7 +49,7 @@ def train_backbone(
         passes = min(passes, math.ceil(ROWS_IN_ALL_PASSES / census.rows)) if steered else 1
         size = min(size, max(32, census.rows // (FEWEST_STEPS_PER_PASS * rank_count())))
     # Ranks step together, so one that runs out of rows goes on with filler.
-    steps = int(gathered(torch.tensor([sum(-(-rows // size) for rows in census.shard_rows)]), device).max())
+    steps = int(all_gather(torch.tensor([sum(-(-rows // size) for rows in census.shard_rows)]), device).max())
     filler = Batch(*(column.to(device) for column in shards.filler(size)))
 
     random = torch.Generator().manual_seed(recipe.seed + own_rank())
@@ -67,7 +67,7 @@ def train_backbone(
             if steered and trainer.penalties:
                 # Rank 0 decides, so that rounding cannot set the ranks on different courses.
                 findings = probe(trainer.ranker, trainer.lift(unseen.ads), unseen)
-                loss, pressure = (gathered(finding[None], device)[0] for finding in findings)
+                loss, pressure = (all_gather(finding[None], device)[0] for finding in findings)
                 trainer.penalties.adapt(pressure)
                 if loss < best_loss:
                     best_loss, best = float(loss), trainer.frozen()
@@ -76,7 +76,7 @@ def train_backbone(
 
 def _stepping(trainer: Trainer, recipe: Recipe, size: int, rows: int) -> AbstractContextManager[Step]:
     if rank_count() == 1 and trainer.device.type == "cuda":
-        return nullcontext(Graphed(trainer.step, trainer.device))
+        return nullcontext(CudaGraphStep(trainer.step, trainer.device))
     if rank_count() == 1 and trainer.device.type == "cpu" and recipe.backbone in FUSED and rows >= FEWEST_ROWS_TO_FUSE:
         from gme_core.training.fused import fused_steps  # which loads Numba
 

@@ -10,7 +10,7 @@ from gme_core.training.shards import Batch
 EAGER_STEPS = 3
 
 
-class Graphed:
+class CudaGraphStep:
     """Stands in for `step`, which must keep its shapes and never read a value back to the host."""
 
     def __init__(self, step: Callable[[Batch], None], device: torch.device) -> None:

@@ -97,10 +97,10 @@ class FusedSteps:
         hidden = inputs @ first.T
         kernels.rectify(hidden.ravel())
         last = hidden @ second.T
-        kernels.judge(net, output[0], ad, label, last, slopes, of_output[0])
+        kernels.loss_gradient(net, output[0], ad, label, last, slopes, of_output[0])
         np.matmul(last.T, hidden, of_second)
         between = last @ second
-        kernels.silence(between.ravel(), hidden.ravel())
+        kernels.relu_backward(between.ravel(), hidden.ravel())
         np.matmul(between.T, inputs, of_first)
         np.matmul(between, first, back)
         kernels.finish(net, ad, inputs, sums, slopes, back, of_trend)

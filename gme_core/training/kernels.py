@@ -76,13 +76,13 @@ def rectify(values: np.ndarray) -> None:
 
 
 @compiled
-def silence(slopes: np.ndarray, rectified: np.ndarray) -> None:
+def relu_backward(slopes: np.ndarray, rectified: np.ndarray) -> None:
     for k in range(len(slopes)):
         slopes[k] *= np.float32(rectified[k] > 0)
 
 
 @compiled
-def judge(
+def loss_gradient(
     net: Network, output: np.ndarray, ad: np.ndarray, label: np.ndarray, hidden: np.ndarray, logits: np.ndarray,
     gradient: np.ndarray,
 ) -> None:  # fmt: skip

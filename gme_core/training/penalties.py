@@ -6,7 +6,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, pad
 
 from gme_core.data import FIRST_CODE, Layout
 from gme_core.ranker import BackboneRanker, batch_rows
-from gme_core.training.census import Census
+from gme_core.training.feature_counts import FeatureCounts
 from gme_core.training.tasks import Tasks
 
 PRECISION = 30.0  # at the start, an embedding's entries are expected within 0.18 of zero
@@ -17,7 +17,7 @@ FACTOR = 4.0  # wide enough that the three adaptations of four passes span two o
 class Penalties:
     """`table` holds each value's penalty per appearance: the ads', the attributes', then the context's."""
 
-    def __init__(self, layout: Layout, census: Census, shown_share: float, device: torch.device) -> None:
+    def __init__(self, layout: Layout, census: FeatureCounts, shown_share: float, device: torch.device) -> None:
         rate = census.clicks / census.rows
         information_per_ad = rate * (1 - rate) * census.rows / int(census.ads.count_nonzero())
         counts = pad(census.ads, (FIRST_CODE, 0)) * shown_share, census.attributes, census.context

@@ -19,7 +19,7 @@ WARM_CLICKS = 10
 MOST_ROWS = 40_000
 
 
-def spread(vectors: Tensor) -> Tensor:
+def vector_covariance(vectors: Tensor) -> Tensor:
     """The covariance [k, k] of trained vectors, pulled toward a sphere when they are few."""
     count, dim = vectors.shape
     centered = (vectors - vectors.mean(0)).double()
@@ -27,7 +27,7 @@ def spread(vectors: Tensor) -> Tensor:
     return ((scatter + torch.eye(dim) * (scatter.trace() / count + 1e-4)) / count).float()
 
 
-def scaled_on_unseen_ads(covariance: Tensor, ranker: Ranker, prior: Tensor, tasks: Tasks, may_narrow: bool) -> Tensor:
+def scale_covariance(covariance: Tensor, ranker: Ranker, prior: Tensor, tasks: Tasks, may_narrow: bool) -> Tensor:
     """The multiple of `covariance` with which the tasks' first rows best predict their later ones."""
     if tasks.rarer_outcome() < FEWEST_CLICKS:
         return covariance

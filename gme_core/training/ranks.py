@@ -12,7 +12,7 @@ def own_rank() -> int:
     return distributed.get_rank() if rank_count() > 1 else 0
 
 
-def summed(part: Tensor, device: torch.device) -> Tensor:
+def all_reduce(part: Tensor, device: torch.device) -> Tensor:
     """The sum of every rank's `part`. It travels by `device`, since NCCL carries no CPU tensor."""
     if rank_count() == 1:
         return part
@@ -21,7 +21,7 @@ def summed(part: Tensor, device: torch.device) -> Tensor:
     return total.to(part.device)
 
 
-def gathered(part: Tensor, device: torch.device) -> Tensor:
+def all_gather(part: Tensor, device: torch.device) -> Tensor:
     """Every rank's `part`, concatenated in rank order."""
     if rank_count() == 1:
         return part

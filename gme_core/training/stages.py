@@ -18,11 +18,11 @@ from gme_core.model import Model, build_generator
 from gme_core.ranker import Ranker, logits_and_slopes
 from gme_core.recipe import Recipe
 from gme_core.training.calibration import calibrating_offset, trusted_scale
-from gme_core.training.groundwork import Groundwork, lay_groundwork
-from gme_core.training.judging import probabilities, warm_scores
+from gme_core.training.held_out import probabilities, warm_scores
 from gme_core.training.meta import meta_train
-from gme_core.training.prior import scaled_on_unseen_ads
+from gme_core.training.prior import scale_covariance
 from gme_core.training.tasks import Tasks
+from gme_core.training.trained_backbone import TrainedBackbone, prepare_backbone
 
 # What "auto" serves when there are too few rows to compare on: the generator that needs the fewest.
 SAFEST_GENERATOR = "gme-r"
@@ -39,10 +39,10 @@ def train(
 ) -> Model:
     """Train a backbone, unless a frozen `ranker` is given, and a generator for it. Read `.evaluation`."""
     progress = progress or (lambda _: None)
-    return model_on(lay_groundwork(data, recipe, device, progress, ranker), recipe, progress)
+    return fit_generator_model(prepare_backbone(data, recipe, device, progress, ranker), recipe, progress)
 
 
-def model_on(ground: Groundwork, recipe: Recipe, progress: Callable[[str], None]) -> Model:
+def fit_generator_model(ground: TrainedBackbone, recipe: Recipe, progress: Callable[[str], None]) -> Model:
     """`recipe` may differ from the groundwork's in the settings of the generator and the warm-up."""
     generators, ranker, fit = {}, ground.ranker, ground.fit
     for name in GENERATORS if recipe.generator == "auto" else [recipe.generator]:
@@ -54,7 +54,7 @@ def model_on(ground: Groundwork, recipe: Recipe, progress: Callable[[str], None]
     if recipe.warm_up == "bayesian" and covariance.isfinite().all():
         # Old ads are the survivors, more alike than new ones, so their word cannot narrow the prior.
         may_narrow = bool((fit.ads >= len(ground.known)).all())
-        covariance = scaled_on_unseen_ads(covariance, ranker, prior, ground.blind(fit), may_narrow)
+        covariance = scale_covariance(covariance, ranker, prior, ground.blind(fit), may_narrow)
     # All but the judges may teach.
     if recipe.unseen_ads and list(generator.parameters()) and len(taught) > len(fit):
         _calibrate(ground, generator, taught)
@@ -78,7 +78,7 @@ def model_on(ground: Groundwork, recipe: Recipe, progress: Callable[[str], None]
     return replace(model, evaluation=replace(evaluation, warm=warm))
 
 
-def _fitted(ground: Groundwork, name: str, recipe: Recipe) -> Generator:
+def _fitted(ground: TrainedBackbone, name: str, recipe: Recipe) -> Generator:
     ranker, fit, center = ground.ranker, ground.fit, ground.center
     generator = build_generator(name, ranker, ground.data.layout, recipe)
     if not list(generator.parameters()):
@@ -100,7 +100,7 @@ def _fitted(ground: Groundwork, name: str, recipe: Recipe) -> Generator:
     return generator.requires_grad_(False)
 
 
-def _learn_content(ground: Groundwork, generator: Generator, teaches: Tensor) -> None:
+def _learn_content(ground: TrainedBackbone, generator: Generator, teaches: Tensor) -> None:
     """Take the content's effect on the logit from all ads' clicks. The old ads' vectors still say who likes it."""
     rows = ground.fit.thinned(SLOPE_ROWS).rows
     inputs = ground.generate(generator, ground.fit)[rows.ad], ground.fit.attributes[rows.ad], rows.context
@@ -114,7 +114,7 @@ def _learn_content(ground: Groundwork, generator: Generator, teaches: Tensor) ->
     _calibrate(ground, generator, ground.fit)
 
 
-def _picked(ground: Groundwork, generators: dict[str, Generator]) -> tuple[str, Tasks, Tasks]:
+def _picked(ground: TrainedBackbone, generators: dict[str, Generator]) -> tuple[str, Tasks, Tasks]:
     """The generator to serve, the ads that fitted or picked it, and the others, which judge it."""
     # A random vector is not calibrated, so it could win only by the luck of the pickers' click rate.
     fitted = [name for name, each in generators.items() if list(each.parameters())]
@@ -131,7 +131,7 @@ def _picked(ground: Groundwork, generators: dict[str, Generator]) -> tuple[str, 
     return min(fitted, key=loss), ground.fit + pickers, judges
 
 
-def _evaluated(ground: Groundwork, generators: dict[str, Generator], served: str, judge: Tasks) -> Evaluation:
+def _evaluated(ground: TrainedBackbone, generators: dict[str, Generator], served: str, judge: Tasks) -> Evaluation:
     ranker, label, ad = ground.ranker, judge.rows.label.numpy(), judge.rows.ad.numpy()
     predictions = {name: probabilities(ranker, ground.generate(g, judge), judge) for name, g in generators.items()}
     mean, taught = ranker.ad_vectors.detach().cpu()[ground.known].mean(0), ground.fit.rows.label
@@ -141,17 +141,17 @@ def _evaluated(ground: Groundwork, generators: dict[str, Generator], served: str
     return evaluate(label, ad, predictions, served)
 
 
-def _study(ground: Groundwork, generator: Generator, known: Tensor) -> None:
+def _study(ground: TrainedBackbone, generator: Generator, known: Tensor) -> None:
     """Of the old ads' vectors as they would be had the ads only just crossed the threshold."""
     vectors = ground.ranker.ad_vectors.detach().cpu() - ground.lift
     vectors = vectors - generator.of_content(ground.data.ads.content[: len(known)]).cpu()
     generator.study(ground.data.ads.attributes[: len(known)], vectors, known)
 
 
-def _calibrate(ground: Groundwork, generator: Generator, tasks: Tasks) -> None:
+def _calibrate(ground: TrainedBackbone, generator: Generator, tasks: Tasks) -> None:
     generator.offset += _offset(ground, ground.generate(generator, tasks), tasks)
 
 
-def _offset(ground: Groundwork, vectors: Tensor, tasks: Tasks) -> Tensor:
+def _offset(ground: TrainedBackbone, vectors: Tensor, tasks: Tasks) -> Tensor:
     threshold = max(1, int(ground.data.impressions[: len(ground.known)].min()))
     return calibrating_offset(ground.ranker, vectors, tasks, threshold)

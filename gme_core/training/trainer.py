@@ -11,10 +11,10 @@ from gme_core.data import FIRST_CODE, PADDING, Field, TrainingData
 from gme_core.embeddings import FieldEmbeddings
 from gme_core.ranker import BackboneRanker, seeded
 from gme_core.recipe import Recipe
-from gme_core.training.census import Census
+from gme_core.training.feature_counts import FeatureCounts
 from gme_core.training.penalties import Penalties
 from gme_core.training.popularity import popularity
-from gme_core.training.ranks import gathered, rank_count, summed
+from gme_core.training.ranks import all_gather, all_reduce, rank_count
 from gme_core.training.shards import Batch
 from gme_core.training.sparse_adam import SparseAdam
 
@@ -24,7 +24,7 @@ HIDDEN_IDS = 0.5
 class Trainer:
     """Dense Adam for the backbone, and sparse Adam for one table of all ads, attributes and context."""
 
-    def __init__(self, data: TrainingData, recipe: Recipe, census: Census, device: torch.device) -> None:
+    def __init__(self, data: TrainingData, recipe: Recipe, census: FeatureCounts, device: torch.device) -> None:
         layout, old_ads, on_gpu = data.layout, data.old_ads, device.type == "cuda"
         self.device, self.bfloat16 = device, recipe.mixed_precision and has_fast_bfloat16(device)
         self.ranker = ranker = BackboneRanker(layout, old_ads, recipe).to(device)
@@ -74,8 +74,8 @@ class Trainer:
         )
         gradient, *dense = torch.autograd.grad(loss, [fields, *self.parameters])
         if rank_count() > 1:
-            codes, gradient = gathered(codes, self.device), gathered(gradient, self.device)
-            flat = summed(torch.cat([part.flatten() for part in dense]), self.device)
+            codes, gradient = all_gather(codes, self.device), all_gather(gradient, self.device)
+            flat = all_reduce(torch.cat([part.flatten() for part in dense]), self.device)
             dense = list(map(torch.Tensor.view_as, flat.split([part.numel() for part in dense]), dense))
         for parameter, part in zip(self.parameters, dense, strict=True):
             parameter.grad = part.contiguous()

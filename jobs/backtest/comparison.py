@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 from scipy.special import expit, logit
 
+from gme_pipeline.jobs.backtest.baselines.suite import Baselines
+from gme_pipeline.jobs.backtest.baselines.waiting import AWAITED_SHARE, WaitingRoom
 from gme_pipeline.jobs.backtest.ours import Pipeline
 from gme_pipeline.jobs.backtest.replay import OURS, Replay, is_on_time, time_at
-from gme_pipeline.jobs.backtest.rivals.team import Rivals
-from gme_pipeline.jobs.backtest.rivals.waiting import AWAITED_SHARE, WaitingRoom
 from gme_pipeline.jobs.console import say
-from gme_pipeline.jobs.days import days_between, shifted
+from gme_pipeline.jobs.days import days_between, shift_day
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.delays import delay_of
 from gme_pipeline.jobs.state.offset import scores_in
@@ -40,9 +40,9 @@ class Comparison:
         self.folder = folder
         question = replay.question
         self.names = [name for name in feature_names([*question.settings.ads.coded]) if name != "logit_offset"]
-        self.rivals = Rivals(question.settings, question.period_hours, self.names)
+        self.rivals = Baselines(question.settings, question.period_hours, self.names)
         self.history_days = days_between(min(part.day for part in replay.log.slices), question.first)
-        delay = delay_of(replay.log.night(shifted(question.first, -1)))
+        delay = delay_of(replay.log.night(shift_day(question.first, -1)))
         wait_hours = min(delay.hours_until(AWAITED_SHARE), 24 * self.history_days / 2) if delay else 0
         self.room = WaitingRoom(self.rivals, wait_hours, question.lag_minutes / 60)
         self.untaught = defaultdict[tuple[str, str], list[Slice]](list)  # by the night on which they arrive, and day
@@ -89,7 +89,7 @@ class Comparison:
             return None
         try:
             return Pipeline(
-                replay.log.copy(self.folder), shifted(replay.question.first, -days - 1), True, {}, replay.question.lag
+                replay.log.copy(self.folder), shift_day(replay.question.first, -days - 1), True, {}, replay.question.lag
             )
         except PipelineError as error:
             say(f"  The trees get our features only from the first judged day on. {error}")

@@ -10,10 +10,10 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.events.streams import streams_of
-from gme_pipeline.jobs.features.shown import joined, one_by_one, weights_of
+from gme_pipeline.jobs.features.shown import expand_totals, left_join, weights_of
 from gme_pipeline.jobs.gates.hourly import hours_by_day
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import run_step
@@ -39,7 +39,7 @@ class Log:
         )
         Forgotten.read(Warehouse(settings.warehouse)).write(self.night(last).warehouse)
         # The last day's labels go on coming for a window.
-        final = min(shifted(last, settings.clicks.window_days if settings.clicks else 0), f"{settings.today()}")
+        final = min(shift_day(last, settings.clicks.window_days if settings.clicks else 0), f"{settings.today()}")
         for ds in dict.fromkeys([max(final, last), last]):
             self.take_in(ds)
         self.last, self.slices = last, self.night(last).history(IMPRESSIONS)
@@ -82,9 +82,9 @@ class Log:
         if self.settings.clicks:
             days = {each.day for each in slices}
             labels = self.labels(each for each in self.label_slices if each.day in days)
-            rows = joined(rows, "event_id", labels.select(["event_id", "known_at"]), "event_id")
+            rows = left_join(rows, "event_id", labels.select(["event_id", "known_at"]), "event_id")
             return with_label(rows, pc.or_(rows["known_at"].is_valid(), pc.equal(rows["label"], 1)))
-        return one_by_one(rows, *weights_of(rows)) if self.settings.impressions.totals else rows
+        return expand_totals(rows, *weights_of(rows)) if self.settings.impressions.totals else rows
 
     def labels(self, slices: Iterable[Slice]) -> pa.Table:
         return self.night("").warehouse.read(LABELS, paths_of(slices))
@@ -111,7 +111,7 @@ class Log:
     def with_users(self, rows: pa.Table, ds: str) -> pa.Table:
         if not (users := self.settings.users):
             return rows
-        return joined(rows, users.id, self.night(ds).read(USERS.with_fields(users.features)), "_id")
+        return left_join(rows, users.id, self.night(ds).read(USERS.with_fields(users.features)), "_id")
 
     def catalog(self, ds: str) -> pa.Table:
         return self.night(ds).read(ADS.with_fields(self.settings.ads.coded))

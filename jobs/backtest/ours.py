@@ -11,12 +11,12 @@ from gme_pipeline.jobs.backtest.log import INGEST, LEARNING, Log, with_label
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.catalog import ads_since, no_ads, with_ended
 from gme_pipeline.jobs.features.encoder import with_vectors
-from gme_pipeline.jobs.features.shown import joined
+from gme_pipeline.jobs.features.shown import left_join
 from gme_pipeline.jobs.gates.hourly import click_limits
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import snapshot_files
-from gme_pipeline.jobs.state.advancing import ads_limit, advanced
-from gme_pipeline.jobs.state.newcomers import Newcomers
+from gme_pipeline.jobs.state.admission import AdAdmitter
+from gme_pipeline.jobs.state.advancing import ads_limit, advance_state
 from gme_pipeline.jobs.state.record import State
 from gme_pipeline.jobs.state.serving import Served, features_at
 from gme_pipeline.jobs.state.stored import load_state
@@ -25,7 +25,7 @@ from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 
 class Pipeline:
     state: State
-    newcomers: Newcomers
+    newcomers: AdAdmitter
     watermark: datetime  # of the clicks
     read_until: datetime  # the clicks before it have been counted
 
@@ -85,7 +85,7 @@ class Pipeline:
             self.watermark = self.log.newest_click(self.watermark, landed)
         advance = None
         if self._is_usual(events, now):
-            advance = advanced(self.state, self.newcomers, now, self.catalog, events, labels, self.watermark)
+            advance = advance_state(self.state, self.newcomers, now, self.catalog, events, labels, self.watermark)
         if not advance or not all(limit.holds for limit in advance.limits):
             self.refused_refreshes += 1
             return
@@ -131,7 +131,7 @@ class Pipeline:
         self.state = load_state(night, record.night)
         self.read_until = self.watermark = self.state.as_of
         self.unread = [*self.since_night]
-        self.newcomers = Newcomers(night, self.state)
+        self.newcomers = AdAdmitter(night, self.state)
         self.served = Served.by_state(night.settings, self.state) if self.refreshes else Served.by_night(night)
 
     def _is_usual(self, events: list[pa.Table], now: datetime) -> bool:
@@ -155,7 +155,7 @@ class Pipeline:
         described = rows.select(["ad_id", *settings.logged_attributes])
         if not settings.ads.path:
             return described
-        return joined(described, "ad_id", with_ended(self.log.night(self.serving), unknown, self.catalog), "ad_id")
+        return left_join(described, "ad_id", with_ended(self.log.night(self.serving), unknown, self.catalog), "ad_id")
 
     def _own(self, rows: pa.Table) -> pa.Table:
         settings = self.log.settings

@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 from gme_pipeline.jobs.backtest.log import Log
 from gme_pipeline.jobs.backtest.ours import Pipeline
 from gme_pipeline.jobs.console import say
-from gme_pipeline.jobs.days import days_between, shifted
+from gme_pipeline.jobs.days import days_between, shift_day
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.features.shown import hours, joined
+from gme_pipeline.jobs.features.shown import hours, left_join
 from gme_pipeline.jobs.models.recipe import recipe_of
 from gme_pipeline.schemas import Settings
 
@@ -23,7 +23,7 @@ LONGEST_DAY_HOURS = 25
 
 
 @dataclass(frozen=True)
-class Question:
+class BacktestSpec:
     settings: Settings
     first: str
     last: str
@@ -54,13 +54,13 @@ class Question:
 
 
 class Replay:
-    def __init__(self, question: Question, folder: Path) -> None:
+    def __init__(self, question: BacktestSpec, folder: Path) -> None:
         self.question = question
         settings = question.settings
         self.log = self.judged = Log(settings, folder / OURS, question.last)
         if not any(part.day >= question.first for part in self.log.slices):
             raise PipelineError(f"The log has no impressions from {question.first} to {question.last}.")
-        eve = shifted(question.first, -1)
+        eve = shift_day(question.first, -1)
         refreshes = bool(question.every_minutes)
         self.pipelines = {OURS: Pipeline(self.log, eve, refreshes, {}, question.lag)}
         if other := question.other:
@@ -75,7 +75,7 @@ class Replay:
         question = self.question
         days = days_between(question.first, question.last) + 1
         for offset in range(days):
-            day = shifted(question.first, offset)
+            day = shift_day(question.first, offset)
             say(f"Day {offset + 1} of {days}: {day}")
             yield from self._serve(day)
             if not question.frozen and day != question.last:
@@ -85,14 +85,14 @@ class Replay:
     def describe(self, rows: pa.Table, catalog_night: str) -> pa.Table:
         """Add the ads' attributes and the users' features."""
         if self.log.settings.ads.path:
-            rows = joined(rows, "ad_id", self.log.catalog(catalog_night), "ad_id")
+            rows = left_join(rows, "ad_id", self.log.catalog(catalog_night), "ad_id")
         return self.log.with_users(rows, self.pipelines[OURS].serving)
 
     def cut(self, day: str, rows: pa.Table) -> Iterator[tuple[float, pa.Table]]:
         """Yield the hour of each refresh, with the rows until the next."""
         question = self.question
         midnight = self.midnight(day)
-        starts = np.arange(midnight, self.midnight(shifted(day, 1)) - 1e-6, question.period_hours)
+        starts = np.arange(midnight, self.midnight(shift_day(day, 1)) - 1e-6, question.period_hours)
         if not question.every_minutes:  # the night is published once its day has landed
             starts = np.union1d(starts, [midnight + question.lag_minutes / 60 % 24])
         cuts = [0, *np.searchsorted(hours(rows), starts[1:] - 1e-9), len(rows)]
@@ -101,7 +101,7 @@ class Replay:
 
     def midnight(self, day: str) -> float:
         """Return the hour at which the day starts."""
-        return self.question.settings.end_of_day(shifted(day, -1)).timestamp() / 3600
+        return self.question.settings.end_of_day(shift_day(day, -1)).timestamp() / 3600
 
     def _serve(self, day: str) -> Iterator[tuple[pa.Table, float]]:
         frozen = self.question.frozen

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gme_core.metrics import FIGURES, bootstrap, resampled_scores, scores
+from gme_pipeline.jobs.backtest.baselines.suite import TREES, WITH_FEATURES
 from gme_pipeline.jobs.backtest.comparison import LOGGED, WITH_OFFSET, Period
 from gme_pipeline.jobs.backtest.replay import OURS
-from gme_pipeline.jobs.backtest.rivals.team import TREES, WITH_FEATURES
 
 WITHOUT_US = {WITH_OFFSET: LOGGED, WITH_FEATURES: TREES}
 MOST_ROWS = 2_000_000  # of more, a uniform sample is measured

@@ -4,23 +4,23 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from gme_pipeline.jobs.backtest.baselines.suite import WITH_FEATURES
 from gme_pipeline.jobs.backtest.comparison import LOGGED, WITH_OFFSET
 from gme_pipeline.jobs.backtest.replay import OTHER, OURS
 from gme_pipeline.jobs.backtest.results import WITHOUT_US
-from gme_pipeline.jobs.backtest.rivals.team import WITH_FEATURES
 
 FEWEST_CLICKS, FEWEST_ADS = 100, 10
 MOST_MISCALIBRATION = 0.1
 WAYS_IN = {WITH_OFFSET: "the offset", WITH_FEATURES: "the features"}
 
 
-class Verdict(NamedTuple):
+class BacktestVerdict(NamedTuple):
     state: str  # good, warn or bad
     word: str
     reason: str
 
 
-def advice_of(results: pd.DataFrame) -> Verdict:
+def advice_of(results: pd.DataFrame) -> BacktestVerdict:
     """Recommend a way in for one slice: of those that clearly help, the one with the lower log loss."""
     if too_few := _too_few_rows(results):
         return too_few
@@ -40,18 +40,18 @@ def advice_of(results: pd.DataFrame) -> Verdict:
         helping.remove(WITH_FEATURES)
         reasons.append("Your ranker is better than those trees even so, and may gain nothing from the features.")
     if not helping:
-        return Verdict("warn", "Neither way in clearly helps", " ".join(reasons))
-    return Verdict("good", f"Use {WAYS_IN[losses.value[helping].idxmin()]}", " ".join(reasons))
+        return BacktestVerdict("warn", "Neither way in clearly helps", " ".join(reasons))
+    return BacktestVerdict("good", f"Use {WAYS_IN[losses.value[helping].idxmin()]}", " ".join(reasons))
 
 
-def _too_few_rows(results: pd.DataFrame) -> Verdict | None:
+def _too_few_rows(results: pd.DataFrame) -> BacktestVerdict | None:
     size = results.iloc[0]
     if min(size.clicks, size.impressions - size.clicks) < FEWEST_CLICKS or size.ads < FEWEST_ADS:
-        return Verdict("warn", "Too few rows", f"{size.clicks:,} clicks on {size.ads:,} ads decide nothing.")
+        return BacktestVerdict("warn", "Too few rows", f"{size.clicks:,} clicks on {size.ads:,} ads decide nothing.")
     return None
 
 
-def verdict_of(results: pd.DataFrame) -> Verdict:
+def verdict_of(results: pd.DataFrame) -> BacktestVerdict:
     """Judge the pipeline's own ranker in one slice, against each baseline by the paired interval of the log loss."""
     figures = results.set_index(["metric", "method"])
     losses, ours = (
@@ -67,9 +67,9 @@ def verdict_of(results: pd.DataFrame) -> Verdict:
         f"{auc[best]:.3f} for the best rival, {best}. It predicts {calibration:.2f} times the clicks seen."
     )
     if (better := losses[losses.difference_high < 0]).size:
-        return Verdict("bad", f"gme loses to {', '.join(better.sort_values('value').index)}", reason)
+        return BacktestVerdict("bad", f"gme loses to {', '.join(better.sort_values('value').index)}", reason)
     if not (losses.difference_low > 0).all():
-        return Verdict("warn", "Too close to tell", reason)
+        return BacktestVerdict("warn", "Too close to tell", reason)
     if abs(calibration - 1) > MOST_MISCALIBRATION:
-        return Verdict("warn", "gme is ahead, but miscalibrated", reason)
-    return Verdict("good", "gme wins", reason)
+        return BacktestVerdict("warn", "gme is ahead, but miscalibrated", reason)
+    return BacktestVerdict("good", "gme wins", reason)

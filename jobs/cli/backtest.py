@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from gme_pipeline.jobs.backtest.comparison import Comparison
 from gme_pipeline.jobs.backtest.page import render_page
-from gme_pipeline.jobs.backtest.replay import Question, Replay
+from gme_pipeline.jobs.backtest.replay import BacktestSpec, Replay
 from gme_pipeline.jobs.backtest.results import Sample
 from gme_pipeline.jobs.backtest.verdict import advice_of, verdict_of
 from gme_pipeline.jobs.cli.printing import print_table
@@ -19,7 +19,7 @@ EVENT = IMPRESSIONS.only("ad_id", "event_time", "label").arrow_schema
 PREDICTIONS = pa.schema([*EVENT, ("method", pa.string()), ("probability", pa.float32())])
 
 
-def run_backtest(question: Question, out: Path) -> None:
+def run_backtest(question: BacktestSpec, out: Path) -> None:
     settings = question.settings
     question.check()
     out.mkdir(parents=True, exist_ok=True)

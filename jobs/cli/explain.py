@@ -12,7 +12,7 @@ from gme_pipeline.jobs.cli.printing import print_table
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.models.loaded import LoadedModel, load_model
 from gme_pipeline.jobs.models.tensors import positions
-from gme_pipeline.jobs.runtime.chain import finished
+from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
@@ -26,7 +26,7 @@ def explain_ad(night: Night, ad_id: str) -> None:
     def rows_of(table: Table) -> list[dict[str, Any]]:
         return night.dataset(table).to_table(filter=pc.field("ad_id") == ad_id).to_pylist()
 
-    model, split = load_model(night, finished(night, "train").model_version), night.settings.split
+    model, split = load_model(night, finished_manifest(night, "train").model_version), night.settings.split
     if model.version in Withdrawals.read(night.warehouse).models:
         print(f"This night's model {model.version} is withdrawn.")
     if not (found := rows_of(AD_SPLIT)):

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from gme_pipeline.jobs.backtest.replay import OURS, Question, Replay
+from gme_pipeline.jobs.backtest.replay import OURS, BacktestSpec, Replay
 from gme_pipeline.jobs.cli.backtest import print_refusals
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse.published import feature_names
 from gme_pipeline.schemas.sources import SCORE
@@ -22,7 +22,7 @@ FILE = "features.parquet"
 ROWS_PER_GROUP = 200_000
 
 
-def write_features(question: Question, out: Path) -> None:
+def write_features(question: BacktestSpec, out: Path) -> None:
     settings = question.settings
     question.check()
     attributes = [*settings.ads.coded]
@@ -30,7 +30,7 @@ def write_features(question: Question, out: Path) -> None:
     served = with_effects(HISTORY, attributes).without("ad_id", "embedding").arrow_schema
     schema = pa.schema([*map(events.field, ("event_id", "ad_id", "event_time", "label")), *served])
     # The first night must have landed before the first impression.
-    early = replace(question, first=shifted(question.first, -math.ceil(question.lag_minutes / (24 * 60))))
+    early = replace(question, first=shift_day(question.first, -math.ceil(question.lag_minutes / (24 * 60))))
     out.mkdir(parents=True, exist_ok=True)
     count = 0
     with tempfile.TemporaryDirectory(dir=out.absolute(), prefix=".gme-") as name:
@@ -44,14 +44,14 @@ def write_features(question: Question, out: Path) -> None:
             raise PipelineError(f"The log has no impressions from {question.first} to {question.last}.")
         (scratch / FILE).replace(out / FILE)
     print_refusals(replay)
-    if settings.clicks and (ripe := shifted(f"{settings.today()}", -settings.clicks.window_days)) <= question.last:
+    if settings.clicks and (ripe := shift_day(f"{settings.today()}", -settings.clicks.window_days)) <= question.last:
         print(f"WARNING: Impressions from {ripe} on may still get clicks, so some of their labels of 0 are not final.")
     names = [name for name in feature_names(attributes) if name != "logit_offset" or SCORE in settings.log_fields]
     print(f"Wrote {count:,} impressions to {out / FILE}, with the features {', '.join(names)}.")
 
 
 def _row_groups(replay: Replay, first: str, schema: pa.Schema) -> Iterator[pa.Table]:
-    start = replay.question.settings.end_of_day(shifted(first, -1))
+    start = replay.question.settings.end_of_day(shift_day(first, -1))
     group = schema.empty_table()
     for impressions, _ in replay.served_periods():
         impressions = impressions.filter(pc.field("event_time") >= start)

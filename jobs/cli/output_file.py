@@ -27,7 +27,7 @@ def text_format(output: Path) -> str | None:
     return f"FORMAT {FORMATS[suffix]}, COMPRESSION {compression or 'uncompressed'}" if suffix in FORMATS else None
 
 
-def converted(parquet: Path, options: str) -> Path:
+def convert_output(parquet: Path, options: str) -> Path:
     """A file beside it, with the same rows in the same order."""
     text = parquet.with_suffix(".text")
     with duck.connect() as connection:

@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyspark.sql import functions as F
 
-from gme_pipeline.jobs.cli.output_file import converted, text_format
+from gme_pipeline.jobs.cli.output_file import convert_output, text_format
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.catalog import ads_since, no_ads, with_ended
 from gme_pipeline.jobs.features.joins import with_users
-from gme_pipeline.jobs.features.shown import joined
+from gme_pipeline.jobs.features.shown import left_join
 from gme_pipeline.jobs.frames import hadoop_path
 from gme_pipeline.jobs.models.tensors import BATCH_ROWS
 from gme_pipeline.jobs.runtime.night import Night
@@ -44,7 +44,7 @@ class Describer:
         self.unknown_rows += len(unknown)
         if not settings.ads.path or not len(unknown):
             return rows.select(["ad_id", *settings.logged_attributes])
-        listed = joined(ids, "ad_id", with_ended(self.night, unknown, self._catalog), "ad_id")
+        listed = left_join(ids, "ad_id", with_ended(self.night, unknown, self._catalog), "ad_id")
         for name in settings.ads.parsed:
             column = listed[name]
             if GIVEN + name in rows.column_names:
@@ -78,7 +78,7 @@ def predict_file(night: Night, input: Path, output: Path, is_current: bool = Fal
                 columns.append(served.probabilities(rows, describe(rows)).numpy())
                 writer.write_table(pa.table(columns, schema=schema))
                 count += len(rows)
-        (converted(finished, as_text) if as_text else finished).replace(output)
+        (convert_output(finished, as_text) if as_text else finished).replace(output)
     if describe.unknown_rows:
         say(f"Rows of ads without a published vector got a generated one: {describe.unknown_rows:,} of them.")
     say(f"Wrote {count:,} rows to {output}, by model {served.model.version}.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.migrations import migrate_states
 from gme_pipeline.jobs.runtime.step_list import STEPS
@@ -49,7 +49,7 @@ def prune_warehouse(settings: Settings, keep_days: int | None, dry_run: bool) ->
     if not keep_days:
         print(f"{'Would delete' if dry_run else 'Deleted'} the Delta tables' replaced files, and nothing else.")
         return
-    first_kept = shifted(store.nights()[-1], 1 - keep_days)
+    first_kept = shift_day(store.nights()[-1], 1 - keep_days)
 
     def delete(paths: Iterable[str]) -> None:
         for path in filter(warehouse.storage.exists, paths):
@@ -68,14 +68,14 @@ def prune_warehouse(settings: Settings, keep_days: int | None, dry_run: bool) ->
         unpublished = [ds for ds in store.files() if ds < first_kept]
         if not dry_run:
             store.remove(unpublished)
-            store.follow(settings, store.nights())
+            store.sync_with_record(settings, store.nights())
         for name in (PUBLISHED, HISTORY.name):
             delete(warehouse.partition(name, ds) for ds in warehouse.days(name) if ds < first_kept)
     with warehouse.lock(MODELS):
         unneeded = _unneeded_models(store, first_kept)
         delete(warehouse.path(folder, version) for folder in (EXPORTS, MODELS) for version in unneeded)
     with warehouse.lock(INGEST):
-        Staging(warehouse, INGEST).settle()
+        Staging(warehouse, INGEST).recover()
         first_day = _first_day_needed(settings, first_kept)
         days = [ds for ds in warehouse.days(IMPRESSIONS.name) if ds < first_day]
         if days and not dry_run:
@@ -108,7 +108,7 @@ def _old_corrections(warehouse: Warehouse, first_kept: str) -> list[str]:
 def _first_day_needed(settings: Settings, first_kept: str) -> str:
     """Without a window, every model trains on all history. Late events are compared with their neighbors."""
     window = settings.split.window_days
-    return shifted(first_kept, -max(window - 1, 2 * settings.impressions.lateness_days)) if window else ""
+    return shift_day(first_kept, -max(window - 1, 2 * settings.impressions.lateness_days)) if window else ""
 
 
 def _unneeded_models(store: FeatureStore, first_kept: str) -> list[str]:

@@ -2,16 +2,16 @@
 
 from pyspark.sql import functions as F
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.events.streams import streams_of
-from gme_pipeline.jobs.frames import conformed
+from gme_pipeline.jobs.frames import cast_to_table
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import new_draft
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.steps.ingest.corrections import keep_replaced
 from gme_pipeline.jobs.steps.ingest.labels import stage_labels
-from gme_pipeline.jobs.steps.ingest.stored import Change, Stored, events_in, of_days, origins_in, stage_days
+from gme_pipeline.jobs.steps.ingest.stored import DayChange, Stored, events_in, of_days, origins_in, stage_days
 from gme_pipeline.jobs.warehouse.files import INGEST
 from gme_pipeline.jobs.warehouse.history import RECORD, REPLACED, Correction, Slice
 from gme_pipeline.jobs.warehouse.ledger import read_ledger
@@ -22,7 +22,7 @@ def restore_day(night: Night) -> None:
     warehouse, day, storage = night.warehouse, night.ds, night.warehouse.storage
     with night.lock(INGEST):
         staging = Staging(warehouse, INGEST)
-        staging.settle()
+        staging.recover()
         if not (saved := storage.names(warehouse.partition(REPLACED, day))):
             raise PipelineError(f"No correction has taken rows from {day}, or `gme prune` has deleted them.")
         folder = f"{warehouse.partition(REPLACED, day)}/{saved[-1]}"
@@ -50,7 +50,7 @@ def restore_day(night: Night) -> None:
         draft = new_draft(night, "ingest", staging, Flags())
         stores[stream.name] = stage_days(draft, stored, ledger.loads, events, events, origins)
         if clicks := night.settings.clicks:
-            first = shifted(day, -clicks.window_days)
+            first = shift_day(day, -clicks.window_days)
             stage_labels(night, draft, stores["impressions"].events, stores["clicks"].events, first)
         keep_replaced(staging, stored, day, correction.model_copy(update={"night": ledger.newest_night}))
         for content in ledger.contents.values():
@@ -64,7 +64,7 @@ def restore_day(night: Night) -> None:
     print(f"{day} has {count:,} {stream.name} again. For the nights from it on to use them, run those again.")
 
 
-def _restored_rows(night: Night, stored: Stored, earlier: list[Slice], heirs: list[int]) -> tuple[Change, Change]:
+def _restored_rows(night: Night, stored: Stored, earlier: list[Slice], heirs: list[int]) -> tuple[DayChange, DayChange]:
     """Return the day's events and origins. The `heirs` are the parts that corrected it, and now hold what returns."""
     day, stream = night.ds, stored.stream
     then = events_in(night, stream, earlier)
@@ -75,5 +75,5 @@ def _restored_rows(night: Night, stored: Stored, earlier: list[Slice], heirs: li
     returning = then.join(now, "draw", "anti")
     events = now.join(leaving, "draw", "anti").unionByName(returning).persist()
     held = {"source_file": F.lit(REPLACED), "part": F.lit(heirs[0]), "content": F.col("_content")}
-    returned = conformed(returning.withColumns(held), stream.origins, "ds")
-    return Change(events, [day]), Change(origins.join(leaving, "draw", "anti").unionByName(returned), [day])
+    returned = cast_to_table(returning.withColumns(held), stream.origins, "ds")
+    return DayChange(events, [day]), DayChange(origins.join(leaving, "draw", "anti").unionByName(returned), [day])

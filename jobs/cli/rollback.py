@@ -10,7 +10,7 @@ from gme_pipeline.jobs.warehouse.files import STORE, Warehouse
 from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.jobs.warehouse.manifests import Manifests
 from gme_pipeline.jobs.warehouse.models import Models
-from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals, WithdrawnVectors, mended
+from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals, WithdrawnVectors, repair_withdrawals
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import VECTORS
 
@@ -21,7 +21,7 @@ def roll_back(settings: Settings, ds: str | None, version: str | None, undo: boo
     with warehouse.lock(STORE):
         (store := FeatureStore(warehouse)).bar_late_commits()
         store.finish_history()
-        withdrawn = mended(warehouse)
+        withdrawn = repair_withdrawals(warehouse)
         tainted = Forgotten.read(warehouse).models
         if tainted and not allow_erased:
             _refuse_return_of(tainted, store, _model_after(store, ds, version, undo))
@@ -33,7 +33,7 @@ def roll_back(settings: Settings, ds: str | None, version: str | None, undo: boo
             _restore_model(store, withdrawn, version)
         serving = max(store.nights(), default=None)
         try:
-            store.follow(settings, store.nights())
+            store.sync_with_record(settings, store.nights())
         except Exception:
             again = f"gme publish --date {serving}" if undo and serving else "this command again"
             say(f"WARNING: the Delta table is changed, but Feast still serves what it did. Once it is up, run {again}.")

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.events.engines import FLAG, NUMBER, TEXT, Engine
 from gme_pipeline.jobs.events.key_checks import require_distinct_ids, require_ordered_totals
-from gme_pipeline.jobs.events.overlap import Pair, Question, compare_files
+from gme_pipeline.jobs.events.overlap import OverlapQuery, Pair, compare_files
 from gme_pipeline.jobs.events.plan import Plan, is_too_late, plan_load
 from gme_pipeline.jobs.events.repeats import Repeats, version_of
 from gme_pipeline.jobs.events.rows import judge_rows
@@ -59,19 +59,19 @@ def load_rows(engine: Engine, selection: Selection, survey: Survey, open_days: O
     `open_days` registers the views `stored` and `origins` for the days that it is given, and tells if they have rows.
     """
 
-    def compare(question: Question) -> list[Pair]:
+    def compare(question: OverlapQuery) -> list[Pair]:
         open_days({day for _, _, day in question.earlier})
         return compare_files(engine, question, survey.uris)
 
     request = selection.request
     plan = plan_load(selection, survey.seen)
-    Repeats(plan).settle(compare)
+    Repeats(plan).resolve_repeats(compare)
     load = Load(plan, _ledger_after(plan))
     if not (plan.deliveries or plan.withdrawn or request.untracked):
         return load
 
     days = {delivery.day for delivery in plan.deliveries if delivery.day != NO_DAY} | {*plan.withdrawn.values()}
-    days = {shifted(day, step) for day in days for step in range(-request.reach_days, request.reach_days + 1)}
+    days = {shift_day(day, step) for day in days for step in range(-request.reach_days, request.reach_days + 1)}
     has_stored_rows = open_days(days)
     _register_plan(engine, plan, survey.uris, days)
     load.has_rows = True

@@ -116,7 +116,7 @@ class Pair(NamedTuple):
         return older.shared >= FEWEST_RESTATED and (older.is_mostly_repeated or newer.is_mostly_repeated)
 
 
-class Question(NamedTuple):
+class OverlapQuery(NamedTuple):
     """The parts to compare. Their files are numbered so that new ones come last."""
 
     fresh: list[tuple[int, str, str]]  # the file's number, its path and the day
@@ -124,7 +124,7 @@ class Question(NamedTuple):
     gone: set[int]
 
 
-def compare_files(engine: Engine, question: Question, uris: dict[str, str]) -> list[Pair]:
+def compare_files(engine: Engine, question: OverlapQuery, uris: dict[str, str]) -> list[Pair]:
     """Return the pairs that share many rows, or any with a file that is gone. It reads parsed, stored and origins."""
     fresh = [(number, uris[path], day) for number, path, day in question.fresh]
     numbers = {number for number, _, _ in (*question.fresh, *question.earlier)}

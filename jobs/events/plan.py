@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from itertools import count
 
-from gme_pipeline.jobs.days import days_between, shifted
+from gme_pipeline.jobs.days import days_between, shift_day
 from gme_pipeline.jobs.events.selection import Selection
 from gme_pipeline.jobs.events.streams import NO_DAY
 from gme_pipeline.jobs.events.survey import Seen, Summary
@@ -146,7 +146,7 @@ def _arrival(selection: Selection, file: SourceFile, day: str, last_time: int) -
     if file.ds:
         folder_end = datetime.fromisoformat(file.ds).replace(tzinfo=UTC) + UTC_FOLDER_SPAN
         is_utc_folder = selection.request.is_west and last_time < folder_end.timestamp() * 1e6
-        return day if is_utc_folder and day == shifted(file.ds, -1) else file.ds
+        return day if is_utc_folder and day == shift_day(file.ds, -1) else file.ds
     is_repair = day in selection.request.untracked and day in selection.ledger.days
     is_on_time = day > selection.ledger.newest_night or selection.reloads(day) or is_repair
     return day if is_on_time else selection.through

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.events.overlap import FEWEST_COPIED, Pair, Question
+from gme_pipeline.jobs.events.overlap import FEWEST_COPIED, OverlapQuery, Pair
 from gme_pipeline.jobs.events.plan import Delivery, Plan
 
 
@@ -31,7 +31,7 @@ class Repeats:
         self.settled: set[int] = set()  # files whose successors are known
         self.explained: set[int] = set()  # new files whose rows are exactly those of some others
 
-    def settle(self, compare: Callable[[Question], list[Pair]]) -> None:
+    def resolve_repeats(self, compare: Callable[[OverlapQuery], list[Pair]]) -> None:
         if self.selection.is_table or self.selection.request.overlap in ("add", "merge") or not self.fresh:
             return
         question = self._question()
@@ -44,7 +44,7 @@ class Repeats:
                 self._follow_pair(pair)
         self._follow_reload()
 
-    def _question(self) -> Question:
+    def _question(self) -> OverlapQuery:
         """Equal rows have equal times, so only parts that overlap in time are compared."""
         by_day = defaultdict(list)
         for number, parts in enumerate(self.parts):
@@ -52,7 +52,7 @@ class Repeats:
                 delivery = self.fresh.get(number, {}).get(day)
                 flags = bool(delivery), bool(delivery and not delivery.has_keys), number in self.gone
                 by_day[day].append((number, part.first, part.last, *flags))
-        question = Question([], [], self.gone)
+        question = OverlapQuery([], [], self.gone)
         for day, found in by_day.items():
             numbers, first, last, is_fresh, lacks_keys, is_gone = map(np.array, zip(*found, strict=True))
             is_asked = np.zeros(len(found), bool)
@@ -108,7 +108,7 @@ class Repeats:
         yield from by_period.values()
         yield list(self.fresh)
 
-    def _follow_gone_file(self, number: int, pairs: list[Pair], question: Question) -> None:
+    def _follow_gone_file(self, number: int, pairs: list[Pair], question: OverlapQuery) -> None:
         """New files replace a file that is gone if they have most of its rows, and are not just a later export."""
         if not pairs:
             return

@@ -4,10 +4,10 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.events.streams import NO_DAY, Stream
+from gme_pipeline.jobs.sources.compression import decompress
 from gme_pipeline.jobs.sources.matching import SourceFile
-from gme_pipeline.jobs.sources.packing import unpacked
 from gme_pipeline.jobs.warehouse.ledger import Ledger, Sighting
 from gme_pipeline.schemas.sources import Overlap
 
@@ -30,7 +30,7 @@ class Request:
 
     def last_folder(self, ds: str) -> str:
         """Return the last `{ds}` that may hold rows which are on time for that day."""
-        return shifted(ds, 1) if self.is_west else ds
+        return shift_day(ds, 1) if self.is_west else ds
 
 
 class Selection:
@@ -39,7 +39,7 @@ class Selection:
         self.ledger = ledger
         self.request = request
         self.through = max(ds, ledger.newest_night)
-        self.after = ledger.loaded_after.get(ds, min(ledger.newest_night, shifted(ds, -1)))
+        self.after = ledger.loaded_after.get(ds, min(ledger.newest_night, shift_day(ds, -1)))
         self.dated = any(file.ds for file in files)
         self.is_table = bool(files) and all(file.is_in_table for file in files)
         is_rerun = ds < ledger.newest_night
@@ -124,7 +124,7 @@ def with_digests(files: list[SourceFile], ledger: Ledger) -> list[SourceFile]:
             return replace(file, content=last.content)
         # The files of a table never repeat each other, even if they have the same bytes.
         digest = hashlib.sha256((file.name + file.deletes).encode() if file.is_in_table else b"")
-        with unpacked(file.path) as stream:
+        with decompress(file.path) as stream:
             while block := stream.read(1 << 20):
                 digest.update(block)
         return replace(file, content=digest.hexdigest()[:32])

@@ -6,7 +6,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.console import say
-from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import SourceFile
 from gme_pipeline.jobs.sources.mapping import catalog_mapping
@@ -28,7 +28,7 @@ def ads_since(night: Night, files: list[SourceFile], day: str) -> pa.Table:
         say(f"  WARNING: {warning}")
     created = F.col("event_time") if mapping.time else F.lit(None).cast("timestamp")
     ads = rows.where("_chosen AND _passes").select(
-        F.col("_id").alias("ad_id"), *map(named, settings.ads.parsed), created.alias("_created")
+        F.col("_id").alias("ad_id"), *map(literal_column, settings.ads.parsed), created.alias("_created")
     )
     found = ads.join(_listed_ids(night), "ad_id", "left_anti").toArrow()
     rows.unpersist()
@@ -43,7 +43,7 @@ def _listed_ids(night: Night) -> DataFrame:
     return night.frame(ADS.with_columns(*LIFE)).where(F.coalesce("_is_active", F.lit(True)))
 
 
-def listed(night: Night, ids: pa.ChunkedArray, later: pa.Table) -> pa.Table:
+def catalog_rows(night: Night, ids: pa.ChunkedArray, later: pa.Table) -> pa.Table:
     """The night's rows of those ads, unless they are among the `later` ones."""
     table, ad = ADS.with_fields(night.settings.ads.stored).with_columns(*LIFE), pc.field("ad_id")
     wanted = ad.isin(ids.unique()) & ~ad.isin(later["ad_id"].combine_chunks())
@@ -54,4 +54,4 @@ def with_ended(night: Night, ids: pa.ChunkedArray, later: pa.Table) -> pa.Table:
     """The `later` ads, and in the same form those of `ids`, which have no vector, that had ended."""
     if not (night.settings.ads.path and night.settings.ads_end):
         return later
-    return pa.concat_tables([later, listed(night, ids, later).select(later.column_names).cast(later.schema)])
+    return pa.concat_tables([later, catalog_rows(night, ids, later).select(later.column_names).cast(later.schema)])

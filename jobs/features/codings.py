@@ -8,7 +8,7 @@ from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.features.vocabulary import Coding, Role, quantile_edges
-from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.schemas.sources import Features
 
 SAMPLE_ROWS = 100_000
@@ -27,10 +27,10 @@ def fit_codings(rows: DataFrame, role: Role, features: Features, fewest_rows: in
         return codings
     weight = (F.col("_rows") if "_rows" in rows.columns else F.lit(1)).alias("rows")
     parts = []
-    if singles := {at: named(name) for at, name in enumerate(worded) if not features[name].is_multivalued}:
+    if singles := {at: literal_column(name) for at, name in enumerate(worded) if not features[name].is_multivalued}:
         cells = rows.select(weight, *(cell.alias(str(at)) for at, cell in singles.items()))
         parts.append(cells.unpivot("rows", None, "field", "value").withColumn("width", F.lit(1)))
-    if lists := {at: named(name) for at, name in enumerate(worded) if at not in singles}:
+    if lists := {at: literal_column(name) for at, name in enumerate(worded) if at not in singles}:
         cells = rows.select(weight, *(cell.cast("array<string>").alias(str(at)) for at, cell in lists.items()))
         cells = cells.unpivot("rows", None, "field", "values")
         parts.append(cells.select("rows", "field", F.explode("values").alias("value"), F.size("values").alias("width")))
@@ -56,6 +56,8 @@ def bucket_edges(rows: DataFrame, name: str, key: str) -> list[float]:
     The quantiles are those of a sample fixed by the column `key`: Spark's approximate ones would depend
     on how the rows are partitioned.
     """
-    known = rows.where(named(name).isNotNull())
-    sample = known.orderBy(F.xxhash64(key), named(name)).limit(SAMPLE_ROWS).select(named(name)).toArrow()
+    known = rows.where(literal_column(name).isNotNull())
+    sample = (
+        known.orderBy(F.xxhash64(key), literal_column(name)).limit(SAMPLE_ROWS).select(literal_column(name)).toArrow()
+    )
     return quantile_edges(sample[0].to_numpy())

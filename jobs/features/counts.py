@@ -3,8 +3,8 @@
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from gme_pipeline.jobs.days import shifted
-from gme_pipeline.jobs.frames import day_of, named
+from gme_pipeline.jobs.days import shift_day
+from gme_pipeline.jobs.frames import day_of, literal_column
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.history import Slice
 from gme_pipeline.schemas.sources import Features
@@ -62,12 +62,14 @@ def logged_ads(night: Night, slices: list[Slice]) -> DataFrame:
 
 def is_recent(night: Night, time: Column, days: int | None) -> Column:
     """Within so many days, the night's own included. An unknown time is, and so is any if `days` is unset."""
-    return F.coalesce(day_of(time) > shifted(night.ds, -days), F.lit(True)) if days else F.lit(True)
+    return F.coalesce(day_of(time) > shift_day(night.ds, -days), F.lit(True)) if days else F.lit(True)
 
 
 def latest(attributes: Features) -> list[Column]:
     """Aggregates that take each attribute's latest value; a row that lacks it does not erase it."""
     return [
-        F.max(F.when(named(name).isNotNull(), F.struct("event_time", named(name).alias("value"))))["value"].alias(name)
+        F.max(F.when(literal_column(name).isNotNull(), F.struct("event_time", literal_column(name).alias("value"))))[
+            "value"
+        ].alias(name)
         for name in attributes
     ]

@@ -13,7 +13,7 @@ from gme_pipeline.jobs.errors import PipelineError, one_line
 from gme_pipeline.schemas import Settings
 
 
-def encoded(encoder: str, folder: Path, texts: list[str]) -> pa.Array:
+def encode_texts(encoder: str, folder: Path, texts: list[str]) -> pa.Array:
     """`encoder` is a hub name, or a path from `folder`."""
     model = _loaded(str(folder / encoder) if (folder / encoder).is_dir() else encoder)
     return list_column(model.encode(texts, show_progress_bar=False))
@@ -25,7 +25,7 @@ def with_vectors(settings: Settings, ads: pa.Table) -> pa.Table:
         text, vector = f"_{name}_text", f"_{name}_vector"
         is_lacking = text in ads.column_names and vector not in ads.column_names
         if attribute.encoder and is_lacking and len(texts := ads[text].unique().drop_null()):
-            vectors = encoded(attribute.encoder, settings.folder, texts.to_pylist())
+            vectors = encode_texts(attribute.encoder, settings.folder, texts.to_pylist())
             ads = ads.append_column(vector, vectors.take(pc.index_in(ads[text], texts)))
     return ads
 

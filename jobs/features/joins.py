@@ -3,12 +3,12 @@
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.schemas.tables import USERS
 
 
-def described(split: DataFrame, catalog: DataFrame) -> DataFrame:
+def with_attributes(split: DataFrame, catalog: DataFrame) -> DataFrame:
     """Every ad of the split with its `_status` and its attributes, which are null outside the catalog."""
     return split.select("ad_id", F.col("status").alias("_status")).join(catalog, "ad_id", "left")
 
@@ -19,4 +19,4 @@ def with_users(night: Night, rows: DataFrame) -> DataFrame:
 
 
 def join_users(rows: DataFrame, key: str, users: DataFrame) -> DataFrame:
-    return rows.join(users, named(key) == F.col("_id"), "left").drop("_id")
+    return rows.join(users, literal_column(key) == F.col("_id"), "left").drop("_id")

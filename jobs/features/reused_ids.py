@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.fingerprint import step_key
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
@@ -32,7 +32,7 @@ def reused_ids(night: Night, since: str) -> dict[str, str]:
             # A catalog that was read with other settings cannot be compared.
             if manifest and manifest.settings_key == step_key(settings, "ingest"):
                 connection.register("earlier", Night(settings, day).dataset(table))
-                last_days |= {ad: shifted(next_catalog, -1) for (ad,) in connection.sql(query).fetchall()}
+                last_days |= {ad: shift_day(next_catalog, -1) for (ad,) in connection.sql(query).fetchall()}
     return last_days
 
 

@@ -12,7 +12,7 @@ from gme_pipeline.jobs.features.delay_curve import Delay
 from gme_pipeline.jobs.features.delays import delay_of
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.files import streamed
+from gme_pipeline.jobs.warehouse.files import stream_batches
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of
 from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS, USERS
 
@@ -66,7 +66,7 @@ def some_ads(rows: pads.Dataset, one_in: int) -> pa.Array:
     with duck.connect() as connection:
         chosen = [
             connection.from_arrow(ids).filter(f"hash(ad_id) % {one_in} = 0").to_arrow_table()[0].cast(pa.string())
-            for ids in streamed(rows, ["ad_id"])
+            for ids in stream_batches(rows, ["ad_id"])
         ]
     return pa.chunked_array([part for ids in chosen for part in ids.chunks], pa.string()).combine_chunks().sort()
 
@@ -82,7 +82,7 @@ def shown_rows(
         rows = pa.concat_tables(found)
         impressions, clicks = weights_of(rows, delay_of(night), night.settings.end_of_day(night.ds).timestamp() / 3600)
         share = min(most / impressions.sum(), 1)
-        yield from map(pa.table, one_by_one(rows, share * impressions, share * clicks).to_batches(BATCH_ROWS))
+        yield from map(pa.table, expand_totals(rows, share * impressions, share * clicks).to_batches(BATCH_ROWS))
 
 
 def weights_of(rows: pa.Table, delay: Delay | None = None, now: float = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -93,7 +93,7 @@ def weights_of(rows: pa.Table, delay: Delay | None = None, now: float = 0) -> tu
     return label + (1 - label) * (delay.weight(now - hours(rows)) if delay else 1), label
 
 
-def one_by_one(rows: pa.Table, impressions: np.ndarray, clicks: np.ndarray) -> pa.Table:
+def expand_totals(rows: pa.Table, impressions: np.ndarray, clicks: np.ndarray) -> pa.Table:
     """A row for each impression. Fractions are rounded by the rows' draws."""
     chance = (rows["draw"].to_numpy() >> 32) % 2**24 / 2**24
     counts = np.floor(np.stack([clicks, impressions - clicks], 1) + chance[:, None]).astype(np.int64).ravel()
@@ -116,7 +116,7 @@ def own_day(night: Night) -> list[Slice]:
     return [each for each in night.history(IMPRESSIONS) if each.day == night.ds]
 
 
-def joined(rows: pa.Table, key: str, table: pa.Table, its_key: str) -> pa.Table:
+def left_join(rows: pa.Table, key: str, table: pa.Table, its_key: str) -> pa.Table:
     """A left join that keeps the order, and takes columns of lists, which Arrow's own does not."""
     found = table.drop_columns(its_key).take(pc.index_in(rows[key], table[its_key].combine_chunks()))
     return pa.table({name: each[name] for each in (rows, found) for name in each.column_names})

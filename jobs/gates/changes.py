@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK
 from gme_pipeline.jobs.warehouse.ledger import StoredDay
@@ -25,7 +25,7 @@ def change_limits(
     clicks = Limit(f"clicks stored for {day}", now.clicks, fewest(was.clicks), usual=was.clicks)
     if stream == "clicks":
         return [clicks]
-    nearby = (before.get(shifted(day, days)) for days in range(-LOOK_BACK // 2, LOOK_BACK // 2 + 1))
+    nearby = (before.get(shift_day(day, days)) for days in range(-LOOK_BACK // 2, LOOK_BACK // 2 + 1))
     usual = median(other.impressions for other in nearby if other)
     most = max(MOST_GROWTH * was.impressions, USUAL_MARGIN * usual) + FEWEST_CASES
     least = max(fewest(was.impressions), min(was.impressions, gates.max_removed_share < 1))

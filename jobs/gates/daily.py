@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as pads
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.gates.traffic import Count, Traffic
 from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK
 from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.compaction import DAY, compacted_slices
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of
-from gme_pipeline.jobs.warehouse.packs import DAY, packed
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import DAILY_COUNTS
 
@@ -59,7 +59,7 @@ FROM placed WHERE day > $since
 
 
 @dataclass(frozen=True)
-class Storm:
+class ClickSpike:
     """One ad's day, on which it was clicked far more than any honest ad is."""
 
     day: str
@@ -71,7 +71,7 @@ class Storm:
 def counts_of(warehouse: Warehouse, slices: list[Slice]) -> pads.Dataset:
     """These slices of `daily_counts`, with their `_day`."""
     schema = DAILY_COUNTS.only("ad_id", "_impressions", "_clicks").arrow_schema.append(pa.field(DAY, pa.string()))
-    slices = packed(warehouse, slices)
+    slices = compacted_slices(warehouse, slices)
     days = [pads.field(DAY) == each.day if each.day else pads.scalar(True) for each in slices]
     return warehouse.files_as(schema, paths_of(slices), days)
 
@@ -83,27 +83,29 @@ def register_counts(connection: duckdb.DuckDBPyConnection, counts: pads.Dataset)
     )
 
 
-def may_have_storm(shown: np.ndarray, clicked: np.ndarray, odds_ratio: float) -> bool:
+def may_have_spike(shown: np.ndarray, clicked: np.ndarray, odds_ratio: float) -> bool:
     """Tell whether any ad of one day would be a storm if chance were not allowed for."""
     unclicked = shown - clicked
     has_high_odds = clicked * (unclicked.sum() - unclicked) >= odds_ratio * unclicked * (clicked.sum() - clicked)
     return bool((has_high_odds & (clicked.round() >= FEWEST_CASES)).any())
 
 
-def storms_in(counts: pads.Dataset, odds_ratio: float, is_sampled: bool = False) -> list[Storm]:
+def click_spikes_in(counts: pads.Dataset, odds_ratio: float, is_sampled: bool = False) -> list[ClickSpike]:
     """The largest first."""
     with duck.connect() as connection:
         register_counts(connection, counts)
         given = {"fewest": FEWEST_CASES, "calmest": CALMEST_STORM, "ratio": odds_ratio, "is_sampled": is_sampled}
-        return [Storm(*row) for row in connection.execute(STORMS, given).fetchall()]
+        return [ClickSpike(*row) for row in connection.execute(STORMS, given).fetchall()]
 
 
-def traffic_by_day(counts: pads.Dataset, storms: list[Storm], threshold: int, since: str = "") -> dict[str, Traffic]:
+def traffic_by_day(
+    counts: pads.Dataset, storms: list[ClickSpike], threshold: int, since: str = ""
+) -> dict[str, Traffic]:
     """The days after `since`, without the `storms`."""
     parts: dict[str, dict[str, Count]] = defaultdict(lambda: defaultdict(Count))
     with duck.connect() as connection:
         register_counts(connection, counts)
-        connection.register("storms", storm_table(storms))
+        connection.register("storms", spike_table(storms))
         query = f"SELECT day, part, sum(n), sum(c) FROM ({TRAFFIC}) WHERE part IS NOT NULL GROUP BY ALL"
         for day, part, *count in connection.execute(query, {"since": since, "threshold": threshold}).fetchall():
             parts[day][part] = Count(*count)
@@ -113,16 +115,16 @@ def traffic_by_day(counts: pads.Dataset, storms: list[Storm], threshold: int, si
     }
 
 
-def traffic_since(counts: pads.Dataset, settings: Settings, first: str) -> tuple[dict[str, Traffic], list[Storm]]:
+def traffic_since(counts: pads.Dataset, settings: Settings, first: str) -> tuple[dict[str, Traffic], list[ClickSpike]]:
     """Return the traffic of the days from `first` on and of those that they are compared with, and all storms."""
-    storms = storms_in(counts, settings.gates.max_ad_odds_ratio, bool(settings.impressions.weight))
-    return traffic_by_day(counts, storms, settings.split.threshold, shifted(first, -LOOK_BACK - 1)), storms
+    storms = click_spikes_in(counts, settings.gates.max_ad_odds_ratio, bool(settings.impressions.weight))
+    return traffic_by_day(counts, storms, settings.split.threshold, shift_day(first, -LOOK_BACK - 1)), storms
 
 
-def storm_table(storms: list[Storm]) -> pa.Table:
+def spike_table(storms: list[ClickSpike]) -> pa.Table:
     return pa.Table.from_pylist([*map(vars, storms)], pa.schema({"day": pa.string(), "ad_id": pa.string()}))
 
 
-def named(storms: list[Storm]) -> str:
+def describe_spikes(storms: list[ClickSpike]) -> str:
     each = [f"{x.ad_id} ({x.clicks:,} clicks in {x.impressions:,} impressions on {x.day})" for x in storms[:NAMED]]
     return ", ".join(each) + (f" and {len(storms) - NAMED:,} more" if len(storms) > NAMED else "")

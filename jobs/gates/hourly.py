@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.dataset as pads
 from scipy.special import expit
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.traffic import FEWEST_DAYS, VOLUME, Count
 from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK, spread
@@ -116,7 +116,7 @@ def missing_hours(days: dict[str, Hours], day: str, settings: Settings, until: i
     earlier = _earlier_days(days, day)
     if len(earlier) < FEWEST_DAYS or not (hours := days.get(day)):
         return []
-    length = round((settings.end_of_day(day) - settings.end_of_day(shifted(day, -1))).total_seconds() / 3600)
+    length = round((settings.end_of_day(day) - settings.end_of_day(shift_day(day, -1))).total_seconds() / 3600)
     limits = []
     for run in _runs(list(range(min(until, length))), lambda hour: hour not in hours):
         usual = [sum(other.get(hour, Hour()).rows for hour in run) for other in earlier]
@@ -138,7 +138,7 @@ def is_steady(days: dict[str, Hours], day: str) -> bool:
 
 
 def _earlier_days(days: dict[str, Hours], day: str) -> list[Hours]:
-    return [days[other] for back in range(1, LOOK_BACK + 1) if (other := shifted(day, -back)) in days]
+    return [days[other] for back in range(1, LOOK_BACK + 1) if (other := shift_day(day, -back)) in days]
 
 
 def _runs(hours: list[int], belongs: Callable[[int], bool]) -> Iterator[list[int]]:

@@ -6,7 +6,7 @@ from statistics import median
 
 from scipy.special import expit
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK, spread
 from gme_pipeline.schemas.settings import Gates
@@ -42,7 +42,7 @@ class Traffic(Count):
 
 def day_limits(days: dict[str, Traffic], day: str, gates: Gates) -> list[Limit]:
     def among(offsets: range) -> list[Traffic]:
-        return [days[other] for offset in offsets if (other := shifted(day, offset)) in days]
+        return [days[other] for offset in offsets if (other := shift_day(day, offset)) in days]
 
     today, earlier = days.get(day, Traffic()), among(range(-LOOK_BACK, 0))
     if len(earlier) >= FEWEST_DAYS or not today.impressions:

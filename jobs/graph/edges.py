@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema
 
-from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.graph.rule import GraphRule
 from gme_pipeline.jobs.graph.search import FOUND
 from gme_pipeline.jobs.graph.similarity import Similarity
@@ -38,7 +38,7 @@ def learn_similarity(earlier: DataFrame, attributes: Features) -> Similarity:
     """`earlier` has the ads' attributes, `_impressions`, `_clicks`, `_evidence` and `_recency`."""
     strongest = earlier.orderBy(F.desc(F.col("_evidence") * F.col("_recency")), "ad_id").limit(LEARNING_ADS)
     columns = "ad_id", "_impressions", "_clicks", "_recency", *attributes
-    return Similarity.learn(attributes, strongest.select(*map(named, columns)).toArrow())
+    return Similarity.learn(attributes, strongest.select(*map(literal_column, columns)).toArrow())
 
 
 def earlier_ads(earlier: DataFrame, similarity: Similarity) -> DataFrame:
@@ -87,4 +87,6 @@ def _map_tables(
         for table in function(pa.Table.from_struct_array(batch[0]) for batch in batches if len(batch)):
             yield from table.select(schema.names).cast(schema).to_batches()
 
-    return ads.select(F.struct(*map(named, ads.columns)).alias("ad")).mapInArrow(on_batches, from_arrow_schema(schema))
+    return ads.select(F.struct(*map(literal_column, ads.columns)).alias("ad")).mapInArrow(
+        on_batches, from_arrow_schema(schema)
+    )

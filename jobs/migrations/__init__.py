@@ -21,14 +21,14 @@ def migrate(settings: Settings) -> None:
         return
     with night.lock(INGEST):
         staging = Staging(warehouse, INGEST)
-        staging.settle()
+        staging.recover()
         for version in range(warehouse.stored_format(), FORMAT_VERSION):
             say(f"Upgrading {warehouse.root} from format {version} to format {version + 1}.")
             migration = importlib.import_module(f"{__name__}.format_{version}")
             try:
                 migration.upgrade(night, staging)
             finally:
-                staging.settle()
+                staging.recover()
 
 
 def migrate_states(settings: Settings) -> None:

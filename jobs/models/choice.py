@@ -31,7 +31,7 @@ def choose_model(night: Night, retrain: bool = False, recorded: Choice | None = 
             for each in records.values()
             if each and each.verdict != "rejected" and each.version not in withdrawn and each.own_ranker == ranker
         ]
-        misfits |= {each.version: reason for each in promoted if (reason := misfit(each, night.settings))}
+        misfits |= {each.version: reason for each in promoted if (reason := incompatibility(each, night.settings))}
         promoted = [each for each in promoted if each.version not in misfits]
         promoted.sort(key=lambda each: (each.model_key == key, each.created_at))
         while promoted and not models.is_intact(promoted[-1]):
@@ -62,7 +62,7 @@ def choose_model(night: Night, retrain: bool = False, recorded: Choice | None = 
     return Choice(serving=serving.version if serving else None, due=due, damaged=damaged, among=among)
 
 
-def misfit(record: ModelRecord, settings: Settings) -> str | None:
+def incompatibility(record: ModelRecord, settings: Settings) -> str | None:
     """Why the model would misread what these settings give it: its ads are others, or a feature of it is gone."""
 
     def features(given: dict) -> dict[tuple[str, str], str]:

@@ -13,7 +13,7 @@ from gme_pipeline.jobs.models.loaded import CONTEXTS, CONTEXTS_FILE, JUDGES_FILE
 from gme_pipeline.jobs.models.own_ranker import own_ranker
 from gme_pipeline.jobs.models.ranker_copy import save_copy
 from gme_pipeline.jobs.models.recipe import recipe_of
-from gme_pipeline.jobs.models.tensors import numbered, training_data
+from gme_pipeline.jobs.models.tensors import training_data, with_row_numbers
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.models import AD_IDS, AD_IDS_FILE, VOCABULARY_FILE
 from gme_pipeline.schemas.tables import VOCABULARY
@@ -46,13 +46,13 @@ def fit(night: Night, folder: str | None, device: str | None) -> None:
             if ranker := own_ranker(settings):
                 save_copy(ranker, vocabulary, local)
         warehouse.write(VOCABULARY, f"{folder}/{VOCABULARY_FILE}", [vocabulary.to_table()])
-        warehouse.write(AD_IDS, f"{folder}/{AD_IDS_FILE}", [numbered(ids[: data.old_ads])])
+        warehouse.write(AD_IDS, f"{folder}/{AD_IDS_FILE}", [with_row_numbers(ids[: data.old_ads])])
         if len(contexts := typical_contexts(data)):
             warehouse.write(
                 CONTEXTS, f"{folder}/{CONTEXTS_FILE}", [pa.table({"context": list_column(contexts.numpy())})]
             )
         if model.judges is not None:
-            warehouse.write(AD_IDS, f"{folder}/{JUDGES_FILE}", [numbered(ids.take(model.judges.numpy()))])
+            warehouse.write(AD_IDS, f"{folder}/{JUDGES_FILE}", [with_row_numbers(ids.take(model.judges.numpy()))])
 
 
 def typical_contexts(data: TrainingData) -> torch.Tensor:

@@ -12,9 +12,9 @@ from gme_core.model import DESCRIPTION, WEIGHTS
 from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
-from gme_pipeline.jobs.models.choice import misfit
+from gme_pipeline.jobs.models.choice import incompatibility
 from gme_pipeline.jobs.models.own_ranker import own_ranker, own_ranker_digest
-from gme_pipeline.jobs.models.ranker_copy import COPY_FILE, restored
+from gme_pipeline.jobs.models.ranker_copy import COPY_FILE, restore_ranker
 from gme_pipeline.jobs.models.tensors import ads_of, content_in
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
@@ -59,14 +59,14 @@ def load_model(night: Night, version: str | None, as_it_served: bool = False) ->
     record, advice = models.record(version), f"Run `gme run --date {night.ds}` to replace it."
     if not record or not models.is_intact(record):
         raise PipelineError(f"Model {version} is missing or damaged. {advice}")
-    if reason := misfit(record, night.settings):
+    if reason := incompatibility(record, night.settings):
         raise PipelineError(f"Model {version} cannot serve: {reason}. {advice}")
     folder, ranker = models.folder(version), own_ranker(night.settings)
     if record.own_ranker == own_ranker_digest(night.settings):
         return model_in(night, folder, version, ranker)
     if as_it_served and ranker and record.own_ranker:
         with night.warehouse.storage.on_disk(folder, COPY_FILE) as local:
-            return model_in(night, folder, version, restored(ranker, _vocabulary_in(night, folder), local))
+            return model_in(night, folder, version, restore_ranker(ranker, _vocabulary_in(night, folder), local))
     raise PipelineError(f"Model {version} was made for another ranker than model.ranker gives now. {advice}")
 
 

@@ -31,7 +31,7 @@ def save_copy(ranker: OwnRanker, vocabulary: Vocabulary, folder: Path) -> None:
     save_file({name: value.detach().cpu().contiguous().clone() for name, value in tensors.items()}, folder / COPY_FILE)
 
 
-def restored(ranker: OwnRanker, vocabulary: Vocabulary, folder: Path) -> Ranker:
+def restore_ranker(ranker: OwnRanker, vocabulary: Vocabulary, folder: Path) -> Ranker:
     """Today's code with the stored weights, provided that it then answers as the ranker did."""
     refusal = "The earlier weights of model.ranker cannot be put back"
     try:

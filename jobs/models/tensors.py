@@ -17,7 +17,7 @@ from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Role, Vocabulary
 from gme_pipeline.jobs.graph.rule import earlier_ads_of
 from gme_pipeline.jobs.graph.similarity import value_matrix
 from gme_pipeline.jobs.models.own_ranker import own_ranker
-from gme_pipeline.jobs.runtime.chain import finished
+from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.files import rows_of_ads
@@ -30,7 +30,7 @@ ENDED = {AD_SPLIT.name: ENDED_SPLIT, ADS.name: ENDED_ADS, NEIGHBORS.name: ENDED_
 
 
 @dataclass
-class TeachingNight(Night):
+class TrainingNight(Night):
     """A night that trains. Its split, catalog and graph have the ended ads too."""
 
     def files(self, table: Table) -> list[str]:
@@ -51,7 +51,7 @@ def tensor_of(column: pa.ChunkedArray) -> Tensor:
     return values.reshape(len(column), len(values) // max(len(column), 1))
 
 
-def numbered(ids: pa.Array) -> pa.Table:
+def with_row_numbers(ids: pa.Array) -> pa.Table:
     return pa.table({"ad_id": ids, "_row": np.arange(len(ids))})
 
 
@@ -77,7 +77,7 @@ def content_in(ads: pa.Table, fields: Sequence[Field]) -> Tensor:
 
 def _contents(night: Night, ids: pa.Array) -> pa.Table:
     if not (names := night.settings.ads.contents):
-        return numbered(ids).select(["ad_id"])
+        return with_row_numbers(ids).select(["ad_id"])
     stored = night.dataset(ADS.with_fields(names), ids).to_table()
     return stored.take(pc.index_in(ids, stored["ad_id"].combine_chunks()))
 
@@ -87,7 +87,7 @@ def ads_of(night: Night, vocabulary: Vocabulary, ids: pa.Array, trained_ids: pa.
     slots = positions(ids, trained_ids)
     neighbors = np.full((len(ids), night.settings.graph.neighbors), -1, np.int32)
     with duck.connect() as connection:
-        connection.register("ids", numbered(ids))
+        connection.register("ids", with_row_numbers(ids))
         connection.register("edges", night.dataset(NEIGHBORS, ids))
         edges = connection.sql(
             "SELECT ad._row, rank - 1, neighbor._row FROM edges "
@@ -106,7 +106,7 @@ def old_ids(night: Night) -> pa.Array:
 
 def training_data(night: Night, vocabulary: Vocabulary) -> tuple[TrainingData, pa.Array]:
     """Also the IDs of its ads, the old ones first."""
-    night = TeachingNight(night.settings, night.ds)
+    night = TrainingNight(night.settings, night.ds)
     settings = night.settings
     if ranker := own_ranker(settings):
         old = pa.array(ranker.ad_ids, pa.string())
@@ -135,7 +135,7 @@ def training_data(night: Night, vocabulary: Vocabulary) -> tuple[TrainingData, p
         clicks,
         [partial(shard, file) for file in night.files(SHARDS)],
         task_rows[task_rows.ad.argsort(stable=True)],
-        finished(night, "samples").shares.get(NEGATIVE_RATE, settings.model.negative_rate),
+        finished_manifest(night, "samples").shares.get(NEGATIVE_RATE, settings.model.negative_rate),
     )
     if content:
         earlier = rows_of_ads(earlier_ads_of(night), ["ad_id", "recency", "values", "scales"], ids)

@@ -9,7 +9,7 @@ import pyarrow.dataset as pads
 
 from gme_pipeline.jobs.events.engines import DuckEngine
 from gme_pipeline.jobs.events.labels import ADVICE, ambiguity_limit, count_new_clicks, join_clicks, unmatched_limit
-from gme_pipeline.jobs.features.shown import joined
+from gme_pipeline.jobs.features.shown import left_join
 from gme_pipeline.jobs.refresh.inbox import BATCH_ROWS, Arrivals, micros
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.warehouse import duck
@@ -60,7 +60,7 @@ def due_events(log: Arrivals, since: datetime | None, until: datetime) -> Iterat
             if users:
                 wanted = pc.field("_id").isin(rows[users.id].unique())
                 described = night.dataset(USERS.with_fields(users.features)).to_table(filter=wanted)
-                rows = joined(rows, users.id, described, "_id")
+                rows = left_join(rows, users.id, described, "_id")
             yield rows
 
 

@@ -14,8 +14,8 @@ from gme_pipeline.jobs.features.catalog import no_ads
 from gme_pipeline.jobs.refresh.due import due_events
 from gme_pipeline.jobs.refresh.inbox import Arrivals, micros
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.state.advancing import advanced
-from gme_pipeline.jobs.state.newcomers import Newcomers
+from gme_pipeline.jobs.state.admission import AdAdmitter
+from gme_pipeline.jobs.state.advancing import advance_state
 from gme_pipeline.jobs.state.stored import load_state, save_refresh
 from gme_pipeline.jobs.warehouse.history import as_of, paths_of, stored_slices
 from gme_pipeline.jobs.warehouse.states import Inbox, Snapshot, StateFolder
@@ -44,7 +44,7 @@ def hand_over(night: Night, scored: StateFolder, start: Snapshot, served: Snapsh
     state = load_state(night, start, scored)
     catalog = _later_ads(night, inbox, staged, scored.rows(start.listed) if start.listed else None)
     labels = _later_labels(night, inbox, staged) if until > start.as_of else None
-    advance = advanced(state, Newcomers(night, state), served.as_of, catalog, events, labels, watermark)
+    advance = advance_state(state, AdAdmitter(night, state), served.as_of, catalog, events, labels, watermark)
     if not all(limit.holds for limit in advance.limits):
         raise PipelineError("They gave numbers that are not finite.")
     snapshot = save_refresh(staged, advance.state, start, advance.changed)

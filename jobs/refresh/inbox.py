@@ -9,13 +9,13 @@ import pyarrow.compute as pc
 import pyarrow.dataset as pads
 from pyspark.sql import functions as F
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.events.engines import DuckEngine
 from gme_pipeline.jobs.events.load import KEPT, NEW_ORIGINS, STANDING_ORIGINS, Load, faulty_share_limit, load_rows
 from gme_pipeline.jobs.events.selection import Selection, request_for
 from gme_pipeline.jobs.events.streams import KEY_COLUMNS, NO_DAY, ClickStream, Stream
 from gme_pipeline.jobs.events.survey import NOTHING_SEEN, Survey, parse_files
-from gme_pipeline.jobs.frames import conformed, hadoop_path
+from gme_pipeline.jobs.frames import cast_to_table, hadoop_path
 from gme_pipeline.jobs.gates.usual import LOOK_BACK
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
@@ -54,7 +54,7 @@ def open_inbox(night: Night, stream: Stream) -> StreamInbox:
         names = {name: sighting for name, sighting in nights.names.items() if sighting.content in past}
         ledger.names = {name: sighting.model_copy(update={"content": PAST}) for name, sighting in names.items()}
         ledger.contents = {PAST: Content(path="", ds=None, rows={}, parts={})}
-        ledger.days = {day: x for day, x in nights.days.items() if shifted(night.ds, -LOOK_BACK) < day <= night.ds}
+        ledger.days = {day: x for day, x in nights.days.items() if shift_day(night.ds, -LOOK_BACK) < day <= night.ds}
     return StreamInbox(ledger=ledger, watermark=night.settings.end_of_day(night.ds))
 
 
@@ -122,12 +122,12 @@ class Arrivals:
         if not paths:
             return NOTHING_SEEN, warehouse.dataset(table, []), 0
         # A late click of the night's own day still labels its impression. A late impression waits for the next night.
-        first_day = self.night.ds if isinstance(self.stream, ClickStream) else shifted(self.night.ds, 1)
+        first_day = self.night.ds if isinstance(self.stream, ClickStream) else shift_day(self.night.ds, 1)
         rows, survey = parse_files(self.night.spark, self.stream, paths)
         folder = draft.staging.scratch(self.stream.name)
         try:
             later = rows.where((F.col("ds") >= first_day) | (F.col("ds") == NO_DAY))
-            conformed(later, table).write.parquet(hadoop_path(folder))
+            cast_to_table(later, table).write.parquet(hadoop_path(folder))
         finally:
             self.night.spark.catalog.clearCache()
         for warning in survey.warnings:

@@ -14,8 +14,8 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.notify import notify
 from gme_pipeline.jobs.runtime.step_list import Flags
-from gme_pipeline.jobs.sources.stand_ins import discard_stand_ins
-from gme_pipeline.jobs.state.newcomers import Newcomers
+from gme_pipeline.jobs.sources.transcoding import discard_transcoded_copies
+from gme_pipeline.jobs.state.admission import AdAdmitter
 from gme_pipeline.jobs.state.opening import rebuild_state
 from gme_pipeline.jobs.state.record import State
 from gme_pipeline.jobs.state.stored import load_state
@@ -45,13 +45,13 @@ class Refresher:
             raise PipelineError(f"--as-of {as_of.isoformat()} is in the future.")
         with self.anytime.lock(REFRESH):
             for _ in range(ATTEMPTS):
-                self.staging.settle()
+                self.staging.recover()
                 try:
                     if self._attempt(as_of.astimezone(UTC) if as_of else datetime.now(UTC)):
                         return
                 finally:
-                    self.staging.settle()
-                    discard_stand_ins()
+                    self.staging.recover()
+                    discard_transcoded_copies()
         raise TimeoutError("the published night kept changing during the refresh")
 
     def _attempt(self, now: datetime) -> bool:
@@ -72,7 +72,7 @@ class Refresher:
             if self.loaded != self._version_of(last):
                 self.state = load_state(night, last)
                 self.loaded = self._version_of(last)
-                self.newcomers = Newcomers(night, self.state)
+                self.newcomers = AdAdmitter(night, self.state)
             outcome = Update(night, draft, record, self._staged(night), now).prepare(self.state, self.newcomers)
         except (OSError, PipelineError, duckdb.Error):
             if self._serving()[1] != record:  # its files went with it
@@ -119,7 +119,7 @@ class Refresher:
                 return False
             self.store.finish_history()
             StateFolder(night.warehouse, night.ds).commit(record.night, snapshot, self._staged(night).folder)
-            self.store.follow(self.settings, nights, have_changed=False)
+            self.store.sync_with_record(self.settings, nights, have_changed=False)
         return True
 
     def _version_of(self, snapshot: Snapshot) -> tuple[str, int]:

@@ -7,18 +7,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.events.streams import streams_of
-from gme_pipeline.jobs.gates.daily import named
+from gme_pipeline.jobs.gates.daily import describe_spikes
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.refresh.catalog import read_later_ads
+from gme_pipeline.jobs.refresh.checks import check_traffic, recount_hours
 from gme_pipeline.jobs.refresh.due import COUNTED, due_ads, due_events, due_labels
 from gme_pipeline.jobs.refresh.inbox import Arrivals, open_inbox
-from gme_pipeline.jobs.refresh.judging import judge_traffic, recount_hours
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.state.advancing import Advance, ads_limit, advanced
-from gme_pipeline.jobs.state.newcomers import Newcomers
+from gme_pipeline.jobs.state.admission import AdAdmitter
+from gme_pipeline.jobs.state.advancing import Advance, ads_limit, advance_state
 from gme_pipeline.jobs.state.record import State
 from gme_pipeline.jobs.state.stored import load_state, save_refresh
 from gme_pipeline.jobs.warehouse.accepted import add_accepted
@@ -29,7 +29,7 @@ MOST_NAMED = 10
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RefreshResult:
     state: State
     snapshot: Snapshot
     events: int
@@ -52,7 +52,7 @@ class Update:
             self.inbox = Inbox(streams={stream.name: open_inbox(night, stream) for stream in streams})
         self.streams = [Arrivals(night, x, self.inbox.streams[x.name], self.stored, staged) for x in streams]
 
-    def prepare(self, last: State, newcomers: Newcomers) -> Outcome:
+    def prepare(self, last: State, newcomers: AdAdmitter) -> RefreshResult:
         """`last` is the state that serves. It is left as it was."""
         draft, inbox, settings = self.draft, self.inbox, self.night.settings
         for arrivals in self.streams:
@@ -72,10 +72,12 @@ class Update:
         labels = self._new_labels(since, until) if clicks else None
         watermark = min(clicks[0].inbox.watermark, until) if clicks else None
         start = load_state(self.night, self.record.night) if is_replay else last
-        advance = advanced(start, newcomers, self.now, catalog, due_events(log, since, until), labels, watermark)
+        advance = advance_state(start, newcomers, self.now, catalog, due_events(log, since, until), labels, watermark)
         draft.gate.require(CURRENT, *advance.limits)
         if advance.storms:
-            draft.findings.warn(f"A storm of clicks hit {named(advance.storms)}. Those ads' clicks do not count.")
+            draft.findings.warn(
+                f"A storm of clicks hit {describe_spikes(advance.storms)}. Those ads' clicks do not count."
+            )
         inbox.learned_until = until
         quiet_since = self.now - timedelta(minutes=settings.refresh.quiet_minutes)
         inbox.quiet = [name for name, x in inbox.streams.items() if (x.heard_at or x.watermark) < quiet_since]
@@ -84,16 +86,16 @@ class Update:
         snapshot = self._save(state, changed, self.record.night if is_replay else self.record.latest)
         snapshot.drops_ads = is_replay and bool((state.places(last.ads["ad_id"]) < 0).any())
         events = round(state.column("shown").sum() - last.column("shown").sum())
-        return Outcome(state, snapshot, events, len(changed), refused)
+        return RefreshResult(state, snapshot, events, len(changed), refused)
 
     def _judge_traffic(self) -> tuple[datetime, list[Limit]]:
         """Return the time up to which events may be learned, and the limits that keep it from being now."""
         draft, learned_until = self.draft, self.inbox.learned_until
         corrections = [limit for arrivals in self.streams for limit in recount_hours(arrivals, learned_until, self.now)]
-        verdict = judge_traffic(self.night, draft, self.streams, self.inbox.passed_days)
+        verdict = check_traffic(self.night, draft, self.streams, self.inbox.passed_days)
         broken = [*(limit for limits in verdict.days.values() for limit in limits), *verdict.hours]
         if verdict.days and learned_until and not draft.flags.accept_unusual and not corrections:
-            start = self.night.settings.end_of_day(shifted(min(verdict.days), -1))
+            start = self.night.settings.end_of_day(shift_day(min(verdict.days), -1))
             if start < learned_until:
                 return start, broken[:MOST_NAMED]
         draft.gate.require(CURRENT, *corrections, *broken[:MOST_NAMED])
@@ -115,7 +117,7 @@ class Update:
         moved = state.places(last.ads.filter(pc.field("as_of") > self.record.night.as_of)["ad_id"])
         reverted = np.setdiff1d(moved[moved >= 0], advance.changed)
         if len(reverted):
-            state = state.moved(reverted, state.column("level"), state.column("variance"))
+            state = state.move_vectors(reverted, state.column("level"), state.column("variance"))
         return state, np.union1d(advance.changed, reverted)
 
     def _save(self, state: State, changed: np.ndarray, base: Snapshot) -> Snapshot:

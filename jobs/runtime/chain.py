@@ -7,7 +7,7 @@ from gme_pipeline.jobs.runtime.step_list import STEP_BEFORE
 from gme_pipeline.jobs.warehouse.manifests import Manifest
 
 
-def finished(night: Night, step: str) -> Manifest:
+def finished_manifest(night: Night, step: str) -> Manifest:
     """The step's manifest, provided that it and every step before it are finished and current."""
     token, manifest = input_token(night, step), night.manifests.get(night.ds, step)
     if manifest is None and night.manifests.is_damaged(night.ds, step):
@@ -24,4 +24,4 @@ def finished(night: Night, step: str) -> Manifest:
 
 
 def input_token(night: Night, step: str) -> str | None:
-    return finished(night, STEP_BEFORE[step]).token if step in STEP_BEFORE else None
+    return finished_manifest(night, STEP_BEFORE[step]).token if step in STEP_BEFORE else None

@@ -31,7 +31,7 @@ def connector_conf(addresses: Collection[str]) -> dict[str, str]:
         conf["spark.hadoop.fs.gs.auth.type"] = "APPLICATION_DEFAULT"
     spark = find_spec("pyspark")
     own = Path(os.environ.get("SPARK_HOME") or Path((spark and spark.origin) or "").parent, "jars")
-    if jars := fetched([scheme for scheme in schemes if not any(own.glob(CONNECTORS[scheme]))]):
+    if jars := fetch_jars([scheme for scheme in schemes if not any(own.glob(CONNECTORS[scheme]))]):
         conf["spark.jars"] = ",".join(jar.as_uri() for jar in jars)
     return conf
 
@@ -42,7 +42,7 @@ def secret_conf() -> dict[str, str]:
     return {f"fs.azure.account.key.{account}.dfs.core.windows.net": key} if account and key else {}
 
 
-def fetched(schemes: Collection[str]) -> list[Path]:
+def fetch_jars(schemes: Collection[str]) -> list[Path]:
     """Each is checked against its digest as it comes."""
     if not schemes:
         return []
@@ -89,4 +89,4 @@ def _s3_conf(address: str) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    fetched(sys.argv[1:] or CONNECTORS)
+    fetch_jars(sys.argv[1:] or CONNECTORS)

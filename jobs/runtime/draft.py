@@ -28,9 +28,9 @@ class Draft:
 
     def write_frame(self, table: Table, frame: "DataFrame", files: int | None = None) -> list[str]:
         """Stages and audits the night's partition, in well-sized files unless their number is given."""
-        from gme_pipeline.jobs.frames import conformed, hadoop_path
+        from gme_pipeline.jobs.frames import cast_to_table, hadoop_path
 
-        warehouse, scratch, rows = self.staging.warehouse, self.staging.scratch(table.name), conformed(frame, table)
+        warehouse, scratch, rows = self.staging.warehouse, self.staging.scratch(table.name), cast_to_table(frame, table)
         (rows.repartition(files, "draw") if files else rows.hint("rebalance")).write.parquet(hadoop_path(scratch))
         return self._placed(table, warehouse.parquet_files(scratch), warehouse.storage.install)
 

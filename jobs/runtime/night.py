@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.dataset as pads
 
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.warehouse.compaction import compacted_slices
 from gme_pipeline.jobs.warehouse.files import INGEST, Warehouse
 from gme_pipeline.jobs.warehouse.history import Slice, as_of, paths_of, stored_slices
 from gme_pipeline.jobs.warehouse.manifests import Manifests
-from gme_pipeline.jobs.warehouse.packs import packed
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.settings import Settings
@@ -64,7 +64,7 @@ class Night:
 
     def counts(self, slices: list[Slice], attributes: Features | None = None) -> "DataFrame":
         """These slices of `daily_counts` and `labels`."""
-        files = paths_of(packed(self.warehouse, slices, attributes))
+        files = paths_of(compacted_slices(self.warehouse, slices, attributes))
         return self.frame(DAILY_COUNTS.with_fields(attributes or {}), files)
 
     def read(self, table: Table) -> pa.Table:
@@ -85,7 +85,7 @@ class Night:
     @cached_property
     def _history(self) -> dict[str, list[Slice]]:
         with self.lock(INGEST):  # so that no list comes from the middle of a commit
-            Staging(self.warehouse, INGEST).settle()
+            Staging(self.warehouse, INGEST).recover()
             events, counts, labels = (
                 as_of(stored_slices(self.warehouse, table), self.ds) for table in (IMPRESSIONS, DAILY_COUNTS, LABELS)
             )

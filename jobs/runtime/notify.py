@@ -7,7 +7,7 @@ from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import one_line
 from gme_pipeline.jobs.runtime.user_code import user_function
 from gme_pipeline.jobs.runtime.webhook import post
-from gme_pipeline.schemas.secrets import masked
+from gme_pipeline.schemas.secrets import mask_secrets
 from gme_pipeline.schemas.settings import Settings
 
 Event = Literal["failed", "model_rejected", "source_quiet"]
@@ -28,7 +28,7 @@ BEFORE_A_BREAK = re.compile(
 
 def notify(settings: Settings, event: Event, ds: str, step: str, message: str) -> None:
     """A notifier that fails is reported, and stops neither the other one nor the night."""
-    message = masked(message)
+    message = mask_secrets(message)
     record = {
         "event": event,
         "ds": ds,

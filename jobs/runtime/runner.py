@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 
 from gme_pipeline.jobs.console import say
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.errors import PipelineError, one_line
 from gme_pipeline.jobs.fingerprint import fingerprint, step_key
 from gme_pipeline.jobs.gates.keeper import Gatekeeper
@@ -18,12 +18,12 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.progress import reporting
 from gme_pipeline.jobs.runtime.step_list import STEPS, Flags, Step
-from gme_pipeline.jobs.sources.stand_ins import discard_stand_ins
+from gme_pipeline.jobs.sources.transcoding import discard_transcoded_copies
 from gme_pipeline.jobs.warehouse.files import FORMAT_VERSION, INGEST, MODELS, STORE
 from gme_pipeline.jobs.warehouse.manifests import Failure, Findings, Manifest
 from gme_pipeline.jobs.warehouse.retention import pruned_before
 from gme_pipeline.jobs.warehouse.staging import Staging
-from gme_pipeline.jobs.warehouse.withdrawals import mended, needs_mending
+from gme_pipeline.jobs.warehouse.withdrawals import needs_repair, repair_withdrawals
 from gme_pipeline.schemas.tables import IMPRESSIONS
 
 SHARED_LOCKS = {"ingest": INGEST, "train": MODELS, "publish": STORE}
@@ -43,17 +43,17 @@ def run_step(night: Night, step: Step, flags: Flags) -> Manifest:
     assert warehouse.stored_format() == FORMAT_VERSION, "callers migrate the warehouse first"
     warehouse.stamp()
     _require_history(night)
-    if needs_mending(warehouse):
+    if needs_repair(warehouse):
         with night.lock(STORE):
-            mended(warehouse)
+            repair_withdrawals(warehouse)
     with ExitStack() as stack:
         stack.enter_context(night.lock())
         if shared := SHARED_LOCKS.get(step.name):
             stack.enter_context(night.lock(shared))
         staging, findings = Staging(warehouse, shared or f"{night.ds}-{step.name}"), Findings()
         try:
-            staging.settle()
-            stack.callback(staging.settle)
+            staging.recover()
+            stack.callback(staging.recover)
             if step.engine == "spark" and shared != INGEST:
                 night.history(IMPRESSIONS)  # which takes a lock
             draft = new_draft(night, step.name, staging, flags)
@@ -90,7 +90,7 @@ def new_draft(night: Night, step: str, staging: Staging, flags: Flags) -> Draft:
 def _require_history(night: Night) -> None:
     window = night.settings.split.window_days
     pruned = pruned_before(night.warehouse)
-    if pruned and (not window or shifted(night.ds, 1 - window) < pruned):
+    if pruned and (not window or shift_day(night.ds, 1 - window) < pruned):
         raise PipelineError(
             f"Night {night.ds} needs impressions from before {pruned}, which `gme prune` has deleted. "
             "Shorten split.window_days, or run it into a new warehouse."
@@ -105,7 +105,7 @@ def _fill(night: Night, step: Step, draft: Draft) -> Manifest:
             importlib.import_module(f"gme_pipeline.jobs.steps.{step.module}").run(night, draft)
     finally:
         if "spark" in vars(night):
-            discard_stand_ins()
+            discard_transcoded_copies()
             with suppress(Exception):  # with a dead JVM, this error would hide the step's own
                 night.spark.catalog.clearCache()
     findings.seconds = (datetime.now(UTC) - started).total_seconds()

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from gme_pipeline.jobs.runtime.connectors import connector_conf
-from gme_pipeline.schemas.secrets import PASSWORD, SECRET_NAME, masked
+from gme_pipeline.schemas.secrets import PASSWORD, SECRET_NAME, mask_secrets
 from gme_pipeline.schemas.settings import Spark
 
 OURS = "spark.gme.launched"  # marks an application that we may stop
@@ -89,6 +89,6 @@ def redaction_pattern(spark: Spark) -> str:
     Spark hides a property whose name or value matches. Its default misses `fs.azure.account.key`, a password in a URL,
     and a secret that `${NAME}` put under an ordinary name.
     """
-    holding_secrets = [re.escape(name) for name, value in spark.conf.items() if masked(str(value)) != str(value)]
+    holding_secrets = [re.escape(name) for name, value in spark.conf.items() if mask_secrets(str(value)) != str(value)]
     own = [str(spark.conf[REDACTION])] if REDACTION in spark.conf else []
     return "(?i)" + "|".join([SECRET_NAME.pattern, PASSWORD.pattern, *holding_secrets, *own])

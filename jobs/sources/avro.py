@@ -10,7 +10,7 @@ import fastavro
 import pyarrow as pa
 
 from gme_pipeline.jobs.errors import PipelineError, one_line
-from gme_pipeline.jobs.sources.packing import unpacked
+from gme_pipeline.jobs.sources.compression import decompress
 
 BATCH_ROWS = 50_000
 PRIMITIVES = {
@@ -56,7 +56,7 @@ def read_avro(path: str) -> pa.RecordBatchReader:
 
 @contextmanager
 def _records(path: str) -> Iterator[Any]:
-    with unpacked(path) as stream:
+    with decompress(path) as stream:
         try:
             yield fastavro.reader(stream)
         except (OSError, MemoryError):

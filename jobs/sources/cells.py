@@ -12,7 +12,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.sources import patterns
 from gme_pipeline.jobs.sources.dialect import Dialect, plain
 from gme_pipeline.schemas.sources import Source
@@ -49,7 +49,7 @@ class Cells:
     def original(self) -> dict[str, Column]:
         """The row as the file has it, and a key that sorts one file's rows into their order."""
         return {
-            "_original": F.struct(*(named(field.name).alias(field.name) for field in self.own_fields)),
+            "_original": F.struct(*(literal_column(field.name).alias(field.name) for field in self.own_fields)),
             "_position": F.struct("_block", F.monotonically_increasing_id()),
         }
 
@@ -58,8 +58,8 @@ class Cells:
         names = [name.lower() for name in self.dialect.columns]
         if self.dialect.format != "csv" or self.source.columns or len(names) < 2:
             return F.lit(False)
-        row, header = F.lower(F.concat_ws("\x1f", *map(named, self.frame.columns[: len(names)]))), F.lit(names)
-        is_suspect = reduce(or_, (_is_among(named(name), names) for name in self.frame.columns[:2]))
+        row, header = F.lower(F.concat_ws("\x1f", *map(literal_column, self.frame.columns[: len(names)]))), F.lit(names)
+        is_suspect = reduce(or_, (_is_among(literal_column(name), names) for name in self.frame.columns[:2]))
         shared = F.size(F.array_intersect(F.split(row, "\x1f"), header))
         is_same = (row == "\x1f".join(filter(None, names))) & F.col(MALFORMED).isNull()
         return F.when(is_suspect, (shared >= max(2, len(names) / 2)) & ~is_same)
@@ -72,7 +72,7 @@ class Cells:
             raise PipelineError(f"'{name}' is nested more than {DEEPEST_NESTING} deep.")
         if not (match := self._match(fields, parts[0])):
             raise self._missing(name)
-        cell = named(match)
+        cell = literal_column(match)
         kind = fields[match].dataType
         for at, part in enumerate(parts[1:], 1):
             if isinstance(kind, T.StringType) and self.dialect.format == "json":

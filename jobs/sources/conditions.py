@@ -10,7 +10,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from gme_pipeline.jobs.errors import PipelineError, one_line
-from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.sources.cells import Cells, as_seen
 from gme_pipeline.jobs.sources.dialect import plain
 from gme_pipeline.schemas.sources import Sql
@@ -30,13 +30,13 @@ def with_sql(cells: Cells, target: str, sql: str, setting: str) -> Cells:
     used = [field for field in cells.own_fields if _appears(field.name, sql)]
     columns: dict[str, Column] = {}
     for name in (field.name for field in used if isinstance(field.dataType, T.StringType)):
-        columns[name] = F.when(~named(name).isin(*cells.source.nulls), as_seen(named(name)))
+        columns[name] = F.when(~literal_column(name).isin(*cells.source.nulls), as_seen(literal_column(name)))
         if _appears(name, sql, after=rf"{COMPARED}-?\d") or _appears(name, sql, before=rf"\d{COMPARED}"):
             columns[name] = columns[name].cast("decimal(38,9)")
     candidates = [field.name for field in used if isinstance(field.dataType, T.StringType | T.NumericType)]
     errors = []
     for flags in (each for count in range(MOST_FLAGS + 1) for each in combinations(candidates, count)):
-        typed = columns | {name: columns.get(name, named(name)).cast("boolean") for name in flags}
+        typed = columns | {name: columns.get(name, literal_column(name)).cast("boolean") for name in flags}
         try:
             return _evaluate(cells, target, sql, typed)
         except (AnalysisException, ParseException) as error:
@@ -50,7 +50,9 @@ def with_computed(cells: Cells, target: str, sql: str, name: str, kinds: tuple[t
     """Add an ID, time or feature as the column `target`. The SQL sees columns of these `kinds` as normalized text."""
     used = [field.name for field in cells.own_fields if isinstance(field.dataType, kinds) and _appears(field.name, sql)]
     try:
-        return _evaluate(cells, target, sql, {column: cells.text(named(column), column).cell for column in used})
+        return _evaluate(
+            cells, target, sql, {column: cells.text(literal_column(column), column).cell for column in used}
+        )
     except (AnalysisException, ParseException) as error:
         raise PipelineError(f"{cells.path}: the sql of '{name}' fails: {one_line(error)}") from None
 

@@ -19,8 +19,8 @@ from pyarrow import orc
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.sources.avro import avro_schema
+from gme_pipeline.jobs.sources.compression import AVRO, ORC, PARQUET, decompress, open_decompressed
 from gme_pipeline.jobs.sources.normal_form import normalize
-from gme_pipeline.jobs.sources.packing import AVRO, ORC, PARQUET, opened, unpacked
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.schemas.sources import Source
 
@@ -58,14 +58,14 @@ def plain(name: str) -> str:
 def dialect_of(path: str, source: Source, anchor: Sequence[str] = (), numbers: Collection[str] = ()) -> Dialect | None:
     """The header is the first row with the most of the columns `anchor`. None for a file of blank lines."""
     keys = tuple(part.partition("=")[0] for part in Path(path).parent.parts if "=" in part)
-    with unpacked(path) as stream:
+    with decompress(path) as stream:
         head = stream.read(HEAD_BYTES)
         if head.startswith(PARQUET) or path.lower().endswith(".parquet"):
-            stored = pq.read_metadata(opened(path)).schema
+            stored = pq.read_metadata(open_decompressed(path)).schema
             schema, types = stored.to_arrow_schema().remove_metadata(), tuple(each.physical_type for each in stored)
             return Dialect("parquet", tuple(schema.names), keys, schema, types, decimal=source.decimal)
         if head.startswith(ORC) and (b"\0" in head or path.lower().endswith(".orc")):
-            schema = orc.ORCFile(opened(path)).schema.remove_metadata()
+            schema = orc.ORCFile(open_decompressed(path)).schema.remove_metadata()
             return Dialect("orc", tuple(schema.names), keys, schema, decimal=source.decimal)
     if head.startswith(AVRO):
         schema = avro_schema(path)

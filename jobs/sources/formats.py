@@ -7,10 +7,10 @@ from pyspark.sql import Column, DataFrame, DataFrameReader, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from gme_pipeline.jobs.frames import literal_paths, named
+from gme_pipeline.jobs.frames import literal_column, literal_paths
 from gme_pipeline.jobs.sources.cells import MALFORMED, Cells
 from gme_pipeline.jobs.sources.dialect import Dialect, plain
-from gme_pipeline.jobs.sources.stand_ins import ORIGINAL
+from gme_pipeline.jobs.sources.transcoding import ORIGINAL
 from gme_pipeline.schemas.sources import Source
 
 CASE_COUNTS = "spark.sql.caseSensitive"
@@ -29,7 +29,7 @@ def open_cells(spark: SparkSession, source: Source, dialect: Dialect, files: dic
     else:
         frame = _with_nanoseconds(reader.load(paths, dialect.format).select("*", *_origin()), dialect)
     if dialect.stands_in:
-        original = decoded(F.regexp_extract("_uri", ORIGINAL, 1))
+        original = decode_bytes(F.regexp_extract("_uri", ORIGINAL, 1))
         frame = frame.withColumn(
             "_uri", F.regexp_replace(F.regexp_replace(original, "^/(s3|gs|az)%3A/", "$1://"), "^/", "file:/")
         )
@@ -37,12 +37,12 @@ def open_cells(spark: SparkSession, source: Source, dialect: Dialect, files: dic
         frame = frame.withColumn(MALFORMED, F.lit(None).cast("string"))
     for key in {*dialect.folder_keys}:
         if plain(key) not in map(plain, frame.columns):
-            value = decoded(F.regexp_extract(decoded(F.col("_uri")), rf".*/\Q{key}\E=([^/]*)/", 1))
+            value = decode_bytes(F.regexp_extract(decode_bytes(F.col("_uri")), rf".*/\Q{key}\E=([^/]*)/", 1))
             frame = frame.withColumn(key, F.nullif(value, F.lit("__HIVE_DEFAULT_PARTITION__")))
     return Cells(frame, source, dialect, next(iter(files)), twins)
 
 
-def decoded(text: Column) -> Column:
+def decode_bytes(text: Column) -> Column:
     return F.coalesce(F.try_url_decode(F.replace(text, F.lit("+"), F.lit("%2B"))), text)
 
 
@@ -64,7 +64,7 @@ def _csv(reader: DataFrameReader, source: Source, dialect: Dialect, paths: list[
         ignoreLeadingWhiteSpace=True,
         ignoreTrailingWhiteSpace=True,
     ).select("*", *_origin())
-    cells = [F.nullif(F.trim(named(name)), F.lit("")) for name in names]
+    cells = [F.nullif(F.trim(literal_column(name)), F.lit("")) for name in names]
     not_data = {"\x1f".join(filter(None, row[: len(names)])) for row in ((), *dialect.top_rows)}
     first_cells = {"", *(row[0] for row in dialect.top_rows)}
     suspect = cells[0].isNull() | F.replace(cells[0], F.lit("\ufeff")).isin(*first_cells)
@@ -98,7 +98,7 @@ def _with_nanoseconds(frame: DataFrame, dialect: Dialect) -> DataFrame:
     """Spark reads these times as plain integers."""
     for field in dialect.schema or ():
         if pa.types.is_timestamp(field.type) and isinstance(frame.schema[field.name].dataType, T.LongType):
-            micros = (named(field.name) - named(field.name) % 1000).cast("decimal(19,0)") / 1000
+            micros = (literal_column(field.name) - literal_column(field.name) % 1000).cast("decimal(19,0)") / 1000
             time = F.timestamp_micros(micros.cast("long"))
             wall_clock = F.convert_timezone(F.current_timezone(), F.lit("UTC"), time.cast("timestamp_ntz"))
             frame = frame.withColumn(field.name, time if field.type.tz else wall_clock)

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from itertools import pairwise
 from statistics import median_low
 
-from gme_pipeline.jobs.days import days_between, shifted
+from gme_pipeline.jobs.days import days_between, shift_day
 from gme_pipeline.jobs.sources.matching import SourceFile, days_in, matching_files
 from gme_pipeline.jobs.sources.trees import tree_of, upward
 from gme_pipeline.schemas.settings import Settings
@@ -72,10 +72,10 @@ class _Listing:
         count = self.file_counts[ds]
         if not count:
             return f"has no file for {ds}"
-        if markers[ds] or markers[shifted(ds, -1)]:
+        if markers[ds] or markers[shift_day(ds, -1)]:
             return _why_unmarked(ds, markers)
         # An export's number of files varies with its size, so the day before alone would often ask for too many.
-        recent = (self.file_counts[shifted(ds, -back)] for back in range(1, RECENT + 1))
+        recent = (self.file_counts[shift_day(ds, -back)] for back in range(1, RECENT + 1))
         fewest = min(filter(None, recent), default=0)
         if count < fewest and max(self.file_counts) == ds:
             return f"has {count:,} of the usual {fewest:,} or more files for {ds}, and none for a later day"
@@ -86,7 +86,7 @@ class _Listing:
         pattern = self.source.path or ""
         tree = tree_of(pattern)
         markers = {}
-        for day in (shifted(ds, -1), ds, shifted(ds, 1)):
+        for day in (shift_day(ds, -1), ds, shift_day(ds, 1)):
             parents = {file.path.rpartition("/")[0] for file in self.files if file.ds == day}
             folders = {folder for parent in parents for folder in upward(parent) if day in days_in(folder)}
             paths = {path for folder in folders for path in tree.below(folder) if path.endswith(f"/{SUCCESS}")}
@@ -96,7 +96,7 @@ class _Listing:
 
 def _why_unmarked(ds: str, markers: dict[str, list[int]]) -> str | None:
     """Markers are counted, because a writer may leave one in each hour's folder."""
-    before, count, after = (len(markers[shifted(ds, days)]) for days in (-1, 0, 1))
+    before, count, after = (len(markers[shift_day(ds, days)]) for days in (-1, 0, 1))
     if before and not count:
         return f"has no {SUCCESS} for {ds}, though the day before has one"
     # A day may have fewer hours than the one before, which shows once the writer has moved on.

@@ -8,8 +8,8 @@ from itertools import count
 from typing import NamedTuple
 
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.sources.compression import as_text
 from gme_pipeline.jobs.sources.dialect import LONGEST_LINE, Dialect
-from gme_pipeline.jobs.sources.packing import as_text
 from gme_pipeline.schemas.sources import Source
 
 JSON_TEXT = re.compile(r'"(?:[^"\\]++|\\.)*+"?')

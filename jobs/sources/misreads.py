@@ -10,9 +10,17 @@ from pyspark.sql import Column, Row
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.sources.formats import decoded
+from gme_pipeline.jobs.sources.compression import (
+    AVRO,
+    ORC,
+    PARQUET,
+    as_text,
+    decompress,
+    name_file_in_errors,
+    open_decompressed,
+)
+from gme_pipeline.jobs.sources.formats import decode_bytes
 from gme_pipeline.jobs.sources.mapping import Mapping
-from gme_pipeline.jobs.sources.packing import AVRO, ORC, PARQUET, as_text, blamed, opened, unpacked
 
 NOTES = ("ambiguity", "garbled", "doubt")
 LOCAL, AZURE = "^file:/+", "^abfss://([^@]+)@[^/]+"  # as Hadoop spells them
@@ -50,8 +58,8 @@ def damage_named() -> Iterator[None]:
         yield
     except Exception as error:
         if found := re.search(r"FAILED_READ_FILE.*? file (\w+:/\S+?)\.?\s", str(error)):
-            with blamed(path := path_of(found[1])):
-                for _ in pq.ParquetFile(opened(path)).iter_batches() if _starts_with(path, PARQUET) else ():
+            with name_file_in_errors(path := path_of(found[1])):
+                for _ in pq.ParquetFile(open_decompressed(path)).iter_batches() if _starts_with(path, PARQUET) else ():
                     pass
         raise
 
@@ -62,11 +70,11 @@ def path_of(uri: str) -> str:
 
 def source_file() -> Column:
     """`path_of`, in Spark."""
-    return decoded(F.regexp_replace(F.regexp_replace("_uri", LOCAL, "/"), AZURE, "az://$1")).alias("source_file")
+    return decode_bytes(F.regexp_replace(F.regexp_replace("_uri", LOCAL, "/"), AZURE, "az://$1")).alias("source_file")
 
 
 def _starts_with(path: str, *marks: bytes) -> bool:
-    with unpacked(path) as stream:
+    with decompress(path) as stream:
         return stream.read(4).startswith(marks)
 
 

@@ -12,7 +12,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.sources import values
 from gme_pipeline.jobs.sources.cells import MALFORMED, TIMES, Cells, IfArray, NoColumn, Text, as_text
 from gme_pipeline.jobs.sources.conditions import ID_PARTS, with_computed, with_sql
@@ -20,7 +20,7 @@ from gme_pipeline.jobs.sources.dialect import Dialect, dialect_of
 from gme_pipeline.jobs.sources.erased import IS_ERASED, mark_erased
 from gme_pipeline.jobs.sources.formats import open_cells
 from gme_pipeline.jobs.sources.mapping import Mapping
-from gme_pipeline.jobs.sources.stand_ins import for_spark
+from gme_pipeline.jobs.sources.transcoding import for_spark
 from gme_pipeline.jobs.sources.values import Parsed
 from gme_pipeline.schemas.sources import COMPUTED_USER_ID, SCORE, Sql, Time
 
@@ -69,7 +69,7 @@ def by_dialect(mapping: Mapping, paths: Sequence[str]) -> dict[Dialect, dict[str
 
 def content_hash(names: list[str]) -> Column:
     # xxhash64 skips nulls, so without the flags ("a", null) would equal (null, "a").
-    return F.xxhash64(*(part for name in names for part in (named(name).isNull(), named(name))))
+    return F.xxhash64(*(part for name in names for part in (literal_column(name).isNull(), literal_column(name))))
 
 
 def _time_setting(mapping: Mapping) -> str:

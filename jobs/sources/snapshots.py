@@ -8,7 +8,7 @@ from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.frames import day_of, named
+from gme_pipeline.jobs.frames import day_of, literal_column
 from gme_pipeline.jobs.sources.mapping import Mapping
 from gme_pipeline.jobs.sources.matching import SourceFile, days_in
 from gme_pipeline.jobs.sources.misreads import damage_named, findings, path_of, refuse_misread
@@ -114,6 +114,6 @@ def _without_totals(rows: DataFrame, mapping: Mapping) -> DataFrame:
     """A report's last row has a word for an ID, and nothing else but numbers."""
     is_total = F.col("_id").rlike(r"(?i)^(grand )?totals?(:.*)?$")
     for name in (name for name, each in mapping.features.items() if each.type != "number"):
-        is_total &= named(name).isNull()
+        is_total &= literal_column(name).isNull()
     marks = {"_id": F.lit(None), "_problem": F.lit("it is a row of totals"), "_raw": F.col("_id")}
     return rows.withColumns({name: F.when(is_total, mark).otherwise(F.col(name)) for name, mark in marks.items()})

@@ -59,12 +59,12 @@ class BucketTree:
         """One listing, of the folder before the first wildcard."""
         from gme_pipeline.jobs.warehouse import objects  # which an Airflow without buckets need not have
 
-        self._list = objects.listed
+        self._list = objects.list_objects
         self.top = "/".join(takewhile(lambda part: not re.search(r"[*?\[]|\{ds\}", part), pattern.split("/")))
-        single = objects.described(self.top) if self.top == pattern else None
+        single = objects.object_info(self.top) if self.top == pattern else None
         self.files: dict[str, File] = {}
         self.held = defaultdict[str, list[str]](list)
-        for each in [single] if single and single["size"] else objects.listed(self.top):
+        for each in [single] if single and single["size"] else objects.list_objects(self.top):
             modified, change = round(each["last_modified"].timestamp()) * 10**9, zlib.crc32(str(each["e_tag"]).encode())
             self.files[each["path"]] = File(each["path"], each["size"], modified, change)
             for path in upward(each["path"]):

@@ -12,11 +12,11 @@ from scipy.special import logit
 
 from gme_pipeline.jobs.features.catalog import with_ended
 from gme_pipeline.jobs.features.shown import hours, weights_of
-from gme_pipeline.jobs.gates.daily import Storm, may_have_storm, storms_in
+from gme_pipeline.jobs.gates.daily import ClickSpike, click_spikes_in, may_have_spike
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.usual import FEWEST_CASES
-from gme_pipeline.jobs.state.learning import Student, keys_of_shown, lesson_of
-from gme_pipeline.jobs.state.newcomers import Newcomers, first_rows, lacking
+from gme_pipeline.jobs.state.admission import AdAdmitter, first_rows, rows_to_admit
+from gme_pipeline.jobs.state.learning import OnlineTrainer, keys_of_shown, online_batch
 from gme_pipeline.jobs.state.online import AD_KEYS, REFRESH_HOURS, ad_keys_in
 from gme_pipeline.jobs.state.pending import Totals
 from gme_pipeline.jobs.state.record import State, count_not_finite, hour_of
@@ -32,13 +32,13 @@ class Advance:
     state: State
     changed: np.ndarray  # its rows that differ
     events: int
-    storms: list[Storm]  # that began with these events
+    storms: list[ClickSpike]  # that began with these events
     limits: list[Limit]  # unless all hold, the state must not serve
 
 
-def advanced(
+def advance_state(
     state: State,
-    newcomers: Newcomers,
+    newcomers: AdAdmitter,
     now: datetime,
     catalog: pa.Table,
     events: Iterable[pa.Table],
@@ -52,10 +52,10 @@ def advanced(
     """
     before = state
     settings = newcomers.settings
-    catalog = lacking(state, catalog)
-    state = newcomers.admitted(replace(state, as_of=now), catalog.filter(_exists_at(now)))
+    catalog = rows_to_admit(state, catalog)
+    state = newcomers.admit(replace(state, as_of=now), catalog.filter(_exists_at(now)))
 
-    student = Student(state.online)
+    student = OnlineTrainer(state.online)
     pending = state.online.pending
     offset = state.online.offset
     shown = []  # the batches' impressions, while their clicks are yet to come
@@ -68,7 +68,7 @@ def advanced(
         if not len(rows):
             continue
         ads = state.ads.select(["ad_id", "attributes", "generated", *AD_KEYS.names])
-        lesson = lesson_of(state.online, rows, *weights_of(rows), ads)
+        lesson = online_batch(state.online, rows, *weights_of(rows), ads)
         if pending:
             shown.append(lesson.totals())
             scored.append(lesson.scored)
@@ -124,7 +124,7 @@ def _exists_at(now: datetime) -> pc.Expression:
     return pc.field("_created").is_null() | (pc.field("_created") <= now)
 
 
-def _count_impressions(state: State, newcomers: Newcomers, catalog: pa.Table, rows: pa.Table) -> State:
+def _count_impressions(state: State, newcomers: AdAdmitter, catalog: pa.Table, rows: pa.Table) -> State:
     settings = newcomers.settings
     ad = state.places(rows["ad_id"])
     if (ad < 0).any():  # an ad that is shown exists, whatever the catalog says
@@ -133,7 +133,7 @@ def _count_impressions(state: State, newcomers: Newcomers, catalog: pa.Table, ro
         listed = with_ended(newcomers.night, unknown["ad_id"], listed)
         others = unknown.filter(~pc.field("ad_id").isin(listed["ad_id"].combine_chunks()))
         others = others.select(["ad_id", *settings.logged_attributes])
-        state = newcomers.admitted(newcomers.admitted(state, listed), others, bool(settings.ads.path))
+        state = newcomers.admit(newcomers.admit(state, listed), others, bool(settings.ads.path))
         ad = state.places(rows["ad_id"])
     which, place = np.unique(ad, return_inverse=True)
     impressions, clicks = weights_of(rows)
@@ -180,13 +180,13 @@ def _move_ads(state: State, is_touched: np.ndarray) -> tuple[State, np.ndarray]:
     drifted = np.flatnonzero((drift > WORTH_MOVING) & ~is_touched)
     furthest = drifted[(-drift[drifted]).argsort(stable=True)[: max(is_touched.sum(), FEWEST_MOVED)]]
     changed = np.union1d(np.flatnonzero(is_touched), furthest)
-    return state.moved(changed, mean, variance), changed
+    return state.move_vectors(changed, mean, variance), changed
 
 
-def _storms(state: State, settings: Settings) -> list[Storm]:
+def _storms(state: State, settings: Settings) -> list[ClickSpike]:
     shown = state.column("shown")
     clicked = state.column("clicked")
-    if not may_have_storm(shown, clicked, settings.gates.max_ad_odds_ratio):
+    if not may_have_spike(shown, clicked, settings.gates.max_ad_odds_ratio):
         return []
     counts = state.ads.select(["ad_id", "shown", "clicked"]).filter(pc.field("shown") > 0)
     columns = {
@@ -195,10 +195,10 @@ def _storms(state: State, settings: Settings) -> list[Storm]:
         "_clicks": counts["clicked"].to_numpy().round().astype(np.int64),
         "day": pa.repeat(f"{state.as_of:%F}", len(counts)),
     }
-    return storms_in(
+    return click_spikes_in(
         pads.dataset(pa.table(columns)), settings.gates.max_ad_odds_ratio, bool(settings.impressions.weight)
     )
 
 
-def _ids_of(storms: list[Storm]) -> pa.Array:
+def _ids_of(storms: list[ClickSpike]) -> pa.Array:
     return pa.array([storm.ad_id for storm in storms], pa.string())

@@ -91,14 +91,14 @@ def own_keys(ids: pa.Array) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Keyer:
+class KeyMaker:
     """Makes the keys of the `families`, which are given by number."""
 
     vocabulary: Vocabulary
     families: dict[int, Family]
 
     @classmethod
-    def of_used(cls, vocabulary: Vocabulary, families: list[Family], priors: np.ndarray) -> "Keyer":
+    def of_used(cls, vocabulary: Vocabulary, families: list[Family], priors: np.ndarray) -> "KeyMaker":
         """Leave out the families that tuning has switched off."""
         is_used = families_in_use(priors)
         return cls(vocabulary, {number: family for number, family in enumerate(families) if is_used[number]})

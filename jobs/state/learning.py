@@ -10,8 +10,8 @@ from scipy.special import expit
 
 from gme_core.online.keys import AdKeys, Events, KeyLists
 from gme_core.online.learning import Learner
+from gme_core.projection import typical_logits
 from gme_core.ranker import batched_logits
-from gme_core.steering import typical_logits
 from gme_pipeline.jobs.features.shown import hours, row_hashes
 from gme_pipeline.jobs.models.tensors import positions, tensor_of
 from gme_pipeline.jobs.state.families import ContextKeys
@@ -24,7 +24,7 @@ MOST_LOOSE_NAMES = 2_000_000
 
 
 @dataclass(frozen=True)
-class Lesson:
+class OnlineBatch:
     """Some impressions, ready to be learned from."""
 
     events: Events
@@ -40,9 +40,9 @@ class Lesson:
         return Totals(events.ads.own[events.ad], events.hour, events.impressions, events.clicks, events.context_logit)
 
 
-def lesson_of(
+def online_batch(
     online: OnlineModel, rows: pa.Table, impressions: np.ndarray, clicks: np.ndarray, ads: pa.Table
-) -> Lesson:
+) -> OnlineBatch:
     """Each of the `rows` stands for so many `impressions` and `clicks`.
 
     `ads` has the `ad_id`, the `attributes`, the `generated` vector and the `AD_KEYS` of at least their ads.
@@ -83,7 +83,7 @@ def lesson_of(
     context = online.keyer.context_keys(rows, codes[ad].numpy())
     events = Events(ad_keys_in(ads), ad.numpy(), hour[chosen], impressions, clicks, context_logit, context.lists)
     merged_rows = np.diff(starts, append=len(order)).astype(float)
-    return Lesson(events, context, ids, merged_rows, reference_logit.numpy(), scored, scored_rows)
+    return OnlineBatch(events, context, ids, merged_rows, reference_logit.numpy(), scored, scored_rows)
 
 
 def keys_of_shown(totals: Totals, ads: pa.Table) -> AdKeys:
@@ -106,7 +106,7 @@ def expected_clicks(online: OnlineModel, events: Events) -> np.ndarray:
     return events.impressions * expit(logits + weights.context_logits(events.context, online.serving_hour))
 
 
-class Student:
+class OnlineTrainer:
     """Continues an online model, and leaves the one that it was given as it was."""
 
     def __init__(self, online: OnlineModel) -> None:
@@ -116,7 +116,7 @@ class Student:
         self.names = online.names
         self.loose_names: list[pa.Table] = []
 
-    def learn(self, lesson: Lesson) -> None:
+    def learn(self, lesson: OnlineBatch) -> None:
         self.learner.learn(lesson.events)
         self.learn_scored(lesson.scored, lesson.events.ads)
         self.loose_names += lesson.context.names()

@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from gme_pipeline.jobs.features.shown import joined
-from gme_pipeline.jobs.models.tensors import BATCH_ROWS, numbered
+from gme_pipeline.jobs.features.shown import left_join
+from gme_pipeline.jobs.models.tensors import BATCH_ROWS, with_row_numbers
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.vectors import BLOCK_ADS, BLOCK_ROWS, VectorMaker, with_edges
 from gme_pipeline.jobs.warehouse import duck
@@ -21,13 +21,13 @@ def embed_locally(night: Night, maker: VectorMaker) -> Iterator[pa.Table]:
     counts = counts.rename_columns({"impressions": "_impressions", "clicks": "_clicks"})
     catalog = night.read(ADS.with_fields(settings.ads.coded | settings.ads.contents))
     edges = night.read(NEIGHBORS.without("score", "shared"))
-    ads = with_edges(joined(counts, "ad_id", catalog, "ad_id"), edges)
+    ads = with_edges(left_join(counts, "ad_id", catalog, "ad_id"), edges)
 
     most_rows = np.minimum(ads["_impressions"].to_numpy(), settings.model.rows_per_ad)
     block = np.arange(len(ads)) // BLOCK_ADS + most_rows.cumsum() // BLOCK_ROWS
     bounds = [*np.flatnonzero(np.diff(block, prepend=-1)).tolist(), len(ads)]
     with duck.connect() as connection:
-        connection.register("ids", numbered(ads["ad_id"].combine_chunks()))
+        connection.register("ids", with_row_numbers(ads["ad_id"].combine_chunks()))
         connection.register("warmup", night.dataset(WARMUP.with_fields(settings.context_features)))
         batches = connection.sql("FROM warmup JOIN ids USING (ad_id) ORDER BY _row").to_arrow_reader(BATCH_ROWS)
         rows = batches.schema.empty_table()

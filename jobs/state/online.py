@@ -12,10 +12,10 @@ from torch import Tensor
 
 from gme_core.online.keys import AD, AdKeys, KeyLists, family_of
 from gme_core.online.weights import Weights, predictive_shift
-from gme_core.steering import adds_first_number, lines_through, steered, typical_logits
+from gme_core.projection import adds_first_number, project_shift, shift_directions, typical_logits
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import positions
-from gme_pipeline.jobs.state.families import Family, Keyer, own_keys
+from gme_pipeline.jobs.state.families import Family, KeyMaker, own_keys
 from gme_pipeline.jobs.state.offset import OffsetModel
 from gme_pipeline.jobs.state.pending import Pending
 
@@ -65,8 +65,8 @@ class OnlineModel:
         return [field.name for field in self.model.vocabulary.fields("attribute")]
 
     @cached_property
-    def keyer(self) -> Keyer:
-        return Keyer.of_used(self.model.vocabulary, self.families, self.weights.priors)
+    def keyer(self) -> KeyMaker:
+        return KeyMaker.of_used(self.model.vocabulary, self.families, self.weights.priors)
 
     @property
     def serving_hour(self) -> float:
@@ -134,8 +134,8 @@ class OnlineModel:
         if adds_first_number(core):  # so no gradients are needed
             vectors[:, 0] += shift
             return vectors, codes
-        lines = lines_through(core, vectors, codes, self.contexts)
-        return steered(core, lines, codes, self.contexts, shift), codes
+        lines = shift_directions(core, vectors, codes, self.contexts)
+        return project_shift(core, lines, codes, self.contexts, shift), codes
 
     def keys_of_generated(self, ads: pa.Table, vectors: Tensor, codes: Tensor) -> AdKeys:
         prior_logit = typical_logits(self.model.core, vectors, codes, self.contexts)

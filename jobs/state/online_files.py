@@ -11,7 +11,7 @@ import torch
 from gme_core.online.keys import BIAS, family_of
 from gme_core.online.weights import Weights
 from gme_pipeline.jobs.features.delay_curve import Delay
-from gme_pipeline.jobs.features.shown import joined
+from gme_pipeline.jobs.features.shown import left_join
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.state.families import Family
 from gme_pipeline.jobs.state.offset import OffsetModel
@@ -37,7 +37,7 @@ def write_weights(folder: StateFolder, online: OnlineModel) -> str:
         "crossed_field": crossed_fields.take(family),
         "weight": pa.array(weight, mask=~is_of_context & (family != BIAS)),
     }
-    rows = joined(pa.table(columns), "key", online.names, "key")
+    rows = left_join(pa.table(columns), "key", online.names, "key")
     if offset := online.offset:
         posterior = dict(zip(POSTERIOR, offset.weights.posterior.T, strict=True))
         is_offset = np.ones(len(offset.weights.keys), bool)

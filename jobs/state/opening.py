@@ -54,7 +54,7 @@ def _state_rows(online: OnlineModel, midnight: datetime, blocks: Blocks) -> Iter
             if chosen := ads.filter(_is_active(online, ads) == are_active):
                 rows = ad_rows(online, chosen)
                 state = State(online, rows, midnight)
-                yield state.moved(np.arange(len(rows)), *online.ad_logits(ad_keys_in(rows))).ads
+                yield state.move_vectors(np.arange(len(rows)), *online.ad_logits(ad_keys_in(rows))).ads
 
 
 def _is_active(online: OnlineModel, ads: pa.Table) -> np.ndarray:

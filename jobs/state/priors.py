@@ -11,15 +11,15 @@ from scipy.special import logit
 from torch import Tensor
 
 from gme_core.online.keys import AdKeys, Events, KeyLists
-from gme_core.online.tuning import Search, priors_at, tune_priors
+from gme_core.online.tuning import SearchSpace, priors_at, tune_priors
 from gme_core.online.weights import LASTING_PRIOR, Weights, families_in_use
 from gme_pipeline.jobs.features.delays import delay_of
-from gme_pipeline.jobs.features.shown import hours, joined, stored_rows, weights_of
+from gme_pipeline.jobs.features.shown import hours, left_join, stored_rows, weights_of
 from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Vocabulary
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import positions
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.state.families import Family, Keyer, families_for, own_keys
+from gme_pipeline.jobs.state.families import Family, KeyMaker, families_for, own_keys
 from gme_pipeline.jobs.state.offset import OffsetModel, scores_in
 from gme_pipeline.jobs.state.online import OnlineModel
 from gme_pipeline.jobs.warehouse import duck
@@ -71,8 +71,8 @@ def priors_beside_ranker(
     return priors
 
 
-def search_for(families: list[Family]) -> Search:
-    return Search.for_clicks(np.array([family.is_cross for family in families]))
+def search_for(families: list[Family]) -> SearchSpace:
+    return SearchSpace.for_clicks(np.array([family.is_cross for family in families]))
 
 
 def tuning_events(
@@ -86,7 +86,7 @@ def tuning_events(
 ) -> Events:
     """Return `rows`, which are in order of time, as events that the ranker has no part in."""
     # Which ads end up trained is not known at their launch, so that family keeps its starting prior.
-    keyer = Keyer(vocabulary, {number: family for number, family in enumerate(families) if family.kind != "trained"})
+    keyer = KeyMaker(vocabulary, {number: family for number, family in enumerate(families) if family.kind != "trained"})
     ids = ads["ad_id"].combine_chunks()
     ad = positions(rows["ad_id"], ids).numpy()
     prior_logit = np.full(len(ads), logit((clicks.sum() + 0.5) / (impressions.sum() + 1)))
@@ -99,7 +99,7 @@ def _sample_events(night: Night, vocabulary: Vocabulary, families: list[Family],
     catalog = ADS.with_fields(night.settings.ads.coded)
     ids = rows["ad_id"].unique()
     listed = rows_of_ads(night.dataset(catalog), catalog.arrow_schema.names, ids)
-    ads = joined(pa.table({"ad_id": ids}), "ad_id", listed, "ad_id")
+    ads = left_join(pa.table({"ad_id": ids}), "ad_id", listed, "ad_id")
     midnight = night.settings.end_of_day(night.ds).timestamp() / 3600
     impressions, clicks = weights_of(rows, delay_of(night), midnight)
     impressions = impressions * rows["_stands_for"].to_numpy()
@@ -107,7 +107,7 @@ def _sample_events(night: Night, vocabulary: Vocabulary, families: list[Family],
 
 
 def _offset_priors(events: Events | None, scores: np.ndarray, is_shared: np.ndarray) -> np.ndarray:
-    search = Search.for_errors(is_shared)
+    search = SearchSpace.for_errors(is_shared)
     scored = np.flatnonzero(~np.isnan(scores))
     if not events or not len(scored):
         return priors_at(search.start)

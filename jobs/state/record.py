@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from gme_core.steering import Lines, steered
+from gme_core.projection import ShiftDirections, project_shift
 from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.models.tensors import positions
 from gme_pipeline.jobs.state.effects import effects_of
@@ -23,7 +23,7 @@ COLUMNS = pa.schema(
         *CURRENT.without("covariance", "model_version").arrow_schema,
         ("attribute_effects", pa.list_(REAL)),
         *dict.fromkeys(("level", "variance"), REAL).items(),  # of the typical logit that the vector was moved to
-        *zip(Lines._fields, (FLOATS, pa.float32(), FLOATS, pa.float32()), strict=True),
+        *zip(ShiftDirections._fields, (FLOATS, pa.float32(), FLOATS, pa.float32()), strict=True),
         ("generated", FLOATS),
         *AD_KEYS,
         *dict.fromkeys(("shown", "clicked"), REAL).items(),  # since the night
@@ -72,14 +72,14 @@ class State:
         """Return every ad's click rate in the log's average context, were its vector moved to the `level`."""
         return self.online.click_rates(level if self.online.model.core.recipe.levels else self.column("logit"))
 
-    def moved(self, which: np.ndarray, level: np.ndarray, variance: np.ndarray) -> "State":
+    def move_vectors(self, which: np.ndarray, level: np.ndarray, variance: np.ndarray) -> "State":
         """Move the vectors of the ads `which`. `level` and `variance` have an entry for every ad."""
         core = self.online.model.core
-        lines = Lines(*(self.tensor(name, which) for name in Lines._fields))
+        lines = ShiftDirections(*(self.tensor(name, which) for name in ShiftDirections._fields))
         vectors = lines.start
         if core.recipe.levels:
             shift = torch.from_numpy(level[which]).float() - lines.logit
-            vectors = steered(core, lines, self.tensor("attributes", which), self.online.contexts, shift)
+            vectors = project_shift(core, lines, self.tensor("attributes", which), self.online.contexts, shift)
         rate = self.click_rates(level)[which]
         effects = effects_of(self.online, ad_keys_in(self.ads.select(AD_KEYS.names).take(which)))
         return self.with_values(
@@ -113,7 +113,7 @@ def ad_rows(online: OnlineModel, embedded: pa.Table, **given: object) -> pa.Tabl
     untrained = np.where(embedded["_impressions"].to_numpy() > 0, "warmed", "generated")
     columns = {
         **{name: np.zeros(count) for name in COLUMNS.names},
-        **{name: embedded[f"_{name}"] for name in (*Lines._fields, "generated", "impressions", "clicks")},
+        **{name: embedded[f"_{name}"] for name in (*ShiftDirections._fields, "generated", "impressions", "clicks")},
         **{name: pa.nulls(count) for name in ("as_of", "neighbors")},
         "ad_id": embedded["ad_id"],
         "embedding": embedded["_start"],

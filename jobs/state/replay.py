@@ -17,19 +17,19 @@ from torch import Tensor
 
 from gme_core.online.keys import AGE, family_of
 from gme_core.online.weights import FADING_PRIOR, LASTING_PRIOR, Weights
-from gme_core.steering import typical_logits
+from gme_core.projection import typical_logits
 from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.console import say
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
+from gme_pipeline.jobs.features.click_spikes import click_spikes_of
 from gme_pipeline.jobs.features.delays import delay_of
-from gme_pipeline.jobs.features.shown import BATCH_ROWS, counted_rows, joined, rows_in_time, weights_of
-from gme_pipeline.jobs.features.storms import storms_of
-from gme_pipeline.jobs.gates.daily import counts_of, register_counts, storm_table
+from gme_pipeline.jobs.features.shown import BATCH_ROWS, counted_rows, left_join, rows_in_time, weights_of
+from gme_pipeline.jobs.gates.daily import counts_of, register_counts, spike_table
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.checkpoints import all_reused_ids, latest_checkpoint, night_of
 from gme_pipeline.jobs.state.families import AD_ID, own_keys
-from gme_pipeline.jobs.state.learning import Lesson, Student, expected_clicks, lesson_of
+from gme_pipeline.jobs.state.learning import OnlineBatch, OnlineTrainer, expected_clicks, online_batch
 from gme_pipeline.jobs.state.online import NIGHT_HOURS, Intercepts, OnlineModel
 from gme_pipeline.jobs.state.pending import Pending, Totals
 from gme_pipeline.jobs.state.priors import tuned_online_model
@@ -69,7 +69,7 @@ class NightReplay:
         self.contexts = contexts
         self.priors = priors
         self.delay = delay_of(night)
-        self.storms = storm_table(storms_of(night))
+        self.storms = spike_table(click_spikes_of(night))
         self.reused_ids = all_reused_ids(night)
         self.reused = pa.table([[*self.reused_ids], [*self.reused_ids.values()]], schema=REUSED)
         self.midnight = night.settings.end_of_day(night.ds).timestamp() / 3600
@@ -77,14 +77,14 @@ class NightReplay:
     def run(self) -> Replayed:
         night = self.night
         history = night.history(IMPRESSIONS)
-        first_day = shifted(self.model.version[:10], 1 - REPLAYED_DAYS)
+        first_day = shift_day(self.model.version[:10], 1 - REPLAYED_DAYS)
         first_day = max(first_day, min((part.day for part in history), default=first_day))
-        ripe_night = shifted(night.ds, -night.settings.clicks.window_days - 1) if night.settings.clicks else night.ds
+        ripe_night = shift_day(night.ds, -night.settings.clicks.window_days - 1) if night.settings.clicks else night.ds
         slices = [part for part in history if part.day >= first_day]
         counts = [part for part in night.history(DAILY_COUNTS) if part.day < first_day]
 
         found = latest_checkpoint(night, self.model)
-        if count := sum(day == shifted(night.ds, -1) for day in self.reused_ids.values()):
+        if count := sum(day == shift_day(night.ds, -1) for day in self.reused_ids.values()):
             say(f"  {count:,} ads' IDs have gone to other creatives, and start afresh")
         if found:
             slices = [part for part in slices if night_of(part) > found.night]
@@ -124,8 +124,8 @@ class NightReplay:
         ids = ids.cast(pa.string()).combine_chunks()
         catalog = ADS.with_fields(night.settings.ads.coded | night.settings.ads.contents)
         listed = rows_of_ads(night.dataset(catalog), catalog.arrow_schema.names, ids)
-        ads = joined(pa.table({"ad_id": ids}), "ad_id", listed, "ad_id")
-        priors = joined(ads.select(["ad_id"]), "ad_id", self.priors, "ad_id")
+        ads = left_join(pa.table({"ad_id": ids}), "ad_id", listed, "ad_id")
+        priors = left_join(ads.select(["ad_id"]), "ad_id", self.priors, "ad_id")
         prior_logit = priors["prior_logit"].to_numpy().copy()
         generated = np.empty((len(ids), self.model.core.ad_vectors.shape[1]), np.float32)
         has_ended = np.isnan(prior_logit)
@@ -148,7 +148,7 @@ class NightReplay:
         priors = online.weights.priors
         ageless = priors.copy()
         ageless[AGE, [LASTING_PRIOR, FADING_PRIOR]] = 0
-        student = Student(replace(online, weights=Weights.untrained(ageless)))
+        student = OnlineTrainer(replace(online, weights=Weights.untrained(ageless)))
         with duck.connect() as connection:
             register_counts(connection, counts_of(self.night.warehouse, counts))
             connection.register("storms", self.storms)
@@ -161,7 +161,7 @@ class NightReplay:
         return replace(online, weights=replace(weights.where(family_of(weights.keys) != AGE), priors=priors))
 
     def _learn(self, online: OnlineModel, slices: list[Slice]) -> OnlineModel:
-        student = Student(online)
+        student = OnlineTrainer(online)
         pending = Pending(self.delay, Totals.concatenate(), self.midnight) if self.delay else None
         scored_pending = pending and replace(pending, are_scored=True)
         in_order = sorted(slices, key=lambda part: (night_of(part), part.day))
@@ -180,8 +180,8 @@ class NightReplay:
             offset = replace(offset, weights=offset.weights.without_faded(self.midnight), pending=scored_pending)
         return replace(online, weights=weights, names=names, pending=pending, offset=offset)
 
-    def _lesson(self, online: OnlineModel, rows: pa.Table) -> Lesson:
-        return lesson_of(online, rows, *weights_of(rows, self.delay, self.midnight), self.ads)
+    def _lesson(self, online: OnlineModel, rows: pa.Table) -> OnlineBatch:
+        return online_batch(online, rows, *weights_of(rows, self.delay, self.midnight), self.ads)
 
     def _without_spoiled(self, day: str, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
         """Leave out an ad's day if a storm of clicks hit it, or if its ID has since gone to another creative."""

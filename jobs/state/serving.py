@@ -52,7 +52,7 @@ class Served:
         with night.lock(STORE):
             if not (record := store.state(store.nights())):
                 raise PipelineError("The table `current` has no rows yet. Run `gme refresh`.")
-            store.follow_with_history(record.latest)  # in case a refresh was killed before that
+            store.sync_with_history(record.latest)  # in case a refresh was killed before that
             online = load_online_model(night, record.latest)
             rows = Current(night.warehouse).dataset().to_table(["ad_id", "embedding", "attributes"])
         ids = rows["ad_id"].combine_chunks()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gme_core import Ads, Rows
-from gme_core.steering import lines_through, typical_logits
+from gme_core.projection import shift_directions, typical_logits
 from gme_pipeline.jobs.columns import list_column, ragged_column
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import content_in, positions, tensor_of
@@ -60,7 +60,7 @@ class VectorMaker:
             vectors[warmed] = core.warm_up(vectors[warmed], codes[warmed], impressions)
             used[warmed] = counts
 
-        lines = lines_through(core, vectors, codes, self.contexts)
+        lines = shift_directions(core, vectors, codes, self.contexts)
         prior_logit = lines.logit.clone()
         has_moved = (vectors != generated).any(1)
         prior_logit[has_moved] = typical_logits(core, generated[has_moved], codes[has_moved], self.contexts)

@@ -5,11 +5,11 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.features.counts import logged_ads
-from gme_pipeline.jobs.frames import day_of, named
+from gme_pipeline.jobs.frames import day_of, literal_column
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.graph.edges import earlier_ads, learn_similarity, neighbor_edges, with_evidence
 from gme_pipeline.jobs.graph.rule import GraphRule
-from gme_pipeline.jobs.runtime.chain import finished
+from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
@@ -38,7 +38,7 @@ def run(night: Night, draft: Draft) -> None:
     draft.findings.popular_values = _popular_values(earlier, settings.graph.max_holders)
     figures = "count(CASE WHEN rank = 1 THEN 1 END)", "count(CASE WHEN ad_id = neighbor_id THEN 1 END)", "max(rank)"
     connected, loops, deepest = draft.gate.staged(NEIGHBORS, files).figures(*figures)
-    total = finished(night, "split").rows[AD_SPLIT.name]
+    total = finished_manifest(night, "split").rows[AD_SPLIT.name]
     alone = total - connected
     draft.findings.counts = {"edges": draft.findings.rows[NEIGHBORS.name], "ads_without_neighbors": alone}
     draft.gate.require(
@@ -66,7 +66,7 @@ def _shown_ads(night: Night, catalog: DataFrame) -> DataFrame:
     )
     if settings.ads_end and not settings.ads.path:  # the table `ads` then has only the live ones
         ended = logged_ads(night, history).join(catalog, "ad_id", "left_anti")
-        catalog = catalog.unionByName(ended, allowMissingColumns=True).select(*map(named, catalog.columns))
+        catalog = catalog.unionByName(ended, allowMissingColumns=True).select(*map(literal_column, catalog.columns))
     return counts.where("_impressions > 0").join(catalog, "ad_id")
 
 

@@ -3,7 +3,7 @@
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.gates.vectors import vector_limits
-from gme_pipeline.jobs.runtime.chain import finished
+from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
@@ -15,10 +15,10 @@ from gme_pipeline.schemas.tables import AD_EMBEDDINGS, VECTORS
 
 
 def run(night: Night, draft: Draft) -> None:
-    scored, files = finished(night, "score"), night.files(VECTORS)
+    scored, files = finished_manifest(night, "score"), night.files(VECTORS)
     store, withdrawn = FeatureStore(night.warehouse), Withdrawals.read(night.warehouse)
     if refusal := _refusal(night, scored, withdrawn):
-        store.follow(night.settings, store.nights())  # which may have been down during the rollback
+        store.sync_with_record(night.settings, store.nights())  # which may have been down during the rollback
         raise PipelineError(refusal)
     count = scored.rows[VECTORS.name]
     draft.gate.audit(AD_EMBEDDINGS, files)
@@ -32,7 +32,7 @@ def run(night: Night, draft: Draft) -> None:
     store.replace(night.ds, files)
     if withdrawn.nights.pop(night.ds, None) is not None:
         withdrawn.write(night.warehouse)
-    store.follow(night.settings, nights := sorted({*store.nights(), night.ds}))
+    store.sync_with_record(night.settings, nights := sorted({*store.nights(), night.ds}))
     for earlier in [ds for ds in nights if ds < night.ds][-1:]:
         StateFolder(night.warehouse, earlier).forget_refreshes()
     if not count:

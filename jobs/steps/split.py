@@ -6,7 +6,7 @@ from pyspark.sql import functions as F
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.counts import is_recent, split_ads
 from gme_pipeline.jobs.gates.limit import Limit
-from gme_pipeline.jobs.runtime.chain import finished
+from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.history import as_of
@@ -33,7 +33,7 @@ def run(night: Night, draft: Draft) -> None:
     known = night.frame(ADS)
     if split.window_days:  # an ad last shown before the window still exists
         known = known.unionByName(night.counts(history).select("ad_id"))
-    ads, catalog_ads = split_ads(counts, known, split.threshold), finished(night, "ingest").rows[ADS.name]
+    ads, catalog_ads = split_ads(counts, known, split.threshold), finished_manifest(night, "ingest").rows[ADS.name]
     listed = catalog_ads
     if night.settings.ads_end:
         live = _live(night).persist()

@@ -8,7 +8,7 @@ from gme_pipeline.jobs.fingerprint import fingerprint, model_key
 from gme_pipeline.jobs.models.choice import choose_model
 from gme_pipeline.jobs.models.own_ranker import own_ranker_digest
 from gme_pipeline.jobs.models.ranks import fit_on_ranks
-from gme_pipeline.jobs.runtime.chain import finished
+from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.notify import notify
@@ -19,7 +19,7 @@ from gme_pipeline.schemas.tables import SHARDS
 
 
 def run(night: Night, draft: Draft) -> None:
-    findings, previous, samples = draft.findings, draft.previous, finished(night, "samples")
+    findings, previous, samples = draft.findings, draft.previous, finished_manifest(night, "samples")
     choice = choose_model(night, draft.flags.retrain, samples.choice)
     findings.model_version = choice.serving
     if not choice.due and previous and previous.model_version == findings.model_version:
@@ -62,9 +62,9 @@ def _stage_new_model(night: Night, draft: Draft) -> ModelRecord:
     if stored and stored.verdict != "rejected":  # it has won its place before
         record = stored
     elif record.verdict != "rejected" and serving and serving not in Forgotten.read(night.warehouse).models:
-        from gme_pipeline.jobs.models.contest import defeat
+        from gme_pipeline.jobs.models.challenger import rejection_reason
 
-        if reason := defeat(night, scratch, serving):
+        if reason := rejection_reason(night, scratch, serving):
             record.verdict, record.reason = "rejected", reason
     if not stored or not models.is_intact(stored) or stored.verdict != record.verdict:
         night.warehouse.storage.write_text(f"{scratch}/{RECORD}", record.model_dump_json(indent=2))

@@ -46,7 +46,7 @@ class Bucket(Storage):
 
     def exists(self, path: str) -> bool:
         """Some stores list a folder for a while after its last object has gone."""
-        return bool(objects.described(path) or any(objects.listed(path)))
+        return bool(objects.object_info(path) or any(objects.list_objects(path)))
 
     def read_text(self, path: str) -> str | None:
         return found[0].decode() if (found := objects.read(path)) else None
@@ -54,7 +54,7 @@ class Bucket(Storage):
     def write_text(self, path: str, text: str) -> None:
         """The look comes before the check, so the write of a holder that stalls after it fails if another's came."""
         for _ in range(objects.RETRIES):  # a file that no lock guards may be written by two at once
-            found = objects.described(path)
+            found = objects.object_info(path)
             self.require_turn()
             if objects.swap(path, text.encode(), objects.version_in(found) if found else None):
                 return
@@ -65,7 +65,7 @@ class Bucket(Storage):
         if not objects.swap(path, text.encode(), None):
             raise leases.LeaseLost(f"This run stood still for so long that another has taken over {path}.")
 
-    def forestall(self, path: str, text: str) -> None:
+    def fence(self, path: str, text: str) -> None:
         self.require_turn()
         objects.swap(path, text.encode(), None)
 
@@ -81,7 +81,7 @@ class Bucket(Storage):
 
     def install(self, source: str, target: str) -> None:
         """A folder's JSON files come last, since they tell that it is whole."""
-        if objects.described(source):
+        if objects.object_info(source):
             return self.copy(source, target)
         if not (names := {path.removeprefix(source) for path in self.sizes(source)}):
             raise FileNotFoundError(source)

@@ -106,13 +106,13 @@ class FeatureStore:
         record = StateFolder(self.warehouse, nights[-1]).record() if nights else None
         return record if record and self.model_version(nights[-1]) in (None, record.night.model_version) else None
 
-    def follow(self, settings: Settings, nights: list[str], have_changed: bool = True) -> None:
+    def sync_with_record(self, settings: Settings, nights: list[str], have_changed: bool = True) -> None:
         """Brings `weights` and `current`, and Feast if the settings ask for it, to the published `nights`."""
         record = self.state(nights)
         snapshot = record.latest if record else None
         # The weights go first, so that a server that follows `current` finds those of its model.
-        WeightsTable(self.warehouse).follow(snapshot)
-        history = self.follow_with_history(snapshot)
+        WeightsTable(self.warehouse).sync_with_record(snapshot)
+        history = self.sync_with_history(snapshot)
         if settings.feast:
             if not find_spec("feast"):
                 raise PipelineError("The `feast` setting needs the feast extra: pip install 'feast[duckdb,redis]'.")
@@ -120,10 +120,10 @@ class FeatureStore:
 
             FeastRepo(settings, self, history).sync(nights if have_changed else None)
 
-    def follow_with_history(self, snapshot: Snapshot | None) -> History:
+    def sync_with_history(self, snapshot: Snapshot | None) -> History:
         """Bring `current` to the snapshot, and note in `history` since when it has had those rows."""
         current = Current(self.warehouse)
-        has_changed = current.follow(snapshot)
+        has_changed = current.sync_with_record(snapshot)
         history = History(self.warehouse)
         if not history.ends_with(snapshot):
             # If the table had the rows already, a command was killed between the two writes.
@@ -134,7 +134,7 @@ class FeatureStore:
         """Before `current` changes, note the rows that a killed command had committed to it."""
         record = self.state(self.nights())
         if record and not History(self.warehouse).ends_with(record.latest):
-            self.follow_with_history(record.latest)
+            self.sync_with_history(record.latest)
 
 
 def read_vectors(warehouse: str | Path, ds: str | None = None) -> pa.Table:

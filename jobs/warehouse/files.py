@@ -98,7 +98,7 @@ class Warehouse:
         return self.dataset(table, files).to_table()
 
     def batches(self, table: Table, files: list[str]) -> Iterator[pa.Table]:
-        return streamed(self.dataset(table, files), table.arrow_schema.names)
+        return stream_batches(self.dataset(table, files), table.arrow_schema.names)
 
     def write(self, table: Table, path: str, batches: Iterable[pa.Table]) -> None:
         schema = table.arrow_schema
@@ -114,7 +114,7 @@ class Warehouse:
         return self.storage.lease(self.path("_locks", name), wait)
 
 
-def streamed(
+def stream_batches(
     rows: pads.Dataset, columns: list[str], batch_rows: int = 0, files: pads.Expression | None = None
 ) -> Iterator[pa.Table]:
     """Holds one batch, where Arrow's own scan reads far ahead. `files` is a filter of partitions."""
@@ -128,6 +128,6 @@ def streamed(
 def rows_of_ads(
     rows: pads.Dataset, columns: list[str], ids: pa.Array, files: pads.Expression | None = None
 ) -> pa.Table:
-    found = [x.filter(pc.is_in(x["ad_id"], ids)) for x in streamed(rows, columns, len(ids), files)]
+    found = [x.filter(pc.is_in(x["ad_id"], ids)) for x in stream_batches(rows, columns, len(ids), files)]
     none = pa.schema(map(rows.schema.field, columns)).empty_table()
     return pa.concat_tables([none, *found], promote_options="default")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.fingerprint import fingerprint
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.schemas.declaration import Table
@@ -53,7 +53,7 @@ def stored_slices(warehouse: Warehouse, table: Table) -> list[Slice]:
 
 
 def as_of(slices: Iterable[Slice], ds: str, window_days: int | None = None) -> list[Slice]:
-    before = shifted(ds, -window_days) if window_days else ""
+    before = shift_day(ds, -window_days) if window_days else ""
     return [each for each in slices if before < each.day <= ds and each.arrived <= ds]
 
 

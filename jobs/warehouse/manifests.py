@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.warehouse.files import FORMAT_VERSION, Warehouse
-from gme_pipeline.schemas.secrets import masked
+from gme_pipeline.schemas.secrets import mask_secrets
 
 MANIFESTS = "manifests"
 Record = TypeVar("Record", bound=BaseModel)
@@ -32,7 +32,7 @@ class Choice(BaseModel):
     among: str  # a digest of the models that there were to choose from
 
 
-class Snapshot(BaseModel):
+class SourceSnapshot(BaseModel):
     """When a later night may take over the night's copy of the catalog, or of the users."""
 
     key: str  # of the source's files, and of how they were read
@@ -67,11 +67,11 @@ class Findings(BaseModel):
     model_version: str | None = None  # that serves the night
     trained_version: str | None = None  # differs when the new model was rejected
     vector_length: int = 0
-    snapshots: dict[str, Snapshot] = {}
+    snapshots: dict[str, SourceSnapshot] = {}
     history: str | None = None  # a digest of the impressions that the step could see
 
     def warn(self, message: str) -> None:
-        self.warnings.append(masked(message))
+        self.warnings.append(mask_secrets(message))
         say(f"  WARNING: {message}")
 
 

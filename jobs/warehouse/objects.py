@@ -58,14 +58,14 @@ def _is_plain_http(address: str) -> bool:
     return options(address).get("endpoint", "").startswith("http://")
 
 
-def listed(folder: str) -> Iterator[dict[str, Any]]:
+def list_objects(folder: str) -> Iterator[dict[str, Any]]:
     """Every object below it, with its whole address as `path`."""
     with _client(folder) as (store, key):
         for page in store.list(key or None, chunk_size=1000):
             yield from (each | {"path": folder.removesuffix(key).rstrip("/") + "/" + each["path"]} for each in page)
 
 
-def described(address: str) -> dict[str, Any] | None:
+def object_info(address: str) -> dict[str, Any] | None:
     with _client(address) as (store, key), suppress(FileNotFoundError):
         return store.head(key) | {"path": address} if key else None
     return None
@@ -101,7 +101,7 @@ def version_in(answer: dict[str, Any]) -> Version:
 @cache
 def require_access(folder: str) -> None:
     """Asking for one object cannot tell a wrong bucket from an empty one."""
-    next(listed(f"{folder}/_locks/_"), None)
+    next(list_objects(f"{folder}/_locks/_"), None)
 
 
 @cache

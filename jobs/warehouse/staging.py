@@ -47,17 +47,17 @@ class Staging:
         self.warehouse.storage.write_first(
             f"{self.folder}/{JOURNAL}", json.dumps([*sorted(self._targets - {last}), last])
         )
-        self.settle()
+        self.recover()
 
     def folders(self) -> list[str]:
         """Of every holder that has left one."""
         names = self.warehouse.storage.names(self.warehouse.path(STAGING))
         return [self.warehouse.path(STAGING, each) for each in names if each.partition("~")[0] == self.name]
 
-    def settle(self) -> None:
+    def recover(self) -> None:
         storage, path = self.warehouse.storage, self.warehouse.path
         for folder in filter(storage.exists, self.folders()):
-            storage.forestall(journal := f"{folder}/{JOURNAL}", "[]")
+            storage.fence(journal := f"{folder}/{JOURNAL}", "[]")
             targets = self._journaled(folder)
             if pending := [each for each in targets if storage.exists(f"{folder}/new/{each}")]:
                 storage.delete(path(targets[-1]))

@@ -44,7 +44,7 @@ class Storage(ABC):
         """Fails if a later holder of the lease has called `forestall`."""
         self.write_text(path, text)
 
-    def forestall(self, path: str, text: str) -> None:  # noqa: B027
+    def fence(self, path: str, text: str) -> None:  # noqa: B027
         """Unless an earlier holder of the lease has written the file, keeps it from doing so."""
 
     def sync(self, path: str) -> None:  # noqa: B027

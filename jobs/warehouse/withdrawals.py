@@ -74,14 +74,14 @@ def is_damaged(warehouse: Warehouse) -> bool:
     return _was_written(warehouse) and not _parsed(warehouse, FILE)
 
 
-def needs_mending(warehouse: Warehouse) -> bool:
+def needs_repair(warehouse: Warehouse) -> bool:
     return is_damaged(warehouse) or _parsed(warehouse, FILE) != _parsed(warehouse, SPARE)
 
 
-def mended(warehouse: Warehouse) -> Withdrawals:
+def repair_withdrawals(warehouse: Warehouse) -> Withdrawals:
     """Call it before a withdrawn night is scored anew: until then its `vectors` are the withdrawn ones."""
     withdrawn = Withdrawals.read(warehouse)
-    if needs_mending(warehouse):
+    if needs_repair(warehouse):
         if is_damaged(warehouse):
             out = ", ".join([*withdrawn.nights, *withdrawn.models]) or "nothing"
             say(f"  WARNING: {warehouse.path(FILE)} was damaged, and is rebuilt. Withdrawn: {out}.")

@@ -9,8 +9,8 @@ from project import Project
 from sklearn.metrics import log_loss, roc_auc_score
 
 from gme_pipeline.jobs.backtest import results
+from gme_pipeline.jobs.backtest.baselines.counters import Counter
 from gme_pipeline.jobs.backtest.comparison import Period
-from gme_pipeline.jobs.backtest.rivals.counters import Counter
 from gme_pipeline.jobs.backtest.verdict import advice_of, verdict_of
 from gme_pipeline.jobs.errors import PipelineError
 

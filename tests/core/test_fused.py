@@ -16,7 +16,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from gme_core import RECIPES, Recipe
 from gme_core.data import FIRST_CODE, PADDING
 from gme_core.training import backbone, fused
-from gme_core.training.census import take_census
+from gme_core.training.feature_counts import count_features
 from gme_core.training.shards import Shards
 from gme_core.training.tasks import hold_out
 from gme_core.training.trainer import Trainer
@@ -30,7 +30,7 @@ VARIANTS = {"default": FLOAT32, "one-pass-network": replace(FLOAT32, all_rows=Fa
 
 
 def new_trainer(recipe):
-    return Trainer(DATA, recipe, take_census(SHARDS, CPU), CPU)
+    return Trainer(DATA, recipe, count_features(SHARDS, CPU), CPU)
 
 
 def batches_for(trainer, passes):

@@ -7,8 +7,8 @@ import torch
 from synthetic_log import make_log
 
 from gme_core import BACKBONES, GENERATORS, Model, Recipe, train
-from gme_core.training.census import take_census
-from gme_core.training.cuda_graph import Graphed
+from gme_core.training.cuda_graph import CudaGraphStep
+from gme_core.training.feature_counts import count_features
 from gme_core.training.shards import Shards
 from gme_core.training.trainer import Trainer
 
@@ -21,8 +21,8 @@ def test_graphed_steps_match_the_cpus(backbone):
     data, logits = make_log().data, []
     shards, recipe = Shards(data, data.ads.slot[:120] >= 0), Recipe(backbone=backbone, mixed_precision=False)
     for device in map(torch.device, ("cpu", "cuda")):
-        trainer = Trainer(data, recipe, take_census(shards, device), device)
-        step = Graphed(trainer.step, device) if device.type == "cuda" else trainer.step
+        trainer = Trainer(data, recipe, count_features(shards, device), device)
+        step = CudaGraphStep(trainer.step, device) if device.type == "cuda" else trainer.step
         for number, batch in enumerate(shards.batches(1024, 0.5, torch.Generator().manual_seed(0), device)):
             trainer.learning_rate.fill_(0.005 / (1 + number))
             step(batch)

@@ -9,8 +9,8 @@ from synthetic_log import make_log
 from torch import nn
 
 from gme_core import GENERATORS, Ads, Field, Model, Recipe, Rows, train
-from gme_core.training.groundwork import lay_groundwork
-from gme_core.training.stages import model_on
+from gme_core.training.stages import fit_generator_model
+from gme_core.training.trained_backbone import prepare_backbone
 
 LOG = make_log(old=60, young=30)
 DATA, ADS, ROWS = LOG.data, LOG.data.ads, LOG.rows
@@ -19,12 +19,12 @@ RECIPE = Recipe(generator="gme-a", passes=1, meta_steps=3)
 
 @pytest.fixture(scope="module")
 def groundwork():
-    return lay_groundwork(DATA, RECIPE, None, print, None)
+    return prepare_backbone(DATA, RECIPE, None, print, None)
 
 
 @pytest.fixture(scope="module")
 def model(groundwork):
-    return model_on(groundwork, RECIPE, print)
+    return fit_generator_model(groundwork, RECIPE, print)
 
 
 def outputs(model):
@@ -35,7 +35,7 @@ def outputs(model):
 
 @pytest.mark.parametrize("generator", GENERATORS)
 def test_a_loaded_model_gives_the_same_answers(groundwork, generator, tmp_path):
-    model = model_on(groundwork, replace(RECIPE, generator=generator), print)
+    model = fit_generator_model(groundwork, replace(RECIPE, generator=generator), print)
     model.save(tmp_path)
     loaded = Model.load(tmp_path, "cpu")
     torch.testing.assert_close(outputs(loaded), outputs(model), rtol=0, atol=0)
@@ -68,7 +68,7 @@ def test_a_vector_does_not_depend_on_the_other_ads_asked_for(model):
 
 def test_attention_is_given_by_generators_that_have_it(groundwork, model):
     torch.testing.assert_close(model.attention(ADS, LOG.new).sum(1), torch.ones(len(LOG.new)))
-    assert model_on(groundwork, replace(RECIPE, generator="meta-emb"), print).attention(ADS, LOG.new) is None
+    assert fit_generator_model(groundwork, replace(RECIPE, generator="meta-emb"), print).attention(ADS, LOG.new) is None
 
 
 def test_baseline_vectors(model):

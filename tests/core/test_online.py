@@ -5,7 +5,7 @@ import pytest
 from scipy.special import expit, logit
 from scipy.stats import binom, norm
 
-from gme_core.online.kernels import compiled
+from gme_core.online.kernels import compile_loop
 from gme_core.online.keys import (
     ACTIVITY,
     AD,
@@ -20,7 +20,7 @@ from gme_core.online.keys import (
     keys_of,
 )
 from gme_core.online.learning import Learner
-from gme_core.online.tuning import Search, tune_priors
+from gme_core.online.tuning import SearchSpace, tune_priors
 from gme_core.online.weights import FADING_PRIOR, HALF_LIFE, LASTING_PRIOR, Weights, predictive_shift
 
 BRAND, SLOT, NOISE, CROSS = range(FIRST_FAMILY, FIRST_FAMILY + 4)
@@ -215,7 +215,7 @@ def test_a_user_is_known_by_their_activity_before_their_clicks_say_much():
 
 
 def test_a_loop_that_cannot_be_cached_is_compiled_all_the_same():
-    assert compiled(eval("lambda number: number + 1"))(1) == 2  # it has no file, and so no folder for a cache
+    assert compile_loop(eval("lambda number: number + 1"))(1) == 2  # it has no file, and so no folder for a cache
 
 
 @pytest.mark.parametrize("has_cross", [False, True])
@@ -229,7 +229,7 @@ def test_tuning_finds_which_fields_matter_and_which_drift(has_cross):
     truth = -1 + random.normal(0, 1, 10)[ad // 10] + drifting + has_cross * random.normal(0, 0.6, 200)[cross]
     context = {SLOT: slot, NOISE: noise, CROSS: cross}
     events = events_of(ads_of(np.arange(100) // 10), ad, random.random(count) < expit(truth), hour, context=context)
-    priors = tune_priors(events, np.floor(hour), Search.for_clicks(np.arange(CROSS + 1) == CROSS))
+    priors = tune_priors(events, np.floor(hour), SearchSpace.for_clicks(np.arange(CROSS + 1) == CROSS))
     assert priors[BRAND, LASTING_PRIOR] > priors[AD, LASTING_PRIOR]
     assert priors[SLOT, FADING_PRIOR] >= 0.1 and priors[SLOT, HALF_LIFE] <= 18
     assert priors[NOISE, LASTING_PRIOR] < 0.02

@@ -9,7 +9,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gme_core import RECIPES, Recipe
-from gme_core.training.census import take_census
+from gme_core.training.feature_counts import count_features
 from gme_core.training.shards import Batch, Shards
 from gme_core.training.sparse_adam import SparseAdam
 from gme_core.training.trainer import Trainer
@@ -20,7 +20,7 @@ SHARDS = Shards(DATA, torch.ones(20, dtype=torch.bool))
 
 
 def trainer_of(recipe):
-    return Trainer(DATA, recipe, take_census(SHARDS, CPU), CPU)
+    return Trainer(DATA, recipe, count_features(SHARDS, CPU), CPU)
 
 
 def batches(shards=SHARDS, hidden_share=0.0):

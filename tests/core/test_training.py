@@ -9,9 +9,9 @@ import torch
 from synthetic_log import make_log
 
 from gme_core import BACKBONES, GENERATORS, RECIPES, Ads, Layout, Recipe, TooLittleData, scores, train
-from gme_core.training.groundwork import lay_groundwork
-from gme_core.training.stages import model_on
+from gme_core.training.stages import fit_generator_model
 from gme_core.training.tasks import hold_out
+from gme_core.training.trained_backbone import prepare_backbone
 
 QUICK = Recipe(generator="gme-r", passes=1, meta_steps=10)
 
@@ -49,7 +49,7 @@ class BlindRanker:
 
 @cache
 def blind_groundwork():
-    return lay_groundwork(planted().data, Recipe(), None, print, BlindRanker(planted().data))
+    return prepare_backbone(planted().data, Recipe(), None, print, BlindRanker(planted().data))
 
 
 def test_a_generator_that_is_mostly_noise_is_drawn_to_the_mean():
@@ -59,12 +59,12 @@ def test_a_generator_that_is_mostly_noise_is_drawn_to_the_mean():
     model = train(log.data, Recipe(generator="meta-emb", meta_steps=1), ranker=ranker)
     assert model.generator.scale < 1 and model.evaluation.verdict == "passed"
     assert log.score(model).calibration == pytest.approx(1, abs=0.1)
-    assert model_on(blind_groundwork(), Recipe(generator="gme-r"), print).generator.scale == 1
+    assert fit_generator_model(blind_groundwork(), Recipe(generator="gme-r"), print).generator.scale == 1
 
 
 @pytest.mark.parametrize("generator", GENERATORS)
 def test_each_generator_but_the_random_one_learns_the_planted_signal(generator):
-    model = model_on(blind_groundwork(), Recipe(generator=generator, meta_learning_rate=0.03), print)
+    model = fit_generator_model(blind_groundwork(), Recipe(generator=generator, meta_learning_rate=0.03), print)
     assert model.generator_name == generator
     auc = planted().score(model).auc
     assert auc < 0.56 if generator == "rnd-emb" else auc > 0.64
@@ -72,7 +72,7 @@ def test_each_generator_but_the_random_one_learns_the_planted_signal(generator):
 
 def test_auto_picks_on_some_held_out_ads_and_the_others_judge_just_what_serves():
     ground, recipe = blind_groundwork(), Recipe(generator="auto", meta_steps=5)
-    model = model_on(ground, recipe, print)
+    model = fit_generator_model(ground, recipe, print)
     losses = {name: model.evaluation.cold[name].logloss for name in GENERATORS}
     assert losses[model.generator_name] < statistics.median(losses.values())
 
@@ -83,7 +83,7 @@ def test_auto_picks_on_some_held_out_ads_and_the_others_judge_just_what_serves()
 
     rows = ground.judge.rows
     flipped = replace(rows, label=torch.where(is_judge[rows.ad], 1 - rows.label, rows.label))
-    other = model_on(replace(ground, judge=replace(ground.judge, rows=flipped)), recipe, print)
+    other = fit_generator_model(replace(ground, judge=replace(ground.judge, rows=flipped)), recipe, print)
     torch.testing.assert_close(other.weights(), model.weights(), rtol=0, atol=0)
     assert (model.evaluation.verdict, other.evaluation.verdict) == ("passed", "rejected")
 

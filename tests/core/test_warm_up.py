@@ -9,7 +9,7 @@ from scipy.optimize import minimize
 from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
 from gme_core import Rows, bayesian_warm_up, gradient_warm_up
-from gme_core.training.prior import scaled_on_unseen_ads, spread
+from gme_core.training.prior import scale_covariance, vector_covariance
 from gme_core.training.tasks import Tasks
 
 DIM = 3
@@ -126,12 +126,12 @@ def test_unseen_ads_find_the_scale_of_the_prior(true_scale):
     context = torch.randint(12, (len(ad), 1), generator=random)
     label = torch.bernoulli(ranker.logits(truth[ad], attributes[ad], context).sigmoid(), generator=random)
     tasks = Tasks(torch.arange(300), attributes, prior, Rows(ad, context, label))
-    torch.testing.assert_close(scaled_on_unseen_ads(covariance, ranker, prior, tasks, True), true_scale * covariance)
-    widened = scaled_on_unseen_ads(covariance, ranker, prior, tasks, False)
+    torch.testing.assert_close(scale_covariance(covariance, ranker, prior, tasks, True), true_scale * covariance)
+    widened = scale_covariance(covariance, ranker, prior, tasks, False)
     torch.testing.assert_close(widened, max(1, true_scale) * covariance)
 
 
 def test_spread_is_the_covariance_of_many_vectors_and_invertible_for_one():
     vectors = torch.randn(5000, DIM, generator=torch.Generator().manual_seed(0)) @ COVARIANCE
-    torch.testing.assert_close(spread(vectors), vectors.T.cov(), atol=1e-3, rtol=0)
-    assert torch.linalg.eigvalsh(spread(vectors[:1])).min() > 0
+    torch.testing.assert_close(vector_covariance(vectors), vectors.T.cov(), atol=1e-3, rtol=0)
+    assert torch.linalg.eigvalsh(vector_covariance(vectors[:1])).min() > 0

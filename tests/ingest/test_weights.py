@@ -7,7 +7,7 @@ import pyarrow.dataset as pads
 import pytest
 from project import FIRST, SECOND, THIRD, Project, csv_of
 
-from gme_pipeline.jobs.gates.daily import storms_in
+from gme_pipeline.jobs.gates.daily import click_spikes_in
 from gme_pipeline.schemas import SettingsError
 
 KEPT_SHARE = 0.3
@@ -62,8 +62,8 @@ def test_an_ad_with_few_sampled_non_clicks_is_no_storm():
     clicks = np.append(random.poisson(25, 2000), 5000)
     counts = {"_clicks": clicks, "_impressions": clicks + 1000 * random.poisson(2.5, 2001)}
     counts = pads.dataset(pa.table({"day": [FIRST] * 2001, "ad_id": np.arange(2001).astype(str), **counts}))
-    assert [storm.ad_id for storm in storms_in(counts, 10, is_sampled=True)] == ["2000"]
-    assert len(storms_in(counts, 10)) > 100
+    assert [storm.ad_id for storm in click_spikes_in(counts, 10, is_sampled=True)] == ["2000"]
+    assert len(click_spikes_in(counts, 10)) > 100
 
 
 def test_totals_take_no_weight(tmp_path):

@@ -12,7 +12,7 @@ from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.retention import pruned_before
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.jobs.warehouse.storage import Disk
-from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals, mended
+from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals, repair_withdrawals
 
 DAMAGES = {"empty": lambda _: b"", "cut": lambda text: text[: len(text) // 2], "rubbish": lambda _: b"\xff\0"}
 
@@ -56,7 +56,7 @@ def test_withdrawals_outlast_their_record(copy, damage, files):
     status = json.loads(copy.gme("status", "--json"))
     assert (status["nights"][0]["state"], status["withdrawn_models"]) == ("withdrawn", [newest])
     assert "withdrawn.json is damaged" in status["notes"][0]
-    mended(warehouse)
+    repair_withdrawals(warehouse)
     stored = Withdrawals.model_validate_json((copy.warehouse / "withdrawn.json").read_text())
     assert ([*stored.nights], stored.models) == ([THIRD], [newest])
 
@@ -106,7 +106,7 @@ def test_a_commit_with_a_damaged_journal_is_finished_from_wherever_it_stopped(tm
     assert len(scenes) == 5
     for scene in scenes:
         damage(scene / "_staging/step/journal.json")
-        Staging(Warehouse(scene), "step").settle()
+        Staging(Warehouse(scene), "step").recover()
         files = [file for file in scene.rglob("*") if file.is_file() and "_locks" not in file.parts]
         new = dict.fromkeys([mark, "note.json", *(f"{folder}/new" for folder in folders)], "new")
         assert {str(file.relative_to(scene)): file.read_text() for file in files} == new | dict.fromkeys(others, "old")

@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 from project import Project
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.state import replay
 
 pytestmark = pytest.mark.slow
-DAYS = [shifted("2024-03-01", day) for day in range(7)]
+DAYS = [shift_day("2024-03-01", day) for day in range(7)]
 TRAINED, LAST = DAYS[2], DAYS[-1]
 OLD = [f"old{number}" for number in range(40)]
 NEW = [f"new{number}" for number in range(300)]
@@ -95,7 +95,7 @@ def test_a_new_model_learns_early_days_as_totals_and_remembers_a_reused_id(night
     project = Project(shutil.copytree(project.folder, tmp_path / "copy"), project.given)
     before = project.current().click_rate
     project.gme("prune", "--keep-days", 1)
-    day = shifted(LAST, 1)
+    day = shift_day(LAST, 1)
     project.write(
         f"logs/{day}.csv", log_of(LAST).assign(ts=lambda log: log.ts + pd.Timedelta(days=1)).to_csv(index=False)
     )

@@ -65,7 +65,7 @@ def test_every_interrupted_commit_is_finished_or_dropped_whole(crashes, tmp_path
     for number, (step, scene) in enumerate(crashes[1]):
         warehouse = Warehouse(scene.copy(tmp_path / str(number)).warehouse)
         for name in warehouse.storage.names(warehouse.path("_staging")):
-            Staging(warehouse, name).settle()
+            Staging(warehouse, name).recover()
         outcomes[step].add(visible(tmp_path / str(number) / "warehouse"))
     assert {step: len(states) for step, states in outcomes.items()} == dict.fromkeys(outcomes, 2)
 

@@ -17,7 +17,7 @@ from gme_pipeline.jobs.features.vocabulary import Coding, Vocabulary
 from gme_pipeline.jobs.models import fitting
 from gme_pipeline.jobs.models.choice import choose_model
 from gme_pipeline.jobs.models.loaded import load_model
-from gme_pipeline.jobs.models.ranker_copy import restored, save_copy
+from gme_pipeline.jobs.models.ranker_copy import restore_ranker, save_copy
 from gme_pipeline.jobs.state import record
 
 UP_TO_SCORE = ("ingest", "split", "graph", "samples", "train", "score")
@@ -76,7 +76,7 @@ def test_a_retyped_column_is_not_encoded_as_missing():
 
 def test_predictions_that_leap_from_last_nights_are_not_published(copy, monkeypatch):
     steered = record.steered
-    monkeypatch.setattr(record, "steered", lambda *arguments: steered(*arguments) + torch.eye(10)[0] * 1.5)
+    monkeypatch.setattr(record, "project_shift", lambda *arguments: steered(*arguments) + torch.eye(10)[0] * 1.5)
     with pytest.raises(GateFailed, match="mean predicted click rate"):
         copy.run(SECOND, "score")
 
@@ -163,8 +163,8 @@ def test_earlier_weights_are_used_only_if_they_answer_as_they_did_and_never_touc
     vocabulary = Vocabulary([Coding("attribute", "brand", "category", 1, pa.array(["a"]))])
     save_copy(found["Ranker"](30), vocabulary, tmp_path)
     today = found["Ranker"](36)
-    assert len(restored(today, vocabulary, tmp_path).ad_vectors) == 30
+    assert len(restore_ranker(today, vocabulary, tmp_path).ad_vectors) == 30
     assert (len(today.ad_vectors), today.bias) == (36, -3)
     found["Ranker"].logits = lambda self, vectors, *_: vectors[:, 1] + self.bias
     with pytest.raises(PipelineError, match="other logits than it did"):
-        restored(today, vocabulary, tmp_path)
+        restore_ranker(today, vocabulary, tmp_path)

@@ -6,12 +6,12 @@ import pyarrow.parquet as pq
 import pytest
 from project import Project, csv_of
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.gates.daily import counts_of
-from gme_pipeline.jobs.warehouse.packs import packed
+from gme_pipeline.jobs.warehouse.compaction import compacted_slices
 from gme_pipeline.schemas.tables import DAILY_COUNTS
 
-DAYS = [shifted("2024-01-01", day) for day in range(58)]
+DAYS = [shift_day("2024-01-01", day) for day in range(58)]
 
 
 @pytest.mark.long
@@ -32,7 +32,7 @@ def test_packs_hold_the_same_counts_in_few_files_and_give_way_to_a_correction(sp
         warehouse, slices = project.night(ds).warehouse, project.night(ds).history(DAILY_COUNTS)
         days = counts_of(warehouse, slices).to_table().to_pandas().groupby("_day")["_impressions"].sum()
         assert days.to_dict() == {day: len(log[day]) for day in DAYS if day <= ds}
-        return len(packed(warehouse, slices))
+        return len(compacted_slices(warehouse, slices))
 
     assert night(DAYS[40]) == 17
     assert night(DAYS[56]) == 17 and len([*project.warehouse.glob("_packs/*")]) == 2
@@ -40,4 +40,4 @@ def test_packs_hold_the_same_counts_in_few_files_and_give_way_to_a_correction(sp
     log[DAYS[2]].pop()
     assert night(DAYS[57]) == 17
     shutil.rmtree(project.warehouse / "_packs")
-    assert len(packed(project.night("").warehouse, project.night(DAYS[57]).history(DAILY_COUNTS))) == 58
+    assert len(compacted_slices(project.night("").warehouse, project.night(DAYS[57]).history(DAILY_COUNTS))) == 58

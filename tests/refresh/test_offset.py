@@ -14,8 +14,8 @@ from gme_core.online.weights import Weights
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.catalog import no_ads
 from gme_pipeline.jobs.features.delay_curve import Delay
-from gme_pipeline.jobs.state.advancing import advanced
-from gme_pipeline.jobs.state.newcomers import Newcomers
+from gme_pipeline.jobs.state.admission import AdAdmitter
+from gme_pipeline.jobs.state.advancing import advance_state
 from gme_pipeline.jobs.state.offset import OffsetModel
 from gme_pipeline.jobs.state.pending import Pending, Totals
 from gme_pipeline.jobs.state.stored import load_state
@@ -73,7 +73,7 @@ def test_clicks_that_come_apart_move_the_offset_only_if_their_impressions_had_a_
     shown = pd.DataFrame({"ad_id": ad, "event_time": time, "label": 0, "_score": [0.01] * 1000 + [None] * 1000})
     labels = pd.DataFrame({"ad_id": ad, "event_time": time, "has_score": [True] * 10 + [False] * 50})
     shown, labels = (pa.table(rows.astype({"event_time": "datetime64[us, UTC]"})) for rows in (shown, labels))
-    after = advanced(state, Newcomers(night, state), now, no_ads(night.settings), [shown], labels).state
+    after = advance_state(state, AdAdmitter(night, state), now, no_ads(night.settings), [shown], labels).state
     assert after.column("clicks")[0] == state.column("clicks")[0] + 60 and abs(after.column("logit_offset")[0]) < 0.05
 
 

@@ -203,11 +203,11 @@ def test_a_refresh_starts_over_when_a_new_model_is_published_meanwhile(day, monk
 
     def interrupted(*arguments):
         monkeypatch.undo()
-        advance = advancing.advanced(*arguments)
+        advance = advancing.advance_state(*arguments)
         day.run(TODAY, retrain=True)
         return advance
 
-    monkeypatch.setattr(update, "advanced", interrupted)
+    monkeypatch.setattr(update, "advance_state", interrupted)
     current = day.refresh(27)
     assert current.model_version.iloc[0].startswith(TODAY)
     assert current.impressions[current.impressions > 0].to_dict() == LOG.ad[LOG.ts < at(27)].value_counts().to_dict()
@@ -293,7 +293,7 @@ def test_one_surprising_ad_holds_up_no_refresh(day):
 
 
 def test_vectors_that_are_not_finite_are_refused(day, monkeypatch):
-    monkeypatch.setattr(record, "steered", lambda model, lines, *_: lines.start * np.nan)
+    monkeypatch.setattr(record, "project_shift", lambda model, lines, *_: lines.start * np.nan)
     with pytest.raises(GateFailed, match="not finite"):
         day.refresh(4, "--accept-unusual")
 

@@ -28,7 +28,7 @@ from gme_pipeline.jobs.warehouse.staging import Staging
 
 warehouse, text = Warehouse(sys.argv[1]), sys.argv[2]
 with warehouse.lock("step"):
-    (staging := Staging(warehouse, "step")).settle()
+    (staging := Staging(warehouse, "step")).recover()
     for name in ("first", text):
         warehouse.storage.write_text(f"{staging.stage(warehouse.path('t'))}/{name}", text)
     warehouse.storage.write_text(staging.stage(warehouse.path("mark")), text)
@@ -81,7 +81,7 @@ def test_a_commit_that_dies_before_any_change_is_finished_or_dropped(s3, second_
         assert stored in (old, new) or "mark" not in stored
         for later in (second_crash, 99):
             with suppress(InterruptedError):
-                staging_of(root, later).settle()
+                staging_of(root, later).recover()
         outcomes.append(s3.files(root))
     assert outcomes == [old] + [new] * (len(outcomes) - 1) and len(outcomes) > 8
 
@@ -105,7 +105,7 @@ def test_a_holder_whose_write_arrives_after_its_lease_has_passed_on_changes_noth
         assert late.stderr.read() and late.wait() == 1
     warehouse = Warehouse(root)
     with warehouse.lock("step", wait=False):
-        Staging(warehouse, "step").settle()
+        Staging(warehouse, "step").recover()
     assert visible(s3, root) == committed("next")
 
 

@@ -40,17 +40,17 @@ def store(monkeypatch):
 def test_a_key_with_two_slashes_is_named_and_not_retried(store):
     store.key = "logs//a.csv"
     with pytest.raises(PipelineError, match=r"the key logs//a\.csv has '//'"):
-        [*objects.listed("s3://slashes/logs")]
+        [*objects.list_objects("s3://slashes/logs")]
     assert len(store.signatures) == 1
 
 
 def test_each_bucket_can_have_its_own_region(store, monkeypatch):
     monkeypatch.setenv("AWS_REGION", "us-west-2")
     monkeypatch.setenv("GME_S3_REGION_FAR_LOGS", "eu-west-1")
-    monkeypatch.setattr(connectors, "fetched", lambda _: [])
+    monkeypatch.setattr(connectors, "fetch_jars", lambda _: [])
     regions = {"far-logs": "eu-west-1", "near": "us-west-2"}
     conf = connectors.connector_conf([f"s3://{bucket}/logs" for bucket in regions])
     for bucket, region in regions.items():
-        assert len([*objects.listed(f"s3://{bucket}/logs")]) == 1
+        assert len([*objects.list_objects(f"s3://{bucket}/logs")]) == 1
         assert f"/{region}/s3/" in store.signatures[-1]
         assert conf[f"spark.hadoop.fs.s3a.bucket.{bucket}.endpoint.region"] == region

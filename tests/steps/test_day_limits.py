@@ -9,13 +9,13 @@ import pytest
 from project import DAYS, Project
 
 from gme_pipeline.jobs.cli.demo.synthetic import AdServer, Size
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.errors import GateFailed
 from gme_pipeline.jobs.gates.traffic import Count, Traffic, traffic_limits
 from gme_pipeline.jobs.gates.usual import share_limit, size_limits
 from gme_pipeline.jobs.runtime import runner
 from gme_pipeline.jobs.runtime.step_list import STEPS, Flags
-from gme_pipeline.jobs.steps.ingest.judging import Log, judge_days
+from gme_pipeline.jobs.steps.ingest.checks import LogDays, check_days
 from gme_pipeline.jobs.warehouse.history import Slice
 from gme_pipeline.schemas.settings import Gates
 from gme_pipeline.schemas.tables import DAILY_COUNTS
@@ -48,7 +48,7 @@ def ingest(tmp_path, monkeypatch):
                 path = f"{draft.staging.stage(night.warehouse.partition(DAILY_COUNTS.name, day))}/{name}"
                 night.warehouse.write(DAILY_COUNTS.only(*table.columns), path, [pa.table(table)])
                 counts[day] = Slice(day, name, path)
-            judge_days(night, draft, Log([*stored.values()], {}), Log([*counts.values()], {}), [], {*days})
+            check_days(night, draft, LogDays([*stored.values()], {}), LogDays([*counts.values()], {}), [], {*days})
             for day in days:
                 name = counts[day].name
                 stored[day] = Slice(day, name, f"{night.warehouse.partition(DAILY_COUNTS.name, day)}/{name}")
@@ -120,7 +120,7 @@ def test_a_storm_on_one_ad_is_named_and_does_not_stop_the_night(ingest):
 @pytest.mark.long
 def test_two_thousand_changed_days_are_judged_with_a_handful_of_expectations(ingest):
     days = {
-        shifted(SIXTH, -back): LOG[SIXTH][:2000].assign(click=0 if back % 50 == 9 else LOG[SIXTH].click)
+        shift_day(SIXTH, -back): LOG[SIXTH][:2000].assign(click=0 if back % 50 == 9 else LOG[SIXTH].click)
         for back in range(2000)
     }
     manifest = ingest(SIXTH, days)

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from gme_pipeline.jobs.cli.output_file import converted, text_format
+from gme_pipeline.jobs.cli.output_file import convert_output, text_format
 
 FORMULAS = ["=1+1", "+cmd|' /C calc'!A0", "-2+3", "@SUM(A1)", "\t=1", " =1", '=HYPERLINK("a", "b")']
 HARMLESS = ["-5", "-1.5e-3", "+1,5", "-12%", "-", "a=b", "2024-03-04"]
@@ -16,7 +16,7 @@ HARMLESS = ["-5", "-1.5e-3", "+1,5", "-12%", "-", "a=b", "2024-03-04"]
 def written(folder, name):
     cells = FORMULAS + HARMLESS
     pq.write_table(pa.table({'=a."b"': cells, "number": [-0.5] * len(cells)}), folder / "rows")
-    return converted(folder / "rows", text_format(folder / name)).read_text().splitlines()
+    return convert_output(folder / "rows", text_format(folder / name)).read_text().splitlines()
 
 
 @pytest.mark.parametrize(("name", "delimiter"), [("x.csv", ","), ("x.tsv", "\t")])

@@ -13,7 +13,7 @@ from scipy.special import expit, logit
 from sklearn.metrics import log_loss, roc_auc_score
 
 from gme_pipeline.jobs.api import load_embedder
-from gme_pipeline.jobs.cli.output_file import converted, text_format
+from gme_pipeline.jobs.cli.output_file import convert_output, text_format
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.state import priors
 
@@ -148,7 +148,7 @@ def test_the_other_formats_of_output(tmp_path):
         "x.csv.gz": lambda file: pd.read_csv(file, compression="gzip"),
         "x.jsonl": lambda file: pd.read_json(file, lines=True),
     }.items():
-        pd.testing.assert_frame_equal(read(converted(parquet, text_format(Path(name)))), rows)
+        pd.testing.assert_frame_equal(read(convert_output(parquet, text_format(Path(name)))), rows)
     assert text_format(Path("x.parquet")) is text_format(Path("scored")) is None
     with pytest.raises(PipelineError, match=r"\.xlsx file cannot be written"):
         text_format(Path("x.xlsx"))

@@ -39,7 +39,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialResult:
     """The test rows' probabilities in one phase. `key` holds the columns that tell it from other outcomes."""
 
     key: dict[str, Any]
@@ -62,7 +62,7 @@ class Experiment:
     seeds: int
     validate: bool = False
 
-    def outcomes(self, trials: Sequence[Trial], seeds: Sequence[int] = ()) -> Iterator[Outcome]:
+    def outcomes(self, trials: Sequence[Trial], seeds: Sequence[int] = ()) -> Iterator[TrialResult]:
         for seed in seeds or range(self.seeds):
             for trial, fold, model, online in self._models(trials, seed):
                 rows, attributes = fold.test, fold.data.ads.attributes[fold.new]
@@ -74,13 +74,13 @@ class Experiment:
                         logits += online.added_logits(vectors, position < count)
                     probability = logits.sigmoid().numpy()
                     key = self._key(trial.name, trial.base.backbone, model.generator_name, seed, count)
-                    yield Outcome(key | trial.columns, fold, probability)
+                    yield TrialResult(key | trial.columns, fold, probability)
 
-    def logistic_regression(self) -> Outcome:
+    def logistic_regression(self) -> TrialResult:
         """It draws nothing at random, so one seed stands for all."""
         say("Logistic regression")
         fold = fold_of(self.tables, RECIPES["paper"], NEIGHBORS, False, self.validate)
-        return Outcome(self._key("logistic-regression", "none", "none", 0, 0), fold, logistic_regression(fold))
+        return TrialResult(self._key("logistic-regression", "none", "none", 0, 0), fold, logistic_regression(fold))
 
     def _models(self, trials: Sequence[Trial], seed: int) -> Iterator[tuple[Trial, Fold, Model, OnlineTrial | None]]:
         @cache

@@ -9,13 +9,13 @@ from gme_core import Model
 from gme_core.online.keys import AGE, BIAS
 from gme_core.online.tuning import tune_priors
 from gme_core.online.weights import FADING_PRIOR, LASTING_PRIOR, Weights
-from gme_core.steering import typical_logits
+from gme_core.projection import typical_logits
 from gme_pipeline.jobs.backtest.movielens.fold import Fold
 from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.models.fitting import typical_contexts
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.state.families import Family, families_for
-from gme_pipeline.jobs.state.learning import Student, lesson_of
+from gme_pipeline.jobs.state.learning import OnlineTrainer, online_batch
 from gme_pipeline.jobs.state.online import OnlineModel, ad_keys_in
 from gme_pipeline.jobs.state.priors import TUNING_ROWS, priors_beside_ranker, search_for, tuning_events
 from gme_pipeline.jobs.state.values import hash_texts
@@ -81,6 +81,6 @@ class OnlineTrial:
         if not len(ratings):
             return online
         rows = ratings.drop_columns("event_time").append_column("event_time", pa.repeat(0, len(ratings)))
-        student = Student(online)
-        student.learn(lesson_of(online, rows, np.ones(len(rows)), rows["label"].to_numpy(), self.ads))
+        student = OnlineTrainer(online)
+        student.learn(online_batch(online, rows, np.ones(len(rows)), rows["label"].to_numpy(), self.ads))
         return student.online_model(hour=0, period_hours=0)

@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow.parquet as pq
 
 from gme_core import BACKBONES, GENERATORS, RECIPES
-from gme_pipeline.jobs.backtest.movielens.experiment import Experiment, Outcome, Trial
-from gme_pipeline.jobs.backtest.movielens.source import PROTOCOLS, located
+from gme_pipeline.jobs.backtest.movielens.experiment import Experiment, Trial, TrialResult
+from gme_pipeline.jobs.backtest.movielens.source import PROTOCOLS, locate_data
 from gme_pipeline.jobs.backtest.movielens.studies import STUDIES, trial
 from gme_pipeline.jobs.backtest.movielens.summary import by_phase, by_setting, plot
 from gme_pipeline.jobs.backtest.movielens.tables import Tables
@@ -20,7 +20,7 @@ from gme_pipeline.jobs.errors import PipelineError
 
 def experiment_of(data: Path | None, protocol: str, seeds: int, validate: bool, out: Path) -> Experiment:
     _require("--protocol", protocol, PROTOCOLS)
-    return Experiment(Tables(located(data), PROTOCOLS[protocol], out / "prepared"), seeds, validate)
+    return Experiment(Tables(locate_data(data), PROTOCOLS[protocol], out / "prepared"), seeds, validate)
 
 
 def benchmark_trials(recipe: str, backbones: Sequence[str], generators: Sequence[str], extra_data: bool) -> list[Trial]:
@@ -66,7 +66,7 @@ def run_study(experiment: Experiment, trials: list[Trial], out: Path, name: str)
     say(f"Wrote {out / name}.parquet and {name}.png")
 
 
-def _results(outcomes: Iterable[Outcome], predictions: Path | None = None) -> pd.DataFrame:
+def _results(outcomes: Iterable[TrialResult], predictions: Path | None = None) -> pd.DataFrame:
     results, writer = [], None
     with ExitStack() as stack:
         for outcome in outcomes:

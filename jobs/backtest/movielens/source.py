@@ -31,7 +31,7 @@ PROTOCOLS = {
 }
 
 
-def located(data: Path | None) -> Path:
+def locate_data(data: Path | None) -> Path:
     """The folder of the three files: `data`, its `ml-1m`, or without `data` a cached download."""
     if data is None:
         return download(URL, CHECKSUM, pooch.os_cache("gme"))

@@ -34,7 +34,7 @@ def backtest(
     config: Config = None,
 ) -> None:
     """Replay past days, and say whether a ranker gains from our offset or our features."""
-    from gme_pipeline.jobs.backtest.replay import Question
+    from gme_pipeline.jobs.backtest.replay import BacktestSpec
     from gme_pipeline.jobs.cli.backtest import run_backtest
 
     settings = settings_from(config)
@@ -42,7 +42,7 @@ def backtest(
         log = settings.impressions.model_copy(update={"score": baseline_column})
         settings = settings.model_copy(update={"impressions": log})
     other = settings_from(compare) if compare else None
-    run_backtest(Question(settings, ds_of(first), ds_of(until), every, other, frozen, lag), out)
+    run_backtest(BacktestSpec(settings, ds_of(first), ds_of(until), every, other, frozen, lag), out)
 
 
 def features(
@@ -54,10 +54,10 @@ def features(
     config: Config = None,
 ) -> None:
     """Write a training set: each past impression, with our features as they would have been served."""
-    from gme_pipeline.jobs.backtest.replay import Question
+    from gme_pipeline.jobs.backtest.replay import BacktestSpec
     from gme_pipeline.jobs.cli.features import write_features
 
-    write_features(Question(settings_from(config), ds_of(first), ds_of(until), every, lag_minutes=lag), out)
+    write_features(BacktestSpec(settings_from(config), ds_of(first), ds_of(until), every, lag_minutes=lag), out)
 
 
 def benchmark(

@@ -17,7 +17,7 @@ from gme_pipeline.jobs.cli.flags.options import (
     settings_from,
     start_spark_beside,
 )
-from gme_pipeline.jobs.days import days_between, shifted
+from gme_pipeline.jobs.days import days_between, shift_day
 from gme_pipeline.jobs.errors import PipelineError, one_line
 from gme_pipeline.jobs.runtime.step_list import STEPS, Flags, Step
 
@@ -53,7 +53,7 @@ def run(
             recipe_of(settings.model)
     startup.expect(startup.sources_of(settings), startup.GATES, startup.MODELS)
     for offset in range(days_between(first, last) + 1):
-        _run_steps(settings, shifted(first, offset), STEPS, Flags(retrain, reload, accept_unusual))
+        _run_steps(settings, shift_day(first, offset), STEPS, Flags(retrain, reload, accept_unusual))
 
 
 def step_command(step: Step) -> Callable[..., None]:

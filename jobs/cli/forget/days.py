@@ -7,16 +7,16 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.cli.forget.traces import Traces
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.events.streams import ClickStream, Stream
-from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import new_draft
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.steps.ingest.labels import stage_labels
-from gme_pipeline.jobs.steps.ingest.stored import Change, Stored, events_in, of_days, origins_in, stage_days
+from gme_pipeline.jobs.steps.ingest.stored import DayChange, Stored, events_in, of_days, origins_in, stage_days
 from gme_pipeline.jobs.warehouse.files import INGEST
 from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.jobs.warehouse.history import REPLACED
@@ -44,7 +44,7 @@ def erase_days(night: Night, traces: Traces, days: list[str]) -> None:
     gone = events.join(_without(night, events, traces), "draw", "anti").persist()
     log = _stage_without(night, draft, log, gone, days)
     if night.settings.clicks:
-        clicks = _erase_clicks(night, draft, gone.select("event_id"), shifted(min(days), -1))
+        clicks = _erase_clicks(night, draft, gone.select("event_id"), shift_day(min(days), -1))
         stage_labels(night, draft, log.events, clicks.events, min(days))
     staging.commit(mark=warehouse.path(log.stream.ledger_file))
     gone.unpersist()
@@ -73,12 +73,12 @@ def _stage_without(night: Night, draft: Draft, stored: Stored, gone: DataFrame, 
             f"{stream.ledger_file} is missing or damaged. Run `gme ingest` to rebuild it, and then this again."
         )
     tracked = {*days} - stored.untracked(warehouse, ledger, "")
-    kept = Change(
+    kept = DayChange(
         events_in(night, stream, of_days(stored.events, days)).join(gone.select("draw"), "draw", "anti"), days
     )
     origins = origins_in(night, of_days(stored.origins, days)).join(gone.select("draw"), "draw", "anti")
     ledger.loads += 1
-    after = stage_days(draft, stored, ledger.loads, kept, kept, Change(origins, days))
+    after = stage_days(draft, stored, ledger.loads, kept, kept, DayChange(origins, days))
     after.record(warehouse, ledger, tracked)
     warehouse.storage.write_text(draft.staging.stage(warehouse.path(stream.ledger_file)), ledger.model_dump_json())
     return after
@@ -87,5 +87,7 @@ def _stage_without(night: Night, draft: Draft, stored: Stored, gone: DataFrame, 
 def _without(night: Night, events: DataFrame, traces: Traces) -> DataFrame:
     users = F.broadcast(night.spark.createDataFrame(pa.table({"_user": sorted(traces.users)})))
     return reduce(
-        lambda rows, field: rows.join(users, named(field) == F.col("_user"), "left_anti"), traces.fields, events
+        lambda rows, field: rows.join(users, literal_column(field) == F.col("_user"), "left_anti"),
+        traces.fields,
+        events,
     )

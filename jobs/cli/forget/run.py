@@ -47,7 +47,7 @@ def forget_users(settings: Settings, ids: list[str], file: Path | None, feature:
     migrate(settings)
     with night.lock("forget"):
         with night.lock(INGEST):
-            Staging(warehouse, INGEST).settle()
+            Staging(warehouse, INGEST).recover()
             traces = traces_of(night, users, features, feature)
             reader = with_former_fields(night, traces)
             rows_by_day = days_of(reader, traces)
@@ -116,7 +116,7 @@ def _retire_models(night: Night, traces: Traces, first_day: str | None) -> set[s
     """Record the models that learned from the users, so that the next night replaces them, and return those."""
     warehouse = night.warehouse
     with night.lock(MODELS):
-        Staging(warehouse, MODELS).settle()
+        Staging(warehouse, MODELS).recover()
         taught = _erase_models(warehouse, traces) | _models_since(warehouse, first_day)
     with night.lock(INGEST):  # which guards the list
         forgotten = Forgotten.read(warehouse)
@@ -130,7 +130,7 @@ def _erase_published(night: Night, traces: Traces) -> int:
     warehouse = night.warehouse
     with night.lock(REFRESH), night.lock(STORE):
         for name in (REFRESH, STORE):
-            Staging(warehouse, name).settle()
+            Staging(warehouse, name).recover()
         files = sum(traces.erase_below(warehouse.path(folder)) for folder in (PUBLISHED, EXPORTS))
         for ds in warehouse.days(PUBLISHED):
             StateFolder(warehouse, ds).forget_inbox()
@@ -146,7 +146,7 @@ def _erase_night(night: Night, traces: Traces, first_day: str | None) -> int:
     warehouse, ds = night.warehouse, night.ds
     with night.lock():
         for step in STEPS:
-            Staging(warehouse, f"{ds}-{step.name}").settle()
+            Staging(warehouse, f"{ds}-{step.name}").recover()
         if first_day and first_day <= ds:  # these hold the users' rows as codes
             for table in (SHARDS, TASKS):
                 warehouse.storage.delete(warehouse.partition(table.name, ds))

@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
 from gme_pipeline.jobs.cli.onboarding import guesses
-from gme_pipeline.jobs.cli.onboarding.sample import MOST_ROWS, newest_files, studied
+from gme_pipeline.jobs.cli.onboarding.sample import MOST_ROWS, newest_files, sample_for_guesses
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.runtime.spark import spark_session
 from gme_pipeline.jobs.sources.dialect import decimal_mark
@@ -28,7 +28,7 @@ from gme_pipeline.schemas.sources import Source
 
 
 @dataclass(frozen=True)
-class Sampled:
+class SourceSample:
     found: dict[str, str]  # its path, and how to read it
     texts: DataFrame
     rows: pd.DataFrame
@@ -41,9 +41,9 @@ def source_at(path: str, encoding: str) -> Source:
         raise PipelineError(f"{error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
 
 
-def sampled(
+def sample_source(
     path: str, encoding: str, folder: Path, addresses: list[str], anchor: str | None = None, is_snapshot: bool = False
-) -> Sampled:
+) -> SourceSample:
     """`folder` is the settings file's, and `addresses` are all the sources in buckets.
 
     The header is the row that has the column `anchor`. Of daily snapshots, only the newest is read.
@@ -65,7 +65,7 @@ def sampled(
     texts = cells.frame.select([cells.text(cells.column(name), name, "keep")[0].alias(name) for name in names])
     with damage_named():
         texts = texts.limit(MOST_ROWS).persist()
-        rows = studied(texts, texts.count()).toArrow().to_pandas()
+        rows = sample_for_guesses(texts, texts.count()).toArrow().to_pandas()
     if rows.empty:
         raise PipelineError(f"{path} has no rows.")
     if "\ufffd" in "".join(rows):
@@ -83,7 +83,7 @@ def sampled(
             found["delimiter"] = dialect.delimiter
         if mark := decimal_mark(value for values in numbers for value in values):
             found["decimal"] = mark
-    return Sampled(found, texts, rows)
+    return SourceSample(found, texts, rows)
 
 
 def _daily_pattern(paths: list[str], by_folder: bool) -> str | None:

@@ -9,15 +9,15 @@ from pyspark.sql import functions as F
 
 from gme_core.evaluation import FEWEST_ADS, FEWEST_CLICKS
 from gme_pipeline.jobs.cli.onboarding import guesses
-from gme_pipeline.jobs.cli.onboarding.sample import MOST_ROWS, newest_files, studied
+from gme_pipeline.jobs.cli.onboarding.sample import MOST_ROWS, newest_files, sample_for_guesses
 from gme_pipeline.jobs.cli.onboarding.suspects import catalog_suspicion, suspicion
 from gme_pipeline.jobs.cli.printing import print_table
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.events.streams import Stream
 from gme_pipeline.jobs.events.survey import survey_rows
 from gme_pipeline.jobs.features.counts import rounded_sum, split_ads, with_counts
-from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.models.own_ranker import own_ranker, rankers_vocabulary
 from gme_pipeline.jobs.models.recipe import recipe_of
 from gme_pipeline.jobs.runtime.night import Night
@@ -29,13 +29,13 @@ from gme_pipeline.jobs.sources.reading import by_dialect, read_source
 from gme_pipeline.jobs.sources.snapshots import parse_snapshot
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.schemas import Settings
-from gme_pipeline.schemas.secrets import masked
+from gme_pipeline.schemas.secrets import mask_secrets
 
 SHOWN_ROWS, SHOWN_FEATURES = 3, 6
 
 
 @dataclass
-class Findings:
+class CheckResults:
     obstacles: list[str] = field(default_factory=list)
     warnings: int = 0
 
@@ -45,12 +45,12 @@ class Findings:
 
 
 def check_settings(settings: Settings, ds: str | None) -> None:
-    night, findings = Night(settings, ds or settings.today().isoformat()), Findings()
+    night, findings = Night(settings, ds or settings.today().isoformat()), CheckResults()
     recipe_of(settings.model)
     if ranker := own_ranker(settings):
         rankers_vocabulary(ranker, settings)
     _check_warehouse(settings.warehouse)
-    print(f"Java and Spark {night.spark.version} start on {masked(settings.spark.master)}.")
+    print(f"Java and Spark {night.spark.version} start on {mask_secrets(settings.spark.master)}.")
 
     events, is_whole = _read_log(night, findings)
     events = _with_clicks(night, events, findings) if settings.clicks else events
@@ -74,10 +74,10 @@ def check_settings(settings: Settings, ds: str | None) -> None:
             if attribute.type == "number" and (flaw := catalog_suspicion(attribute.column or name)):
                 findings.warn(f"The attribute '{name}' {flaw}.")
     if settings.users:
-        _read_snapshot(night, users_mapping(settings), events.select(named(settings.users.id)), findings)
+        _read_snapshot(night, users_mapping(settings), events.select(literal_column(settings.users.id)), findings)
     if not settings.ads.attributes:
         findings.warn("There are no ads.attributes, so every new ad will start from the same vector.")
-    _check_features(settings, studied(events, rows), findings)
+    _check_features(settings, sample_for_guesses(events, rows), findings)
     _check_split(night, events, known, is_whole, findings)
     if findings.obstacles:
         raise PipelineError(f"Night {night.ds} would fail. {' '.join(findings.obstacles)}")
@@ -93,7 +93,7 @@ def _check_warehouse(root: Path | str) -> None:
         raise PipelineError(f"The warehouse cannot be written: {folder} is not a writable folder.")
 
 
-def _read_log(night: Night, findings: Findings) -> tuple[DataFrame, bool]:
+def _read_log(night: Night, findings: CheckResults) -> tuple[DataFrame, bool]:
     """Its usable rows up to the night, and whether those are all."""
     log = night.settings.impressions
     files = [file for file in list_files(log) if (file.ds or "") <= night.ds]
@@ -113,12 +113,16 @@ def _read_log(night: Night, findings: Findings) -> tuple[DataFrame, bool]:
         report = findings.obstacles.append if faulty > count / 2 else findings.warn
         report(f"{faulty:,} rows would go to quarantine, such as: {example}.")
     events = rows.where(F.col("_problem").isNull() & (F.col("ds") <= night.ds))
-    shown = [F.col("event_time").cast("string"), "label", *map(named, [*night.settings.log_fields][:SHOWN_FEATURES])]
+    shown = [
+        F.col("event_time").cast("string"),
+        "label",
+        *map(literal_column, [*night.settings.log_fields][:SHOWN_FEATURES]),
+    ]
     _show(events.select("ad_id", *shown))
     return events, is_whole
 
 
-def _with_clicks(night: Night, events: DataFrame, findings: Findings) -> DataFrame:
+def _with_clicks(night: Night, events: DataFrame, findings: CheckResults) -> DataFrame:
     mapping = clicks_mapping(night.settings)
     files = [file for file in list_files(mapping.source) if (file.ds or "") <= night.ds]
     if (rows := read_source(night.spark, mapping, newest_files(files))) is None:
@@ -137,7 +141,7 @@ def _with_clicks(night: Night, events: DataFrame, findings: Findings) -> DataFra
     return events
 
 
-def _check_totals(night: Night, findings: Findings) -> None:
+def _check_totals(night: Night, findings: CheckResults) -> None:
     log = night.settings.impressions
     if log.totals or not log.label or not log.label.column:
         return
@@ -158,7 +162,7 @@ def _check_totals(night: Night, findings: Findings) -> None:
         )
 
 
-def _read_snapshot(night: Night, mapping: Mapping, logged_ids: DataFrame, findings: Findings) -> DataFrame:
+def _read_snapshot(night: Night, mapping: Mapping, logged_ids: DataFrame, findings: CheckResults) -> DataFrame:
     rows, tallies, warnings, _ = parse_snapshot(
         night.spark, mapping, snapshot_files(mapping.source, mapping.name, night.ds), night.ds
     )
@@ -166,7 +170,7 @@ def _read_snapshot(night: Night, mapping: Mapping, logged_ids: DataFrame, findin
     joined = logged_ids.toDF("_id").join(rows.select("_id", "_chosen"), "_id", "left")
     share = joined.agg(F.count("_chosen") / F.count("*")).collect()[0][0]
     print(f"{mapping.name}: {rows.count():,} rows, {tallies['repeated']:,} repeats; {share:.1%} of impressions match.")
-    _show(rows.select(F.col("_id").alias(str(mapping.id)), *map(named, [*mapping.features][:SHOWN_FEATURES])))
+    _show(rows.select(F.col("_id").alias(str(mapping.id)), *map(literal_column, [*mapping.features][:SHOWN_FEATURES])))
     for warning in warnings:
         findings.warn(warning)
     if mapping.where and not rows.where("_passes").take(1):
@@ -176,10 +180,10 @@ def _read_snapshot(night: Night, mapping: Mapping, logged_ids: DataFrame, findin
     return rows.select("_id")
 
 
-def _check_features(settings: Settings, sample: DataFrame, findings: Findings) -> None:
+def _check_features(settings: Settings, sample: DataFrame, findings: CheckResults) -> None:
     fields = settings.logged_attributes | settings.impressions.features
     cells = [
-        F.array_join(named(name), "|").alias(name) if how.is_multivalued else named(name)
+        F.array_join(literal_column(name), "|").alias(name) if how.is_multivalued else literal_column(name)
         for name, how in fields.items()
     ]
     rows = sample.select("label", *cells).toArrow().to_pandas()
@@ -190,10 +194,10 @@ def _check_features(settings: Settings, sample: DataFrame, findings: Findings) -
             findings.warn(f"The feature '{name}' {flaw}.")
 
 
-def _check_split(night: Night, events: DataFrame, known: DataFrame, is_whole: bool, findings: Findings) -> None:
+def _check_split(night: Night, events: DataFrame, known: DataFrame, is_whole: bool, findings: CheckResults) -> None:
     split = night.settings.split
     if split.window_days:
-        events = events.where(F.col("ds") > shifted(night.ds, -split.window_days))
+        events = events.where(F.col("ds") > shift_day(night.ds, -split.window_days))
     if night.settings.impressions.event_id:
         events = events.where("event_id IS NULL").unionByName(
             events.dropna(subset="event_id").dropDuplicates(["event_id", "ad_id"])

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import pandas as pd
 
 from gme_pipeline.jobs.cli.onboarding import guesses
-from gme_pipeline.jobs.cli.onboarding.cells import Sampled
+from gme_pipeline.jobs.cli.onboarding.cells import SourceSample
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.sources.dialect import plain
 
 # An event ID may repeat, where rows were delivered twice or one request showed several ads.
@@ -16,14 +16,14 @@ LEAST_DISTINCT = 0.5
 
 @dataclass(frozen=True)
 class ClickFiles:
-    sample: Sampled
+    sample: SourceSample
     id: str
     id_in_log: str
     time: str
     clicked: pd.Series  # all the event IDs that were read
 
     @classmethod
-    def guess(cls, log: Sampled, clicks: Sampled, id_in_log: str | None) -> "ClickFiles":
+    def guess(cls, log: SourceSample, clicks: SourceSample, id_in_log: str | None) -> "ClickFiles":
         """The event ID is the pair of nearly unique columns that share the most values."""
         times = [name for name in clicks.rows if guesses.is_time(clicks.rows[name])]
         time = guesses.first_named(times, ("click|conver", *guesses.TIME_NAMES)) or next(iter(times), None)
@@ -32,7 +32,7 @@ class ClickFiles:
         given = [name for name in log.rows if plain(name) == plain(id_in_log or "")]
         shared = {}
         for own in _possible_ids(clicks.rows.drop(columns=time)):
-            ids = clicks.texts.select(named(own)).toArrow()[0].to_pandas().dropna()
+            ids = clicks.texts.select(literal_column(own)).toArrow()[0].to_pandas().dropna()
             for theirs in given or _possible_ids(log.rows):
                 shared[own, theirs] = int(log.rows[theirs].isin(ids).sum()), ids
         pairs = [pair for pair, (count, _) in shared.items() if count]

@@ -10,12 +10,12 @@ import pandas as pd
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.cli.onboarding import guesses
-from gme_pipeline.jobs.cli.onboarding.cells import Sampled, sampled, source_at
+from gme_pipeline.jobs.cli.onboarding.cells import SourceSample, sample_source, source_at
 from gme_pipeline.jobs.cli.onboarding.click_files import ClickFiles
 from gme_pipeline.jobs.cli.onboarding.roles import Roles, roles_in
 from gme_pipeline.jobs.cli.onboarding.suspects import catalog_suspicion, suspicion
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.runtime import startup
 from gme_pipeline.schemas.addresses import address_in, is_address
 from gme_pipeline.schemas.settings_file import settings_path
@@ -41,7 +41,7 @@ def write_settings(config: Path | None, paths: dict[str, str], encoding: str, gi
     samples = {}
     for name, path in paths.items():
         anchor = next(iter(given.columns), None) if name == "impressions" else None
-        samples[name] = sampled(path, encoding, target.parent, addresses, anchor, name in ("ads", "users"))
+        samples[name] = sample_source(path, encoding, target.parent, addresses, anchor, name in ("ads", "users"))
     lines = [HEAD, *SettingsGuess(samples, given).lines()]
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text("\n".join(lines) + "\n", encoding="utf-8")
@@ -49,7 +49,7 @@ def write_settings(config: Path | None, paths: dict[str, str], encoding: str, gi
 
 
 class SettingsGuess:
-    def __init__(self, samples: dict[str, Sampled], given: Roles) -> None:
+    def __init__(self, samples: dict[str, SourceSample], given: Roles) -> None:
         self.log = samples["impressions"]
         self.ads = samples.get("ads")
         self.users = samples.get("users")
@@ -127,7 +127,7 @@ class SettingsGuess:
         ads = self.log.rows[self.ad_id]
         return ads.is_unique or guesses.describes_ad(self.log.rows[name], ads)
 
-    def _catalog(self, ads: Sampled) -> list[str]:
+    def _catalog(self, ads: SourceSample) -> list[str]:
         key = guesses.joining_column(ads.rows, self.log.rows[self.ad_id], may_repeat=True)
         if not key:
             raise PipelineError(f"No column of the catalog holds the values of the log's '{self.ad_id}'.")
@@ -193,11 +193,13 @@ class SettingsGuess:
 
     def _split(self) -> list[str]:
         count = (
-            F.regexp_replace(named(self.roles.count), r"[.,](?!\d{3}(\D|$))\d*$|\D", "").cast("long")
+            F.regexp_replace(literal_column(self.roles.count), r"[.,](?!\d{3}(\D|$))\d*$|\D", "").cast("long")
             if self.roles.count
             else F.lit(1)
         )
-        by_ad = self.log.texts.groupBy(named(str(self.ad_id)).alias("ad")).agg(F.sum(count).alias("impressions"))
+        by_ad = self.log.texts.groupBy(literal_column(str(self.ad_id)).alias("ad")).agg(
+            F.sum(count).alias("impressions")
+        )
         counts = by_ad.toArrow()["impressions"].fill_null(0).to_numpy()
         threshold = guesses.threshold_for(counts)
         old = f"{(counts > threshold).sum():,} of the {len(counts):,} ads in the {counts.sum():,} impressions read"
@@ -208,7 +210,7 @@ class SettingsGuess:
         ]
 
 
-def _found(source: Sampled) -> list[str]:
+def _found(source: SourceSample) -> list[str]:
     return [f"  {key}: {_text(value)}" for key, value in source.found.items()]
 
 

@@ -21,5 +21,5 @@ def newest_files(files: list[SourceFile]) -> list[str]:
     return chosen
 
 
-def studied(rows: DataFrame, count: int) -> DataFrame:
+def sample_for_guesses(rows: DataFrame, count: int) -> DataFrame:
     return rows.sample(fraction=min(1.0, STUDIED_ROWS / max(count, 1)), seed=0)

@@ -6,14 +6,14 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.files import FORMAT_FILE, STORE, format_stamp
 from gme_pipeline.jobs.warehouse.ledger import LEDGER
 from gme_pipeline.jobs.warehouse.staging import Staging
-from gme_pipeline.jobs.warehouse.withdrawals import mended
+from gme_pipeline.jobs.warehouse.withdrawals import repair_withdrawals
 
 
 def upgrade(night: Night, staging: Staging) -> None:
     warehouse = night.warehouse
     storage = warehouse.storage
     with night.lock(STORE):
-        mended(warehouse)  # which copies the withdrawn vectors aside, before a rerun can overwrite them
+        repair_withdrawals(warehouse)  # which copies the withdrawn vectors aside, before a rerun can overwrite them
     old = read_old_ledger(warehouse)
     if old is None:  # `ingest` rebuilds a lost ledger
         storage.write_text(warehouse.path(FORMAT_FILE), format_stamp(2))

@@ -23,7 +23,7 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import new_draft
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.sources.listing import SourceFile, list_files
-from gme_pipeline.jobs.steps.ingest.stored import Change, Stored, events_in, stage_slices
+from gme_pipeline.jobs.steps.ingest.stored import DayChange, Stored, events_in, stage_slices
 from gme_pipeline.jobs.warehouse.ledger import Content, Ledger, Part, Sighting
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.schemas import Settings
@@ -32,7 +32,7 @@ from gme_pipeline.schemas.tables import ORIGINS
 EQUAL_ROWS = ["ds", "_delivery", "_content"]  # `_delivery` is the path's `{ds}`, or empty in a log without one
 
 
-class Status(IntEnum):
+class FileStatus(IntEnum):
     """What became of a file since format 1 read it. Files claim stored rows in this order."""
 
     UNCHANGED = 0
@@ -44,7 +44,7 @@ class Status(IntEnum):
 @dataclass(frozen=True)
 class LogFile:
     file: SourceFile
-    status: Status
+    status: FileStatus
     old: OldFile | None
 
 
@@ -61,7 +61,7 @@ def stage_origins(night: Night, staging: Staging, old: OldLedger) -> Ledger:
     origins = owned.join(_frame(night, parts, source_file="string", ds="string", part="int64"), ["source_file", "ds"])
     origins = origins.withColumns({"content": F.col("_content"), "arrived_ds": F.col("ds")})
     draft = new_draft(night, "ingest", staging, Flags())
-    stored = replace(stored, origins=stage_slices(draft, ORIGINS, Change(origins, ()), [], ledger.loads))
+    stored = replace(stored, origins=stage_slices(draft, ORIGINS, DayChange(origins, ()), [], ledger.loads))
     ledger.days = stored.describe(night.warehouse, stored.listings())
     night.spark.catalog.clearCache()
     return ledger
@@ -89,15 +89,17 @@ def _log_files(night: Night, old: OldLedger, ledger: Ledger) -> list[LogFile]:
             continue
         record = gone.pop(old.path_of(file) or "", None)
         if record is None:
-            status = Status.UNKNOWN
+            status = FileStatus.UNKNOWN
         elif (record.bytes, record.modified_ns) == (file.bytes, file.modified_ns):
-            status = Status.UNCHANGED
+            status = FileStatus.UNCHANGED
         else:
-            status = Status.EDITED
+            status = FileStatus.EDITED
         found.append(LogFile(with_digests([file], ledger)[0], status, record))
     for path, record in gone.items():
         found.append(
-            LogFile(SourceFile(path, record.bytes, record.modified_ns, record.ds, content=path), Status.GONE, record)
+            LogFile(
+                SourceFile(path, record.bytes, record.modified_ns, record.ds, content=path), FileStatus.GONE, record
+            )
         )
     distinct: dict[str, LogFile] = {}
     for log_file in sorted(found, key=lambda log_file: (log_file.status, log_file.file.ds or "")):
@@ -119,7 +121,7 @@ def _claims(night: Night, files: list[LogFile], events: DataFrame) -> tuple[Data
 
     A further equal row of an unchanged file is a copy that format 1 dropped. In any other file it is a new row.
     """
-    present = [log_file for log_file in files if log_file.status != Status.GONE]
+    present = [log_file for log_file in files if log_file.status != FileStatus.GONE]
     rows, survey = parse_files(night.spark, Stream(night.settings), [log_file.file.path for log_file in present])
     described = [
         (survey.uris[log_file.file.path], log_file.file.path, log_file.file.ds or "", int(log_file.status))
@@ -133,7 +135,7 @@ def _claims(night: Night, files: list[LogFile], events: DataFrame) -> tuple[Data
         events.where("_place = 0").select(*EQUAL_ROWS, "_equals"), EQUAL_ROWS
     )
     rows = rows.withColumns({"_is_copy": F.expr("_number >= _equals"), "_place": F.expr("_number % _equals")})
-    rows = rows.where(~F.col("_is_copy") | (F.col("_status") == int(Status.UNCHANGED)))
+    rows = rows.where(~F.col("_is_copy") | (F.col("_status") == int(FileStatus.UNCHANGED)))
     claims = rows.join(events, [*EQUAL_ROWS, "_place"]).select("ds", "_content", "draw", "source_file", "_is_copy")
     return claims.persist(), survey.seen
 
@@ -151,7 +153,7 @@ def _with_unclaimed_rows(night: Night, files: list[LogFile], events: DataFrame, 
         ]
         owner = max(known, key=lambda log_file: log_file.status, default=None)
         # A file that is overwritten daily holds a few late rows of the day before, but is not the source of the rest.
-        if owner and (delivery or owner.status == Status.GONE or claimed[day] > rows):
+        if owner and (delivery or owner.status == FileStatus.GONE or claimed[day] > rows):
             owners.append((day, delivery, owner.file.path, False))
     owned = _frame(night, owners, ds="string", _delivery="string", source_file="string", _is_copy="bool")
     return claims.unionByName(unclaimed.join(owned, ["ds", "_delivery"]).select(claims.columns))
@@ -167,7 +169,7 @@ def _record_files(ledger: Ledger, files: list[LogFile], seen: Seen, owned: DataF
     numbers = count(ledger.loads << 32)
     for log_file in files:
         file = log_file.file
-        if log_file.status == Status.UNCHANGED and log_file.old:
+        if log_file.status == FileStatus.UNCHANGED and log_file.old:
             digest = file.content
             days: Mapping[str, tuple] = seen.get(file.path, {})
             read_through = log_file.old.read_through
@@ -176,7 +178,7 @@ def _record_files(ledger: Ledger, files: list[LogFile], seen: Seen, owned: DataF
             digest = fingerprint("as format 1 read it", file.path)
             days = stored_rows[file.path]
             read_through = max(days)
-            if log_file.status != Status.GONE:
+            if log_file.status != FileStatus.GONE:
                 ledger.names[file.name] = Sighting(stat=(0, 0, 0), content=digest)
         else:
             continue

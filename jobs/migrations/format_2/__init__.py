@@ -27,5 +27,5 @@ def upgrade(night: Night, staging: Staging) -> None:
                     warehouse.storage.delete(folder.path(name))
         store = FeatureStore(warehouse)
         if (record := store.state(store.nights())) and record.latest.weights:
-            WeightsTable(warehouse).follow(record.latest)
+            WeightsTable(warehouse).sync_with_record(record.latest)
     warehouse.storage.write_text(warehouse.path(FORMAT_FILE), format_stamp(3))

@@ -4,7 +4,7 @@ import json
 
 import pyarrow.compute as pc
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.events.streams import ClickStream, Stream
 from gme_pipeline.jobs.gates.daily import counts_of
 from gme_pipeline.jobs.gates.hourly import count_hours
@@ -47,7 +47,7 @@ def _add_times(night: Night, ledger: Ledger, stored: Stored) -> None:
             if key in parts:
                 parts[key].first = first
                 parts[key].last = last
-        if day > shifted(max(ledger.days), -LOOK_BACK):
+        if day > shift_day(max(ledger.days), -LOOK_BACK):
             hours = count_hours(warehouse.dataset(stored.stream.table, files), night.settings)
             ledger.days[day].hours = hours.get(day, {})
 

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.features.shown import joined
+from gme_pipeline.jobs.features.shown import left_join
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.state.record import COLUMNS
 from gme_pipeline.jobs.warehouse.current_history import Commit
@@ -49,7 +49,7 @@ def _with_effects(folder: StateFolder, snapshots: list[Snapshot]) -> list[Snapsh
     names = sorted({name for snapshot in snapshots for name in snapshot.blocks})
     converted = {}
     for name, block in zip(names, folder.blocks(names), strict=True):
-        clicks = joined(block.select(["ad_id"]), "ad_id", split, "ad_id")["clicks"].fill_null(0).to_numpy()
+        clicks = left_join(block.select(["ad_id"]), "ad_id", split, "ad_id")["clicks"].fill_null(0).to_numpy()
         columns = dict.fromkeys(COLUMNS.names, np.full(len(block), np.nan))
         columns["clicks"] = clicks + block["clicked"].to_numpy().round()
         columns["attribute_effects"] = list_column(np.full((len(block), len(attributes)), np.nan))

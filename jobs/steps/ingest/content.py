@@ -9,9 +9,9 @@ from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.features.encoder import encoded
+from gme_pipeline.jobs.features.encoder import encode_texts
 from gme_pipeline.jobs.fingerprint import fingerprint
-from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.schemas.declaration import Table
@@ -25,7 +25,11 @@ def with_content(night: Night, draft: Draft, ads: DataFrame) -> DataFrame:
         if attribute.encoder:
             ads = _encoded(night, draft, ads, name, attribute.encoder)
         elif attribute.type == "vector":
-            lengths = ads.where(named(name).isNotNull()).groupBy(F.size(named(name))).agg(F.min("ad_id"), F.count("*"))
+            lengths = (
+                ads.where(literal_column(name).isNotNull())
+                .groupBy(F.size(literal_column(name)))
+                .agg(F.min("ad_id"), F.count("*"))
+            )
             if len(found := sorted(lengths.collect(), key=lambda row: -row[2])) > 1:
                 raise PipelineError(
                     f"The vectors of '{name}' must have one length, but ad {found[-1][1]} has {found[-1][0]} numbers "
@@ -45,7 +49,11 @@ def _encoded(night: Night, draft: Draft, ads: DataFrame, name: str, encoder: str
         for ds in islice((ds for ds in among if _encoder_of(night, ds, name) == encoder), 1)
     }
     kept = night.frame(pairs, [file for ds in sorted(nearest) for file in warehouse.files(ADS, ds)])
-    lacking = ads.select(named(text)).where(named(text).isNotNull()).subtract(kept.select(named(text)))
+    lacking = (
+        ads.select(literal_column(text))
+        .where(literal_column(text).isNotNull())
+        .subtract(kept.select(literal_column(text)))
+    )
     texts = lacking.toArrow()[0].sort().to_pylist()
     warehouse.write(
         pairs,
@@ -53,7 +61,11 @@ def _encoded(night: Night, draft: Draft, ads: DataFrame, name: str, encoder: str
         _batches(night, encoder, texts, pairs),
     )
     draft.findings.counts[f"{name}_encoded"] = len(texts)
-    known = kept.unionByName(night.frame(pairs, [file])).groupBy(named(text)).agg(F.min(named(vector)).alias(vector))
+    known = (
+        kept.unionByName(night.frame(pairs, [file]))
+        .groupBy(literal_column(text))
+        .agg(F.min(literal_column(vector)).alias(vector))
+    )
     return ads.join(known, text, "left")
 
 
@@ -66,4 +78,4 @@ def _batches(night: Night, encoder: str, texts: list[str], pairs: Table) -> Iter
     for start in range(0, len(texts), BATCH_TEXTS):
         say(f"  encoding texts: {start:,} of {len(texts):,}")
         batch = texts[start : start + BATCH_TEXTS]
-        yield pa.table([batch, encoded(encoder, night.settings.folder, batch)], schema=pairs.arrow_schema)
+        yield pa.table([batch, encode_texts(encoder, night.settings.folder, batch)], schema=pairs.arrow_schema)

@@ -13,14 +13,14 @@ from gme_pipeline.jobs.events.engines import SparkEngine
 from gme_pipeline.jobs.events.load import FATES, KEPT, NEW_ORIGINS, STANDING_ORIGINS, Load, load_rows
 from gme_pipeline.jobs.events.streams import KEY_COLUMNS
 from gme_pipeline.jobs.events.survey import parse_files
-from gme_pipeline.jobs.frames import conformed
+from gme_pipeline.jobs.frames import cast_to_table
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.ingest.cutting import cutting_for
 from gme_pipeline.jobs.steps.ingest.opening import select_files
 from gme_pipeline.jobs.steps.ingest.refusals import new_refusals, quarantine_rows, refused_earlier_tonight
-from gme_pipeline.jobs.steps.ingest.stored import Change, Stored, events_in, of_days, origins_in, stage_days
+from gme_pipeline.jobs.steps.ingest.stored import DayChange, Stored, events_in, of_days, origins_in, stage_days
 
 QUIET_MEGABYTES = 5  # less is read in seconds
 
@@ -96,14 +96,14 @@ def _stage(night: Night, draft: Draft, intake: Intake, engine: SparkEngine, rety
     load, stored = intake.load, intake.before
     table = stored.stream.table
     untracked = load.plan.selection.request.untracked
-    kept = conformed(engine.frame(KEPT), table, "ds")
+    kept = cast_to_table(engine.frame(KEPT), table, "ds")
     removed = engine.frame("SELECT draw FROM {removed}")
 
-    def joined_by_stored(days: Set[str]) -> Change:
+    def joined_by_stored(days: Set[str]) -> DayChange:
         if not days:
-            return Change(kept, days)
+            return DayChange(kept, days)
         staying = events_in(night, stored.stream, of_days(stored.events, days), retyped).join(removed, "draw", "anti")
-        return Change(kept.unionByName(conformed(staying, table, "ds")), days)
+        return DayChange(kept.unionByName(cast_to_table(staying, table, "ds")), days)
 
     origins = engine.frame(NEW_ORIGINS)
     if rewritten := load.rewritten_origins:
@@ -115,7 +115,7 @@ def _stage(night: Night, draft: Draft, intake: Intake, engine: SparkEngine, rety
         load.plan.number,
         joined_by_stored({*load.removed}),
         joined_by_stored({*load.removed} | untracked),
-        Change(origins, rewritten | untracked),
+        DayChange(origins, rewritten | untracked),
         cutting_for(load, night.settings.spark.driver_rows, cores, is_first=not stored.events),
     )
     carried = night.warehouse.row_count([part.path for part in of_days(stored.events, load.removed)])

@@ -3,7 +3,7 @@
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.events.engines import SparkEngine
 from gme_pipeline.jobs.events.labels import (
     ADVICE,
@@ -16,7 +16,7 @@ from gme_pipeline.jobs.events.labels import (
 from gme_pipeline.jobs.frames import day_of
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.steps.ingest.stored import Change, stage_slices
+from gme_pipeline.jobs.steps.ingest.stored import DayChange, stage_slices
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of, stored_slices
 from gme_pipeline.jobs.warehouse.retention import pruned_before
 from gme_pipeline.schemas.declaration import Table
@@ -46,7 +46,7 @@ def stage_labels(
         return rows.withColumn("arrived_ds", F.greatest("arrived_ds", day_of(time)))
 
     def clicks_in(slices: list[Slice], are_new: bool) -> DataFrame:
-        return since(CLICKS, slices, shifted(first, -1), "click_time").withColumn("_is_new", F.lit(are_new))
+        return since(CLICKS, slices, shift_day(first, -1), "click_time").withColumn("_is_new", F.lit(are_new))
 
     engine = SparkEngine(night.spark, "labels")
     new_clicks = new_clicks or []
@@ -71,7 +71,7 @@ def stage_labels(
     }
     added = wanted.join(known.where(~F.col("ds").isin(rewritten)), IMPRESSION, "anti").withColumns(columns)
     load = max((part.load for part in stored), default=0) + 1
-    return stage_slices(draft, LABELS, Change(added, rewritten), stored, load)
+    return stage_slices(draft, LABELS, DayChange(added, rewritten), stored, load)
 
 
 def _judge_new_clicks(night: Night, draft: Draft, counts: dict[str, int]) -> None:

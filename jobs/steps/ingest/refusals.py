@@ -7,7 +7,7 @@ from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.events.selection import Selection
 from gme_pipeline.jobs.events.streams import Stream
-from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.misreads import source_file
 from gme_pipeline.schemas.tables import QUARANTINE
@@ -28,7 +28,7 @@ def refused_earlier_tonight(night: Night, selection: Selection) -> list[DataFram
 def new_refusals(night: Night, stream: Stream, judged: DataFrame, standing: list[DataFrame] | None) -> DataFrame:
     """Return the refused rows with reasons. If files were read again, `standing` has tonight's earlier refusals."""
     lateness = f"late: an event of %s arrived on %s, past impressions.lateness_days ({stream.lateness_days})"
-    cells = [named(name) for name in stream.table.arrow_schema.names if name not in ("arrived_ds", "draw")]
+    cells = [literal_column(name) for name in stream.table.arrow_schema.names if name not in ("arrived_ds", "draw")]
     reasons = {
         "_problem": F.coalesce("_problem", F.format_string(lateness, "ds", "arrived_ds")),
         "_raw": F.coalesce("_raw", F.to_json(F.struct(*cells))),

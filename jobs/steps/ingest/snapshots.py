@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from gme_pipeline.jobs.days import days_between, shifted
+from gme_pipeline.jobs.days import days_between, shift_day
 from gme_pipeline.jobs.fingerprint import fingerprint
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.runtime.draft import Draft
@@ -18,7 +18,7 @@ from gme_pipeline.jobs.sources.listing import SourceFile, list_files, snapshot_f
 from gme_pipeline.jobs.sources.mapping import Mapping
 from gme_pipeline.jobs.sources.snapshots import TALLIES, parse_snapshot
 from gme_pipeline.jobs.steps.ingest.refusals import quarantine_rows
-from gme_pipeline.jobs.warehouse.manifests import InputFile, Manifest, Snapshot
+from gme_pipeline.jobs.warehouse.manifests import InputFile, Manifest, SourceSnapshot
 from gme_pipeline.schemas.declaration import Table
 
 MOST_NIGHTS = 7  # so that a change to Spark or to the parser reaches even a file that never changes
@@ -52,8 +52,8 @@ def stage_snapshot(
         findings.warn(warning)
     files = draft.write_frame(table, shaped(rows.where("_chosen")))
     if not warnings and not any(map(FLEETING.search, mapping.expressions)):
-        expires = min(filter(None, (next_created, shifted(night.ds, MOST_NIGHTS))))
-        findings.snapshots[table.name] = Snapshot(key=key, digest=draft.digests[table.name], expires=expires)
+        expires = min(filter(None, (next_created, shift_day(night.ds, MOST_NIGHTS))))
+        findings.snapshots[table.name] = SourceSnapshot(key=key, digest=draft.digests[table.name], expires=expires)
     return files, [quarantine_rows(rows.where(F.col("_problem").isNotNull()))] if tallies["quarantined"] else []
 
 

@@ -7,7 +7,7 @@ from functools import reduce
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.events.load import FATES, MOST_FAULTY, faulty_share_limit
 from gme_pipeline.jobs.events.streams import streams_of
@@ -16,16 +16,16 @@ from gme_pipeline.jobs.gates.hourly import hours_by_day
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.mapping import catalog_mapping, users_mapping
+from gme_pipeline.jobs.steps.ingest.checks import LogDays, check_catalog, check_days
 from gme_pipeline.jobs.steps.ingest.content import with_content
 from gme_pipeline.jobs.steps.ingest.corrections import record_changes
 from gme_pipeline.jobs.steps.ingest.intake import Intake, take_in
-from gme_pipeline.jobs.steps.ingest.judging import Log, judge_catalog, judge_days
 from gme_pipeline.jobs.steps.ingest.labels import stage_labels
 from gme_pipeline.jobs.steps.ingest.snapshots import stage_snapshot
 from gme_pipeline.jobs.steps.ingest.stored import Stored
+from gme_pipeline.jobs.warehouse.compaction import stage_compacted_files
 from gme_pipeline.jobs.warehouse.history import Slice, as_of, digest_of, stored_slices
 from gme_pipeline.jobs.warehouse.manifests import InputFile
-from gme_pipeline.jobs.warehouse.packs import stage_packs
 from gme_pipeline.schemas.tables import ADS, LABELS, LIFE, QUARANTINE, USERS
 
 FURTHER_DAYS = 14  # past the window, in which a click's impression is still looked for, to tell late from unmatched
@@ -46,8 +46,8 @@ def run(night: Night, draft: Draft) -> None:
 
     ledgers = [(each.load.plan.selection.ledger.days, each.load.ledger.days) for each in intakes]
     hours_before, hours_after = (hours_by_day(*days) for days in zip(*ledgers, strict=True))
-    before = Log(log_store.counts, hours_before)
-    judge_days(night, draft, before, Log(intake.after.counts, hours_after), labels, changed)
+    before = LogDays(log_store.counts, hours_before)
+    check_days(night, draft, before, LogDays(intake.after.counts, hours_after), labels, changed)
 
     refused = [rows for each in intakes for rows in each.refused]
     refused += _stage_catalog(night, draft, intake)
@@ -59,7 +59,7 @@ def run(night: Night, draft: Draft) -> None:
         draft.write_batches(QUARANTINE, [])
 
     if night.ds >= intake.load.plan.selection.ledger.newest_night:
-        stage_packs(draft.staging, intake.after.counts + labels, night.ds, settings.logged_attributes)
+        stage_compacted_files(draft.staging, intake.after.counts + labels, night.ds, settings.logged_attributes)
     draft.findings.history = digest_of(as_of(intake.after.events + labels, night.ds))
     for each in intakes:
         target = warehouse.path(each.before.stream.ledger_file)
@@ -97,7 +97,7 @@ def _label_impressions(night: Night, draft: Draft, log: Intake, clicks: Intake, 
     counts["clicks_quarantined"] += faulty
     counts["clicks_removed"] += clicks.load.removed.total()
 
-    starts = {shifted(day, -night.settings.clicks.window_days - FURTHER_DAYS) for day in click_days} | changed
+    starts = {shift_day(day, -night.settings.clicks.window_days - FURTHER_DAYS) for day in click_days} | changed
     requests = [intake.load.plan.selection.request for intake in (log, clicks)]
     if is_reread := any(request.remap or request.untracked for request in requests):
         starts |= {part.day for part in log.after.events}
@@ -132,7 +132,7 @@ def _stage_catalog(night: Night, draft: Draft, intake: Intake) -> list[DataFrame
         ads = logged_ads(night, as_of(intake.after.counts, night.ds))
         ads = ads.where(is_recent(night, F.col("_shown"), settings.split.retire_after_days))
         files, refused = draft.write_frame(table, ads), []
-    judge_catalog(night, draft, files)
+    check_catalog(night, draft, files)
     return refused
 
 

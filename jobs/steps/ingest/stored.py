@@ -12,7 +12,7 @@ from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.events.streams import ClickStream, Stream
 from gme_pipeline.jobs.features.counts import daily_counts
 from gme_pipeline.jobs.fingerprint import fingerprint
-from gme_pipeline.jobs.frames import conformed
+from gme_pipeline.jobs.frames import cast_to_table
 from gme_pipeline.jobs.gates.hourly import count_hours
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
@@ -92,7 +92,7 @@ def origins_in(night: Night, slices: list[Slice]) -> DataFrame:
 
 
 @dataclass(frozen=True)
-class Change:
+class DayChange:
     """Rows for one table, with their `ds`. On the days `rewritten` they are all that it then has."""
 
     rows: DataFrame
@@ -103,9 +103,9 @@ def stage_days(
     draft: Draft,
     stored: Stored,
     load: int,
-    events: Change,
-    counted: Change,
-    origins: Change,
+    events: DayChange,
+    counted: DayChange,
+    origins: DayChange,
     cutting: Cutting = Cutting.SHUFFLED,
 ) -> Stored:
     """`counted` holds the events whose daily counts are written. The result's paths can be read until the commit."""
@@ -114,16 +114,16 @@ def stage_days(
     staged_counts = []
     if not isinstance(stream, ClickStream):
         attributes = stream.settings.logged_attributes
-        counts = Change(daily_counts(counted.rows, attributes), counted.rewritten)
+        counts = DayChange(daily_counts(counted.rows, attributes), counted.rewritten)
         summed = Cutting.SHUFFLED if cutting is Cutting.AS_READ else cutting
         staged_counts = stage_slices(draft, DAILY_COUNTS.with_fields(attributes), counts, stored.counts, load, summed)
-    origins = Change(origins.rows.withColumn("arrived_ds", F.col("ds")), origins.rewritten)
+    origins = DayChange(origins.rows.withColumn("arrived_ds", F.col("ds")), origins.rewritten)
     staged_origins = stage_slices(draft, stream.origins, origins, stored.origins, load, cutting)
     return Stored(stream, staged_events, staged_counts, staged_origins)
 
 
 def stage_slices(
-    draft: Draft, table: Table, change: Change, stored: list[Slice], load: int, cutting: Cutting = Cutting.SHUFFLED
+    draft: Draft, table: Table, change: DayChange, stored: list[Slice], load: int, cutting: Cutting = Cutting.SHUFFLED
 ) -> list[Slice]:
     """Stages a whole new partition for each day that changes, and returns all of the table's slices."""
     warehouse, storage, added = draft.staging.warehouse, draft.staging.warehouse.storage, list[Slice]()
@@ -136,7 +136,7 @@ def stage_slices(
         added.append(Slice(day, name, f"{folder_of(day)}/{name}"))
         return added[-1].path
 
-    rows = conformed(change.rows.withColumn("_arrived", F.col("arrived_ds")), table, "ds", "_arrived")
+    rows = cast_to_table(change.rows.withColumn("_arrived", F.col("arrived_ds")), table, "ds", "_arrived")
     cut(draft.staging, table, rows, cutting, next_path)
     sizes = storage.sizes(draft.staging.staged(warehouse.path(table.name)))
     added = [replace(each, bytes=sizes[each.path]) for each in added]

@@ -12,9 +12,9 @@ from gme_core.metrics import mean_interval, row_losses
 from gme_core.online.keys import KeyLists
 from gme_core.online.weights import FADING_VARIANCE, VARIANCE
 from gme_pipeline.jobs.features.delays import labelled_share
-from gme_pipeline.jobs.features.shown import joined, own_day, shown_rows
+from gme_pipeline.jobs.features.shown import left_join, own_day, shown_rows
 from gme_pipeline.jobs.models.loaded import LoadedModel
-from gme_pipeline.jobs.models.tensors import attributes_of, numbered, positions
+from gme_pipeline.jobs.models.tensors import attributes_of, positions, with_row_numbers
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.offset import scores_in
 from gme_pipeline.jobs.state.online import OnlineModel, ad_keys_in
@@ -66,7 +66,7 @@ def replay_day(night: Night, eve: Night, model: LoadedModel, published: pa.Table
         "random": model.core.baseline_vectors("random", len(ids)),
     }
     parts = []
-    for rows in shown_rows(night, own_day(night), numbered(ids), MOST_ROWS, users_of=eve):
+    for rows in shown_rows(night, own_day(night), with_row_numbers(ids), MOST_ROWS, users_of=eve):
         ad = torch.tensor(rows["_row"].to_numpy())
         predicted = [predict(model, online, rows, each[ad], attributes[ad]).numpy() for each in vectors.values()]
         parts.append([ad.numpy(), rows["label"].to_numpy(), scores_in(rows), *predicted])
@@ -94,7 +94,7 @@ def _error_groups(online: OnlineModel, ads: pa.Table) -> np.ndarray:
 def _catalog_rows(night: Night, ids: pa.Array) -> pa.Table:
     catalog = ADS.with_fields(night.settings.ads.coded | night.settings.ads.contents)
     listed = rows_of_ads(night.dataset(catalog), catalog.arrow_schema.names, ids)
-    return joined(pa.table({"ad_id": ids}), "ad_id", listed, "ad_id")
+    return left_join(pa.table({"ad_id": ids}), "ad_id", listed, "ad_id")
 
 
 def _counters(eve: Night, ids: pa.Array) -> np.ndarray:

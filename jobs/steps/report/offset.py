@@ -5,7 +5,7 @@ import pyarrow as pa
 from scipy.special import expit, logit
 
 from gme_core.metrics import mean_interval, row_losses
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.features.shown import own_day, shown_rows
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.offset import scores_in
@@ -26,7 +26,7 @@ ON r.ad_id = h.ad_id AND r.event_time >= h.as_of WHERE {SCORE} IS NOT NULL AND l
 def measure_offset(night: Night) -> Change | None:
     """Return by how much the offset changed the ranker's log loss, unless no scored impression had one."""
     settings = night.settings
-    start = settings.end_of_day(shifted(night.ds, -1))
+    start = settings.end_of_day(shift_day(night.ds, -1))
     files = History(night.warehouse).files_between(start, settings.end_of_day(night.ds))
     ads = night.warehouse.read(IMPRESSIONS.only("ad_id"), paths_of(own_day(night)))["ad_id"].unique()
     if not (shown := [*shown_rows(night, own_day(night), pa.table({"ad_id": ads}), MOST_ROWS)]):

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.step_list import STEPS
 from gme_pipeline.jobs.steps.report import charts, verdicts
@@ -61,7 +61,7 @@ def _figure(value: float | None, digits: int = 4) -> str:
 
 
 def _earlier_metrics(night: Night) -> list[verdicts.Row]:
-    days = [shifted(night.ds, -back) for back in range(RECENT_NIGHTS - 1, 0, -1)]
+    days = [shift_day(night.ds, -back) for back in range(RECENT_NIGHTS - 1, 0, -1)]
     tables = {ds: night.warehouse.read(METRICS, night.warehouse.files(METRICS, ds)) for ds in days}
     return [row | {"ds": ds} for ds, table in tables.items() for row in table.to_pylist()]
 

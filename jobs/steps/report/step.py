@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.models.loaded import load_model
 from gme_pipeline.jobs.runtime.draft import Draft
@@ -30,7 +30,7 @@ def run(night: Night, draft: Draft) -> None:
 
 def _measure(night: Night, draft: Draft) -> pa.Table:
     nothing = METRICS.arrow_schema.empty_table()
-    eve = Night(night.settings, shifted(night.ds, -1))
+    eve = Night(night.settings, shift_day(night.ds, -1))
     if eve.ds not in (store := FeatureStore(night.warehouse)).nights():
         return nothing
     try:

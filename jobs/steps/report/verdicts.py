@@ -4,7 +4,7 @@ from typing import Any
 
 Row = dict[str, Any]
 LOGGED = "logged"
-RIVALS = {
+BASELINES = {
     "mean-vector": "the old ads' mean vector",
     "random": "a random vector",
     "counters": "smoothed click counters",
@@ -35,7 +35,7 @@ def faults(rows: list[Row]) -> list[str]:
         if row["bucket"] == "all" and has_enough(row) and (row["high"] or 1) < 0.5:
             found.append(f"New ads' clicks were ranked worse than by chance: the AUC is {row['value']:.3f}.")
     found += [
-        f"The vectors clearly did worse than {RIVALS[row['vectors']]}."
+        f"The vectors clearly did worse than {BASELINES[row['vectors']]}."
         for row in gains([row for row in rows if row["vectors"] != LOGGED])  # a better ranker is no fault of ours
         if has_enough(row) and (row["high"] or 0) < 0
     ]
@@ -80,13 +80,13 @@ def answer(rows: list[Row]) -> dict[str, Any]:
         is_in_doubt = doubt([row for row in rows if row["ds"] == last], [row for row in rows if row["ds"] < last])
         word = "In doubt: see the calibration." if is_in_doubt else "Yes."
     counts = {"better": better, "clearly_better": clearly_better, "clearly_worse": clearly_worse}
-    baselines = [name for method, name in RIVALS.items() if any(row["vectors"] == method for row in rows)]
+    baselines = [name for method, name in BASELINES.items() if any(row["vectors"] == method for row in rows)]
     return {"word": word, "baselines": baselines, "days": len(judged), "small_days": len(days) - len(judged), **counts}
 
 
 def gains(rows: list[Row]) -> list[Row]:
     """Each day's over the rival that did best on it."""
-    found = [x for x in rows if x["vectors"] in RIVALS and (x["bucket"], x["metric"]) == ("all", "logloss_gain")]
+    found = [x for x in rows if x["vectors"] in BASELINES and (x["bucket"], x["metric"]) == ("all", "logloss_gain")]
     return [*{row.get("ds"): row for row in sorted(found, key=lambda row: -row["value"])}.values()]
 
 

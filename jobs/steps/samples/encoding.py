@@ -12,7 +12,7 @@ from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.schemas.tables import SHARDS
 
 
-def encoded(rows: DataFrame, vocabulary: "Broadcast[Vocabulary]") -> DataFrame:
+def encode_rows(rows: DataFrame, vocabulary: "Broadcast[Vocabulary]") -> DataFrame:
     """Rows of the `samples/shards` table."""
     names = rows.columns  # mapInArrow cannot take a name with a dot in it
     plain = rows.toDF(*(f"c{at}" for at in range(len(names))))

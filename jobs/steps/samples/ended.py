@@ -11,7 +11,7 @@ from gme_pipeline.jobs.warehouse.history import as_of
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, ENDED_ADS, ENDED_NEIGHBORS, ENDED_SPLIT
 
 
-def teaching_ads(night: Night, draft: Draft) -> tuple[DataFrame, DataFrame]:
+def training_ads(night: Night, draft: Draft) -> tuple[DataFrame, DataFrame]:
     """The split and the catalog of the live and the ended ads. Writes what `train` needs of the ended ones."""
     settings, history = night.settings, night.history(DAILY_COUNTS)
     split, ads = night.frame(AD_SPLIT), night.frame(ADS.with_fields(settings.ads.stored))

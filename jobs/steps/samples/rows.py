@@ -9,7 +9,7 @@ from gme_pipeline.jobs.features.delay_curve import STEPS_PER_DOUBLING, hours_at
 from gme_pipeline.jobs.features.delays import delay_of
 from gme_pipeline.jobs.features.shown import labels_of
 from gme_pipeline.jobs.frames import day_of
-from gme_pipeline.jobs.gates.daily import Storm, storm_table
+from gme_pipeline.jobs.gates.daily import ClickSpike, spike_table
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of
 from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS
@@ -32,16 +32,16 @@ def impressions_in(night: Night, slices: list[Slice]) -> DataFrame:
     return rows.where((F.col("label") == 1) | (_chance("draw", RIPENESS_SEED) < weight)).drop("_clicks")
 
 
-def without_storms(night: Night, rows: DataFrame, storms: list[Storm]) -> DataFrame:
+def without_spikes(night: Night, rows: DataFrame, storms: list[ClickSpike]) -> DataFrame:
     """Leave out each ad's impressions or counts of the day on which a storm of clicks hit it."""
     if not storms:
         return rows
-    hit = night.spark.createDataFrame(storm_table(storms)).toDF("_day", "ad_id")
+    hit = night.spark.createDataFrame(spike_table(storms)).toDF("_day", "ad_id")
     by_day = rows.withColumn("_day", day_of("event_time"))
     return by_day.join(F.broadcast(hit), ["_day", "ad_id"], "left_anti").drop("_day")
 
 
-def capped(rows: DataFrame, rows_per_ad: int) -> DataFrame:
+def cap_rows_per_ad(rows: DataFrame, rows_per_ad: int) -> DataFrame:
     """A uniform sample of each ad's impressions. Capping a sample of single ones plus new ones equals capping all."""
     by_ad = Window.partitionBy("ad_id")
     if "_impressions" not in rows.columns:
@@ -58,7 +58,7 @@ def capped(rows: DataFrame, rows_per_ad: int) -> DataFrame:
     return _written_out(rows.withColumn("_count", picks(end) - picks(end - F.col("_count"))))
 
 
-def thinned(rows: DataFrame, share: float, negative_rate: float, seed: int) -> DataFrame:
+def downsample(rows: DataFrame, share: float, negative_rate: float, seed: int) -> DataFrame:
     """Keeps this `share` of the clicks, and `negative_rate` times that of the other impressions."""
     if "_impressions" not in rows.columns:
         return rows.where((F.col("label") == 1) | by_chance("draw", negative_rate, seed))

@@ -4,7 +4,7 @@ from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.fingerprint import step_key
 from gme_pipeline.jobs.models.choice import choose_model
-from gme_pipeline.jobs.runtime.chain import finished, input_token
+from gme_pipeline.jobs.runtime.chain import finished_manifest, input_token
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.samples.rows import impressions_in
@@ -16,7 +16,7 @@ from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS, WARMUP
 def run(night: Night, draft: Draft) -> None:
     settings, findings, previous = night.settings, draft.findings, draft.previous
     history = night.history(IMPRESSIONS)
-    if digest_of(history + night.history(LABELS)) != finished(night, "ingest").history:
+    if digest_of(history + night.history(LABELS)) != finished_manifest(night, "ingest").history:
         raise PipelineError(
             f"The stored impressions have changed since this night took them in. Run `gme ingest --date {night.ds}`."
         )

@@ -7,20 +7,20 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.click_spikes import click_spikes_of
 from gme_pipeline.jobs.features.codings import fit_codings
-from gme_pipeline.jobs.features.joins import described, with_users
-from gme_pipeline.jobs.features.storms import storms_of
+from gme_pipeline.jobs.features.joins import with_attributes, with_users
 from gme_pipeline.jobs.features.vocabulary import Coding, Vocabulary
-from gme_pipeline.jobs.frames import named
+from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.models.own_ranker import own_ranker, rankers_vocabulary, require_gradients
 from gme_pipeline.jobs.models.recipe import recipe_of
 from gme_pipeline.jobs.models.tensors import NEGATIVE_RATE
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.steps.samples.encoding import encoded
-from gme_pipeline.jobs.steps.samples.ended import teaching_ads
-from gme_pipeline.jobs.steps.samples.rows import by_chance, capped, thinned, without_storms
+from gme_pipeline.jobs.steps.samples.encoding import encode_rows
+from gme_pipeline.jobs.steps.samples.ended import training_ads
+from gme_pipeline.jobs.steps.samples.rows import by_chance, cap_rows_per_ad, downsample, without_spikes
 from gme_pipeline.schemas.tables import SHARDS, TASKS, VOCABULARY
 
 SHARD_ROWS = 500_000  # the trainer holds one shard at a time
@@ -33,7 +33,7 @@ ROUNDING_SLACK = 5
 
 def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> None:
     settings, model = night.settings, night.settings.model
-    recipe, ranker, (split, catalog) = recipe_of(model), own_ranker(settings), teaching_ads(night, draft)
+    recipe, ranker, (split, catalog) = recipe_of(model), own_ranker(settings), training_ads(night, draft)
     totals = {row["status"]: row for row in _totals(split, model.rows_per_ad).collect()}
     if "old" not in totals:
         raise PipelineError(
@@ -42,11 +42,11 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
             "or add history."
         )
 
-    storms = storms_of(night)
-    impressions = without_storms(night, impressions, storms)
+    storms = click_spikes_of(night)
+    impressions = without_spikes(night, impressions, storms)
 
     def encodable(rows: DataFrame) -> DataFrame:
-        return with_users(night, rows).select("ad_id", "label", "draw", *map(named, settings.context_features))
+        return with_users(night, rows).select("ad_id", "label", "draw", *map(literal_column, settings.context_features))
 
     old, share, negative_rate = totals["old"], 1.0, model.negative_rate
     if settings.impressions.totals:
@@ -57,13 +57,13 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
         clicks, impressions_in_all = (sum(each[name] for each in totals.values()) for name in ("clicks", "impressions"))
         share, negative_rate = _thinning(clicks, impressions_in_all - clicks, most, negative_rate)
         draft.findings.shares[NEGATIVE_RATE] = negative_rate
-    kept = thinned(impressions, share, negative_rate, model.seed)
+    kept = downsample(impressions, share, negative_rate, model.seed)
     rows = kept.join(split.where("status = 'old'"), "ad_id", "left_semi")
     if ranker:
         vocabulary, rows = rankers_vocabulary(ranker, settings), rows.limit(0)  # no backbone is trained
         require_gradients(ranker, vocabulary)
     else:
-        ads = described(split, catalog).where("_status = 'old'")
+        ads = with_attributes(split, catalog).where("_status = 'old'")
         vocabulary = Vocabulary(
             fit_codings(ads, "attribute", settings.ads.coded, recipe.min_ads_per_value, model.max_vocabulary)
             + _context_codings(night, rows, recipe.min_rows_per_value)
@@ -77,7 +77,7 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
 
     shared = night.spark.sparkContext.broadcast(vocabulary)
     expected = share * (old["clicks"] + (old["impressions"] - old["clicks"]) * negative_rate)
-    draft.write_frame(SHARDS, encoded(encodable(rows), shared), 1 if ranker else math.ceil(expected / SHARD_ROWS))
+    draft.write_frame(SHARDS, encode_rows(encodable(rows), shared), 1 if ranker else math.ceil(expected / SHARD_ROWS))
     if not ranker:
         fewest = old["impressions"] if negative_rate == 1 and not settings.clicks else old["clicks"] * (share == 1)
         fewest -= sum(storm.impressions for storm in storms)
@@ -90,8 +90,8 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
     for status, total in totals.items():
         allowance = max(TASK_ROWS / 2, TASK_ROWS - (everything - total["capped"]))
         is_task |= (F.col("status") == status) & by_chance("ad_id", allowance / max(total["capped"], 1), model.seed)
-    tasks = capped(impressions.join(split.where(is_task), "ad_id", "left_semi"), model.rows_per_ad)
-    draft.write_frame(TASKS, encoded(encodable(tasks), shared))
+    tasks = cap_rows_per_ad(impressions.join(split.where(is_task), "ad_id", "left_semi"), model.rows_per_ad)
+    draft.write_frame(TASKS, encode_rows(encodable(tasks), shared))
     shared.destroy()
     written = draft.findings.rows
     draft.findings.counts |= {"training_rows": written[SHARDS.name], "task_rows": written[TASKS.name]}
@@ -104,7 +104,7 @@ def _context_codings(night: Night, rows: DataFrame, fewest_rows: int) -> list[Co
     if users := settings.users:
         numbers = {name: each for name, each in users.features.items() if each.type == "number"}
         others = {name: each for name, each in users.features.items() if name not in numbers}
-        by_user = rows.groupBy(named(users.id)).agg(F.count("*").alias("_rows"))  # far fewer to join
+        by_user = rows.groupBy(literal_column(users.id)).agg(F.count("*").alias("_rows"))  # far fewer to join
         codings += fit(with_users(night, rows), features=numbers) + fit(with_users(night, by_user), features=others)
     return codings
 

@@ -5,15 +5,15 @@ from contextlib import ExitStack
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
+from gme_pipeline.jobs.features.click_spikes import click_spikes_of
 from gme_pipeline.jobs.features.joins import with_users
-from gme_pipeline.jobs.features.storms import storms_of
 from gme_pipeline.jobs.fingerprint import step_key
-from gme_pipeline.jobs.frames import day_of, named
-from gme_pipeline.jobs.gates.daily import Storm
+from gme_pipeline.jobs.frames import day_of, literal_column
+from gme_pipeline.jobs.gates.daily import ClickSpike
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.steps.samples.rows import capped, impressions_in, without_storms
+from gme_pipeline.jobs.steps.samples.rows import cap_rows_per_ad, impressions_in, without_spikes
 from gme_pipeline.jobs.warehouse.history import Slice, as_of, digest_of
 from gme_pipeline.jobs.warehouse.models import AD_IDS, Models
 from gme_pipeline.schemas.tables import AD_SPLIT, DAILY_COUNTS, WARMUP
@@ -21,34 +21,36 @@ from gme_pipeline.schemas.tables import AD_SPLIT, DAILY_COUNTS, WARMUP
 
 def write_warmup_rows(night: Night, draft: Draft, history: list[Slice], serving: str | None) -> None:
     settings = night.settings
-    storms = storms_of(night)
+    storms = click_spikes_of(night)
     ads = _ads_to_warm(night, serving, storms).persist()
     table = WARMUP.with_fields(settings.row_fields)
     with ExitStack() as stack:
         are_final = not (settings.clicks or settings.impressions.totals)  # last night's labels, and its picks
         carried = _last_nights_rows(night, history, ads, stack) if are_final else None
         if carried is None:
-            rows = without_storms(night, impressions_in(night, history), storms)
+            rows = without_spikes(night, impressions_in(night, history), storms)
         else:
-            seen = {*as_of(history, shifted(night.ds, -1))}
+            seen = {*as_of(history, shift_day(night.ds, -1))}
             arrived = impressions_in(night, [each for each in history if each not in seen])
-            rows = carried.unionByName(without_storms(night, arrived, storms).select(*map(named, carried.columns)))
-        rows = with_users(night, capped(rows.join(ads, "ad_id", "left_semi"), settings.model.rows_per_ad))
+            rows = carried.unionByName(
+                without_spikes(night, arrived, storms).select(*map(literal_column, carried.columns))
+            )
+        rows = with_users(night, cap_rows_per_ad(rows.join(ads, "ad_id", "left_semi"), settings.model.rows_per_ad))
         draft.write_frame(table.with_fields(settings.user_features), rows)
     draft.findings.counts |= {"warmup_rows": draft.findings.rows[WARMUP.name]}
     draft.findings.counts["warmup_rows_from_history"] = 0 if carried is not None else draft.findings.rows[WARMUP.name]
 
 
-def _ads_to_warm(night: Night, serving: str | None, storms: list[Storm]) -> DataFrame:
+def _ads_to_warm(night: Night, serving: str | None, storms: list[ClickSpike]) -> DataFrame:
     """With `last_night`, their impressions then. Left out are ads that any model that may serve has a vector for.
 
     That model is not settled yet: tonight's may be rejected, and a night running beside this one may supply it.
     """
     settings, window = night.settings, night.settings.split.window_days
-    counts = without_storms(night, night.counts(as_of(night.history(DAILY_COUNTS), night.ds, window)), storms)
+    counts = without_spikes(night, night.counts(as_of(night.history(DAILY_COUNTS), night.ds, window)), storms)
 
     def impressions(days_ago: int) -> Column:
-        is_known = F.greatest("arrived_ds", day_of("event_time")) <= shifted(night.ds, -days_ago)
+        is_known = F.greatest("arrived_ds", day_of("event_time")) <= shift_day(night.ds, -days_ago)
         return F.sum(F.when(is_known, F.col("_impressions")).otherwise(0))
 
     long_old = impressions(settings.model.retrain_every_days) > settings.split.threshold
@@ -64,7 +66,7 @@ def _ads_to_warm(night: Night, serving: str | None, storms: list[Storm]) -> Data
 
 def _last_nights_rows(night: Night, history: list[Slice], ads: DataFrame, stack: ExitStack) -> DataFrame | None:
     """None unless they are just what the history up to last night would give."""
-    last = shifted(night.ds, -1)
+    last = shift_day(night.ds, -1)
     try:
         stack.enter_context(night.warehouse.night_lock(last, wait=False))
     except TimeoutError:

@@ -5,8 +5,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.features.storms import storms_of
-from gme_pipeline.jobs.gates.daily import named
+from gme_pipeline.jobs.features.click_spikes import click_spikes_of
+from gme_pipeline.jobs.gates.daily import describe_spikes
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
@@ -19,7 +19,7 @@ def require_coverage(night: Night, model: LoadedModel, new_ads: pa.Table) -> Non
     """`new_ads` have their `_impressions`, `_clicks` and the number of their `_warm_up_rows`."""
     settings = night.settings
     # An ad's rows of a day are left out if a storm of clicks hit it.
-    stormy = pa.array([storm.ad_id for storm in storms_of(night)], pa.string())
+    stormy = pa.array([storm.ad_id for storm in click_spikes_of(night)], pa.string())
     calm = new_ads.filter(~pc.field("ad_id").isin(stormy))
     used = calm["_warm_up_rows"].to_numpy()
     if settings.clicks or settings.impressions.totals:  # young non-clicks are thinned, and weights rounded by chance
@@ -32,6 +32,8 @@ def require_coverage(night: Night, model: LoadedModel, new_ads: pa.Table) -> Non
         )
 
 
-def warn_of_storms(night: Night, draft: Draft) -> None:
-    if storms := [storm for storm in storms_of(night) if storm.day == night.ds]:
-        draft.findings.warn(f"A storm of clicks hit {named(storms)}. Those ads' rows of that day do not count.")
+def warn_of_spikes(night: Night, draft: Draft) -> None:
+    if storms := [storm for storm in click_spikes_of(night) if storm.day == night.ds]:
+        draft.findings.warn(
+            f"A storm of clicks hit {describe_spikes(storms)}. Those ads' rows of that day do not count."
+        )

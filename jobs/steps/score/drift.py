@@ -23,7 +23,7 @@ ROWS_PER_AD = 8
 MOST_MOVED = 0.5
 
 
-def judge_drift(night: Night, draft: Draft, model: LoadedModel, files: list[str], rows: pa.Table) -> None:
+def check_drift(night: Night, draft: Draft, model: LoadedModel, files: list[str], rows: pa.Table) -> None:
     store = FeatureStore(night.warehouse)
     if not (ds := max((each for each in store.nights() if each < night.ds), default=None)):
         return

@@ -8,8 +8,8 @@ from pyspark import Broadcast
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from gme_pipeline.jobs.frames import hadoop_path, named
-from gme_pipeline.jobs.runtime.chain import finished
+from gme_pipeline.jobs.frames import hadoop_path, literal_column
+from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.opening import Blocks
 from gme_pipeline.jobs.state.vectors import BLOCK_ADS, BLOCK_ROWS, VectorMaker
@@ -27,13 +27,13 @@ ONE_BLOCK_PER_ROW_GROUP = {
 def embed_on_executors(night: Night, maker: VectorMaker, folder: str) -> Blocks:
     """Write the embedded ads into the `folder`, from which the driver reads one block at a time."""
     context = night.spark.sparkContext
-    ad_count = finished(night, "split").rows[AD_SPLIT.name]
-    row_count = finished(night, "samples").rows[WARMUP.name]
+    ad_count = finished_manifest(night, "split").rows[AD_SPLIT.name]
+    row_count = finished_manifest(night, "samples").rows[WARMUP.name]
     count = math.ceil(max(ad_count / BLOCK_ADS, row_count / BLOCK_ROWS, 1))
     tasks = min(count, MOST_TASKS_PER_CORE * context.defaultParallelism)
     block = F.pmod(F.xxhash64("ad_id"), F.lit(count)).alias("block")
     ads, rows = (
-        frame.select(block, F.struct(*map(named, frame.columns)).alias("row")).repartition(tasks, "block")
+        frame.select(block, F.struct(*map(literal_column, frame.columns)).alias("row")).repartition(tasks, "block")
         for frame in (_described_ads(night), night.frame(WARMUP.with_fields(night.settings.context_features)))
     )
     shared = context.broadcast(maker)

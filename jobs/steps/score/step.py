@@ -10,7 +10,7 @@ from gme_pipeline.jobs.features.shown import own_day, shown_rows
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.vectors import vector_limits
 from gme_pipeline.jobs.models.loaded import LoadedModel, load_model
-from gme_pipeline.jobs.runtime.chain import finished
+from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.local_blocks import embed_locally
@@ -18,9 +18,9 @@ from gme_pipeline.jobs.state.online import ad_keys_in
 from gme_pipeline.jobs.state.opening import Blocks, typical_contexts, write_state
 from gme_pipeline.jobs.state.record import count_not_finite
 from gme_pipeline.jobs.state.vectors import VectorMaker
-from gme_pipeline.jobs.steps.score.coverage import require_coverage, warn_of_storms
-from gme_pipeline.jobs.steps.score.drift import judge_drift
-from gme_pipeline.jobs.steps.score.unseen import judge_attributes, judge_context
+from gme_pipeline.jobs.steps.score.coverage import require_coverage, warn_of_spikes
+from gme_pipeline.jobs.steps.score.drift import check_drift
+from gme_pipeline.jobs.steps.score.unseen import check_attributes, check_context
 from gme_pipeline.jobs.warehouse.states import SCORED, SCORED_SNAPSHOT, Snapshot, StateFolder
 from gme_pipeline.schemas.tables import AD_SPLIT, VECTORS, WARMED, WARMUP
 
@@ -31,7 +31,7 @@ TALLIES = ["ad_id", "_impressions", "_clicks", "_warm_up_rows", "_is_trained"]
 
 def run(night: Night, draft: Draft) -> None:
     warehouse = night.warehouse
-    model = load_model(night, finished(night, "train").model_version)
+    model = load_model(night, finished_manifest(night, "train").model_version)
     maker = VectorMaker.of_night(night, model, typical_contexts(night, model))
     blocks = _embed(night, draft, maker)
     shown, new_count = _audit_blocks(night, draft, blocks)
@@ -43,8 +43,8 @@ def run(night: Night, draft: Draft) -> None:
     warehouse.storage.write_text(folder.path(SCORED_SNAPSHOT), snapshot.model_dump_json())
     del blocks
     pa.default_memory_pool().release_unused()
-    warn_of_storms(night, draft)
-    judge_attributes(night, draft, model)
+    warn_of_spikes(night, draft)
+    check_attributes(night, draft, model)
 
     warmed_ids = shown_new.filter(pc.field("_warm_up_rows") > 0)["ad_id"].combine_chunks()
     starts = (ads.select(["ad_id", "start"]) for ads in _new_ads(folder, snapshot))
@@ -58,8 +58,8 @@ def run(night: Night, draft: Draft) -> None:
     finite = Limit.exactly("numbers of all ads' states that are not finite", not_finite, 0)
     draft.gate.require(VECTORS, *vector_limits(warehouse, files, new_count, length), finite)
     if sample := [*shown_rows(night, own_day(night), shown.select(["ad_id"]), SAMPLE_ROWS)]:
-        judge_context(night, draft, model, pa.concat_tables(sample))
-        judge_drift(night, draft, model, files, pa.concat_tables(sample))
+        check_context(night, draft, model, pa.concat_tables(sample))
+        check_drift(night, draft, model, files, pa.concat_tables(sample))
     draft.findings.model_version = model.version
     draft.findings.vector_length = length
     draft.findings.counts = {"generated": new_count - len(warmed_ids), "warmed": len(warmed_ids)}
@@ -68,7 +68,10 @@ def run(night: Night, draft: Draft) -> None:
 def _embed(night: Night, draft: Draft, maker: VectorMaker) -> Blocks:
     """Executors cannot import a ranker of the user's own, and the paper's random draws depend on an ad's block."""
     core = maker.model.core
-    work = ROWS_PER_AD * finished(night, "split").rows[AD_SPLIT.name] + finished(night, "samples").rows[WARMUP.name]
+    work = (
+        ROWS_PER_AD * finished_manifest(night, "split").rows[AD_SPLIT.name]
+        + finished_manifest(night, "samples").rows[WARMUP.name]
+    )
     is_portable = core.stores_ranker and core.recipe.warm_up == "bayesian" and core.generator_name != "rnd-emb"
     if is_portable and work > night.settings.spark.driver_rows:
         from gme_pipeline.jobs.steps.score.spark_blocks import embed_on_executors  # which loads Spark
@@ -89,7 +92,7 @@ def _audit_blocks(night: Night, draft: Draft, blocks: Blocks) -> tuple[pa.Table,
         finite += pc.sum(ads["_is_finite"]).as_py()
     draft.gate.require(
         VECTORS,
-        Limit.exactly("ads scored", count, finished(night, "split").rows[AD_SPLIT.name]),
+        Limit.exactly("ads scored", count, finished_manifest(night, "split").rows[AD_SPLIT.name]),
         Limit.exactly("starting vectors with numbers that are not finite", count - finite, 0),
     )
     return pa.concat_tables(shown), count - trained

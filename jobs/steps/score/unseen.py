@@ -12,7 +12,7 @@ from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, MISSING, UNSEEN, R
 from gme_pipeline.jobs.gates.usual import share_limit, share_limits
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import attributes_of
-from gme_pipeline.jobs.runtime.chain import finished
+from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.schemas.tables import ADS, VECTORS
@@ -22,7 +22,7 @@ FEW_VALUES = 100  # a field with more is like an ID, of which every day brings n
 RETRAIN = " For a model that knows the new values, rerun the night with --retrain."
 
 
-def judge_attributes(night: Night, draft: Draft, model: LoadedModel) -> None:
+def check_attributes(night: Night, draft: Draft, model: LoadedModel) -> None:
     """Against the same ads in the catalog that the model was trained with. New ads may well bring new values."""
     nights = [ds for ds in night.warehouse.days(ADS.name) if ds < night.ds]
     if not nights:
@@ -32,7 +32,7 @@ def judge_attributes(night: Night, draft: Draft, model: LoadedModel) -> None:
     stored = ingested.settings["ads"]["attributes"] if ingested else {}
     if any(stored.get(name, {}).get("type") != each.type for name, each in attributes.items()):
         return  # that catalog was read with other settings
-    one_in = 1 + finished(night, "ingest").rows[ADS.name] // MOST_ADS
+    one_in = 1 + finished_manifest(night, "ingest").rows[ADS.name] // MOST_ADS
     ids, earlier = (some_ads(each.dataset(ADS), one_in) for each in (night, then))
     if not len(ids := ids.filter(pc.is_in(ids, earlier))):
         return
@@ -50,7 +50,7 @@ def judge_attributes(night: Night, draft: Draft, model: LoadedModel) -> None:
     draft.gate.require(VECTORS, *limits, advice=RETRAIN)
 
 
-def judge_context(night: Night, draft: Draft, model: LoadedModel, rows: pa.Table) -> None:
+def check_context(night: Night, draft: Draft, model: LoadedModel, rows: pa.Table) -> None:
     """A feature that vanishes stops the night. New values only warn: a weekday or a new placement is no fault."""
     jump, missing = night.settings.gates.max_unseen_jump, []
     codes = _by_field(model.vocabulary, "context", model.vocabulary.encode("context", rows))

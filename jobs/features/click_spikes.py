@@ -1,12 +1,12 @@
 """The storms of clicks in what a night learns from."""
 
-from gme_pipeline.jobs.gates.daily import Storm, counts_of, storms_in
+from gme_pipeline.jobs.gates.daily import ClickSpike, click_spikes_in, counts_of
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.history import as_of
 from gme_pipeline.schemas.tables import DAILY_COUNTS
 
 
-def storms_of(night: Night) -> list[Storm]:
+def click_spikes_of(night: Night) -> list[ClickSpike]:
     slices = as_of(night.history(DAILY_COUNTS), night.ds, night.settings.split.window_days)
     counts = counts_of(night.warehouse, slices)
-    return storms_in(counts, night.settings.gates.max_ad_odds_ratio, bool(night.settings.impressions.weight))
+    return click_spikes_in(counts, night.settings.gates.max_ad_odds_ratio, bool(night.settings.impressions.weight))

@@ -33,7 +33,7 @@ WHERE l.arrived_ds = e.ds GROUP BY ad_id, e.ds
 """
 
 
-class Verdict(NamedTuple):
+class TrafficVerdict(NamedTuple):
     hours: list[Limit]  # the broken limits
     days: dict[str, list[Limit]]
 
@@ -60,13 +60,13 @@ def recount_hours(arrivals: Arrivals, since: datetime | None, now: datetime) -> 
     return [limit for limit in limits if limit.seen < (limit.minimum or 0)]
 
 
-def judge_traffic(night: Night, draft: Draft, streams: list[Arrivals], passed: dict[str, int]) -> Verdict:
+def check_traffic(night: Night, draft: Draft, streams: list[Arrivals], passed: dict[str, int]) -> TrafficVerdict:
     """`passed` has the size of each whole day that met its limits, so that it is not judged by every refresh."""
     settings = night.settings
     hours = hours_by_day(*(arrivals.inbox.ledger.days for arrivals in streams))
     last_day, last_hour = settings.day_and_hour(min(arrivals.inbox.watermark for arrivals in streams))
     accepted = read_accepted(night.warehouse)
-    verdict = Verdict([], {})
+    verdict = TrafficVerdict([], {})
     for day in sorted(day for day in hours if day > night.ds):
         failure = night.manifests.failure(day)
         is_refused = bool(failure and failure.step == "ingest")

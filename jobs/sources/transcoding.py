@@ -17,11 +17,11 @@ import pyarrow.parquet as pq
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.sources.avro import read_avro
+from gme_pipeline.jobs.sources.compression import as_text, codec_of, name_file_in_errors, open_decompressed
 from gme_pipeline.jobs.sources.dialect import LONGEST_LINE, Dialect, plain
 from gme_pipeline.jobs.sources.lines import escape_of, is_json_lines
 from gme_pipeline.jobs.sources.listing import table_file
 from gme_pipeline.jobs.sources.mapping import Mapping
-from gme_pipeline.jobs.sources.packing import as_text, blamed, codec_of, opened
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.bucket import storage_of, transfer
 from gme_pipeline.jobs.warehouse.table_files import TableFile
@@ -39,7 +39,7 @@ def for_spark(path: str, mapping: Mapping, dialect: Dialect) -> tuple[str, Diale
     """Return the file that Spark is to read, and how."""
     shared = mapping.shared_folder
     folder = None if is_address(shared) else shared
-    with blamed(path):
+    with name_file_in_errors(path):
         if (live := table_file(path)) and _differs_in_table(live, mapping, dialect):
             readable, dialect = _transcoded(path, live.read(), dialect, folder)
         elif dialect.format == "avro":
@@ -84,14 +84,14 @@ def _on_disk(path: str, source: Source, dialect: Dialect, shared: str | None) ->
     return path, dialect
 
 
-def discard_stand_ins() -> None:
+def discard_transcoded_copies() -> None:
     """Once no frame of them is needed. The end of the process does it too."""
     _folder.cache_clear()
     _in_bucket.cache_clear()
     _in_use.close()
 
 
-atexit.register(discard_stand_ins)
+atexit.register(discard_transcoded_copies)
 
 
 @cache
@@ -140,7 +140,7 @@ def _as_json_lines(path: str, loose: Path) -> Path:
 
 
 def _is_beyond_spark(path: str) -> bool:
-    stored = pq.read_metadata(opened(path))
+    stored = pq.read_metadata(open_decompressed(path))
     codecs = {stored.row_group(0).column(at).compression for at in range(stored.num_columns) if stored.num_row_groups}
     kinds = [(each.path, str(each.logical_type)) for each in stored.schema]
     return "BROTLI" in codecs or any(

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from gme_core.data import TooLittleData, check_labels, column_offsets
-from gme_core.training.ranks import summed
+from gme_core.training.ranks import all_reduce
 from gme_core.training.shards import Shards, read_ahead
 
 
 @dataclass(frozen=True)
-class Census:
+class FeatureCounts:
     """All ranks' training rows, their clicks, and how many hold each ad, attribute value and context value.
 
     `shard_rows` counts the rows of each shard of this rank alone.
@@ -25,7 +25,7 @@ class Census:
     shard_rows: list[int]
 
 
-def take_census(shards: Shards, device: torch.device) -> Census:
+def count_features(shards: Shards, device: torch.device) -> FeatureCounts:
     data, layout = shards.data, shards.data.layout
     ads, clicks = torch.zeros(data.old_ads, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
     attributes, context = (
@@ -39,11 +39,11 @@ def take_census(shards: Shards, device: torch.device) -> Census:
         context += (rows.context + column_offsets(layout.context)).flatten().bincount(minlength=len(context))
         clicks += rows.label.count_nonzero()
         shard_rows.append(len(rows))
-    ads, clicks, context = (summed(count, device) for count in (ads, clicks, context))
+    ads, clicks, context = (all_reduce(count, device) for count in (ads, clicks, context))
     values = data.ads.attributes[: len(ads)] + column_offsets(layout.attributes)
     attributes.index_add_(0, values.flatten(), ads.repeat_interleave(values.shape[1]))
     if not 0 < clicks < ads.sum():
         raise TooLittleData(
             f"the {int(ads.sum()):,} training rows hold {int(clicks):,} clicks: both outcomes are needed"
         )
-    return Census(int(ads.sum()), int(clicks), ads, attributes, context, shard_rows)
+    return FeatureCounts(int(ads.sum()), int(clicks), ads, attributes, context, shard_rows)

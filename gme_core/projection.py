@@ -13,7 +13,7 @@ STEPS, CLOSE_ENOUGH = 6, 0.005
 FLATTEST = 1e-4  # where the ranker hardly heeds an ad's vector, the move stays short rather than run away
 
 
-class Lines(NamedTuple):
+class ShiftDirections(NamedTuple):
     """For each ad, the line along which the warm-up's prior finds a change of its logit likeliest."""
 
     start: Tensor
@@ -28,7 +28,7 @@ def typical_logits(model: Model, vectors: Tensor, attributes: Tensor, contexts: 
     return torch.cat([torch.zeros(0), *logits]).view(len(vectors), len(contexts)).mean(1)
 
 
-def lines_through(model: Model, vectors: Tensor, attributes: Tensor, contexts: Tensor) -> Lines:
+def shift_directions(model: Model, vectors: Tensor, attributes: Tensor, contexts: Tensor) -> ShiftDirections:
     parts = [torch.zeros(0, 1 + vectors.shape[1])]
     for rows in _crossed(model, vectors, attributes, contexts):
         both = torch.column_stack(logits_and_slopes(model.ranker, *rows))
@@ -36,7 +36,7 @@ def lines_through(model: Model, vectors: Tensor, attributes: Tensor, contexts: T
     means = torch.cat(parts)
     likeliest = means[:, 1:] @ model.prior_covariance
     spread = (likeliest * means[:, 1:]).sum(1).clamp(min=FLATTEST)
-    return Lines(vectors, means[:, 0], likeliest / spread[:, None], spread)
+    return ShiftDirections(vectors, means[:, 0], likeliest / spread[:, None], spread)
 
 
 def adds_first_number(model: Model) -> bool:
@@ -44,7 +44,7 @@ def adds_first_number(model: Model) -> bool:
     return model.stores_ranker and model.recipe.reserves_first_number
 
 
-def steered(model: Model, lines: Lines, attributes: Tensor, contexts: Tensor, shift: Tensor) -> Tensor:
+def project_shift(model: Model, lines: ShiftDirections, attributes: Tensor, contexts: Tensor, shift: Tensor) -> Tensor:
     """By the secant method. A step that misses by more is shortened."""
     if adds_first_number(model):
         return torch.column_stack([lines.start[:, 0] + shift, lines.start[:, 1:]])

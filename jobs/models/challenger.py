@@ -6,13 +6,13 @@ import pyarrow.compute as pc
 
 from gme_core.evaluation import can_judge, is_clearly_worse
 from gme_core.metrics import row_losses
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
+from gme_pipeline.jobs.features.click_spikes import click_spikes_of
 from gme_pipeline.jobs.features.shown import shown_rows
-from gme_pipeline.jobs.features.storms import storms_of
 from gme_pipeline.jobs.gates.usual import LOOK_BACK
 from gme_pipeline.jobs.models.loaded import JUDGES_FILE, LoadedModel, load_model, model_in
 from gme_pipeline.jobs.models.own_ranker import own_ranker
-from gme_pipeline.jobs.models.tensors import TeachingNight, numbered, old_ids, positions
+from gme_pipeline.jobs.models.tensors import TrainingNight, old_ids, positions, with_row_numbers
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.models import AD_IDS, Models
 from gme_pipeline.schemas.tables import AD_SPLIT, IMPRESSIONS
@@ -20,16 +20,16 @@ from gme_pipeline.schemas.tables import AD_SPLIT, IMPRESSIONS
 MOST_ROWS = 200_000
 
 
-def defeat(night: Night, folder: str, serving: str) -> str | None:
+def rejection_reason(night: Night, folder: str, serving: str) -> str | None:
     """Why the model in `folder` loses, if it does. Both generate vectors for ads that neither has learned from."""
-    night = TeachingNight(night.settings, night.ds)
+    night = TrainingNight(night.settings, night.ds)
     new, old = model_in(night, folder, "new", own_ranker(night.settings)), load_model(night, serving)
     shown = night.dataset(AD_SPLIT).to_table(["ad_id"], pc.field("impressions") > 0)[0].combine_chunks().sort()
-    judges, ads = _judges(night, folder), numbered(shown).filter(~pc.field("ad_id").isin(old.ad_ids))
-    ads = ads.filter(~pc.field("ad_id").isin(pa.array([each.ad_id for each in storms_of(night)], pa.string())))
-    since = max(serving[:10], shifted(night.ds, -LOOK_BACK))
+    judges, ads = _judges(night, folder), with_row_numbers(shown).filter(~pc.field("ad_id").isin(old.ad_ids))
+    ads = ads.filter(~pc.field("ad_id").isin(pa.array([each.ad_id for each in click_spikes_of(night)], pa.string())))
+    since = max(serving[:10], shift_day(night.ds, -LOOK_BACK))
     if since == night.ds:  # the serving model has seen every day, so only its own judges are news to it
-        since = shifted(night.ds, -LOOK_BACK)
+        since = shift_day(night.ds, -LOOK_BACK)
         ads = ads.filter(pc.field("ad_id").isin(_judges(night, Models(night.warehouse).folder(serving))))
     slices = [each for each in night.history(IMPRESSIONS) if each.day > since]
     # The ads that taught the new model's generator flatter it. They are many more, and a loss on them is sure.

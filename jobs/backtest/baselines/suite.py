@@ -7,9 +7,9 @@ import pyarrow as pa
 from scipy.special import logit
 
 from gme_core.metrics import row_losses
-from gme_pipeline.jobs.backtest.rivals.counters import Counters
-from gme_pipeline.jobs.backtest.rivals.logistic import Logistic
-from gme_pipeline.jobs.backtest.rivals.trees import Trees
+from gme_pipeline.jobs.backtest.baselines.counters import Counters
+from gme_pipeline.jobs.backtest.baselines.logistic import Logistic
+from gme_pipeline.jobs.backtest.baselines.trees import Trees
 from gme_pipeline.schemas import Settings
 
 TREES, WITH_FEATURES = "trees", "trees+gme"
@@ -17,7 +17,7 @@ MOST_ROWS = 1_000_000  # the latest, which the nightly fits learn from; the coun
 PRIOR_CLICKS = (1, 2, 4, 8, 16, 32, 64)
 
 
-class Rivals:
+class Baselines:
     def __init__(self, settings: Settings, period_hours: float, our_features: list[str]) -> None:
         self.counters = Counters(settings, period_hours)
         self.logistic = Logistic(settings)

@@ -15,7 +15,7 @@ from gme_core.ranker import Ranker
 from gme_core.recipe import Recipe
 from gme_core.training.backbone import train_backbone
 from gme_core.training.popularity import popularity, trend
-from gme_core.training.prior import spread
+from gme_core.training.prior import vector_covariance
 from gme_core.training.tasks import Tasks, hold_out
 from gme_core.warmup.bayesian import bayesian_warm_up
 
@@ -23,7 +23,7 @@ WIDENING = 2  # training pulls vectors together, so the true ones lie further ap
 
 
 @dataclass(frozen=True)
-class Groundwork:
+class TrainedBackbone:
     data: TrainingData
     ranker: Ranker
     trains_ranker: bool
@@ -46,9 +46,9 @@ class Groundwork:
         return replace(tasks, lift=is_old[:, None] * (rows / rows.sum() @ self.lift[tasks.ads[is_old]]))
 
 
-def lay_groundwork(
+def prepare_backbone(
     data: TrainingData, recipe: Recipe, device: str | None, progress: Callable[[str], None], own: Ranker | None
-) -> Groundwork:
+) -> TrainedBackbone:
     _require_evidence(data)
     if own is not None and len(own.ad_vectors) != data.old_ads:
         raise ValueError(f"the ranker has {len(own.ad_vectors)} vectors for {data.old_ads} old ads")
@@ -61,13 +61,13 @@ def lay_groundwork(
     fit, judge = (replace(tasks, lift=lifts[tasks.ads]) for tasks in (holdout.fit, holdout.judge))
     lift = lifts[: len(known)]
     # The spread includes popularity: nobody knows yet how popular a new ad will be.
-    center, covariance = (trained - lift)[known].mean(0), WIDENING * spread(trained[known])
+    center, covariance = (trained - lift)[known].mean(0), WIDENING * vector_covariance(trained[known])
     if own is None and covariance.isfinite().all():
         held = Tasks.of(data, (data.ads.slot >= 0) & (ads.slot < 0), len(center))
         vectors = bayesian_warm_up(ranker, center + lift[held.ads], held.attributes, held.rows, covariance)
         ranker.ad_vectors[held.ads] = vectors.to(ranker.ad_vectors)
     content = content_effect(data.ads, data.layout, trained - lift, known)
-    return Groundwork(data, ranker, own is None, known, ads, lift, center, covariance, fit, judge, content)
+    return TrainedBackbone(data, ranker, own is None, known, ads, lift, center, covariance, fit, judge, content)
 
 
 def _require_evidence(data: TrainingData) -> None:

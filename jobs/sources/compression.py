@@ -23,12 +23,12 @@ READ_AHEAD = 8 * 2**20  # in a bucket, each read is a request
 STORE_FAULT = re.compile("AWS Error (?!ACCESS_DENIED)|google::cloud::Status|Azure Error")
 
 
-def opened(path: str) -> pa.NativeFile:
+def open_decompressed(path: str) -> pa.NativeFile:
     return storage_of(path).open(path)
 
 
 def codec_of(path: str) -> str | None:
-    with opened(path) as file:
+    with open_decompressed(path) as file:
         head = file.read(8)
     for mark, kind in UNREAD.items():
         if head.startswith(mark):
@@ -40,7 +40,7 @@ def codec_of(path: str) -> str | None:
 
 
 @contextmanager
-def blamed(path: str) -> Iterator[None]:
+def name_file_in_errors(path: str) -> Iterator[None]:
     """Turns what libraries raise for bad content into an error that names the file."""
     try:
         yield
@@ -56,12 +56,15 @@ def blamed(path: str) -> Iterator[None]:
 
 
 @contextmanager
-def unpacked(path: str) -> Iterator[pa.NativeFile]:
-    with blamed(path), pa.input_stream(opened(path), codec_of(path), READ_AHEAD * is_address(path)) as stream:
+def decompress(path: str) -> Iterator[pa.NativeFile]:
+    with (
+        name_file_in_errors(path),
+        pa.input_stream(open_decompressed(path), codec_of(path), READ_AHEAD * is_address(path)) as stream,
+    ):
         yield stream
 
 
 @contextmanager
 def as_text(path: str, encoding: str, errors: str = "strict", line_end: str = "") -> Iterator[io.TextIOWrapper]:
-    with unpacked(path) as stream:
+    with decompress(path) as stream:
         yield io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding, errors, line_end)

@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
 from gme_core.metrics import row_losses
-from gme_pipeline.jobs.backtest.rivals.counters import Slots, keys_of
+from gme_pipeline.jobs.backtest.baselines.counters import Slots, keys_of
 from gme_pipeline.schemas import Settings
 
 STRENGTHS = (0.01, 0.03, 0.1, 0.3)  # scikit-learn's C

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gme_pipeline.jobs.features.catalog import listed
+from gme_pipeline.jobs.features.catalog import catalog_rows
 from gme_pipeline.jobs.features.encoder import with_vectors
 from gme_pipeline.jobs.graph.rule import LocalGraph
 from gme_pipeline.jobs.runtime.night import Night
@@ -16,7 +16,7 @@ from gme_pipeline.jobs.state.vectors import BLOCK_ADS, VectorMaker, with_edges
 KEPT = ("source", "impressions", "clicks", "shown", "clicked")  # of an ad that the catalog describes late
 
 
-class Newcomers:
+class AdAdmitter:
     """It serves one night's state and that state's refreshes."""
 
     def __init__(self, night: Night, state: State) -> None:
@@ -26,7 +26,7 @@ class Newcomers:
         self.contexts = state.online.contexts
         self.midnight = hour_of(night.settings.end_of_day(night.ds))
 
-    def admitted(self, state: State, ads: pa.Table, awaits_catalog: bool = False) -> State:
+    def admit(self, state: State, ads: pa.Table, awaits_catalog: bool = False) -> State:
         """`ads` are rows of the catalog, or of the log. Those that the state has get what it lacked of them."""
         if not len(ads):
             return state
@@ -53,7 +53,7 @@ class Newcomers:
         if not self.settings.ads.active:
             return rows
         strangers = rows["ad_id"].filter(state.places(rows["ad_id"]) < 0)
-        inactive = listed(self.night, strangers, catalog).filter(~pc.field("_is_active"))
+        inactive = catalog_rows(self.night, strangers, catalog).filter(~pc.field("_is_active"))
         return rows.filter(~pc.field("ad_id").isin(inactive["ad_id"].combine_chunks()))
 
     @cached_property
@@ -65,7 +65,7 @@ class Newcomers:
         return LocalGraph(self.night)
 
 
-def lacking(state: State, catalog: pa.Table) -> pa.Table:
+def rows_to_admit(state: State, catalog: pa.Table) -> pa.Table:
     """The rows of ads that the state does not know, or knows only from the log."""
     return catalog.filter(np.append(state.column("awaits_catalog"), True)[state.places(catalog["ad_id"])])
 

@@ -3,15 +3,15 @@
 import numpy as np
 import pyarrow as pa
 
+from gme_pipeline.jobs.backtest.baselines.suite import Baselines
 from gme_pipeline.jobs.backtest.log import with_label
-from gme_pipeline.jobs.backtest.rivals.team import Rivals
 from gme_pipeline.jobs.features.shown import hours
 
 AWAITED_SHARE = 0.95
 
 
 class WaitingRoom:
-    def __init__(self, rivals: Rivals, wait_hours: float, lag_hours: float) -> None:
+    def __init__(self, rivals: Baselines, wait_hours: float, lag_hours: float) -> None:
         """Rows wait `wait_hours` for labels that come apart from them. Every event takes `lag_hours` to land."""
         self.rivals = rivals
         self.wait_hours = wait_hours

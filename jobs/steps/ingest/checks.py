@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gme_pipeline.jobs.gates.daily import counts_of, named, traffic_since
+from gme_pipeline.jobs.gates.daily import counts_of, describe_spikes, traffic_since
 from gme_pipeline.jobs.gates.hourly import click_limits, is_steady, missing_hours
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.traffic import VOLUME, Traffic, day_limits
@@ -20,12 +20,14 @@ MOST_NAMED = 10  # broken limits of other days; any one of them stops the night
 SAME_FIGURE = 1.1  # a few late rows move a figure by less than this factor
 
 
-class Log(NamedTuple):
+class LogDays(NamedTuple):
     counts: list[Slice]
     hours: dict[str, Hours]
 
 
-def judge_days(night: Night, draft: Draft, before: Log, after: Log, labels: list[Slice], changed: set[str]) -> None:
+def check_days(
+    night: Night, draft: Draft, before: LogDays, after: LogDays, labels: list[Slice], changed: set[str]
+) -> None:
     """`after` and `labels` are as they will be after the commit. `changed` are the days that differ."""
     labels = [each for each in labels if each.arrived == each.day]  # so that all days have waited as long
     ds, settings, manifests = night.ds, night.settings, night.manifests
@@ -48,14 +50,14 @@ def judge_days(night: Night, draft: Draft, before: Log, after: Log, labels: list
     horizon, first = newest if changed - {ds} else ds, min([ds, *others])
     days, storms = traffic_since(counts_of(night.warehouse, as_of(after.counts + labels, horizon)), settings, first)
     if storms := [storm for storm in storms if storm.day in {ds, *others}]:
-        draft.findings.warn(f"A storm of clicks hit {named(storms)}. No model learns from those rows.")
+        draft.findings.warn(f"A storm of clicks hit {describe_spikes(storms)}. No model learns from those rows.")
     accepted = read_accepted(night.warehouse)
 
-    def hour_limits(log: Log, day: str) -> list[Limit]:
+    def hour_limits(log: LogDays, day: str) -> list[Limit]:
         gaps = missing_hours(log.hours, day, settings) if is_steady(log.hours, day) else []
         return gaps + click_limits(log.hours, day, settings)
 
-    def broken_limits(traffic: dict[str, Traffic], log: Log, day: str) -> list[Limit]:
+    def broken_limits(traffic: dict[str, Traffic], log: LogDays, day: str) -> list[Limit]:
         limits = [limit.of_day(day) for limit in day_limits(traffic, day, settings.gates)] + hour_limits(log, day)
         return [limit for limit in limits if not limit.holds and limit.name not in accepted]
 
@@ -71,7 +73,7 @@ def judge_days(night: Night, draft: Draft, before: Log, after: Log, labels: list
         elif day in passed_over:
             is_let_in = False
         elif day in stored:
-            old_hours = Log([], after.hours | {day: before.hours.get(day, {})})
+            old_hours = LogDays([], after.hours | {day: before.hours.get(day, {})})
             is_let_in = _is_no_worse(limit, broken_limits(days | {day: stored[day]}, old_hours, day))
         else:  # the first few rows of a day that earlier nights went without
             is_let_in = limit.name.startswith(VOLUME) and limit.seen < (limit.minimum or 0) and not has_failed(day)
@@ -87,7 +89,7 @@ def judge_days(night: Night, draft: Draft, before: Log, after: Log, labels: list
     draft.gate.require(IMPRESSIONS, *own, *refused[:MOST_NAMED])
 
 
-def judge_catalog(night: Night, draft: Draft, files: list[str]) -> None:
+def check_catalog(night: Night, draft: Draft, files: list[str]) -> None:
     attributes, gates, total = night.settings.ads.attributes, night.settings.gates, draft.findings.rows[ADS.name]
     if night.settings.ads.path:
         earlier = [each.rows[ADS.name] for each in draft.gate.earlier if each.settings["ads"]["path"]]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from gme_pipeline.jobs.days import shifted
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.fingerprint import fingerprint
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.history import Slice, as_of
@@ -22,7 +22,7 @@ GROUP_ROWS = 500_000  # since each row group costs its reader a request
 LOOSE_DAYS = 16  # stay unpacked, since some readers leave out the last two weeks; as many more call for a new pack
 
 
-def packed(warehouse: Warehouse, slices: list[Slice], attributes: Features | None = None) -> list[Slice]:
+def compacted_slices(warehouse: Warehouse, slices: list[Slice], attributes: Features | None = None) -> list[Slice]:
     """The same rows in fewer files. A pack has no `day`, but the column `DAY`."""
     if len(slices) < LOOSE_DAYS:
         return slices
@@ -38,8 +38,8 @@ def packed(warehouse: Warehouse, slices: list[Slice], attributes: Features | Non
     return found
 
 
-def stage_packs(staging: Staging, slices: list[Slice], ds: str, attributes: Features) -> None:
-    warehouse, through = staging.warehouse, shifted(ds, -LOOSE_DAYS)
+def stage_compacted_files(staging: Staging, slices: list[Slice], ds: str, attributes: Features) -> None:
+    warehouse, through = staging.warehouse, shift_day(ds, -LOOSE_DAYS)
     table = DAILY_COUNTS.with_fields(attributes)
 
     def rows_of(parts: list[Slice]) -> Iterator[pa.Table]:
@@ -56,7 +56,7 @@ def stage_packs(staging: Staging, slices: list[Slice], ds: str, attributes: Feat
 
     with_day = table.with_columns(Column(DAY, TEXT, ""))
     for kind, own in _by_kind(as_of(slices, through)).items():
-        parts = packed(warehouse, own, attributes)
+        parts = compacted_slices(warehouse, own, attributes)
         if len({each.day for each in parts} - {""}) < LOOSE_DAYS:
             continue
         earlier = [name for name in warehouse.storage.names(warehouse.path(PACKS)) if name.startswith(f"{kind}.")]
