@@ -1,6 +1,6 @@
 """A worked example of `model.ranker`: a DeepFM that Torch-RecHub trains, and that knows nothing of this pipeline.
 
-Copy this file beside a gme.yml. docs/own-ranker.md has the steps.
+Copy this file beside a gme.yml. docs/serve.md has the steps.
 
     python rechub_ranker.py train D      trains it on the old ads of night D
     python rechub_ranker.py compare D    scores day D's new ads with its own untrained vector, then with ours

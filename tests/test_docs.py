@@ -16,14 +16,20 @@ def test_the_reference_pages_are_current():
 
 
 def test_the_interface_page_lists_every_public_name():
-    page = (ROOT / "docs/interface.md").read_text()
+    page = (ROOT / "docs/python.md").read_text()
     assert [name for name in (*schemas.__all__, *api.__all__) if f"| `{name}" not in page] == []
 
 
+def anchors(page):
+    titles = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
 def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", ROOT / "dags/runbook.md", *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+    for page in (*ROOT.glob("*.md"), ROOT / "dags/runbook.md", *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {path}#{anchor}"
 
 
 @pytest.mark.parametrize("snippet", SNIPPETS, ids=["api", "pandas", "duckdb", "spark"])

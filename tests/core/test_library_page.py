@@ -1,4 +1,4 @@
-"""docs/library.md says what is so."""
+"""docs/python.md says what is so."""
 
 import re
 from dataclasses import asdict
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import gme_core
 
-PAGE = (Path(__file__).parents[2] / "docs" / "library.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
 
 
 def test_the_example_runs_and_its_vectors_help(tmp_path, monkeypatch, capsys):

@@ -35,7 +35,7 @@ def vectors(rows):
 
 
 def by_the_docs_join(day, ads):
-    snippet = re.search(r"```python\n(import pandas.*?)```", (ROOT / "docs/your-ranker.md").read_text(), re.DOTALL)[1]
+    snippet = re.search(r"```python\n(import pandas.*?)```", (ROOT / "docs/serve.md").read_text(), re.DOTALL)[1]
     exec(snippet, found := {"warehouse": day.warehouse, "impressions": pd.DataFrame({"ad_id": ads, "time": at(99)})})
     return found["rows"].set_index("ad_id").click_rate.to_dict()
 
