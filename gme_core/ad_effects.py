@@ -17,14 +17,15 @@ Matrix: TypeAlias = np.ndarray | sparse.csr_array
 USUAL_VARIANCE = 0.2
 # A group's variance starts here, and stays near it where the ads say little.
 PRIOR_VARIANCE = 0.02
-ROUNDS, SIMULATIONS = 8, 5
-# The variances are found on this many ads at most. The effects are fitted on all.
+ROUNDS = 8
+SIMULATIONS = 5
+# The variances are estimated on this many ads at most. The effects are fitted on all.
 MOST_ADS_FOR_VARIANCES = 20_000
 PERIODS_PER_HALF_LIFE = 12
 
 
 class Observations(NamedTuple):
-    """Each ad's observed logit less the mean one, that observation's variance, and the period that it is from."""
+    """Each ad's observed logit minus the mean logit, that observation's variance, and the period it is from."""
 
     logit: np.ndarray
     noise: np.ndarray
@@ -45,14 +46,14 @@ def observe(impressions: np.ndarray, clicks: np.ndarray, recency: np.ndarray) ->
 
 def variance_components(groups: Sequence[Matrix], observed: Observations) -> np.ndarray:
     """Return the variance of each group's effect, given that its rows have a length of about 1."""
-    return _variances(_with_nuisances(groups, observed), observed)[: len(groups)]
+    return _estimate_variances(_with_nuisances(groups, observed), observed)[: len(groups)]
 
 
 def fit_effects(groups: Sequence[Matrix], observed: Observations) -> list[np.ndarray]:
     """Return each group's most probable coefficients, which is a ridge regression with a penalty for each group."""
-    everything = _with_nuisances(groups, observed)
-    variances = _variances(everything, observed)
-    dual = _solve(everything, variances, observed.noise, observed.logit[:, None])[:, 0]
+    all_groups = _with_nuisances(groups, observed)
+    variances = _estimate_variances(all_groups, observed)
+    dual = _solve(all_groups, variances, observed.noise, observed.logit[:, None])[:, 0]
     return [variance * (dual @ group) for group, variance in zip(groups, variances, strict=False)]
 
 
@@ -71,7 +72,7 @@ def _without_unshared(group: Matrix) -> Matrix:
     return group[:, np.flatnonzero(np.bincount(group.indices, minlength=group.shape[1]) > 1)]
 
 
-def _variances(groups: Sequence[Matrix], observed: Observations) -> np.ndarray:
+def _estimate_variances(groups: Sequence[Matrix], observed: Observations) -> np.ndarray:
     """Maximize the marginal likelihood, by MacKay's fixed-point updates.
 
     A group's variance grows if its fitted effects are larger on the real logits than on ones simulated from the model.
@@ -84,7 +85,9 @@ def _variances(groups: Sequence[Matrix], observed: Observations) -> np.ndarray:
     random = np.random.default_rng(0)
     effects = np.array([group @ random.standard_normal((group.shape[1], SIMULATIONS), np.float32) for group in groups])
     errors = np.sqrt(noise)[:, None] * random.standard_normal((len(ads), SIMULATIONS))
-    for _ in range(ROUNDS if len(ads) else 0):
+    if not len(ads):
+        return variances
+    for _ in range(ROUNDS):
         simulated = np.tensordot(np.sqrt(variances), effects, 1) + errors
         dual = _solve(groups, variances, noise, np.column_stack([observed.logit[ads], simulated]))
         sizes = np.array([np.square(group.T @ dual).sum(0) for group in groups])

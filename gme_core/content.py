@@ -1,4 +1,4 @@
-"""Vectors that describe an ad, such as its image's or its headline's. An ad without one has NaN."""
+"""The effect of content vectors, such as those of an ad's image or headline. A missing vector is NaN."""
 
 from collections.abc import Sequence
 
@@ -16,36 +16,46 @@ WEIGHT = 2.0  # a vector is as long as four attribute values
 
 
 def standardize(content: Tensor, fields: Sequence[Field]) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """The center [d] and the scale [d] that give each field a mean squared length of 1, and the fields so changed."""
+    """Center the content, and scale each field to a mean squared length of 1.
+
+    Return the center [d], the scale [d] and the standardized vectors of each field.
+    """
     if not fields:
         return torch.zeros(0), torch.zeros(0), []
-    widths, center = [field.width for field in fields], content.nanmean(0).nan_to_num()
-    lengths = (each.sum(1).nanmean().nan_to_num().sqrt() for each in (content - center).square().split(widths, 1))
-    scale = torch.cat(
-        [torch.where(each > 0, 1 / each, 0).expand(width) for each, width in zip(lengths, widths, strict=True)]
-    )
-    return center, scale, [*((content - center).nan_to_num() * scale).split(widths, 1)]
+    widths = [field.width for field in fields]
+    center = content.nanmean(0).nan_to_num()
+    field_scales = []
+    for squares, width in zip((content - center).square().split(widths, 1), widths, strict=True):
+        length = squares.sum(1).nanmean().nan_to_num().sqrt()
+        field_scales.append(torch.where(length > 0, 1 / length, 0).expand(width))
+    scale = torch.cat(field_scales)
+    standardized = (content - center).nan_to_num() * scale
+    return center, scale, list(standardized.split(widths, 1))
 
 
 def content_effect(ads: Ads, layout: Layout, vectors: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
-    """The center [d] and the effect [d, k] on the `known` old ads' `vectors`, beside that of their attributes."""
-    some = known.nonzero()[:MOST_ADS, 0]
-    center, scale, parts = standardize(ads.content[some], layout.content)
+    """Return the content's center [d], and its effect [d, k] on the `vectors` of the `known` old ads.
+
+    The attribute values are regressed on too, so this is the effect beyond theirs.
+    """
+    sample = known.nonzero()[:MOST_ADS, 0]
+    center, scale, parts = standardize(ads.content[sample], layout.content)
     if not parts:
         return center, vectors[:0]
-    x = [
-        indicators(ads.attributes[some], layout.attributes),
-        *(sparse.csr_array(WEIGHT * each.numpy()) for each in parts),
+    features = [
+        indicators(ads.attributes[sample], layout.attributes),
+        *(sparse.csr_array(WEIGHT * part.numpy()) for part in parts),
     ]
-    return center, ridge(sparse.hstack(x, format="csr"), vectors[some])[1][-len(center) :] * WEIGHT * scale[:, None]
+    _, effects = ridge(sparse.hstack(features, format="csr"), vectors[sample])
+    return center, effects[-len(center) :] * WEIGHT * scale[:, None]
 
 
-def click_effect(data: TrainingData, teaches: Tensor) -> Tensor:
-    """Return the effect [d] of the content on an ad's logit, from the clicks of the ads that `teaches` marks.
+def click_effect(data: TrainingData, is_training: Tensor) -> Tensor:
+    """Return the effect [d] of the content on an ad's logit, from the clicks of the ads marked in `is_training`.
 
     The attribute values are regressed on too, so that the variants of one campaign do not count as many ads.
     """
-    ads = (teaches & (data.impressions > 0)).nonzero()[:, 0]
+    ads = (is_training & (data.impressions > 0)).nonzero()[:, 0]
     _, scale, parts = standardize(data.ads.content[ads], data.layout.content)
     if data.values is None:
         values = indicators(data.ads.attributes[ads], data.layout.attributes)

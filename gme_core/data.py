@@ -15,7 +15,7 @@ FIRST_CODE = 3
 
 
 class TooLittleData(ValueError):
-    """There is nothing to learn from."""
+    """The training data holds nothing to learn from."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Field:
 
 @dataclass(frozen=True)
 class Layout:
-    """The fields of an ad and those of an impression, in column order. Of `content`, only widths matter."""
+    """The fields of an ad and those of an impression, in column order. For `content`, only the widths matter."""
 
     attributes: tuple[Field, ...]
     context: tuple[Field, ...]
@@ -42,7 +42,10 @@ class Layout:
 
 @dataclass(frozen=True)
 class Rows:
-    """Impressions: `ad` int64 [n] indexes an `Ads`, `context` int32 [n, C], `label` float32 [n]."""
+    """A table of impressions.
+
+    `ad` is int64 [n] and indexes an `Ads`, `context` is int32 [n, C], and `label` is float32 [n].
+    """
 
     ad: Tensor
     context: Tensor
@@ -62,7 +65,7 @@ class Rows:
         return Rows(self.ad.to(device), self.context.to(device), self.label.to(device))
 
     def positions(self) -> Tensor:
-        """For each row, how many rows of the same ad come before it."""
+        """Return for each row how many rows of the same ad come before it."""
         ad, order = self.ad.sort(stable=True)
         position = torch.arange(len(ad), device=ad.device) - torch.searchsorted(ad, ad)
         return torch.empty_like(position).index_copy_(0, order, position)
@@ -70,11 +73,12 @@ class Rows:
 
 @dataclass(frozen=True)
 class Ads:
-    """Ads and their graph.
+    """A table of ads and their neighbors in the graph.
 
-    `attributes` int32 [A, W]; `neighbors` int32 [A, N], rows of this same table, best first, -1 if absent;
-    `slot` int64 [A], the row of the ad's trained vector in the model, -1 if it has none;
-    `content` float32 [A, d], its vectors side by side, NaN where one is missing.
+    `attributes` is int32 [A, W] and holds the codes of their attribute values.
+    `neighbors` is int32 [A, N] and holds rows of this same table, best first, or -1 where a neighbor is absent.
+    `slot` is int64 [A] and holds the row of the ad's trained vector in the model, or -1 if it has none.
+    `content` is float32 [A, d] and holds the ad's content vectors side by side, with NaN where one is missing.
     """
 
     attributes: Tensor
@@ -137,18 +141,21 @@ class TrainingData:
 
 
 def column_fields(fields: Sequence[Field]) -> Tensor:
-    """For each code column, the index of its field."""
-    return torch.tensor([i for i, field in enumerate(fields) for _ in range(field.width)], dtype=torch.int64)
+    """Return for each code column the index of its field."""
+    return torch.tensor([index for index, field in enumerate(fields) for _ in range(field.width)], dtype=torch.int64)
 
 
 def column_offsets(fields: Sequence[Field]) -> Tensor:
-    """For each code column, where its field starts in one table that holds all the fields' values."""
+    """Return for each code column where its field starts in one table that holds all the fields' values."""
     sizes = torch.tensor([field.size for field in fields], dtype=torch.int64)
     return (sizes.cumsum(0) - sizes)[column_fields(fields)]
 
 
 def check_codes(codes: Tensor, fields: Sequence[Field]) -> None:
-    """Fields share one table, so a code out of range would silently read another field's value."""
+    """Raise a ValueError unless the codes fit their fields.
+
+    Fields share one table, so a code out of range would silently read another field's value.
+    """
     columns = [field for field in fields for _ in range(field.width)]
     if codes.ndim != 2 or codes.shape[1] != len(columns):
         raise ValueError(f"expected {len(columns)} code columns, got the shape {tuple(codes.shape)}")
@@ -159,7 +166,8 @@ def check_codes(codes: Tensor, fields: Sequence[Field]) -> None:
 
 
 def check_content(content: Tensor, fields: Sequence[Field]) -> None:
-    if content.shape[1] != (width := sum(field.width for field in fields)):
+    width = sum(field.width for field in fields)
+    if content.shape[1] != width:
         raise ValueError(f"expected {width} columns of content, got {content.shape[1]}")
 
 

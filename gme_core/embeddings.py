@@ -1,4 +1,4 @@
-"""One table for the values of many fields."""
+"""One embedding table for the values of many fields."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ INITIAL_STD = 0.01
 
 
 class FieldEmbeddings(nn.Module):
-    """Each value has `dim` embedding columns and a last column, its linear weight. Padding stays zero."""
+    """A table in which each value has `dim` embedding columns and then its linear weight. Padding stays zero."""
 
     table: Tensor
     offsets: Tensor
@@ -24,13 +24,14 @@ class FieldEmbeddings(nn.Module):
         self.field_count = len(fields)
         self.register_buffer("offsets", column_offsets(fields), persistent=False)
         self.register_buffer("fields", column_fields(fields), persistent=False)
-        # A buffer, not a parameter: training updates only the rows of each batch.
-        self.register_buffer("table", torch.randn(sum(f.size for f in fields), dim + 1).mul_(INITIAL_STD))
+        value_count = sum(field.size for field in fields)
+        # The table is a buffer and not a parameter, because training updates only the rows of each batch.
+        self.register_buffer("table", torch.randn(value_count, dim + 1).mul_(INITIAL_STD))
         self.table[:, -1] = 0
         self.table[self.offsets + PADDING] = 0
 
     def forward(self, codes: Tensor) -> Tensor:
-        """Codes [n, columns] to the sum of each field's values [n, fields, dim + 1]."""
+        """Return the sum of each field's values [n, fields, dim + 1], given their codes [n, columns]."""
         count, columns = codes.shape
         if not codes.numel():
             return self.table.new_zeros(count, self.field_count, self.table.shape[1])

@@ -1,4 +1,4 @@
-"""Whether a model may serve, judged on ads that neither its backbone nor its generator learned from."""
+"""Decides whether a model may serve, on test ads that neither its backbone nor its generator learned from."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,14 +10,17 @@ from gme_core.metrics import Scores, mean_interval, row_losses, scores
 BASELINES = ("constant", "mean-vector")
 FEWEST_ADS = 5
 FEWEST_CLICKS = 30
-# Clearly worse: in 99% of the resamples of the ads, log loss is over 0.5% above a baseline's.
+# A model is clearly worse if, in 99% of the resamples of the ads, its log loss is over 0.5% above a baseline's.
 CONFIDENCE = 0.99
 TOLERANCE = 0.005
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`cold` is keyed by generator or baseline, and `warm` by the number of warm-up rows."""
+    """A model's verdict, and its scores on the test ads.
+
+    `cold` is keyed by generator or baseline, and `warm` by the number of warm-up rows.
+    """
 
     verdict: Literal["passed", "rejected", "too_few_rows"]
     reason: str
@@ -28,26 +31,39 @@ class Evaluation:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Evaluation":
-        """The inverse of `dataclasses.asdict`."""
-        phases = {phase: {k: Scores(**v) for k, v in stored[phase].items()} for phase in ("cold", "warm")}
+        """Rebuild an evaluation from the output of `dataclasses.asdict`."""
+        phases = {}
+        for phase in ("cold", "warm"):
+            phases[phase] = {name: Scores(**figures) for name, figures in stored[phase].items()}
         return cls(**{**stored, **phases})
 
 
 def can_judge(label: np.ndarray, ad: np.ndarray) -> bool:
+    """Return whether the rows hold enough ads, clicks and non-clicks for a verdict."""
     return len(np.unique(ad)) >= FEWEST_ADS and FEWEST_CLICKS <= label.sum() <= len(label) - FEWEST_CLICKS
 
 
 def is_clearly_worse(
     label: np.ndarray, ad: np.ndarray, ours: np.ndarray, theirs: np.ndarray, tolerance: float = TOLERANCE
 ) -> bool:
-    excess = mean_interval(row_losses(label, ours) - (1 + tolerance) * row_losses(label, theirs), ad, 1 - CONFIDENCE)
+    """Return whether the log loss of `ours` is significantly above that of `theirs`, by more than `tolerance`."""
+    row_excess = row_losses(label, ours) - (1 + tolerance) * row_losses(label, theirs)
+    excess = mean_interval(row_excess, ad, 1 - CONFIDENCE)
     return excess is not None and excess[0] > 0
 
 
 def evaluate(label: np.ndarray, ad: np.ndarray, predictions: dict[str, np.ndarray], served: str) -> Evaluation:
-    """`predictions` holds the probabilities of each generator, `served` among them, and each baseline."""
-    ads, rows = len(np.unique(ad)), len(label)
-    cold = {name: scores(label, p) for name, p in predictions.items() if rows and np.isfinite(p).all()}
+    """Score the predictions, and pass or reject the `served` generator against the baselines.
+
+    `predictions` holds the click probabilities of each generator, `served` among them, and of each baseline.
+    """
+    ads = len(np.unique(ad))
+    rows = len(label)
+    cold = {
+        name: scores(label, predicted)
+        for name, predicted in predictions.items()
+        if rows and np.isfinite(predicted).all()
+    }
     if not np.isfinite(predictions[served]).all():
         return Evaluation("rejected", f"{served} gives predictions that are not finite.", ads, rows, cold)
     evidence = f"{rows:,} rows of {ads:,} held-out ads"

@@ -14,7 +14,7 @@ BATCH_ADS = 2048
 
 @torch.no_grad()
 def neighborhood(ranker: Ranker, ads: Ads, which: Tensor) -> Neighborhood:
-    """What a generator reads of the ads in rows `which`, on the ranker's device."""
+    """Gather what a generator reads of the ads in rows `which`, on the ranker's device."""
     device = ranker.ad_vectors.device
     neighbors = ads.neighbors[which].long()
     present = neighbors >= 0
@@ -25,9 +25,11 @@ def neighborhood(ranker: Ranker, ads: Ads, which: Tensor) -> Neighborhood:
 
 
 def neighborhoods(ranker: Ranker, ads: Ads, which: Tensor) -> Iterator[Neighborhood]:
+    """Return the neighborhoods of the ads in rows `which`, one batch at a time."""
     return (neighborhood(ranker, ads, batch) for batch in which.split(BATCH_ADS))
 
 
 @torch.no_grad()
 def generate(generator: Generator, ranker: Ranker, ads: Ads, which: Tensor) -> Tensor:
+    """Return the generator's vectors [m, k] for the ads in rows `which`, on the CPU."""
     return torch.cat([generator(batch).cpu() for batch in neighborhoods(ranker, ads, which)])

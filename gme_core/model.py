@@ -27,18 +27,20 @@ DESCRIPTION = "model.json"
 
 
 def pick_device(name: str | None) -> torch.device:
+    """Return the named device. Without a name, prefer CUDA to the CPU."""
     device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type != "cuda":
         return device
     if not torch.cuda.is_available():
         raise ValueError(f"device is {name!r}, but PyTorch finds no CUDA device")
-    # By number, because other threads do not share this one's current device.
+    # Name the device by its number, because other threads do not share this one's current device.
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
 def build_generator(name: str, ranker: Ranker, layout: Layout, recipe: Recipe) -> Generator:
-    """An untrained generator that fits the ranker, seeded by the recipe."""
-    device, (old_ads, dim) = ranker.ad_vectors.device, ranker.ad_vectors.shape
+    """Return an untrained generator that fits the ranker, seeded by the recipe."""
+    device = ranker.ad_vectors.device
+    old_ads, dim = ranker.ad_vectors.shape
     codes = torch.ones(1, sum(field.width for field in layout.attributes), dtype=torch.int32, device=device)
     width = ranker.embed_attributes(codes).shape[1]
     blueprint = Blueprint(
@@ -50,7 +52,7 @@ def build_generator(name: str, ranker: Ranker, layout: Layout, recipe: Recipe) -
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """Made by `train` or `Model.load`. Every method takes and returns CPU tensors."""
+    """A trained model, made by `train` or `Model.load`. Every method takes and returns CPU tensors."""
 
     layout: Layout
     recipe: Recipe
@@ -60,50 +62,52 @@ class Model:
     prior_covariance: Tensor
     evaluation: Evaluation
     stores_ranker: bool  # False when the ranker was handed to `train`
-    judges: Tensor | None = None  # the rows of the training data's `ads` that it learned nothing from; not saved
+    # The test ads: rows of the training data's `ads` that the model learned nothing from. They are not saved.
+    judges: Tensor | None = None
 
     @property
     def ad_vectors(self) -> Tensor:
-        """Every old ad's vector, by slot: [old ads, k]."""
+        """Return every old ad's vector, by slot: [old ads, k]."""
         return self.ranker.ad_vectors.detach().cpu()
 
     def generate(self, ads: Ads, which: Tensor) -> Tensor:
-        """Vectors [m, k] for the rows `which` of `ads`."""
+        """Return generated vectors [m, k] for the rows `which` of `ads`."""
         check_codes(ads.attributes[which], self.layout.attributes)
         check_content(ads.content, self.layout.content)
         return generate(self.generator, self.ranker, ads, which)
 
     @torch.no_grad()
     def attention(self, ads: Ads, which: Tensor) -> Tensor | None:
-        """Weights [m, 1 + N] on each ad itself and on its neighbors, or None if the generator has none."""
+        """Return the weights [m, 1 + N] on each ad itself and on its neighbors, or None if the generator has none."""
         parts = []
         for batch in neighborhoods(self.ranker, ads, which):
-            if (weights := self.generator.attention(batch)) is None:
+            weights = self.generator.attention(batch)
+            if weights is None:
                 return None
             parts.append(weights.cpu())
         return torch.cat(parts)
 
     def warm_up(self, prior: Tensor, attributes: Tensor, rows: Rows) -> Tensor:
-        """The vectors [m, k] after `rows`, whose `ad` indexes `prior` and `attributes`."""
-        self._check(prior, attributes, rows.context)
+        """Return the vectors [m, k] after learning from `rows`, whose `ad` indexes `prior` and `attributes`."""
+        self._check_inputs(prior, attributes, rows.context)
         check_labels(rows.label)
         if self.recipe.warm_up == "gradient":
             return gradient_warm_up(self.ranker, prior, attributes, rows, self.recipe.task_size, self.recipe.seed)
         return bayesian_warm_up(self.ranker, prior, attributes, rows, self.prior_covariance)
 
     def predict(self, vectors: Tensor, attributes: Tensor, context: Tensor) -> Tensor:
-        """The click probability [n] of each row."""
+        """Return the click probability [n] of each row."""
         return self.logits(vectors, attributes, context).sigmoid()
 
     def logits(self, vectors: Tensor, attributes: Tensor, context: Tensor) -> Tensor:
-        """The ranker's logit [n] of each row."""
-        self._check(vectors, attributes, context)
+        """Return the ranker's logit [n] for each row."""
+        self._check_inputs(vectors, attributes, context)
         if len(context) != len(vectors):
             raise ValueError(f"expected {len(vectors)} rows of context, got {len(context)}")
         return batched_logits(self.ranker, vectors, attributes, torch.arange(len(vectors)), context)
 
     def baseline_vectors(self, kind: Literal["random", "mean"], count: int) -> Tensor:
-        """What a new ad gets without a generator: an untrained vector, or the old ads' mean."""
+        """Return what new ads would get without a generator: untrained vectors, or the old ads' mean."""
         if kind == "mean":
             return self.ad_vectors.mean(0).repeat(count, 1)
         if kind != "random":
@@ -112,8 +116,8 @@ class Model:
         return torch.randn(count, self.ranker.ad_vectors.shape[1], generator=random) * INITIAL_STD
 
     def weights(self) -> dict[str, Tensor]:
-        """All that `save` stores. A ranker of the user's own is theirs to keep."""
-        return {"prior_covariance": self.prior_covariance, **self._modules().state_dict()}
+        """Return all the tensors that `save` stores. A ranker that the user supplied is not among them."""
+        return {"prior_covariance": self.prior_covariance, **self._stored_modules().state_dict()}
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -129,11 +133,14 @@ class Model:
 
     @classmethod
     def load(cls, folder: Path, device: str | None = None, ranker: Ranker | None = None) -> "Model":
-        """A model that was trained for the user's own ranker needs that `ranker` again."""
+        """Load a saved model. One that was trained for the user's own ranker needs that `ranker` again."""
         description = json.loads((folder / DESCRIPTION).read_text())
         if description["format"] not in range(1, FORMAT + 1):
             raise ValueError(f"{folder} holds model format {description['format']}; this version reads up to {FORMAT}")
-        layout = Layout(**{part: tuple(Field(**f) for f in fields) for part, fields in description["layout"].items()})
+        fields_by_part = {
+            part: tuple(Field(**field) for field in fields) for part, fields in description["layout"].items()
+        }
+        layout = Layout(**fields_by_part)
         recipe = stored_recipe(description["recipe"])
         name = description["generator"]
         weights = load_file(folder / WEIGHTS)
@@ -148,16 +155,18 @@ class Model:
         evaluation = Evaluation.from_dict(description["evaluation"])
         model = cls(layout, recipe, ranker, name, generator, covariance, evaluation, stores_ranker)
         try:
-            model._modules().load_state_dict(weights)
+            model._stored_modules().load_state_dict(weights)
         except RuntimeError as error:
             raise ValueError(f"the weights in {folder} do not fit its description or the ranker: {error}") from None
         return model
 
-    def _modules(self) -> nn.Module:
-        ranker = {"ranker": cast(nn.Module, self.ranker)} if self.stores_ranker else {}
-        return nn.ModuleDict({"generator": self.generator, **ranker})
+    def _stored_modules(self) -> nn.Module:
+        modules: dict[str, nn.Module] = {"generator": self.generator}
+        if self.stores_ranker:
+            modules["ranker"] = cast(nn.Module, self.ranker)
+        return nn.ModuleDict(modules)
 
-    def _check(self, vectors: Tensor, attributes: Tensor, context: Tensor) -> None:
+    def _check_inputs(self, vectors: Tensor, attributes: Tensor, context: Tensor) -> None:
         check_codes(attributes, self.layout.attributes)
         check_codes(context, self.layout.context)
         expected = len(attributes), self.ranker.ad_vectors.shape[1]

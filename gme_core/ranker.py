@@ -14,33 +14,34 @@ from gme_core.embeddings import INITIAL_STD, FieldEmbeddings
 from gme_core.recipe import Recipe
 
 # A CPU is fastest while a batch's activations fit its cache, and a GPU with few launches.
-CPU_BATCH_ROWS, GPU_BATCH_ROWS = 1024, 32_768
+CPU_BATCH_ROWS = 1024
+GPU_BATCH_ROWS = 32_768
 
 
 class Ranker(Protocol):
-    """All that generators, meta-learning and warm-up need of a ranker. Inputs come on its vectors' device."""
+    """All that generators, meta-learning and warm-up need of a ranker. Inputs are on the device of its vectors."""
 
     @property
     def ad_vectors(self) -> Tensor:
-        """The old ads' trained ID vectors, by slot: float32 [old ads, k]."""
+        """Return the old ads' trained ID vectors, by slot: float32 [old ads, k]."""
 
     def embed_attributes(self, attributes: Tensor) -> Tensor:
-        """Codes [n, W] to concatenated embeddings [n, D]."""
+        """Return the concatenated embeddings [n, D] of the attribute codes [n, W]."""
 
     def logits(self, vectors: Tensor, attributes: Tensor, context: Tensor) -> Tensor:
-        """One logit per row, independent of the other rows and twice differentiable in `vectors` [n, k]."""
+        """Return one logit per row, independent of the other rows and twice differentiable in `vectors` [n, k]."""
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Layers draw their first weights from the global stream. This seeds it, and puts it back after."""
+    """Seed the global random stream, from which layers draw their initial weights, and restore it afterwards."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
 
 
 class BackboneRanker(nn.Module):
-    """Our own ranker: embedding tables in front of a backbone."""
+    """The built-in ranker: embedding tables in front of a backbone."""
 
     ad_vectors: Tensor
     base_logit: Tensor
@@ -65,8 +66,8 @@ class BackboneRanker(nn.Module):
 
     def forward(self, vectors: Tensor, embedded: Tensor) -> Tensor:
         # The online model later adds to a vector's first number, which must not reach the network a second way.
-        seen = pad(vectors[:, 1:], (1, 0)) if self.reserves_first_number else vectors
-        fields = torch.cat([seen[:, None], embedded[..., :-1]], 1)
+        network_input = pad(vectors[:, 1:], (1, 0)) if self.reserves_first_number else vectors
+        fields = torch.cat([network_input[:, None], embedded[..., :-1]], 1)
         logits = self.backbone(fields, embedded[..., -1].sum(1))
         if self.cold_aware:
             # With a direct path, a vector can raise or lower its ad however little the network learned.
@@ -75,13 +76,14 @@ class BackboneRanker(nn.Module):
 
 
 def batch_rows(count: int, device: torch.device, most: int = GPU_BATCH_ROWS) -> Iterator[slice]:
+    """Cut `count` rows into slices of the size that suits the device, and of at most `most` rows."""
     size = min(most, CPU_BATCH_ROWS if device.type == "cpu" else GPU_BATCH_ROWS)
     return (slice(start, start + size) for start in range(0, count, size))
 
 
 @torch.no_grad()
 def batched_logits(ranker: Ranker, vectors: Tensor, attributes: Tensor, ad: Tensor, context: Tensor) -> Tensor:
-    """Logits of any number of rows, on the CPU. `ad` indexes `vectors` and `attributes`."""
+    """Return the logits of any number of rows, on the CPU. `ad` indexes `vectors` and `attributes`."""
     device = ranker.ad_vectors.device
     logits = torch.empty(len(ad))
     for rows in batch_rows(len(ad), device):
@@ -92,7 +94,7 @@ def batched_logits(ranker: Ranker, vectors: Tensor, attributes: Tensor, ad: Tens
 
 @torch.enable_grad()
 def logits_and_slopes(ranker: Ranker, vectors: Tensor, attributes: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's logit [n], and its gradient in that row's vector [n, k]."""
+    """Return each row's logit [n], and its gradient with respect to that row's vector [n, k]."""
     vectors = vectors.detach().requires_grad_()
     logits = ranker.logits(vectors, attributes, context)
     return logits.detach(), torch.autograd.grad(logits.sum(), vectors)[0]

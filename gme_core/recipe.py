@@ -1,4 +1,4 @@
-"""Every setting of training, and the two named sets of them."""
+"""The settings of training, and the two named sets of them."""
 
 import math
 from collections.abc import Collection
@@ -10,7 +10,7 @@ from gme_core.generators import GENERATORS
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to train. The defaults are the pipeline's."""
+    """The settings that say how to train a model. The defaults are the pipeline's."""
 
     backbone: str = "dnn"
     generator: str = "gme-r"  # "auto" fits them all and serves the best on held-out ads
@@ -50,7 +50,8 @@ class Recipe:
         self._require_choice("backbone", BACKBONES)
         self._require_choice("generator", ["auto", *GENERATORS])
         self._require_choice("warm_up", ["bayesian", "gradient"])
-        for name in (field.name for field in fields(self) if field.type is int and field.name != "seed"):
+        count_settings = (field.name for field in fields(self) if field.type is int and field.name != "seed")
+        for name in count_settings:
             value = getattr(self, name)
             self._require(name, isinstance(value, int) and value >= 1, "a whole number of at least 1")
         for name in ("learning_rate", "meta_learning_rate"):
@@ -62,7 +63,7 @@ class Recipe:
 
     @property
     def reserves_first_number(self) -> bool:
-        """Whether a vector's first number is added to the logit, and is hidden from the network."""
+        """Return whether a vector's first number is added to the logit and hidden from the network."""
         return self.all_rows and self.cold_aware and self.unseen_ads
 
     def _require_choice(self, name: str, choices: Collection[str]) -> None:

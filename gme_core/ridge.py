@@ -15,24 +15,29 @@ MOST_ADS_TO_CHOOSE_ON = 20_000
 
 
 def indicators(codes: Tensor, fields: Sequence[Field]) -> sparse.csr_array:
-    """Codes [n, W] to a sparse [n, values] matrix of the values held, a missing one included."""
+    """Return a sparse matrix [n, values] that marks the values in `codes` [n, W]. MISSING counts as a value."""
     held = (codes != PADDING) & (codes != UNSEEN)
-    cells = held.nonzero()[:, 0].numpy(), (codes + column_offsets(fields))[held].numpy()
+    rows = held.nonzero()[:, 0].numpy().astype(np.int32)
+    columns = (codes + column_offsets(fields))[held].numpy().astype(np.int32)
     shape = len(codes), sum(field.size for field in fields)
-    return sparse.csr_array((np.ones(len(cells[0])), tuple(c.astype(np.int32) for c in cells)), shape=shape)
+    return sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape=shape)
 
 
 def ridge(x: sparse.csr_array, vectors: Tensor) -> tuple[Tensor, Tensor]:
-    """The intercept [k] and effects [values, k], at the strength that cross-validates best."""
+    """Return the intercept [k] and the effects [values, k], at the penalty strength that cross-validates best."""
     y = vectors.double().numpy()
     if x.nnz == 0 or len(y) < 2 * FOLDS or not np.isfinite(y).all():
         return vectors.mean(0), torch.zeros(x.shape[1], y.shape[1])
     sample = np.arange(min(len(y), MOST_ADS_TO_CHOOSE_ON))
 
+    def fold_error(strength: float, fold: int) -> float:
+        train = sample[sample % FOLDS != fold]
+        test = sample[fold::FOLDS]
+        mean, effect = _fit(x[train], y[train], strength)
+        return np.square(y[test] - mean - x[test] @ effect).sum()
+
     def error(strength: float) -> float:
-        folds = ((sample[sample % FOLDS != fold], sample[fold::FOLDS]) for fold in range(FOLDS))
-        misses = ((y[test], _fit(x[fit], y[fit], strength), x[test]) for fit, test in folds)
-        return sum(np.square(truth - mean - held @ effect).sum() for truth, (mean, effect), held in misses)
+        return sum(fold_error(strength, fold) for fold in range(FOLDS))
 
     mean, effect = _fit(x, y, min(STRENGTHS, key=error))
     return torch.tensor(mean, dtype=torch.float32), torch.tensor(effect, dtype=torch.float32)

@@ -21,7 +21,7 @@ class AutoInt(Backbone):
             layer(fields).unflatten(2, (HEADS, HEAD_DIM)).transpose(1, 2)
             for layer in (self.query, self.key, self.value)
         )
-        # Spelled out because the fused attention kernels have no second derivative.
+        # Attention is written out, because the fused attention kernels have no second derivative.
         attended = (torch.softmax(q @ k.mT, dim=-1) @ v).transpose(1, 2).flatten(2)
         interacted = torch.relu(attended + self.residual(fields))
         return self.output(interacted.flatten(1))[:, 0] + self.mlp(fields)

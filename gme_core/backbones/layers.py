@@ -1,4 +1,4 @@
-"""What the backbones share."""
+"""The base class and the layers that the backbones share."""
 
 import warnings
 
@@ -9,15 +9,18 @@ HIDDEN = (256, 128)
 
 
 class Backbone(nn.Module):
-    """Built as `Backbone(field_count, dim)`.
+    """The network of a ranker, built as `Backbone(field_count, dim)`.
 
-    Maps field embeddings [n, field_count, dim], the ad's ID vector first, and the sum [n] of the values'
-    linear weights to logits [n].
+    It takes the field embeddings [n, field_count, dim], with the ad's ID vector first, and the sum [n] of the values'
+    linear weights. It returns logits [n].
     """
 
 
 def glorot(inputs: int, outputs: int) -> nn.Linear:
-    """A Glorot-uniform layer without a bias. Ads without attributes make it empty, which torch warns of."""
+    """Return a Glorot-uniform layer without a bias.
+
+    For ads without attributes the layer is empty, so torch's warning about that is silenced.
+    """
     with warnings.catch_warnings(action="ignore"):
         layer = nn.Linear(inputs, outputs, bias=False)
     if layer.weight.numel():

@@ -1,4 +1,4 @@
-"""What a generator is given, and what it must do."""
+"""The base class of the generators, and the records that they are given."""
 
 from dataclasses import dataclass
 
@@ -24,11 +24,13 @@ class Blueprint:
 
 @dataclass(frozen=True)
 class Neighborhood:
-    """m ads with N neighbors each. Along the second axis, index 0 is the ad itself.
+    """A batch of m ads with N neighbors each. Along an axis of length 1 + N, index 0 is the ad itself.
 
-    `ad` [m] rows in `Ads`; `codes` [m, 1 + N, W] attribute codes; `z` [m, 1 + N, D] their embeddings;
-    `present` [m, N] whether the neighbor exists; `slot` [m, N] its slot, or -1 without a trained vector;
-    `p` [m, N, k] that vector; `content` [m, d] the ad's own.
+    `ad` [m] holds the ads' rows in `Ads`.
+    `codes` [m, 1 + N, W] holds the attribute codes, and `z` [m, 1 + N, D] their embeddings.
+    `present` [m, N] says whether each neighbor exists.
+    `slot` [m, N] is the neighbor's slot, or -1 if it has no trained vector, and `p` [m, N, k] is that vector.
+    `content` [m, d] holds the ads' own content vectors.
     """
 
     ad: Tensor
@@ -41,11 +43,15 @@ class Neighborhood:
 
     @property
     def trained(self) -> Tensor:
+        """Return whether each neighbor has a trained vector: [m, N]."""
         return self.slot >= 0
 
 
 class Generator(nn.Module):
-    """Maps a `Neighborhood` to ID vectors [m, k]: its `equation` plus its content's effect, as calibrated."""
+    """A module that maps a `Neighborhood` to ID vectors [m, k].
+
+    The result is the subclass's `equation` plus the content's effect, calibrated by `scale` and `offset`.
+    """
 
     scale: Tensor
     offset: Tensor
@@ -61,18 +67,20 @@ class Generator(nn.Module):
         self.register_buffer("content_effect", torch.zeros(width, blueprint.dim), persistent=bool(width))
 
     def equation(self, ads: Neighborhood) -> Tensor:
+        """Return the vectors [m, k] before the content's effect and the calibration are applied."""
         raise NotImplementedError
 
     def forward(self, ads: Neighborhood) -> Tensor:
-        said = 0 if ads.content is None else self.of_content(ads.content)
-        return self.scale * (self.equation(ads) + said) + self.offset
+        from_content = 0 if ads.content is None else self.of_content(ads.content)
+        return self.scale * (self.equation(ads) + from_content) + self.offset
 
     def of_content(self, content: Tensor) -> Tensor:
+        """Return what the ads' content [m, d] adds to their vectors [m, k]."""
         return (content.to(self.offset) - self.content_center).nan_to_num() @ self.content_effect
 
     def attention(self, ads: Neighborhood) -> Tensor | None:
-        """Weights [m, 1 + N] on the ad and its neighbors, for generators that attend."""
+        """Return the weights [m, 1 + N] on the ad and its neighbors, or None if the generator has no attention."""
         return None
 
     def study(self, codes: Tensor, vectors: Tensor, known: Tensor) -> None:
-        """Learn in closed form from the old ads marked `known`, before or after meta-learning."""
+        """Fit the closed-form part, if any, on the old ads marked `known`, before or after meta-learning."""

@@ -10,10 +10,10 @@ from gme_core.ridge import indicators, ridge
 class GmeR(Generator):
     """mean + a * R(x_0) + b * sum_j alpha_j (p_j - mean - R(x_j)) + EG(z_0), j = 1..N
 
-    R is a ridge regression of the old ads' vectors on their attribute values x, and the neighbors correct
-    it by what it missed of theirs. alpha = softmax(s, t * rarity_1..t * rarity_N), where rarity_j is the
-    share of the ad's inverse-frequency weight that neighbor j has too. Meta-learning on unseen ads fits a,
-    b, s and t, and EG, which starts at zero and learns how new ads differ from old ones.
+    R is a ridge regression of the old ads' vectors on their attribute values x, and the neighbors correct it by
+    their own residuals. alpha = softmax(s, t * rarity_1..t * rarity_N), where rarity_j is the share of the ad's
+    inverse-frequency weight that neighbor j has too. Meta-learning on unseen ads fits a, b, s, t and EG.
+    EG starts at zero, and learns how new ads differ from old ones.
     """
 
     columns: Tensor
@@ -38,11 +38,12 @@ class GmeR(Generator):
     def study(self, codes: Tensor, vectors: Tensor, known: Tensor) -> None:
         x = indicators(codes[known], self.blueprint.attributes)
         self.mean[:], self.effect[:] = ridge(x, vectors[known])
-        holders = torch.from_numpy(x.sum(0))
-        self.rarity[:] = torch.log((1 + x.shape[0]) / (1 + holders))
+        ads_per_value = torch.from_numpy(x.sum(0))
+        self.rarity[:] = torch.log((1 + x.shape[0]) / (1 + ads_per_value))
         self.residual[:] = vectors.to(self.mean) - self.mean - self.regression(codes.to(self.columns))
 
     def regression(self, codes: Tensor) -> Tensor:
+        """Return R(x), the ridge regression's prediction for the attribute codes, without its intercept."""
         return self.effect[codes + self.columns].sum(1)
 
     def attention(self, ads: Neighborhood) -> Tensor:
@@ -51,12 +52,13 @@ class GmeR(Generator):
         shared = (values[:, :1, :, None] == values[:, 1:, None, :]).any(3)
         rarity = (shared * weight[:, None]).sum(2) / weight.sum(1, keepdim=True).clamp(min=1e-6)
         score = torch.cat([self.s.expand(len(rarity), 1), self.t * rarity], 1)
+        # With attention off, all the scores become zero, which is average pooling.
         return masked_softmax(score * self.blueprint.attention, ads.trained)
 
     def equation(self, ads: Neighborhood) -> Tensor:
         correction = (self.attention(ads)[:, 1:, None] * self.residual[ads.slot]).sum(1)
         regressed = self.mean + self.a * self.regression(ads.codes[:, 0])
-        # Only ads under the threshold teach EG: a ranker may know an old ad by its attributes alone.
+        # EG is trained only on ads under the threshold, since a ranker may know an old ad by its attributes alone.
         novelty = self.eg(ads.z[:, 0])
-        teaches = (ads.ad >= self.blueprint.old_ads).to(novelty.device)[:, None]
-        return regressed + self.b * correction + torch.where(teaches, novelty, novelty.detach())
+        is_new = (ads.ad >= self.blueprint.old_ads).to(novelty.device)[:, None]
+        return regressed + self.b * correction + torch.where(is_new, novelty, novelty.detach())

@@ -8,7 +8,7 @@ from gme_core.backbones.layers import glorot
 
 
 class EG(nn.Module):
-    """EG(x) = gamma * tanh(W x)"""
+    """The embedding generator: EG(x) = gamma * tanh(W x)"""
 
     def __init__(self, inputs: int, outputs: int, gamma: float) -> None:
         super().__init__()
@@ -20,7 +20,7 @@ class EG(nn.Module):
 
 
 class GAT(nn.Module):
-    """GAT(h) = ELU(sum_j alpha_j V h_j), alpha = softmax_j LeakyReLU(a . [V h_0 ; V h_j])
+    """Graph attention: GAT(h) = ELU(sum_j alpha_j V h_j), alpha = softmax_j LeakyReLU(a . [V h_0 ; V h_j])
 
     `h` is [m, 1 + N, dim] and `mask` [m, N]. Without `attention`, alpha is uniform: average pooling.
     """
@@ -31,6 +31,7 @@ class GAT(nn.Module):
         self.a = glorot(2 * dim, 1) if attention else None
 
     def alpha(self, h: Tensor, mask: Tensor) -> Tensor:
+        """Return the attention weights [m, 1 + N]."""
         if self.a is None:
             return masked_softmax(h.new_zeros(h.shape[:2]), mask)
         vh = self.V(h)
@@ -42,5 +43,6 @@ class GAT(nn.Module):
 
 
 def masked_softmax(score: Tensor, mask: Tensor) -> Tensor:
-    """Softmax of [m, 1 + N] over the ad itself and the neighbors in `mask` [m, N]."""
-    return score.masked_fill(~functional.pad(mask, (1, 0), value=True), -torch.inf).softmax(1)
+    """Return the softmax of `score` [m, 1 + N] over the ad itself and the neighbors in `mask` [m, N]."""
+    is_included = functional.pad(mask, (1, 0), value=True)
+    return score.masked_fill(~is_included, -torch.inf).softmax(1)

@@ -7,14 +7,14 @@ from gme_core.generators.base import Blueprint, Generator, Neighborhood
 
 
 class RndEmb(Generator):
-    """Random, drawn as the embedding table was initialized."""
+    """Random vectors, drawn from the distribution with which the embedding table was initialized."""
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
         self.seed = blueprint.seed
 
     def equation(self, ads: Neighborhood) -> Tensor:
-        # One stream per ad, so that its vector does not depend on the rest of the batch.
+        # Each ad has its own random stream, so that its vector does not depend on the rest of the batch.
         draws = np.empty((len(ads.ad), len(self.offset)), np.float32)
         for draw, ad in zip(draws, ads.ad.tolist(), strict=True):
             draw[:] = np.random.default_rng((self.seed, ad)).normal(0, INITIAL_STD, len(draw))

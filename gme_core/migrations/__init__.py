@@ -1,1 +1,1 @@
-"""What it takes to open the models that earlier releases stored. Nothing here is ever trained."""
+"""Opens the models that earlier releases stored. Nothing here is ever trained."""

@@ -1,4 +1,4 @@
-"""The ranker of model format 2, which blended the network with a linear model."""
+"""The ranker of model format 2, which blended the network with a wide (linear) component."""
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ PRIME = 2**31 - 1
 
 
 class BlendedRanker(BackboneRanker):
-    """Predicts as it did when it was stored, until a new model replaces it."""
+    """A ranker with a wide component. It predicts as it did when it was stored, until a new model replaces it."""
 
     def __init__(self, layout: Layout, old_ads: int, recipe: Recipe, weights: dict[str, Tensor]) -> None:
         super().__init__(layout, old_ads, recipe)
@@ -26,7 +26,8 @@ class BlendedRanker(BackboneRanker):
         stored = dict(self.wide.named_buffers())
         codes = torch.cat([attributes, context], 1)
         linear = vectors[:, 0] + stored["bias"] + stored["values"][codes + stored["offsets"]].sum(1)
-        if len(paired := stored["paired"]):
+        paired = stored["paired"]
+        if len(paired):
             # The crosses of a user and a value were hashed into one table.
             users = codes[:, stored["user"]].long()
             values = codes[:, paired]

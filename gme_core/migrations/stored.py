@@ -11,7 +11,7 @@ from gme_core.recipe import Recipe
 
 
 def stored_recipe(stored: dict[str, Any]) -> Recipe:
-    """Format 1 had neither of these settings, and worked as if both were off."""
+    """Return a stored recipe. Format 1 had neither `all_rows` nor `levels`, and worked as if both were off."""
     return Recipe(**{"all_rows": False, "levels": False, **stored})
 
 

@@ -27,13 +27,16 @@ from gme_core.online.weights import (
 )
 
 EMPTY = -1
-# Newton's method works in logits. It takes no longer steps than the first, and stops at one under the second.
-LONGEST_STEP, SETTLED_STEP = 1.0, 0.1
+# Newton's method works in logits. No step exceeds LONGEST_STEP, and one under SETTLED_STEP is the last.
+LONGEST_STEP = 1.0
+SETTLED_STEP = 0.1
 MOST_STEPS = 30
 # How far ahead of their use rows and keys are fetched from memory.
-ROWS_AHEAD, KEYS_AHEAD = 2, 16
+ROWS_AHEAD = 2
+KEYS_AHEAD = 16
 # The impressions of an average row that are learned first, and the factor by which the learned share then grows.
-FIRST_PORTION, PORTION_GROWTH = 100, 4
+FIRST_PORTION = 100
+PORTION_GROWTH = 4
 
 # These loops allocate nothing. Counting references to their arrays would take longer than the arithmetic.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
@@ -42,6 +45,7 @@ _predictive_shift = inlined(predictive_shift)
 
 
 def compile_loop(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function with Numba, and cache the machine code on disk if possible."""
     dispatcher = njit(nogil=True, **OPTIONS)(function)
     with suppress(RuntimeError):  # where no folder is writable, each process compiles for itself
         dispatcher.enable_caching()
@@ -105,6 +109,7 @@ def _prefetch_row(posterior: np.ndarray, batch: SlotBatch, row: int) -> None:
 
 @inlined
 def _fade(posterior: np.ndarray, family: np.ndarray, priors: np.ndarray, slot: int, hour: float) -> None:
+    """Decay a key's posterior toward its prior, for the time from its last event to the `hour`."""
     last_hour = posterior[slot, LAST_HOUR]
     if hour > last_hour:
         posterior[slot, LAST_HOUR] = hour
@@ -140,11 +145,11 @@ def _most_probable_shift(mean: float, variance: float, impressions: float, click
     shift = 0.0
     p = 0.0
     curvature = 0.0
-    for done in range(MOST_STEPS):
+    for iteration in range(MOST_STEPS):
         p = 1 / (1 + math.exp(-mean - shift))
         curvature = impressions * p * (1 - p)
         step = (variance * (clicks - impressions * p) - shift) / (1 + variance * curvature)
-        longest = LONGEST_STEP - 0.9 * done / MOST_STEPS  # which shrinks, so that the steps cannot cycle
+        longest = LONGEST_STEP - 0.9 * iteration / MOST_STEPS  # which shrinks, so that the steps cannot cycle
         shift += min(max(step, -longest), longest)
         if abs(step) < SETTLED_STEP:
             break

@@ -17,6 +17,7 @@ AGE_EDGES = 2.0 ** np.arange(11)
 
 
 def keys_of(family: int, hashes: np.ndarray) -> np.ndarray:
+    """Return the keys of a family's values, given the values' hashes."""
     return (hashes >> np.uint64(FAMILY_BITS)) | np.uint64(family << (64 - FAMILY_BITS))
 
 
@@ -44,6 +45,7 @@ ACTIVITY_KEYS = keys_of(ACTIVITY, hash_numbers(np.arange(16)))
 
 
 def age_keys(age_hours: np.ndarray) -> np.ndarray:
+    """Return the key of the bucket in which each age falls."""
     buckets = keys_of(AGE, hash_numbers(np.arange(len(AGE_EDGES) + 1)))
     return buckets[np.searchsorted(AGE_EDGES, age_hours, side="right")]
 
@@ -69,10 +71,11 @@ class KeyLists(NamedTuple):
 
     @property
     def owners(self) -> np.ndarray:
-        """For each key, the number of its list."""
+        """Return for each key the number of its list."""
         return np.arange(len(self.starts) - 1).repeat(np.diff(self.starts))
 
     def where(self, is_kept: np.ndarray) -> "KeyLists":
+        """Return the same lists with only the keys marked in `is_kept`."""
         return KeyLists(np.append(0, is_kept.cumsum())[self.starts], self.keys[is_kept], self.scales[is_kept])
 
     def extended(self, other: "KeyLists") -> "KeyLists":

@@ -13,7 +13,7 @@ FEWEST_SLOTS = 2**12
 
 
 class Learner:
-    """A changing copy of some weights. How single impressions are cut into batches does not affect the result."""
+    """A mutable copy of some weights. How single impressions are cut into batches does not affect the result."""
 
     def __init__(self, weights: Weights) -> None:
         self.priors = weights.priors
@@ -27,6 +27,7 @@ class Learner:
         learn_rows(self.posterior, self.family, self.priors, batch, 0, len(events.ad))
 
     def weights(self) -> Weights:
+        """Return an immutable copy of what has been learned so far."""
         order = self.keys[: self.count].argsort(stable=True)
         return Weights(self.priors, self.keys[order], self.posterior[order])
 
@@ -60,6 +61,7 @@ class Learner:
         )
 
     def _slots_of(self, keys: np.ndarray) -> np.ndarray:
+        """Return the slot of each key. An unknown key gets a new slot, which starts at its prior."""
         keys = np.require(keys, np.uint64, ["C", "W"])
         slots = np.empty(len(keys), np.uint32)
         start = 0

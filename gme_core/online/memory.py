@@ -1,4 +1,4 @@
-"""Hiding the wait for memory. On a large log, that wait takes the learner longer than its arithmetic does."""
+"""Hides memory latency, which on a large log costs the learner more time than its arithmetic does."""
 
 from typing import Any
 

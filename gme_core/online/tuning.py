@@ -13,8 +13,15 @@ from gme_core.online.weights import FADING_PRIOR, HALF_LIFE, LASTING_PRIOR, Weig
 VARIANCES = (0.0, *(0.1 * 3.0**power for power in range(-4, 4)))
 HALF_LIVES = tuple(18 * 3.0**power for power in range(-2, 4))
 GRIDS = {LASTING_PRIOR: VARIANCES, FADING_PRIOR: VARIANCES, HALF_LIFE: HALF_LIVES}
-# These are places in the grids. A part that is off is tried with a small variance, but not the smallest.
-OFF, LEAST, TINY, SMALL, MODERATE, USUAL, WIDE = 0, 1, 2, 3, 4, 5, 7
+# These are indices into the grids, called places below.
+# A part that is off is tried with a small variance, but not the smallest.
+OFF = 0
+LEAST = 1
+TINY = 2
+SMALL = 3
+MODERATE = 4
+USUAL = 5
+WIDE = 7
 USUAL_HALF_LIFE = 2
 SWEEPS = 2
 # The loss is summed over rows, in nats. A smaller gain is noise, so a short log keeps the starting priors.
@@ -22,7 +29,7 @@ SMALLEST_GAIN = 0.5
 
 
 class SearchSpace(NamedTuple):
-    """The places in the grids at which a search starts, and those between which it stays. A row is a family."""
+    """The places in the grids at which a search starts, and its lower and upper bounds. Each row is a family."""
 
     start: np.ndarray
     lowest: np.ndarray
@@ -30,6 +37,7 @@ class SearchSpace(NamedTuple):
 
     @classmethod
     def of_whole_grids(cls, families: int) -> "SearchSpace":
+        """Return a search with no bounds but the grids' ends, which starts with every part off."""
         lowest = np.zeros((families, len(GRIDS)), int)
         start = lowest.copy()
         start[:, HALF_LIFE] = USUAL_HALF_LIFE
@@ -37,7 +45,7 @@ class SearchSpace(NamedTuple):
 
     @classmethod
     def for_clicks(cls, is_cross: np.ndarray) -> "SearchSpace":
-        """A cross is off until it has shown a gain."""
+        """Return the search for a model of clicks. A cross is off until it has shown a gain."""
         search = cls.of_whole_grids(len(is_cross))
         search.start[:, LASTING_PRIOR] = np.where(is_cross, OFF, MODERATE)
         search.start[[BIAS, AGE, AD, ACTIVITY], LASTING_PRIOR] = WIDE, SMALL, USUAL, OFF
@@ -48,7 +56,7 @@ class SearchSpace(NamedTuple):
 
     @classmethod
     def for_errors(cls, is_shared: np.ndarray) -> "SearchSpace":
-        """Search for the errors of a ranker that may be replaced at any time, so that no weight lasts.
+        """Return the search for a model of a ranker's errors. No weight lasts, as the ranker may change at any time.
 
         `is_shared` marks the families of keys that ads share.
         """
@@ -64,6 +72,7 @@ class SearchSpace(NamedTuple):
 
 
 def priors_at(places: np.ndarray) -> np.ndarray:
+    """Return the priors that the `places` in the grids stand for."""
     return np.column_stack([np.take(grid, places[:, column]) for column, grid in GRIDS.items()])
 
 
@@ -74,29 +83,35 @@ def tune_priors(events: Events, period: np.ndarray, search: SearchSpace) -> np.n
     """
     places = search.start
     validation = ProgressiveValidation(events, period, priors_at(places))
-    best = validation.loss(priors_at(places))
+    best_loss = validation.loss(priors_at(places))
     columns = [*GRIDS] if np.ptp(events.hour) else [LASTING_PRIOR]
     for _ in range(SWEEPS):
-        before = best
+        loss_before_sweep = best_loss
         for family, column in np.ndindex(len(places), len(columns)):
             for direction in (1, -1):
-                start = best
-                while (trial := _neighbor(search, places, family, column, direction)) is not None:
+                loss_before_steps = best_loss
+                while True:
+                    trial = _step_along_grid(search, places, family, column, direction)
+                    if trial is None:
+                        break
                     loss = validation.loss(priors_at(trial))
                     # Switching a part off saves time and memory, so it need not gain anything.
                     is_off = column != HALF_LIFE and trial[family, column] == OFF
-                    if not loss < best - SMALLEST_GAIN * (not is_off):
+                    required_gain = 0.0 if is_off else SMALLEST_GAIN
+                    if not loss < best_loss - required_gain:
                         break
                     places = trial
-                    best = loss
-                if best < start:
+                    best_loss = loss
+                if best_loss < loss_before_steps:
                     break
-        if best == before:
+        if best_loss == loss_before_sweep:
             break
     return priors_at(places)
 
 
-def _neighbor(search: SearchSpace, places: np.ndarray, family: int, column: int, direction: int) -> np.ndarray | None:
+def _step_along_grid(
+    search: SearchSpace, places: np.ndarray, family: int, column: int, direction: int
+) -> np.ndarray | None:
     """Return the places one step along one prior, or None if that step makes no sense."""
     place = places[family, column] + direction
     if column == HALF_LIFE and places[family, FADING_PRIOR] == OFF:
@@ -111,7 +126,7 @@ def _neighbor(search: SearchSpace, places: np.ndarray, family: int, column: int,
 
 
 class ProgressiveValidation:
-    """Replays the same events under any priors."""
+    """A replay of the same events, which can be repeated under any priors."""
 
     def __init__(self, events: Events, period: np.ndarray, priors: np.ndarray) -> None:
         learner = Learner(Weights.untrained(priors))

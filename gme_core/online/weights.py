@@ -93,7 +93,7 @@ class Weights:
         if len(self.keys):
             place = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
             is_known = self.keys[place] == keys
-            rows[is_known] = self._faded(place[is_known], hour)
+            rows[is_known] = self._faded_rows(place[is_known], hour)
         return rows
 
     def means(self, keys: np.ndarray, hour: float) -> np.ndarray:
@@ -110,6 +110,7 @@ class Weights:
         return float(self.means(BIAS_KEY, hour)[0])
 
     def context_logits(self, context: KeyLists, hour: float) -> np.ndarray:
+        """Return what each row's context keys add to its logit at the `hour`."""
         return context.sums(context.scales * self.means(context.keys, hour))
 
     def ad_logits(self, ads: AdKeys, hour: float, period_hours: float) -> tuple[np.ndarray, np.ndarray]:
@@ -157,7 +158,8 @@ class Weights:
         distinct, place = np.unique(age_keys(ages), return_inverse=True)
         return self.means(distinct, hour + period_hours / 2)[place.reshape(ages.shape)].mean(1)
 
-    def _faded(self, place: np.ndarray, hour: float) -> np.ndarray:
+    def _faded_rows(self, place: np.ndarray, hour: float) -> np.ndarray:
+        """Return the posterior rows at `place`, decayed toward their priors until the `hour`."""
         rows = self.posterior[place]
         priors = self.priors[family_of(self.keys[place])]
         last_hour = rows[:, LAST_HOUR]

@@ -1,1 +1,1 @@
-"""From `TrainingData` to a `Model`. `stages` tells the story; each other module is one stage."""
+"""Trains a `Model` on `TrainingData`. Start with `stages`, which runs the stages that the other modules hold."""

@@ -19,12 +19,13 @@ from gme_core.training.tasks import Holdout
 from gme_core.training.trainer import Trainer
 
 Step = Callable[[Batch], None]
-FUSED = {"dnn": (False, False), "wide-deep": (True, False), "deepfm": (True, True)}  # has a linear term, and pairs
-FEWEST_ROWS_TO_FUSE = 800_000  # in all passes, to repay the compiling
+# The backbones that have a compiled step, and whether each has a linear term and pairwise interactions.
+FUSED = {"dnn": (False, False), "wide-deep": (True, False), "deepfm": (True, True)}
+FEWEST_ROWS_TO_FUSE = 800_000  # counted over all passes; fewer rows do not repay the time to compile
 
 # Cold-aware training only.
 FEWEST_STEPS_PER_PASS = 100
-FEWEST_CLICKS_TO_STEER = 30
+FEWEST_CLICKS_TO_VALIDATE = 30
 PROBE_ROWS = 100_000
 ROWS_IN_ALL_PASSES = 20_000_000
 
@@ -36,49 +37,60 @@ def train_backbone(
     device: torch.device,
     progress: Callable[[str], None],
 ) -> BackboneRanker:
-    """After each cold-aware pass, unseen ads set each field's penalty, and the best pass is the one kept."""
+    """Train a ranker on the old ads that are not held out.
+
+    After each cold-aware pass, unseen ads adjust each field's penalty. The pass that predicts them best is kept.
+    """
     shards = Shards(data, holdout.known)
-    census = count_features(shards, device)
-    trainer = Trainer(data, recipe, census, device)
+    counts = count_features(shards, device)
+    trainer = Trainer(data, recipe, counts, device)
 
     unseen = holdout.fit.thinned(PROBE_ROWS)
-    steered = recipe.cold_aware and recipe.unseen_ads and unseen.rarer_outcome() >= FEWEST_CLICKS_TO_STEER
-    passes, size = recipe.passes, recipe.batch_size
+    validates = recipe.cold_aware and recipe.unseen_ads and unseen.rarer_outcome() >= FEWEST_CLICKS_TO_VALIDATE
+    passes = recipe.passes
+    batch_size = recipe.batch_size
     if recipe.cold_aware:
-        # A second pass overfits sparse logs, so it is not taken blind.
-        passes = min(passes, math.ceil(ROWS_IN_ALL_PASSES / census.rows)) if steered else 1
-        size = min(size, max(32, census.rows // (FEWEST_STEPS_PER_PASS * rank_count())))
+        # A second pass overfits sparse logs, so it is taken only if it can be validated.
+        passes = min(passes, math.ceil(ROWS_IN_ALL_PASSES / counts.rows)) if validates else 1
+        batch_size = min(batch_size, max(32, counts.rows // (FEWEST_STEPS_PER_PASS * rank_count())))
     # Ranks step together, so one that runs out of rows goes on with filler.
-    steps = int(all_gather(torch.tensor([sum(-(-rows // size) for rows in census.shard_rows)]), device).max())
-    filler = Batch(*(column.to(device) for column in shards.filler(size)))
+    own_steps = sum(math.ceil(rows / batch_size) for rows in counts.shard_rows)
+    steps = int(all_gather(torch.tensor([own_steps]), device).max())
+    filler = Batch(*(column.to(device) for column in shards.filler(batch_size)))
 
     random = torch.Generator().manual_seed(recipe.seed + own_rank())
-    best_loss, best = math.inf, None
-    with _stepping(trainer, recipe, size, passes * census.rows) as step:
-        for done in range(passes):
-            progress(f"backbone {recipe.backbone}: pass {done + 1} of {passes} over {census.rows:,} rows")
-            batches = chain(shards.batches(size, trainer.hidden_share, random, device), repeat(filler))
-            for number, batch in enumerate(islice(batches, steps)):
+    best_loss = math.inf
+    best_ranker = None
+    with _step_function(trainer, recipe, batch_size, passes * counts.rows) as step:
+        for passes_done in range(passes):
+            progress(f"backbone {recipe.backbone}: pass {passes_done + 1} of {passes} over {counts.rows:,} rows")
+            batches = chain(shards.batches(batch_size, trainer.hidden_share, random, device), repeat(filler))
+            for step_number, batch in enumerate(islice(batches, steps)):
                 if recipe.cold_aware:
-                    # The first pass cools down by itself, since on a sparse log it is the one that is kept.
-                    elapsed = (done - 1 + number / steps) / (passes - 1) if done else number / steps
+                    # The first pass has its own learning-rate decay, since on a sparse log it is the one that is kept.
+                    elapsed = step_number / steps
+                    if passes_done:
+                        elapsed = (passes_done - 1 + elapsed) / (passes - 1)
                     trainer.learning_rate.fill_(recipe.learning_rate * min(1, 2 - 2 * elapsed))
                 step(batch)
-            if steered and trainer.penalties:
+            if validates and trainer.penalties:
                 # Rank 0 decides, so that rounding cannot set the ranks on different courses.
-                findings = probe(trainer.ranker, trainer.lift(unseen.ads), unseen)
-                loss, pressure = (all_gather(finding[None], device)[0] for finding in findings)
+                loss, pressure = probe(trainer.ranker, trainer.lift(unseen.ads), unseen)
+                loss = all_gather(loss[None], device)[0]
+                pressure = all_gather(pressure[None], device)[0]
                 trainer.penalties.adapt(pressure)
                 if loss < best_loss:
-                    best_loss, best = float(loss), trainer.frozen()
-    return best or trainer.frozen()
+                    best_loss = float(loss)
+                    best_ranker = trainer.frozen()
+    return best_ranker or trainer.frozen()
 
 
-def _stepping(trainer: Trainer, recipe: Recipe, size: int, rows: int) -> AbstractContextManager[Step]:
+def _step_function(trainer: Trainer, recipe: Recipe, size: int, rows: int) -> AbstractContextManager[Step]:
+    """Return a context manager that gives the fastest step function for this training."""
     if rank_count() == 1 and trainer.device.type == "cuda":
         return nullcontext(CudaGraphStep(trainer.step, trainer.device))
     if rank_count() == 1 and trainer.device.type == "cpu" and recipe.backbone in FUSED and rows >= FEWEST_ROWS_TO_FUSE:
-        from gme_core.training.fused import fused_steps  # which loads Numba
+        from gme_core.training.fused import fused_steps  # imported here, because it loads Numba
 
         return fused_steps(trainer, size, *FUSED[recipe.backbone])
     return nullcontext(trainer.step)

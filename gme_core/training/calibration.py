@@ -9,7 +9,7 @@ from gme_core.training.tasks import Tasks
 
 SAMPLE_ROWS = 8192
 STEPS = 3
-# How far off we expect to be, in logits: a handful of ads or clicks moves the offset only part of the way.
+# The expected miscalibration, in logits. A handful of ads or clicks moves the offset only part of the way.
 EXPECTED_ERROR = 0.5
 SPREAD_OF_ADS = 0.5
 SCALING_ROWS = 50_000
@@ -17,7 +17,7 @@ SMALLER_SCALES = (0.5, 0.25, 0.1)
 
 
 def calibrating_offset(ranker: Ranker, vectors: Tensor, tasks: Tasks, threshold: int) -> Tensor:
-    """The shortest offset [k] to all `vectors` [T, k] that brings the mean prediction to the mean label.
+    """Return the shortest offset [k] to all `vectors` [T, k] that brings the mean prediction to the mean label.
 
     An ad counts for at most `threshold` rows, since it is new for no more than that.
     """
@@ -27,7 +27,9 @@ def calibrating_offset(ranker: Ranker, vectors: Tensor, tasks: Tasks, threshold:
         return offset
     # Labels are noisy and all are counted; predictions are not, so a sample of them will do.
     weight = (threshold / tasks.rows.ad.bincount()).clamp(max=1)
-    target = (weight[tasks.rows.ad] @ tasks.rows.label / weight[tasks.rows.ad].sum()).logit().to(device)
+    row_weight = weight[tasks.rows.ad]
+    click_rate = row_weight @ tasks.rows.label / row_weight.sum()
+    target = click_rate.logit().to(device)
     rows = tasks.thinned(SAMPLE_ROWS).rows
     share = (weight[rows.ad] / weight[rows.ad].sum()).to(device)
     inputs = (vectors + tasks.lift)[rows.ad], tasks.attributes[rows.ad], rows.context
@@ -43,7 +45,10 @@ def calibrating_offset(ranker: Ranker, vectors: Tensor, tasks: Tasks, threshold:
 
 
 def trusted_scale(ranker: Ranker, vectors: Tensor, plain: Tensor, tasks: Tasks) -> float:
-    """How far to go from the `plain` vector [k] to `vectors` [T, k]: all the way, unless it predicts better."""
+    """Return how far to go from the `plain` vector [k] toward `vectors` [T, k].
+
+    The result is 1, or all the way, unless the plain vector predicts the tasks better.
+    """
     if not tasks.rarer_outcome():
         return 1.0
     tasks = tasks.thinned(SCALING_ROWS)

@@ -11,11 +11,13 @@ EAGER_STEPS = 3
 
 
 class CudaGraphStep:
-    """Stands in for `step`, which must keep its shapes and never read a value back to the host."""
+    """A replacement for `step`, which must keep its shapes and never read a value back to the host."""
 
     def __init__(self, step: Callable[[Batch], None], device: torch.device) -> None:
-        self.step, self.device = step, device
-        self.stream, self.graph = torch.cuda.Stream(device), torch.cuda.CUDAGraph()
+        self.step = step
+        self.device = device
+        self.stream = torch.cuda.Stream(device)
+        self.graph = torch.cuda.CUDAGraph()
         self.inputs: Batch | None = None
         self.calls = 0
 
@@ -30,9 +32,9 @@ class CudaGraphStep:
                 return
             if self.inputs is None:
                 self.inputs = Batch(*(column.clone() for column in batch))
-                # Thread-local, because the thread that reads ahead may be pinning memory meanwhile.
+                # The capture is thread-local, because the thread that reads ahead may be pinning memory meanwhile.
                 with torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="thread_local"):
                     self.step(self.inputs)
-            for held, column in zip(self.inputs, batch, strict=True):
-                held.copy_(column)
+            for graph_input, column in zip(self.inputs, batch, strict=True):
+                graph_input.copy_(column)
             self.graph.replay()

@@ -1,4 +1,4 @@
-"""One counting pass over the shards."""
+"""Counts the training rows and their feature values, in one pass over the shards."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from gme_core.training.shards import Shards, read_ahead
 
 @dataclass(frozen=True)
 class FeatureCounts:
-    """All ranks' training rows, their clicks, and how many hold each ad, attribute value and context value.
+    """The number of training rows and clicks on all ranks, and of rows with each ad, attribute and context value.
 
     `shard_rows` counts the rows of each shard of this rank alone.
     """
@@ -26,8 +26,11 @@ class FeatureCounts:
 
 
 def count_features(shards: Shards, device: torch.device) -> FeatureCounts:
-    data, layout = shards.data, shards.data.layout
-    ads, clicks = torch.zeros(data.old_ads, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
+    """Count the rows of all ranks' shards. Raise TooLittleData unless they hold both clicks and non-clicks."""
+    data = shards.data
+    layout = shards.data.layout
+    ads = torch.zeros(data.old_ads, dtype=torch.int64)
+    clicks = torch.zeros(1, dtype=torch.int64)
     attributes, context = (
         torch.zeros(sum(field.size for field in fields), dtype=torch.int64)
         for fields in (layout.attributes, layout.context)

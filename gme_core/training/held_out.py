@@ -1,4 +1,4 @@
-"""Tries a model on the held-out ads that judge it."""
+"""Evaluates a model on the held-out test ads."""
 
 from dataclasses import replace
 
@@ -16,17 +16,21 @@ MOST_WARM_ADS = 200
 
 
 def probabilities(ranker: Ranker, vectors: Tensor, tasks: Tasks) -> np.ndarray:
+    """Return the click probability of each of the tasks' rows, given a vector for each ad."""
     return tasks.logits(ranker, vectors).sigmoid().numpy()
 
 
 def warm_scores(model: Model, prior: Tensor, tasks: Tasks) -> dict[str, Scores]:
-    """Scores after each number of warm-up rows, all on the same later rows so that they compare."""
+    """Return the scores after each number of warm-up rows, all on the same later rows so that they are comparable."""
     position = tasks.rows.positions()
     long_enough = torch.bincount(tasks.rows.ad, minlength=len(tasks)) > WARM_ROWS[-1]
-    chosen = (long_enough & (long_enough.cumsum(0) <= MOST_WARM_ADS))[tasks.rows.ad]
+    is_chosen_ad = long_enough & (long_enough.cumsum(0) <= MOST_WARM_ADS)
+    chosen = is_chosen_ad[tasks.rows.ad]
     later = replace(tasks, rows=tasks.rows[chosen & (position >= WARM_ROWS[-1])])
+    if not len(later.rows):
+        return {}
     results = {}
-    for count in WARM_ROWS if len(later.rows) else ():
+    for count in WARM_ROWS:
         warmed = model.warm_up(prior + tasks.lift, tasks.attributes, tasks.rows[chosen & (position < count)])
         predicted = probabilities(model.ranker, warmed - tasks.lift, later)
         if np.isfinite(predicted).all():

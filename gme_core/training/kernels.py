@@ -10,22 +10,24 @@ from gme_core.data import FIRST_CODE, PADDING
 from gme_core.training.sparse_adam import DECAY, EPSILON
 
 MOMENTUM = 0.9
-index = np.uint64  # which spares the test for a negative one
+index = np.uint64  # an unsigned index spares Numba the test for a negative one
 compiled = numba.njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 
 
 class Network(NamedTuple):
+    """The arrays and the settings of the ranker that the kernels read."""
+
     table: np.ndarray
-    offsets: np.ndarray  # of each column of codes, in the table
-    fields: np.ndarray  # of each column
-    attributes: np.ndarray  # by ad, as are the next two
+    offsets: np.ndarray  # where each column of codes starts in the table
+    fields: np.ndarray  # the field of each column
+    attributes: np.ndarray  # indexed by ad, as are the next two
     popularity: np.ndarray
     weight: np.ndarray
     bias: float
     has_linear: bool
     has_pairs: bool
-    has_direct_path: bool  # from a vector's first number to the logit
-    hides_first: bool  # that number from the backbone
+    has_direct_path: bool  # whether a vector's first number is added straight to the logit
+    hides_first: bool  # whether that number is hidden from the backbone
 
 
 @compiled
@@ -33,24 +35,33 @@ def embed(
     net: Network, trend: np.ndarray, ad: np.ndarray, context: np.ndarray, shown: np.ndarray, rows: np.ndarray,
     inputs: np.ndarray, sums: np.ndarray, logits: np.ndarray,
 ) -> None:  # fmt: skip
-    """Fills in each code's row of the table, or -1; the fields; their sums; and the logits less the MLP's part."""
-    table, dim, described = net.table, len(trend), 1 + net.attributes.shape[1]
+    """Run the forward pass up to the MLP.
+
+    Fill `rows` with each code's row of the table, or -1 for padding, `inputs` with the field embeddings, `sums` with
+    their sums, and `logits` with the logits less the MLP's part.
+    """
+    table = net.table
+    dim = len(trend)
+    first_context_column = 1 + net.attributes.shape[1]
     for n in range(len(ad)):
         for column in range(rows.shape[1]):
-            if column >= described:
-                code = context[n, column - described]
+            if column >= first_context_column:
+                code = context[n, column - first_context_column]
             elif column > 0:
                 code = net.attributes[ad[n], column - 1]
             else:
                 code = ad[n] + FIRST_CODE if shown[n] else PADDING
             rows[n, column] = -1 if code == PADDING else code + net.offsets[column]
-        logit, lift = net.bias, net.popularity[ad[n]]
-        for at in range(inputs.shape[1]):
-            inputs[n, at] = 0
+        logit = net.bias
+        lift = net.popularity[ad[n]]
+        for position in range(inputs.shape[1]):
+            inputs[n, position] = 0
         for k in range(dim):
-            inputs[n, k], sums[n, k] = lift * trend[k], 0
+            inputs[n, k] = lift * trend[k]
+            sums[n, k] = 0
         for column in range(rows.shape[1]):
-            row, start = rows[n, column], net.fields[column] * dim
+            row = rows[n, column]
+            start = net.fields[column] * dim
             if row >= 0:
                 for k in range(dim):
                     inputs[n, index(start + k)] += table[row, k]
@@ -71,6 +82,7 @@ def embed(
 
 @compiled
 def rectify(values: np.ndarray) -> None:
+    """Apply ReLU in place."""
     for k in range(len(values)):
         values[k] = np.maximum(values[k], np.float32(0))
 
@@ -86,7 +98,11 @@ def loss_gradient(
     net: Network, output: np.ndarray, ad: np.ndarray, label: np.ndarray, hidden: np.ndarray, logits: np.ndarray,
     gradient: np.ndarray,
 ) -> None:  # fmt: skip
-    """Turns `logits`, and `hidden` before its ReLU, into the loss's slopes in them. `gradient` is the output's."""
+    """Compute the loss's gradients at the output layer.
+
+    `logits`, and `hidden` as it is before its ReLU, are overwritten with the gradients with respect to them. `gradient`
+    is filled with that of the `output` weights.
+    """
     zero = np.float32(0)
     for k in range(len(output)):
         gradient[k] = 0
@@ -107,7 +123,11 @@ def finish(
     net: Network, ad: np.ndarray, inputs: np.ndarray, sums: np.ndarray, slopes: np.ndarray, back: np.ndarray,
     trend: np.ndarray,
 ) -> None:  # fmt: skip
-    """Adds to `back`, the fields' gradient through the MLP, that through the other terms. Fills in the trend's."""
+    """Complete the backward pass.
+
+    `back` holds the fields' gradient through the MLP, and the gradient through the other terms is added to it. `trend`
+    is filled with the gradient of the popularity trend.
+    """
     dim = len(trend)
     for k in range(dim):
         trend[k] = 0
@@ -130,47 +150,58 @@ def sparse_adam(
     net: Network, columns: np.ndarray, rows: np.ndarray, back: np.ndarray, slopes: np.ndarray, moments: np.ndarray,
     last_step: np.ndarray, place: np.ndarray, penalty: np.ndarray, step: int, rate: float,
 ) -> None:  # fmt: skip
-    """As `SparseAdam`, for the rows of some `columns`. `place` is -1 before and after."""
-    table, dim, count = net.table, net.table.shape[1] - 1, 0
-    found = np.empty(len(rows) * len(columns), np.int64)
-    summed = np.empty((len(found), dim + 2), np.float32)  # the last counts the appearances
+    """Update the table's rows for some `columns`, as `SparseAdam` does. `place` is all -1 before and after."""
+    table = net.table
+    dim = net.table.shape[1] - 1
+    count = 0
+    distinct_rows = np.empty(len(rows) * len(columns), np.int64)
+    summed = np.empty((len(distinct_rows), dim + 2), np.float32)  # the last column counts the appearances
     for column in columns:
-        start, has_linear = net.fields[column] * dim, net.has_linear and column > 0
+        start = net.fields[column] * dim
+        has_linear = net.has_linear and column > 0
         for n in range(len(rows)):
             row = rows[n, column]
             if row < 0:
                 continue
             if place[row] < 0:
-                place[row], found[count] = count, row
+                place[row] = count
+                distinct_rows[count] = row
                 for k in range(dim + 2):
                     summed[count, k] = 0
                 count += 1
-            at = place[row]
+            entry = place[row]
             for k in range(dim):
-                summed[at, k] += back[n, index(start + k)]
-            summed[at, dim] += slopes[n] * has_linear
-            summed[at, dim + 1] += 1
-    one, fresh, unbiased = np.float32(1), np.float32(1 - DECAY), np.float32(1 / (1 - DECAY**step))
-    for at in range(count):
-        row = found[at]
+                summed[entry, k] += back[n, index(start + k)]
+            summed[entry, dim] += slopes[n] * has_linear
+            summed[entry, dim + 1] += 1
+    one = np.float32(1)
+    gradient_share = np.float32(1 - DECAY)
+    bias_correction = np.float32(1 / (1 - DECAY**step))
+    for entry in range(count):
+        row = distinct_rows[entry]
         decay = np.float32(math.exp((step - last_step[row]) * math.log(DECAY)))
-        pull = penalty[row] * summed[at, dim + 1]
+        pull = penalty[row] * summed[entry, dim + 1]
         for k in range(dim + 1):
-            moment = moments[row, k] * decay + fresh * summed[at, k] * summed[at, k]
-            own = np.float32(rate) / (np.sqrt(moment * unbiased) + np.float32(EPSILON))
-            moments[row, k], table[row, k] = moment, (table[row, k] - own * summed[at, k]) / (one + own * pull)
-        last_step[row], place[row] = step, -1
+            moment = moments[row, k] * decay + gradient_share * summed[entry, k] * summed[entry, k]
+            own_rate = np.float32(rate) / (np.sqrt(moment * bias_correction) + np.float32(EPSILON))
+            moments[row, k] = moment
+            table[row, k] = (table[row, k] - own_rate * summed[entry, k]) / (one + own_rate * pull)
+        last_step[row] = step
+        place[row] = -1
 
 
 @compiled
 def dense_adam(values: np.ndarray, parts: np.ndarray, moments: np.ndarray, step: int, rate: float) -> None:
-    """The gradient is the sum of the `parts`, which this overwrites."""
-    gradient, mean, square = parts[0], moments[0], moments[1]
+    """Take one Adam step on `values`. The gradient is the sum of the `parts`, which this overwrites."""
+    gradient = parts[0]
+    mean = moments[0]
+    square = moments[1]
     for part in range(1, len(parts)):
         for k in range(len(values)):
             gradient[k] += parts[part, k]
-    size, unbiased = np.float32(rate / (1 - MOMENTUM**step)), np.float32(1 / (1 - DECAY**step))
+    step_size = np.float32(rate / (1 - MOMENTUM**step))
+    bias_correction = np.float32(1 / (1 - DECAY**step))
     for k in range(len(values)):
         mean[k] += np.float32(1 - MOMENTUM) * (gradient[k] - mean[k])
         square[k] += np.float32(1 - DECAY) * (gradient[k] * gradient[k] - square[k])
-        values[k] -= size * mean[k] / (np.sqrt(square[k] * unbiased) + np.float32(EPSILON))
+        values[k] -= step_size * mean[k] / (np.sqrt(square[k] * bias_correction) + np.float32(EPSILON))

@@ -22,8 +22,9 @@ MOST_GROWTH = 32
 def meta_loss(
     ranker: Ranker, vectors: Tensor, attributes: Tensor, first: Rows, second: Rows, beta: float, eta: float
 ) -> Tensor:
-    """beta * l_a(r) + (1 - beta) * l_b(r - eta * d l_a / d r), second order included.
+    """Return beta * l_a(r) + (1 - beta) * l_b(r - eta * d l_a / d r), with its second-order gradient.
 
+    r is an ad's vector, and l_a and l_b are its losses on the `first` and the `second` batch.
     One ad is one task, and counts by its rows. The rows' `ad` indexes `vectors` and `attributes`.
     """
 
@@ -44,7 +45,8 @@ def meta_train(generator: Generator, ranker: Ranker, ads: Ads, tasks: Tasks, rec
     """Fit the generator's parameters, and nothing of the ranker, on tasks with at least two rows."""
     device = ranker.ad_vectors.device
     counts = tasks.rows.ad.bincount(minlength=len(tasks))
-    starts, usable = counts.cumsum(0) - counts, (counts >= 2).nonzero()[:, 0]
+    starts = counts.cumsum(0) - counts
+    usable = (counts >= 2).nonzero()[:, 0]
     parameters = [parameter for parameter in generator.parameters() if parameter.numel()]
     if not len(usable) or not parameters:
         return
@@ -68,18 +70,24 @@ def meta_train(generator: Generator, ranker: Ranker, ads: Ads, tasks: Tasks, rec
 
 
 def ads_per_step(tasks: Tasks, counts: Tensor, recipe: Recipe) -> int:
-    """`meta_ads`, or on unseen ads the multiple of it that holds enough clicks. `counts` are the usable ads' rows."""
+    """Return `meta_ads`, or on unseen ads the multiple of it that holds enough clicks.
+
+    `counts` holds the number of rows of each usable ad.
+    """
     if not recipe.unseen_ads:
         return recipe.meta_ads
-    rows = 2 * recipe.meta_ads * float((counts // 2).clamp(max=recipe.task_size).float().mean())
+    mean_batch_rows = float((counts // 2).clamp(max=recipe.task_size).float().mean())
+    rows = 2 * recipe.meta_ads * mean_batch_rows
     clicks = rows * max(tasks.rarer_outcome(), 1) / len(tasks.rows)
-    return recipe.meta_ads * max(1, min(int(CLICKS_PER_STEP / clicks), MOST_GROWTH, len(counts) // recipe.meta_ads))
+    growth = min(int(CLICKS_PER_STEP / clicks), MOST_GROWTH, len(counts) // recipe.meta_ads)
+    return recipe.meta_ads * max(1, growth)
 
 
 def two_batches(rows: Rows, starts: Tensor, counts: Tensor, size: int, random: torch.Generator) -> tuple[Rows, Rows]:
-    """Two disjoint runs from a random place in each task's rows. A short task is cut in half."""
+    """Return two disjoint runs of each task's rows, starting at a random place. A short task is cut in half."""
     sizes = (counts // 2).clamp(max=size)
     task, step = (torch.arange(size) < sizes[:, None]).nonzero(as_tuple=True)
     place = torch.randint(2**31, counts.shape, generator=random)[task] + step
-    first, second = (rows[starts[task] + at % counts[task]] for at in (place, place + sizes[task]))
+    first = rows[starts[task] + place % counts[task]]
+    second = rows[starts[task] + (place + sizes[task]) % counts[task]]
     return Rows(task, first.context, first.label), Rows(task, second.context, second.label)

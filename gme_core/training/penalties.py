@@ -1,4 +1,4 @@
-"""L2 penalties on the embeddings, one strength per field, steered by unseen ads (after Rendle, WSDM 2012)."""
+"""L2 penalties on the embeddings, with one strength per field that is tuned on unseen ads (Rendle, WSDM 2012)."""
 
 import torch
 from torch import Tensor
@@ -15,30 +15,41 @@ FACTOR = 4.0  # wide enough that the three adaptations of four passes span two o
 
 
 class Penalties:
-    """`table` holds each value's penalty per appearance: the ads', the attributes', then the context's."""
+    """The L2 penalties of all embeddings.
 
-    def __init__(self, layout: Layout, census: FeatureCounts, shown_share: float, device: torch.device) -> None:
-        rate = census.clicks / census.rows
-        information_per_ad = rate * (1 - rate) * census.rows / int(census.ads.count_nonzero())
-        counts = pad(census.ads, (FIRST_CODE, 0)) * shown_share, census.attributes, census.context
+    `table` holds each value's penalty per appearance: first the ads', then the attributes', then the context's.
+    """
+
+    def __init__(self, layout: Layout, feature_counts: FeatureCounts, shown_share: float, device: torch.device) -> None:
+        rate = feature_counts.clicks / feature_counts.rows
+        information_per_ad = rate * (1 - rate) * feature_counts.rows / int(feature_counts.ads.count_nonzero())
+        counts = (
+            pad(feature_counts.ads, (FIRST_CODE, 0)) * shown_share,
+            feature_counts.attributes,
+            feature_counts.context,
+        )
         # A Gaussian prior, spread over the value's rows. An attribute value's prior also weighs as much as
         # several ads, or a value that few ads hold would become their second ID.
         precisions = PRECISION, PRECISION + PER_AD * information_per_ad, PRECISION
-        self.table = torch.cat([p / n.clamp(min=1) for p, n in zip(precisions, counts, strict=True)]).to(device)
+        penalties = [precision / count.clamp(min=1) for precision, count in zip(precisions, counts, strict=True)]
+        self.table = torch.cat(penalties).to(device)
         sizes = [field.size for field in layout.attributes + layout.context]
         self.by_field = self.table.split([len(counts[0]), *sizes])[1:]
 
     def adapt(self, pressure: Tensor) -> None:
         """Tighten or loosen the fields whose `pressure` is two standard errors or more."""
-        for penalty, direction in zip(self.by_field, (pressure / 2).clamp(-1, 1).trunc().tolist(), strict=True):
+        directions = (pressure / 2).clamp(-1, 1).trunc().tolist()
+        for penalty, direction in zip(self.by_field, directions, strict=True):
             penalty *= FACTOR**direction
 
 
 @torch.enable_grad()
 def probe(ranker: BackboneRanker, vectors: Tensor, tasks: Tasks) -> tuple[Tensor, Tensor]:
-    """The log loss of unseen ads, and per field how much shrinking it would help, in standard errors."""
+    """Return the log loss of unseen ads, and for each field how much shrinking it would help, in standard errors."""
     device = vectors.device
-    rows, attributes, vectors = tasks.rows.to(device), tasks.attributes.to(device), vectors.detach()
+    rows = tasks.rows.to(device)
+    attributes = tasks.attributes.to(device)
+    vectors = vectors.detach()
     parts = []
     for part in batch_rows(len(rows), device):
         batch = rows[part]

@@ -8,15 +8,15 @@ from gme_core.recipe import Recipe
 
 
 def popularity(data: TrainingData, recipe: Recipe) -> Tensor:
-    """Per ad [A], the log of its impressions over the least shown old ad's. Zero for every new ad."""
-    level = torch.zeros(len(data.ads))
+    """Return each ad's popularity [A]: the log of its impressions over the least shown old ad's, or 0 if it is new."""
+    log_ratio = torch.zeros(len(data.ads))
     if recipe.popularity:
-        logs = data.impressions[: data.old_ads].clamp(min=1).log()
-        level[: len(logs)] = logs - logs.min()
-    return level
+        log_impressions = data.impressions[: data.old_ads].clamp(min=1).log()
+        log_ratio[: len(log_impressions)] = log_impressions - log_impressions.min()
+    return log_ratio
 
 
-def trend(vectors: Tensor, level: Tensor) -> Tensor:
-    """The least-squares slope [k] of `vectors` [n, k] on their ads' popularity [n]."""
-    centered = level - level.mean()
+def trend(vectors: Tensor, ad_popularity: Tensor) -> Tensor:
+    """Return the least-squares slope [k] of `vectors` [n, k] on their ads' popularity [n]."""
+    centered = ad_popularity - ad_popularity.mean()
     return (centered[:, None] * vectors).sum(0) / centered.square().sum().clamp(min=1e-6)

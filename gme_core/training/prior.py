@@ -1,4 +1,4 @@
-"""How far a new ad's true vector may lie from its generated one."""
+"""The warm-up's prior covariance: how far a new ad's true vector may lie from its generated one."""
 
 import math
 from functools import cache
@@ -20,7 +20,7 @@ MOST_ROWS = 40_000
 
 
 def vector_covariance(vectors: Tensor) -> Tensor:
-    """The covariance [k, k] of trained vectors, pulled toward a sphere when they are few."""
+    """Return the covariance [k, k] of trained vectors, shrunk toward a sphere when they are few."""
     count, dim = vectors.shape
     centered = (vectors - vectors.mean(0)).double()
     scatter = centered.T @ centered
@@ -28,15 +28,18 @@ def vector_covariance(vectors: Tensor) -> Tensor:
 
 
 def scale_covariance(covariance: Tensor, ranker: Ranker, prior: Tensor, tasks: Tasks, may_narrow: bool) -> Tensor:
-    """The multiple of `covariance` with which the tasks' first rows best predict their later ones."""
+    """Return the multiple of `covariance` with which the tasks' first rows best predict their later ones."""
     if tasks.rarer_outcome() < FEWEST_CLICKS:
         return covariance
-    rows, prior = tasks.rows, prior + tasks.lift
+    rows = tasks.rows
+    prior = prior + tasks.lift
     warm_rows = math.ceil(WARM_CLICKS * len(rows) / tasks.rarer_outcome())
-    position, cut = rows.positions(), (rows.ad.bincount() // 2).clamp(max=warm_rows)[rows.ad]
-    used = (cut > 0) & (position < 5 * cut)
+    position = rows.positions()
+    warm_count = (rows.ad.bincount() // 2).clamp(max=warm_rows)[rows.ad]
+    used = (warm_count > 0) & (position < 5 * warm_count)
     used &= used.cumsum(0) <= MOST_ROWS
-    first, later = rows[used & (position < cut)], rows[used & (position >= cut)]
+    first = rows[used & (position < warm_count)]
+    later = rows[used & (position >= warm_count)]
 
     @cache
     def loss(power: int) -> float:
@@ -44,8 +47,9 @@ def scale_covariance(covariance: Tensor, ranker: Ranker, prior: Tensor, tasks: T
         logits = batched_logits(ranker, vectors, tasks.attributes, later.ad, later.context)
         return float(binary_cross_entropy_with_logits(logits, later.label, reduction="sum"))
 
+    direction = -1 if may_narrow and loss(1) >= loss(0) else 1
+    power = 0
     # The loss is summed over rows, so a gain under one nat is noise and no reason to move.
-    power, direction = 0, -1 if may_narrow and loss(1) >= loss(0) else 1
     while abs(power) < MOST_MOVES and loss(power + direction) < loss(power) - 1:
         power += direction
     return covariance * FACTOR**power

@@ -1,4 +1,4 @@
-"""What the processes of the default `torch.distributed` group tell each other. A lone process is rank 0 of 1."""
+"""Communication within the default `torch.distributed` process group. A lone process is rank 0 of 1."""
 
 import torch
 from torch import Tensor, distributed
@@ -13,7 +13,7 @@ def own_rank() -> int:
 
 
 def all_reduce(part: Tensor, device: torch.device) -> Tensor:
-    """The sum of every rank's `part`. It travels by `device`, since NCCL carries no CPU tensor."""
+    """Return the sum of every rank's `part`. It travels by `device`, since NCCL carries no CPU tensor."""
     if rank_count() == 1:
         return part
     total = part.to(device, copy=True)
@@ -22,7 +22,7 @@ def all_reduce(part: Tensor, device: torch.device) -> Tensor:
 
 
 def all_gather(part: Tensor, device: torch.device) -> Tensor:
-    """Every rank's `part`, concatenated in rank order."""
+    """Return every rank's `part`, concatenated in rank order."""
     if rank_count() == 1:
         return part
     own = part.to(device).contiguous()

@@ -1,4 +1,4 @@
-"""This rank's training rows: read a shard ahead, shuffled, and cut into batches of one shape."""
+"""Reads this rank's training rows one shard ahead, shuffles them, and cuts them into batches of one shape."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +16,11 @@ T = TypeVar("T")
 
 
 class Batch(NamedTuple):
-    """As `Rows`, but `ad` is -1 in rows that only fill the batch up, and `shown` is False to hide the ID."""
+    """The rows of one training step.
+
+    The columns are those of `Rows`, but `ad` is -1 in rows that only fill the batch up. `shown` is False in rows whose
+    ad ID is hidden.
+    """
 
     ad: Tensor
     context: Tensor
@@ -32,20 +36,26 @@ class Shards:
     known: Tensor
 
     def loaders(self) -> list[Callable[[], Rows]]:
-        own, shards = slice(own_rank(), None, rank_count()), list(self.data.shards)
+        """Return a function for each of this rank's shards, which loads its rows."""
+        own = slice(own_rank(), None, rank_count())
+        shards = list(self.data.shards)
         if len(shards) < rank_count():
             return [partial(self._load, shard, own) for shard in shards]
         return [partial(self._load, shard, slice(None)) for shard in shards[own]]
 
     def batches(self, size: int, hidden_share: float, random: torch.Generator, device: torch.device) -> Iterator[Batch]:
-        """One pass. A whole shard moves to the device at once, so that a step copies nothing from the host."""
+        """Yield the batches of one pass.
 
-        def prepared(load: Callable[[], Rows]) -> list[Tensor]:
+        A whole shard moves to the device at once, so that a step copies nothing from the host.
+        """
+
+        def prepare_shard(load: Callable[[], Rows]) -> list[Tensor]:
             rows = load()
             order = torch.randperm(len(rows), generator=random)
             shown = torch.rand(len(rows), generator=random) >= hidden_share
             columns = [*(part.index_select(0, order) for part in (rows.ad, rows.context, rows.label)), shown]
-            columns = [torch.cat(pair) for pair in zip(columns, self.filler(-len(rows) % size), strict=True)]
+            filler = self.filler(-len(rows) % size)
+            columns = [torch.cat(pair) for pair in zip(columns, filler, strict=True)]
             if device.type != "cuda":
                 return columns
             with torch.cuda.device(device):
@@ -53,12 +63,13 @@ class Shards:
 
         loaders = self.loaders()
         order = torch.randperm(len(loaders), generator=random).tolist()
-        for columns in read_ahead([partial(prepared, loaders[shard]) for shard in order], device):
-            resident = [column.to(device, non_blocking=True) for column in columns]
-            for start in range(0, len(resident[0]), size):
-                yield Batch(*(column[start : start + size] for column in resident))
+        for columns in read_ahead([partial(prepare_shard, loaders[shard]) for shard in order], device):
+            on_device = [column.to(device, non_blocking=True) for column in columns]
+            for start in range(0, len(on_device[0]), size):
+                yield Batch(*(column[start : start + size] for column in on_device))
 
     def filler(self, size: int) -> Batch:
+        """Return `size` rows that only fill a batch up, and have no weight in the loss."""
         context = torch.zeros(size, sum(field.width for field in self.data.layout.context), dtype=torch.int32)
         return Batch(torch.full((size,), -1), context, torch.zeros(size), torch.zeros(size, dtype=torch.bool))
 
@@ -71,7 +82,7 @@ class Shards:
 
 
 def read_ahead(loaders: Sequence[Callable[[], T]], device: torch.device) -> Iterator[T]:
-    """Each loader's result in turn. While a GPU works on one, a thread runs the next."""
+    """Yield each loader's result in turn. While a GPU works on one, a thread runs the next loader."""
     if device.type == "cpu":
         # A reader would start a second OpenMP team, and with more threads than cores they all stop spinning.
         yield from (load() for load in loaders)

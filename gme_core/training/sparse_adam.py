@@ -10,7 +10,7 @@ EPSILON = 1e-8
 
 
 class SparseAdam:
-    """Moves only the rows in a batch, each as far as dense Adam would over the following steps.
+    """An optimizer that moves only the rows in a batch, each as far as dense Adam would over the following steps.
 
     A row catches up on the decay of its second moment when it next appears, and takes at once the whole
     step that momentum would spread out. `torch.optim.SparseAdam` does neither, and barely moves rare values.
@@ -20,31 +20,36 @@ class SparseAdam:
     """
 
     def __init__(self, table: Tensor, fixed_shapes: bool) -> None:
-        self.table, self.fixed_shapes = table, fixed_shapes
+        self.table = table
+        self.fixed_shapes = fixed_shapes
         self.second_moment = torch.zeros_like(table)
         self.last_step, self.place = torch.zeros(2, len(table), dtype=torch.int64, device=table.device)
         self.steps = torch.zeros((), dtype=torch.int64, device=table.device)
 
     def step(self, index: Tensor, gradient: Tensor, learning_rate: Tensor, penalty: Tensor | None) -> None:
-        """`gradient` [n, dim] belongs to the rows `index` [n], which may repeat.
+        """Update the table's rows `index` [n], which may repeat, by their `gradient` [n, dim].
 
         `penalty` [table rows] weighs an L2 penalty per appearance, applied as a proximal step.
         """
         self.steps += 1
         # Of a row's appearances one wins the scatter and collects the rest, which spares a sort.
-        own = torch.arange(len(index), device=index.device)
-        place = self.place.scatter_(0, index, own).index_select(0, index)
-        kept = place if self.fixed_shapes else (place == own).nonzero()[:, 0]
+        positions = torch.arange(len(index), device=index.device)
+        place = self.place.scatter_(0, index, positions).index_select(0, index)
+        kept = place if self.fixed_shapes else (place == positions).nonzero()[:, 0]
         rows = index.index_select(0, kept)
         summed = torch.zeros_like(gradient).index_add_(0, place, gradient).index_select(0, kept)
 
         decay = ((self.steps - self.last_step.index_select(0, rows)) * math.log(DECAY)).exp_()[:, None]
         moment = self.second_moment.index_select(0, rows).mul_(decay).addcmul_(summed, summed, value=1 - DECAY)
-        rate = learning_rate / (moment / -(self.steps * math.log(DECAY)).expm1()).sqrt_().add_(EPSILON)
+        bias_correction = -(self.steps * math.log(DECAY)).expm1()
+        rate = learning_rate / (moment / bias_correction).sqrt_().add_(EPSILON)
         values = self.table.index_select(0, rows).addcmul_(rate, summed, value=-1)
         if penalty is not None:
-            appearances = torch.zeros_like(own).index_add_(0, place, torch.ones_like(own)).index_select(0, kept)
-            values /= rate.mul_((penalty.index_select(0, rows) * appearances)[:, None]).add_(1)
+            appearances = (
+                torch.zeros_like(positions).index_add_(0, place, torch.ones_like(positions)).index_select(0, kept)
+            )
+            row_penalty = penalty.index_select(0, rows) * appearances
+            values /= rate.mul_(row_penalty[:, None]).add_(1)
         self.table.index_copy_(0, rows, values)
         self.second_moment.index_copy_(0, rows, moment)
         self.last_step.index_copy_(0, rows, self.steps.expand(len(rows)))

@@ -1,4 +1,4 @@
-"""Training, stage by stage: lay the groundwork, fit generators, pick one, judge it."""
+"""Training, stage by stage: train the backbone, fit the generators, select one, and evaluate it."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,7 +26,7 @@ from gme_core.training.trained_backbone import TrainedBackbone, prepare_backbone
 
 # What "auto" serves when there are too few rows to compare on: the generator that needs the fewest.
 SAFEST_GENERATOR = "gme-r"
-MOST_JUDGED_ROWS = 200_000
+MOST_EVALUATED_ROWS = 200_000
 SLOPE_ROWS = 4096
 
 
@@ -37,121 +37,165 @@ def train(
     progress: Callable[[str], None] | None = None,
     ranker: Ranker | None = None,
 ) -> Model:
-    """Train a backbone, unless a frozen `ranker` is given, and a generator for it. Read `.evaluation`."""
+    """Train a backbone, unless a frozen `ranker` is given, and a generator for it.
+
+    A bad model raises no error, so check the result's `evaluation`.
+    """
     progress = progress or (lambda _: None)
     return fit_generator_model(prepare_backbone(data, recipe, device, progress, ranker), recipe, progress)
 
 
-def fit_generator_model(ground: TrainedBackbone, recipe: Recipe, progress: Callable[[str], None]) -> Model:
-    """`recipe` may differ from the groundwork's in the settings of the generator and the warm-up."""
-    generators, ranker, fit = {}, ground.ranker, ground.fit
-    for name in GENERATORS if recipe.generator == "auto" else [recipe.generator]:
+def fit_generator_model(trained: TrainedBackbone, recipe: Recipe, progress: Callable[[str], None]) -> Model:
+    """Fit, select and evaluate a generator for a trained backbone, and return the whole model.
+
+    `recipe` may differ from the backbone's in the settings of the generator and the warm-up.
+    """
+    generators = {}
+    ranker = trained.ranker
+    fit = trained.fit
+    names = list(GENERATORS) if recipe.generator == "auto" else [recipe.generator]
+    for name in names:
         progress(f"generator {name}: fitting on {len(fit):,} ads")
-        generators[name] = _fitted(ground, name, recipe)
-    served, taught, judges = _picked(ground, generators)
-    generator, covariance = generators[served], ground.covariance
-    prior = ground.generate(generator, fit)
+        generators[name] = _fit_generator(trained, name, recipe)
+    served, training_tasks, test_tasks = _select_generator(trained, generators)
+    generator = generators[served]
+    covariance = trained.covariance
+    prior = trained.generate(generator, fit)
     if recipe.warm_up == "bayesian" and covariance.isfinite().all():
-        # Old ads are the survivors, more alike than new ones, so their word cannot narrow the prior.
-        may_narrow = bool((fit.ads >= len(ground.known)).all())
-        covariance = scale_covariance(covariance, ranker, prior, ground.blind(fit), may_narrow)
-    # All but the judges may teach.
-    if recipe.unseen_ads and list(generator.parameters()) and len(taught) > len(fit):
-        _calibrate(ground, generator, taught)
-    if not ground.known.all():
-        _study(ground, generator, ~torch.isin(torch.arange(len(ground.known)), judges.ads))
-    is_judge = torch.isin(torch.arange(len(ground.data.ads)), judges.ads)
-    learns_content = bool(ground.data.layout.content and recipe.unseen_ads and list(generator.parameters()) and fit)
+        # Old ads are the survivors, more alike than new ones, so their clicks may not narrow the prior.
+        may_narrow = bool((fit.ads >= len(trained.known)).all())
+        covariance = scale_covariance(covariance, ranker, prior, trained.blind(fit), may_narrow)
+
+    # Now that the generator is chosen, it may learn from all ads but the test ads.
+    is_trainable = bool(list(generator.parameters()))
+    if recipe.unseen_ads and is_trainable and len(training_tasks) > len(fit):
+        _calibrate(trained, generator, training_tasks)
+    if not trained.known.all():
+        is_old_test_ad = torch.isin(torch.arange(len(trained.known)), test_tasks.ads)
+        _fit_closed_form(trained, generator, ~is_old_test_ad)
+    is_test_ad = torch.isin(torch.arange(len(trained.data.ads)), test_tasks.ads)
+    learns_content = bool(trained.data.layout.content and recipe.unseen_ads and is_trainable and fit)
     if learns_content:
-        _learn_content(ground, generator, ~is_judge)
-    judge = ground.blind(judges).thinned(MOST_JUDGED_ROWS)
-    evaluation = _evaluated(ground, generators, served, judge)
-    layout = ground.data.layout
-    model = Model(layout, recipe, ranker, served, generator, covariance, evaluation, ground.trains_ranker, judge.ads)
+        _learn_content(trained, generator, ~is_test_ad)
+
+    test_sample = trained.blind(test_tasks).thinned(MOST_EVALUATED_ROWS)
+    evaluation = _evaluate_generators(trained, generators, served, test_sample)
+    layout = trained.data.layout
+    model = Model(
+        layout, recipe, ranker, served, generator, covariance, evaluation, trained.trains_ranker, test_sample.ads
+    )
     if not all(tensor.isfinite().all() for tensor in (*model.weights().values(), prior)):
-        broken = Evaluation("rejected", "The model has weights that are not finite.", evaluation.ads, evaluation.rows)
-        return replace(model, evaluation=broken)
+        rejection = Evaluation(
+            "rejected", "The model has weights that are not finite.", evaluation.ads, evaluation.rows
+        )
+        return replace(model, evaluation=rejection)
     progress(evaluation.reason)
-    warm = warm_scores(model, ground.generate(generator, judge), judge)
-    if learns_content:  # the judges hold up to half of the evidence, so this one regression is redone with them
-        _learn_content(ground, generator, torch.ones_like(is_judge))
+    warm = warm_scores(model, trained.generate(generator, test_sample), test_sample)
+    if learns_content:
+        # The test ads hold up to half of the evidence, so this one regression is redone with them.
+        _learn_content(trained, generator, torch.ones_like(is_test_ad))
     return replace(model, evaluation=replace(evaluation, warm=warm))
 
 
-def _fitted(ground: TrainedBackbone, name: str, recipe: Recipe) -> Generator:
-    ranker, fit, center = ground.ranker, ground.fit, ground.center
-    generator = build_generator(name, ranker, ground.data.layout, recipe)
+def _fit_generator(trained: TrainedBackbone, name: str, recipe: Recipe) -> Generator:
+    """Build the named generator, meta-train it, and calibrate it on unseen ads if the recipe says so."""
+    ranker = trained.ranker
+    fit = trained.fit
+    center = trained.center
+    generator = build_generator(name, ranker, trained.data.layout, recipe)
     if not list(generator.parameters()):
         return generator
-    generator.content_center[:], generator.content_effect[:] = ground.content
-    _study(ground, generator, ground.known)
+    generator.content_center[:], generator.content_effect[:] = trained.content
+    _fit_closed_form(trained, generator, trained.known)
     if recipe.unseen_ads:
-        start = generate(generator, ranker, ground.ads, ground.known.nonzero()[:1000, 0]).mean(0)
+        start = generate(generator, ranker, trained.ads, trained.known.nonzero()[:1000, 0]).mean(0)
         generator.offset += (center - start).to(generator.offset)
-        _calibrate(ground, generator, fit)
-    meta_train(generator, ranker, ground.ads, fit, recipe)
+        _calibrate(trained, generator, fit)
+    meta_train(generator, ranker, trained.ads, fit, recipe)
     if recipe.unseen_ads:
-        _calibrate(ground, generator, fit)
-        plain = center + _offset(ground, center.expand(len(fit), -1), fit).cpu()
-        if (scale := trusted_scale(ranker, ground.generate(generator, fit), plain, fit)) < 1:
+        _calibrate(trained, generator, fit)
+        plain = center + _calibration_offset(trained, center.expand(len(fit), -1), fit).cpu()
+        scale = trusted_scale(ranker, trained.generate(generator, fit), plain, fit)
+        if scale < 1:
             generator.scale.fill_(scale)
             generator.offset.lerp_(plain.to(generator.offset), 1 - scale)
-            _calibrate(ground, generator, fit)
+            _calibrate(trained, generator, fit)
     return generator.requires_grad_(False)
 
 
-def _learn_content(ground: TrainedBackbone, generator: Generator, teaches: Tensor) -> None:
-    """Take the content's effect on the logit from all ads' clicks. The old ads' vectors still say who likes it."""
-    rows = ground.fit.thinned(SLOPE_ROWS).rows
-    inputs = ground.generate(generator, ground.fit)[rows.ad], ground.fit.attributes[rows.ad], rows.context
-    _, slopes = logits_and_slopes(ground.ranker, *(part.to(generator.offset.device) for part in inputs))
+def _learn_content(trained: TrainedBackbone, generator: Generator, is_training: Tensor) -> None:
+    """Fit the content's effect on the logit to the clicks of the ads marked in `is_training`.
+
+    The rest of its effect, which says whom the content appeals to, still comes from the old ads' vectors.
+    """
+    rows = trained.fit.thinned(SLOPE_ROWS).rows
+    inputs = trained.generate(generator, trained.fit)[rows.ad], trained.fit.attributes[rows.ad], rows.context
+    _, slopes = logits_and_slopes(trained.ranker, *(part.to(generator.offset.device) for part in inputs))
     slope = slopes.mean(0)
     # This direction raises the logit, and by the most alike amounts in all rows.
-    direction = torch.linalg.solve(slopes.T @ slopes / len(slopes) + 1e-4 * torch.eye(len(slope)).to(slope), slope)
+    second_moment = slopes.T @ slopes / len(slopes)
+    direction = torch.linalg.solve(second_moment + 1e-4 * torch.eye(len(slope)).to(slope), slope)
     direction /= (direction @ slope).clamp(min=1e-4)
-    wanted = click_effect(ground.data, teaches).to(slope) / generator.scale
+    wanted = click_effect(trained.data, is_training).to(slope) / generator.scale
     generator.content_effect += torch.outer(wanted - generator.content_effect @ slope, direction)
-    _calibrate(ground, generator, ground.fit)
+    _calibrate(trained, generator, trained.fit)
 
 
-def _picked(ground: TrainedBackbone, generators: dict[str, Generator]) -> tuple[str, Tasks, Tasks]:
-    """The generator to serve, the ads that fitted or picked it, and the others, which judge it."""
-    # A random vector is not calibrated, so it could win only by the luck of the pickers' click rate.
-    fitted = [name for name, each in generators.items() if list(each.parameters())]
-    is_picker = torch.arange(len(ground.judge)) % 2 == 0
-    pickers, judges = ground.judge.only(is_picker), ground.judge.only(~is_picker)
-    if len(fitted) < 2 or not all(can_judge(x.rows.label.numpy(), x.rows.ad.numpy()) for x in (pickers, judges)):
-        return SAFEST_GENERATOR if SAFEST_GENERATOR in generators else next(iter(generators)), ground.fit, ground.judge
-    tried = ground.blind(pickers).thinned(MOST_JUDGED_ROWS)
+def _select_generator(trained: TrainedBackbone, generators: dict[str, Generator]) -> tuple[str, Tasks, Tasks]:
+    """Return the name of the generator to serve, the ads that trained or selected it, and the test ads."""
+    # A random vector is not calibrated, so it could win only by the luck of the validation ads' click rate.
+    fitted = [name for name, generator in generators.items() if list(generator.parameters())]
+    is_validation = torch.arange(len(trained.judge)) % 2 == 0
+    validation = trained.judge.only(is_validation)
+    test = trained.judge.only(~is_validation)
+    can_compare = len(fitted) >= 2 and all(
+        can_judge(tasks.rows.label.numpy(), tasks.rows.ad.numpy()) for tasks in (validation, test)
+    )
+    if not can_compare:
+        served = SAFEST_GENERATOR if SAFEST_GENERATOR in generators else next(iter(generators))
+        return served, trained.fit, trained.judge
+    sample = trained.blind(validation).thinned(MOST_EVALUATED_ROWS)
 
     def loss(name: str) -> float:
-        predicted = probabilities(ground.ranker, ground.generate(generators[name], tried), tried)
-        return np.nan_to_num(row_losses(tried.rows.label.numpy(), predicted).mean(), nan=np.inf)
+        predicted = probabilities(trained.ranker, trained.generate(generators[name], sample), sample)
+        return np.nan_to_num(row_losses(sample.rows.label.numpy(), predicted).mean(), nan=np.inf)
 
-    return min(fitted, key=loss), ground.fit + pickers, judges
+    return min(fitted, key=loss), trained.fit + validation, test
 
 
-def _evaluated(ground: TrainedBackbone, generators: dict[str, Generator], served: str, judge: Tasks) -> Evaluation:
-    ranker, label, ad = ground.ranker, judge.rows.label.numpy(), judge.rows.ad.numpy()
-    predictions = {name: probabilities(ranker, ground.generate(g, judge), judge) for name, g in generators.items()}
-    mean, taught = ranker.ad_vectors.detach().cpu()[ground.known].mean(0), ground.fit.rows.label
-    vectors = torch.where((judge.ads < len(ground.known))[:, None], ground.center, mean)
-    predictions["constant"] = np.full(len(label), (float(taught.sum()) + 0.5) / (len(taught) + 1))
-    predictions["mean-vector"] = probabilities(ranker, vectors, judge)
+def _evaluate_generators(
+    trained: TrainedBackbone, generators: dict[str, Generator], served: str, test: Tasks
+) -> Evaluation:
+    """Score every generator and the two baselines on the test ads, and give a verdict on the `served` one."""
+    ranker = trained.ranker
+    label = test.rows.label.numpy()
+    ad = test.rows.ad.numpy()
+    predictions = {
+        name: probabilities(ranker, trained.generate(generator, test), test) for name, generator in generators.items()
+    }
+    mean = ranker.ad_vectors.detach().cpu()[trained.known].mean(0)
+    training_labels = trained.fit.rows.label
+    vectors = torch.where((test.ads < len(trained.known))[:, None], trained.center, mean)
+    predictions["constant"] = np.full(len(label), (float(training_labels.sum()) + 0.5) / (len(training_labels) + 1))
+    predictions["mean-vector"] = probabilities(ranker, vectors, test)
     return evaluate(label, ad, predictions, served)
 
 
-def _study(ground: TrainedBackbone, generator: Generator, known: Tensor) -> None:
-    """Of the old ads' vectors as they would be had the ads only just crossed the threshold."""
-    vectors = ground.ranker.ad_vectors.detach().cpu() - ground.lift
-    vectors = vectors - generator.of_content(ground.data.ads.content[: len(known)]).cpu()
-    generator.study(ground.data.ads.attributes[: len(known)], vectors, known)
+def _fit_closed_form(trained: TrainedBackbone, generator: Generator, known: Tensor) -> None:
+    """Fit the generator's closed-form part on the `known` old ads' vectors, with the popularity effect removed.
+
+    That gives the vectors as they would be had the ads only just crossed the threshold. The content's effect is removed
+    too, since the generator adds it separately.
+    """
+    vectors = trained.ranker.ad_vectors.detach().cpu() - trained.lift
+    vectors = vectors - generator.of_content(trained.data.ads.content[: len(known)]).cpu()
+    generator.study(trained.data.ads.attributes[: len(known)], vectors, known)
 
 
-def _calibrate(ground: TrainedBackbone, generator: Generator, tasks: Tasks) -> None:
-    generator.offset += _offset(ground, ground.generate(generator, tasks), tasks)
+def _calibrate(trained: TrainedBackbone, generator: Generator, tasks: Tasks) -> None:
+    generator.offset += _calibration_offset(trained, trained.generate(generator, tasks), tasks)
 
 
-def _offset(ground: TrainedBackbone, vectors: Tensor, tasks: Tasks) -> Tensor:
-    threshold = max(1, int(ground.data.impressions[: len(ground.known)].min()))
-    return calibrating_offset(ground.ranker, vectors, tasks, threshold)
+def _calibration_offset(trained: TrainedBackbone, vectors: Tensor, tasks: Tasks) -> Tensor:
+    threshold = max(1, int(trained.data.impressions[: len(trained.known)].min()))
+    return calibrating_offset(trained.ranker, vectors, tasks, threshold)

@@ -1,5 +1,6 @@
-"""Ads with their rows, and the choice of which ads teach the generator and which judge it."""
+"""Ads with their rows, and the split into the ads that train the generator and those that test it."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,9 +19,11 @@ ENOUGH_NEW_CLICKS = 500
 
 @dataclass(frozen=True)
 class Tasks:
-    """T ads: `ads` [T] their rows in `Ads`, `attributes` [T, W], and `rows`, grouped, whose `ad` indexes T.
+    """The rows of T ads, each of which is one meta-learning task.
 
-    `lift` [T, k] is added to whatever vector is tried for an ad: what an old ad owes to its popularity.
+    `ads` [T] holds their rows in `Ads`, and `attributes` [T, W] their codes. `rows` is grouped by ad, and its `ad`
+    indexes the T ads. `lift` [T, k] is the popularity effect of an old ad, which is added to any vector that is tried
+    for it.
     """
 
     ads: Tensor
@@ -30,7 +33,7 @@ class Tasks:
 
     @classmethod
     def of(cls, data: TrainingData, chosen: Tensor, dim: int) -> "Tasks":
-        """The tasks of the ads marked in `chosen` [A]."""
+        """Return the tasks of the ads marked in `chosen` [A]."""
         index = chosen[data.tasks.ad].nonzero()[:, 0]
         rows = data.tasks[index[data.tasks.ad[index].argsort(stable=True)]]
         ads, local = rows.ad.unique_consecutive(return_inverse=True)
@@ -40,35 +43,46 @@ class Tasks:
         return len(self.ads)
 
     def __add__(self, other: "Tasks") -> "Tasks":
-        own, more = (
-            (tasks.ads, tasks.attributes, tasks.lift, tasks.rows.ad + start, tasks.rows.context, tasks.rows.label)
-            for tasks, start in ((self, 0), (other, len(self)))
+        rows = Rows(
+            torch.cat([self.rows.ad, other.rows.ad + len(self)]),
+            torch.cat([self.rows.context, other.rows.context]),
+            torch.cat([self.rows.label, other.rows.label]),
         )
-        ads, attributes, lift, *rows = map(torch.cat, zip(own, more, strict=True))
-        return Tasks(ads, attributes, lift, Rows(*rows))
+        return Tasks(
+            torch.cat([self.ads, other.ads]),
+            torch.cat([self.attributes, other.attributes]),
+            torch.cat([self.lift, other.lift]),
+            rows,
+        )
 
     def only(self, chosen: Tensor) -> "Tasks":
-        """The ads marked in `chosen` [T]."""
+        """Return the tasks of the ads marked in `chosen` [T]."""
         rows = self.rows[chosen[self.rows.ad]]
         rows = replace(rows, ad=chosen.cumsum(0)[rows.ad] - 1)
         return Tasks(self.ads[chosen], self.attributes[chosen], self.lift[chosen], rows)
 
     def thinned(self, most_rows: int) -> "Tasks":
-        """At most `most_rows` rows, evenly spaced, so that each ad keeps its share of them."""
-        return replace(self, rows=self.rows[:: max(1, -(-len(self.rows) // most_rows))])
+        """Keep at most `most_rows` rows, evenly spaced, so that each ad keeps its share of them."""
+        stride = max(1, math.ceil(len(self.rows) / most_rows))
+        return replace(self, rows=self.rows[::stride])
 
     def logits(self, ranker: Ranker, vectors: Tensor) -> Tensor:
+        """Return the logit of each row, given the ads' `vectors` [T, k] without their popularity effect."""
         return batched_logits(ranker, vectors + self.lift, self.attributes, self.rows.ad, self.rows.context)
 
     def rarer_outcome(self) -> int:
-        """The number of clicks or of non-clicks, whichever is less: the measure of the evidence."""
+        """Return the number of clicks or of non-clicks, whichever is less, as a measure of the evidence."""
         clicks = int(self.rows.label.sum())
         return min(clicks, len(self.rows) - clicks)
 
 
 @dataclass(frozen=True)
 class Holdout:
-    """`known` [old ads] marks those that the backbone may learn from. `fit` and `judge` share no ad."""
+    """The split of the ads for training.
+
+    `known` [old ads] marks those that the backbone may learn from. `fit` trains the generator and `judge` tests it, and
+    the two share no ad.
+    """
 
     known: Tensor
     fit: Tasks
@@ -76,10 +90,11 @@ class Holdout:
 
 
 def hold_out(data: TrainingData, recipe: Recipe, dim: int) -> Holdout:
-    """Ads under the threshold are unseen by the backbone for free.
+    """Split the ads among the backbone's training, the generator's training and the test.
 
-    Old ads join them when they are too few, or when none has come halfway to the threshold: those are the
-    ads that nobody wanted, and they alone would underrate the ones to come.
+    The backbone never sees ads under the threshold, so holding them out costs nothing. Old ads join them when they are
+    too few, or when none has come halfway to the threshold. Such ads are the ones that nobody wanted, and they alone
+    would underrate the ads to come.
     """
     old = data.ads.slot >= 0
     has_rows = torch.bincount(data.tasks.ad, minlength=len(old)) > 0
@@ -90,9 +105,11 @@ def hold_out(data: TrainingData, recipe: Recipe, dim: int) -> Holdout:
 
     enough = len(new) >= ENOUGH_NEW_ADS and new.rarer_outcome() >= ENOUGH_NEW_CLICKS
     if not enough or 2 * data.impressions[unseen].max() < data.impressions[old].min():
-        held = (has_rows & old).nonzero()[:, 0][: min(int(HELD_OUT_SHARE * data.old_ads), MOST_HELD_OUT)]
-        others = (data.impressions - data.clicks) * old
-        if all(count[held].sum() < count[old].sum() for count in (data.clicks, others)):
+        most_held = min(int(HELD_OUT_SHARE * data.old_ads), MOST_HELD_OUT)
+        held = (has_rows & old).nonzero()[:, 0][:most_held]
+        non_clicks = (data.impressions - data.clicks) * old
+        # The backbone must be left with both clicks and non-clicks.
+        if all(count[held].sum() < count[old].sum() for count in (data.clicks, non_clicks)):
             unseen[held] = True
-    judge = unseen & (unseen.cumsum(0) % 2 == 0)
-    return Holdout(~unseen[: data.old_ads], Tasks.of(data, unseen & ~judge, dim), Tasks.of(data, judge, dim))
+    is_test = unseen & (unseen.cumsum(0) % 2 == 0)
+    return Holdout(~unseen[: data.old_ads], Tasks.of(data, unseen & ~is_test, dim), Tasks.of(data, is_test, dim))

@@ -24,50 +24,63 @@ WIDENING = 2  # training pulls vectors together, so the true ones lie further ap
 
 @dataclass(frozen=True)
 class TrainedBackbone:
+    """A frozen ranker, with the split of the ads and the statistics that every generator is fitted from."""
+
     data: TrainingData
     ranker: Ranker
-    trains_ranker: bool
-    known: Tensor  # [old ads]: those that the ranker learned from
-    ads: Ads  # in which held-out ads are no one's trained neighbors
-    lift: Tensor  # [old ads, k]: what their vectors owe to their popularity
-    center: Tensor  # the known ads' mean vector, without it
-    covariance: Tensor
-    fit: Tasks
-    judge: Tasks
-    content: tuple[Tensor, Tensor]  # its center and its effect, for every generator
+    trains_ranker: bool  # False for a ranker that the user supplied
+    known: Tensor  # [old ads]: marks those that the ranker learned from
+    ads: Ads  # here held-out ads have no slot, so that they are no one's trained neighbors
+    lift: Tensor  # [old ads, k]: the popularity effect in each vector
+    center: Tensor  # the known ads' mean vector, without the popularity effect
+    covariance: Tensor  # the warm-up's prior, before it is scaled
+    fit: Tasks  # the generator's training ads
+    judge: Tasks  # the test ads
+    content: tuple[Tensor, Tensor]  # the content's center and its effect, for every generator
 
     def generate(self, generator: Generator, tasks: Tasks) -> Tensor:
         return generate(generator, self.ranker, self.ads, tasks.ads)
 
     def blind(self, tasks: Tasks) -> Tasks:
-        """An old ad's own popularity would give its clicks away, so it gets the average over their rows."""
+        """Give each old ad of the tasks the mean popularity effect over all their rows.
+
+        An ad's own popularity would leak its clicks into the evaluation.
+        """
         is_old = tasks.ads < len(self.known)
         rows = tasks.rows.ad.bincount(minlength=len(tasks))[is_old]
-        return replace(tasks, lift=is_old[:, None] * (rows / rows.sum() @ self.lift[tasks.ads[is_old]]))
+        mean_lift = (rows / rows.sum()) @ self.lift[tasks.ads[is_old]]
+        return replace(tasks, lift=is_old[:, None] * mean_lift)
 
 
 def prepare_backbone(
     data: TrainingData, recipe: Recipe, device: str | None, progress: Callable[[str], None], own: Ranker | None
 ) -> TrainedBackbone:
+    """Split the ads, and train a ranker on the known ones unless the user's `own` ranker is given."""
     _require_evidence(data)
     if own is not None and len(own.ad_vectors) != data.old_ads:
         raise ValueError(f"the ranker has {len(own.ad_vectors)} vectors for {data.old_ads} old ads")
-    holdout = hold_out(data, recipe, recipe.embedding_dim if own is None else own.ad_vectors.shape[1])
-    if (ranker := own) is None:
+    dim = recipe.embedding_dim if own is None else own.ad_vectors.shape[1]
+    holdout = hold_out(data, recipe, dim)
+    ranker = own
+    if ranker is None:
         ranker = train_backbone(data, recipe, holdout, pick_device(device), progress)
-    known, level, trained = holdout.known, popularity(data, recipe), ranker.ad_vectors.detach().cpu()
+    known = holdout.known
+    ad_popularity = popularity(data, recipe)
+    trained_vectors = ranker.ad_vectors.detach().cpu()
     ads = replace(data.ads, slot=torch.where(known[data.ads.slot], data.ads.slot, -1))
-    lifts = level[:, None] * trend(trained[known], level[: len(known)][known])
-    fit, judge = (replace(tasks, lift=lifts[tasks.ads]) for tasks in (holdout.fit, holdout.judge))
+    lifts = ad_popularity[:, None] * trend(trained_vectors[known], ad_popularity[: len(known)][known])
+    fit, test = (replace(tasks, lift=lifts[tasks.ads]) for tasks in (holdout.fit, holdout.judge))
     lift = lifts[: len(known)]
     # The spread includes popularity: nobody knows yet how popular a new ad will be.
-    center, covariance = (trained - lift)[known].mean(0), WIDENING * vector_covariance(trained[known])
+    center = (trained_vectors - lift)[known].mean(0)
+    covariance = WIDENING * vector_covariance(trained_vectors[known])
     if own is None and covariance.isfinite().all():
+        # The backbone never saw the held-out old ads, so they get their vectors by warm-up.
         held = Tasks.of(data, (data.ads.slot >= 0) & (ads.slot < 0), len(center))
         vectors = bayesian_warm_up(ranker, center + lift[held.ads], held.attributes, held.rows, covariance)
         ranker.ad_vectors[held.ads] = vectors.to(ranker.ad_vectors)
-    content = content_effect(data.ads, data.layout, trained - lift, known)
-    return TrainedBackbone(data, ranker, own is None, known, ads, lift, center, covariance, fit, judge, content)
+    content = content_effect(data.ads, data.layout, trained_vectors - lift, known)
+    return TrainedBackbone(data, ranker, own is None, known, ads, lift, center, covariance, fit, test, content)
 
 
 def _require_evidence(data: TrainingData) -> None:

@@ -18,38 +18,45 @@ from gme_core.training.ranks import all_gather, all_reduce, rank_count
 from gme_core.training.shards import Batch
 from gme_core.training.sparse_adam import SparseAdam
 
-HIDDEN_IDS = 0.5
+HIDDEN_IDS = 0.5  # the share of rows on which cold-aware training hides the ad's ID
 
 
 class Trainer:
     """Dense Adam for the backbone, and sparse Adam for one table of all ads, attributes and context."""
 
-    def __init__(self, data: TrainingData, recipe: Recipe, census: FeatureCounts, device: torch.device) -> None:
-        layout, old_ads, on_gpu = data.layout, data.old_ads, device.type == "cuda"
-        self.device, self.bfloat16 = device, recipe.mixed_precision and has_fast_bfloat16(device)
-        self.ranker = ranker = BackboneRanker(layout, old_ads, recipe).to(device)
+    def __init__(self, data: TrainingData, recipe: Recipe, counts: FeatureCounts, device: torch.device) -> None:
+        layout = data.layout
+        old_ads = data.old_ads
+        on_gpu = device.type == "cuda"
+        self.device = device
+        self.bfloat16 = recipe.mixed_precision and has_fast_bfloat16(device)
+        ranker = BackboneRanker(layout, old_ads, recipe).to(device)
+        self.ranker = ranker
         with seeded(recipe.seed + 1):
             fields = Field("ad", FIRST_CODE + old_ads), *layout.attributes, *layout.context
             self.embeddings = FieldEmbeddings(fields, recipe.embedding_dim).to(device)
+        # The ranker's tables become views of the one table that is trained.
         sizes = [FIRST_CODE, old_ads, len(ranker.attributes.table), len(ranker.context.table)]
         _, ads, ranker.attributes.table, ranker.context.table = self.embeddings.table.split(sizes)
         ranker.ad_vectors = ads[:, :-1]
 
         # Downsampling multiplies the odds by a known factor. Adding it here leaves the ranker unbiased.
         self.sampling_logit = -math.log(data.negative_rate)
-        self.hidden_share, self.penalties, weight = 0.0, None, torch.ones(old_ads)
+        self.hidden_share = 0.0
+        self.penalties = None
+        weight = torch.ones(old_ads)
         if recipe.cold_aware:
             self.hidden_share = HIDDEN_IDS
-            self.penalties = Penalties(layout, census, 1 - HIDDEN_IDS, device)
-            ranker.base_logit += math.log(census.clicks / (census.rows - census.clicks)) - self.sampling_logit
-            # Halfway between counting rows and counting ads: attributes learn from the number of ads.
+            self.penalties = Penalties(layout, counts, 1 - HIDDEN_IDS, device)
+            ranker.base_logit += math.log(counts.clicks / (counts.rows - counts.clicks)) - self.sampling_logit
+            # Attributes learn from the number of ads, so this weight is halfway between counting rows and counting ads.
             weight = data.impressions[:old_ads].clamp(min=1) ** -0.5
-            weight *= census.rows / (weight * census.ads).sum()
+            weight *= counts.rows / (weight * counts.ads).sum()
         # The extra last entry is the ad of filler rows: it has no weight and no attributes.
         self.weight = pad(weight, (0, 1)).to(device)
         self.attributes = pad(data.ads.attributes[:old_ads], (0, 0, 0, 1), value=PADDING).to(device)
-        level = popularity(data, recipe)
-        self.popularity = (level - level[:old_ads].mean()).to(device)
+        ad_popularity = popularity(data, recipe)
+        self.popularity = (ad_popularity - ad_popularity[:old_ads].mean()).to(device)
         self.trend = torch.zeros(recipe.embedding_dim, device=device, requires_grad=True)
 
         self.learning_rate = torch.tensor(recipe.learning_rate, device=device)
@@ -58,7 +65,7 @@ class Trainer:
         self.sparse = SparseAdam(self.embeddings.table, fixed_shapes=on_gpu)
 
     def lift(self, ad: Tensor) -> Tensor:
-        """What the ads' vectors owe to their popularity."""
+        """Return the popularity effect in the ads' vectors."""
         return self.popularity[ad, None] * self.trend
 
     @torch.enable_grad()
@@ -74,14 +81,17 @@ class Trainer:
         )
         gradient, *dense = torch.autograd.grad(loss, [fields, *self.parameters])
         if rank_count() > 1:
-            codes, gradient = all_gather(codes, self.device), all_gather(gradient, self.device)
+            codes = all_gather(codes, self.device)
+            gradient = all_gather(gradient, self.device)
             flat = all_reduce(torch.cat([part.flatten() for part in dense]), self.device)
-            dense = list(map(torch.Tensor.view_as, flat.split([part.numel() for part in dense]), dense))
+            pieces = flat.split([part.numel() for part in dense])
+            dense = [piece.view_as(part) for piece, part in zip(pieces, dense, strict=True)]
         for parameter, part in zip(self.parameters, dense, strict=True):
             parameter.grad = part.contiguous()
         self.dense.step()
 
-        table, offsets = self.embeddings.table, self.embeddings.offsets
+        table = self.embeddings.table
+        offsets = self.embeddings.offsets
         by_column = gradient.index_select(1, self.embeddings.fields).flatten(0, 1)
         penalty = self.penalties.table if self.penalties else None
         self.sparse.step((codes + offsets).flatten(), by_column, self.learning_rate, penalty)
@@ -89,7 +99,7 @@ class Trainer:
 
     @torch.no_grad()
     def frozen(self) -> BackboneRanker:
-        """A copy whose vectors are the whole story: popularity is folded into them."""
+        """Return a frozen copy of the ranker, with the popularity effect folded into its vectors."""
         ranker = copy.deepcopy(self.ranker).requires_grad_(False)
         ranker.zero_grad()
         ranker.ad_vectors = ranker.ad_vectors + self.lift(torch.arange(len(ranker.ad_vectors)))
@@ -99,7 +109,7 @@ class Trainer:
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
-    """Emulated bfloat16 is slower than float32."""
+    """Return whether the device has native bfloat16. Emulated bfloat16 is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))

@@ -14,12 +14,12 @@ from gme_core.warmup.blocks import by_block, most_matrices
 STEPS = 5
 # In prior standard deviations. A rare click makes the plain Newton step enormous.
 LONGEST_STEP = 4.0
-# In nats. An ad whose next step promises less is settled, and its rows are not read again.
+# In nats. An ad whose next step promises less has converged, and its rows are not read again.
 SMALLEST_GAIN = 1e-4
 
 
 class Posterior(NamedTuple):
-    """Per ad: the negative log posterior [m], and the Gauss-Newton step [m, k] that should lower it by `gain`."""
+    """Each ad's negative log posterior [m], and the Gauss-Newton step [m, k] that should lower it by `gain`."""
 
     loss: Tensor
     step: Tensor
@@ -36,20 +36,24 @@ def bayesian_warm_up(
     device = ranker.ad_vectors.device
     variances, axes = torch.linalg.eigh(covariance.double())
     root = (axes * variances.clamp(min=0).sqrt()).T.float().to(device)
-    return by_block(partial(_most_probable, ranker, root, steps), prior, attributes, rows, device)
+    return by_block(partial(_most_probable_vectors, ranker, root, steps), prior, attributes, rows, device)
 
 
-def _most_probable(ranker: Ranker, root: Tensor, steps: int, prior: Tensor, attributes: Tensor, rows: Rows) -> Tensor:
+def _most_probable_vectors(
+    ranker: Ranker, root: Tensor, steps: int, prior: Tensor, attributes: Tensor, rows: Rows
+) -> Tensor:
     # With r = prior + u root, the prior on u is standard normal and the Hessian is at least the identity.
     def posterior(u: Tensor, rows: Rows) -> Posterior:
         vectors = prior + u @ root
-        loss, gradient = u.double().square().sum(1) / 2, u.to(torch.float64, copy=True)
+        loss = u.double().square().sum(1) / 2
+        gradient = u.to(torch.float64, copy=True)
         hessian = torch.eye(u.shape[1]).to(gradient).repeat(len(u), 1, 1)
         for part in batch_rows(len(rows), u.device, most_matrices(u.shape[1])):
             batch = rows[part]
             logits, slopes = logits_and_slopes(ranker, vectors[batch.ad], attributes[batch.ad], batch.context)
             losses = binary_cross_entropy_with_logits(logits, batch.label, reduction="none")
-            p, slopes = logits.double().sigmoid()[:, None], (slopes @ root.T).double()
+            p = logits.double().sigmoid()[:, None]
+            slopes = (slopes @ root.T).double()
             loss.index_add_(0, batch.ad, losses.double())
             gradient.index_add_(0, batch.ad, (p - batch.label[:, None]) * slopes)
             hessian.index_add_(0, batch.ad, (p * (1 - p) * slopes)[:, :, None] * slopes[:, None, :])
@@ -60,10 +64,11 @@ def _most_probable(ranker: Ranker, root: Tensor, steps: int, prior: Tensor, attr
     u = torch.zeros_like(prior)
     best = posterior(u, rows)
     for _ in range(steps):
-        if not (unsettled := best.gain > SMALLEST_GAIN).any():
+        unconverged = best.gain > SMALLEST_GAIN
+        if not unconverged.any():
             break
-        trial = posterior(u + best.step, rows[unsettled[rows.ad]])
-        better = unsettled & (trial.loss < best.loss)
+        trial = posterior(u + best.step, rows[unconverged[rows.ad]])
+        better = unconverged & (trial.loss < best.loss)
         u = torch.where(better[:, None], u + best.step, u)
         best = Posterior(
             torch.where(better, trial.loss, best.loss),

@@ -12,7 +12,7 @@ BLOCK_NUMBERS = 2**23
 
 
 def most_matrices(dim: int) -> int:
-    """How many `dim` x `dim` matrices, one per ad or per row, may be held at once."""
+    """Return how many `dim` x `dim` matrices, one per ad or per row, may be held at once."""
     return max(1, BLOCK_NUMBERS // dim**2)
 
 

@@ -1,4 +1,4 @@
-"""The paper's warm-up."""
+"""The paper's warm-up, by gradient descent."""
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ BATCH_SIZE = 128
 def gradient_warm_up(
     ranker: Ranker, prior: Tensor, attributes: Tensor, rows: Rows, round_size: int = 20, seed: int = 0
 ) -> Tensor:
-    """One Adam pass over each round of `round_size` rows per ad, moving only the ads' vectors."""
+    """Take one Adam pass over each round of `round_size` rows per ad, moving only the ads' vectors."""
 
     @torch.enable_grad()
     def warm(prior: Tensor, attributes: Tensor, rows: Rows) -> Tensor:
@@ -23,11 +23,13 @@ def gradient_warm_up(
         optimizer = torch.optim.Adam([vectors], LEARNING_RATE, fused=True)
         random = torch.Generator().manual_seed(seed)
         rounds, order = (rows.positions() // round_size).cpu().sort(stable=True)
-        for members in order.split(rounds.bincount().tolist()):
-            for index in members[torch.randperm(len(members), generator=random)].split(BATCH_SIZE):
+        for round_rows in order.split(rounds.bincount().tolist()):
+            shuffled = round_rows[torch.randperm(len(round_rows), generator=random)]
+            for index in shuffled.split(BATCH_SIZE):
                 batch = rows[index]
                 logits = ranker.logits(vectors[batch.ad], attributes[batch.ad], batch.context)
-                (vectors.grad,) = torch.autograd.grad(binary_cross_entropy_with_logits(logits, batch.label), vectors)
+                loss = binary_cross_entropy_with_logits(logits, batch.label)
+                (vectors.grad,) = torch.autograd.grad(loss, vectors)
                 optimizer.step()
         return vectors.detach()
 

@@ -1,4 +1,4 @@
-"""From format 1 to format 2, which knows the source file of every stored row. No stored row changes."""
+"""Upgrades format 1 to format 2, which knows the source file of every stored row. No stored row changes."""
 
 from gme_pipeline.jobs.migrations.format_1.ledger import read_old_ledger
 from gme_pipeline.jobs.migrations.format_1.origins import stage_origins
@@ -13,7 +13,8 @@ def upgrade(night: Night, staging: Staging) -> None:
     warehouse = night.warehouse
     storage = warehouse.storage
     with night.lock(STORE):
-        repair_withdrawals(warehouse)  # which copies the withdrawn vectors aside, before a rerun can overwrite them
+        # This copies the withdrawn vectors aside, before a rerun can overwrite them.
+        repair_withdrawals(warehouse)
     old = read_old_ledger(warehouse)
     if old is None:  # `ingest` rebuilds a lost ledger
         storage.write_text(warehouse.path(FORMAT_FILE), format_stamp(2))

@@ -31,6 +31,7 @@ class OldLedger(BaseModel):
 
 
 def read_old_ledger(warehouse: Warehouse) -> OldLedger | None:
+    """Return the ledger of format 1, or None if it is missing or damaged."""
     try:
         return OldLedger.model_validate_json(warehouse.storage.read_text(warehouse.path(LEDGER)) or "")
     except ValueError:

@@ -55,13 +55,15 @@ def stage_origins(night: Night, staging: Staging, old: OldLedger) -> Ledger:
     stored = Stored.find(night.warehouse, Stream(night.settings))
     files = _log_files(night, old, ledger)
     events = _stored_events(night, stored)
-    claims, seen = _claims(night, files, events)
+    claims, seen = _claim_stored_rows(night, files, events)
     owned = _with_unclaimed_rows(night, files, events, claims).persist()
     parts = _record_files(ledger, files, seen, owned)
-    origins = owned.join(_frame(night, parts, source_file="string", ds="string", part="int64"), ["source_file", "ds"])
+    part_keys = _broadcast_frame(night, parts, source_file="string", ds="string", part="int64")
+    origins = owned.join(part_keys, ["source_file", "ds"])
     origins = origins.withColumns({"content": F.col("_content"), "arrived_ds": F.col("ds")})
     draft = new_draft(night, "ingest", staging, Flags())
-    stored = replace(stored, origins=stage_slices(draft, ORIGINS, DayChange(origins, ()), [], ledger.loads))
+    slices = stage_slices(draft, ORIGINS, DayChange(origins, ()), [], ledger.loads)
+    stored = replace(stored, origins=slices)
     ledger.days = stored.describe(night.warehouse, stored.listings())
     night.spark.catalog.clearCache()
     return ledger
@@ -74,7 +76,10 @@ def _settings_of_stored_rows(night: Night, old: OldLedger) -> Settings:
         return settings
     for ds in reversed(night.manifests.nights()):
         manifest = night.manifests.get(ds, "ingest")
-        if manifest and mapping_key(earlier := Settings.model_validate(manifest.settings)) == old.mapping_key:
+        if not manifest:
+            continue
+        earlier = Settings.model_validate(manifest.settings)
+        if mapping_key(earlier) == old.mapping_key:
             log = earlier.impressions.model_copy(update={"path": settings.impressions.path})
             return settings.model_copy(update={"impressions": log, "ads": earlier.ads, "users": earlier.users})
     return settings
@@ -96,11 +101,8 @@ def _log_files(night: Night, old: OldLedger, ledger: Ledger) -> list[LogFile]:
             status = FileStatus.EDITED
         found.append(LogFile(with_digests([file], ledger)[0], status, record))
     for path, record in gone.items():
-        found.append(
-            LogFile(
-                SourceFile(path, record.bytes, record.modified_ns, record.ds, content=path), FileStatus.GONE, record
-            )
-        )
+        missing_file = SourceFile(path, record.bytes, record.modified_ns, record.ds, content=path)
+        found.append(LogFile(missing_file, FileStatus.GONE, record))
     distinct: dict[str, LogFile] = {}
     for log_file in sorted(found, key=lambda log_file: (log_file.status, log_file.file.ds or "")):
         distinct.setdefault(log_file.file.content, log_file)
@@ -116,10 +118,11 @@ def _stored_events(night: Night, stored: Stored) -> DataFrame:
     return events.select(*EQUAL_ROWS, "draw", place.alias("_place"), F.count("*").over(equal).alias("_equals"))
 
 
-def _claims(night: Night, files: list[LogFile], events: DataFrame) -> tuple[DataFrame, Seen]:
-    """Pair the n-th of some equal rows of the files with the n-th stored one. Also count each file's rows.
+def _claim_stored_rows(night: Night, files: list[LogFile], events: DataFrame) -> tuple[DataFrame, Seen]:
+    """Match the files' rows to the stored rows, and count each file's rows.
 
-    A further equal row of an unchanged file is a copy that format 1 dropped. In any other file it is a new row.
+    Among equal rows, the n-th of the files is paired with the n-th stored one. A further equal row of an unchanged file
+    is a copy that format 1 dropped. In any other file it is a new row.
     """
     present = [log_file for log_file in files if log_file.status != FileStatus.GONE]
     rows, survey = parse_files(night.spark, Stream(night.settings), [log_file.file.path for log_file in present])
@@ -128,12 +131,13 @@ def _claims(night: Night, files: list[LogFile], events: DataFrame) -> tuple[Data
         for log_file in present
         if log_file.file.path in survey.uris
     ]
-    sources = _frame(night, described, _uri="string", source_file="string", _delivery="string", _status="int64")
+    sources = _broadcast_frame(
+        night, described, _uri="string", source_file="string", _delivery="string", _status="int64"
+    )
     rows = rows.where("_problem IS NULL").select("_uri", "ds", "_content").join(sources, "_uri")
     number = F.row_number().over(Window.partitionBy(*EQUAL_ROWS).orderBy("_status", "source_file")) - 1
-    rows = rows.withColumn("_number", number).join(
-        events.where("_place = 0").select(*EQUAL_ROWS, "_equals"), EQUAL_ROWS
-    )
+    equal_counts = events.where("_place = 0").select(*EQUAL_ROWS, "_equals")
+    rows = rows.withColumn("_number", number).join(equal_counts, EQUAL_ROWS)
     rows = rows.withColumns({"_is_copy": F.expr("_number >= _equals"), "_place": F.expr("_number % _equals")})
     rows = rows.where(~F.col("_is_copy") | (F.col("_status") == int(FileStatus.UNCHANGED)))
     claims = rows.join(events, [*EQUAL_ROWS, "_place"]).select("ds", "_content", "draw", "source_file", "_is_copy")
@@ -141,7 +145,7 @@ def _claims(night: Night, files: list[LogFile], events: DataFrame) -> tuple[Data
 
 
 def _with_unclaimed_rows(night: Night, files: list[LogFile], events: DataFrame, claims: DataFrame) -> DataFrame:
-    """Give each stored row that no file has today to a file that had it: a gone one, or else an edited one."""
+    """Assign each stored row that no file has today to a file that had it: a deleted one, or else an edited one."""
     unclaimed = events.join(claims, ["ds", "draw"], "left_anti")
     claimed = Counter({row.ds: row["count"] for row in claims.groupBy("ds").count().collect()})
     owners = []
@@ -155,7 +159,7 @@ def _with_unclaimed_rows(night: Night, files: list[LogFile], events: DataFrame, 
         # A file that is overwritten daily holds a few late rows of the day before, but is not the source of the rest.
         if owner and (delivery or owner.status == FileStatus.GONE or claimed[day] > rows):
             owners.append((day, delivery, owner.file.path, False))
-    owned = _frame(night, owners, ds="string", _delivery="string", source_file="string", _is_copy="bool")
+    owned = _broadcast_frame(night, owners, ds="string", _delivery="string", source_file="string", _is_copy="bool")
     return claims.unionByName(unclaimed.join(owned, ["ds", "_delivery"]).select(claims.columns))
 
 
@@ -166,7 +170,7 @@ def _record_files(ledger: Ledger, files: list[LogFile], seen: Seen, owned: DataF
     stored_rows: dict[str, dict[str, tuple]] = {}
     for path, day, rows, _ in tallies:
         stored_rows.setdefault(path, {})[day] = rows, 0
-    numbers = count(ledger.loads << 32)
+    unused_numbers = count(ledger.loads << 32)
     for log_file in files:
         file = log_file.file
         if log_file.status == FileStatus.UNCHANGED and log_file.old:
@@ -185,9 +189,9 @@ def _record_files(ledger: Ledger, files: list[LogFile], seen: Seen, owned: DataF
         # Equal rows are separate events within a batch, so a file that repeats others needs a batch of its own.
         batch = 0
         if file.path in repeating:
-            batch = next(numbers)
+            batch = next(unused_numbers)
         parts = {
-            day: Part(key=next(numbers), batch=batch, arrived=file.ds or day, rows=rows, checksum=checksum)
+            day: Part(key=next(unused_numbers), batch=batch, arrived=file.ds or day, rows=rows, checksum=checksum)
             for day, (rows, checksum, *_) in days.items()
             if day <= read_through
         }
@@ -198,6 +202,7 @@ def _record_files(ledger: Ledger, files: list[LogFile], seen: Seen, owned: DataF
     ]
 
 
-def _frame(night: Night, rows: list, **types: str) -> DataFrame:
+def _broadcast_frame(night: Night, rows: list, **types: str) -> DataFrame:
+    """Return the rows as a broadcast DataFrame with the given column types."""
     table = pa.Table.from_pylist([dict(zip(types, row, strict=True)) for row in rows], pa.schema(types))
     return F.broadcast(night.spark.createDataFrame(table))

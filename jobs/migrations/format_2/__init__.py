@@ -1,4 +1,4 @@
-"""From format 2 to format 3, whose states hold the online model. No published row and no model changes."""
+"""Upgrades format 2 to format 3, whose states hold the online model. No published row and no model changes."""
 
 from gme_pipeline.jobs.migrations.format_2.snapshots import Converter
 from gme_pipeline.jobs.runtime.night import Night
@@ -15,17 +15,20 @@ def upgrade(night: Night, staging: Staging) -> None:
     with night.lock(STORE):
         for ds in warehouse.days(PUBLISHED):
             folder = StateFolder(warehouse, ds)
-            if (record := folder.record()) and not record.night.weights:
+            record = folder.record()
+            if record and not record.night.weights:
                 converter = Converter(folder)
                 folder.commit(converter.convert(record.night), converter.convert(record.latest), folder.folder)
         for ds in warehouse.days(SCORED):
             folder = StateFolder(warehouse, ds, warehouse.partition(SCORED, ds))
-            if (old := folder.scored_snapshot()) and not old.weights:
+            old = folder.scored_snapshot()
+            if old and not old.weights:
                 new = Converter(folder).convert(old)
                 warehouse.storage.write_text(folder.path(SCORED_SNAPSHOT), new.model_dump_json())
                 for name in old.files - new.files:
                     warehouse.storage.delete(folder.path(name))
         store = FeatureStore(warehouse)
-        if (record := store.state(store.nights())) and record.latest.weights:
+        record = store.state(store.nights())
+        if record and record.latest.weights:
             WeightsTable(warehouse).sync_with_record(record.latest)
     warehouse.storage.write_text(warehouse.path(FORMAT_FILE), format_stamp(3))

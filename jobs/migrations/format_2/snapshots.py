@@ -1,4 +1,4 @@
-"""A state of format 2 as one of format 3.
+"""Converts a state of format 2 to format 3.
 
 Each ad's published logit becomes its prior, with the certainty that it had. The effects of attribute values become
 the weights from which later ads start. The next night replays the history, and so replaces all of this.
@@ -22,7 +22,7 @@ from gme_pipeline.schemas.tables import VOCABULARY
 
 FORMAT_3 = pa.schema(field for field in COLUMNS if field.name not in ("clicks", "generated", *Effects._fields))
 Arrays = dict[str, np.ndarray]
-# Format 2 numbered its effects: three for all ads, one for each kind's unknown values, and then the values'.
+# Format 2 numbered its effects: three for all ads, one for each field's unknown values, and then the values'.
 EFFECTS_OF_ALL_ADS = 3
 # The published logits were calibrated, so the global bias starts nearly certain.
 BIAS_VARIANCE = 0.01
@@ -30,7 +30,7 @@ HALF_LIFE_HOURS = 24
 
 
 class Converter:
-    """Converts the snapshots of one folder, which may share files."""
+    """A converter for the snapshots of one folder, which may share files."""
 
     def __init__(self, folder: StateFolder) -> None:
         self.folder = folder
@@ -38,30 +38,33 @@ class Converter:
         self.snapshots: dict[str, Snapshot] = {}
 
     def convert(self, old: Snapshot) -> Snapshot:
-        """A damaged state is returned as it is. Whoever opens it is told to run its night again, as before."""
+        """Return the snapshot in format 3.
+
+        A damaged state is returned as it is. Whoever opens it is told to run its night again, as before.
+        """
         if old.id not in self.snapshots:
             try:
-                self.snapshots[old.id] = self._converted(old)
+                self.snapshots[old.id] = self._convert_snapshot(old)
             except (PipelineError, FileNotFoundError):
                 return old
         return self.snapshots[old.id]
 
-    def _converted(self, old: Snapshot) -> Snapshot:
+    def _convert_snapshot(self, old: Snapshot) -> Snapshot:
         arrays = self.folder.arrays(old.outlook)
         hour = old.as_of.timestamp() / 3600
         parts = []
         for name, block in zip(old.blocks, self.folder.blocks(old.blocks), strict=True):
-            ads = _ads_in(block)
+            ads = _convert_block(block)
             parts.append(ads.select(["key", "prior_logit", "variance", "born", "logit", "unlearned"]))
             if name not in self.blocks:
                 self.blocks[name] = self.folder.write_block(ads.select(FORMAT_3.names).cast(FORMAT_3))
         ads = pa.concat_tables(parts)
 
-        kinds = self._kinds(old.model_version)
+        attribute_families = self._attribute_families(old.model_version)
         variances = np.concatenate([np.zeros(FIRST_FAMILY), arrays["traits.variances"], [BIAS_VARIANCE]])
         variances[[BIAS, AD]] = BIAS_VARIANCE, float(arrays["levels.own_variance"])
         described = {
-            "families": [*fixed_families(None), *kinds, ["trained"]],
+            "families": [*fixed_families(None), *attribute_families, ["trained"]],
             "hour": hour,
             "period_hours": 1 if old.parent else 24,
             "offsets": {"rate": float(arrays["offset"])},
@@ -73,31 +76,32 @@ class Converter:
         }
         if "delay.shares" in arrays:
             described |= {"rate": float(arrays["delay.rate"]), "counted_until": hour}
-            parameters |= _pending(arrays, ads)
+            parameters |= _convert_pending_rows(arrays, ads)
         parameters["described"] = np.frombuffer(json.dumps(described).encode(), np.uint8)
         changes = {
             "blocks": [self.blocks[name] for name in old.blocks],
             "outlook": self.folder.write_arrays(parameters),
-            "weights": self.folder.write_rows(_weights(arrays, ads, hour)),
+            "weights": self.folder.write_rows(_convert_weights(arrays, ads, hour)),
             "serves_trained_vectors": True,
         }
         return old.model_copy(update=changes)
 
-    def _kinds(self, version: str) -> list[list[str]]:
-        """Return the family of each of format 2's kinds of attribute value, in their order."""
+    def _attribute_families(self, version: str) -> list[list[str]]:
+        """Return the key family of each of format 2's attribute fields ("kinds" in its files), in their order."""
         warehouse = self.folder.warehouse
         table = warehouse.read(VOCABULARY, [f"{Models(warehouse).folder(version)}/{VOCABULARY_FILE}"])
-        kinds = {
+        family_types = {
             "number": [],
             "category": ["attribute"],
             "text": ["parts", "attribute"],
             "list": ["parts", "attribute"],
         }
         fields = Vocabulary.from_table(table).fields("attribute")
-        return [[kind, field.name] for field in fields for kind in kinds[field.type]]
+        return [[family_type, field.name] for field in fields for family_type in family_types[field.type]]
 
 
-def _ads_in(block: pa.Table) -> pa.Table:
+def _convert_block(block: pa.Table) -> pa.Table:
+    """Return a block of format 2 with the columns added that format 3 needs."""
     logit = block["logit"].to_numpy() - block["unlearned"].to_numpy() + block["level"].to_numpy()
     columns = {name: block[name] for name in block.column_names} | {
         "key": own_keys(block["ad_id"].combine_chunks()),
@@ -109,25 +113,26 @@ def _ads_in(block: pa.Table) -> pa.Table:
     return pa.table(columns)
 
 
-def _weights(arrays: Arrays, ads: pa.Table, hour: float) -> pa.Table:
-    kind_count = len(arrays["traits.variances"])
-    kinds = arrays["traits.kinds"]
-    effects = arrays["levels.effects"][EFFECTS_OF_ALL_ADS + kind_count :]
-    posterior = arrays["levels.posterior"][EFFECTS_OF_ALL_ADS + kind_count :]
-    hashes = arrays["traits.keys"] - kinds.astype(np.uint64)
-    parts = [_rows(BIAS_KEY, hour, mean=0, variance=BIAS_VARIANCE)]
-    doubt = arrays["levels.own_variance"] - arrays["levels.observed_variance"]
-    for kind in np.unique(kinds).tolist():
-        chosen = kinds == kind
-        keys = keys_of(FIRST_FAMILY + kind, hashes[chosen])
-        parts.append(_rows(keys, hour, mean=effects[chosen], variance=posterior[chosen]))
-        doubt = doubt + posterior[chosen].mean()
+def _convert_weights(arrays: Arrays, ads: pa.Table, hour: float) -> pa.Table:
+    """Return the online model's weights: the bias, the attribute values, the `trained` flag and the shown ads."""
+    field_count = len(arrays["traits.variances"])
+    field_of_key = arrays["traits.kinds"]
+    effects = arrays["levels.effects"][EFFECTS_OF_ALL_ADS + field_count :]
+    posterior = arrays["levels.posterior"][EFFECTS_OF_ALL_ADS + field_count :]
+    hashes = arrays["traits.keys"] - field_of_key.astype(np.uint64)
+    parts = [_weight_rows(BIAS_KEY, hour, mean=0, variance=BIAS_VARIANCE)]
+    unknown_ad_variance = arrays["levels.own_variance"] - arrays["levels.observed_variance"]
+    for field in np.unique(field_of_key).tolist():
+        chosen = field_of_key == field
+        keys = keys_of(FIRST_FAMILY + field, hashes[chosen])
+        parts.append(_weight_rows(keys, hour, mean=effects[chosen], variance=posterior[chosen]))
+        unknown_ad_variance = unknown_ad_variance + posterior[chosen].mean()
 
     # What format 2 added to every unknown ad. Its last term raised the logit to that of the mean click rate.
     rate = (arrays["cells.clicks"].sum() + 1) / (arrays["cells.rows"].sum() + 2)
-    common = arrays["levels.effects"][0] + arrays["levels.newborn"] + doubt * (0.5 - rate)
-    keys = keys_of(FIRST_FAMILY + kind_count, hash_numbers(np.arange(2)))
-    parts.append(_rows(keys, hour, mean=common, variance=BIAS_VARIANCE))
+    unknown_ad_logit = arrays["levels.effects"][0] + arrays["levels.newborn"] + unknown_ad_variance * (0.5 - rate)
+    keys = keys_of(FIRST_FAMILY + field_count, hash_numbers(np.arange(2)))
+    parts.append(_weight_rows(keys, hour, mean=unknown_ad_logit, variance=BIAS_VARIANCE))
 
     shown = ads.filter(ads["born"].to_numpy() < np.inf)
     variance = np.minimum(shown["variance"].to_numpy(), arrays["levels.own_variance"])
@@ -135,12 +140,15 @@ def _weights(arrays: Arrays, ads: pa.Table, hour: float) -> pa.Table:
     mean = (1 - loading) * shown["prior_logit"].to_numpy()
     first_hour = shown["born"].to_numpy().clip(0)
     parts.append(
-        _rows(shown["key"].to_numpy(), hour, mean=mean, variance=variance, loading=loading, first_hour=first_hour)
+        _weight_rows(
+            shown["key"].to_numpy(), hour, mean=mean, variance=variance, loading=loading, first_hour=first_hour
+        )
     )
     return pa.concat_tables(parts).sort_by("key")
 
 
-def _rows(keys: np.ndarray, hour: float, **given: np.ndarray | float) -> pa.Table:
+def _weight_rows(keys: np.ndarray, hour: float, **given: np.ndarray | float) -> pa.Table:
+    """Return rows of the weights table for the `keys`, with defaults in the columns that are not `given`."""
     values = dict.fromkeys(POSTERIOR, 0) | {"last_hour": hour, "loading": 1, "first_hour": np.inf} | given
     columns = {name: np.full(len(keys), value, float) for name, value in values.items()}
     names = dict.fromkeys(("field", "value", "crossed_field", "crossed_value"), pa.nulls(len(keys), pa.string()))
@@ -148,7 +156,8 @@ def _rows(keys: np.ndarray, hour: float, **given: np.ndarray | float) -> pa.Tabl
     return pa.table({"key": keys, **columns, **names, "weight": weight})
 
 
-def _pending(arrays: Arrays, ads: pa.Table) -> Arrays:
+def _convert_pending_rows(arrays: Arrays, ads: pa.Table) -> Arrays:
+    """Return the delayed-feedback state in format 3: the delay distribution, and the rows still awaiting clicks."""
     waiting = ads.take(arrays["waiting.ad"])
     typical_logit = waiting["logit"].to_numpy() - waiting["unlearned"].to_numpy()
     return {

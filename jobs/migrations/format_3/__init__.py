@@ -1,4 +1,4 @@
-"""From format 3 to format 4, whose ledgers know each file's times and whose states have the ads' effects."""
+"""Upgrades format 3 to format 4, whose ledgers know each file's times and whose states have the ads' effects."""
 
 from gme_pipeline.jobs.migrations.format_3.ledgers import upgrade_ledgers
 from gme_pipeline.jobs.migrations.format_3.states import rename_history, upgrade_states
@@ -8,7 +8,7 @@ from gme_pipeline.jobs.warehouse.staging import Staging
 
 
 def upgrade(night: Night, staging: Staging) -> None:
-    """No stored value changes, and each write can be repeated."""
+    """Upgrade the ledgers, the states and the history. No stored value changes, and each write can be repeated."""
     upgrade_ledgers(night)
     with night.lock(STORE):
         upgrade_states(night.warehouse)

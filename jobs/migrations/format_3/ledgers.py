@@ -1,4 +1,4 @@
-"""The ledgers of format 3 as those of format 4, which know each file's times and each day's hours."""
+"""Converts the ledgers of format 3 to format 4, in which they know each file's times and each day's hours."""
 
 import json
 
@@ -22,9 +22,11 @@ SELECT part, epoch_us(min(event_time)), epoch_us(max(event_time)) FROM origins J
 
 
 def upgrade_ledgers(night: Night) -> None:
-    """What refreshes had read is dropped, so the next one reads its day again."""
-    warehouse, storage = night.warehouse, night.warehouse.storage
-    if ledger := read_ledger(warehouse):  # `ingest` rebuilds a lost one
+    """Rewrite the ledgers. The record of what refreshes had read is dropped, so the next one reads its day again."""
+    warehouse = night.warehouse
+    storage = night.warehouse.storage
+    ledger = read_ledger(warehouse)
+    if ledger:  # `ingest` rebuilds a lost ledger
         stored = Stored.find(warehouse, Stream(night.settings))
         _add_times(night, ledger, stored)
         if night.settings.impressions.whole_numbers and _has_decimal_ids(night, stored):
@@ -35,9 +37,11 @@ def upgrade_ledgers(night: Night) -> None:
 
 
 def _add_times(night: Night, ledger: Ledger, stored: Stored) -> None:
+    """Record in the ledger each part's first and last event time, and the hourly counts of recent days."""
     warehouse = night.warehouse
     parts = {part.key: part for content in ledger.contents.values() for part in content.parts.values()}
-    for day in stored.listings().keys() & ledger.days.keys() - stored.untracked(warehouse, ledger, ""):
+    tracked_days = stored.listings().keys() & (ledger.days.keys() - stored.untracked(warehouse, ledger, ""))
+    for day in tracked_days:
         files = paths_of(of_days(stored.events, [day]))
         with duck.connect() as connection:
             connection.register("events", warehouse.dataset(IMPRESSIONS, files))
@@ -58,7 +62,10 @@ def _has_decimal_ids(night: Night, stored: Stored) -> bool:
 
 
 def _click_ledger(night: Night, log_ledger: Ledger) -> Ledger:
-    """It lists no file, so the next `ingest` reads every click file again, and each claims its stored clicks."""
+    """Return a ledger for the click log.
+
+    It lists no file, so the next `ingest` reads every click file again, and each claims its stored clicks.
+    """
     stored = Stored.find(night.warehouse, ClickStream(night.settings))
     old = json.loads(night.warehouse.storage.read_text(night.warehouse.path(LEDGER)) or "{}")
     loads = max((part.load for part in stored.events), default=0)

@@ -1,4 +1,4 @@
-"""The states and the table `history` of format 3, as those of format 4.
+"""Converts the states and the table `history` from format 3 to format 4.
 
 An ad's effects are null until a refresh moves the ad, or the next night is published.
 """
@@ -22,7 +22,10 @@ from gme_pipeline.schemas.tables import AD_SPLIT, HISTORY, VOCABULARY
 
 
 def upgrade_states(warehouse: Warehouse) -> None:
-    """A damaged state is left as it is. Whoever opens it is told to run its night again, as before."""
+    """Add the columns of the ads' effects to every published and scored state.
+
+    A damaged state is left as it is. Whoever opens it is told to run its night again, as before.
+    """
     for ds in warehouse.days(PUBLISHED):
         folder = StateFolder(warehouse, ds)
         with suppress(PipelineError, FileNotFoundError):
@@ -53,7 +56,7 @@ def _with_effects(folder: StateFolder, snapshots: list[Snapshot]) -> list[Snapsh
         columns = dict.fromkeys(COLUMNS.names, np.full(len(block), np.nan))
         columns["clicks"] = clicks + block["clicked"].to_numpy().round()
         columns["attribute_effects"] = list_column(np.full((len(block), len(attributes)), np.nan))
-        columns["generated"] = block["start"]  # which is that vector, but for the warm-up
+        columns["generated"] = block["start"]  # the two differ only by the warm-up
         columns |= dict(zip(block.column_names, block.columns, strict=True))
         converted[name] = folder.write_block(pa.table(columns).cast(COLUMNS))
     return [
@@ -63,13 +66,14 @@ def _with_effects(folder: StateFolder, snapshots: list[Snapshot]) -> list[Snapsh
 
 
 def rename_history(warehouse: Warehouse) -> None:
-    """Name each file after its time."""
+    """Rename each file of `history` after the time of its newest row, and delete the empty ones."""
     for path in warehouse.parquet_files(warehouse.path(HISTORY.name)):
         folder, _, name = path.rpartition("/")
         if name.startswith(("night", "refresh", "reset")):
             newest = pc.max(warehouse.read(HISTORY.only("as_of"), [path])["as_of"]).as_py()
             if newest:
-                commit = Commit(newest, new_name(), not name.startswith("refresh"), False, folder)
+                has_all_ads = not name.startswith("refresh")
+                commit = Commit(newest, new_name(), has_all_ads=has_all_ads, is_live=False, folder=folder)
                 warehouse.storage.move(path, commit.path)
             else:
                 warehouse.storage.delete(path)
