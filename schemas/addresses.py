@@ -1,4 +1,4 @@
-"""Addresses in object stores, such as `s3://bucket/folder`. Wherever a path may stand, so may one of these."""
+"""Addresses in object stores, such as `s3://bucket/folder`. One may be given wherever a path may."""
 
 import re
 
@@ -11,8 +11,9 @@ def is_address(path: object) -> bool:
 
 
 def address_in(text: str) -> str | None:
-    """In its one spelling, or None for a local path."""
-    if not (found := ADDRESS.fullmatch(text)):
+    """Return the text as an address in canonical form, or None if it is a local path."""
+    found = ADDRESS.fullmatch(text)
+    if not found:
         return None
     scheme, bucket, key = found.groups()
     if scheme.lower() not in SCHEMES:
@@ -23,7 +24,7 @@ def address_in(text: str) -> str | None:
 
 
 def parts_of(address: str) -> tuple[str, str, str]:
-    """Its scheme, bucket and key."""
+    """Split an address into its scheme, bucket and key."""
     scheme, _, rest = address.partition("://")
     bucket, _, key = rest.partition("/")
     return scheme, bucket, key

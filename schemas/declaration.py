@@ -30,8 +30,8 @@ class Table:
     """A table partitioned by `ds`, which its folder names hold and its files do not."""
 
     name: str
-    step: str  # which writes it
-    row: str
+    step: str  # the step that writes it
+    row: str  # what one row stands for, for the docs
     columns: tuple[Column, ...]
     key: tuple[str, ...] = ()
     also: str = ""  # which of the user's fields follow the declared columns
@@ -44,7 +44,7 @@ class Table:
         return replace(self, columns=(*self.columns, *added))
 
     def only(self, *names: str) -> "Table":
-        """For reading fewer columns."""
+        """Return the table with only these columns, in order to read fewer."""
         return replace(self, columns=tuple(column for column in self.columns if column.name in names))
 
     def without(self, *names: str) -> "Table":

@@ -25,6 +25,7 @@ def connection_string(address: str) -> str:
 
 
 def options_of(connection: str) -> dict[str, str]:
+    """Return the `option=value` pairs of a connection string."""
     return dict(re.findall(r",(\w+)=([^,]*)", connection))
 
 

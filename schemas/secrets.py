@@ -1,4 +1,4 @@
-"""Keeping secrets out of text. Loading settings registers theirs for the whole process."""
+"""Masking of secrets in text. Loading the settings registers their secrets for the whole process."""
 
 import os
 import re
@@ -17,9 +17,10 @@ _known: set[str] = set()
 
 
 def remember(secrets: Iterable[str]) -> None:
+    """Register secrets for `mask_secrets` to hide, except for values too short or too common to hide."""
     for secret in map(str.strip, secrets):
         if not COMMONPLACE.fullmatch(secret):
-            _known.update((secret, quote(secret), repr(secret)[1:-1]))  # as errors are apt to spell it
+            _known.update((secret, quote(secret), repr(secret)[1:-1]))  # the spellings that errors tend to use
 
 
 def cloud_secrets() -> list[str]:
@@ -35,6 +36,7 @@ def without_passwords(text: str) -> str:
 
 
 def mask_secrets(text: str) -> str:
+    """Mask every registered secret in the text, and anything that looks like a password."""
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, MASK)
     return without_passwords(text)

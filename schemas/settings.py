@@ -182,8 +182,11 @@ class Feast(Section):
 
     @field_validator("repo")
     @classmethod
-    def _anchor(cls, path: Path | None, info: ValidationInfo) -> Path | None:
-        return path and (info.context or {}).get("folder", Path.cwd()) / path.expanduser()
+    def _resolve_path(cls, path: Path | None, info: ValidationInfo) -> Path | None:
+        if path is None:
+            return None
+        folder = (info.context or {}).get("folder", Path.cwd())
+        return folder / path.expanduser()
 
     @model_validator(mode="after")
     def _has_one_online_store(self) -> Self:
@@ -227,17 +230,20 @@ class Settings(Section):
 
     @property
     def folder(self) -> Path:
-        """The settings file's."""
+        """Return the folder of the settings file."""
         return self._folder
 
     @field_validator("warehouse")
     @classmethod
-    def _anchor(cls, path: Path | str, info: ValidationInfo) -> Path | str:
-        return address_in(str(path)) or (info.context or {}).get("folder", Path.cwd()) / Path(path).expanduser()
+    def _resolve_path(cls, path: Path | str, info: ValidationInfo) -> Path | str:
+        if address := address_in(str(path)):
+            return address
+        folder = (info.context or {}).get("folder", Path.cwd())
+        return folder / Path(path).expanduser()
 
     @field_validator("timezone")
     @classmethod
-    def _know_zone(cls, name: str) -> str:
+    def _require_known_zone(cls, name: str) -> str:
         try:
             ZoneInfo(name)
         except (ZoneInfoNotFoundError, ValueError, OSError):
@@ -260,7 +266,8 @@ class Settings(Section):
     @model_validator(mode="after")
     def _keep_names_apart(self) -> Self:
         label = self.impressions.label
-        for names in ([*(self.logged_attributes | self.row_fields), *self.user_features], [*self.ads.attributes]):
+        row_names = [*(self.logged_attributes | self.row_fields), *self.user_features]
+        for names in (row_names, list(self.ads.attributes)):
             folded = [name.casefold() for name in names]
             for name in names:
                 if name.casefold() in RESERVED_NAMES or name.startswith("_"):
@@ -290,6 +297,7 @@ class Settings(Section):
 
     @property
     def logged_attributes(self) -> Features:
+        """Return the ad attributes that are read from the log, as they are when there is no catalog."""
         return {} if self.ads.path else self.ads.attributes
 
     @property
@@ -298,16 +306,18 @@ class Settings(Section):
 
     @property
     def row_fields(self) -> Features:
-        """What a row of the log brings to the ranker: its features and the key to its user."""
+        """Return what a row of the log gives the ranker: its features, and the key that joins it to its user."""
         key = {self.users.id: Feature(type="category", sql=self.users.id_sql)} if self.users else {}
         return key | self.impressions.features
 
     @property
     def log_fields(self) -> Features:
+        """Return all the fields that are read from the log: attributes, features, totals and the score."""
         return self.logged_attributes | self.row_fields | self.impressions.measures
 
     @property
     def ads_end(self) -> bool:
+        """Return whether ads can end, by a condition on the catalog or by going unshown."""
         return bool(self.ads.active or self.split.retire_after_days)
 
     @property
@@ -316,22 +326,29 @@ class Settings(Section):
 
     @property
     def addresses(self) -> list[str]:
-        """Those of the warehouse and the sources that lie in buckets."""
+        """Return the addresses of the warehouse and the sources, for those that are in buckets."""
         sources = filter(None, (self.impressions, self.clicks, self.ads, self.users))
-        return [str(path) for path in (self.warehouse, *(each.path for each in sources)) if is_address(path)]
+        paths = [self.warehouse, *(source.path for source in sources)]
+        return [str(path) for path in paths if is_address(path)]
 
     def on_this_host(self) -> Self:
-        """For a command whose own files are local. The executors of a team with a bucket could not see those."""
+        """Return the settings for a command whose own files are local.
+
+        If the warehouse is in a bucket, Spark's master becomes local, since a cluster's executors could not see those
+        files.
+        """
         local = self.spark.model_copy(update={"master": Spark().master})
         return self.model_copy(update={"spark": local}) if is_address(self.warehouse) else self
 
     def secrets(self) -> list[str]:
+        """Return every value in the settings or the environment that must not appear in output."""
         conf = {key: value for key, value in self.spark.conf.items() if isinstance(value, str)}
-        webhook, redis = self.notify.webhook or "", (self.feast and self.feast.redis) or ""
+        webhook = self.notify.webhook or ""
+        redis = (self.feast and self.feast.redis) or ""
         found = [
             *self._from_environment,
             *(value for key, value in conf.items() if SECRET_NAME.search(key)),
-            *(each for text in (*conf.values(), self.spark.master, webhook) for each in passwords_in(text)),
+            *(password for text in (*conf.values(), self.spark.master, webhook) for password in passwords_in(text)),
             *(value for name, value in options_of(redis).items() if "password" in name),
             webhook,
             *(cloud_secrets() if self.addresses else ()),
@@ -339,14 +356,17 @@ class Settings(Section):
         return list(filter(None, found))
 
     def without_secrets(self) -> dict[str, Any]:
-        def cleaned(node: Any) -> Any:
+        """Return the settings as JSON data, with secrets masked and without the sections `notify` and `feast`."""
+
+        def mask_passwords(node: Any) -> Any:
             if isinstance(node, dict):
-                return {key: cleaned(value) for key, value in node.items()}
+                return {key: mask_passwords(value) for key, value in node.items()}
             if isinstance(node, list):
-                return list(map(cleaned, node))
+                return list(map(mask_passwords, node))
             return without_passwords(node) if isinstance(node, str) else node
 
-        resolved, secrets = cleaned(self.model_dump(mode="json", exclude={"notify", "feast"})), self.secrets()
+        resolved = mask_passwords(self.model_dump(mode="json", exclude={"notify", "feast"}))
+        secrets = self.secrets()
         for key, value in self.spark.conf.items():
             if SECRET_NAME.search(key) or any(secret in str(value) for secret in secrets):
                 resolved["spark"]["conf"][key] = MASK
@@ -356,7 +376,7 @@ class Settings(Section):
         return datetime.now(ZoneInfo(self.timezone)).date()
 
     def day_and_hour(self, instant: datetime) -> tuple[str, int]:
-        """Return its day in the pipeline's zone, and the whole hours that have passed since that day began."""
+        """Return the instant's day in the pipeline's time zone, and the whole hours since that day began."""
         zone = ZoneInfo(self.timezone)
         day = instant.astimezone(zone).date()
         midnight = datetime.combine(day, time(), zone)

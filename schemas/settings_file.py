@@ -1,4 +1,4 @@
-"""Reading `gme.yml`."""
+"""The loader of the settings file, `gme.yml`."""
 
 import os
 import re
@@ -23,7 +23,7 @@ def settings_path(path: str | Path | None = None) -> Path:
 
 
 def load_settings(path: str | Path | None = None) -> Settings:
-    """Reads `path`, else `$GME_CONFIG`, else `./gme.yml`."""
+    """Load the settings from `path`, or else from `$GME_CONFIG`, or else from `./gme.yml`."""
     file = settings_path(path)
     if not file.is_file():
         raise SettingsError(f"No settings file at {file}. Pass --config, set GME_CONFIG or run `gme init`.")
@@ -32,18 +32,22 @@ def load_settings(path: str | Path | None = None) -> Settings:
         given = _with_environment(YAML(typ="safe", pure=True).load(file), file, "", secrets)
         return Settings.model_validate(given or {}, context={"folder": file.parent, "secrets": secrets})
     except YAMLError as error:
-        problem = re.sub(r' with value ".*', "", str(error))  # of a repeated key, which may be a secret
+        # The error for a repeated key quotes its value, which may be a secret.
+        problem = re.sub(r' with value ".*', "", str(error))
         raise SettingsError(f"{file} is not valid YAML: {mask_secrets(problem)}") from None
     except ValidationError as error:
         problems = [
-            f"{'.'.join(map(str, each['loc'])) or 'top level'}: {each['msg'].removeprefix('Value error, ')}"
-            for each in error.errors()
+            f"{'.'.join(map(str, detail['loc'])) or 'top level'}: {detail['msg'].removeprefix('Value error, ')}"
+            for detail in error.errors()
         ]
         raise SettingsError(f"{file}: " + "; ".join(problems)) from None
 
 
 def _with_environment(node: Any, file: Path, place: str, secrets: list[str]) -> Any:
-    """Substitutes after parsing, so that a variable's text can never become YAML. Adds to `secrets`."""
+    """Replace each `${NAME}` with that environment variable, and add those in secret sections to `secrets`.
+
+    This runs after parsing, so that a variable's text can never become YAML.
+    """
 
     def value_of(match: re.Match[str]) -> str:
         if match[1] not in os.environ:

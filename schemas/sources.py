@@ -44,6 +44,7 @@ class Feature(Section):
 
     @property
     def is_content(self) -> bool:
+        """Return whether the feature is a dense vector, either given or encoded from text."""
         return self.type == "vector" or bool(self.encoder)
 
     @property
@@ -65,7 +66,7 @@ class Sql(Section):
 
 
 def _name_or_sql(given: Any) -> str | Sql:
-    """Choose the form here, since pydantic would report a mistake once for each form."""
+    """Validate a column's name or an SQL expression. Given the union, pydantic would report a mistake once for each."""
     if isinstance(given, dict | Sql):
         return Sql.model_validate(given)
     return TypeAdapter(str, config={"coerce_numbers_to_str": True}).validate_python(given)
@@ -130,20 +131,21 @@ class Source(Section):
 
     @field_validator("path")
     @classmethod
-    def _anchor(cls, path: str | None, info: ValidationInfo) -> str | None:
-        """Returns an absolute glob, in which what names an existing file is never a wildcard."""
+    def _resolve_path(cls, path: str | None, info: ValidationInfo) -> str | None:
+        """Return the path as an absolute glob. Characters in the name of an existing file are never wildcards."""
         if path is None:
             return None
         if address := address_in(path):
             return address
-        folder, given = (info.context or {}).get("folder", Path.cwd()), Path(path).expanduser()
+        folder = (info.context or {}).get("folder", Path.cwd())
+        given = Path(path).expanduser()
         if (folder / given).exists():
             return glob.escape(str(folder / given))
         return str(Path(glob.escape(str(folder))) / given)
 
     @field_validator("encoding")
     @classmethod
-    def _name_codec(cls, encoding: str) -> str:
+    def _canonical_encoding(cls, encoding: str) -> str:
         try:
             return codecs.lookup(encoding).name.removesuffix("-sig")
         except LookupError:
@@ -184,7 +186,7 @@ class Impressions(Source):
 
     @property
     def totals(self) -> Features:
-        """The stored columns of rows that are totals or have a weight."""
+        """Return the stored columns `_impressions` and `_clicks`, if the rows are totals or have a weight."""
         if self.weight:  # the reader multiplies the second by the label
             return dict.fromkeys(("_impressions", "_clicks"), Feature(type="number", column=self.weight))
         if not self.count or not self.label:
@@ -194,10 +196,12 @@ class Impressions(Source):
 
     @property
     def measures(self) -> Features:
-        """The stored columns that are no features: any totals, and any score."""
+        """Return the stored columns that are not features: any totals, and any score."""
         if isinstance(self.score, Sql):
             return self.totals | {SCORE: Feature(type="number", sql=self.score.sql)}
-        return self.totals | ({SCORE: Feature(type="number", column=self.score)} if self.score else {})
+        if self.score:
+            return self.totals | {SCORE: Feature(type="number", column=self.score)}
+        return self.totals
 
 
 class Clicks(Source):
@@ -237,28 +241,32 @@ class Catalog(Source):
 
     @property
     def coded(self) -> Features:
-        """The attributes whose values get embeddings."""
-        return {name: each for name, each in self.attributes.items() if each.type != "vector"}
+        """Return the attributes whose values get embeddings."""
+        return {name: feature for name, feature in self.attributes.items() if feature.type != "vector"}
 
     @property
     def contents(self) -> Features:
-        """The stored columns of vectors: the user's own, and the encoded texts'."""
-        named = (
-            f"_{name}_vector" if each.encoder else name for name, each in self.attributes.items() if each.is_content
+        """Return the stored vector columns: the user's own vectors, and those of the encoded texts."""
+        names = (
+            f"_{name}_vector" if feature.encoder else name
+            for name, feature in self.attributes.items()
+            if feature.is_content
         )
-        return dict.fromkeys(named, Feature(type="vector"))
+        return dict.fromkeys(names, Feature(type="vector"))
 
     @property
     def parsed(self) -> Features:
-        """The attributes, and the texts to encode as they are written."""
-        return self.attributes | {
-            f"_{name}_text": Feature(type="category", column=None if each.sql else each.column or name, sql=each.sql)
-            for name, each in self.attributes.items()
-            if each.encoder
-        }
+        """Return the columns to parse: the attributes, and the untokenized text of each one that has an encoder."""
+        texts = {}
+        for name, feature in self.attributes.items():
+            if feature.encoder:
+                column = None if feature.sql else (feature.column or name)
+                texts[f"_{name}_text"] = Feature(type="category", column=column, sql=feature.sql)
+        return self.attributes | texts
 
     @property
     def stored(self) -> Features:
+        """Return all of the catalog's stored attribute columns."""
         return self.parsed | self.contents
 
 

@@ -16,7 +16,9 @@ class Section(BaseModel):
     @classmethod
     def _refuse_unknown_keys(cls, given: Any) -> Any:
         if not isinstance(given, dict):
-            return {cls.shorthand: given} if cls.shorthand and not isinstance(given, cls) else given
+            if cls.shorthand and not isinstance(given, cls):
+                return {cls.shorthand: given}
+            return given
         for key in given:
             if key not in cls.model_fields:
                 nearest = difflib.get_close_matches(str(key), cls.model_fields, n=1, cutoff=0.7)

@@ -1,4 +1,4 @@
-"""Every table of the warehouse, once: columns, meaning, key and expectations."""
+"""The declaration of every table in the warehouse: its columns, their meaning, its key and its expectations."""
 
 import re
 from collections.abc import Iterable
@@ -262,8 +262,12 @@ CURRENT = Table(
         Column("as_of", INSTANT, "The time of the night or refresh that last changed the row."),
         Column("attributes", pa.list_(SMALL), "The ad's attributes, as the codes that the ranker takes."),
         replace(CLICK_COUNT, meaning="How many of the `impressions` were clicked."),
-        Column("age_hours", REAL, "Since its first impression, when the row was made. Null before that.", False),
-        Column("prior_click_rate", REAL, "The click rate that its attributes and neighbors alone suggest.", False),
+        Column(
+            "age_hours", REAL, "Since its first impression, when the row was made. Null before that.", required=False
+        ),
+        Column(
+            "prior_click_rate", REAL, "The click rate that its attributes and neighbors alone suggest.", required=False
+        ),
         Column("own_effect", REAL, "What its own clicks add to that rate's logit.", required=False),
         Column("age_effect", REAL, "What its age adds to that logit.", required=False),
         Column("logit_offset", REAL, "With `impressions.score`: what to add to that score's logit.", required=False),
@@ -307,9 +311,10 @@ def effect_column(attribute: str) -> str:
 
 
 def with_effects(table: Table, attributes: Iterable[str]) -> Table:
-    """Add to `CURRENT` or `HISTORY` the effects of these attributes."""
+    """Return `CURRENT` or `HISTORY` with a column for the effect of each of these attributes."""
     names = dict.fromkeys(map(effect_column, attributes))
-    return table.with_columns(*(Column(name, REAL, "An attribute's effect, in logits.", False) for name in names))
+    effects = (Column(name, REAL, "An attribute's effect, in logits.", required=False) for name in names)
+    return table.with_columns(*effects)
 
 
 METRICS = Table(

@@ -1,1 +1,1 @@
-"""The one way in for impressions and clicks. The night, the refresh and the backtest all take it."""
+"""Loading and deduplication of impressions and clicks, shared by the night, the refresh and the backtest."""

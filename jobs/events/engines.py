@@ -1,6 +1,6 @@
-"""The two engines that run the rule's SQL: Spark for a night, and DuckDB for a refresh.
+"""The two engines that run the deduplication SQL: Spark for a night, and DuckDB for a refresh.
 
-A query names each view in braces, and is written in the SQL that both engines speak.
+A query names each view in braces, and is written in the SQL that both engines accept.
 """
 
 import re
@@ -19,12 +19,12 @@ TEXT, NUMBER, FLAG = pa.string(), pa.int64(), pa.bool_()
 
 class Engine(ABC):
     def __init__(self, prefix: str) -> None:
-        """The `prefix` keeps these views apart from others in the same session."""
+        """Set the `prefix` that keeps this engine's views apart from others in the same session."""
         self.prefix = prefix
 
     @abstractmethod
     def define(self, name: str, query: str, keep: bool = False) -> None:
-        """Name a query. With `keep`, it is computed only once."""
+        """Define a view from a query. With `keep`, its result is computed only once."""
 
     @abstractmethod
     def fetch(self, query: str) -> list[tuple]: ...
@@ -40,10 +40,12 @@ class Engine(ABC):
         """Say that a view is small, to an engine that would otherwise shuffle whatever is joined to it."""
 
     def register_rows(self, name: str, rows: Iterable[Sequence], **types: pa.DataType) -> None:
+        """Define a view from rows of Python values. `types` gives the columns' names and types, in order."""
         records = [dict(zip(types, row, strict=True)) for row in rows]
         self.register(name, pa.Table.from_pylist(records, pa.schema(types)))
 
     def resolve(self, query: str) -> str:
+        """Replace each `{view}` after FROM or JOIN with the view's prefixed name."""
         return re.sub(r"(?<=FROM |JOIN )\{(\w+)\}", rf"{self.prefix}_\1", query)
 
 
@@ -81,7 +83,7 @@ class DuckEngine(Engine):
     def __init__(self, connection: duckdb.DuckDBPyConnection, prefix: str) -> None:
         super().__init__(prefix)
         self.connection = connection
-        # Spark's functions, under their names. The hashes need not be the same numbers as Spark's.
+        # Define the Spark functions that the queries use. The hashes need not be the same numbers as Spark's.
         connection.execute(
             "CREATE OR REPLACE MACRO xxhash64(a, b, c := 0, d := 0) AS "
             "(hash([hash(a), hash(b), hash(c), hash(d)]) >> 1)::BIGINT;"

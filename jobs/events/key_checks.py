@@ -1,4 +1,4 @@
-"""Refusing a load whose keys do not tell its rows apart, since letting the newest version win would lose rows."""
+"""Checks that refuse a load whose keys do not tell its rows apart, since keeping only the newest would lose rows."""
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.events.engines import Engine
@@ -17,7 +17,7 @@ SELECT event_id, _uri, versions, sum(versions) OVER () AS total FROM (
 ) WHERE versions > 0 ORDER BY versions DESC, event_id LIMIT 1
 """
 # Files that arrive together under one `{ds}` may be shards of a report that is broken down by an unmapped column.
-RIVAL_TOTALS = """
+CONFLICTING_TOTALS = """
 WITH sums AS (
     SELECT _cohort, _key, _version, _uri, count(*) AS n, sum(_impressions) AS shown, bit_xor(_content) AS content
     FROM {contested} WHERE _has_key AND NOT _has_id GROUP BY _cohort, _key, _version, _uri
@@ -33,6 +33,7 @@ ORDER BY older, _uri LIMIT 1
 
 
 def require_distinct_ids(engine: Engine, rows: int) -> None:
+    """Raise an error if too many of the load's `rows` differ although they have the same event ID and ad."""
     for event_id, uri, versions, total in engine.fetch(OVERUSED_IDS):
         if versions > MOST_VERSIONS or total > max(MOST_VERSIONED_SHARE * rows, FEWEST_CASES):
             raise PipelineError(
@@ -43,7 +44,8 @@ def require_distinct_ids(engine: Engine, rows: int) -> None:
 
 
 def require_ordered_totals(engine: Engine) -> None:
-    for older, newer in engine.fetch(RIVAL_TOTALS % MOST_SHRINKAGE):
+    """Raise an error if two files of totals that arrived together look like shards of a report, not versions of it."""
+    for older, newer in engine.fetch(CONFLICTING_TOTALS % MOST_SHRINKAGE):
         raise PipelineError(
             f"{path_of(older)} and {path_of(newer)} came together, and have different totals for the same ads, times "
             "and features. Map the column that tells their rows apart as a feature. Or set impressions.overlap: "

@@ -1,4 +1,4 @@
-"""Joining clicks to impressions."""
+"""The join of clicks to impressions, which labels them, and the limits on clicks that match badly."""
 
 from gme_pipeline.jobs.events.engines import Engine
 from gme_pipeline.jobs.gates.limit import Limit
@@ -30,7 +30,7 @@ LABELS = """
 SELECT ad_id, event_id, event_time, min(greatest(arrived_ds, _shown_ds)) AS arrived_ds, min(click_time) AS click_time
 FROM {pairs} WHERE _in_time AND label = 0 GROUP BY ad_id, event_id, event_time
 """
-TALLY = """
+CLICK_COUNTS = """
 SELECT count(*), count(CASE WHEN NOT _in_time THEN 1 END), count(*) - count(ad_id),
     count(CASE WHEN _is_ambiguous THEN 1 END)
 FROM {pairs} WHERE _is_new
@@ -38,13 +38,13 @@ FROM {pairs} WHERE _is_new
 
 
 def join_clicks(engine: Engine, window_days: int) -> None:
-    """Define the views `pairs` and `labels`, from `clicks` and `shown`. The former marks some clicks as `_is_new`."""
+    """Define the views `pairs` and `labels` from `clicks` and `shown`. `clicks` must have the column `_is_new`."""
     engine.define("pairs", PAIRS % (window_days * DAY), keep=True)
     engine.define("labels", LABELS)
 
 
 def count_new_clicks(engine: Engine) -> dict[str, int]:
-    [figures] = engine.fetch(TALLY)
+    [figures] = engine.fetch(CLICK_COUNTS)
     return dict(zip(("clicks", "clicks_late", "clicks_unmatched", "clicks_ambiguous"), figures, strict=True))
 
 

@@ -1,4 +1,4 @@
-"""One load of a stream: the whole rule, from the parsed rows to the changes that its store must make."""
+"""One load of a stream, from the parsed rows to the changes that must be made to the stored events."""
 
 from collections import Counter
 from collections.abc import Callable, Set
@@ -34,13 +34,13 @@ OpenDays = Callable[[Set[str]], bool]
 
 @dataclass
 class Load:
-    """The engine holds its rows, in the views `judged` and `removed` and the queries above."""
+    """The outcome of a load. The engine holds its rows, in the views `judged` and `removed` and the queries above."""
 
     plan: Plan
-    ledger: Ledger  # as it will be, but for the stored days
+    ledger: Ledger  # as it will be after the load, except that its `days` are not updated
     has_rows: bool = False  # whether those views exist
     repeated_keys: int = 0
-    removed: Counter[str] = field(default_factory=Counter)  # by day, the stored events that are no more
+    removed: Counter[str] = field(default_factory=Counter)  # by day, how many stored events are removed
     superseded: set[str] = field(default_factory=set)  # days on which a newer version of a key removed one
 
     @property
@@ -49,19 +49,19 @@ class Load:
 
     @property
     def rewritten_origins(self) -> set[str]:
-        """The days on which rows leave `origins`."""
+        """Return the days on which rows are removed from `origins`."""
         return {*self.plan.withdrawn.values(), *self.removed}
 
 
 def load_rows(engine: Engine, selection: Selection, survey: Survey, open_days: OpenDays) -> Load:
-    """Judge the view `parsed`.
+    """Decide which rows of the view `parsed` are new events, and which stored events they remove.
 
-    `open_days` registers the views `stored` and `origins` for the days that it is given, and tells if they have rows.
+    `open_days` registers the views `stored` and `origins` for the given days, and returns whether they have rows.
     """
 
-    def compare(question: OverlapQuery) -> list[Pair]:
-        open_days({day for _, _, day in question.earlier})
-        return compare_files(engine, question, survey.uris)
+    def compare(query: OverlapQuery) -> list[Pair]:
+        open_days({day for _, _, day in query.earlier})
+        return compare_files(engine, query, survey.uris)
 
     request = selection.request
     plan = plan_load(selection, survey.seen)
@@ -107,12 +107,15 @@ def _ledger_after(plan: Plan) -> Ledger:
 
 
 def _register_plan(engine: Engine, plan: Plan, uris: dict[str, str], days: Set[str]) -> None:
+    """Register the plan as the views `deliveries`, `parts` and `file_names`."""
     contents = plan.contents
-    versions = {digest: rank for rank, digest in enumerate(sorted(contents, key=lambda key: version_of(plan, key)))}
+    oldest_first = sorted(contents, key=lambda digest: version_of(plan, digest))
+    versions = {digest: rank for rank, digest in enumerate(oldest_first)}
     first_folder = min((content.ds for content in contents.values() if content.ds), default="")
     deliveries = []
     for delivery in plan.deliveries:
-        digest, part = delivery.file.content, delivery.part
+        digest = delivery.file.content
+        part = delivery.part
         load_number, day_written, _ = contents[digest].age
         row = {
             "_uri": uris[delivery.file.path],
@@ -133,7 +136,8 @@ def _register_plan(engine: Engine, plan: Plan, uris: dict[str, str], days: Set[s
     parts: list[tuple] = [(key, None, None, False, True) for key in plan.withdrawn]
     for digest, content in contents.items():
         for day in days & content.parts.keys():
-            if (part := content.parts[day]).key not in plan.withdrawn:
+            part = content.parts[day]
+            if part.key not in plan.withdrawn:
                 parts.append((part.key, part.batch, versions[digest], digest in plan.selection.present, False))
     engine.register_rows("parts", parts, part=NUMBER, batch=NUMBER, version=NUMBER, is_present=FLAG, is_withdrawn=FLAG)
     engine.register_rows("file_names", uris.items(), source_file=TEXT, _uri=TEXT)

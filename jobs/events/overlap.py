@@ -1,4 +1,4 @@
-"""Measuring which rows two files share. The planner decides from that whether one repeats the other."""
+"""Measurement of the rows that two files share, from which `repeats.py` decides whether one repeats the other."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from gme_pipeline.jobs.events.engines import FLAG, NUMBER, TEXT, Engine
 FEWEST_COPIED, FEWEST_RESTATED = 5, 20
 # In a file with fewer distinct rows than this share, as with times rounded to the hour, equal rows prove little.
 LEAST_DISTINCT = 0.9
-# A row is compared with so many earlier files that have it. With all of them, the work would be quadratic.
+# A row is compared with at most this many earlier files that have it. With all of them, the work would be quadratic.
 NEAREST_FILES = 8
 
 TALLIES = """
@@ -80,11 +80,15 @@ class Side(NamedTuple):
 
     @property
     def is_coarse(self) -> bool:
+        """Return whether so many of the file's rows equal each other that equal rows prove little."""
         return self.distinct_rows < LEAST_DISTINCT * self.rows
 
     @property
     def is_repeated(self) -> bool:
-        """The other file has all its rows of some stretch of time. A file may begin or end in mid-second."""
+        """Return whether the other file has all of this file's rows for some stretch of time.
+
+        Rows may be missing at the first and the last moment, since a file may begin or end in mid-second.
+        """
         tolerated = self.missing_at_ends if self.moments >= FEWEST_COPIED else 0
         return self.span - self.shared == tolerated
 
@@ -94,6 +98,8 @@ class Side(NamedTuple):
 
 
 class Pair(NamedTuple):
+    """Two files that share rows."""
+
     older: int  # the files' numbers
     newer: int
     older_side: Side
@@ -105,14 +111,18 @@ class Pair(NamedTuple):
 
     @property
     def is_copy(self) -> bool:
-        older, newer = self.older_side, self.newer_side
+        """Return whether the shared rows are copies, rather than equal by chance."""
+        older = self.older_side
+        newer = self.newer_side
         if self.is_coarse:
             return older.is_repeated and newer.is_repeated and older.distinct_shared >= FEWEST_RESTATED
         return older.shared >= FEWEST_COPIED and (older.is_repeated or newer.is_repeated)
 
     @property
     def is_alike(self) -> bool:
-        older, newer = self.older_side, self.newer_side
+        """Return whether the files share enough rows that one may be a corrected version of the other."""
+        older = self.older_side
+        newer = self.newer_side
         return older.shared >= FEWEST_RESTATED and (older.is_mostly_repeated or newer.is_mostly_repeated)
 
 
@@ -121,22 +131,26 @@ class OverlapQuery(NamedTuple):
 
     fresh: list[tuple[int, str, str]]  # the file's number, its path and the day
     earlier: list[tuple[int, int, str]]  # the file's number, the part's key and the day
-    gone: set[int]
+    gone: set[int]  # the numbers of the files that no longer exist
 
 
-def compare_files(engine: Engine, question: OverlapQuery, uris: dict[str, str]) -> list[Pair]:
-    """Return the pairs that share many rows, or any with a file that is gone. It reads parsed, stored and origins."""
-    fresh = [(number, uris[path], day) for number, path, day in question.fresh]
-    numbers = {number for number, _, _ in (*question.fresh, *question.earlier)}
+def compare_files(engine: Engine, query: OverlapQuery, uris: dict[str, str]) -> list[Pair]:
+    """Return the pairs of files that share many rows, or that share any when the older file is gone.
+
+    It reads the views `parsed`, `stored` and `origins`.
+    """
+    fresh = [(number, uris[path], day) for number, path, day in query.fresh]
+    numbers = {number for number, _, _ in (*query.fresh, *query.earlier)}
     engine.register_rows("fresh_parts", fresh, _file=NUMBER, _uri=TEXT, ds=TEXT)
-    engine.register_rows("earlier_parts", question.earlier, _file=NUMBER, part=NUMBER, ds=TEXT)
+    engine.register_rows("earlier_parts", query.earlier, _file=NUMBER, part=NUMBER, ds=TEXT)
     engine.define("tallies", TALLIES)
     engine.define("shared", SHARED, keep=True)
     [(shared,)] = engine.fetch("SELECT count(*) FROM {shared}")
     if shared < FEWEST_COPIED:
         return []
-    engine.register_rows("files", [(number, number in question.gone) for number in numbers], _file=NUMBER, is_gone=FLAG)
-    engine.register_rows("steps", [(step + 1,) for step in range(min(NEAREST_FILES, len(numbers) - 1))], step=NUMBER)
+    engine.register_rows("files", [(number, number in query.gone) for number in numbers], _file=NUMBER, is_gone=FLAG)
+    most_steps = min(NEAREST_FILES, len(numbers) - 1)
+    engine.register_rows("steps", [(step,) for step in range(1, most_steps + 1)], step=NUMBER)
     engine.define("matches", MATCHES % FEWEST_COPIED, keep=True)
     if not engine.fetch("SELECT 1 FROM {matches} LIMIT 1"):
         return []

@@ -1,6 +1,6 @@
-"""The first half of the rule: which files' rows of which days come in, and which are withdrawn.
+"""The file-level half of deduplication: which parts a load takes in, and which stored parts it withdraws.
 
-`repeats.py` goes on with the files that repeat others, and `rows.py` with single rows.
+A part is one file's rows of one day. `repeats.py` then handles files that repeat others, and `rows.py` single rows.
 """
 
 from dataclasses import dataclass, field
@@ -20,23 +20,26 @@ UTC_FOLDER_SPAN = timedelta(hours=25)
 
 @dataclass
 class Delivery:
-    """One file's rows of one day, which this load judges."""
+    """One file's rows of one day, which this load checks against the stored events."""
 
     file: SourceFile
     day: str
     part: Part
-    arrived: str  # for those that are new events
+    arrived: str  # the night from which the rows that are new events count
     has_keys: bool
-    is_fresh: bool = True  # they have never been compared with other files' rows
-    corrects: bool = False  # they take the place of a withdrawn part
+    is_fresh: bool = True  # the rows have never been compared with other files' rows
+    corrects: bool = False  # the rows take the place of a withdrawn part
     read_before: bool = False  # a row that is stored already is no copy, just the same file again
 
     def repeat(self, other: Part) -> None:
-        """If these rows are ever read again, they count from when those that they repeat arrived."""
+        """Record that these rows repeat `other`, so that if they are read again they count from when it arrived."""
         self.part.arrived = min(self.part.arrived, other.arrived)
 
     def succeed(self, other: Part, has_grown: bool = False) -> None:
-        """Rows that correct others count from when those arrived. Those that a file gains count from now."""
+        """Record that these rows correct `other`, so that they count from when it arrived.
+
+        If the file has grown, the rows that it gained count from now.
+        """
         self.repeat(other)
         self.part.batch = max(self.part.batch, other.batch)
         self.corrects = True
@@ -46,10 +49,12 @@ class Delivery:
 
 @dataclass
 class Plan:
+    """The parts that one load takes in and withdraws."""
+
     selection: Selection
     contents: dict[str, Content]  # as the ledger will list them
     deliveries: list[Delivery] = field(default_factory=list)
-    # The days of the withdrawn parts, by key. Their rows go, unless a file that is there has them too.
+    # The days of the withdrawn parts, by key. Their rows are removed, unless an existing file has them too.
     withdrawn: dict[int, str] = field(default_factory=dict)
     corrected: set[str] = field(default_factory=set)  # days on which a file, not the mapping, has withdrawn a part
     future_rows: int = 0
@@ -58,9 +63,11 @@ class Plan:
 
     @property
     def number(self) -> int:
+        """Return this load's sequence number."""
         return self.selection.ledger.loads + 1
 
     def withdraw(self, digest: str, day: str) -> Part:
+        """Withdraw a file's part of one day, and return it. If the file still exists, that part is not read again."""
         parts = self.contents[digest].parts
         part = parts.pop(day)
         if digest in self.selection.present:
@@ -77,6 +84,7 @@ class Plan:
 
 
 def plan_load(selection: Selection, seen: Seen) -> Plan:
+    """Plan a load from the selected files and the summary of each file's rows by day."""
     untracked = selection.request.untracked
     contents = {}
     for digest, content in selection.ledger.contents.items():
@@ -89,47 +97,51 @@ def plan_load(selection: Selection, seen: Seen) -> Plan:
         _deliver_file(plan, file, seen.get(file.path, {}), earlier_versions.get(file.content), keys)
     fresh = {(delivery.file.content, delivery.day): delivery for delivery in plan.deliveries if delivery.is_fresh}
     if selection.is_table:
-        _follow_snapshot(plan)
+        _apply_table_snapshot(plan)
     for digest, file in selection.edited.items():
-        _follow_edit(plan, digest, file, fresh)
+        _apply_edit(plan, digest, file, fresh)
     return plan
 
 
 def _deliver_file(
     plan: Plan, file: SourceFile, days: dict[str, Summary], earlier: Content | None, keys: "count[int]"
 ) -> None:
+    """Add a delivery for each of the file's days that is due, and record the file in the plan's contents.
+
+    `earlier` is the file's previous version, if it was edited.
+    """
     selection = plan.selection
     request = selection.request
     known = plan.contents.get(file.content)
     parts = known.parts if known else {}
     last_time = max((summary.last for summary in days.values()), default=0)
     for day, summary in sorted(days.items()):
-        arrived = _arrival(selection, file, day, last_time)
+        arrived = _arrival_night(selection, file, day, last_time)
         measures = {"rows": summary.rows, "checksum": summary.checksum, "first": summary.first, "last": summary.last}
         key = next(keys)
         batch = key if request.overlap == "merge" else 0
         part = Part.model_validate({"key": key, "batch": batch, "arrived": arrived} | measures)
-        old = earlier.parts.get(day) if earlier else None
-        if earlier and old and day not in parts and old.checksum == summary.checksum:
+        earlier_part = earlier.parts.get(day) if earlier else None
+        if earlier and earlier_part and day not in parts and earlier_part.checksum == summary.checksum:
             parts[day] = earlier.parts.pop(day)  # the edit left this day alone
         if NO_DAY < day < request.pruned_before and not selection.ledger.contents:
-            parts[day] = part  # with no memory of what was read, a pruned day was
-        own = parts.get(day)
+            parts[day] = part  # the ledger has no record of what was read, so assume that a pruned day was
+        known_part = parts.get(day)
         if max(day, arrived) > selection.through:
             plan.future_rows += summary.rows
-        elif own and (own.is_replaced or not selection.reads_again(file, day)):
+        elif known_part and (known_part.is_replaced or not selection.reads_again(file, day)):
             plan.skipped_rows += summary.rows
-        elif own:
-            parts[day] = own.model_copy(update=measures | {"arrived": min(own.arrived, arrived)})
-            again = Delivery(
+        elif known_part:
+            parts[day] = known_part.model_copy(update=measures | {"arrived": min(known_part.arrived, arrived)})
+            redelivery = Delivery(
                 file, day, parts[day], parts[day].arrived, summary.has_keys, is_fresh=False, read_before=True
             )
-            plan.deliveries.append(again)
+            plan.deliveries.append(redelivery)
             if day != NO_DAY:
-                plan.withdrawn[own.key] = day
+                plan.withdrawn[known_part.key] = day
         else:
             parts[day] = part
-            read_before = bool(old) or day in request.untracked
+            read_before = bool(earlier_part) or day in request.untracked
             plan.deliveries.append(Delivery(file, day, part, arrived, summary.has_keys, read_before=read_before))
     rows = {day: summary.rows for day, summary in days.items()}
     age = known.age if known else (plan.number, _day_written(file), file.modified_ns // 10**9)
@@ -137,11 +149,14 @@ def _deliver_file(
 
 
 def _day_written(file: SourceFile) -> str:
-    """A date in the file's name counts before its time of modification, which copying does not keep."""
+    """Return the day on which the file was written.
+
+    A date in its name takes precedence over its modification time, which copying does not keep.
+    """
     return max(days_in(file.name), default=f"{datetime.fromtimestamp(file.modified_ns / 1e9, UTC):%F}")
 
 
-def _arrival(selection: Selection, file: SourceFile, day: str, last_time: int) -> str:
+def _arrival_night(selection: Selection, file: SourceFile, day: str, last_time: int) -> str:
     """Return the first night that may use the file's rows of that day."""
     if file.ds:
         folder_end = datetime.fromisoformat(file.ds).replace(tzinfo=UTC) + UTC_FOLDER_SPAN
@@ -152,8 +167,8 @@ def _arrival(selection: Selection, file: SourceFile, day: str, last_time: int) -
     return day if is_on_time else selection.through
 
 
-def _follow_edit(plan: Plan, digest: str, file: SourceFile, fresh: dict[tuple[str, str], Delivery]) -> None:
-    """A file's new version replaces the old one, unless the file has rolled on to a later time."""
+def _apply_edit(plan: Plan, digest: str, file: SourceFile, fresh: dict[tuple[str, str], Delivery]) -> None:
+    """Replace an edited file's old parts with its new ones, unless the file has rolled on to a later time."""
     selection = plan.selection
     old = selection.ledger.contents[digest]
     new = plan.contents[file.content]
@@ -176,12 +191,16 @@ def _follow_edit(plan: Plan, digest: str, file: SourceFile, fresh: dict[tuple[st
 
 
 def _end_of(content: Content) -> tuple[str, int]:
+    """Return the file's last day and its last time on that day."""
     day = max(content.rows, default="")
     return day, content.parts[day].last if day in content.parts else 0
 
 
-def _follow_snapshot(plan: Plan) -> None:
-    """A table's snapshot is all of its rows. Days from before its first stay, since retention has deleted those."""
+def _apply_table_snapshot(plan: Plan) -> None:
+    """Withdraw the parts of files that have left a table's snapshot, since the snapshot is all of the table's rows.
+
+    Days before the snapshot's first day stay stored, since it is retention that has deleted those.
+    """
     selection = plan.selection
     if selection.is_replay:
         return
@@ -201,9 +220,13 @@ def _follow_snapshot(plan: Plan) -> None:
 
 
 def is_too_late(plan: Plan, delivery: Delivery, first_folder: str) -> bool:
-    """The `first_folder`, which is the first `{ds}`, may bring any amount of history."""
+    """Return whether a delivery's day has been pruned, or its rows came more than `lateness_days` after that day.
+
+    `first_folder`, which is the first `{ds}`, may bring any amount of history.
+    """
     request = plan.selection.request
-    day, arrived = delivery.day, delivery.part.arrived
+    day = delivery.day
+    arrived = delivery.part.arrived
     if day == NO_DAY:
         return False
     if day < request.pruned_before:

@@ -1,4 +1,4 @@
-"""Deciding which new files repeat other files, replace them, or leave the matter open."""
+"""The decision whether each new file repeats other files, replaces them, or is too ambiguous to load."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +11,10 @@ from gme_pipeline.jobs.events.plan import Delivery, Plan
 
 
 class Repeats:
-    """Amends a plan. Files are known by their numbers, in which new ones come last and the smallest very last."""
+    """The amendments to a plan for files that repeat or replace others.
+
+    Files are identified by number. Those read earlier come first, by age, and then the new ones, from large to small.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -28,47 +31,49 @@ class Repeats:
         self.parts = [plan.open_parts(digest) for digest in self.digests]
         self.fresh = {number: fresh[digest] for number, digest in enumerate(self.digests) if digest in fresh}
         self.gone = {number for number, digest in enumerate(self.digests) if digest not in self.selection.present}
-        self.settled: set[int] = set()  # files whose successors are known
+        self.replaced: set[int] = set()  # files whose successors are known
         self.explained: set[int] = set()  # new files whose rows are exactly those of some others
 
     def resolve_repeats(self, compare: Callable[[OverlapQuery], list[Pair]]) -> None:
+        """Amend the plan in place. `compare` measures which rows the given files share."""
         if self.selection.is_table or self.selection.request.overlap in ("add", "merge") or not self.fresh:
             return
-        question = self._question()
-        if question.fresh:
-            self._follow_checksums()
-            pairs = compare(question)
-            for number in sorted(self.gone - self.settled):
-                self._follow_gone_file(number, [pair for pair in pairs if pair.older == number], question)
+        query = self._build_overlap_query()
+        if query.fresh:
+            self._resolve_by_checksums()
+            pairs = compare(query)
+            for number in sorted(self.gone - self.replaced):
+                self._resolve_gone_file(number, [pair for pair in pairs if pair.older == number], query)
             for pair in sorted(pairs, key=lambda pair: pair.newer):
-                self._follow_pair(pair)
-        self._follow_reload()
+                self._resolve_pair(pair)
+        self._resolve_reload()
 
-    def _question(self) -> OverlapQuery:
-        """Equal rows have equal times, so only parts that overlap in time are compared."""
+    def _build_overlap_query(self) -> OverlapQuery:
+        """Choose the parts to compare. Equal rows have equal times, so only parts that overlap in time qualify."""
         by_day = defaultdict(list)
         for number, parts in enumerate(self.parts):
             for day, part in parts.items():
                 delivery = self.fresh.get(number, {}).get(day)
-                flags = bool(delivery), bool(delivery and not delivery.has_keys), number in self.gone
-                by_day[day].append((number, part.first, part.last, *flags))
-        question = OverlapQuery([], [], self.gone)
+                has_delivery = bool(delivery)
+                is_keyless = bool(delivery and not delivery.has_keys)
+                by_day[day].append((number, part.first, part.last, has_delivery, is_keyless, number in self.gone))
+        query = OverlapQuery([], [], self.gone)
         for day, found in by_day.items():
             numbers, first, last, is_fresh, lacks_keys, is_gone = map(np.array, zip(*found, strict=True))
-            is_asked = np.zeros(len(found), bool)
-            for place in np.flatnonzero(is_fresh):
+            is_compared = np.zeros(len(found), bool)
+            for index in np.flatnonzero(is_fresh):
                 # Rows with keys need no comparison, except to tell whether they replace a file that is gone.
-                meets = (first <= last[place]) & (last >= first[place]) & (is_gone | lacks_keys[place])
-                meets[place] = False
-                is_asked |= meets
-                is_asked[place] |= meets.any()
-            for file in numbers[is_asked & is_fresh].tolist():
-                question.fresh.append((file, self.contents[file].path, day))
-            for file in numbers[is_asked & ~is_fresh].tolist():
-                question.earlier.append((file, self.parts[file][day].key, day))
-        return question
+                overlaps = (first <= last[index]) & (last >= first[index]) & (is_gone | lacks_keys[index])
+                overlaps[index] = False
+                is_compared |= overlaps
+                is_compared[index] |= overlaps.any()
+            for file in numbers[is_compared & is_fresh].tolist():
+                query.fresh.append((file, self.contents[file].path, day))
+            for file in numbers[is_compared & ~is_fresh].tolist():
+                query.earlier.append((file, self.parts[file][day].key, day))
+        return query
 
-    def _follow_checksums(self) -> None:
+    def _resolve_by_checksums(self) -> None:
         """Find new files that together have exactly the rows of some others: they were merged, split or recut."""
         figures = [
             (part.rows, part.checksum, part.first, part.last, number)
@@ -77,27 +82,32 @@ class Repeats:
         ]
         rows, checksums, firsts, lasts, numbers = np.array(figures, np.int64).T
         starts = np.flatnonzero(np.diff(numbers, prepend=-1))
-        rows, checksums = np.add.reduceat(rows, starts), np.add.reduceat(checksums, starts)
-        firsts, lasts = np.minimum.reduceat(firsts, starts), np.maximum.reduceat(lasts, starts)
+        # Reduce the figures of the parts to those of their files.
+        rows = np.add.reduceat(rows, starts)
+        checksums = np.add.reduceat(checksums, starts)
+        firsts = np.minimum.reduceat(firsts, starts)
+        lasts = np.maximum.reduceat(lasts, starts)
         files = np.arange(len(starts))
         folders = np.array([content.ds or "" for content in self.contents])
-        is_gone, is_fresh = np.isin(files, [*self.gone]), np.isin(files, [*self.fresh])
-        is_open = np.ones(len(files), bool)
+        is_gone = np.isin(files, [*self.gone])
+        is_fresh = np.isin(files, [*self.fresh])
+        is_unmatched = np.ones(len(files), bool)
         for group in self._groups_of_new_files():
-            if not is_open[group].all() or rows[group].sum() < FEWEST_COPIED:
+            if not is_unmatched[group].all() or rows[group].sum() < FEWEST_COPIED:
                 continue
-            within = is_open & (firsts >= firsts[group].min()) & (lasts <= lasts[group].max())
+            within = is_unmatched & (firsts >= firsts[group].min()) & (lasts <= lasts[group].max())
             within[group] = False
-            for others in (within & is_gone, within & ~is_fresh, within & (folders == folders[group[0]]), within):
+            is_same_folder = folders == folders[group[0]]
+            for others in (within & is_gone, within & ~is_fresh, within & is_same_folder, within):
                 if checksums[others].sum() == checksums[group].sum():
                     for other in files[others].tolist():
                         if other in self.gone:
-                            self._succeed(other, group, self.parts[other])
+                            self._replace_file(other, group, self.parts[other])
                         else:
-                            self._repeat(other, group)
+                            self._mark_as_copies(other, group)
                     self.explained.update(group)
-                    is_open[group] = False
-                    is_open[others & is_gone] = False
+                    is_unmatched[group] = False
+                    is_unmatched[others & is_gone] = False
                     break
 
     def _groups_of_new_files(self) -> Iterator[list[int]]:
@@ -108,71 +118,79 @@ class Repeats:
         yield from by_period.values()
         yield list(self.fresh)
 
-    def _follow_gone_file(self, number: int, pairs: list[Pair], question: OverlapQuery) -> None:
-        """New files replace a file that is gone if they have most of its rows, and are not just a later export."""
+    def _resolve_gone_file(self, number: int, pairs: list[Pair], query: OverlapQuery) -> None:
+        """Replace a missing file with new files that have most of its rows, unless they are just a later export."""
         if not pairs:
             return
         side = pairs[0].older_side
         shared = sum(pair.older_side.shared for pair in pairs)
-        heirs = [pair.newer for pair in pairs]
+        successors = [pair.newer for pair in pairs]
         if 2 * shared <= side.rows or shared < FEWEST_COPIED:
             return
         is_coarse = any(pair.is_coarse for pair in pairs)
-        if is_coarse and self.selection.request.overlap != "replace" and not self._have_keys(heirs):
+        if is_coarse and self.selection.request.overlap != "replace" and not self._have_keys(successors):
             if not any(pair.is_copy for pair in pairs):
-                raise self._unsettled(number, heirs[0], "times so coarse that equal rows prove nothing")
+                raise self._ambiguity_error(number, successors[0], "times so coarse that equal rows prove nothing")
             return
         ds = self.contents[number].ds
-        is_same_folder = bool(ds) and all(self.contents[heir].ds == ds for heir in heirs)
+        is_same_folder = bool(ds) and all(self.contents[successor].ds == ds for successor in successors)
         has_gaps = not any(pair.older_side.is_repeated for pair in pairs)
         if shared >= side.rows or is_same_folder or has_gaps:
-            self._succeed(number, heirs, [day for file, _, day in question.earlier if file == number])
+            compared_days = [day for file, _, day in query.earlier if file == number]
+            self._replace_file(number, successors, compared_days)
 
-    def _follow_pair(self, pair: Pair) -> None:
+    def _resolve_pair(self, pair: Pair) -> None:
+        """Treat two overlapping files as copies or as versions, or raise an error if they may be either."""
         overlap = self.selection.request.overlap
-        if pair.older in self.settled:
+        if pair.older in self.replaced:
             return
         if pair.is_copy or (pair.is_alike and self._have_keys([pair.newer])):
-            self._repeat(pair.older, [pair.newer])
+            self._mark_as_copies(pair.older, [pair.newer])
         elif self.fresh.keys() & {pair.older, pair.newer} <= self.explained:
-            return  # an earlier load has settled these rows
+            return  # an earlier load has already resolved these rows
         elif pair.is_alike and overlap == "replace":
             older, newer = sorted(
                 (pair.older, pair.newer), key=lambda number: version_of(self.plan, self.digests[number])
             )
-            self._succeed(older, [newer], self.parts[newer])
+            self._replace_file(older, [newer], self.parts[newer])
         elif pair.is_alike and not pair.is_coarse:
-            raise self._unsettled(
+            raise self._ambiguity_error(
                 pair.older, pair.newer, f"{pair.older_side.shared:,} rows in common, but differ in others"
             )
 
-    def _follow_reload(self) -> None:
-        """With `--reload`, a `{ds}` whose files are all new has only their rows, unless they are just a few."""
+    def _resolve_reload(self) -> None:
+        """With `--reload`, replace the missing files of a `{ds}` whose present files are all new.
+
+        This does not apply if the new files have under half as many rows.
+        """
         for ds in {self.contents[number].ds for number in self.fresh}:
             if not ds or not self.selection.reloads(ds):
                 continue
             files = {number for number, content in enumerate(self.contents) if content.ds == ds}
             new = {number for number in files if self.digests[number] not in self.selection.ledger.contents}
             gone = files & self.gone
-            if files == new | gone and not gone & self.settled and 2 * self._rows(new) >= self._rows(gone):
+            are_all_new_or_gone = files == new | gone
+            is_any_replaced = bool(gone & self.replaced)
+            if are_all_new_or_gone and not is_any_replaced and 2 * self._count_rows(new) >= self._count_rows(gone):
                 for number in gone:
-                    self._succeed(number, sorted(new), self.parts[number])
+                    self._replace_file(number, sorted(new), self.parts[number])
 
-    def _repeat(self, original: int, copies: list[int]) -> None:
-        """In a batch of their own, the copies' rows are the same events as the original's that equal them."""
+    def _mark_as_copies(self, original: int, copies: list[int]) -> None:
+        """Put the copies in a later batch, so that their rows are the same events as the original's equal rows."""
         for delivery in self._deliveries(copies):
             if part := self.parts[original].get(delivery.day):
                 delivery.part.batch = max(delivery.part.batch, part.batch + 1)
                 delivery.repeat(part)
 
-    def _succeed(self, number: int, heirs: list[int], days: Iterable[str]) -> None:
-        self.settled.add(number)
+    def _replace_file(self, number: int, successors: list[int], days: Iterable[str]) -> None:
+        """Withdraw a file's parts of these days, and mark the successors' rows as their corrections."""
+        self.replaced.add(number)
         for day in self.plan.open_parts(self.digests[number]).keys() & {*days}:
             part = self.plan.withdraw(self.digests[number], day)
             if unread := self.fresh.get(number, {}).get(day):
                 self.plan.deliveries.remove(unread)
                 self.plan.skipped_rows += part.rows
-            for delivery in self._deliveries(heirs):
+            for delivery in self._deliveries(successors):
                 if delivery.day == day:
                     delivery.succeed(part)
 
@@ -182,10 +200,10 @@ class Repeats:
     def _have_keys(self, numbers: list[int]) -> bool:
         return all(delivery.has_keys for delivery in self._deliveries(numbers))
 
-    def _rows(self, numbers: Iterable[int]) -> int:
+    def _count_rows(self, numbers: Iterable[int]) -> int:
         return sum(sum(self.contents[number].rows.values()) for number in numbers)
 
-    def _unsettled(self, older: int, newer: int, reason: str) -> PipelineError:
+    def _ambiguity_error(self, older: int, newer: int, reason: str) -> PipelineError:
         source = self.selection.request.source
         return PipelineError(
             f"{self.contents[older].path} and {self.contents[newer].path} cover the same time, and have {reason}. "

@@ -1,6 +1,6 @@
-"""The second half of the rule: which delivered rows are new events, copies, or versions of a stored one.
+"""The row-level half of deduplication: which delivered rows are new events, copies, or versions of a stored one.
 
-Only the rows that share their key with another go through the sorts here. Most have none.
+Only the rows that share their key with another go through the sorts here, and most rows do not.
 """
 
 from gme_pipeline.jobs.events.engines import Engine
@@ -12,8 +12,9 @@ SELECT r.*, d._arrived, d._part, d._version, d._cohort, d._too_late, d._read_bef
     CASE WHEN r._has_key THEN -1 ELSE d._batch END AS _batch
 FROM {parsed} r JOIN {deliveries} d ON r._uri = d._uri AND r.ds = d.ds
 """
-MET = "SELECT s.* FROM {stored} s SEMI JOIN {delivered} d ON s._key = d._key"
-# An event ID that recurs over more days than a copy may take has been used again, and then holds within each day.
+STORED_WITH_SAME_KEY = "SELECT s.* FROM {stored} s SEMI JOIN {delivered} d ON s._key = d._key"
+# The keys that occur more than once. An event ID that recurs over more days than a copy may take to arrive has been
+# reused, and then identifies an event only within each day.
 REPEATED = """
 SELECT _key, max(_day) - min(_day) > %(reach)d AS _is_reused, bool_or(is_stored) AS _is_known FROM (
     SELECT /*+ REPARTITION(_key) */ * FROM (
@@ -23,12 +24,14 @@ SELECT _key, max(_day) - min(_day) > %(reach)d AS _is_reused, bool_or(is_stored)
     )
 ) GROUP BY _key HAVING count(*) > 1
 """
+# The delivered rows whose key recurs.
 CONTESTED = """
 SELECT d.*, r._is_known, CASE WHEN r._is_reused THEN xxhash64(d._key, d._day) ELSE d._key END AS _event_key
 FROM {delivered} d JOIN {repeated} r ON d._key = r._key
 """
-HOLDERS = "SELECT o.draw, p.* FROM {origins} o JOIN {parts} p ON o.part = p.part"
-# The stored events that this load bears on. One goes if a withdrawn part had it, and no file that is there has.
+# For each stored event, the parts of source files that hold it.
+SOURCE_PARTS = "SELECT o.draw, p.* FROM {origins} o JOIN {parts} p ON o.part = p.part"
+# The stored events that this load affects. One is removed if a withdrawn part had it, and no existing file has it.
 TOUCHED = """
 WITH touched AS (
     SELECT * FROM {met}
@@ -60,7 +63,7 @@ SELECT * FROM (
     )
 ) WHERE place = 1
 """
-# One file may have several rows of totals for a key, by columns that are not mapped. They stand or fall together.
+# One file may have several rows of totals for a key, by columns that are not mapped. All or none are outdated.
 IS_OUTDATED = "coalesce(CASE WHEN r._has_id THEN r._value <> n._value ELSE r._version < n._version END, false)"
 SAME_EVENT = "CASE WHEN r._has_id THEN xxhash64(r._event_key, r._value) ELSE r._content END"
 VERSIONED = f"""
@@ -124,23 +127,23 @@ ANTI JOIN {matched} m ON s.draw = m.draw AND m._fate IN ('duplicate', 'read_befo
 def judge_rows(engine: Engine, plan: Plan, has_stored_rows: bool) -> int:
     """Define the view `judged`: the delivered rows, with their `arrived_ds`, `draw` and `_fate`.
 
-    It reads the views parsed, deliveries, stored, origins and parts.
-    Return how many keys recur. Unless any do or a part is withdrawn, `contested` and `removed` are not defined.
+    It reads the views `parsed`, `deliveries`, `stored`, `origins` and `parts`, and returns how many keys recur. The
+    views `contested` and `removed` are defined only if a key recurs or a part is withdrawn.
     """
     request = plan.selection.request
     is_clicks = request.source == "clicks"
     # A draw is unique among equal rows by their number, and from those of earlier loads by the load's.
     # The table of clicks stores no draw, since a click's content is its key.
-    first_draw = "_content" if is_clicks else "xxhash64(_content, 1::BIGINT, _arrived)"
-    later_draw = (
-        "_content"
-        if is_clicks
-        else f"xxhash64(_content, _number, arrived_ds, CASE WHEN _is_known THEN {plan.number} END)"
-    )
+    if is_clicks:
+        first_draw = "_content"
+        later_draw = "_content"
+    else:
+        first_draw = "xxhash64(_content, 1::BIGINT, _arrived)"
+        later_draw = f"xxhash64(_content, _number, arrived_ds, CASE WHEN _is_known THEN {plan.number} END)"
     uncontested = UNCONTESTED % {"draw": first_draw}
     engine.define("delivered", DELIVERED)
     # An engine drops the joins with a view that it can see to be empty, which it cannot if the view is kept.
-    engine.define("met", MET, keep=has_stored_rows)
+    engine.define("met", STORED_WITH_SAME_KEY, keep=has_stored_rows)
     engine.define("repeated", REPEATED % {"reach": request.reach_days}, keep=True)
     [(repeated,)] = engine.fetch("SELECT count(*) FROM {repeated}")
     if not repeated and not plan.withdrawn:
@@ -149,7 +152,7 @@ def judge_rows(engine: Engine, plan: Plan, has_stored_rows: bool) -> int:
     if repeated <= MOST_BROADCAST_KEYS:
         engine.broadcast("repeated")
     engine.define("contested", CONTESTED, keep=True)
-    engine.define("holders", HOLDERS)
+    engine.define("holders", SOURCE_PARTS)
     engine.define("touched", TOUCHED, keep=has_stored_rows)
     engine.define("newest", NEWEST, keep=has_stored_rows)
     engine.define("versioned", VERSIONED)

@@ -1,4 +1,4 @@
-"""Which files a load reads."""
+"""The choice of the files that a load reads."""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +14,8 @@ from gme_pipeline.schemas.sources import Overlap
 
 @dataclass(frozen=True)
 class Request:
+    """What the settings, the command's flags and the state of the warehouse ask of one load."""
+
     ds: str
     source: str = "impressions"  # the section of the settings, for messages
     overlap: Overlap | None = None
@@ -21,9 +23,9 @@ class Request:
     reach_days: int = 0
     has_ids: bool = False
     are_totals: bool = False
-    is_west: bool = False  # of UTC, so that a folder of the next UTC day holds this day's evening
+    is_west: bool = False  # the time zone is west of UTC, so a folder of the next UTC day holds this day's evening
     reload: bool = False
-    remap: bool = False  # the column mapping has changed, so whatever can be read again is
+    remap: bool = False  # the column mapping has changed, so every file that still exists is read again
     is_gap: bool = False  # no row of the night's day came on time
     untracked: set[str] = field(default_factory=set)  # the stored days that the ledger does not describe
     pruned_before: str = ""
@@ -34,6 +36,8 @@ class Request:
 
 
 class Selection:
+    """A source's files compared with the ledger: which exist, which were edited, and which must be read."""
+
     def __init__(self, ledger: Ledger, files: list[SourceFile], request: Request) -> None:
         ds = request.ds
         self.ledger = ledger
@@ -53,25 +57,27 @@ class Selection:
         waiting = {file.name for file in files} - {file.name for file in due}
         self.present = {file.content for file in self.files}
         self.present |= {ledger.names[name].content for name in waiting & ledger.names.keys()}
-        # By the content that it had: each file that was edited, unless that content lives on under another name.
-        self.edited = {
-            last.content: file
-            for file in self.files
-            if (last := ledger.names.get(file.name))
-            and last.content not in self.present
-            and last.content in ledger.contents
-        }
+        # The edited files, by their previous digest, unless that content still exists under another name.
+        self.edited: dict[str, SourceFile] = {}
+        for file in self.files:
+            last = ledger.names.get(file.name)
+            if last and last.content not in self.present and last.content in ledger.contents:
+                self.edited[last.content] = file
         distinct: dict[str, SourceFile] = {}
         for file in sorted(self.files, key=lambda file: (file.ds or "", file.name)):
             distinct.setdefault(file.content, file)
         self.to_read = [file for file in distinct.values() if self._must_read(file)]
 
     def reloads(self, unit: str) -> bool:
-        """Tell whether this `{ds}`, or without those this day, is read again although it has not changed."""
+        """Return whether `unit` is read again although it has not changed.
+
+        `unit` is a value of `{ds}`, or a day of events if the path has no `{ds}`.
+        """
         request = self.request
         return (request.reload and self.after < unit <= request.ds) or (self._fills_gap and unit == request.ds)
 
     def reads_again(self, file: SourceFile, day: str) -> bool:
+        """Return whether the file's rows of this day must be read even if an earlier load has read them."""
         request = self.request
         known = self.ledger.contents.get(file.content)
         came_earlier = bool(known and file.ds and known.ds and file.ds < known.ds)
@@ -79,7 +85,11 @@ class Selection:
         return is_wanted and (day == NO_DAY or day >= request.pruned_before)
 
     def names(self) -> dict[str, Sighting]:
-        """A name that is gone is remembered, in case a corrected file comes back under it. A renamed one is not."""
+        """Return the ledger's entries by file name, as they will be after this load.
+
+        A name that is gone is remembered, in case a corrected file comes back under it. A renamed file's old name is
+        not.
+        """
         seen = {file.name: Sighting(stat=file.stat, content=file.content) for file in self.files}
         contents = {file.content for file in self.files}
         return {name: last for name, last in self.ledger.names.items() if last.content not in contents} | seen
@@ -87,11 +97,12 @@ class Selection:
     def count_copies(self) -> int:
         """Return how many files are copies, or new names, of others."""
         names = self.ledger.names
-        anew = [file for file in self.files if file.name not in names or names[file.name].content != file.content]
-        return len(anew) - len({file.content for file in anew} - self.ledger.contents.keys())
+        changed = [file for file in self.files if file.name not in names or names[file.name].content != file.content]
+        return len(changed) - len({file.content for file in changed} - self.ledger.contents.keys())
 
     def _must_read(self, file: SourceFile) -> bool:
-        if not (known := self.ledger.contents.get(file.content)):
+        known = self.ledger.contents.get(file.content)
+        if not known:
             return True
         due = (day for day in known.rows if day <= self.through)
         return any(day not in known.parts or self.reads_again(file, day) for day in due)
@@ -115,12 +126,16 @@ def request_for(stream: Stream, ds: str) -> Request:
 
 
 def with_digests(files: list[SourceFile], ledger: Ledger) -> list[SourceFile]:
-    """The digest is of the uncompressed bytes, so compressing a file does not make it another."""
+    """Return the files with their content digests, reusing the ledger's for files that have not changed.
+
+    The digest is of the uncompressed bytes, so compressing a file does not make it a different one.
+    """
 
     def with_digest(file: SourceFile) -> SourceFile:
         if file.content:
             return file
-        if (last := ledger.names.get(file.name)) and last.stat == file.stat:
+        last = ledger.names.get(file.name)
+        if last and last.stat == file.stat:
             return replace(file, content=last.content)
         # The files of a table never repeat each other, even if they have the same bytes.
         digest = hashlib.sha256((file.name + file.deletes).encode() if file.is_in_table else b"")

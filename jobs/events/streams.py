@@ -15,14 +15,14 @@ from gme_pipeline.schemas.declaration import FEATURE_TYPES, Table
 from gme_pipeline.schemas.sources import Features, Source
 from gme_pipeline.schemas.tables import CLICK_ORIGINS, CLICKS, IMPRESSIONS, ORIGINS
 
-NO_DAY = ""  # of rows whose time cannot be read
-# All that the rule reads of a row, beside its day.
+NO_DAY = ""  # the `ds` of rows whose time cannot be read
+# The only columns that deduplication reads, besides `ds`.
 KEY_COLUMNS = "_key", "_value", "_content", "_has_key", "_has_id", "_time", "_day", "_label"
 
 
 @dataclass(frozen=True)
 class Stream:
-    """The impressions. `ClickStream` overrides what differs for clicks."""
+    """The stream of impressions. `ClickStream` overrides what differs for clicks."""
 
     settings: Settings
 
@@ -54,7 +54,7 @@ class Stream:
 
     @property
     def reach_days(self) -> int:
-        """How many days apart two versions of one key may be."""
+        """Return how many days apart two versions of one key may be."""
         log = self.settings.impressions
         return log.lateness_days if log.event_id else 0
 
@@ -113,7 +113,7 @@ class ClickStream(Stream):
 
     @property
     def lateness_days(self) -> int | None:
-        """A click is stored whenever it comes. Whether it is in time for its impression is decided by the join."""
+        """Return None, since a click is stored whenever it comes. The join decides whether it came in time."""
         return None
 
     @property

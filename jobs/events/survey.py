@@ -1,4 +1,4 @@
-"""Parsing a stream's files in Spark, and summing up what each has of each day."""
+"""Parsing of a stream's files in Spark, with a summary of each file's rows by day."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -14,22 +14,24 @@ from gme_pipeline.jobs.sources.reading import read_source
 
 
 class Summary(NamedTuple):
-    """One file's rows of one day."""
+    """A summary of one file's rows of one day."""
 
     rows: int
     checksum: int
-    first: int
+    first: int  # the earliest and latest times, in microseconds since 1970
     last: int
-    has_keys: bool  # all of them
+    has_keys: bool  # whether every row has a key
 
 
 Seen = dict[str, dict[str, Summary]]  # by path, then by day
 
 
 class Survey(NamedTuple):
-    uris: dict[str, str]  # of each file, as Spark spells it
+    """What the first pass over a stream's files found."""
+
+    uris: dict[str, str]  # each file's URI as Spark spells it, by path
     seen: Seen
-    filtered: int
+    filtered: int  # how many rows did not pass the source's filter
     warnings: list[str]
 
 
@@ -38,7 +40,8 @@ NOTHING_SEEN = Survey({}, {}, 0, [])
 
 def parse_files(spark: SparkSession, stream: Stream, paths: list[str]) -> tuple[DataFrame, Survey]:
     """Return the rows that pass the source's filter, with their keys. A faulty row has a `_problem` and no `_key`."""
-    if not paths or (parsed := read_source(spark, stream.mapping(), paths)) is None:
+    parsed = read_source(spark, stream.mapping(), paths) if paths else None
+    if parsed is None:
         blank = dict.fromkeys(("_uri", "_problem", "_raw", "_cut"), F.lit(None).cast("string"))
         nothing = read_table(spark, stream.table, []).drop("draw", "arrived_ds").withColumns(blank)
         return stream.with_keys(nothing), NOTHING_SEEN
@@ -46,17 +49,18 @@ def parse_files(spark: SparkSession, stream: Stream, paths: list[str]) -> tuple[
 
 
 def survey_rows(stream: Stream, parsed: DataFrame) -> tuple[DataFrame, Survey]:
+    """Add keys to the parsed rows and check them. Return those that pass the source's filter, with their survey."""
     rows = stream.with_keys(stream.name_columns(parsed))
-    # They are parsed once, so that a file which grows meanwhile is the same to every query.
+    # The rows are cached, so that a file which grows meanwhile is the same to every query.
     rows = rows.withColumn("_key", F.when(F.col("_problem").isNull(), F.col("_key"))).persist()
-    is_unread_time = F.col("_problem").rlike(r"holds '\d[\d./-]{5}.*time\.format")
+    has_unreadable_time = F.col("_problem").rlike(r"holds '\d[\d./-]{5}.*time\.format")
     figures = {
         "rows": F.count("*"),
         "checksum": F.sum(F.shiftright(F.xxhash64("_content", "_raw"), 16)),
         "first": F.coalesce(F.min("_time"), F.lit(0)),
         "last": F.coalesce(F.max("_time"), F.lit(0)),
         "has_keys": F.count_if("_has_key") == F.count("*"),
-        "time": F.min(F.when(is_unread_time, F.col("_problem"))),
+        "time": F.min(F.when(has_unreadable_time, F.col("_problem"))),
     }
     aggregates = [figure.alias(name) for name, figure in figures.items()]
     with damage_named():

@@ -1,1 +1,1 @@
-"""Reading the user's files, as people save them, into typed columns."""
+"""Readers that turn the user's files, however they were saved, into typed columns."""

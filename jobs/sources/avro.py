@@ -1,4 +1,4 @@
-"""An Avro container file as Arrow batches, since Spark's own reader is a jar that PySpark does not ship."""
+"""A reader of Avro container files into Arrow batches. Spark's own reader is a jar that PySpark does not ship."""
 
 import json
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ LOGICAL_TYPES = {
 
 
 def avro_schema(path: str) -> pa.Schema:
-    with _records(path) as records:
+    with _open_records(path) as records:
         kind = _arrow_type(records.writer_schema, {})
     if not pa.types.is_struct(kind):
         raise PipelineError(f"{path} is Avro, but its rows are not records.")
@@ -47,15 +47,15 @@ def read_avro(path: str) -> pa.RecordBatchReader:
     row_type = pa.struct(schema)
 
     def batches() -> Iterator[pa.RecordBatch]:
-        with _records(path) as records:
-            while rows := [_fitted(row, row_type) for row in islice(records, BATCH_ROWS)]:
+        with _open_records(path) as records:
+            while rows := [_convert_value(row, row_type) for row in islice(records, BATCH_ROWS)]:
                 yield pa.RecordBatch.from_pylist(rows, schema)
 
     return pa.RecordBatchReader.from_batches(schema, batches())
 
 
 @contextmanager
-def _records(path: str) -> Iterator[Any]:
+def _open_records(path: str) -> Iterator[Any]:
     with decompress(path) as stream:
         try:
             yield fastavro.reader(stream)
@@ -65,41 +65,46 @@ def _records(path: str) -> Iterator[Any]:
             raise PipelineError(f"{path} cannot be read as Avro: {one_line(error)}") from None
 
 
-def _arrow_type(schema: Any, named: dict[str, pa.DataType]) -> pa.DataType:
-    """Use text for what Arrow has no type for: a union of unlike types, or a record inside itself."""
+def _arrow_type(schema: Any, named_types: dict[str, pa.DataType]) -> pa.DataType:
+    """Return the Arrow type for an Avro schema, and record it in `named_types` if it has a name.
+
+    What Arrow has no type for becomes text: a union of different types, or a record that contains itself.
+    """
     if isinstance(schema, str):
-        return PRIMITIVES.get(schema) or named.get(schema.rpartition(".")[2], pa.string())
+        return PRIMITIVES.get(schema) or named_types.get(schema.rpartition(".")[2], pa.string())
     if isinstance(schema, list):
-        kinds = {_arrow_type(branch, named) for branch in schema if branch != "null"}
+        kinds = {_arrow_type(branch, named_types) for branch in schema if branch != "null"}
         return kinds.pop() if len(kinds) == 1 else pa.string()
     if schema.get("logicalType") == "decimal":
         kind = pa.decimal128(schema["precision"], schema.get("scale", 0)) if schema["precision"] <= 38 else pa.string()
     elif schema.get("logicalType") in LOGICAL_TYPES:
         kind = LOGICAL_TYPES[schema["logicalType"]]
     elif schema["type"] == "record":
-        fields = [(field["name"], _arrow_type(field["type"], named)) for field in schema["fields"]]
+        fields = [(field["name"], _arrow_type(field["type"], named_types)) for field in schema["fields"]]
         kind = pa.struct(fields) if fields else pa.string()
     elif schema["type"] == "array":
-        kind = pa.list_(_arrow_type(schema["items"], named))
+        kind = pa.list_(_arrow_type(schema["items"], named_types))
     elif schema["type"] == "map":
-        kind = pa.map_(pa.string(), _arrow_type(schema["values"], named))
+        kind = pa.map_(pa.string(), _arrow_type(schema["values"], named_types))
     else:
-        kind = _arrow_type(schema["type"], named)
+        kind = _arrow_type(schema["type"], named_types)
     if "name" in schema:
-        named[schema["name"].rpartition(".")[2]] = kind
+        named_types[schema["name"].rpartition(".")[2]] = kind
     return kind
 
 
-def _fitted(value: Any, kind: pa.DataType) -> Any:
-    """Return the value with text wherever `_arrow_type` chose it."""
+def _convert_value(value: Any, kind: pa.DataType) -> Any:
+    """Convert a value to the Arrow type `kind`, which means to text wherever `_arrow_type` chose text."""
     if value is None or isinstance(value, str):
         return value
     if isinstance(kind, pa.StructType):
-        return {field.name: _fitted(value[field.name], field.type) for field in kind}
+        return {field.name: _convert_value(value[field.name], field.type) for field in kind}
     if isinstance(kind, pa.MapType):
-        return [(key, _fitted(item, kind.item_type)) for key, item in value.items()]
+        return [(key, _convert_value(item, kind.item_type)) for key, item in value.items()]
     if isinstance(kind, pa.ListType):
-        return [_fitted(item, kind.value_type) for item in value]
+        return [_convert_value(item, kind.value_type) for item in value]
     if not pa.types.is_string(kind):
         return value
-    return json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, dict | list | bool) else str(value)
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, default=str, ensure_ascii=False)
+    return str(value)

@@ -1,4 +1,4 @@
-"""A frame of a source's columns, whose cells can be had as text whatever the format."""
+"""Access to a source's raw columns by name, and to their values as normalized text, whatever the file format."""
 
 import difflib
 import re
@@ -25,66 +25,83 @@ IfArray = Literal["refuse", "keep", "join"]
 
 
 class NoColumn(PipelineError):
+    """The error for a column that the settings name and the files lack."""
+
     pass
 
 
 class Text(NamedTuple):
+    """A column's values as normalized text."""
+
     cell: Column  # null when blank
     is_array: bool
-    kind: T.DataType  # that the file has
+    kind: T.DataType  # the column's type in the file
 
 
 @dataclass(frozen=True)
 class Cells:
+    """The unparsed rows of a group of files that share a dialect."""
+
     frame: DataFrame  # the source's columns, `_uri`, `_block`, and MALFORMED with the text of a ragged row
     source: Source
     dialect: Dialect
     path: str  # the first of the files, for messages
-    twins: set[str]  # names that several columns have
+    twins: set[str]  # ambiguous names, which several columns share
 
     @property
     def own_fields(self) -> list[T.StructField]:
+        """Return the source's columns, without those that the reader adds."""
         return [field for field in self.frame.schema if field.name not in ("_uri", "_block", MALFORMED)]
 
     def original(self) -> dict[str, Column]:
-        """The row as the file has it, and a key that sorts one file's rows into their order."""
+        """Return columns that hold the row as the file has it, and a key that restores the order of a file's rows."""
         return {
             "_original": F.struct(*(literal_column(field.name).alias(field.name) for field in self.own_fields)),
             "_position": F.struct("_block", F.monotonically_increasing_id()),
         }
 
     def is_another_header(self) -> Column:
-        """Whether the row names the columns again, but differently. The rows after it would be misread."""
+        """Return whether a row is a header that differs from the first, so that the rows after it would be misread."""
         names = [name.lower() for name in self.dialect.columns]
         if self.dialect.format != "csv" or self.source.columns or len(names) < 2:
             return F.lit(False)
-        row, header = F.lower(F.concat_ws("\x1f", *map(literal_column, self.frame.columns[: len(names)]))), F.lit(names)
+        cells = map(literal_column, self.frame.columns[: len(names)])
+        row = F.lower(F.concat_ws("\x1f", *cells))
+        header = F.lit(names)
         is_suspect = reduce(or_, (_is_among(literal_column(name), names) for name in self.frame.columns[:2]))
-        shared = F.size(F.array_intersect(F.split(row, "\x1f"), header))
+        shared_names = F.size(F.array_intersect(F.split(row, "\x1f"), header))
         is_same = (row == "\x1f".join(filter(None, names))) & F.col(MALFORMED).isNull()
-        return F.when(is_suspect, (shared >= max(2, len(names) / 2)) & ~is_same)
+        return F.when(is_suspect, (shared_names >= max(2, len(names) / 2)) & ~is_same)
 
     def column(self, name: str) -> Column:
-        """Case and stray spaces do not count. A name with dots is a nested column, unless one has that name."""
-        fields, whole = self.frame.schema, self._match(self.frame.schema, name)
-        parts = [whole] if whole else name.split(".")
+        """Return the column of this name, ignoring case and stray spaces.
+
+        A name with dots means a nested column, unless a top-level column has that very name.
+        """
+        fields = self.frame.schema
+        top_level_name = self._find_field(fields, name)
+        parts = [top_level_name] if top_level_name else name.split(".")
         if len(parts) > DEEPEST_NESTING:
             raise PipelineError(f"'{name}' is nested more than {DEEPEST_NESTING} deep.")
-        if not (match := self._match(fields, parts[0])):
-            raise self._missing(name)
+        match = self._find_field(fields, parts[0])
+        if not match:
+            raise self._no_column_error(name)
         cell = literal_column(match)
         kind = fields[match].dataType
-        for at, part in enumerate(parts[1:], 1):
+        for depth, part in enumerate(parts[1:], 1):
             if isinstance(kind, T.StringType) and self.dialect.format == "json":
                 # Spark keeps a key's JSON as text where it is an object in only some of the rows.
-                return F.get_json_object(cell, ".".join(["$", *parts[at:]]))
+                return F.get_json_object(cell, ".".join(["$", *parts[depth:]]))
             if isinstance(kind, T.MapType):
                 cell = cell[part]
                 kind = kind.valueType
                 continue
             inner = kind.elementType if isinstance(kind, T.ArrayType) else kind
-            if not isinstance(inner, T.StructType) or not (match := self._match(inner, part)):
-                raise self._missing(name)
+            if not isinstance(inner, T.StructType):
+                raise self._no_column_error(name)
+            match = self._find_field(inner, part)
+            if not match:
+                raise self._no_column_error(name)
             cell = cell[match]
             kind = inner[match].dataType
         return cell
@@ -98,7 +115,7 @@ class Cells:
                 f"{self.path}: column '{name}' is a {kind.simpleString()}. "
                 f"Name a field of it with `column: {name}.field`, or use `sql`."
             )
-        is_written = isinstance(element, T.StringType | T.BinaryType)
+        is_stored_as_text = isinstance(element, T.StringType | T.BinaryType)
         if isinstance(kind, T.ArrayType):
             if if_array == "refuse":
                 raise PipelineError(
@@ -107,36 +124,38 @@ class Cells:
                 )
             texts = F.transform(cell, lambda value: as_text(value, element))
             if if_array == "keep":
-                return Text(_each_composed(texts) if is_written else texts, True, kind)
+                return Text(_array_to_nfc(texts) if is_stored_as_text else texts, True, kind)
             text = F.array_join(texts, " ")
         else:
             text = as_text(cell, kind)
-        if not is_written:
-            return Text(self._unless_missing(text), False, kind)
-        return Text(self._normalized(_without_escapes(text) if if_array == "keep" else text), False, kind)
+        if not is_stored_as_text:
+            return Text(self._null_if_missing(text), False, kind)
+        if if_array == "keep":
+            text = _without_escapes(text)
+        return Text(self._normalize(text), False, kind)
 
-    def _normalized(self, text: Column) -> Column:
-        """Do in Spark what `normal_form.normalize` does. Most cells are ASCII without padding, and need nothing."""
-        composed = F.trim(_composed(text))
+    def _normalize(self, text: Column) -> Column:
+        """Do in Spark what `normal_form.normalize` does, with a fast path for ASCII without padding, as most is."""
+        composed = F.trim(_to_nfc(text))
         if self.source.whole_numbers:
             composed = F.regexp_replace(composed, patterns.WHOLE_NUMBER, "$1")
         is_plain = (F.octet_length(text) == F.length(F.trim(text))) & ~text.endswith(".0")
         return (
-            F.when(is_plain, self._unless_missing(text))
-            .when(_is_ascii(text), self._unless_missing(without_padding(text, self.source.whole_numbers)))
-            .when(text.isNotNull(), self._unless_missing(composed))
+            F.when(is_plain, self._null_if_missing(text))
+            .when(_is_ascii(text), self._null_if_missing(without_padding(text, self.source.whole_numbers)))
+            .when(text.isNotNull(), self._null_if_missing(composed))
         )
 
-    def _unless_missing(self, text: Column) -> Column:
+    def _null_if_missing(self, text: Column) -> Column:
         return F.when(~text.isin("", *self.source.nulls), text)
 
-    def _match(self, fields: T.StructType, name: str) -> str | None:
-        matches = [each for each in fields.names if plain(each) == plain(name)]
+    def _find_field(self, fields: T.StructType, name: str) -> str | None:
+        matches = [candidate for candidate in fields.names if plain(candidate) == plain(name)]
         if len(matches) > 1 or plain(name) in self.twins:
             raise PipelineError(f"{self.path} has more than one column named '{name}'.")
         return matches[0] if matches else None
 
-    def _missing(self, name: str) -> NoColumn:
+    def _no_column_error(self, name: str) -> NoColumn:
         names = [field.name for field in self.own_fields]
         nearest = difflib.get_close_matches(name, names, n=1)
         advice = f"Did you mean '{nearest[0]}'?" if nearest else f"It has: {', '.join(names[:30])[:500]}."
@@ -148,10 +167,14 @@ class Cells:
 
 
 def _is_among(cell: Column, names: list[str]) -> Column:
-    """In any case. Without `lower`, whose first use takes Spark seconds."""
+    """Return whether the cell equals one of the names, ignoring case.
+
+    This avoids `lower`, whose first use takes Spark seconds.
+    """
     initials = {ord(spelled[0]) for name in names if name for spelled in (name, name.upper())}
-    could_be = F.octet_length(cell).isin(*{len(name.encode()) for name in names}) & F.ascii(cell).isin(*initials)
-    return could_be & cell.rlike(rf"(?iu)\A({'|'.join(map(re.escape, names))})\z")
+    byte_lengths = {len(name.encode()) for name in names}
+    may_match = F.octet_length(cell).isin(*byte_lengths) & F.ascii(cell).isin(*initials)
+    return may_match & cell.rlike(rf"(?iu)\A({'|'.join(map(re.escape, names))})\z")
 
 
 def without_padding(text: Column, whole_numbers: bool) -> Column:
@@ -164,14 +187,14 @@ def without_padding(text: Column, whole_numbers: bool) -> Column:
 
 def as_seen(text: Column) -> Column:
     """Return the text as it looks on screen, for the user's conditions, which may compare it with '1.0' or ''."""
-    return F.trim(F.when(~_is_ascii(text), _composed(text)).otherwise(text))
+    return F.trim(F.when(~_is_ascii(text), _to_nfc(text)).otherwise(text))
 
 
 def _is_ascii(text: Column) -> Column:
     return F.octet_length(text) == F.length(text)
 
 
-def _composed(text: Column) -> Column:
+def _to_nfc(text: Column) -> Column:
     """Return the text in Unicode NFC, without invisible characters. Spark cannot run this inside a lambda."""
     spaced = F.translate(text, patterns.NO_BREAK_SPACES, " " * len(patterns.NO_BREAK_SPACES))
     visible = F.regexp_replace(spaced, patterns.INVISIBLE, "")
@@ -179,25 +202,26 @@ def _composed(text: Column) -> Column:
     return F.reflect(F.lit("com.ibm.icu.text.Normalizer"), F.lit("compose"), visible, F.lit(False))
 
 
-def _each_composed(texts: Column) -> Column:
+def _array_to_nfc(texts: Column) -> Column:
     joined = F.array_join(texts, BETWEEN_VALUES)
-    return F.when(~_is_ascii(joined), F.split(_composed(joined), BETWEEN_VALUES)).otherwise(texts)
+    return F.when(~_is_ascii(joined), F.split(_to_nfc(joined), BETWEEN_VALUES)).otherwise(texts)
 
 
 def _without_escapes(text: Column) -> Column:
-    """A list that is written as JSON may spell its characters as escapes, which would hide them from `_composed`."""
+    """Decode the Unicode escapes in a list that is written as JSON, since they would hide characters from `_to_nfc`."""
     is_escaped = text.startswith("[") & text.contains("\\u")
     return F.coalesce(F.when(is_escaped, F.to_json(F.from_json(text, "array<string>"))), text)
 
 
 def as_text(value: Column, kind: T.DataType) -> Column:
+    """Return a value of the Spark type `kind` as text, spelled the same whichever format stored it."""
     if isinstance(kind, T.FloatType | T.DoubleType):
         # pandas turns integers into floats as soon as one is missing: 7.0 is still 7.
         spelled = value.cast("string")
         large = F.regexp_replace(spelled.cast("decimal(38,6)").cast("string"), r"\.?0+$", "")
         whole_or_large = (value == F.rint(value)) | (F.abs(value) >= 1e7)
         return F.when(~F.isnan(value), F.coalesce(F.when(whole_or_large, large), spelled))
-    if isinstance(kind, T.DecimalType):  # as warehouses export whole numbers too
+    if isinstance(kind, T.DecimalType):  # data warehouses export whole numbers as decimals too
         return F.when(value == F.floor(value), F.floor(value).cast("string")).otherwise(value.cast("string"))
     if isinstance(kind, T.BinaryType):
         return F.coalesce(F.try_validate_utf8(value.cast("string")), F.lower(F.hex(value)))

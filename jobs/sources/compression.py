@@ -1,4 +1,4 @@
-"""A file's bytes, however it is compressed and whatever its name says."""
+"""Access to a file's decompressed bytes. The codec is detected from the content, not from the file's name."""
 
 import io
 import os
@@ -13,42 +13,46 @@ from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse.bucket import storage_of
 from gme_pipeline.schemas.addresses import is_address
 
-# By their first bytes.
+# Codecs and formats are recognized by their magic bytes.
 CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bz2", b"\x04\x22\x4d\x18": "lz4"}
 CODECS |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 9)}
-UNREAD = {b"\xfd7zXZ": "xz", b"PK\x03\x04": "a spreadsheet or zip file", b"ARROW1": "Arrow"}
+UNSUPPORTED_FORMATS = {b"\xfd7zXZ": "xz", b"PK\x03\x04": "a spreadsheet or zip file", b"ARROW1": "Arrow"}
 PARQUET, ORC, AVRO = b"PAR1", b"ORC", b"Obj\x01"
-HADOOPS_OWN = (".snappy", ".lz4", ".deflate", ".lzo")  # which have no mark
+HADOOP_SUFFIXES = (".snappy", ".lz4", ".deflate", ".lzo")  # these codecs have no magic bytes
 READ_AHEAD = 8 * 2**20  # in a bucket, each read is a request
 STORE_FAULT = re.compile("AWS Error (?!ACCESS_DENIED)|google::cloud::Status|Azure Error")
 
 
 def open_decompressed(path: str) -> pa.NativeFile:
+    """Open the file's bytes as they are stored, on disk or in a bucket. `decompress` also undoes any compression."""
     return storage_of(path).open(path)
 
 
 def codec_of(path: str) -> str | None:
+    """Return the file's compression codec, or None if it has none. Raise an error for an unsupported format."""
     with open_decompressed(path) as file:
         head = file.read(8)
-    for mark, kind in UNREAD.items():
-        if head.startswith(mark):
+    for magic, kind in UNSUPPORTED_FORMATS.items():
+        if head.startswith(magic):
             raise PipelineError(f"{path} is {kind}, which is not read. Save it as parquet or CSV first.")
-    codec = next((codec for mark, codec in CODECS.items() if head.startswith(mark)), None)
-    if not codec and path.endswith(HADOOPS_OWN) and not head.startswith((PARQUET, ORC, AVRO)):
+    codec = next((codec for magic, codec in CODECS.items() if head.startswith(magic)), None)
+    if not codec and path.endswith(HADOOP_SUFFIXES) and not head.startswith((PARQUET, ORC, AVRO)):
         raise PipelineError(f"{path} is compressed with Hadoop's {Path(path).suffix[1:]}. Use gzip or zstd instead.")
     return codec
 
 
 @contextmanager
 def name_file_in_errors(path: str) -> Iterator[None]:
-    """Turns what libraries raise for bad content into an error that names the file."""
+    """Turn what libraries raise for bad content into an error that names the file."""
     try:
         yield
     except UnicodeError as error:
         raise PipelineError(f"{path} is not in the `encoding` that is set for it: {error}.") from None
     except (OSError, pa.ArrowException) as error:
-        # Arrow reports bad content as an OSError too, but without a number. The system's own may pass, so are retried.
-        if (number := getattr(error, "errno", None)) and not isinstance(error, PermissionError):
+        # Arrow reports bad content as an OSError too, but without an errno. The operating system's own errors may be
+        # transient, so they stay OSErrors, which are retried.
+        number = getattr(error, "errno", None)
+        if number and not isinstance(error, PermissionError):
             raise OSError(number, os.strerror(number), path) from error
         if STORE_FAULT.search(str(error)):
             raise ConnectionError(f"{path}: {error}") from None
@@ -57,14 +61,14 @@ def name_file_in_errors(path: str) -> Iterator[None]:
 
 @contextmanager
 def decompress(path: str) -> Iterator[pa.NativeFile]:
-    with (
-        name_file_in_errors(path),
-        pa.input_stream(open_decompressed(path), codec_of(path), READ_AHEAD * is_address(path)) as stream,
-    ):
+    """Open the file as a stream of decompressed bytes."""
+    buffer_size = READ_AHEAD if is_address(path) else 0
+    with name_file_in_errors(path), pa.input_stream(open_decompressed(path), codec_of(path), buffer_size) as stream:
         yield stream
 
 
 @contextmanager
 def as_text(path: str, encoding: str, errors: str = "strict", line_end: str = "") -> Iterator[io.TextIOWrapper]:
+    """Open the file as decompressed text, skipping any UTF-8 byte-order mark."""
     with decompress(path) as stream:
         yield io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding, errors, line_end)

@@ -1,4 +1,4 @@
-"""The user's SQL over columns that a text file leaves without types."""
+"""Evaluation of the user's SQL expressions over source columns, which have no types in a text file."""
 
 import re
 from dataclasses import replace
@@ -22,20 +22,22 @@ COMPARED = r"\s*(?:[<>!=]=?|<>|between\s)\s*"
 
 
 def with_sql(cells: Cells, target: str, sql: str, setting: str) -> Cells:
-    """Add a condition or label as the column `target`.
+    """Evaluate a condition or a label's SQL, and add the result as the column `target`.
 
-    Text is a number where it is compared with one, and a flag where it has to be. Left to itself, Spark finds
-    '0.5' > 0 false, and NOT 'true' an error.
+    A text column is cast to a number where it is compared with one, and to a boolean where the SQL needs one. Without
+    these casts, Spark finds '0.5' > 0 false, and NOT 'true' an error.
     """
-    used = [field for field in cells.own_fields if _appears(field.name, sql)]
+    used = [field for field in cells.own_fields if _is_mentioned(field.name, sql)]
     columns: dict[str, Column] = {}
     for name in (field.name for field in used if isinstance(field.dataType, T.StringType)):
         columns[name] = F.when(~literal_column(name).isin(*cells.source.nulls), as_seen(literal_column(name)))
-        if _appears(name, sql, after=rf"{COMPARED}-?\d") or _appears(name, sql, before=rf"\d{COMPARED}"):
+        if _is_mentioned(name, sql, after=rf"{COMPARED}-?\d") or _is_mentioned(name, sql, before=rf"\d{COMPARED}"):
             columns[name] = columns[name].cast("decimal(38,9)")
     candidates = [field.name for field in used if isinstance(field.dataType, T.StringType | T.NumericType)]
     errors = []
-    for flags in (each for count in range(MOST_FLAGS + 1) for each in combinations(candidates, count)):
+    # Only Spark's analyzer knows which columns must be booleans, so try each set of them, the smallest first.
+    flag_sets = (subset for count in range(MOST_FLAGS + 1) for subset in combinations(candidates, count))
+    for flags in flag_sets:
         typed = columns | {name: columns.get(name, literal_column(name)).cast("boolean") for name in flags}
         try:
             return _evaluate(cells, target, sql, typed)
@@ -48,28 +50,30 @@ def with_sql(cells: Cells, target: str, sql: str, setting: str) -> Cells:
 
 def with_computed(cells: Cells, target: str, sql: str, name: str, kinds: tuple[type, ...]) -> Cells:
     """Add an ID, time or feature as the column `target`. The SQL sees columns of these `kinds` as normalized text."""
-    used = [field.name for field in cells.own_fields if isinstance(field.dataType, kinds) and _appears(field.name, sql)]
+    used = [
+        field.name for field in cells.own_fields if isinstance(field.dataType, kinds) and _is_mentioned(field.name, sql)
+    ]
     try:
-        return _evaluate(
-            cells, target, sql, {column: cells.text(literal_column(column), column).cell for column in used}
-        )
+        texts = {column: cells.text(literal_column(column), column).cell for column in used}
+        return _evaluate(cells, target, sql, texts)
     except (AnalysisException, ParseException) as error:
         raise PipelineError(f"{cells.path}: the sql of '{name}' fails: {one_line(error)}") from None
 
 
 def is_used(column: str, origin: str | Sql) -> bool:
     """Say whether a setting reads this column."""
-    return _appears(column, origin.sql) if isinstance(origin, Sql) else plain(column) == plain(origin)
+    return _is_mentioned(column, origin.sql) if isinstance(origin, Sql) else plain(column) == plain(origin)
 
 
-def _appears(name: str, sql: str, before: str = "", after: str = "") -> bool:
-    without_texts = re.sub(r"'[^']*'", "''", sql)
+def _is_mentioned(name: str, sql: str, before: str = "", after: str = "") -> bool:
+    """Return whether the SQL names this column outside string literals, between the patterns `before` and `after`."""
+    without_literals = re.sub(r"'[^']*'", "''", sql)
     pattern = rf"{before}(?<![\w.])`?{re.escape(name)}`?(?![\w.]){after}"
-    return bool(name and re.search(pattern, without_texts, re.IGNORECASE))
+    return bool(name and re.search(pattern, without_literals, re.IGNORECASE))
 
 
 def _evaluate(cells: Cells, target: str, sql: str, inputs: dict[str, Column]) -> Cells:
-    """Only the SQL sees `inputs` in place of the columns of those names."""
+    """Add the SQL's value as the column `target`. For the SQL alone, `inputs` replace the columns of those names."""
     rows = cells.frame.withColumn("_row", F.struct("*")).withColumns(inputs)
     # Inside another function, Spark refuses `explode`, which would multiply or drop rows.
     value = F.coalesce(F.expr(sql))

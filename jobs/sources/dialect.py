@@ -1,4 +1,4 @@
-"""What a file's first bytes say about how to read it."""
+"""Detection of a file's dialect (its format, columns, delimiter and so on) from its first bytes."""
 
 import csv
 import io
@@ -35,34 +35,40 @@ DECIMAL_MARK = re.compile(r"\d([.,])(?:\d{1,2}|\d{4,})$|(?:^-?0|\d{4}|[.,]\d{3}(
 
 @dataclass(frozen=True)
 class Dialect:
-    """Files with equal dialects are read together."""
+    """How to read a file. Files with equal dialects are read together."""
 
     format: Literal["parquet", "orc", "avro", "json", "csv"]
     columns: tuple[str, ...]
     folder_keys: tuple[str, ...]  # Hive-style `key=value` folders
     schema: pa.Schema | None = None
-    stored_types: tuple[str, ...] = ()  # which Spark tells apart where Arrow does not
+    stored_types: tuple[str, ...] = ()  # parquet's physical types, which Spark tells apart where Arrow does not
     delimiter: str = ","
     escape: str = '"'
     top_rows: tuple[tuple[str, ...], ...] = ()  # titles and the header, which are not data
     decimal: str | None = None
     line_end: str = "\n"  # a CR before it is trailing white space, so one file may mix both kinds
-    encoding: str = "utf-8"  # of what Spark reads
-    stands_in: bool = False
+    encoding: str = "utf-8"  # of the file that Spark reads
+    stands_in: bool = False  # whether Spark reads a link or a transcoded copy instead of the file itself
 
 
 def plain(name: str) -> str:
+    """Return a column's name in the form in which names are compared: normalized, trimmed and case-folded."""
     return normalize(name, whole_numbers=False).strip().casefold()
 
 
 def dialect_of(path: str, source: Source, anchor: Sequence[str] = (), numbers: Collection[str] = ()) -> Dialect | None:
-    """The header is the first row with the most of the columns `anchor`. None for a file of blank lines."""
+    """Detect the file's dialect, or return None if it has only blank lines.
+
+    A CSV file's header is the first row that holds the most of the column names in `anchor`. Its decimal mark is
+    inferred from the columns in `numbers`.
+    """
     keys = tuple(part.partition("=")[0] for part in Path(path).parent.parts if "=" in part)
     with decompress(path) as stream:
         head = stream.read(HEAD_BYTES)
         if head.startswith(PARQUET) or path.lower().endswith(".parquet"):
             stored = pq.read_metadata(open_decompressed(path)).schema
-            schema, types = stored.to_arrow_schema().remove_metadata(), tuple(each.physical_type for each in stored)
+            schema = stored.to_arrow_schema().remove_metadata()
+            types = tuple(column.physical_type for column in stored)
             return Dialect("parquet", tuple(schema.names), keys, schema, types, decimal=source.decimal)
         if head.startswith(ORC) and (b"\0" in head or path.lower().endswith(".orc")):
             schema = orc.ORCFile(open_decompressed(path)).schema.remove_metadata()
@@ -73,15 +79,18 @@ def dialect_of(path: str, source: Source, anchor: Sequence[str] = (), numbers: C
     text = head.decode(source.encoding, errors="replace").removeprefix("\ufeff")
     if "\0" in text[:1000]:
         raise PipelineError(f"{path} is not {source.encoding} text. If it is text, set `encoding` (utf-16, say).")
-    lines = io.StringIO(text, newline=None).readlines()[: -1 if len(head) == HEAD_BYTES else None]
+    lines = io.StringIO(text, newline=None).readlines()
+    if len(head) == HEAD_BYTES:
+        lines = lines[:-1]  # the last line may be cut short
     if not text.strip():
         return None
     if JSON_START.match(text) or JSON_NAME.search(path):
-        return Dialect("json", _first_keys(lines), keys, decimal=source.decimal)
-    return replace(_csv_dialect(lines, source, anchor, numbers, keys), line_end="\n" if "\n" in text else "\r")
+        return Dialect("json", _first_json_keys(lines), keys, decimal=source.decimal)
+    dialect = _csv_dialect(lines, source, anchor, numbers, keys)
+    return replace(dialect, line_end="\n" if "\n" in text else "\r")
 
 
-def _first_keys(lines: list[str]) -> tuple[str, ...]:
+def _first_json_keys(lines: list[str]) -> tuple[str, ...]:
     for line in lines:
         with suppress(ValueError, AttributeError, RecursionError):
             return tuple(sorted(json.loads(line).keys()))
@@ -91,50 +100,66 @@ def _first_keys(lines: list[str]) -> tuple[str, ...]:
 def _csv_dialect(
     lines: list[str], source: Source, anchor: Sequence[str], numbers: Collection[str], keys: tuple[str, ...]
 ) -> Dialect:
-    start = 0 if source.columns else _header_line(lines, source, anchor)
-    delimiter = source.delimiter or _sniff("".join(lines if source.columns else lines[start : start + 1]))
-    top = [] if source.columns else _rows(lines[: start + 1], delimiter)
-    columns = tuple(source.columns or (top[-1] if top else ()))
-    body = lines[start + bool(top) :]
+    if source.columns:  # the file has no header
+        delimiter = source.delimiter or _sniff_delimiter("".join(lines))
+        top_rows = []
+        columns = tuple(source.columns)
+        body = lines
+    else:
+        header_line = _header_line(lines, source, anchor)
+        delimiter = source.delimiter or _sniff_delimiter("".join(lines[header_line : header_line + 1]))
+        top_rows = _parse_rows(lines[: header_line + 1], delimiter)
+        columns = top_rows[-1] if top_rows else ()
+        body = lines[header_line + 1 :] if top_rows else lines[header_line:]
     # Some tools end each row with the delimiter, but not the header, or the other way round.
-    shapes = {(len(row), not row[-1]) for row in _rows(body[:MOST_TITLE_LINES], delimiter)}
+    shapes = {(len(row), not row[-1]) for row in _parse_rows(body[:MOST_TITLE_LINES], delimiter)}
     if shapes == {(len(columns) + 1, True)}:
         columns += ("",)
     elif columns[-1:] == ("",) and {width for width, _ in shapes} == {len(columns) - 1}:
         columns = columns[:-1]
-    positions = [at for at, name in enumerate(columns) if plain(name) in map(plain, numbers)]
-    rows = _rows(body, delimiter) if positions else []
-    decimal = source.decimal or decimal_mark(row[at] for row in rows for at in positions if at < len(row))
-    return Dialect("csv", columns, keys, delimiter=delimiter, top_rows=tuple(top), decimal=decimal)
+    number_positions = [position for position, name in enumerate(columns) if plain(name) in map(plain, numbers)]
+    rows = _parse_rows(body, delimiter) if number_positions else []
+    number_texts = (row[position] for row in rows for position in number_positions if position < len(row))
+    decimal = source.decimal or decimal_mark(number_texts)
+    return Dialect("csv", columns, keys, delimiter=delimiter, top_rows=tuple(top_rows), decimal=decimal)
 
 
 def _header_line(lines: list[str], source: Source, anchor: Sequence[str]) -> int:
-    def cells(line: str) -> tuple[str, ...]:
-        return next(iter(_rows([line], source.delimiter or _sniff(line))), ())
+    """Return the index of the first line with the most names of `anchor`, or else of the widest of the top lines."""
 
-    wanted, best, most = {*map(plain, anchor)}, None, 0
-    candidates = [(at, line) for at, line in enumerate(lines[:MOST_TITLE_LINES]) if line.strip()]
-    for at, line in candidates:
-        could_win = sum(name in line.casefold() for name in wanted) > most
-        if could_win and (held := len(wanted & {*map(plain, cells(line))})) > most:
-            best, most = at, held
-    if best is not None:
-        return best
-    widths = [(sum(map(bool, cells(line))), at) for at, line in candidates[:8]]
+    def cells(line: str) -> tuple[str, ...]:
+        return next(iter(_parse_rows([line], source.delimiter or _sniff_delimiter(line))), ())
+
+    wanted = {*map(plain, anchor)}
+    best_index = None
+    most_matches = 0
+    candidates = [(index, line) for index, line in enumerate(lines[:MOST_TITLE_LINES]) if line.strip()]
+    for index, line in candidates:
+        # Splitting a line is slow, so a substring search first rules out the lines that cannot win.
+        if sum(name in line.casefold() for name in wanted) <= most_matches:
+            continue
+        matches = len(wanted & {*map(plain, cells(line))})
+        if matches > most_matches:
+            best_index = index
+            most_matches = matches
+    if best_index is not None:
+        return best_index
+    widths = [(sum(map(bool, cells(line))), index) for index, line in candidates[:8]]
     return max(widths, key=lambda pair: pair[0], default=(0, 0))[1]
 
 
-def _rows(lines: list[str], delimiter: str) -> list[tuple[str, ...]]:
-    if len(delimiter) > 1:
-        lines, delimiter = [line.replace(delimiter, "\x1f") for line in lines], "\x1f"
+def _parse_rows(lines: list[str], delimiter: str) -> list[tuple[str, ...]]:
+    if len(delimiter) > 1:  # the `csv` module takes only a single character
+        lines = [line.replace(delimiter, "\x1f") for line in lines]
+        delimiter = "\x1f"
     csv.field_size_limit(LONGEST_LINE)
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     return [tuple(cell.strip() for cell in row) for row in rows if row]
 
 
 @cache
-def _sniff(text: str) -> str:
-    """The delimiter."""
+def _sniff_delimiter(text: str) -> str:
+    """Return the delimiter that DuckDB detects in the text."""
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as sample, duck.connect() as connection:
         sample.write(text)
         sample.flush()
@@ -146,5 +171,6 @@ def _sniff(text: str) -> str:
 
 
 def decimal_mark(values: Iterable[str]) -> str | None:
-    marks = {found[1] or found[2] for value in values if (found := DECIMAL_MARK.search(value))}
+    """Return the decimal mark that these numbers use, or None if they show neither mark or both."""
+    marks = {match[1] or match[2] for match in map(DECIMAL_MARK.search, values) if match}
     return marks.pop() if len(marks) == 1 else None

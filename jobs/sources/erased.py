@@ -1,4 +1,4 @@
-"""Finds erased users' rows in a source. It reads the source's own columns, whether or not they are features."""
+"""Detection of erased users' rows in a source, by the source's own columns, whether or not they are features."""
 
 import re
 from dataclasses import replace
@@ -16,25 +16,26 @@ IS_ERASED = "_is_erased"
 
 
 def mark_erased(cells: Cells, forgotten: Forgotten | None) -> Cells:
-    """Add the column `IS_ERASED`."""
+    """Add the column `IS_ERASED`, which is true for the rows that hold an erased ID."""
     cells = _with_column(cells, IS_ERASED, F.lit(False))
     if not forgotten or not any(forgotten.digests.values()):
         return cells
     for field, digests in forgotten.digests.items():
         for origin in forgotten.origins[field]:
             # SQL sees raw columns as a feature and normalized ones as `users.id`, and it may have been either.
-            for as_texts in ((), ID_PARTS) if isinstance(origin, Sql) else ((),):
-                if with_ids := _with_ids(cells, origin, as_texts):
+            variants = [(), ID_PARTS] if isinstance(origin, Sql) else [()]
+            for text_types in variants:
+                if with_ids := _with_ids(cells, origin, text_types):
                     is_named = F.expr(f"exists(_ids, id -> {_is_listed('id', forgotten.salt, digests)})")
-                    cells = _marking(with_ids, F.col(MALFORMED).isNull() & is_named)
-    return _marking(cells, _is_in_tokens(forgotten))
+                    cells = _mark_rows(with_ids, F.col(MALFORMED).isNull() & is_named)
+    return _mark_rows(cells, _malformed_row_has_id(forgotten))
 
 
-def _with_ids(cells: Cells, origin: str | Sql, as_texts: tuple[type, ...]) -> Cells | None:
+def _with_ids(cells: Cells, origin: str | Sql, text_types: tuple[type, ...]) -> Cells | None:
     """Add the array `_ids`, with the ID as it is stored and as it is written. Return None if the files lack it."""
     if isinstance(origin, Sql):
         try:
-            cells = with_computed(cells, "_computed_id", origin.sql, str(origin), as_texts)
+            cells = with_computed(cells, "_computed_id", origin.sql, str(origin), text_types)
         except PipelineError:
             return None
         cell = F.col("_computed_id")
@@ -49,24 +50,27 @@ def _with_ids(cells: Cells, origin: str | Sql, as_texts: tuple[type, ...]) -> Ce
     return _with_column(cells, "_ids", F.array_distinct(F.array(text.cell, written)))
 
 
-def _is_in_tokens(forgotten: Forgotten) -> Column:
+def _malformed_row_has_id(forgotten: Forgotten) -> Column:
     """Return whether a row that could not be parsed holds an erased ID anywhere."""
     digests = [digest for listed in forgotten.digests.values() for digest in listed]
     is_listed = _is_listed("array_join(slice(tokens, start, length), '')", forgotten.salt, digests)
     at_start = f"exists(array({', '.join(map(str, forgotten.lengths_to_search()))}), length -> {is_listed})"
     anywhere = f"exists(sequence(1, greatest(size(tokens), 1)), start -> {at_start})"
-    # Binding the tokens to a variable keeps Spark from cutting the row anew for each start.
+    # Binding the tokens to a variable keeps Spark from tokenizing the row again for each start.
     bound = f"exists(array(regexp_extract_all({MALFORMED}, r'{JAVA_TOKEN}', 0)), tokens -> {anywhere})"
     return F.col(MALFORMED).isNotNull() & F.expr(bound)
 
 
 def _is_listed(value: str, salt: str, digests: list[str]) -> str:
-    """Return SQL, since each of many literals would take a call to the JVM."""
+    """Return SQL that tests whether the salted hash of `value` is among the digests.
+
+    It is SQL text rather than a `Column`, since each of the many literals would take a call to the JVM.
+    """
     listed = "', '".join(re.findall("[0-9a-f]+", " ".join(digests)))
     return f"left(sha2('{salt}' || {value}, 256), {DIGITS}) IN ('{listed}')"
 
 
-def _marking(cells: Cells, is_erased: Column) -> Cells:
+def _mark_rows(cells: Cells, is_erased: Column) -> Cells:
     frame = cells.frame.withColumn(IS_ERASED, F.col(IS_ERASED) | F.coalesce(is_erased, F.lit(False)))
     return replace(cells, frame=frame.drop("_computed_id", "_ids"))
 

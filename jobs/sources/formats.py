@@ -1,4 +1,4 @@
-"""Files of one dialect, opened in Spark."""
+"""The Spark readers for each file format. Files that share a dialect are opened together."""
 
 from collections import Counter
 
@@ -13,26 +13,33 @@ from gme_pipeline.jobs.sources.dialect import Dialect, plain
 from gme_pipeline.jobs.sources.transcoding import ORIGINAL
 from gme_pipeline.schemas.sources import Source
 
-CASE_COUNTS = "spark.sql.caseSensitive"
+CASE_SENSITIVE = "spark.sql.caseSensitive"
 
 
 def open_cells(spark: SparkSession, source: Source, dialect: Dialect, files: dict[str, str]) -> Cells:
-    """`files` has, by each file's path, the one that Spark reads for it."""
+    """Open files of one dialect as unparsed rows.
+
+    `files` maps each file's path to the path that Spark reads for it, which may be a link or a transcoded copy.
+    """
     reader = spark.read.options(recursiveFileLookup=True, columnNameOfCorruptRecord=MALFORMED)
-    paths, names = literal_paths(files.values()), [*map(plain, dialect.columns)]
+    paths = literal_paths(files.values())
+    names = [plain(name) for name in dialect.columns]
     twins = {name for name in names if names.count(name) > 1}
     if dialect.format == "csv":
-        frame = _csv(reader, source, dialect, paths)
+        frame = _read_csv(reader, source, dialect, paths)
     elif dialect.format == "json":
         reader = reader.options(primitivesAsString=True, encoding=dialect.encoding.replace("utf-8", "") or None)
-        frame = reader.json(paths, _without_twins(_json_schema(spark, reader, paths), twins)).select("*", *_origin())
+        schema = _drop_ambiguous_fields(_json_schema(spark, reader, paths), twins)
+        frame = reader.json(paths, schema).select("*", *_file_position_columns())
     else:
-        frame = _with_nanoseconds(reader.load(paths, dialect.format).select("*", *_origin()), dialect)
-    if dialect.stands_in:
-        original = decode_bytes(F.regexp_extract("_uri", ORIGINAL, 1))
-        frame = frame.withColumn(
-            "_uri", F.regexp_replace(F.regexp_replace(original, "^/(s3|gs|az)%3A/", "$1://"), "^/", "file:/")
+        frame = _convert_nanosecond_times(
+            reader.load(paths, dialect.format).select("*", *_file_position_columns()), dialect
         )
+    if dialect.stands_in:
+        # A copy's path contains the original's, which is the one that rows must report.
+        original = decode_bytes(F.regexp_extract("_uri", ORIGINAL, 1))
+        with_bucket_scheme = F.regexp_replace(original, "^/(s3|gs|az)%3A/", "$1://")
+        frame = frame.withColumn("_uri", F.regexp_replace(with_bucket_scheme, "^/", "file:/"))
     if MALFORMED not in frame.columns:
         frame = frame.withColumn(MALFORMED, F.lit(None).cast("string"))
     for key in {*dialect.folder_keys}:
@@ -43,14 +50,15 @@ def open_cells(spark: SparkSession, source: Source, dialect: Dialect, files: dic
 
 
 def decode_bytes(text: Column) -> Column:
+    """Decode percent escapes, keeping `+` as it is. Text that cannot be decoded is returned unchanged."""
     return F.coalesce(F.try_url_decode(F.replace(text, F.lit("+"), F.lit("%2B"))), text)
 
 
-def _csv(reader: DataFrameReader, source: Source, dialect: Dialect, paths: list[str]) -> DataFrame:
+def _read_csv(reader: DataFrameReader, source: Source, dialect: Dialect, paths: list[str]) -> DataFrame:
     seen: set[str] = set()
     names = []
-    for at, name in enumerate(dialect.columns):
-        names.append(name if name and plain(name) not in seen else f"_c{at}")
+    for position, name in enumerate(dialect.columns):
+        names.append(name if name and plain(name) not in seen else f"_c{position}")
         seen.add(plain(name))
     frame = reader.csv(
         paths,
@@ -63,7 +71,8 @@ def _csv(reader: DataFrameReader, source: Source, dialect: Dialect, paths: list[
         lineSep=dialect.line_end,
         ignoreLeadingWhiteSpace=True,
         ignoreTrailingWhiteSpace=True,
-    ).select("*", *_origin())
+    ).select("*", *_file_position_columns())
+    # Drop blank rows, titles and headers. Testing the first cell spares most rows the full comparison.
     cells = [F.nullif(F.trim(literal_column(name)), F.lit("")) for name in names]
     not_data = {"\x1f".join(filter(None, row[: len(names)])) for row in ((), *dialect.top_rows)}
     first_cells = {"", *(row[0] for row in dialect.top_rows)}
@@ -73,37 +82,39 @@ def _csv(reader: DataFrameReader, source: Source, dialect: Dialect, paths: list[
 
 
 def _json_schema(spark: SparkSession, reader: DataFrameReader, paths: list[str]) -> T.StructType:
-    before = spark.conf.get(CASE_COUNTS) or "false"
-    spark.conf.set(CASE_COUNTS, "true")  # or else two keys that differ in case only are an error
+    previous = spark.conf.get(CASE_SENSITIVE) or "false"
+    spark.conf.set(CASE_SENSITIVE, "true")  # or else two keys that differ in case only are an error
     try:
         return reader.json(paths).schema
     finally:
-        spark.conf.set(CASE_COUNTS, before)
+        spark.conf.set(CASE_SENSITIVE, previous)
 
 
-def _without_twins(fields: T.StructType, twins: set[str]) -> T.StructType:
-    """Adds their names to `twins`."""
+def _drop_ambiguous_fields(fields: T.StructType, twins: set[str]) -> T.StructType:
+    """Drop the fields, at any depth, whose names differ only in case or spacing, and add their names to `twins`."""
 
-    def cleaned(kind: T.DataType) -> T.DataType:
+    def drop_nested(kind: T.DataType) -> T.DataType:
         if isinstance(kind, T.ArrayType):
-            return T.ArrayType(cleaned(kind.elementType))
-        return _without_twins(kind, twins) if isinstance(kind, T.StructType) else kind
+            return T.ArrayType(drop_nested(kind.elementType))
+        return _drop_ambiguous_fields(kind, twins) if isinstance(kind, T.StructType) else kind
 
     counts = Counter(map(plain, fields.names))
     twins |= {name for name, count in counts.items() if count > 1}
-    return T.StructType([T.StructField(x.name, cleaned(x.dataType)) for x in fields if counts[plain(x.name)] == 1])
+    unique = [field for field in fields if counts[plain(field.name)] == 1]
+    return T.StructType([T.StructField(field.name, drop_nested(field.dataType)) for field in unique])
 
 
-def _with_nanoseconds(frame: DataFrame, dialect: Dialect) -> DataFrame:
-    """Spark reads these times as plain integers."""
+def _convert_nanosecond_times(frame: DataFrame, dialect: Dialect) -> DataFrame:
+    """Convert nanosecond timestamps, which Spark reads as plain integers, to Spark's timestamps."""
     for field in dialect.schema or ():
         if pa.types.is_timestamp(field.type) and isinstance(frame.schema[field.name].dataType, T.LongType):
-            micros = (literal_column(field.name) - literal_column(field.name) % 1000).cast("decimal(19,0)") / 1000
+            nanos = literal_column(field.name)
+            micros = (nanos - nanos % 1000).cast("decimal(19,0)") / 1000
             time = F.timestamp_micros(micros.cast("long"))
             wall_clock = F.convert_timezone(F.current_timezone(), F.lit("UTC"), time.cast("timestamp_ntz"))
             frame = frame.withColumn(field.name, time if field.type.tz else wall_clock)
     return frame
 
 
-def _origin() -> list[Column]:
+def _file_position_columns() -> list[Column]:
     return [F.col("_metadata.file_path").alias("_uri"), F.col("_metadata.file_block_start").alias("_block")]

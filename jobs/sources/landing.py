@@ -1,4 +1,4 @@
-"""Whether a day's files have all arrived. The Airflow sensor asks this, so it is judged by listings alone."""
+"""The check that a day's files have all arrived. The Airflow sensor runs it, so it uses only file listings."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -63,7 +63,7 @@ class _Listing:
         if newest is None:
             return "matches no file"
         if newest == ds:
-            return _why_unmarked(ds, self._markers_around(ds))
+            return _why_markers_are_missing(ds, self._markers_around(ds))
         if newest < ds and usual_gap(self.file_counts) == 1:
             return f"gets a snapshot daily, but its newest is of {newest}"
         return None
@@ -73,7 +73,7 @@ class _Listing:
         if not count:
             return f"has no file for {ds}"
         if markers[ds] or markers[shift_day(ds, -1)]:
-            return _why_unmarked(ds, markers)
+            return _why_markers_are_missing(ds, markers)
         # An export's number of files varies with its size, so the day before alone would often ask for too many.
         recent = (self.file_counts[shift_day(ds, -back)] for back in range(1, RECENT + 1))
         fewest = min(filter(None, recent), default=0)
@@ -94,8 +94,11 @@ class _Listing:
         return markers
 
 
-def _why_unmarked(ds: str, markers: dict[str, list[int]]) -> str | None:
-    """Markers are counted, because a writer may leave one in each hour's folder."""
+def _why_markers_are_missing(ds: str, markers: dict[str, list[int]]) -> str | None:
+    """Say why the day's `_SUCCESS` markers look incomplete, or return None if they do not.
+
+    Markers are counted, because a writer may leave one in each hour's folder.
+    """
     before, count, after = (len(markers[shift_day(ds, days)]) for days in (-1, 0, 1))
     if before and not count:
         return f"has no {SUCCESS} for {ds}, though the day before has one"

@@ -1,4 +1,4 @@
-"""A pass over a text file's lines, for what Spark would misread without a word, or die of."""
+"""A scan of a text file's lines for what Spark would silently misread, or crash on."""
 
 import csv
 import re
@@ -17,15 +17,18 @@ TWO_OBJECTS = re.compile(r"\}[ \t]*\{")
 
 
 class Quoting(NamedTuple):
-    """How a file reads with one escape character."""
+    """The result of reading a CSV file with one candidate escape character."""
 
     faults: int
-    swallowing_line: int  # the first with a quote that swallows the rows after it, or 0
+    swallowing_line: int  # the first line with a quote that swallows the rows after it, or 0
     has_backslashes: bool
 
 
 def is_json_lines(path: str, source: Source) -> bool:
-    """Rather than an array, objects over several lines, or several objects on a line."""
+    """Return whether a JSON file has one object per line.
+
+    The alternatives are an array, objects that span several lines, and several objects on one line.
+    """
     with as_text(path, source.encoding, "replace") as text:
         for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE), ""), 1):
             if number == 1 and (line.strip() == "{" or line.lstrip().startswith("[")):
@@ -33,17 +36,20 @@ def is_json_lines(path: str, source: Source) -> bool:
             if TWO_OBJECTS.search(line) and TWO_OBJECTS.search(JSON_TEXT.sub("0", line)):
                 return False
             if len(line) == LONGEST_LINE:
-                raise _too_long(path, number)
+                raise _line_too_long_error(path, number)
     return True
 
 
 def escape_of(path: str, source: Source, dialect: Dialect) -> str:
-    """The character before a quote within quotes. Refuses a file in which a quote swallows rows."""
-    found = {'"': _quoting(path, source, dialect, '"')}
-    if found['"'].faults and found['"'].has_backslashes:
-        found["\\"] = _quoting(path, source, dialect, "\\")
-    escape = min(found, key=lambda each: (bool(found[each].swallowing_line), found[each].faults))
-    if line := found[escape].swallowing_line:
+    """Return the character that escapes a quote inside a quoted field.
+
+    Raise an error if an unclosed quote would swallow the rows after it.
+    """
+    results = {'"': _check_quoting(path, source, dialect, '"')}
+    if results['"'].faults and results['"'].has_backslashes:
+        results["\\"] = _check_quoting(path, source, dialect, "\\")
+    escape = min(results, key=lambda candidate: (bool(results[candidate].swallowing_line), results[candidate].faults))
+    if line := results[escape].swallowing_line:
         raise PipelineError(
             f"{path}: a quote on line {line:,} is never closed, so the rows after it read as one cell. Mend the file, "
             "or set `quoted`: false if its cells are never quoted, or true if that is one cell."
@@ -51,46 +57,76 @@ def escape_of(path: str, source: Source, dialect: Dialect) -> str:
     return escape
 
 
-def _quoting(path: str, source: Source, dialect: Dialect, escape: str) -> Quoting:
-    faults, swallowing, has_backslashes, mark = 0, 0, False, dialect.delimiter
+def _check_quoting(path: str, source: Source, dialect: Dialect, escape: str) -> Quoting:
+    faults = 0
+    swallowing_line = 0
+    has_backslashes = False
     csv.field_size_limit(LONGEST_LINE)
     with as_text(path, source.encoding, "replace", dialect.line_end) as text:
         lines = zip(count(1), iter(partial(text.readline, LONGEST_LINE), ""))
         for number, line in lines:
             if len(line) == LONGEST_LINE:
-                raise _too_long(path, number)
-            if '"' not in line or source.quoted is False or not (line.count('"') % 2 or '\\"' in line):
+                raise _line_too_long_error(path, number)
+            if '"' not in line or source.quoted is False:
                 continue
-            record, is_endless, width = [line], False, 0
+            has_odd_quotes = line.count('"') % 2 == 1
+            if not has_odd_quotes and '\\"' not in line:
+                continue
+            record = [line]
+            is_endless = False
+            width = 0  # stays 0 if the record cannot be parsed
             try:
-                style = {"escapechar": None if escape == '"' else escape, "skipinitialspace": True, "strict": True}
-                width = len(next(csv.reader(_followed(record, lines, mark), delimiter="\x1f", **style)))  # type: ignore[arg-type]
+                reader = csv.reader(
+                    _record_lines(record, lines, dialect.delimiter),
+                    delimiter="\x1f",
+                    escapechar=None if escape == '"' else escape,
+                    skipinitialspace=True,
+                    strict=True,
+                )
+                width = len(next(reader))
             except csv.Error as error:
                 is_endless = "end of data" in str(error) or "field limit" in str(error)
-            faults += width != len(dialect.columns)
-            has_backslashes |= any('\\"' in each for each in record)
-            record = [each for each in record if each.strip()]
-            if len(record) > 1 and (is_endless or (not source.quoted and _look_like_rows(record, dialect, not width))):
-                faults, swallowing = faults + 1, swallowing or number
-    return Quoting(faults, swallowing, has_backslashes)
+            if width != len(dialect.columns):
+                faults += 1
+            has_backslashes |= any('\\"' in record_line for record_line in record)
+            record = [record_line for record_line in record if record_line.strip()]
+            if len(record) <= 1:
+                continue
+            if is_endless or (not source.quoted and _look_like_rows(record, dialect, is_malformed=not width)):
+                faults += 1
+                swallowing_line = swallowing_line or number
+    return Quoting(faults, swallowing_line, has_backslashes)
 
 
-def _followed(record: list[str], lines: Iterator[tuple[int, str]], delimiter: str) -> Iterator[str]:
-    """The record's line, and as many more as are asked for, which join it. As `csv` can take them."""
+def _record_lines(record: list[str], lines: Iterator[tuple[int, str]], delimiter: str) -> Iterator[str]:
+    """Yield the record's first line, and then further lines on demand, appending each of those to `record`.
+
+    The lines are rewritten for the `csv` module, with a one-character delimiter and no spaces after a closing quote.
+    """
     while True:
         yield re.sub(r'" +(?=[\x1f\r\n]|$)', '"', record[-1].replace(delimiter, "\x1f"))
-        if not (following := next(lines, None)):
+        following = next(lines, None)
+        if not following:
             return
         record.append(following[1])
 
 
 def _look_like_rows(record: list[str], dialect: Dialect, is_malformed: bool) -> bool:
-    mark, marks = dialect.delimiter, len(dialect.columns) - 1
-    is_spaced = f"{mark} " in record[0].partition('"')[0]  # or else such a mark is prose
-    full = [line.count(mark) - line.count(f"{mark} ") * (not is_spaced) >= marks for line in record]
-    is_no_chance = is_malformed or mark != "," or (len(record) - 1) * marks >= 3
-    return bool(marks) and full[0] and sum(full) >= 0.8 * len(record) and is_no_chance
+    """Return whether the lines of a multi-line record look like separate rows that a stray quote has joined."""
+    delimiter = dialect.delimiter
+    delimiters_per_row = len(dialect.columns) - 1
+    # A delimiter followed by a space is punctuation in prose, unless the file separates its fields that way.
+    is_spaced = f"{delimiter} " in record[0].partition('"')[0]
+
+    def count_delimiters(line: str) -> int:
+        in_prose = 0 if is_spaced else line.count(f"{delimiter} ")
+        return line.count(delimiter) - in_prose
+
+    is_full_row = [count_delimiters(line) >= delimiters_per_row for line in record]
+    are_mostly_full = is_full_row[0] and sum(is_full_row) >= 0.8 * len(record)
+    is_beyond_chance = is_malformed or delimiter != "," or (len(record) - 1) * delimiters_per_row >= 3
+    return bool(delimiters_per_row) and are_mostly_full and is_beyond_chance
 
 
-def _too_long(path: str, line: int) -> PipelineError:
+def _line_too_long_error(path: str, line: int) -> PipelineError:
     return PipelineError(f"{path}: line {line:,} has over {LONGEST_LINE:,} characters, which is the limit.")

@@ -1,4 +1,4 @@
-"""A source's data files: those that its `path` matches, and of a table only those in its current snapshot."""
+"""The listing of a source's data files. Of a Delta or Iceberg table, only the current snapshot's files count."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,7 +18,7 @@ def list_files(source: Source, since: str = "") -> list[SourceFile]:
     matches = matching_files(source, since)
     if not matches.marks:
         return matches.files
-    snapshots = {mark.rpartition("/")[0]: _snapshot(mark) for mark in sorted(matches.marks)}
+    snapshots = {folder.rpartition("/")[0]: _read_table_snapshot(folder) for folder in sorted(matches.marks)}
     # A writer may have committed since the first listing. Its files are there before its commit is.
     matches = matching_files(source, since)
     roots = tuple(f"{root}/" for root in snapshots)
@@ -33,9 +33,12 @@ def table_file(path: str) -> TableFile | None:
     return _table_files.get(path)
 
 
-def _snapshot(mark: str) -> list[TableFile]:
-    """The libraries are imported here, since they are slow to load and most sources need neither."""
-    root, _, name = mark.rpartition("/")
+def _read_table_snapshot(metadata_folder: str) -> list[TableFile]:
+    """Return the files in the current snapshot of the table that has this metadata folder.
+
+    The libraries are imported here, since they are slow to load and most sources need neither.
+    """
+    root, _, name = metadata_folder.rpartition("/")
     if name == DELTA:
         from gme_pipeline.jobs.warehouse.delta_source import delta_files
 
@@ -50,15 +53,17 @@ def _snapshot(mark: str) -> list[TableFile]:
 def _live_files(root: str, snapshot: list[TableFile], matches: Matches) -> Iterator[SourceFile]:
     """Yield the files of the snapshot that the pattern matches, or all of them if it matches the table itself."""
     matched = {file.path: file for file in matches.files}
-    whole = next((folder for folder in (root, f"{root}/data") if folder in matches.folders), None)
+    table_folder = next((folder for folder in (root, f"{root}/data") if folder in matches.folders), None)
     for live in snapshot:
         if live.path in matched:
             file = matched[live.path]
-        elif whole and (found := tree_of(live.path).file(live.path)):
+        elif table_folder:
+            found = tree_of(live.path).file(live.path)
+            if not found:
+                raise PipelineError(f"The table {root} has the file {live.path}, which is missing.")
             name = live.path.removeprefix(f"{root}/")
-            file = SourceFile(found.path, found.bytes, found.modified_ns, matches.folders[whole], name, found.change)
-        elif whole:
-            raise PipelineError(f"The table {root} has the file {live.path}, which is missing.")
+            ds = matches.folders[table_folder]
+            file = SourceFile(found.path, found.bytes, found.modified_ns, ds, name, found.change)
         elif live.path.startswith(f"{root}/"):
             continue
         else:
@@ -68,7 +73,7 @@ def _live_files(root: str, snapshot: list[TableFile], matches: Matches) -> Itera
 
 
 def snapshot_files(source: Source, name: str, ds: str) -> list[SourceFile]:
-    """A catalog's files for night `ds`: with `{ds}`, the newest snapshot that is not after it."""
+    """Return a catalog's files for night `ds`. With `{ds}` in its path, take the newest snapshot up to that day."""
     files = [file for file in list_files(source) if (file.ds or "") <= ds]
     if not files:
         dated = f" for {ds} or an earlier day" if source.is_dated else ""

@@ -1,4 +1,4 @@
-"""Which of a source's columns become which of ours."""
+"""The mapping from each source's columns to the pipeline's."""
 
 from dataclasses import dataclass, field
 
@@ -7,11 +7,13 @@ from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.schemas.settings import Settings
 from gme_pipeline.schemas.sources import Features, Label, Source, Sql, Time
 
-STAND_INS = "_stand_ins"
+STAND_INS = "_stand_ins"  # the warehouse's folder for transcoded copies of source files
 
 
 @dataclass(frozen=True)
 class Mapping:
+    """Which columns of one source to read, and what each of them becomes."""
+
     name: str  # the settings section
     source: Source
     id: str | Sql  # the ad's or user's ID, which becomes `_id`
@@ -22,18 +24,19 @@ class Mapping:
     time_is_optional: bool = field(default=False, kw_only=True)
     version: Time | None = field(default=None, kw_only=True)  # becomes `_version`
     where: str | None = field(default=None, kw_only=True)  # becomes `_passes`
-    shared_folder: str | None = field(default=None, kw_only=True)  # with the executors, unless they are local
-    forgotten: Forgotten | None = field(default=None, kw_only=True)  # whose rows do not pass
+    shared_folder: str | None = field(default=None, kw_only=True)  # for copies that remote executors must read
+    forgotten: Forgotten | None = field(default=None, kw_only=True)  # erased users, whose rows are filtered out
 
     @property
     def columns(self) -> list[str]:
-        named = [each.column for each in (self.time, self.label, self.version) if each and each.column]
-        features = (each.column or name for name, each in self.features.items() if not each.sql)
+        """Return the source columns that are named as the ID, the time, the label, the version or a feature."""
+        named = [setting.column for setting in (self.time, self.label, self.version) if setting and setting.column]
+        features = (feature.column or name for name, feature in self.features.items() if not feature.sql)
         return [name for name in (self.id, *named, *features) if name and isinstance(name, str)]
 
     @property
     def expressions(self) -> list[str]:
-        """All of the user's SQL."""
+        """Return all of the user's SQL expressions for this source."""
         settings = self.id, self.event_id, self.time, self.version, self.label, *self.features.values()
         return [sql for sql in (self.where, *(getattr(setting, "sql", None) for setting in settings)) if sql]
 
@@ -44,38 +47,65 @@ class Mapping:
 
     @property
     def has_totals(self) -> bool:
+        """Return whether each row holds counts of impressions and clicks, rather than one impression."""
         return "_impressions" in self.features and not self.label
 
     @property
     def has_weights(self) -> bool:
+        """Return whether each row is a sampled impression with a weight."""
         return "_impressions" in self.features and bool(self.label)
 
     @property
     def number_columns(self) -> list[str]:
-        columns = [each.column or name for name, each in self.features.items() if each.type == "number"]
-        return columns + ([self.label.column] if self.label and self.label.at_least is not None else [])
+        columns = [feature.column or name for name, feature in self.features.items() if feature.type == "number"]
+        if self.label and self.label.at_least is not None:
+            columns.append(self.label.column)
+        return columns
 
 
 def log_mapping(settings: Settings) -> Mapping:
-    log, shared = settings.impressions, _shared(settings)
-    columns = log.ad_id, settings.log_fields, log.time, None if log.count else log.label, log.event_id
-    forgotten = Forgotten.read(Warehouse(settings.warehouse)).in_log(settings)
-    return Mapping("impressions", log, *columns, where=log.where, shared_folder=shared, forgotten=forgotten)
+    log = settings.impressions
+    return Mapping(
+        "impressions",
+        log,
+        id=log.ad_id,
+        features=settings.log_fields,
+        time=log.time,
+        label=None if log.count else log.label,
+        event_id=log.event_id,
+        where=log.where,
+        shared_folder=_shared_folder(settings),
+        forgotten=Forgotten.read(Warehouse(settings.warehouse)).in_log(settings),
+    )
 
 
 def clicks_mapping(settings: Settings) -> Mapping:
-    clicks, shared = settings.clicks, _shared(settings)
+    clicks = settings.clicks
     assert clicks
-    forgotten = Forgotten.read(Warehouse(settings.warehouse)).in_clicks(clicks.event_id)
-    columns = clicks.event_id, Features(), clicks.time
-    return Mapping("clicks", clicks, *columns, where=clicks.where, shared_folder=shared, forgotten=forgotten)
+    return Mapping(
+        "clicks",
+        clicks,
+        id=clicks.event_id,
+        features=Features(),
+        time=clicks.time,
+        where=clicks.where,
+        shared_folder=_shared_folder(settings),
+        forgotten=Forgotten.read(Warehouse(settings.warehouse)).in_clicks(clicks.event_id),
+    )
 
 
 def catalog_mapping(settings: Settings) -> Mapping:
-    ads, shared = settings.ads, _shared(settings)
-    columns = ads.id or settings.impressions.ad_id, ads.parsed, ads.created
+    ads = settings.ads
     return Mapping(
-        "ads", ads, *columns, time_is_optional=True, version=ads.version, where=ads.active, shared_folder=shared
+        "ads",
+        ads,
+        id=ads.id or settings.impressions.ad_id,
+        features=ads.parsed,
+        time=ads.created,
+        time_is_optional=True,
+        version=ads.version,
+        where=ads.active,
+        shared_folder=_shared_folder(settings),
     )
 
 
@@ -87,13 +117,14 @@ def users_mapping(settings: Settings) -> Mapping:
     return Mapping(
         "users",
         users,
-        column,
-        users.features,
+        id=column,
+        features=users.features,
         version=users.version,
-        shared_folder=_shared(settings),
+        shared_folder=_shared_folder(settings),
         forgotten=forgotten,
     )
 
 
-def _shared(settings: Settings) -> str | None:
+def _shared_folder(settings: Settings) -> str | None:
+    """Return a folder for transcoded copies that remote executors can read, or None if Spark is local."""
     return None if settings.spark.master.startswith("local") else f"{settings.warehouse}/{STAND_INS}"

@@ -1,4 +1,4 @@
-"""What parsed rows say of how their files were read."""
+"""Checks on parsed rows for signs that their files were misread, as with a wrong encoding or decimal mark."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -27,13 +27,17 @@ LOCAL, AZURE = "^file:/+", "^abfss://([^@]+)@[^/]+"  # as Hadoop spells them
 
 
 def findings() -> list[Column]:
-    """Aggregates over a file's rows, for `refuse_misread`."""
+    """Return the aggregates over a file's rows that `refuse_misread` checks."""
     return [F.min(f"_{name}").alias(name) for name in NOTES]
 
 
 def refuse_misread(mapping: Mapping, by_file: Iterable[Row | dict]) -> list[str]:
-    """Takes rows of `_uri` and `findings`. Stops where reading on would be a guess, and returns a lesser doubt."""
-    garbled, doubts = {}, []
+    """Raise an error if reading on would be a guess, and otherwise return at most one warning of a lesser doubt.
+
+    Each row of `by_file` holds `_uri` and the aggregates of `findings`.
+    """
+    garbled = {}
+    doubts = []
     for row in by_file:
         path = path_of(row["_uri"])
         if row["ambiguity"]:
@@ -43,7 +47,7 @@ def refuse_misread(mapping: Mapping, by_file: Iterable[Row | dict]) -> list[str]
         if row["doubt"]:
             doubts.append(f"{path}: {row['doubt']} under `{mapping.name}`.")
     for path, place in garbled.items():
-        if not _starts_with(path, PARQUET, ORC, AVRO) and not _decodes(path, mapping.source.encoding):
+        if not _starts_with(path, PARQUET, ORC, AVRO) and not _is_decodable(path, mapping.source.encoding):
             raise PipelineError(
                 f"{path}: {place} is not valid {mapping.source.encoding}. "
                 f"Set {mapping.name}.encoding to the file's encoding, such as cp1252 or latin-1."
@@ -53,33 +57,42 @@ def refuse_misread(mapping: Mapping, by_file: Iterable[Row | dict]) -> list[str]
 
 @contextmanager
 def damage_named() -> Iterator[None]:
-    """Around the first pass over a source. A parquet file that Arrow cannot read either is not a passing fault."""
+    """Wrap the first pass over a source, so that a damaged parquet file gives an error that names it.
+
+    If Arrow cannot read the file that Spark failed on either, the fault is not transient.
+    """
     try:
         yield
     except Exception as error:
         if found := re.search(r"FAILED_READ_FILE.*? file (\w+:/\S+?)\.?\s", str(error)):
-            with name_file_in_errors(path := path_of(found[1])):
-                for _ in pq.ParquetFile(open_decompressed(path)).iter_batches() if _starts_with(path, PARQUET) else ():
-                    pass
+            path = path_of(found[1])
+            with name_file_in_errors(path):
+                if _starts_with(path, PARQUET):
+                    for _ in pq.ParquetFile(open_decompressed(path)).iter_batches():
+                        pass
         raise
 
 
 def path_of(uri: str) -> str:
+    """Convert a URI, as Spark reports it, to the file's path or bucket address."""
     return unquote(re.sub(AZURE, "az://\\1", re.sub(LOCAL, "/", uri)))
 
 
 def source_file() -> Column:
-    """`path_of`, in Spark."""
+    """Return the column `source_file`, which is `path_of` applied to `_uri` in Spark."""
     return decode_bytes(F.regexp_replace(F.regexp_replace("_uri", LOCAL, "/"), AZURE, "az://$1")).alias("source_file")
 
 
-def _starts_with(path: str, *marks: bytes) -> bool:
+def _starts_with(path: str, *magic_bytes: bytes) -> bool:
     with decompress(path) as stream:
-        return stream.read(4).startswith(marks)
+        return stream.read(4).startswith(magic_bytes)
 
 
-def _decodes(path: str, encoding: str) -> bool:
-    """Spark puts U+FFFD for bytes that it cannot decode, but a file may also hold that character."""
+def _is_decodable(path: str, encoding: str) -> bool:
+    """Return whether the whole file is valid in this encoding.
+
+    Spark puts U+FFFD for bytes that it cannot decode, but a valid file may also hold that character.
+    """
     with as_text(path, encoding) as text:
         try:
             while text.read(1 << 20):

@@ -1,4 +1,4 @@
-"""Values that look the same on screen are one value. `jobs/sources/cells.py` does the same in Spark."""
+"""Text normalization, so that values that look the same on screen are equal. `cells.py` does the same in Spark."""
 
 import re
 import unicodedata
@@ -12,4 +12,6 @@ def normalize(text: str, whole_numbers: bool = True) -> str:
         spaced = re.sub(f"[{patterns.NO_BREAK_SPACES}]", " ", text)
         text = unicodedata.normalize("NFC", re.sub(patterns.INVISIBLE, "", spaced))
     text = text.strip(" ")
-    return re.sub(patterns.WHOLE_NUMBER, r"\1", text) if whole_numbers and text.endswith(".0") else text
+    if whole_numbers and text.endswith(".0"):
+        return re.sub(patterns.WHOLE_NUMBER, r"\1", text)
+    return text

@@ -1,4 +1,4 @@
-"""A source's files as one typed frame, by its column mapping."""
+"""The reader that turns a source's files into one typed DataFrame, following the source's column mapping."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -30,44 +30,51 @@ SECOND_HEADER = "a second header differs from the first; split the file there, o
 def read_source(
     spark: SparkSession, mapping: Mapping, paths: list[str], keep_original: bool = False
 ) -> DataFrame | None:
-    """The mapped columns, and beside them `_uri`, `_passes`, `_problem`, `_raw`, `_cut` and what `findings` reads.
+    """Read the files into the mapped columns, or return None if they hold only blank lines.
 
-    None when the files hold only blank lines. `keep_original` adds the columns of `Cells.original`.
+    The result also has `_uri`, `_passes`, `_problem`, `_raw`, `_cut` and the columns that `misreads.findings` reads.
+    `keep_original` adds the columns of `Cells.original`.
     """
     _require_time_format(spark, mapping.time, _time_setting(mapping))
     _require_time_format(spark, mapping.version, f"{mapping.name}.version")
     groups = [open_cells(spark, mapping.source, *group) for group in by_dialect(mapping, paths).items()]
-    lacking = [_keys_lacking(cells, mapping) for cells in groups]
-    frames = [_typed(cells, mapping, keep_original, absent) for cells, absent in zip(groups, lacking, strict=True)]
+    lacking = [_absent_features(cells, mapping) for cells in groups]
+    frames = [
+        _parse_columns(cells, mapping, keep_original, absent) for cells, absent in zip(groups, lacking, strict=True)
+    ]
     if not frames:
         return None
     rows = reduce(DataFrame.unionByName, frames)
-    nowhere = set.intersection(*lacking)
-    if SCORE in nowhere:
-        groups[0].column(mapping.features[SCORE].column or "")  # which raises the usual error
-    if nowhere:
-        return rows.withColumn("_doubt", F.lit(f"no row has the key of '{min(nowhere)}', which is a feature"))
+    absent_everywhere = set.intersection(*lacking)
+    if SCORE in absent_everywhere:
+        groups[0].column(mapping.features[SCORE].column or "")  # raises the usual error for a missing column
+    if absent_everywhere:
+        return rows.withColumn("_doubt", F.lit(f"no row has the key of '{min(absent_everywhere)}', which is a feature"))
     return rows
 
 
 def by_dialect(mapping: Mapping, paths: Sequence[str]) -> dict[Dialect, dict[str, str]]:
-    """Each file, with the one that Spark reads for it."""
-    source, groups = mapping.source, defaultdict[Dialect, dict[str, str]](dict)
+    """Group the files by dialect. Each group maps a file's path to the path that Spark reads for it."""
+    groups = defaultdict[Dialect, dict[str, str]](dict)
     top_rows = defaultdict[Dialect, set[tuple[str, ...]]](set)
-    found = {path: dialect_of(path, source, mapping.columns, mapping.number_columns) for path in paths}
-    with_commas = {each.delimiter for each in found.values() if each and each.decimal == ","}
-    for path, dialect in found.items():
-        if dialect:
-            if dialect.format == "csv" and not dialect.decimal and dialect.delimiter in with_commas:
-                dialect = replace(dialect, decimal=",")
-            readable, dialect = for_spark(path, mapping, dialect)
-            untitled = replace(dialect, top_rows=())  # or each file with a title of its own would be a query
-            groups[untitled][path] = readable
-            top_rows[untitled].update(dialect.top_rows)
-    return {replace(each, top_rows=tuple(sorted(top_rows[each]))): files for each, files in groups.items()}
+    dialects = {path: dialect_of(path, mapping.source, mapping.columns, mapping.number_columns) for path in paths}
+    decimal_comma_delimiters = {
+        dialect.delimiter for dialect in dialects.values() if dialect and dialect.decimal == ","
+    }
+    for path, dialect in dialects.items():
+        if not dialect:
+            continue
+        if dialect.format == "csv" and not dialect.decimal and dialect.delimiter in decimal_comma_delimiters:
+            dialect = replace(dialect, decimal=",")
+        readable, dialect = for_spark(path, mapping, dialect)
+        untitled = replace(dialect, top_rows=())  # otherwise each file with its own title would need its own query
+        groups[untitled][path] = readable
+        top_rows[untitled].update(dialect.top_rows)
+    return {replace(dialect, top_rows=tuple(sorted(top_rows[dialect]))): files for dialect, files in groups.items()}
 
 
 def content_hash(names: list[str]) -> Column:
+    """Return a 64-bit hash of these columns."""
     # xxhash64 skips nulls, so without the flags ("a", null) would equal (null, "a").
     return F.xxhash64(*(part for name in names for part in (literal_column(name).isNull(), literal_column(name))))
 
@@ -77,7 +84,8 @@ def _time_setting(mapping: Mapping) -> str:
 
 
 def _require_time_format(spark: SparkSession, time: Time | None, setting: str) -> None:
-    if time and (pattern := time.format) and pattern not in values.EPOCHS:
+    pattern = time.format if time else None
+    if pattern and pattern not in values.EPOCHS:
         try:
             spark.sql("SELECT try_to_timestamp('', :pattern)", {"pattern": pattern}).collect()
         except (PySparkException, Py4JJavaError):
@@ -87,47 +95,49 @@ def _require_time_format(spark: SparkSession, time: Time | None, setting: str) -
             ) from None
 
 
-def _keys_lacking(cells: Cells, mapping: Mapping) -> set[str]:
-    """Return the features that these files lack, and may.
+def _absent_features(cells: Cells, mapping: Mapping) -> set[str]:
+    """Return the features that these files lack and are allowed to lack.
 
     JSON writers leave out a key whose value is missing. A log's older files may be from before its score was logged.
     """
     lacking = set()
-    for name, how in mapping.features.items():
+    for name, feature in mapping.features.items():
         try:
-            if not how.sql and (cells.dialect.format == "json" or name == SCORE):
-                cells.column(how.column or name)
+            if not feature.sql and (cells.dialect.format == "json" or name == SCORE):
+                cells.column(feature.column or name)
         except NoColumn:
             lacking.add(name)
     return lacking
 
 
-def _decimal(dialect: Dialect, kind: T.DataType) -> str | None:
+def _decimal_mark_for(dialect: Dialect, kind: T.DataType) -> str | None:
     if isinstance(kind, T.NumericType):
         return "."
-    if dialect.format == "json" and dialect.decimal == ",":  # whose own numbers have points all the same
+    if dialect.format == "json" and dialect.decimal == ",":  # JSON's native numbers still have decimal points
         return values.EITHER
     return dialect.decimal or (values.LIKELY_COMMA if dialect.delimiter == ";" else None)
 
 
 class _Texts:
-    """Gathers the cells that a mapping names, in a projection of their own, so that each is computed once."""
+    """A collector of the columns that a mapping names. They get their own projection, so that each is computed once."""
 
     def __init__(self, cells: Cells) -> None:
         self.cells = cells
         self.columns: list[Column] = []
-        self.times: list[Column] = []  # which are computed from those columns
-        self.shown: dict[str, Column] = {}  # by the user's name for it
-        self.written: list[str] = []  # as text, which may be in another encoding
+        self.times: list[Column] = []  # computed from `columns`, in a later projection
+        self.shown: dict[str, Column] = {}  # the text to show in messages, by the user's name for the column
+        self.written: list[str] = []  # the names of the columns read as text, which may be wrongly decoded
 
-    def find(self, origin: str | Sql, name: str, as_texts: tuple[type, ...]) -> Column:
+    def find(self, origin: str | Sql, name: str, text_types: tuple[type, ...]) -> Column:
+        """Return the source column that `origin` names, or a new column that computes its SQL."""
         if isinstance(origin, str):
             return self.cells.column(origin)
         target = f"_computed{len(self.columns)}"
-        self.cells = with_computed(self.cells, target, origin.sql, name, as_texts)
+        self.cells = with_computed(self.cells, target, origin.sql, name, text_types)
         return F.col(target)
 
     def add(self, cell: Column, name: str, if_array: IfArray = "refuse") -> Text:
+        """Add the cell's normalized text to the projection, and return a reference to it."""
         text = self.cells.text(cell, name, if_array)
         self.shown[name] = self._project(text.cell)
         self.written.append(name)
@@ -144,7 +154,7 @@ class _Texts:
         may_be_null = any(text[:1].isdigit() for text in self.cells.source.nulls)
         if isinstance(kind, TIMES) and not may_be_null:
             cell = self._project(cell)
-            self.shown[name] = as_text(cell, kind)  # which is computed only for a message
+            self.shown[name] = as_text(cell, kind)  # computed only for a message
             value = cell.cast("timestamp")
         else:
             zone = self.cells.frame.sparkSession.conf.get("spark.sql.session.timeZone") or "UTC"
@@ -160,29 +170,39 @@ class _Texts:
 
 
 def _parse_feature(texts: _Texts, mapping: Mapping, name: str, is_absent: bool) -> Parsed:
-    how = mapping.features[name]
-    column = how.column or name
-    origin = Sql(sql=how.sql) if how.sql else column
-    as_texts = ID_PARTS if name == COMPUTED_USER_ID else ()
-    cell = F.lit(None).cast("string") if is_absent else texts.find(origin, name, as_texts)
-    is_prose = how.type == "text" or (name.startswith("_") and name.endswith("_text"))  # the latter is to be encoded
-    text = texts.add(cell, column, "keep" if how.type in ("list", "vector") else "join" if is_prose else "refuse")
-    decimal = _decimal(texts.cells.dialect, text.kind)
+    feature = mapping.features[name]
+    column = feature.column or name
+    origin = Sql(sql=feature.sql) if feature.sql else column
+    text_types = ID_PARTS if name == COMPUTED_USER_ID else ()
+    cell = F.lit(None).cast("string") if is_absent else texts.find(origin, name, text_types)
+    is_prose = feature.type == "text" or (
+        name.startswith("_") and name.endswith("_text")
+    )  # `_NAME_text` feeds an encoder
+    if_array: IfArray
+    if feature.type in ("list", "vector"):
+        if_array = "keep"
+    elif is_prose:
+        if_array = "join"
+    else:
+        if_array = "refuse"
+    text = texts.add(cell, column, if_array)
+    decimal = _decimal_mark_for(texts.cells.dialect, text.kind)
     is_json = texts.cells.dialect.format == "json"
     if name == SCORE:
-        return values.parse_score(text.cell, how.column or "score.sql", decimal)
+        return values.parse_score(text.cell, feature.column or "score.sql", decimal)
     if name in ("_impressions", "_clicks") and mapping.has_weights:
         return values.parse_weight(text.cell, column, decimal)
     if name in ("_impressions", "_clicks"):
         # JSON's own numbers have decimal points.
-        return values.parse_count(text.cell, how.column or "label.sql", decimal or ("." if is_json else None))
-    parsed = values.parse_feature(text.cell, text.is_array, how, column, decimal, mapping.source.whole_numbers)
-    if is_json and how.type == "category" and not (how.sql or is_prose):
+        return values.parse_count(text.cell, feature.column or "label.sql", decimal or ("." if is_json else None))
+    parsed = values.parse_feature(text.cell, text.is_array, feature, column, decimal, mapping.source.whole_numbers)
+    if is_json and feature.type == "category" and not (feature.sql or is_prose):
         return values.refusing_nested(parsed, text.cell, column)
     return parsed
 
 
-def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]) -> DataFrame:
+def _parse_columns(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]) -> DataFrame:
+    """Parse the raw rows of one dialect into the mapped columns and their diagnostics."""
     original = cells.original() if keep_original else {}
     dialect = cells.dialect
     texts = _Texts(cells)
@@ -190,27 +210,29 @@ def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]
     parsed = {"_id": values.parse_id(text.cell, str(mapping.id), text.kind)}
     if mapping.time:
         written, time = texts.add_time(mapping.time)
-        found = values.parse_time(written, time, mapping.time, _time_setting(mapping))
+        parsed_time = values.parse_time(written, time, mapping.time, _time_setting(mapping))
         is_allowed_blank = written.isNull() & F.lit(mapping.time_is_optional)
-        parsed["event_time"] = Parsed(found.value, F.when(~is_allowed_blank, found.problem))
+        parsed["event_time"] = Parsed(parsed_time.value, F.when(~is_allowed_blank, parsed_time.problem))
     if mapping.version:
         parsed["_version"] = values.parse_version(*texts.add_time(mapping.version), mapping.version)
     if label := mapping.label:
         if label.sql:
             texts.cells = with_sql(texts.cells, "_label", label.sql, "impressions.label.sql")
         text = texts.add(F.col("_label") if label.sql else cells.column(label.column), label.column or "label")
-        parsed["label"] = values.parse_label(text.cell, label, _decimal(dialect, text.kind))
+        parsed["label"] = values.parse_label(text.cell, label, _decimal_mark_for(dialect, text.kind))
     if mapping.event_id:
         parsed["event_id"] = Parsed(texts.add_id(mapping.event_id).cell)
     for name in mapping.features:
         parsed[name] = _parse_feature(texts, mapping, name, name in absent)
 
     cells = texts.cells
-    passes = counts = F.lit(True)
+    passes = F.lit(True)
+    is_counted = F.lit(True)  # false for a row of totals that are all zero
     if mapping.has_totals:
         parsed["_impressions"] = values.covering_clicks(parsed["_impressions"], parsed["_clicks"])
         parsed["label"] = Parsed((parsed["_clicks"].value > 0).cast("int"))
-        counts = F.coalesce(F.col("_impressions") + F.col("_clicks") > 0, F.lit(True)) | F.col("_problem").isNotNull()
+        has_traffic = F.coalesce(F.col("_impressions") + F.col("_clicks") > 0, F.lit(True))
+        is_counted = has_traffic | F.col("_problem").isNotNull()
     elif mapping.has_weights:
         parsed["_clicks"] = Parsed(parsed["_impressions"].value * parsed["label"].value)
     elif mapping.name == "impressions" and mapping.time and not mapping.label:
@@ -219,36 +241,41 @@ def _typed(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]
         cells = with_sql(cells, "_where", mapping.where, f"the condition under `{mapping.name}`")
         passes = F.coalesce(F.col("_where").cast("boolean"), F.lit(False)) | F.col(MALFORMED).isNotNull()
     cells = mark_erased(cells, mapping.forgotten)
-    marks = (passes & ~F.col(IS_ERASED)).alias("_passes"), cells.is_another_header().alias("_is_header")
-    kept = (cell.alias(name) for name, cell in original.items())
-    rows = cells.frame.select("_uri", MALFORMED, IS_ERASED, *marks, *texts.columns, *kept)
-    columns = {name: each.value for name, each in parsed.items()} | _notes(dialect, parsed, texts.shown, texts.written)
+    flags = [(passes & ~F.col(IS_ERASED)).alias("_passes"), cells.is_another_header().alias("_is_header")]
+    original_columns = (cell.alias(name) for name, cell in original.items())
+    rows = cells.frame.select("_uri", MALFORMED, IS_ERASED, *flags, *texts.columns, *original_columns)
+    columns = {name: result.value for name, result in parsed.items()}
+    columns |= _diagnostic_columns(dialect, parsed, texts.shown, texts.written)
     rows = rows.select("*", *texts.times)
     rows = rows.select("_uri", "_passes", *original, *(column.alias(name) for name, column in columns.items()))
     raw = F.when(F.col("_problem").isNotNull(), F.col("_raw"))
-    return rows.withColumns({"_raw": raw, "_passes": F.col("_passes") & counts})
+    return rows.withColumns({"_raw": raw, "_passes": F.col("_passes") & is_counted})
 
 
-def _notes(
+def _diagnostic_columns(
     dialect: Dialect, parsed: dict[str, Parsed], shown: dict[str, Column], written: list[str]
 ) -> dict[str, Column]:
-    def all_of(note: str) -> list[Column]:
-        return [found for each in parsed.values() if (found := getattr(each, note)) is not None]
+    """Return the columns that say what is wrong or doubtful in each row."""
 
-    nothing, malformed = F.lit(None).cast("string"), F.col(MALFORMED)
+    def collect(note: str) -> list[Column]:
+        columns = (getattr(result, note) for result in parsed.values())
+        return [column for column in columns if column is not None]
+
+    nothing = F.lit(None).cast("string")
+    malformed = F.col(MALFORMED)
     shape = "is not valid JSON" if dialect.format == "json" else "has more or fewer fields than the header"
     garbled = [F.when(shown[name].cast("string").contains("\ufffd"), f"column '{name}'") for name in written]
-    cut = (F.when(each.cut, name) for name, each in parsed.items() if each.cut is not None)
+    cut = (F.when(result.cut, name) for name, result in parsed.items() if result.cut is not None)
     is_whole = malformed.isNull() & F.col("_passes")
-    ambiguity = F.when(F.col("_is_header"), SECOND_HEADER).when(is_whole, F.coalesce(nothing, *all_of("ambiguity")))
-    if "_version" in parsed:  # which also orders the rows of ads that have ended
+    ambiguity = F.when(F.col("_is_header"), SECOND_HEADER).when(is_whole, F.coalesce(nothing, *collect("ambiguity")))
+    if "_version" in parsed:  # the version also orders the rows of ended ads, which do not pass the filter
         ambiguity = F.coalesce(ambiguity, F.when(malformed.isNull(), parsed["_version"].ambiguity))
     return {
-        "_problem": F.coalesce(F.when(malformed.isNotNull(), f"the row {shape}"), *all_of("problem")),
+        "_problem": F.coalesce(F.when(malformed.isNotNull(), f"the row {shape}"), *collect("problem")),
         "_is_malformed": malformed.isNotNull(),
         "_raw": F.coalesce(malformed, F.to_json(F.struct(*(text.alias(name) for name, text in shown.items())))),
-        "_cut": F.coalesce(nothing, *cut),  # the first feature that was
+        "_cut": F.coalesce(nothing, *cut),  # the first feature that was truncated
         "_ambiguity": ambiguity,
         "_garbled": F.coalesce(*garbled, F.when(malformed.contains("\ufffd"), "a row")),
-        "_doubt": F.when(~F.col(IS_ERASED), F.coalesce(nothing, *all_of("doubt"))),
+        "_doubt": F.when(~F.col(IS_ERASED), F.coalesce(nothing, *collect("doubt"))),
     }

@@ -1,4 +1,4 @@
-"""A catalog of ads, or of users, as one row for each ID."""
+"""Parsing of a snapshot of the ad catalog or the users file into one row per ID."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -47,26 +47,35 @@ def one_row_each(rows: DataFrame, mapping: Mapping, ds: str) -> DataFrame:
 
 
 def parse_snapshot(spark: SparkSession, mapping: Mapping, files: list[SourceFile], ds: str) -> ParsedSnapshot:
+    """Read and check a snapshot's files, and mark the row that describes each ID on `ds`."""
     rows = read_source(spark, mapping, [file.path for file in files])
     if rows is None:
         raise PipelineError(f"{files[0].path} is empty.")
-    rows = rows.where("_passes") if mapping.forgotten else rows
-    rows = one_row_each(_without_totals(rows, mapping), mapping, ds).persist()
+    if mapping.forgotten:
+        rows = rows.where("_passes")
+    rows = one_row_each(_reject_total_rows(rows, mapping), mapping, ds).persist()
     figures = F.count_if("_repeat"), F.count("_problem"), F.count(F.when(F.col("_chosen"), F.col("_cut")))
     tallies = [figure.alias(name) for figure, name in zip(figures, TALLIES, strict=True)]
-    extras = [F.min("_problem").alias("problem"), F.collect_set("_cut").alias("long"), *findings()]
-    extras.append(F.min(F.when(F.col("_tied_with").isNotNull(), F.struct("_id", "_tied_with"))).alias("tie"))
+    tie = F.when(F.col("_tied_with").isNotNull(), F.struct("_id", "_tied_with"))
+    diagnostics = [
+        F.min("_problem").alias("problem"),
+        F.collect_set("_cut").alias("long"),
+        *findings(),
+        F.min(tie).alias("tie"),
+    ]
     if mapping.time:
-        unread = F.col("_problem").contains("created.format")
-        extras.append(F.when(F.count("event_time") == 0, F.min(F.when(unread, F.col("_problem")))).alias("time"))
-        extras.append(F.min(F.when(day_of("event_time") > ds, day_of("event_time"))).alias("next"))
+        format_problem = F.when(F.col("_problem").contains("created.format"), F.col("_problem"))
+        diagnostics.append(F.when(F.count("event_time") == 0, F.min(format_problem)).alias("time"))
+        later_day = F.when(day_of("event_time") > ds, day_of("event_time"))
+        diagnostics.append(F.min(later_day).alias("next"))
     with damage_named():
-        by_file = rows.groupBy("_uri").agg(*tallies, *extras).collect()
+        by_file = rows.groupBy("_uri").agg(*tallies, *diagnostics).collect()
     warnings = refuse_misread(mapping, by_file)
     for row in by_file:
         if mapping.time and row["time"]:
             raise PipelineError(f"{path_of(row['_uri'])}: {row['time']}.")
-    if ties := [(*row["tie"], row["_uri"]) for row in by_file if row["tie"]]:
+    ties = [(*row["tie"], row["_uri"]) for row in by_file if row["tie"]]
+    if ties:
         rows.unpersist()
         raise _tie_error(mapping, *min(ties))
     warnings += [
@@ -76,11 +85,12 @@ def parse_snapshot(spark: SparkSession, mapping: Mapping, files: list[SourceFile
     ]
     counts = {name: sum(row[name] for row in by_file) for name in TALLIES}
     if counts["cut"]:
-        long = ", ".join(sorted({f"'{name}'" for row in by_file for name in row["long"] if not name.startswith("_")}))
+        cut_features = {f"'{name}'" for row in by_file for name in row["long"] if not name.startswith("_")}
+        long = ", ".join(sorted(cut_features))
         say(f"  {counts['cut']:,} {mapping.name} are kept, with a long {long or 'text'} cut short; see `max_values`.")
     if not by_file:
         warnings.append(f"{files[0].path} has no rows, so {mapping.name}.path describes nothing.")
-    if counts["repeated"] and not mapping.version and _span_days(file.path for file in files):
+    if counts["repeated"] and not mapping.version and _span_several_days(file.path for file in files):
         warnings.append(
             f"{mapping.name}.path holds snapshots of several days, so an ID that the newest lacks is still read. "
             "Put {ds} in place of the date, and each night takes the newest."
@@ -89,7 +99,7 @@ def parse_snapshot(spark: SparkSession, mapping: Mapping, files: list[SourceFile
     return ParsedSnapshot(rows, counts, warnings, next_created)
 
 
-def _span_days(paths: Iterable[str]) -> bool:
+def _span_several_days(paths: Iterable[str]) -> bool:
     return len({tuple(days_in(path)) for path in paths}) > 1
 
 
@@ -100,7 +110,7 @@ def _tie_error(mapping: Mapping, id: str, *uris: str) -> PipelineError:
         advice = f"They have the same {name}.version, so set that to a column or `sql` that tells them apart."
     else:
         advice = f"Set {name}.version to the column that says which is newer, such as the time of the last update."
-    if _span_days(paths):
+    if _span_several_days(paths):
         advice += f" If each file is a whole snapshot, put {{ds}} in place of the date in {name}.path."
     # An alert may be posted to a chat, where a user's ID does not belong.
     whose = f"the ID '{id}'" if name == "ads" else "one ID"
@@ -110,10 +120,11 @@ def _tie_error(mapping: Mapping, id: str, *uris: str) -> PipelineError:
     )
 
 
-def _without_totals(rows: DataFrame, mapping: Mapping) -> DataFrame:
-    """A report's last row has a word for an ID, and nothing else but numbers."""
+def _reject_total_rows(rows: DataFrame, mapping: Mapping) -> DataFrame:
+    """Mark a report's closing row of totals as faulty. It has a word for an ID, and otherwise only numbers."""
     is_total = F.col("_id").rlike(r"(?i)^(grand )?totals?(:.*)?$")
-    for name in (name for name, each in mapping.features.items() if each.type != "number"):
-        is_total &= literal_column(name).isNull()
-    marks = {"_id": F.lit(None), "_problem": F.lit("it is a row of totals"), "_raw": F.col("_id")}
-    return rows.withColumns({name: F.when(is_total, mark).otherwise(F.col(name)) for name, mark in marks.items()})
+    for name, feature in mapping.features.items():
+        if feature.type != "number":
+            is_total &= literal_column(name).isNull()
+    overrides = {"_id": F.lit(None), "_problem": F.lit("it is a row of totals"), "_raw": F.col("_id")}
+    return rows.withColumns({name: F.when(is_total, value).otherwise(F.col(name)) for name, value in overrides.items()})

@@ -1,4 +1,4 @@
-"""Links and copies that Spark reads in place of files that it cannot open, or would misread, as they are."""
+"""Links and transcoded copies, which Spark reads in place of files that it cannot open or would misread."""
 
 import atexit
 import glob
@@ -29,28 +29,30 @@ from gme_pipeline.schemas.addresses import is_address
 from gme_pipeline.schemas.sources import Source
 
 PREFIX = "gme-stand-ins-"
-ORIGINAL = rf".*?/{PREFIX}[^/]+(/.*)/data[^/]*$"  # within a stand-in's path
-SPARKS_ENCODINGS = ("utf-8", "iso8859-1", "cp1252")  # Java has other names, or other tables, for many of the rest
-SPARKS_SUFFIXES = {None: "", "gzip": ".gz", "bz2": ".bz2", "zstd": ".zst"}  # which is all that it goes by
-_in_use = ExitStack()
+ORIGINAL = rf".*?/{PREFIX}[^/]+(/.*)/data[^/]*$"  # captures the original's path within a copy's
+SPARK_ENCODINGS = ("utf-8", "iso8859-1", "cp1252")  # Java has other names, or other tables, for many of the rest
+SPARK_SUFFIXES = {None: "", "gzip": ".gz", "bz2": ".bz2", "zstd": ".zst"}  # Spark detects codecs by suffix alone
+_cleanup = ExitStack()
 
 
 def for_spark(path: str, mapping: Mapping, dialect: Dialect) -> tuple[str, Dialect]:
-    """Return the file that Spark is to read, and how."""
+    """Return the path that Spark should read for this file, and its dialect. Make a link or a copy if needed."""
     shared = mapping.shared_folder
     folder = None if is_address(shared) else shared
     with name_file_in_errors(path):
-        if (live := table_file(path)) and _differs_in_table(live, mapping, dialect):
-            readable, dialect = _transcoded(path, live.read(), dialect, folder)
+        live = table_file(path)
+        if live and _differs_in_table(live, mapping, dialect):
+            readable, dialect = _transcode(path, live.read(), dialect, folder)
         elif dialect.format == "avro":
-            readable, dialect = _transcoded(path, read_avro(path), dialect, folder)
-        elif dialect.format == "parquet" and _is_beyond_spark(path):
-            readable, dialect = _transcoded(path, None, dialect, folder)
+            readable, dialect = _transcode(path, read_avro(path), dialect, folder)
+        elif dialect.format == "parquet" and _is_unreadable_by_spark(path):
+            readable, dialect = _transcode(path, None, dialect, folder)
         else:
-            readable, dialect = _on_disk(path, mapping.source, dialect, folder)
+            readable, dialect = _link_or_copy_if_needed(path, mapping.source, dialect, folder)
     if not (shared and is_address(shared) and dialect.stands_in):
         return readable, dialect
-    transfer(readable, target := _in_bucket(shared) + readable.removeprefix(_folder(None)))
+    target = _temporary_bucket_folder(shared) + readable.removeprefix(_temporary_folder(None))
+    transfer(readable, target)
     Path(readable).unlink()
     return target, dialect
 
@@ -63,59 +65,70 @@ def _differs_in_table(live: TableFile, mapping: Mapping, dialect: Dialect) -> bo
     return any(mapping.may_read(name) for name in lacking)
 
 
-def _on_disk(path: str, source: Source, dialect: Dialect, shared: str | None) -> tuple[str, Dialect]:
-    codec, is_text = codec_of(path), dialect.format in ("csv", "json")
+def _link_or_copy_if_needed(path: str, source: Source, dialect: Dialect, shared: str | None) -> tuple[str, Dialect]:
+    """Return the file itself if Spark can read it, or else a UTF-8 copy or a link with a name that Spark accepts."""
+    codec = codec_of(path)
+    is_text = dialect.format in ("csv", "json")
     if dialect.format == "csv":
         dialect = replace(dialect, escape=escape_of(path, source, dialect))
-    is_loose = dialect.format == "json" and not is_json_lines(path, source)
-    if is_loose or (is_text and (source.encoding not in SPARKS_ENCODINGS or codec not in SPARKS_SUFFIXES)):
-        with (
-            as_text(path, source.encoding) as text,
-            (target := _place(path, shared)).open("w", -1, "utf-8", newline="") as out,
-        ):
-            shutil.copyfileobj(text, out)
-        return str(_as_json_lines(path, target) if is_loose else target), replace(dialect, stands_in=True)
+    needs_json_lines = dialect.format == "json" and not is_json_lines(path, source)
+    needs_decoding = is_text and (source.encoding not in SPARK_ENCODINGS or codec not in SPARK_SUFFIXES)
+    if needs_json_lines or needs_decoding:
+        with as_text(path, source.encoding) as text:
+            target = _prepare_copy_path(path, shared)
+            with target.open("w", encoding="utf-8", newline="") as out:
+                shutil.copyfileobj(text, out)
+        if needs_json_lines:
+            target = _as_json_lines(path, target)
+        return str(target), replace(dialect, stands_in=True)
 
-    dialect, suffix = replace(dialect, encoding=source.encoding), Path(path).suffix
-    named = suffix if suffix.lower() in (".gz", ".gzip", ".bz2", ".zst", ".zstd") else ""
-    if ":" in storage_of(path).inner(path) or (is_text and named != SPARKS_SUFFIXES[codec]):
-        _link(path, target := _place(path, shared).with_suffix(SPARKS_SUFFIXES[codec]))
+    dialect = replace(dialect, encoding=source.encoding)
+    suffix = Path(path).suffix
+    codec_suffix = suffix if suffix.lower() in (".gz", ".gzip", ".bz2", ".zst", ".zstd") else ""
+    if ":" in storage_of(path).inner(path) or (is_text and codec_suffix != SPARK_SUFFIXES[codec]):
+        target = _prepare_copy_path(path, shared).with_suffix(SPARK_SUFFIXES[codec])
+        _link(path, target)
         return str(target), replace(dialect, stands_in=True)
     return path, dialect
 
 
 def discard_transcoded_copies() -> None:
-    """Once no frame of them is needed. The end of the process does it too."""
-    _folder.cache_clear()
-    _in_bucket.cache_clear()
-    _in_use.close()
+    """Delete all links and copies. Call this once no DataFrame reads them; it also runs when the process exits."""
+    _temporary_folder.cache_clear()
+    _temporary_bucket_folder.cache_clear()
+    _cleanup.close()
 
 
 atexit.register(discard_transcoded_copies)
 
 
 @cache
-def _folder(shared: str | None) -> str:
+def _temporary_folder(shared: str | None) -> str:
     if shared:
         Path(shared).mkdir(parents=True, exist_ok=True)
-    return _in_use.enter_context(tempfile.TemporaryDirectory(prefix=PREFIX, dir=shared))
+    return _cleanup.enter_context(tempfile.TemporaryDirectory(prefix=PREFIX, dir=shared))
 
 
 @cache
-def _in_bucket(shared: str) -> str:
-    _in_use.callback(storage_of(shared).delete, folder := f"{shared}/{PREFIX}{uuid.uuid4().hex}")
+def _temporary_bucket_folder(shared: str) -> str:
+    folder = f"{shared}/{PREFIX}{uuid.uuid4().hex}"
+    _cleanup.callback(storage_of(shared).delete, folder)
     return folder
 
 
-def _place(path: str, shared: str | None) -> Path:
-    """Below the file's own path, so that each row can say where it is from."""
-    folder = Path(_folder(shared), path.lstrip("/").replace("%", "%25").replace(":", "%3A"))
+def _prepare_copy_path(path: str, shared: str | None) -> Path:
+    """Create an empty folder for the file's copy, and return the copy's path.
+
+    That path contains the original's, so that each row can say which file it is from.
+    """
+    folder = Path(_temporary_folder(shared), path.lstrip("/").replace("%", "%25").replace(":", "%3A"))
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     return folder / "data"
 
 
 def _link(path: str, target: Path) -> None:
+    """Make `target` a symbolic link to a local file, or a download of a file in a bucket."""
     if is_address(path):
         transfer(path, str(target))
     else:
@@ -123,43 +136,47 @@ def _link(path: str, target: Path) -> None:
 
 
 def _as_json_lines(path: str, loose: Path) -> Path:
+    """Rewrite `loose`, a UTF-8 copy of the JSON file `path`, with one object per line, and return the new file."""
     with loose.open("rb") as head:
         layout = "array" if head.read(1000).lstrip().startswith(b"[") else "unstructured"
     objects = "read_json_objects(?, format = ?, maximum_object_size = ?)"
     query = rf"SELECT regexp_replace(json, '[\r\n]', ' ', 'g') FROM {objects}"
+    target = loose.with_suffix(".jsonl")
     try:
-        with duck.connect() as connection, (target := loose.with_suffix(".jsonl")).open("w", encoding="utf-8") as out:
+        with duck.connect() as connection, target.open("w", encoding="utf-8") as out:
             connection.execute(query, [glob.escape(str(loose)), layout, LONGEST_LINE])
             while rows := connection.fetchmany(10_000):
                 out.writelines(f"{line}\n" for (line,) in rows)
     except duckdb.InvalidInputException as error:
-        raise PipelineError(
-            f"{path} is not valid JSON: {str(error).splitlines()[0].replace(str(loose), path)}"
-        ) from None
+        reason = str(error).splitlines()[0].replace(str(loose), path)
+        raise PipelineError(f"{path} is not valid JSON: {reason}") from None
     return target
 
 
-def _is_beyond_spark(path: str) -> bool:
-    stored = pq.read_metadata(open_decompressed(path))
-    codecs = {stored.row_group(0).column(at).compression for at in range(stored.num_columns) if stored.num_row_groups}
-    kinds = [(each.path, str(each.logical_type)) for each in stored.schema]
+def _is_unreadable_by_spark(path: str) -> bool:
+    """Return whether a parquet file uses a codec or a type that Spark cannot read."""
+    metadata = pq.read_metadata(open_decompressed(path))
+    codecs = set()
+    if metadata.num_row_groups:
+        codecs = {metadata.row_group(0).column(index).compression for index in range(metadata.num_columns)}
+    kinds = [(column.path, str(column.logical_type)) for column in metadata.schema]
     return "BROTLI" in codecs or any(
         re.match(r"UUID|Float16|Time\(", kind) or ("." in name and "nanoseconds" in kind) for name, kind in kinds
     )
 
 
-def _transcoded(
+def _transcode(
     path: str, rows: pa.RecordBatchReader | None, dialect: Dialect, shared: str | None
 ) -> tuple[str, Dialect]:
     """Make a copy as parquet that Spark reads: of `rows`, or else of the parquet file itself."""
-    target = _place(path, shared)
+    target = _prepare_copy_path(path, shared)
     draft = target.with_name("draft")
     if rows is None:
         _link(path, draft)
     else:
         _write_parquet(rows, draft)
-    if rows is None or _is_beyond_spark(str(draft)):
-        _as_plain_parquet(draft, target)
+    if rows is None or _is_unreadable_by_spark(str(draft)):
+        _write_plain_parquet(draft, target)
         draft.unlink()
     else:
         draft.rename(target)
@@ -174,7 +191,9 @@ def _write_parquet(rows: pa.RecordBatchReader, target: Path) -> None:
             writer.write_batch(batch)
 
 
-def _as_plain_parquet(original: Path, target: Path) -> None:
+def _write_plain_parquet(original: Path, target: Path) -> None:
+    """Rewrite a parquet file through DuckDB, casting the types that Spark cannot read."""
+
     def plain_type(kind: object) -> str:
         without_nanos = re.sub(r"\bTIMESTAMP_NS\b", "TIMESTAMP", str(kind))
         return re.sub(r"\b(UUID|TIME(_NS| WITH TIME ZONE)?)(?=[,)\[]|$)", "VARCHAR", without_nanos)

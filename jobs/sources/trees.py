@@ -1,4 +1,4 @@
-"""Looking for a pattern's files, on a disk or in a bucket."""
+"""One interface for listing the files that a pattern matches, on a disk or in a bucket."""
 
 import glob
 import re
@@ -23,7 +23,7 @@ class File(NamedTuple):
 
 
 def upward(path: str) -> Iterator[str]:
-    """It and the folders that hold it, up to its bucket or the root."""
+    """Yield the path and then each folder above it, up to its bucket or the root."""
     while not path.endswith(":/"):
         yield path
         if "/" not in path:
@@ -32,14 +32,18 @@ def upward(path: str) -> Iterator[str]:
 
 
 class DiskTree:
+    """A local file system, which is queried on demand."""
+
     def __init__(self, pattern: str) -> None:
-        """A disk is asked as the need arises."""
+        """Ignore the pattern, since nothing is listed in advance."""
 
     def matches(self, pattern: str) -> Iterable[str]:
         return glob.glob(pattern, recursive=True)  # noqa: PTH207
 
     def below(self, match: str) -> Iterable[str]:
-        return map(str, top.rglob("*") if (top := Path(match)).is_dir() else [top])
+        """Return everything below a folder, at any depth, or the path itself if it is not a folder."""
+        top = Path(match)
+        return map(str, top.rglob("*") if top.is_dir() else [top])
 
     def file(self, path: str) -> File | None:
         if not Path(path).is_file():
@@ -55,26 +59,30 @@ class DiskTree:
 
 
 class BucketTree:
+    """The objects in a bucket, listed in advance and presented as files and folders."""
+
     def __init__(self, pattern: str) -> None:
-        """One listing, of the folder before the first wildcard."""
-        from gme_pipeline.jobs.warehouse import objects  # which an Airflow without buckets need not have
+        """List the folder before the pattern's first wildcard, once."""
+        from gme_pipeline.jobs.warehouse import objects  # an Airflow without buckets may lack its dependencies
 
         self._list = objects.list_objects
         self.top = "/".join(takewhile(lambda part: not re.search(r"[*?\[]|\{ds\}", part), pattern.split("/")))
         single = objects.object_info(self.top) if self.top == pattern else None
         self.files: dict[str, File] = {}
-        self.held = defaultdict[str, list[str]](list)
-        for each in [single] if single and single["size"] else objects.list_objects(self.top):
-            modified, change = round(each["last_modified"].timestamp()) * 10**9, zlib.crc32(str(each["e_tag"]).encode())
-            self.files[each["path"]] = File(each["path"], each["size"], modified, change)
-            for path in upward(each["path"]):
-                self.held[path].append(each["path"])
+        self.paths_below = defaultdict[str, list[str]](list)
+        entries = [single] if single and single["size"] else objects.list_objects(self.top)
+        for entry in entries:
+            modified = round(entry["last_modified"].timestamp()) * 10**9
+            change = zlib.crc32(str(entry["e_tag"]).encode())
+            self.files[entry["path"]] = File(entry["path"], entry["size"], modified, change)
+            for path in upward(entry["path"]):
+                self.paths_below[path].append(entry["path"])
 
     def matches(self, pattern: str) -> Iterable[str]:
-        return [path for path in self.held if _fits(path.split("/"), pattern.split("/"))]
+        return [path for path in self.paths_below if _matches_glob(path.split("/"), pattern.split("/"))]
 
     def below(self, match: str) -> Iterable[str]:
-        return self.held[match]
+        return self.paths_below[match]
 
     def file(self, path: str) -> File | None:
         return self.files.get(path)
@@ -84,9 +92,9 @@ class BucketTree:
 
     def contents(self, folder: str) -> Iterable[str]:
         if folder.startswith(f"{self.top}/"):
-            yield from self.held.get(folder, ())
+            yield from self.paths_below.get(folder, ())
             return
-        with suppress(PipelineError):  # our rights may end at the log's own folder
+        with suppress(PipelineError):  # our permissions may end at the log's own folder
             yield from (found["path"] for found in self._list(folder))
 
 
@@ -97,7 +105,10 @@ def tree_of(pattern: str) -> Tree:
     return BucketTree(pattern) if is_address(pattern) else DiskTree(pattern)
 
 
-def _fits(names: list[str], parts: list[str]) -> bool:
+def _matches_glob(names: list[str], parts: list[str]) -> bool:
+    """Return whether a path's components match a pattern's, in which `**` stands for any number of folders."""
     if parts[:1] == ["**"]:
-        return any(_fits(names[skipped:], parts[1:]) for skipped in range(len(names) + 1))
-    return fnmatchcase(names[0], parts[0]) and _fits(names[1:], parts[1:]) if names and parts else names == parts
+        return any(_matches_glob(names[skipped:], parts[1:]) for skipped in range(len(names) + 1))
+    if not names or not parts:
+        return names == parts
+    return fnmatchcase(names[0], parts[0]) and _matches_glob(names[1:], parts[1:])

@@ -1,4 +1,4 @@
-"""One cell's text as an ID, a time, a label or a feature."""
+"""Spark expressions that parse a cell's text as an ID, a time, a label or a feature."""
 
 import re
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ EARLIEST, LATEST = "1971-01-01", "2101-01-01"  # times outside these are placeho
 NO_NUMBER = ("na", "n/a", "nan", "null", "none", "-", "\\n")
 CLICKED, NOT_CLICKED = r"1([.,]0+)?|t|true|y|yes", r"0([.,]0+)?|f|false|n|no"
 ISO_DAY, COMPACT_DAY, HOUR = r"\d{4}[-/]\d\d?[-/]\d\d?", r"20[0-3]\d[01]\d[0-3]\d", r"[0-2]\d"
-EPOCHS = {"epoch_seconds": 6, "epoch_millis": 3, "epoch_micros": 0}  # the digits that each lacks
+EPOCHS = {"epoch_seconds": 6, "epoch_millis": 3, "epoch_micros": 0}  # the power of ten to microseconds
 EITHER, LIKELY_COMMA = "either", "likely comma"
 # An array or an object as text, but neither a name such as `[EU] sale [new]` nor a GUID in braces.
 NESTED = r"""(?s)^(\[(\d*|[\[{].*|[^\[\]]*[,'"][^\[\]]*)\]|\{.*[,:=].*\})$"""
@@ -28,10 +28,12 @@ NOT_A_WORD = r"[^\p{L}\p{M}\p{N}]+"
 
 @dataclass(frozen=True)
 class Parsed:
+    """A parsed column, with expressions that say what is wrong with each value."""
+
     value: Column
     problem: Column | None = None  # why the value is unusable
     ambiguity: Column | None = None  # why the whole file needs a setting
-    cut: Column | None = None
+    cut: Column | None = None  # whether the value was truncated
     doubt: Column | None = None  # why it may be misread
 
 
@@ -42,18 +44,22 @@ def parse_id(text: Column, column: str, kind: T.DataType) -> Parsed:
     problem = (
         F.when(text.isNull(), f"column '{column}' has no ID")
         .when(_is_longer(text, LONGEST_ID), f"column '{column}' has an ID of over {LONGEST_ID:,} characters")
-        .when(_is_nested(text), _about(column, text, "an array or an object, where one ID is needed"))
-        .when(is_rounded, _about(column, text, "an ID rounded to a float or scientific notation; export it as text"))
+        .when(_is_nested(text), _describe_value(column, text, "an array or an object, where one ID is needed"))
+        .when(
+            is_rounded,
+            _describe_value(column, text, "an ID rounded to a float or scientific notation; export it as text"),
+        )
     )
     return Parsed(F.when(problem.isNull(), text), problem)
 
 
 def time_in(text: Column, time: Time, kind: T.DataType, timezone: str) -> Column:
-    iso = F.when(text.rlike(rf"^{ISO_DAY}(\D|$)"), _iso(text, timezone))
+    """Return the timestamp that the text stands for, or null if it cannot be read."""
+    iso = F.when(text.rlike(rf"^{ISO_DAY}(\D|$)"), _parse_iso(text, timezone))
     if isinstance(kind, TIMES):
         value = text.cast("timestamp")
     elif time.format in EPOCHS:
-        value = F.coalesce(_epoch(text, EPOCHS[time.format]), iso)
+        value = F.coalesce(_parse_epoch(text, EPOCHS[time.format]), iso)
     elif time.format:
         value = F.try_to_timestamp(text, F.lit(time.format))
         if not re.match(r"y+\W?d", time.format):  # or else ISO would swap the day and the month
@@ -62,10 +68,10 @@ def time_in(text: Column, time: Time, kind: T.DataType, timezone: str) -> Column
         value = (
             F.when(~text.rlike(r"^\d+(\.\d+)?$"), iso)
             .when(text.rlike(f"^{COMPACT_DAY}{HOUR}$"), None)  # as likely yyyyMMddHH as an epoch
-            .when(text.rlike(r"^(9\d{8}|\d{10})(\.|$)"), _epoch(text, 6))
-            .when(text.rlike(r"^(9\d{11}|\d{13})(\.|$)"), _epoch(text, 3))
-            .when(text.rlike(r"^1\d{15}$"), _epoch(text, 0))
-            .when(text.rlike(r"^1\d{18}$"), _epoch(F.left(text, F.lit(16)), 0))
+            .when(text.rlike(r"^(9\d{8}|\d{10})(\.|$)"), _parse_epoch(text, 6))
+            .when(text.rlike(r"^(9\d{11}|\d{13})(\.|$)"), _parse_epoch(text, 3))
+            .when(text.rlike(r"^1\d{15}$"), _parse_epoch(text, 0))
+            .when(text.rlike(r"^1\d{18}$"), _parse_epoch(F.left(text, F.lit(16)), 0))
         )
         # The usual form, without a zone's name, needs none of those patterns.
         is_plain = (F.substring(text, 5, 1) == "-") & (F.substring(text, 8, 1) == "-")
@@ -75,14 +81,17 @@ def time_in(text: Column, time: Time, kind: T.DataType, timezone: str) -> Column
 
 
 def parse_time(text: Column, value: Column, time: Time, setting: str) -> Parsed:
-    """`value` is a column of its own that holds `time_in`, or else Spark would compute that for each use."""
+    """Check a parsed time, and say why a missing or implausible one is unusable.
+
+    `value` must be a separate column that holds the result of `time_in`, or Spark would compute that for each use.
+    """
     expected = f"does not fit {setting}.format" if time.format else f"needs {setting}.format to be read"
     usable = value.between(F.lit(EARLIEST).cast("timestamp"), F.lit(LATEST).cast("timestamp"))
     problem = (
         F.when(usable, F.lit(None).cast("string"))
         .when(text.isNull(), f"column '{time.origin}' has no time")
-        .when(value.isNull(), _about(str(time.origin), text, f"which {expected}"))
-        .when(~usable, _about(str(time.origin), text, "a time before 1971 or after 2100"))
+        .when(value.isNull(), _describe_value(str(time.origin), text, f"which {expected}"))
+        .when(~usable, _describe_value(str(time.origin), text, "a time before 1971 or after 2100"))
     )
     return Parsed(F.when(usable, value), problem)
 
@@ -92,16 +101,19 @@ def parse_version(text: Column, time: Column, version: Time) -> Parsed:
     value = F.unix_micros(time).cast("decimal(19,0)") / 10**6
     if not version.format:
         value = F.coalesce(text.cast("decimal(38,9)"), value)
-    is_unread = value.isNull() & ~F.lower(text).isin(*NO_NUMBER)
+    is_unreadable = value.isNull() & ~F.lower(text).isin(*NO_NUMBER)
     advice = "which is neither a number nor a time; give `version` a `format` or `sql`"
-    return Parsed(value.cast("decimal(38,9)"), ambiguity=F.when(is_unread, _about(str(version.origin), text, advice)))
+    return Parsed(
+        value.cast("decimal(38,9)"), ambiguity=F.when(is_unreadable, _describe_value(str(version.origin), text, advice))
+    )
 
 
 def parse_label(text: Column, label: Label, decimal: str | None) -> Parsed:
     column = label.column or "label.sql"
     if label.at_least is not None:
         number = parse_number(text, column, decimal)
-        value, ambiguity = (number.value >= label.at_least).cast("int"), number.ambiguity
+        value = (number.value >= label.at_least).cast("int")
+        ambiguity = number.ambiguity
         advice = "which is not a number"
     else:
         ambiguity = None
@@ -109,62 +121,76 @@ def parse_label(text: Column, label: Label, decimal: str | None) -> Parsed:
         value = value.when(text.rlike(f"(?i)^({NOT_CLICKED})$"), 0).when(text.rlike(f"(?i)^({CLICKED})$"), 1)
         advice = "which is not 0/1, true/false or yes/no; for a count or rating set label.at_least"
     problem = F.when(text.isNull(), f"column '{column}' has no label").when(
-        value.isNull(), _about(column, text, advice)
+        value.isNull(), _describe_value(column, text, advice)
     )
     return Parsed(value, problem, ambiguity)
 
 
 def parse_number(text: Column, column: str, decimal: str | None) -> Parsed:
-    """A `decimal` of `EITHER` takes whichever mark the text has; one of `LIKELY_COMMA` takes a point with doubt."""
+    """Parse a number that may have thousands separators, and either decimal mark.
+
+    A `decimal` of `EITHER` takes whichever mark the text has. With `LIKELY_COMMA`, a point is read as a decimal mark,
+    but noted as a doubt where it might mark thousands.
+    """
     comma = F.when(text.rlike(r"^[-+]?(\d*|[1-9]\d{0,2}([. ]\d{3})+)(,\d+)?([eE][-+]?\d+)?$"), text)
     point = F.when(text.rlike(r"^[-+]?(\d*|[1-9]\d{0,2}([, ]\d{3})+)(\.\d*)?([eE][-+]?\d+)?$"), text)
     by_comma = F.translate(comma, ",. ", ".").cast("double")
     by_point = F.translate(point, ", ", "").cast("double")
-    by_mark = {",": by_comma, EITHER: F.when(text.contains(","), by_comma)}.get(decimal or "")
-    value = F.coalesce(by_point, by_comma) if by_mark is None else F.coalesce(by_mark, by_point)
+    if decimal == ",":
+        value = F.coalesce(by_comma, by_point)
+    elif decimal == EITHER:
+        value = F.coalesce(F.when(text.contains(","), by_comma), by_point)
+    else:
+        value = F.coalesce(by_point, by_comma)
     value = F.when(F.abs(value) < float("inf"), value)
-    open_to_both = F.when(
+    ambiguity = F.when(
         text.rlike(r"^[-+]?[1-9]\d{0,2},\d{3}$"),
-        _about(column, text, "where the comma may mark decimals or thousands; set `decimal` to ',' or '.'"),
+        _describe_value(column, text, "where the comma may mark decimals or thousands; set `decimal` to ',' or '.'"),
     )
     advice = "not a number; `sql` can strip a currency or unit"
-    problem = F.when(value.isNull() & ~F.lower(text).isin(*NO_NUMBER), _about(column, text, advice))
+    problem = F.when(value.isNull() & ~F.lower(text).isin(*NO_NUMBER), _describe_value(column, text, advice))
     if decimal == LIKELY_COMMA:
         finding = "whose point was read as a decimal mark; set `decimal` to ',' if it marks thousands, or else to '.'"
-        doubt = F.when(text.rlike(r"^[-+]?[1-9]\d{0,2}\.\d{3}$"), _about(column, text, finding))
-        return Parsed(value, problem, open_to_both, doubt=doubt)
-    return Parsed(value, problem, None if decimal else open_to_both)
+        doubt = F.when(text.rlike(r"^[-+]?[1-9]\d{0,2}\.\d{3}$"), _describe_value(column, text, finding))
+        return Parsed(value, problem, ambiguity, doubt=doubt)
+    return Parsed(value, problem, None if decimal else ambiguity)
 
 
 def parse_count(text: Column, column: str, decimal: str | None) -> Parsed:
-    """A blank is 0. Unless the decimal mark is known, `1,234` in a file with commas counts thousands.
+    """Parse a count of impressions or clicks, where a blank is 0.
 
-    So does `1.234` in a file with semicolons. With the other mark, either may be a fraction, which is an ambiguity.
+    Unless the decimal mark is known, `1,234` in a file with commas counts thousands, and so does `1.234` in a file with
+    semicolons. With the other mark, either may be a fraction, which is an ambiguity.
     """
     mark = "," if decimal in (",", LIKELY_COMMA) else "."
     number = parse_number(F.coalesce(text, F.lit("0")), column, EITHER if decimal == EITHER else mark).value
     value = F.when((number >= 0) & (number < 2**48), number)
-    problem = F.when(value.isNull(), _about(column, text, "not a number from 0 up"))
+    problem = F.when(value.isNull(), _describe_value(column, text, "not a number from 0 up"))
     if decimal not in (None, LIKELY_COMMA):
         return Parsed(value, problem)
     finding = f"where the '{mark}' may mark decimals or thousands; set `decimal` to ',' or '.'"
-    is_open = text.rlike(rf"^[1-9]\d{{0,2}}[{mark}]\d{{3}}$")
-    return Parsed(value, problem, F.when(is_open, _about(column, text, finding)))
+    is_ambiguous = text.rlike(rf"^[1-9]\d{{0,2}}[{mark}]\d{{3}}$")
+    return Parsed(value, problem, F.when(is_ambiguous, _describe_value(column, text, finding)))
 
 
 def parse_weight(text: Column, column: str, decimal: str | None) -> Parsed:
-    """A blank is 1, since loggers often weight only the rows that they sample."""
+    """Parse a row's weight. A blank is 1, since loggers often weight only the rows that they sample."""
     number = parse_number(F.coalesce(text, F.lit("1")), column, decimal)
     value = F.when((number.value > 0) & (number.value < 2**48), number.value)
-    return Parsed(value, F.when(value.isNull(), _about(column, text, "not a weight above 0")), number.ambiguity)
+    return Parsed(
+        value, F.when(value.isNull(), _describe_value(column, text, "not a weight above 0")), number.ambiguity
+    )
 
 
 def parse_score(text: Column, column: str, decimal: str | None) -> Parsed:
-    """A blank is an impression that the ranker did not score. Any other value stops the load, so no row is lost."""
+    """Parse the ranker's logged probability. A blank is an impression that the ranker did not score.
+
+    Any other value that is not a probability stops the load, so that no row is lost.
+    """
     value = parse_number(text, column, decimal or EITHER).value
     is_wrong = ~F.coalesce(value.between(0, 1), F.lower(text).isin(*NO_NUMBER))
     advice = "but impressions.score must be a probability from 0 to 1; `score: {sql: ...}` can convert it"
-    return Parsed(value, ambiguity=F.when(is_wrong, _about(column, text, advice)))
+    return Parsed(value, ambiguity=F.when(is_wrong, _describe_value(column, text, advice)))
 
 
 def covering_clicks(impressions: Parsed, clicks: Parsed) -> Parsed:
@@ -175,18 +201,21 @@ def covering_clicks(impressions: Parsed, clicks: Parsed) -> Parsed:
 
 
 def parse_vector(cell: Column, is_array: bool, column: str) -> Parsed:
-    """An array, or its text as JSON, NumPy and PostgreSQL write it, or numbers between bars or semicolons."""
+    """Parse a vector of floats from an array or from text.
+
+    The text may be as JSON, NumPy or PostgreSQL write it, or numbers between bars or semicolons.
+    """
     pieces = cell if is_array else F.filter(F.split(cell, r'[\s,;|"\[\]{}()]+'), lambda piece: piece != "")
     numbers = F.transform(pieces, lambda piece: piece.cast("float"))
-    is_sound = F.forall(numbers, lambda number: F.coalesce(F.abs(number) < float("inf"), F.lit(False)))
-    problem = F.when(~is_sound, _about(column, cell.cast("string"), "not a list of finite numbers"))
-    return Parsed(F.when(is_sound & (F.size(numbers) > 0), numbers), problem)
+    is_finite = F.forall(numbers, lambda number: F.coalesce(F.abs(number) < float("inf"), F.lit(False)))
+    problem = F.when(~is_finite, _describe_value(column, cell.cast("string"), "not a list of finite numbers"))
+    return Parsed(F.when(is_finite & (F.size(numbers) > 0), numbers), problem)
 
 
 def parse_feature(
     cell: Column, is_array: bool, feature: Feature, column: str, decimal: str | None, whole_numbers: bool
 ) -> Parsed:
-    """`cell` is text, or for a `list` or `vector` perhaps an array of texts."""
+    """Parse a feature by its type. `cell` is text, or for a `list` or `vector` possibly an array of texts."""
     if feature.type == "vector":
         return parse_vector(cell, is_array, column)
     if feature.type == "number":
@@ -195,9 +224,11 @@ def parse_feature(
         value = F.when(F.octet_length(cell) > LONGEST_VALUE, F.left(cell, F.lit(LONGEST_VALUE)))
         return Parsed(value.otherwise(cell), cut=_is_longer(cell, LONGEST_VALUE))
     if is_array:
-        pieces, cut = cell, F.lit(False)
+        pieces = cell
+        cut = F.lit(False)
     else:
-        text, cut = F.left(cell, F.lit(LONGEST_CELL)), F.length(cell) > LONGEST_CELL
+        text = F.left(cell, F.lit(LONGEST_CELL))
+        cut = F.length(cell) > LONGEST_CELL
         pieces = _words(F.lower(text)) if feature.type == "text" else _list_values(text, feature.separator)
     if feature.type == "list":
         pieces = F.transform(pieces, lambda piece: without_padding(piece, whole_numbers))
@@ -208,18 +239,22 @@ def parse_feature(
 
 
 def refusing_nested(parsed: Parsed, text: Column, column: str) -> Parsed:
-    """Stop at a JSON key that is nested in only some rows, as one that is nested in all of them does."""
+    """Make the load stop at a JSON key that is nested in only some rows, as it does if all rows nest it."""
     finding = "an array or an object, where one value is needed; set the type `list`, or choose a value with `sql`"
-    return replace(parsed, ambiguity=F.when(_is_nested(text), _about(column, text, finding)))
+    return replace(parsed, ambiguity=F.when(_is_nested(text), _describe_value(column, text, finding)))
 
 
 def _is_nested(text: Column) -> Column:
-    """A CSV file has arrays only as text, and so has a JSON key that is an array in only some rows."""
+    """Return whether the text is an array or an object written out.
+
+    A CSV file has arrays only as text, and so has a JSON key that is an array in only some rows.
+    """
     return (text.startswith("[") | text.startswith("{")) & text.rlike(NESTED)
 
 
 def _is_longer(text: Column, characters: int) -> Column:
-    return (F.octet_length(text) > characters) & (F.length(text) > characters)  # bytes need no counting
+    # The length in bytes is known without a scan, so it is tested first.
+    return (F.octet_length(text) > characters) & (F.length(text) > characters)
 
 
 def _words(text: Column) -> Column:
@@ -231,7 +266,7 @@ def _list_values(text: Column, separator: str) -> Column:
     inner = F.substring(text, 2, F.length(text) - 2)
     found = F.regexp_extract_all(inner, F.lit(patterns.printed_value(separator)), 0)
     unquoted = F.transform(
-        found, lambda x: F.when(~x.isin(*patterns.NO_VALUE), F.regexp_replace(x, patterns.QUOTED, "$2"))
+        found, lambda item: F.when(~item.isin(*patterns.NO_VALUE), F.regexp_replace(item, patterns.QUOTED, "$2"))
     )
     printed = F.when(inner.rlike(patterns.SPACED_NUMBERS), F.split(inner, r"\s+")).otherwise(unquoted)
     return F.coalesce(
@@ -241,18 +276,22 @@ def _list_values(text: Column, separator: str) -> Column:
     )
 
 
-def _iso(text: Column, timezone: str) -> Column:
-    """A zone's short name is the `timezone`'s own, if it has it. Java takes BST for Bangladesh and AST for Alaska."""
+def _parse_iso(text: Column, timezone: str) -> Column:
+    """Parse an ISO time, reading a zone's abbreviation as that of `timezone` if it has that abbreviation.
+
+    Java would take BST for Bangladesh and AST for Alaska.
+    """
     seasons = (datetime(2020, month, 1, tzinfo=ZoneInfo(timezone)) for month in (1, 7))
-    offsets = {"BST": "?", "AST": "?"} | {f"{each:%Z}": f"{each:%z}" for each in seasons if f"{each:%Z}".isalpha()}
+    own_offsets = {f"{season:%Z}": f"{season:%z}" for season in seasons if f"{season:%Z}".isalpha()}
+    offsets = {"BST": "?", "AST": "?"} | own_offsets  # "?" makes the time unreadable, rather than wrong
     for name in sorted(offsets.keys() - {"UTC"}):
         text = F.replace(text, F.lit(f" {name}"), F.lit(offsets[name]))
     return F.regexp_replace(text, r"^(\d+)/(\d+)/", "$1-$2-").cast("timestamp")
 
 
-def _epoch(text: Column, digits_to_micros: int) -> Column:
+def _parse_epoch(text: Column, digits_to_micros: int) -> Column:
     return F.timestamp_micros((text.cast("decimal(25,6)") * 10**digits_to_micros).cast("long"))
 
 
-def _about(column: str, text: Column, finding: str) -> Column:
+def _describe_value(column: str, text: Column, finding: str) -> Column:
     return F.concat(F.lit(f"column '{column}' holds '"), F.left(text, F.lit(80)), F.lit(f"', {finding}"))
