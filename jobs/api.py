@@ -1,4 +1,4 @@
-"""What programs may import from `gme_pipeline.jobs`. Everything else in it is internal."""
+"""The names that programs may import from `gme_pipeline.jobs`. Everything else in that package is internal."""
 
 from datetime import date
 from typing import TYPE_CHECKING
@@ -19,8 +19,8 @@ __all__ = ["GateFailed", "OwnRanker", "PipelineError", "load_embedder", "read_cu
 
 
 def run_night(settings: Settings, ds: str, *, retrain: bool = False) -> None:
-    """Runs every step of night `ds`, an ISO date, as `gme run` does."""
-    from gme_pipeline.jobs.runtime.spark import borrowed_session  # which a reader of vectors need not load
+    """Run every step of night `ds`, an ISO date, as `gme run` does."""
+    from gme_pipeline.jobs.runtime.spark import borrowed_session  # readers of vectors need not load Spark
 
     forget_rankers()
     with borrowed_session(settings.spark):
@@ -29,8 +29,8 @@ def run_night(settings: Settings, ds: str, *, retrain: bool = False) -> None:
 
 
 def load_embedder(settings: Settings) -> "Embedder":
-    """Loads the serving model, whose `vector(attributes)` then gives a new ad's vector without Spark."""
-    from gme_pipeline.jobs.state.embedder import Embedder  # which loads torch
+    """Load the serving model, whose `vector(attributes)` then gives a new ad's vector without Spark."""
+    from gme_pipeline.jobs.state.embedder import Embedder  # imported late, since it loads torch
 
     migrate_states(settings)
     return Embedder(settings)

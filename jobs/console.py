@@ -4,6 +4,7 @@ import sys
 
 
 def say(message: str) -> None:
-    from gme_pipeline.schemas.secrets import mask_secrets  # which loads pydantic, as `gme --help` must not
+    """Print the message to stderr, with any secrets masked."""
+    from gme_pipeline.schemas.secrets import mask_secrets  # it loads pydantic, which `gme --help` must not
 
     print(mask_secrets(message), file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Days are ISO strings throughout, which sort as the days do."""
+"""Date arithmetic. Days are ISO strings throughout the project, so they sort chronologically."""
 
 from datetime import date, timedelta
 

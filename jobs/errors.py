@@ -1,13 +1,13 @@
-"""Errors that a retry cannot mend, and saying what any error was."""
+"""Errors that a retry cannot fix, and a one-line description of any error."""
 
 # sysexits' EX_DATAERR. The DAG retries a task after any other exit code.
 PERMANENT_EXIT_CODE = 65
-# Names a file for the cause of a failure. The DAG reads it there, since a JVM may have the log's last word.
+# Names the file that gets the cause of a failure. The DAG reads it there, since a JVM may write the log's last line.
 CAUSE_VARIABLE = "GME_CAUSE_FILE"
 
 
 class PipelineError(Exception):
-    """Bad input, bad settings or a missing step. The message names the cause and is all that a user sees."""
+    """An error from bad input, bad settings or a missing step. Its message names the cause and is all a user sees."""
 
 
 class GateFailed(PipelineError):
@@ -15,8 +15,8 @@ class GateFailed(PipelineError):
 
 
 def one_line(error: BaseException) -> str:
-    """The cause, without secrets or the Java stack that Spark's errors carry."""
-    from gme_pipeline.schemas.secrets import mask_secrets  # which loads pydantic, as `gme --help` must not
+    """Return the error's cause, without secrets or the Java stack that Spark's errors carry."""
+    from gme_pipeline.schemas.secrets import mask_secrets  # it loads pydantic, which `gme --help` must not
 
     text = mask_secrets(str(error))
     if isinstance(error, PipelineError):
@@ -25,4 +25,10 @@ def one_line(error: BaseException) -> str:
     causes = [line for line in lines if line.startswith(("Caused by: ", ": "))]
     if type(error).__name__ == "PythonException":  # a worker's traceback, with its error last
         causes = lines
-    return f"{type(error).__name__}: {(causes[-1:] or lines or [''])[0].lstrip(': ')}"
+    if causes:
+        cause = causes[-1]
+    elif lines:
+        cause = lines[0]
+    else:
+        cause = ""
+    return f"{type(error).__name__}: {cause.lstrip(': ')}"

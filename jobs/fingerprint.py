@@ -11,35 +11,41 @@ from gme_pipeline.schemas.sources import Source
 
 
 def fingerprint(*parts: Any) -> str:
-    # Defaults are left out, so that a setting added by a later release changes no fingerprint.
-    def plain(section: BaseModel) -> Any:
+    """Return a short digest of JSON values and sections of the settings."""
+
+    def to_json(section: BaseModel) -> Any:
+        # Defaults are left out, so that a setting added by a later release changes no fingerprint.
         return section.model_dump(mode="json", exclude_defaults=True)
 
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=plain).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=to_json).encode()).hexdigest()[:16]
 
 
 def mapping_key(settings: Settings) -> str:
-    """Changes when the log's stored rows would."""
+    """Return a digest of the settings that determine the impression log's stored rows."""
     log = settings.impressions
-    reading = {"columns", "decimal", "delimiter", "encoding", "nulls", "quoted", "where"}
-    dialect = log.model_dump(include=reading, exclude_defaults=True) | _whole_numbers(log)
+    parsing_options = {"columns", "decimal", "delimiter", "encoding", "nulls", "quoted", "where"}
+    dialect = log.model_dump(include=parsing_options, exclude_defaults=True) | _whole_numbers(log)
     return fingerprint(log.ad_id, log.time, log.label, log.event_id, settings.log_fields, dialect)
 
 
 def clicks_key(settings: Settings) -> str:
-    """Changes when the stored labels would."""
-    if not (clicks := settings.clicks):
+    """Return a digest of the settings that determine the stored labels, or "" if there is no click source."""
+    clicks = settings.clicks
+    if not clicks:
         return ""
     return fingerprint(clicks.model_dump(exclude={"path"}, exclude_defaults=True) | _whole_numbers(clicks))
 
 
 def _whole_numbers(source: Source) -> dict[str, bool]:
-    """Count this setting wherever it is written, since stored fingerprints were taken under another default."""
+    """Return the `whole_numbers` setting if the user wrote it, even with the default value.
+
+    Stored fingerprints were taken under another default.
+    """
     return source.model_dump(include={"whole_numbers"}, exclude_unset=True)
 
 
 def model_key(settings: Settings) -> str:
-    """Changes when a new model is called for."""
+    """Return a digest of the settings that call for a new model when they change."""
     model = settings.model.model_dump(exclude={"retrain_every_days", "device", "torchrun"}, exclude_defaults=True)
     label = settings.impressions.label or (settings.clicks and settings.clicks.window_days)
     features = (label, settings.context_features, settings.ads.attributes)
@@ -47,7 +53,10 @@ def model_key(settings: Settings) -> str:
 
 
 def step_key(settings: Settings, step: str) -> str:
-    """Changes when the step's output would. Later steps inherit it through the manifests' chain."""
+    """Return a digest of the settings that determine the step's output.
+
+    Later steps inherit it through the chain of manifests.
+    """
     optional = filter(None, (clicks_key(settings), settings.ads.active, settings.split.retire_after_days))
     relevant = {
         "ingest": (mapping_key(settings), settings.ads.attributes, settings.user_features, *optional),

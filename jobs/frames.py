@@ -1,4 +1,4 @@
-"""Naming and reading things in Spark."""
+"""Helpers for naming columns and paths, and for reading tables, in Spark."""
 
 import os
 import re
@@ -13,12 +13,15 @@ from gme_pipeline.schemas.declaration import Table
 
 
 def literal_column(name: str) -> Column:
-    """A column by its literal name, which may hold dots, spaces or backticks."""
+    """Return the column with exactly this name, which may hold dots, spaces or backticks."""
     return F.col("`" + name.replace("`", "``") + "`")
 
 
 def hadoop_path(path: str) -> str:
-    """A local one needs its scheme too, where the default file system is another, as on YARN."""
+    """Return the path as a URI that Hadoop understands.
+
+    A local path needs its scheme too, since the default file system may be another, as on YARN.
+    """
     if path.startswith("az://"):
         _, container, key = parts_of(path)
         return f"abfss://{container}@{os.environ['AZURE_STORAGE_ACCOUNT_NAME']}.dfs.core.windows.net/{key}"
@@ -26,7 +29,7 @@ def hadoop_path(path: str) -> str:
 
 
 def literal_paths(paths: Iterable[str]) -> list[str]:
-    """Spark takes every path for a glob."""
+    """Return the paths as Hadoop URIs with glob characters escaped, since Spark takes every path for a glob."""
     return [re.sub(r"([\\*?\[\]{}])", r"\\\1", hadoop_path(path)) for path in paths]
 
 
@@ -38,6 +41,7 @@ def read_table(spark: SparkSession, table: Table, files: Iterable[str]) -> DataF
 
 
 def cast_to_table(frame: DataFrame, table: Table, *extra: str) -> DataFrame:
+    """Select the table's columns with their declared types, followed by the `extra` columns."""
     columns = [literal_column(field.name).cast(field.dataType).alias(field.name) for field in table.spark_schema]
     return frame.select(*columns, *extra)
 

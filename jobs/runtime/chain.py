@@ -1,4 +1,4 @@
-"""Whether a step's output can be built on. Each manifest names the token of the one before it."""
+"""Checks that a step's output is current. Each manifest names the token of the manifest before it."""
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.fingerprint import step_key
@@ -8,8 +8,9 @@ from gme_pipeline.jobs.warehouse.manifests import Manifest
 
 
 def finished_manifest(night: Night, step: str) -> Manifest:
-    """The step's manifest, provided that it and every step before it are finished and current."""
-    token, manifest = input_token(night, step), night.manifests.get(night.ds, step)
+    """Return the step's manifest, or raise unless it and every step before it are finished and current."""
+    token = input_token(night, step)
+    manifest = night.manifests.get(night.ds, step)
     if manifest is None and night.manifests.is_damaged(night.ds, step):
         problem = f"has a damaged manifest, {night.manifests.path(night.ds, step)}"
     elif manifest is None:
@@ -24,4 +25,5 @@ def finished_manifest(night: Night, step: str) -> Manifest:
 
 
 def input_token(night: Night, step: str) -> str | None:
+    """Return the token of the previous step, which must be finished and current. The first step has none."""
     return finished_manifest(night, STEP_BEFORE[step]).token if step in STEP_BEFORE else None

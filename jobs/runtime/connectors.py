@@ -1,4 +1,4 @@
-"""The jars and properties with which Spark reads buckets. As a module, it fetches the jars of the schemes given."""
+"""The jars and properties with which Spark reads buckets. Run as a script, it fetches the given schemes' jars."""
 
 import os
 import sys
@@ -12,7 +12,8 @@ from gme_pipeline.schemas.addresses import parts_of
 
 MAVEN_CENTRAL = "https://repo.maven.apache.org/maven2"
 CONNECTORS = {"s3": "hadoop-aws-*.jar", "gs": "hadoop-gcp-*.jar", "az": "hadoop-azure-*.jar"}
-S3A, CLOUD = "org.apache.hadoop.fs.s3a", "org.apache.spark.internal.io.cloud"
+S3A = "org.apache.hadoop.fs.s3a"
+CLOUD = "org.apache.spark.internal.io.cloud"
 # Spark hands the driver's AWS keys to the executors itself, so that they are on no command line.
 S3_CREDENTIALS = (
     f"{S3A}.TemporaryAWSCredentialsProvider,{S3A}.SimpleAWSCredentialsProvider,"
@@ -21,6 +22,7 @@ S3_CREDENTIALS = (
 
 
 def connector_conf(addresses: Collection[str]) -> dict[str, str]:
+    """Return the Spark properties for reading these addresses, and fetch the connectors that Spark lacks."""
     conf: dict[str, str] = {}
     schemes = sorted({parts_of(address)[0] for address in addresses})
     for address in addresses:
@@ -29,59 +31,63 @@ def connector_conf(addresses: Collection[str]) -> dict[str, str]:
     if "gs" in schemes:
         conf["spark.hadoop.fs.gs.impl"] = "org.apache.hadoop.fs.gs.GoogleHadoopFileSystem"
         conf["spark.hadoop.fs.gs.auth.type"] = "APPLICATION_DEFAULT"
-    spark = find_spec("pyspark")
-    own = Path(os.environ.get("SPARK_HOME") or Path((spark and spark.origin) or "").parent, "jars")
-    if jars := fetch_jars([scheme for scheme in schemes if not any(own.glob(CONNECTORS[scheme]))]):
+    pyspark_spec = find_spec("pyspark")
+    pyspark_folder = Path((pyspark_spec and pyspark_spec.origin) or "").parent
+    installed_jars = Path(os.environ.get("SPARK_HOME") or pyspark_folder, "jars")
+    missing_schemes = [scheme for scheme in schemes if not any(installed_jars.glob(CONNECTORS[scheme]))]
+    if jars := fetch_jars(missing_schemes):
         conf["spark.jars"] = ",".join(jar.as_uri() for jar in jars)
     return conf
 
 
 def secret_conf() -> dict[str, str]:
-    """For a session that has started."""
-    account, key = (os.environ.get(f"AZURE_STORAGE_ACCOUNT_{name}") for name in ("NAME", "KEY"))
+    """Return the properties that hold secrets, which are set only after the session has started."""
+    account = os.environ.get("AZURE_STORAGE_ACCOUNT_NAME")
+    key = os.environ.get("AZURE_STORAGE_ACCOUNT_KEY")
     return {f"fs.azure.account.key.{account}.dfs.core.windows.net": key} if account and key else {}
 
 
 def fetch_jars(schemes: Collection[str]) -> list[Path]:
-    """Each is checked against its digest as it comes."""
+    """Return the paths of these schemes' jars. Missing ones are downloaded and checked against their digests."""
     if not schemes:
         return []
     import pooch
 
     lines = map(str.split, Path(__file__).with_name("jars.txt").read_text().splitlines())
-    wanted = {path: digest for scheme, path, digest in lines if scheme in schemes}
+    digest_by_path = {path: digest for scheme, path, digest in lines if scheme in schemes}
     folder = Path(os.environ.get("GME_JARS") or pooch.os_cache("gme") / "jars").absolute()
     repository = os.environ.get("GME_MAVEN_URL", MAVEN_CENTRAL).rstrip("/")
-    if lacking := [path for path in wanted if not (folder / Path(path).name).exists()]:
-        say(f"  Fetching Spark's connector, {len(lacking)} jars, into {folder}.")
+    missing = [path for path in digest_by_path if not (folder / Path(path).name).exists()]
+    if missing:
+        say(f"  Fetching Spark's connector, {len(missing)} jars, into {folder}.")
         pooch.get_logger().setLevel("WARNING")
-    for path in lacking:
+    for path in missing:
         try:
-            pooch.retrieve(f"{repository}/{path}", wanted[path], Path(path).name, folder)
+            pooch.retrieve(f"{repository}/{path}", digest_by_path[path], Path(path).name, folder)
         except (OSError, ValueError) as error:
             raise PipelineError(
                 f"{Path(path).name} cannot be fetched into {folder}: {one_line(error)} Set GME_MAVEN_URL to a mirror, "
                 "or GME_JARS to a folder that has the jars."
             ) from None
-    return [folder / Path(path).name for path in wanted]
+    return [folder / Path(path).name for path in digest_by_path]
 
 
 def _s3_conf(address: str) -> dict[str, str]:
-    from gme_pipeline.jobs.warehouse.objects import options  # which an Airflow without buckets need not have
+    from gme_pipeline.jobs.warehouse.objects import options  # an Airflow without buckets need not have obstore
 
-    given = options(address)
+    location = options(address)
     hadoop = {
         "fs.s3.impl": f"{S3A}.S3AFileSystem",
         "fs.s3a.aws.credentials.provider": S3_CREDENTIALS,
-        "fs.s3a.endpoint.region": given["region"],
-        f"fs.s3a.bucket.{parts_of(address)[1]}.endpoint.region": given["region"],
+        "fs.s3a.endpoint.region": location["region"],
+        f"fs.s3a.bucket.{parts_of(address)[1]}.endpoint.region": location["region"],
         "fs.s3a.input.stream.type": "classic",
         # Tasks upload to their files' final names, and the job completes the uploads: nothing is renamed.
         "fs.s3a.committer.name": "magic",
         "mapreduce.outputcommitter.factory.scheme.s3": f"{S3A}.commit.S3ACommitterFactory",
     }
-    if "endpoint" in given:
-        hadoop |= {"fs.s3a.endpoint": given["endpoint"], "fs.s3a.path.style.access": "true"}
+    if "endpoint" in location:
+        hadoop |= {"fs.s3a.endpoint": location["endpoint"], "fs.s3a.path.style.access": "true"}
     return {f"spark.hadoop.{key}": value for key, value in hadoop.items()} | {
         "spark.sql.sources.commitProtocolClass": f"{CLOUD}.PathOutputCommitProtocol",
         "spark.sql.parquet.output.committer.class": f"{CLOUD}.BindingParquetOutputCommitter",

@@ -18,41 +18,51 @@ if TYPE_CHECKING:
 
 @dataclass
 class Draft:
+    """The output that a step has staged so far, with the gate that audits it and the step's findings."""
+
     ds: str
     flags: Flags
     staging: Staging
     gate: Gatekeeper
     findings: Findings
-    previous: Manifest | None  # of the step's last run for this night
+    previous: Manifest | None  # the manifest of the step's last run for this night
     digests: dict[str, str] = field(default_factory=dict)  # of the tables that later steps read
 
     def write_frame(self, table: Table, frame: "DataFrame", files: int | None = None) -> list[str]:
-        """Stages and audits the night's partition, in well-sized files unless their number is given."""
+        """Stage and audit the night's partition, in well-sized files unless their number is given."""
         from gme_pipeline.jobs.frames import cast_to_table, hadoop_path
 
-        warehouse, scratch, rows = self.staging.warehouse, self.staging.scratch(table.name), cast_to_table(frame, table)
-        (rows.repartition(files, "draw") if files else rows.hint("rebalance")).write.parquet(hadoop_path(scratch))
-        return self._placed(table, warehouse.parquet_files(scratch), warehouse.storage.install)
+        warehouse = self.staging.warehouse
+        scratch = self.staging.scratch(table.name)
+        rows = cast_to_table(frame, table)
+        partitioned = rows.repartition(files, "draw") if files else rows.hint("rebalance")
+        partitioned.write.parquet(hadoop_path(scratch))
+        return self._place_and_audit(table, warehouse.parquet_files(scratch), warehouse.storage.install)
 
     def copy_files(self, table: Table, files: list[str]) -> list[str]:
-        return self._placed(table, files, self.staging.warehouse.storage.copy)
+        """Stage copies of these files as the night's partition, and audit them."""
+        return self._place_and_audit(table, files, self.staging.warehouse.storage.copy)
 
     def write_batches(self, table: Table, batches: Iterable[pa.Table]) -> list[str]:
-        folder = self._partition(table)
+        """Stage the batches as the night's partition, in one file, and audit it."""
+        folder = self._stage_partition(table)
         self.staging.warehouse.write(table, f"{folder}/part-00000.parquet", batches)
-        return self._audited(table, folder)
+        return self._audit(table, folder)
 
-    def _placed(self, table: Table, files: list[str], place: Callable[[str, str], None]) -> list[str]:
-        folder, holder = self._partition(table), self.staging.warehouse.storage.holder
+    def _place_and_audit(self, table: Table, files: list[str], place: Callable[[str, str], None]) -> list[str]:
+        folder = self._stage_partition(table)
+        process_suffix = self.staging.warehouse.storage.holder
         for part, file in enumerate(files):
-            # The first is always overwritten. The others may be deleted, so no later holder's may have their names.
-            place(file, f"{folder}/part-{part:05}{holder * bool(part)}.parquet")
-        return self._audited(table, folder)
+            # The first file is always overwritten. The others may be deleted, so a later owner of the lease must not
+            # use their names.
+            suffix = process_suffix if part else ""
+            place(file, f"{folder}/part-{part:05}{suffix}.parquet")
+        return self._audit(table, folder)
 
-    def _partition(self, table: Table) -> str:
+    def _stage_partition(self, table: Table) -> str:
         return self.staging.stage(self.staging.warehouse.partition(table.name, self.ds))
 
-    def _audited(self, table: Table, folder: str) -> list[str]:
+    def _audit(self, table: Table, folder: str) -> list[str]:
         files = self.staging.warehouse.parquet_files(folder)
         digest = self.gate.audit(table, files)
         # No step reads the quarantine. Samples follow from the input, but are not always written.

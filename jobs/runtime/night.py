@@ -1,4 +1,4 @@
-"""One night, and reading its tables."""
+"""One night of the pipeline, and read access to its tables."""
 
 import sys
 from contextlib import AbstractContextManager
@@ -44,11 +44,12 @@ class Night:
         return spark_session(self.settings.spark, self.settings.timezone, self.settings.addresses)
 
     def executors_for(self, rows: int) -> "SparkSession | None":
-        """For a pass over more rows than the driver takes, in a step that uses Spark anyway."""
+        """Return the Spark session for a pass over more rows than the driver takes, if the step uses Spark anyway."""
         spark = self.settings.spark
         if spark.is_in_process and "driver_rows" not in spark.model_fields_set:
             return None  # on the same cores, DuckDB is faster
-        return vars(self).get("spark") if rows > spark.driver_rows else None
+        started_session = vars(self).get("spark")  # `self.spark` would start one
+        return started_session if rows > spark.driver_rows else None
 
     def files(self, table: Table) -> list[str]:
         files = self.warehouse.files(table, self.ds)
@@ -57,13 +58,13 @@ class Night:
         return files
 
     def frame(self, table: Table, files: list[str] | None = None) -> "DataFrame":
-        """The night's partition of a table, or the given files of it, in Spark."""
+        """Return the night's partition of a table, or the given files of it, as a Spark frame."""
         from gme_pipeline.jobs.frames import read_table
 
         return read_table(self.spark, table, self.files(table) if files is None else files)
 
     def counts(self, slices: list[Slice], attributes: Features | None = None) -> "DataFrame":
-        """These slices of `daily_counts` and `labels`."""
+        """Return these slices of `daily_counts` and `labels` as a Spark frame."""
         files = paths_of(compacted_slices(self.warehouse, slices, attributes))
         return self.frame(DAILY_COUNTS.with_fields(attributes or {}), files)
 
@@ -71,14 +72,14 @@ class Night:
         return self.warehouse.read(table, self.files(table))
 
     def dataset(self, table: Table, ads: pa.Array | None = None) -> pads.Dataset:
-        """Of all ads, or only of these."""
+        """Return the night's partition of a table as an Arrow dataset, limited to `ads` if they are given."""
         rows = self.warehouse.dataset(table, self.files(table))
         return rows if ads is None else rows.filter(pads.field("ad_id").isin(ads))
 
     def history(self, table: Table) -> list[Slice]:
-        """All that the night may see of `impressions`, `labels` or `daily_counts`, which takes in `labels`.
+        """Return the slices that the night may see of `impressions`, `labels` or `daily_counts`.
 
-        As of the step's first look at any.
+        Those of `daily_counts` include `labels`. All three are listed together, when the step first asks for any.
         """
         return self._history[table.name]
 
@@ -86,16 +87,17 @@ class Night:
     def _history(self) -> dict[str, list[Slice]]:
         with self.lock(INGEST):  # so that no list comes from the middle of a commit
             Staging(self.warehouse, INGEST).recover()
-            events, counts, labels = (
-                as_of(stored_slices(self.warehouse, table), self.ds) for table in (IMPRESSIONS, DAILY_COUNTS, LABELS)
-            )
+            events = as_of(stored_slices(self.warehouse, IMPRESSIONS), self.ds)
+            counts = as_of(stored_slices(self.warehouse, DAILY_COUNTS), self.ds)
+            labels = as_of(stored_slices(self.warehouse, LABELS), self.ds)
         labels = labels if self.settings.clicks else []
         return {IMPRESSIONS.name: events, LABELS.name: labels, DAILY_COUNTS.name: counts + labels}
 
     def lock(self, name: str | None = None) -> AbstractContextManager:
-        """By default the night's own. Waiting ends our Spark application, since the holder may need its cores.
+        """Take the named lock, or by default the night's own.
 
-        So a step takes its locks before it makes a frame.
+        Waiting for it ends our Spark application, since the lock's owner may need those cores. A step must therefore
+        take its locks before it makes a frame.
         """
 
         def take(wait: bool) -> AbstractContextManager:
@@ -104,6 +106,6 @@ class Night:
         try:
             return take(wait=False)
         except TimeoutError:
-            if started := sys.modules.get("gme_pipeline.jobs.runtime.spark"):
-                started.free_cores()
+            if spark_module := sys.modules.get("gme_pipeline.jobs.runtime.spark"):
+                spark_module.free_cores()
         return take(wait=True)

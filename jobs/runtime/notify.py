@@ -1,4 +1,4 @@
-"""Telling people of failures, rejected models and sources that have gone quiet."""
+"""Notifications of failures, rejected models and sources that have gone quiet."""
 
 import re
 from typing import Literal
@@ -27,7 +27,10 @@ BEFORE_A_BREAK = re.compile(
 
 
 def notify(settings: Settings, event: Event, ds: str, step: str, message: str) -> None:
-    """A notifier that fails is reported, and stops neither the other one nor the night."""
+    """Send the event to the configured webhook and function.
+
+    A notifier that fails is reported, and stops neither the other one nor the night.
+    """
     message = mask_secrets(message)
     record = {
         "event": event,
@@ -37,13 +40,13 @@ def notify(settings: Settings, event: Event, ds: str, step: str, message: str) -
         "text": f"gme night {ds}, step {step}, {event.replace('_', ' ')}: {_as_inert_text(message)}",
     }
 
-    def deliver(_: str) -> None:
+    def post_to_webhook(_: str) -> None:
         post(settings.notify, record)
 
-    def call(name: str) -> None:
+    def call_user_function(name: str) -> None:
         user_function("notify.function", name, settings.folder)(record)
 
-    for send, target in ((deliver, settings.notify.webhook), (call, settings.notify.function)):
+    for send, target in ((post_to_webhook, settings.notify.webhook), (call_user_function, settings.notify.function)):
         try:
             if target:
                 send(target)
@@ -52,7 +55,7 @@ def notify(settings: Settings, event: Event, ds: str, step: str, message: str) -
 
 
 def _as_inert_text(message: str) -> str:
-    """Return the message such that no cell that it quotes becomes a link or a mention in a chat tool."""
+    """Return the message, altered so that no data that it quotes becomes a link or a mention in a chat tool."""
     # Slack and Google Chat read whatever stands in angle brackets as a command.
     without_commands = message.replace("<", "\N{SINGLE LEFT-POINTING ANGLE QUOTATION MARK}")
     return BEFORE_A_BREAK.sub(rf"\g<0>{ZERO_WIDTH_SPACE}", without_commands)

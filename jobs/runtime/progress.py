@@ -1,4 +1,4 @@
-"""Signs of life from a long step."""
+"""Periodic progress messages from a long step."""
 
 import sys
 import time
@@ -15,12 +15,18 @@ LONGEST_SECONDS = 300.0  # between two lines; the wait grows to that with the st
 
 @contextmanager
 def reporting(night: Night) -> Iterator[None]:
-    started, done = time.monotonic(), Event()
+    """Print the elapsed time and Spark's progress from a background thread, until the block ends."""
+    started = time.monotonic()
+    done = Event()
+
+    def next_wait() -> float:
+        elapsed = time.monotonic() - started
+        return min(max(FIRST_SECONDS, elapsed / 4), LONGEST_SECONDS)
 
     def report() -> None:
-        while not done.wait(min(max(FIRST_SECONDS, (time.monotonic() - started) / 4), LONGEST_SECONDS)):
-            tasks = _tasks(night)
-            if not done.is_set() and not (tasks and sys.stderr.isatty()):  # where Spark draws its own bar
+        while not done.wait(next_wait()):
+            tasks = _describe_tasks(night)
+            if not done.is_set() and not (tasks and sys.stderr.isatty()):  # on a terminal, Spark draws its own bar
                 say(f"  running for {time.monotonic() - started:.0f} s{tasks}")
 
     Thread(target=report, daemon=True).start()
@@ -30,10 +36,12 @@ def reporting(night: Night) -> Iterator[None]:
         done.set()
 
 
-def _tasks(night: Night) -> str:
+def _describe_tasks(night: Night) -> str:
     with suppress(Exception):  # Spark may not have started, or be stopping
         tracker = vars(night)["spark"].sparkContext.statusTracker()
-        if stages := [*filter(None, map(tracker.getStageInfo, tracker.getActiveStageIds()))]:
-            ended, tasks = sum(x.numCompletedTasks for x in stages), sum(x.numTasks for x in stages)
-            return f": {ended:,} of {tasks:,} tasks of Spark's current stages are done"
+        stages = [stage for stage in map(tracker.getStageInfo, tracker.getActiveStageIds()) if stage]
+        if stages:
+            completed = sum(stage.numCompletedTasks for stage in stages)
+            total = sum(stage.numTasks for stage in stages)
+            return f": {completed:,} of {total:,} tasks of Spark's current stages are done"
     return ""

@@ -1,4 +1,4 @@
-"""Running a step: its locks, its preconditions, its commit, and what a failure leaves."""
+"""The runner of a step: it takes the locks, checks preconditions, commits the output and records any failure."""
 
 import importlib
 import socket
@@ -35,10 +35,12 @@ def run_night(night: Night, flags: Flags) -> None:
 
 
 def run_step(night: Night, step: Step, flags: Flags) -> Manifest:
-    if night.ds > (today := night.settings.today().isoformat()):
+    """Run one step under its locks, commit its output, and return its manifest."""
+    today = night.settings.today().isoformat()
+    if night.ds > today:
         raise PipelineError(f"Night {night.ds} is in the future: today is {today}.")
     say(f"{night.ds} {step.name}")
-    night = replace(night)  # without the last step's session and history
+    night = replace(night)  # a copy without the last step's cached session and history
     warehouse = night.warehouse
     assert warehouse.stored_format() == FORMAT_VERSION, "callers migrate the warehouse first"
     warehouse.stamp()
@@ -48,20 +50,21 @@ def run_step(night: Night, step: Step, flags: Flags) -> Manifest:
             repair_withdrawals(warehouse)
     with ExitStack() as stack:
         stack.enter_context(night.lock())
-        if shared := SHARED_LOCKS.get(step.name):
-            stack.enter_context(night.lock(shared))
-        staging, findings = Staging(warehouse, shared or f"{night.ds}-{step.name}"), Findings()
+        if shared_lock := SHARED_LOCKS.get(step.name):
+            stack.enter_context(night.lock(shared_lock))
+        staging = Staging(warehouse, shared_lock or f"{night.ds}-{step.name}")
+        findings = Findings()
         try:
             staging.recover()
             stack.callback(staging.recover)
-            if step.engine == "spark" and shared != INGEST:
-                night.history(IMPRESSIONS)  # which takes a lock
+            if step.engine == "spark" and shared_lock != INGEST:
+                night.history(IMPRESSIONS)  # listed now, since it takes a lock and waiting for one ends Spark
             draft = new_draft(night, step.name, staging, flags)
             findings = draft.findings
-            manifest = _fill(night, step, draft)
-            target = night.manifests.path(night.ds, step.name)
-            warehouse.storage.write_text(staging.stage(target), manifest.model_dump_json(indent=2))
-            staging.commit(mark=target)
+            manifest = _execute_step(night, step, draft)
+            manifest_path = night.manifests.path(night.ds, step.name)
+            warehouse.storage.write_text(staging.stage(manifest_path), manifest.model_dump_json(indent=2))
+            staging.commit(mark=manifest_path)
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # a panic in Rust is no `Exception`
@@ -74,7 +77,8 @@ def run_step(night: Night, step: Step, flags: Flags) -> Manifest:
 
 
 def new_draft(night: Night, step: str, staging: Staging, flags: Flags) -> Draft:
-    findings, previous = Findings(), night.manifests.get(night.ds, step)
+    findings = Findings()
+    previous = night.manifests.get(night.ds, step)
     earlier = night.manifests.before(night.ds, step, LOOK_BACK)
     gate = Gatekeeper(
         staging,
@@ -88,6 +92,7 @@ def new_draft(night: Night, step: str, staging: Staging, flags: Flags) -> Draft:
 
 
 def _require_history(night: Night) -> None:
+    """Raise if the night needs impressions that `gme prune` has deleted."""
     window = night.settings.split.window_days
     pruned = pruned_before(night.warehouse)
     if pruned and (not window or shift_day(night.ds, 1 - window) < pruned):
@@ -97,9 +102,12 @@ def _require_history(night: Night) -> None:
         )
 
 
-def _fill(night: Night, step: Step, draft: Draft) -> Manifest:
-    started, findings = datetime.now(UTC), draft.findings
-    after, key = input_token(night, step.name), step_key(night.settings, step.name)
+def _execute_step(night: Night, step: Step, draft: Draft) -> Manifest:
+    """Run the step's module into the draft, and return the manifest of that run."""
+    started = datetime.now(UTC)
+    findings = draft.findings
+    previous_token = input_token(night, step.name)
+    settings_key = step_key(night.settings, step.name)
     try:
         with reporting(night):
             importlib.import_module(f"gme_pipeline.jobs.steps.{step.module}").run(night, draft)
@@ -117,9 +125,9 @@ def _fill(night: Night, step: Step, draft: Draft) -> Manifest:
         host=socket.gethostname(),
         started_at=started,
         settings=night.settings.without_secrets(),
-        settings_key=key,
-        after=after,
-        token=fingerprint(after, key, findings.history, findings.model_version, draft.digests),
+        settings_key=settings_key,
+        after=previous_token,
+        token=fingerprint(previous_token, settings_key, findings.history, findings.model_version, draft.digests),
     )
 
 
@@ -130,5 +138,5 @@ def _record_failure(night: Night, step: Step, findings: Findings, error: BaseExc
     try:
         night.warehouse.storage.write_text(night.manifests.path(night.ds, "failure"), failure.model_dump_json(indent=2))
         night.warehouse.storage.write_text(page_path(night), render_page(night))
-    except BaseException as second:  # a full disk, say: the first error is the one to raise
-        say(f"  The failure could not be recorded: {one_line(second)}")
+    except BaseException as recording_error:  # a full disk, say: the first error is the one to raise
+        say(f"  The failure could not be recorded: {one_line(recording_error)}")

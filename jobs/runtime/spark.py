@@ -30,7 +30,7 @@ def require_java() -> None:
 
 
 def spark_session(spark: Spark, timezone: str = "UTC", addresses: Collection[str] = ()) -> SparkSession:
-    """The process's one session, started on first use. It can read the buckets of these `addresses`."""
+    """Return the process's one session, starting it on first use. It can read the buckets of these `addresses`."""
     session = _running()
     if session is None:
         require_java()
@@ -50,28 +50,32 @@ def spark_session(spark: Spark, timezone: str = "UTC", addresses: Collection[str
         except PySparkRuntimeError as error:
             raise PipelineError(f"Spark did not start; check `spark.conf`. {INSTALL_JAVA}") from error
     session.conf.set(TIME_ZONE, timezone)
-    if addresses and (secrets := secret_conf()):
+    secrets = secret_conf() if addresses else {}
+    if secrets:
         _set_secrets(session, secrets, redaction_pattern(spark))
     return session
 
 
 def _set_secrets(session: SparkSession, secrets: dict[str, str], pattern: str) -> None:
-    """Each query logs the session's properties, and a calling program's session was launched without our pattern."""
-    theirs = session.conf.get(SQL_REDACTION) or ""
-    if pattern not in theirs:
-        session.conf.set(SQL_REDACTION, f"{theirs}|{pattern}")
+    """Set the secret properties, after making sure that Spark redacts them.
+
+    Each query logs the session's properties, and a calling program's session was launched without our pattern.
+    """
+    current_pattern = session.conf.get(SQL_REDACTION) or ""
+    if pattern not in current_pattern:
+        session.conf.set(SQL_REDACTION, f"{current_pattern}|{pattern}")
     for key, value in secrets.items():
         session.conf.set(key, value)
 
 
 def _load_case_tables(session: SparkSession) -> None:
-    """The first `lower` takes seconds, which another core can spend while the first query is built."""
+    """Run a first `lower`, which takes seconds, on another core while the first real query is built."""
     with suppress(Exception):
         session.sql("SELECT lower('A')").collect()
 
 
 def free_cores() -> None:
-    """Ends our application on a cluster. The next step that needs Spark starts another."""
+    """End our application if it runs on a cluster. The next step that needs Spark starts another."""
     if session := _running():
         context = session.sparkContext
         if context.getConf().get(OURS) and not Spark(master=str(context.master)).is_in_process:
@@ -80,20 +84,25 @@ def free_cores() -> None:
 
 @contextmanager
 def borrowed_session(spark: Spark) -> Iterator[None]:
-    """A session that the calling program has already gets our properties for the block, and then its own back."""
-    if not (session := _running()):
+    """Apply our properties to the calling program's session, if it has one, and restore its own after the block."""
+    session = _running()
+    if not session:
         yield
         return
-    conf, theirs = session.conf, session.conf.getAll
-    ours = {key: value for key, value in launch_conf(spark).items() if conf.isModifiable(key)}
+    conf = session.conf
+    original = conf.getAll
+    overrides = {key: value for key, value in launch_conf(spark).items() if conf.isModifiable(key)}
     try:
-        for key, value in ours.items():
+        for key, value in overrides.items():
             conf.set(key, value)
         yield
     finally:
         if _running() is session:
-            for key in (*ours, TIME_ZONE):
-                conf.set(key, theirs[key]) if key in theirs else conf.unset(key)
+            for key in (*overrides, TIME_ZONE):
+                if key in original:
+                    conf.set(key, original[key])
+                else:
+                    conf.unset(key)
 
 
 def _running() -> SparkSession | None:

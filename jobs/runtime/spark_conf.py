@@ -17,7 +17,8 @@ REDACTION = "spark.redaction.regex"
 JAVA_OPTIONS = "spark.driver.defaultJavaOptions"
 HUGE_METHODS = "-XX:-DontCompileHugeMethods"  # the code that Spark writes to parse a row would stay interpreted
 # Below these sizes, compiling costs more than it saves: first the JVM's optimizing compiler, then Spark's own.
-SMALL_BYTES, TINY_BYTES = 50e6, 5e6
+SMALL_BYTES = 50e6
+TINY_BYTES = 5e6
 QUICK_START = (  # the first option shrinks the code cache, which Spark would fill
     "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m "
     "-XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
@@ -31,12 +32,12 @@ INTERPRETED = {
 
 
 def class_archive() -> Path:
-    """Where `gme precompile` keeps Spark's classes, ready to be mapped into a JVM."""
+    """Return the file in which `gme precompile` keeps Spark's classes, ready to be mapped into a JVM."""
     return Path(os.environ.get(ARCHIVE_VARIABLE) or f"{sys.prefix}/share/gme/spark-classes.jsa").absolute()
 
 
 def launch_conf(spark: Spark, addresses: Collection[str] = (), input_bytes: float = math.inf) -> dict[str, str]:
-    """`input_bytes` is all that a local Spark may have to read, as text."""
+    """Return the properties to launch Spark with. `input_bytes` is the most that a local Spark may read, as text."""
     log_config = Path(__file__).with_name("log4j2.properties").as_uri()
     conf = {
         OURS: "true",
@@ -50,7 +51,7 @@ def launch_conf(spark: Spark, addresses: Collection[str] = (), input_bytes: floa
         "spark.sql.execution.arrow.maxRecordsPerBatch": "100000",
         "spark.sql.optimizer.canChangeCachedPlanOutputPartitioning": "true",
         "spark.sql.inMemoryColumnarStorage.compressed": "false",  # a cache is read a few times, and soon dropped
-        "spark.sql.constraintPropagation.enabled": "false",  # which takes long to plan over many features
+        "spark.sql.constraintPropagation.enabled": "false",  # it takes long to plan over many features
         "spark.sql.maxConcurrentOutputFileWriters": "4",  # so that a task with few days does not sort its rows
         # A value that does not parse becomes null, and its row goes to quarantine.
         "spark.sql.ansi.enabled": "false",
@@ -71,16 +72,19 @@ def launch_conf(spark: Spark, addresses: Collection[str] = (), input_bytes: floa
             "spark.sql.shuffle.partitions": "16",
         }
     if spark.is_in_process:
-        conf[JAVA_OPTIONS] += f" {QUICK_START}" * (input_bytes < SMALL_BYTES)
-        if os.access(archive := class_archive(), os.R_OK):  # the JVM passes over a damaged or outdated one
+        if input_bytes < SMALL_BYTES:
+            conf[JAVA_OPTIONS] += f" {QUICK_START}"
+        archive = class_archive()
+        if os.access(archive, os.R_OK):  # the JVM ignores a damaged or outdated archive
             option = shlex.quote(f"-XX:SharedArchiveFile={archive}")
             conf[JAVA_OPTIONS] += f" {option} -XX:+VerifySharedSpaces -Xlog:cds*=off"
-        conf |= INTERPRETED if input_bytes < TINY_BYTES else {}
+        if input_bytes < TINY_BYTES:
+            conf |= INTERPRETED
     conf |= connector_conf(() if spark.own_connectors else addresses)
-    given = {key: str(value).lower() if isinstance(value, bool) else value for key, value in spark.conf.items()}
-    if "spark.jars" in conf.keys() & given:
-        given["spark.jars"] += f",{conf['spark.jars']}"
-    return conf | given | {REDACTION: redaction_pattern(spark)}
+    user_conf = {key: str(value).lower() if isinstance(value, bool) else value for key, value in spark.conf.items()}
+    if "spark.jars" in conf and "spark.jars" in user_conf:
+        user_conf["spark.jars"] += f",{conf['spark.jars']}"
+    return conf | user_conf | {REDACTION: redaction_pattern(spark)}
 
 
 def redaction_pattern(spark: Spark) -> str:
@@ -90,5 +94,5 @@ def redaction_pattern(spark: Spark) -> str:
     and a secret that `${NAME}` put under an ordinary name.
     """
     holding_secrets = [re.escape(name) for name, value in spark.conf.items() if mask_secrets(str(value)) != str(value)]
-    own = [str(spark.conf[REDACTION])] if REDACTION in spark.conf else []
-    return "(?i)" + "|".join([SECRET_NAME.pattern, PASSWORD.pattern, *holding_secrets, *own])
+    user_patterns = [str(spark.conf[REDACTION])] if REDACTION in spark.conf else []
+    return "(?i)" + "|".join([SECRET_NAME.pattern, PASSWORD.pattern, *holding_secrets, *user_patterns])

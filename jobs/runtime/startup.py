@@ -1,4 +1,4 @@
-"""What a command tells of its work before Spark starts, so that the start suits it."""
+"""Hints that a command gives about its work before Spark starts, so that the start can be tuned for it."""
 
 import glob
 import importlib
@@ -15,46 +15,57 @@ from gme_pipeline.schemas.addresses import is_address
 from gme_pipeline.schemas.settings import Settings
 from gme_pipeline.schemas.sources import Source
 
-GATES, MODELS = "gme_pipeline.jobs.gates.audit", "gme_core"
-TEXT_SUFFIXES, PACKING = (".csv", ".tsv", ".txt", ".json", ".jsonl"), 5  # other files hold so many times their size
+# Modules that are slow to import, for passing to `expect`.
+GATES = "gme_pipeline.jobs.gates.audit"
+MODELS = "gme_core"
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl")
+COMPRESSION_RATIO = 5  # any other file is taken to hold this many times its size as text
 
 _sources: list[Source] = []
 _modules: list[str] = []
 
 
 def expect(sources: list[Source], *modules: str) -> None:
-    """The process will read no more than these `sources`, and will need these `modules`."""
-    _sources[:], _modules[:] = sources, modules
+    """Declare that the process will read no more than these `sources`, and will need these `modules`."""
+    _sources[:] = sources
+    _modules[:] = modules
 
 
 def sources_of(settings: Settings) -> list[Source]:
-    """With the stored days, whose files may be gone. None for totals, whose size says nothing of their impressions."""
+    """Return the sources that a night may read, including the stored days, whose source files may be gone.
+
+    For a log of totals the list is empty, since its size says nothing about its number of impressions.
+    """
     if settings.impressions.count:
         return []
     stored = Source.model_construct(path=f"{glob.escape(str(settings.warehouse))}/impressions")
-    return [x for x in (settings.impressions, settings.clicks, settings.ads, settings.users, stored) if x and x.path]
+    sources = (settings.impressions, settings.clicks, settings.ads, settings.users, stored)
+    return [source for source in sources if source and source.path]
 
 
 def expected_bytes() -> float:
-    """Infinite where nothing is expected, or where it would take requests to find out."""
+    """Estimate the expected sources' size as text. It is infinite if none were declared, or if any is in a bucket."""
     from gme_pipeline.jobs.sources.listing import list_files
 
     if not _sources or any(is_address(source.path) for source in _sources):
-        return math.inf
+        return math.inf  # sizing a bucket's files would take requests
     try:
         files = [file for source in _sources for file in list_files(source)]
-    except (PipelineError, OSError):  # for whoever reads the source to report; or another night is committing
+    except (PipelineError, OSError):  # the source's reader will report it, or another night is committing
         return math.inf
-    return sum(file.bytes * (1 if Path(file.path).suffix in TEXT_SUFFIXES else PACKING) for file in files)
+    return sum(file.bytes * (1 if Path(file.path).suffix in TEXT_SUFFIXES else COMPRESSION_RATIO) for file in files)
 
 
 @contextmanager
 def importing_meanwhile() -> Iterator[None]:
-    """Around a wait for the JVM. A module that fails here will fail again where it is needed."""
+    """Import the expected modules in a thread, while the block waits for the JVM.
+
+    A module that fails here will fail again where it is needed.
+    """
     forked = Event()
     os.register_at_fork(after_in_parent=forked.set)
     with ThreadPoolExecutor(1) as pool:
-        if _modules and "PYSPARK_GATEWAY_PORT" not in os.environ:  # or else `spark-submit` has launched the JVM
+        if _modules and "PYSPARK_GATEWAY_PORT" not in os.environ:  # if it is set, `spark-submit` launched the JVM
             pool.submit(forked.wait)  # since a fork in the middle of loading a library may hang
         for name in _modules:
             pool.submit(importlib.import_module, name)

@@ -8,14 +8,14 @@ from typing import Literal
 @dataclass(frozen=True)
 class Step:
     name: str
-    module: str  # of `steps/`, with `run(night, draft)`; named, not imported, so that this list loads at once
+    module: str  # in `steps/`, with `run(night, draft)`. It is named, not imported, so that this list loads fast.
     engine: Literal["spark", "gpu", "python"]
     summary: str
 
 
 @dataclass(frozen=True)
 class Flags:
-    """What an operator may ask of any step."""
+    """The options that an operator may pass to any step."""
 
     retrain: bool = False
     reload: bool = False

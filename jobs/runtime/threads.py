@@ -4,11 +4,14 @@ import os
 
 
 def share_cores() -> None:
-    """Call it before torch is imported. Whoever sets `OMP_WAIT_POLICY` keeps torch's own behavior."""
+    """Keep torch's idle threads from spinning, unless the user has set `OMP_WAIT_POLICY`.
+
+    Call this before torch is imported.
+    """
     if "OMP_WAIT_POLICY" in os.environ:
         return
     # By default idle threads spin, which beside another process makes scoring over ten times slower.
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
     if os.cpu_count() == 2:
-        # A sleeping thread is woken for each operation, which a single helper never repays. Arrow ignores MKL_*.
+        # A sleeping thread is woken for each operation, which one extra thread never repays. Arrow ignores MKL_*.
         os.environ.setdefault("MKL_NUM_THREADS", "1")

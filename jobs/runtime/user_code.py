@@ -10,7 +10,7 @@ from gme_pipeline.jobs.errors import PipelineError
 
 
 def user_function(setting: str, name: str, folder: Path) -> Callable[..., Any]:
-    """The module is installed, or lies in `folder`, beside the settings file."""
+    """Import the function `name`, whose module is installed or lies in `folder`, beside the settings file."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     try:

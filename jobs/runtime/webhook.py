@@ -1,4 +1,4 @@
-"""Delivering a notification to a URL. Airflow's own environment runs this too."""
+"""Delivery of a notification to a URL. Airflow's own environment runs this module too."""
 
 import json
 from base64 import b64encode
@@ -19,12 +19,15 @@ FORMAT_BY_DOMAIN = {
     "api.powerplatform.com": "teams",
 }
 MOST_CHARACTERS = 4000  # chat tools refuse long messages
-ATTEMPTS, LONGEST_PAUSE = 5, 30
+ATTEMPTS = 5
+LONGEST_PAUSE = 30  # seconds
 
 
 def post(notify: Notify, record: dict[str, str]) -> None:
+    """Post the record to the webhook, with retries. A login in the URL is sent as basic authentication."""
     url = urlsplit(notify.webhook or "")
-    address = quote(url._replace(netloc=url.netloc.rpartition("@")[2]).geturl(), safe="%/:?=&#+!$,;'@()*[]")
+    without_login = url._replace(netloc=url.netloc.rpartition("@")[2])
+    address = quote(without_login.geturl(), safe="%/:?=&#+!$,;'@()*[]")
     request = Request(address, json.dumps(payload(notify, record)).encode(), {"Content-Type": "application/json"})
     if url.username:
         login = unquote(f"{url.username}:{url.password or ''}")
@@ -33,7 +36,9 @@ def post(notify: Notify, record: dict[str, str]) -> None:
 
 
 def payload(notify: Notify, record: dict[str, str]) -> dict[str, Any]:
-    host, text = f".{urlsplit(notify.webhook or '').hostname}", record["text"][:MOST_CHARACTERS]
+    """Return the request's body in the configured format, or else in the one that the webhook's host suggests."""
+    host = f".{urlsplit(notify.webhook or '').hostname}"
+    text = record["text"][:MOST_CHARACTERS]
     guessed = next((name for domain, name in FORMAT_BY_DOMAIN.items() if host.endswith(f".{domain}")), "plain")
     match notify.format or guessed:
         case "google-chat":  # refuses any key that it does not know
@@ -42,34 +47,35 @@ def payload(notify: Notify, record: dict[str, str]) -> dict[str, Any]:
             body = [{"type": "TextBlock", "text": text, "wrap": True}]
             card = {"type": "AdaptiveCard", "version": "1.2", "body": body}
             attachment = {"contentType": "application/vnd.microsoft.card.adaptive", "content": card}
-            short = {"message": record["message"][:MOST_CHARACTERS], "text": text}
-            return record | short | {"type": "message", "attachments": [attachment]}
+            truncated = {"message": record["message"][:MOST_CHARACTERS], "text": text}
+            return record | truncated | {"type": "message", "attachments": [attachment]}
     return record | {"text": text}
 
 
-class _PostAgain(HTTPRedirectHandler):
-    """By itself urllib follows a redirect with a GET, which drops the message and still succeeds."""
+class _RepostOnRedirect(HTTPRedirectHandler):
+    """A redirect handler that repeats the POST. urllib's own sends a GET, which drops the message and succeeds."""
 
     def redirect_request(self, req: Request, fp: Any, code: int, msg: str, headers: Any, newurl: str) -> Request | None:
-        moved = Request(newurl, req.data, dict(req.headers))
-        if moved.host != req.host:
-            moved.remove_header("Authorization")
-        return moved if moved.type in ("https", req.type) else None
+        redirected = Request(newurl, req.data, dict(req.headers))
+        if redirected.host != req.host:
+            redirected.remove_header("Authorization")
+        return redirected if redirected.type in ("https", req.type) else None
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if isinstance(error, HTTPError):
         return error.code in (408, 429) or error.code >= 500
     return isinstance(error, OSError | HTTPException)
 
 
-def _pause(state: RetryCallState) -> float:
+def _retry_delay(state: RetryCallState) -> float:
     error = state.outcome and state.outcome.exception()
-    asked = error.headers.get("Retry-After", "") if isinstance(error, HTTPError) else ""
-    return min(int(asked) if asked.isdecimal() else 2 ** (state.attempt_number - 1), LONGEST_PAUSE)
+    retry_after = error.headers.get("Retry-After", "") if isinstance(error, HTTPError) else ""
+    seconds = int(retry_after) if retry_after.isdecimal() else 2 ** (state.attempt_number - 1)
+    return min(seconds, LONGEST_PAUSE)
 
 
-@retry(retry=retry_if_exception(_may_pass), wait=_pause, stop=stop_after_attempt(ATTEMPTS), reraise=True)
+@retry(retry=retry_if_exception(_is_transient), wait=_retry_delay, stop=stop_after_attempt(ATTEMPTS), reraise=True)
 def _send(request: Request) -> None:
-    fresh = Request(request.full_url, request.data, dict(request.headers))  # a used one counts its redirects
-    build_opener(_PostAgain).open(fresh, timeout=30).close()
+    fresh = Request(request.full_url, request.data, dict(request.headers))  # a used request counts its redirects
+    build_opener(_RepostOnRedirect).open(fresh, timeout=30).close()

@@ -1,4 +1,4 @@
-"""The limits that an operator has let a refresh pass. Later refreshes and the night pass them too."""
+"""The gate limits whose breach an operator accepted in a refresh. Later refreshes and the night accept them too."""
 
 import json
 
@@ -8,7 +8,7 @@ ACCEPTED = "accepted.json"
 
 
 def read_accepted(warehouse: Warehouse) -> set[str]:
-    """Return the limits' names, each of which says its day. If the file is damaged, the operator is asked again."""
+    """Return the limits' names, which include their day. If the file is damaged, the operator is asked again."""
     try:
         return set(json.loads(warehouse.storage.read_text(warehouse.path(ACCEPTED)) or "[]"))
     except ValueError:
@@ -16,5 +16,5 @@ def read_accepted(warehouse: Warehouse) -> set[str]:
 
 
 def add_accepted(warehouse: Warehouse, names: set[str]) -> None:
-    """The caller holds the lock `REFRESH`."""
+    """Record these limits as accepted. The caller must hold the lock `REFRESH`."""
     warehouse.storage.write_text(warehouse.path(ACCEPTED), json.dumps(sorted(read_accepted(warehouse) | names)))

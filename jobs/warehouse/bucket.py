@@ -1,4 +1,4 @@
-"""An object store as `Storage`. Every change first makes sure of this process's leases."""
+"""An object store as `Storage`. Every change first checks that this process still holds its leases."""
 
 import os
 import shutil
@@ -22,21 +22,26 @@ BLOCK_BYTES = 8 * 2**20
 
 
 def storage_of(path: str) -> Storage:
-    return _bucket(*parts_of(path)[:2]) if is_address(path) else Disk()
+    if not is_address(path):
+        return Disk()
+    scheme, name, _ = parts_of(path)
+    return _cached_bucket(scheme, name)
 
 
 class Bucket(Storage):
     def __init__(self, scheme: str, name: str) -> None:
-        self.prefix, self.holder = f"{scheme}://", f"~{uuid.uuid4().hex[:12]}"
-        given, env = objects.options(self.prefix + name), os.environ
+        self.prefix = f"{scheme}://"
+        self.holder = f"~{uuid.uuid4().hex[:12]}"
+        options = objects.options(self.prefix + name)
         if scheme == "s3":
             retries = fs.AwsStandardS3RetryStrategy(objects.RETRIES)
-            place = {"region": given["region"], "endpoint_override": given.get("endpoint")}
-            self.fs = fs.S3FileSystem(**place, retry_strategy=retries, request_timeout=60, connect_timeout=10)
+            location = {"region": options["region"], "endpoint_override": options.get("endpoint")}
+            self.fs = fs.S3FileSystem(**location, retry_strategy=retries, request_timeout=60, connect_timeout=10)
         elif scheme == "gs":
             self.fs = fs.GcsFileSystem(retry_time_limit=objects.BACKOFF["max_backoff"])
         else:
-            self.fs = fs.AzureFileSystem(given["account_name"], account_key=env.get("AZURE_STORAGE_ACCOUNT_KEY"))
+            account_key = os.environ.get("AZURE_STORAGE_ACCOUNT_KEY")
+            self.fs = fs.AzureFileSystem(options["account_name"], account_key=account_key)
 
     def require_turn(self) -> None:
         leases.require_held()
@@ -45,14 +50,22 @@ class Bucket(Storage):
         return leases.take(path, wait)
 
     def exists(self, path: str) -> bool:
-        """Some stores list a folder for a while after its last object has gone."""
+        """Return whether an object is at or below the path.
+
+        Asking for the folder would not do: some stores list one for a while after its last object has gone.
+        """
         return bool(objects.object_info(path) or any(objects.list_objects(path)))
 
     def read_text(self, path: str) -> str | None:
-        return found[0].decode() if (found := objects.read(path)) else None
+        found = objects.read(path)
+        return found[0].decode() if found else None
 
     def write_text(self, path: str, text: str) -> None:
-        """The look comes before the check, so the write of a holder that stalls after it fails if another's came."""
+        """Replace the object with a conditional write.
+
+        Its version is read before the leases are checked. So if this process stalls after the check, and another writes
+        the object meanwhile, our write fails.
+        """
         for _ in range(objects.RETRIES):  # a file that no lock guards may be written by two at once
             found = objects.object_info(path)
             self.require_turn()
@@ -80,18 +93,19 @@ class Bucket(Storage):
     install_copy = copy
 
     def install(self, source: str, target: str) -> None:
-        """A folder's JSON files come last, since they tell that it is whole."""
+        """Copy a file or folder over `target`. A folder's JSON files come last, since they mark it as complete."""
         if objects.object_info(source):
-            return self.copy(source, target)
-        if not (names := {path.removeprefix(source) for path in self.sizes(source)}):
+            self.copy(source, target)
+            return
+        names = {path.removeprefix(source) for path in self.sizes(source)}
+        if not names:
             raise FileNotFoundError(source)
         stale = self.sizes(target).keys() - {target + name for name in names}
-        records = {name for name in names if name.endswith(".json")}
+        json_names = {name for name in names if name.endswith(".json")}
         with ThreadPoolExecutor(COPIES_AT_ONCE) as pool:
             list(pool.map(self.delete, stale))
-            for group in (names - records, records):
+            for group in (names - json_names, json_names):
                 list(pool.map(lambda name: self.copy(source + name, target + name), group))
-        return None
 
     def delete(self, path: str) -> None:
         kind = self.fs.get_file_info(self.inner(path)).type
@@ -104,19 +118,20 @@ class Bucket(Storage):
 
     @contextmanager
     def on_disk(self, folder: str, *only: str, changing: bool = False) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="gme-") as name:
-            paths = filter(self.exists, (f"{folder}/{each}" for each in only)) if only else self.sizes(folder)
+        with tempfile.TemporaryDirectory(prefix="gme-") as local_folder:
+            paths = filter(self.exists, (f"{folder}/{name}" for name in only)) if only else self.sizes(folder)
             for path in paths:
-                transfer(path, name + path.removeprefix(folder))
-            yield Path(name)
-            for path in Disk().sizes(name) if changing else ():
-                transfer(path, folder + path.removeprefix(name))
+                transfer(path, local_folder + path.removeprefix(folder))
+            yield Path(local_folder)
+            if changing:
+                for path in Disk().sizes(local_folder):
+                    transfer(path, folder + path.removeprefix(local_folder))
 
 
 def transfer(source: str, target: str) -> None:
-    """Copies a file from any store to any other."""
+    """Copy a file from any store to any other."""
     with storage_of(source).open(source) as stream, storage_of(target).create(target) as out:
         shutil.copyfileobj(stream, out, BLOCK_BYTES)
 
 
-_bucket = cache(Bucket)
+_cached_bucket = cache(Bucket)

@@ -1,6 +1,6 @@
-"""Copies of the older slices of `daily_counts` and `labels` in one file, so that a night opens few of them.
+"""Compacted files: the older slices of `daily_counts` and `labels` copied into one file, so a night opens few files.
 
-A pack is named after the slices that it holds, and stands in only for just those. Any pack may be deleted.
+A compacted file is named after the slices that it holds, and is read in place of exactly those. It is safe to delete.
 """
 
 from collections import defaultdict
@@ -17,63 +17,77 @@ from gme_pipeline.schemas.declaration import Column
 from gme_pipeline.schemas.sources import Features
 from gme_pipeline.schemas.tables import DAILY_COUNTS, LABELS, TEXT
 
-PACKS, DAY = "_packs", "_day"
+PACKS = "_packs"  # the folder of the compacted files
+DAY = "_day"
 GROUP_ROWS = 500_000  # since each row group costs its reader a request
-LOOSE_DAYS = 16  # stay unpacked, since some readers leave out the last two weeks; as many more call for a new pack
+# This many recent days stay uncompacted, since some readers leave out the last two weeks. A new compacted file is
+# written once as many older days have piled up.
+LOOSE_DAYS = 16
 
 
 def compacted_slices(warehouse: Warehouse, slices: list[Slice], attributes: Features | None = None) -> list[Slice]:
-    """The same rows in fewer files. A pack has no `day`, but the column `DAY`."""
+    """Return slices with the same rows in fewer files. A compacted one has an empty `day`, and the column `DAY`."""
     if len(slices) < LOOSE_DAYS:
         return slices
-    names, found = warehouse.storage.names(warehouse.path(PACKS))[::-1], []
-    for kind, own in _by_kind(slices).items():
-        for name in (name for name in names if name.startswith(f"{kind}.")):
-            _, through, digest, fields, _ = name.split(".")
-            held = as_of(own, through)
-            if _digest(held) == digest and (not attributes or fields == fingerprint(attributes)):
-                own = [Slice("", name, warehouse.path(PACKS, name)), *sorted({*own} - {*held}, key=lambda x: x.path)]
+    newest_first = warehouse.storage.names(warehouse.path(PACKS))[::-1]
+    result = []
+    for kind, kind_slices in _group_by_kind(slices).items():
+        for name in newest_first:
+            if not name.startswith(f"{kind}."):
+                continue
+            _, through, digest, attributes_digest, _ = name.split(".")
+            covered = as_of(kind_slices, through)
+            if _digest(covered) == digest and (not attributes or attributes_digest == fingerprint(attributes)):
+                uncovered = sorted(set(kind_slices) - set(covered), key=lambda part: part.path)
+                kind_slices = [Slice("", name, warehouse.path(PACKS, name)), *uncovered]
                 break
-        found += own
-    return found
+        result += kind_slices
+    return result
 
 
 def stage_compacted_files(staging: Staging, slices: list[Slice], ds: str, attributes: Features) -> None:
-    warehouse, through = staging.warehouse, shift_day(ds, -LOOSE_DAYS)
+    """Stage a new compacted file for each kind of slice that has enough uncompacted old days."""
+    warehouse = staging.warehouse
+    through = shift_day(ds, -LOOSE_DAYS)
     table = DAILY_COUNTS.with_fields(attributes)
+    table_with_day = table.with_columns(Column(DAY, TEXT, ""))
 
-    def rows_of(parts: list[Slice]) -> Iterator[pa.Table]:
-        pending, rows = list[pa.Table](), 0
-        for each in parts:
-            for batch in warehouse.dataset(with_day if not each.day else table, [each.path]).to_batches():
-                dated = batch.append_column(DAY, pa.repeat(each.day, len(batch))) if each.day else batch
+    def row_groups(parts: list[Slice]) -> Iterator[pa.Table]:
+        pending: list[pa.Table] = []
+        pending_rows = 0
+        for part in parts:
+            for batch in warehouse.dataset(table if part.day else table_with_day, [part.path]).to_batches():
+                dated = batch.append_column(DAY, pa.repeat(part.day, len(batch))) if part.day else batch
                 pending.append(pa.table(dated))
-                if (rows := rows + len(batch)) >= GROUP_ROWS:
+                pending_rows += len(batch)
+                if pending_rows >= GROUP_ROWS:
                     yield pa.concat_tables(pending)
-                    pending, rows = [], 0
+                    pending = []
+                    pending_rows = 0
         if pending:
             yield pa.concat_tables(pending)
 
-    with_day = table.with_columns(Column(DAY, TEXT, ""))
-    for kind, own in _by_kind(as_of(slices, through)).items():
-        parts = compacted_slices(warehouse, own, attributes)
-        if len({each.day for each in parts} - {""}) < LOOSE_DAYS:
+    for kind, kind_slices in _group_by_kind(as_of(slices, through)).items():
+        parts = compacted_slices(warehouse, kind_slices, attributes)
+        uncompacted_days = {part.day for part in parts if part.day}
+        if len(uncompacted_days) < LOOSE_DAYS:
             continue
         earlier = [name for name in warehouse.storage.names(warehouse.path(PACKS)) if name.startswith(f"{kind}.")]
-        name = f"{kind}.{through}.{_digest(own)}.{fingerprint(attributes)}.parquet"
-        warehouse.write(with_day, staging.stage(warehouse.path(PACKS, name)), rows_of(parts))
-        for name in earlier[:-1]:  # a night beside this one may be reading the last
+        new_name = f"{kind}.{through}.{_digest(kind_slices)}.{fingerprint(attributes)}.parquet"
+        warehouse.write(table_with_day, staging.stage(warehouse.path(PACKS, new_name)), row_groups(parts))
+        for name in earlier[:-1]:  # a concurrent night may be reading the last one
             warehouse.storage.delete(warehouse.path(PACKS, name))
 
 
-def _by_kind(slices: list[Slice]) -> dict[str, list[Slice]]:
-    """Each reader takes all of a kind, or none."""
+def _group_by_kind(slices: list[Slice]) -> dict[str, list[Slice]]:
+    """Group the slices by table, with late labels apart. Each reader takes all the slices of a group, or none."""
     kinds = defaultdict(list)
-    for each in slices:
-        table = each.path.split("/")[-3]
-        kinds[f"late-{table}" if table == LABELS.name and each.arrived > each.day else table].append(each)
+    for part in slices:
+        table = part.path.split("/")[-3]
+        is_late_label = table == LABELS.name and part.arrived > part.day
+        kinds[f"late-{table}" if is_late_label else table].append(part)
     return kinds
 
 
 def _digest(slices: list[Slice]) -> str:
-    return fingerprint(sorted((each.day, each.name, each.bytes) for each in slices))
+    return fingerprint(sorted((part.day, part.name, part.bytes) for part in slices))

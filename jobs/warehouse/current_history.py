@@ -18,18 +18,18 @@ from gme_pipeline.schemas.tables import HISTORY, REAL, RETIRED, with_effects
 
 # A store whose first states are older than this is replaying the past. They are dated as they would have been then.
 PAST_AFTER = timedelta(days=2)
-NO_SNAPSHOT = "none"  # of a commit that left `current` empty
+NO_SNAPSHOT = "none"  # the snapshot ID of a commit that left `current` empty
 END_OF_TIME = datetime.max.replace(tzinfo=UTC)
 TIME_FORMAT = "%Y%m%dT%H%M%S%f"
 
 
 class Commit(NamedTuple):
-    """One file of the table. Its name holds all of this, so that listing the table is enough to continue it."""
+    """One file of the table. Its name holds all these fields, so a listing is enough to continue the table."""
 
     visible_at: datetime
     snapshot: str
     has_all_ads: bool  # or else only those that changed
-    is_live: bool  # whether the time is the clock's
+    is_live: bool  # whether `visible_at` is wall-clock time, rather than a replayed past
     folder: str
 
     @classmethod
@@ -52,6 +52,7 @@ class History:
         self.commits = sorted(map(Commit.of_path, warehouse.parquet_files(warehouse.path(HISTORY.name))))
 
     def ends_with(self, snapshot: Snapshot | None) -> bool:
+        """Return whether the newest commit is of this snapshot."""
         last = self.commits[-1].snapshot if self.commits else NO_SNAPSHOT
         return last == (snapshot.id if snapshot else NO_SNAPSHOT)
 
@@ -63,8 +64,11 @@ class History:
     def files_between(self, start: datetime, end: datetime) -> list[str]:
         """Return the files that hold every row that `current` had at some time of this span."""
         commits = [commit for commit in self.commits if commit.visible_at < end]
-        wholes = (at for at, commit in enumerate(commits) if commit.has_all_ads and commit.visible_at <= start)
-        return [commit.path for commit in commits[max(wholes, default=0) :]]
+        full_commits = (
+            index for index, commit in enumerate(commits) if commit.has_all_ads and commit.visible_at <= start
+        )
+        first_needed = max(full_commits, default=0)
+        return [commit.path for commit in commits[first_needed:]]
 
     def append(self, snapshot: Snapshot | None, committed_at: datetime) -> None:
         """Add the snapshot's rows, which `current` has had since `committed_at`. Without one, all ads have left."""
@@ -75,7 +79,7 @@ class History:
             batches = self.warehouse.batches(table, [folder.path(snapshot.changes)] if snapshot.changes else [])
         else:
             batches = self._all_rows(snapshot)
-        self._write(table, commit.path, (_dated(rows, commit.visible_at) for rows in batches))
+        self._write(table, commit.path, (_with_as_of(rows, commit.visible_at) for rows in batches))
         self.commits.append(commit)
 
     def _next_commit(self, snapshot: Snapshot | None, committed_at: datetime) -> Commit:
@@ -87,9 +91,8 @@ class History:
         if not snapshot:
             return Commit(visible_at, NO_SNAPSHOT, True, is_live, self.commits[-1].folder)
         has_all_ads = not last or last.snapshot != snapshot.parent or snapshot.drops_ads
-        return Commit(
-            visible_at, snapshot.id, has_all_ads, is_live, self.warehouse.partition(HISTORY.name, snapshot.ds)
-        )
+        folder = self.warehouse.partition(HISTORY.name, snapshot.ds)
+        return Commit(visible_at, snapshot.id, has_all_ads, is_live, folder)
 
     def _stored_columns(self) -> list[str]:
         return self.warehouse.parquet(self.commits[-1].path).schema_arrow.names if self.commits else []
@@ -125,6 +128,6 @@ class History:
         self.warehouse.storage.move(draft, path)
 
 
-def _dated(rows: pa.Table, time: datetime) -> pa.Table:
+def _with_as_of(rows: pa.Table, time: datetime) -> pa.Table:
     undated = rows.select([name for name in rows.column_names if name != "as_of"])
     return undated.append_column("as_of", pa.repeat(time.astimezone(UTC), len(rows)))

@@ -1,4 +1,4 @@
-"""Opening Delta tables, wherever they lie."""
+"""Helpers to open and commit to Delta tables, on a disk or in a bucket."""
 
 from typing import Any
 
@@ -16,13 +16,16 @@ def open_table(path: str) -> DeltaTable | None:
 
 
 def in_turn(path: str) -> CommitProperties:
-    """For a commit to a table that is open. It fails if another has come since, as one may have if we stalled."""
+    """Check our leases, and return the properties for a commit to a table that is already open.
+
+    The commit fails if another has come since the table was opened, which can happen if this process stalled.
+    """
     storage_of(path).require_turn()
     return CommitProperties(max_commit_retries=0)
 
 
 def bar_late_commits(path: str, schema: pa.Schema, **creation: Any) -> None:
-    """In a bucket, an empty commit takes the place that a stalled holder's would have."""
+    """Make an empty commit to a table in a bucket, to take the version that a stalled lease owner's commit needs."""
     if not is_address(path):
         return
     if table := open_table(path):

@@ -39,13 +39,13 @@ class _Snapshot:
         self.schema = pa.schema(table.schema().to_arrow())
 
     def path_of(self, uri: str) -> str:
-        """The log has URIs, which are percent-encoded, and either absolute or relative to the table."""
+        """Return the path for a URI in the log, which is percent-encoded, and absolute or relative to the table."""
         is_absolute = re.match(r"/|\w+:/", uri)
         return path_named(self.root, unquote(uri) if is_absolute else f"{self.root}/{unquote(uri)}")
 
     @cached_property
     def kept_rows(self) -> dict[str, pa.BooleanArray]:
-        """The mask of each file that has a deletion vector. A listing does not need them."""
+        """Return the mask of each file that has a deletion vector. They load lazily, since a listing needs none."""
         try:
             vectors = pa.table(self.table.deletion_vectors())
         except DeltaError as error:

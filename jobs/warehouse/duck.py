@@ -26,7 +26,10 @@ def connect(spill_folder: str | None = None) -> duckdb.DuckDBPyConnection:
 
 @cache
 def _thread_count() -> int:
-    """Start from DuckDB's own defaults, which heed a container's limits, and take a sixth of that memory at most."""
+    """Return how many threads fit in a sixth of DuckDB's default memory limit, up to its default thread count.
+
+    DuckDB's defaults respect a container's limits.
+    """
     query = "SELECT current_setting('threads'), parse_formatted_bytes(current_setting('memory_limit'))"
     with duckdb.connect() as connection:
         [(cores, memory)] = connection.sql(query).fetchall()
@@ -34,4 +37,5 @@ def _thread_count() -> int:
 
 
 def quoted(name: str) -> str:
+    """Return the name as a quoted SQL identifier."""
     return '"' + name.replace('"', '""') + '"'

@@ -10,20 +10,21 @@ from typing import Any
 from feast import FeatureView, RepoConfig
 from feast.infra.offline_stores.duckdb import DuckDBOfflineStore, DuckDBOfflineStoreConfig
 
-VIEW, CURRENT_VIEW = "ad_embeddings", "current"
+VIEW = "ad_embeddings"
+CURRENT_VIEW = "current"
 OFFLINE_FILES = {VIEW: "offline/*.parquet", CURRENT_VIEW: "../history/*/*.parquet"}
 STORE_TYPE = f"{__name__}.MountedOfflineStore"
 
 
 class MountedOfflineStoreConfig(DuckDBOfflineStoreConfig):
-    """Feast finds it by its name."""
+    """The config of `MountedOfflineStore`, which Feast finds by this class's name."""
 
 
 class MountedOfflineStore(DuckDBOfflineStore):
     @staticmethod
-    def get_historical_features(config: RepoConfig, feature_views: list[FeatureView], *more: Any, **named: Any) -> Any:
+    def get_historical_features(config: RepoConfig, feature_views: list[FeatureView], *args: Any, **kwargs: Any) -> Any:
         for view in feature_views:
             if view.name in OFFLINE_FILES:
                 source: Any = view.batch_source
                 source.file_options.uri = os.path.normpath(Path(config.repo_path or "", OFFLINE_FILES[view.name]))
-        return DuckDBOfflineStore.get_historical_features(config, feature_views, *more, **named)
+        return DuckDBOfflineStore.get_historical_features(config, feature_views, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Opening the Feast repository that gets our views: the warehouse's own, or the user's."""
+"""Access to the Feast repository that gets our views: the warehouse's own, or the user's."""
 
 import inspect
 import json
@@ -22,7 +22,9 @@ from gme_pipeline.schemas.settings import Feast
 from gme_pipeline.schemas.tables import VECTORS
 
 FOLDER = "feature_store/feast"
-REGISTRY, ONLINE = "registry.db", "online.db"  # relative, so that readers may mount the folder anywhere
+# These paths are relative, so that readers may mount the folder anywhere.
+REGISTRY = "registry.db"
+ONLINE = "online.db"
 VIEWS_FILE = "gme_views.py"
 
 
@@ -30,11 +32,11 @@ VIEWS_FILE = "gme_views.py"
 def open_feast(settings: Feast, warehouse: Warehouse, history: Table) -> Iterator[FeatureStore]:
     """Yield the repository, with our views registered in it."""
     views = {
-        VIEW: _describe(warehouse, VIEW, VECTORS, "event_timestamp"),
-        CURRENT_VIEW: _describe(warehouse, CURRENT_VIEW, history, "as_of"),
+        VIEW: _view_spec(warehouse, VIEW, VECTORS, "event_timestamp"),
+        CURRENT_VIEW: _view_spec(warehouse, CURRENT_VIEW, history, "as_of"),
     }
     if settings.repo:
-        yield _open_theirs(settings.repo, settings.project, views)
+        yield _open_user_repo(settings.repo, settings.project, views)
         return
     folder = warehouse.path(FOLDER)
     shared = _config(settings.project, settings.redis and _without_passwords(settings.redis))
@@ -42,14 +44,14 @@ def open_feast(settings: Feast, warehouse: Warehouse, history: Table) -> Iterato
     for name, config in (("feature_store.yaml", shared), ("mounted.yaml", mounted)):
         warehouse.storage.write_text(f"{folder}/{name}", json.dumps(config, indent=2))
     with warehouse.storage.on_disk(folder, REGISTRY, ONLINE, changing=True) as local:
-        feast = FeatureStore(
-            str(local), config=RepoConfig(repo_path=local, **_config(settings.project, settings.redis))
-        )
+        repo_config = RepoConfig(repo_path=local, **_config(settings.project, settings.redis))
+        feast = FeatureStore(str(local), config=repo_config)
         feast.apply(feast_views.define("ad", views))
         yield feast
 
 
-def _open_theirs(repo: Path, project: str, views: dict[str, dict[str, Any]]) -> FeatureStore:
+def _open_user_repo(repo: Path, project: str, views: dict[str, dict[str, Any]]) -> FeatureStore:
+    """Open the user's repository, register our views in it, and keep the file that defines them up to date."""
     if not (repo / "feature_store.yaml").is_file():
         raise PipelineError(f"feast.repo: {repo} has no feature_store.yaml.")
     config = load_repo_config(repo, repo / "feature_store.yaml")
@@ -61,27 +63,27 @@ def _open_theirs(repo: Path, project: str, views: dict[str, dict[str, Any]]) -> 
     for view in feast.list_all_feature_views():
         if view.name in views and view.tags != feast_views.TAGS:
             raise PipelineError(f"Feast's project {feast.project} has a view of its own that is named '{view.name}'.")
-    # Their repository may well have an entity that is named `ad`.
+    # The user's repository may well have an entity that is named `ad`.
     arguments = ("gme_ad", views)
     definitions = feast_views.define(*arguments)
-    # Their registry may be a file that others write too, so it is written only when a view has changed.
-    registered = {view.name: _outline(view) for view in feast.list_feature_views() if view.name in views}
-    if any(registered.get(view.name) != _outline(view) for view in definitions[1:]):
+    # The user's registry may be a file that others write too, so it is written only when a view has changed.
+    registered = {view.name: _source_and_fields(view) for view in feast.list_feature_views() if view.name in views}
+    if any(registered.get(view.name) != _source_and_fields(view) for view in definitions[1:]):
         feast.apply(definitions)
-    text = (
-        f"{inspect.getsource(feast_views)}\n\nad, {', '.join(views)} = define{pformat(arguments, sort_dicts=False)}\n"
-    )
+    assignment = f"ad, {', '.join(views)} = define{pformat(arguments, sort_dicts=False)}"
+    text = f"{inspect.getsource(feast_views)}\n\n{assignment}\n"
     target = repo / VIEWS_FILE
     if not target.exists() or target.read_text(encoding="utf-8") != text:
         target.write_text(text, encoding="utf-8")
     return feast
 
 
-def _outline(view: Any) -> tuple:
+def _source_and_fields(view: Any) -> tuple:
     return view.batch_source.path, {field.name for field in view.features} - {"ad_id"}
 
 
-def _describe(warehouse: Warehouse, view: str, table: Table, time: str) -> dict[str, Any]:
+def _view_spec(warehouse: Warehouse, view: str, table: Table, time: str) -> dict[str, Any]:
+    """Return one view as `feast_views.define` takes it. `time` names its timestamp column."""
     storage = warehouse.storage
     path = storage.prefix + os.path.normpath(f"{storage.inner(warehouse.path(FOLDER))}/{OFFLINE_FILES[view]}")
     columns = [(column.name, str(column.type), column.meaning) for column in table.columns if column.name != time]

@@ -1,4 +1,4 @@
-"""Keeping Feast's offline and online stores up to date.
+"""The sync of Feast's offline and online stores with the published tables.
 
 Feast answers with an ad's latest row, however old. So an ad that a night leaves out gets a row with the source
 `retired` and no vector, offline and online; otherwise its last vector would pass as current for good.
@@ -42,20 +42,20 @@ class FeastRepo:
 
     def sync(self, nights: list[str] | None) -> None:
         """Bring both stores to what the tables hold, from whatever state. `nights` is None if they are unchanged."""
-        for _ in (REGISTRY, ONLINE):
+        for _ in (REGISTRY, ONLINE):  # one retry for each file that may be damaged
             try:
-                return self._apply(nights)
+                return self._sync_once(nights)
             except (DecodeError, sqlite3.DatabaseError) as error:
-                is_theirs = self.settings.feast and self.settings.feast.repo
-                if is_theirs or isinstance(error, sqlite3.OperationalError):  # which is locked or full, not damaged
+                is_user_repo = self.settings.feast and self.settings.feast.repo
+                if is_user_repo or isinstance(error, sqlite3.OperationalError):  # locked or full, not damaged
                     raise
                 damaged = f"{self.folder}/{REGISTRY if isinstance(error, DecodeError) else ONLINE}"
                 say(f"  WARNING: {damaged} was damaged, and is rebuilt.")
                 self.warehouse.storage.delete(damaged)
                 self.warehouse.storage.delete(f"{self.folder}/{SYNCED}")
-        return self._apply(nights)
+        return self._sync_once(nights)
 
-    def _apply(self, nights: list[str] | None) -> None:
+    def _sync_once(self, nights: list[str] | None) -> None:
         assert self.settings.feast
         storage = self.warehouse.storage
         marker = f"{self.folder}/{SYNCED}"
@@ -66,39 +66,43 @@ class FeastRepo:
                 synced_until = ""
                 nights = self.store.nights() if nights is None else nights
             if nights is not None:
-                self._export(nights)
+                self._export_offline(nights)
                 self._put_night(feast, nights[-1] if nights else None)
             newest = self._put_current(feast, synced_until)
         storage.write_text(marker, f"{destination} {newest}")
 
-    def _export(self, nights: list[str]) -> None:
-        """A parquet file a night: Feast cannot read a Delta table without downloading an extension."""
-        warehouse, files, state = self.warehouse, self.store.files(), f"{self.folder}/exported.json"
+    def _export_offline(self, nights: list[str]) -> None:
+        """Write a parquet file for each night, since Feast cannot read Delta without downloading an extension."""
+        storage = self.warehouse.storage
+        files = self.store.files()
+        digests_path = f"{self.folder}/exported.json"
         try:
-            exported = json.loads(warehouse.storage.read_text(state) or "")
+            exported = json.loads(storage.read_text(digests_path) or "")
         except ValueError:  # absent or damaged: every night is exported
             exported = {}
-        wanted = {ds: fingerprint(files.get(ds), files.get(last)) for last, ds in pairwise(["", *nights])}
-        warehouse.storage.write_text(state, json.dumps(dict(exported.items() & wanted.items())))
-        self._replace(VECTORS, "offline/schema.parquet", VECTORS.arrow_schema.empty_table())
-        for last, ds in pairwise(["", *nights]):
-            if exported.get(ds) != wanted[ds] or not warehouse.storage.exists(f"{self.folder}/offline/{ds}.parquet"):
-                self._replace(VECTORS, f"offline/{ds}.parquet", self._rows(ds, self.store.read(last)["ad_id"]))
-        for name in {*warehouse.storage.names(f"{self.folder}/offline")} - {
-            f"{ds}.parquet" for ds in (*nights, "schema")
-        }:
-            warehouse.storage.delete(f"{self.folder}/offline/{name}")
-        warehouse.storage.write_text(state, json.dumps(wanted))
+        wanted = {ds: fingerprint(files.get(ds), files.get(previous)) for previous, ds in pairwise(["", *nights])}
+        still_valid = dict(exported.items() & wanted.items())
+        storage.write_text(digests_path, json.dumps(still_valid))
+        self._replace_file(VECTORS, "offline/schema.parquet", VECTORS.arrow_schema.empty_table())
+        for previous, ds in pairwise(["", *nights]):
+            if exported.get(ds) != wanted[ds] or not storage.exists(f"{self.folder}/offline/{ds}.parquet"):
+                rows = self._night_rows(ds, self.store.read(previous)["ad_id"])
+                self._replace_file(VECTORS, f"offline/{ds}.parquet", rows)
+        wanted_names = {f"{stem}.parquet" for stem in (*nights, "schema")}
+        for name in set(storage.names(f"{self.folder}/offline")) - wanted_names:
+            storage.delete(f"{self.folder}/offline/{name}")
+        storage.write_text(digests_path, json.dumps(wanted))
 
     def _put_night(self, feast: Feast, ds: str | None) -> None:
-        rows = self._rows(ds, self._listed())
-        self._replace(IDS, LISTING, rows)  # first, so that a crash leaves no ad online but unlisted
+        """Write the night's vectors to the online store, and retire the ads there that the night lacks."""
+        rows = self._night_rows(ds, self._online_ids())
+        self._replace_file(IDS, LISTING, rows)  # first, so that a crash leaves no ad online but unlisted
         for start in range(0, len(rows), ONLINE_BATCH_ROWS):
             self._put_online(feast, VIEW, rows.slice(start, ONLINE_BATCH_ROWS))
-        self._replace(IDS, LISTING, rows.filter(pc.field("source") != RETIRED))
+        self._replace_file(IDS, LISTING, rows.filter(pc.field("source") != RETIRED))
 
     def _put_current(self, feast: Feast, synced_until: str) -> str:
-        """Write each ad's last row since that time, and return the time of the newest."""
+        """Write each ad's last row since `synced_until` to the online store, and return the newest commit's time."""
         commits = [commit for commit in self.history.commits if f"{commit.visible_at:%FT%T.%f}" > synced_until]
         if not commits:
             return synced_until
@@ -109,7 +113,8 @@ class FeastRepo:
                 self._put_online(feast, CURRENT_VIEW, pa.table(batch).cast(table.arrow_schema))
         return f"{commits[-1].visible_at:%FT%T.%f}"
 
-    def _listed(self) -> pa.ChunkedArray:
+    def _online_ids(self) -> pa.ChunkedArray:
+        """Return the IDs of the ads that may have a vector in the online store."""
         try:
             return self.warehouse.read(IDS, [f"{self.folder}/{LISTING}"])["ad_id"]
         except (FileNotFoundError, pa.ArrowInvalid):  # then any ad that ever had a vector may be online
@@ -120,17 +125,19 @@ class FeastRepo:
         self.warehouse.storage.require_turn()
         feast.write_to_online_store(view, rows.to_pandas(integer_object_nulls=True))
 
-    def _rows(self, ds: str | None, earlier_ids: pa.ChunkedArray) -> pa.Table:
+    def _night_rows(self, ds: str | None, earlier_ids: pa.ChunkedArray) -> pa.Table:
         valid_from = self.settings.end_of_day(ds) if ds else datetime.now(UTC)
-        return _with_retired(self.store.read(ds or "").drop_columns("ds"), earlier_ids, "event_timestamp", valid_from)
+        rows = self.store.read(ds or "").drop_columns("ds")
+        return _with_retired(rows, earlier_ids, "event_timestamp", valid_from)
 
-    def _replace(self, table: Table, name: str, rows: pa.Table) -> None:
-        self.warehouse.write(table, draft := f"{self.folder}/.draft", [rows])
+    def _replace_file(self, table: Table, name: str, rows: pa.Table) -> None:
+        draft = f"{self.folder}/.draft"
+        self.warehouse.write(table, draft, [rows])
         self.warehouse.storage.move(draft, f"{self.folder}/{name}")
 
 
 def _with_retired(rows: pa.Table, earlier_ids: pa.ChunkedArray, time: str, since: datetime) -> pa.Table:
-    """With a retired row for each earlier ad that they lack."""
+    """Return the rows, plus a retired row for each earlier ad that they lack."""
     gone = earlier_ids.filter(pc.invert(pc.is_in(earlier_ids, rows["ad_id"].combine_chunks())))
     retired = {"ad_id": gone, "source": pa.repeat(RETIRED, len(gone)), time: pa.repeat(since, len(gone))}
     return pa.concat_tables([rows, pa.table(retired)], promote_options="permissive")

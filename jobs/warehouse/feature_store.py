@@ -1,4 +1,4 @@
-"""The Delta table. Whoever changes it holds the lock `STORE`."""
+"""The Delta table of each night's published vectors. Whoever changes it must hold the lock `STORE`."""
 
 from datetime import UTC, datetime
 from importlib.util import find_spec
@@ -26,7 +26,8 @@ SCHEMA = AD_EMBEDDINGS.arrow_schema.insert(1, pa.field("ds", pa.string()))
 
 class FeatureStore:
     def __init__(self, warehouse: Warehouse) -> None:
-        self.warehouse, self.path = warehouse, warehouse.path(AD_EMBEDDINGS.name)
+        self.warehouse = warehouse
+        self.path = warehouse.path(AD_EMBEDDINGS.name)
 
     def table(self) -> DeltaTable | None:
         return open_table(self.path)
@@ -39,35 +40,41 @@ class FeatureStore:
         return self.dataset().to_table(filter=pads.field("ds") == ds).cast(SCHEMA)
 
     def files(self) -> dict[str, list[str]]:
-        """The names of each night's files, which change whenever its rows do."""
+        """Return the names of each night's files, which change whenever its rows do."""
         table = self.table()
-        found: dict[str, list[str]] = {}
-        for uri in sorted(table.file_uris()) if table else ():
+        if not table:
+            return {}
+        names_by_night: dict[str, list[str]] = {}
+        for uri in sorted(table.file_uris()):
             folder, name = uri.split("/")[-2:]
-            found.setdefault(folder[-10:], []).append(name)
-        return found
+            ds = folder[-10:]
+            names_by_night.setdefault(ds, []).append(name)
+        return names_by_night
 
     def nights(self) -> list[str]:
-        """Those published and not withdrawn, oldest first. A night without new ads counts, though it has no rows."""
-        manifests, withdrawn, filled = Manifests(self.warehouse), Withdrawals.read(self.warehouse), self.files()
-        empty = [
-            ds
-            for ds in {*manifests.nights()} - filled.keys() - withdrawn.nights.keys()
-            if (published := manifests.get(ds, "publish"))
-            and not published.rows[AD_EMBEDDINGS.name]
-            and published.model_version not in withdrawn.models
-        ]
-        return sorted([*filled, *empty])
+        """Return the nights that are published and not withdrawn, oldest first.
+
+        A night without new ads counts, though it has no rows.
+        """
+        manifests = Manifests(self.warehouse)
+        withdrawn = Withdrawals.read(self.warehouse)
+        with_rows = self.files()
+        without_rows = []
+        for ds in set(manifests.nights()) - with_rows.keys() - withdrawn.nights.keys():
+            published = manifests.get(ds, "publish")
+            if published and not published.rows[AD_EMBEDDINGS.name] and published.model_version not in withdrawn.models:
+                without_rows.append(ds)
+        return sorted([*with_rows, *without_rows])
 
     def model_version(self, ds: str) -> str | None:
-        """Of a published night."""
+        """Return the version of the model that made a published night's vectors."""
         if rows := self.dataset().head(1, columns=["model_version"], filter=pads.field("ds") == ds):
             return rows[0][0].as_py()
         published = Manifests(self.warehouse).get(ds, "publish")
         return published.model_version if published else None
 
     def replace(self, ds: str, vector_files: list[str]) -> None:
-        """One commit, after which the night holds just the rows of these files of `vectors`."""
+        """Replace the night's rows with those of these files of `vectors`, in one commit."""
         batches = (
             batch
             for rows in self.warehouse.batches(VECTORS, vector_files)
@@ -83,21 +90,21 @@ class FeatureStore:
             storage_options=delta_options(self.path),
             commit_properties=in_turn(self.path),
         )
-        self._sync(self.warehouse.partition(AD_EMBEDDINGS.name, ds))
+        self._flush_to_disk(self.warehouse.partition(AD_EMBEDDINGS.name, ds))
 
     def remove(self, nights: list[str]) -> None:
         if nights and (table := self.table()):
             table.delete(f"ds IN ({', '.join(map(repr, nights))})", commit_properties=in_turn(self.path))
-            self._sync()
+            self._flush_to_disk()
 
     def bar_late_commits(self) -> None:
-        """For a change that may commit nothing, but which a publish that has stalled must not outlive."""
+        """Make any stalled publish fail to commit. This is for changes that may commit nothing themselves."""
         bar_late_commits(self.path, SCHEMA, partition_by=["ds"])
         Current(self.warehouse).bar_late_commits()
         WeightsTable(self.warehouse).bar_late_commits()
 
-    def _sync(self, *folders: str) -> None:
-        """delta-rs does not."""
+    def _flush_to_disk(self, *folders: str) -> None:
+        """Flush these folders and the Delta log to disk, which delta-rs does not do."""
         for folder in filter(self.warehouse.storage.exists, (*folders, f"{self.path}/_delta_log")):
             self.warehouse.storage.sync(folder)
 
@@ -107,7 +114,7 @@ class FeatureStore:
         return record if record and self.model_version(nights[-1]) in (None, record.night.model_version) else None
 
     def sync_with_record(self, settings: Settings, nights: list[str], have_changed: bool = True) -> None:
-        """Brings `weights` and `current`, and Feast if the settings ask for it, to the published `nights`."""
+        """Bring `weights` and `current`, and Feast if the settings ask for it, to the published `nights`."""
         record = self.state(nights)
         snapshot = record.latest if record else None
         # The weights go first, so that a server that follows `current` finds those of its model.
@@ -131,24 +138,26 @@ class FeatureStore:
         return history
 
     def finish_history(self) -> None:
-        """Before `current` changes, note the rows that a killed command had committed to it."""
+        """Add to `history` the rows that a killed command had committed to `current`. Call it before any change."""
         record = self.state(self.nights())
         if record and not History(self.warehouse).ends_with(record.latest):
             self.sync_with_history(record.latest)
 
 
 def read_vectors(warehouse: str | Path, ds: str | None = None) -> pa.Table:
-    """The published vectors of night `ds`; by default, of the latest night."""
+    """Return the published vectors of night `ds`, or by default of the latest night."""
     store = FeatureStore(Warehouse(warehouse))
     nights = store.nights()
     if not nights or (ds and ds not in nights):
-        raise LookupError(f"{store.path} has no published night{f' {ds}' if ds else ''}")
+        which_night = f" {ds}" if ds else ""
+        raise LookupError(f"{store.path} has no published night{which_night}")
     return store.read(ds or nights[-1])
 
 
 def read_current(warehouse: str | Path) -> pa.Table:
-    """The table `current`, as of one commit."""
+    """Return the table `current`, as of one commit."""
     current = Current(Warehouse(warehouse))
-    if not len(rows := current.dataset().to_table()):
+    rows = current.dataset().to_table()
+    if not len(rows):
         raise LookupError(f"{current.path} has no rows")
     return rows

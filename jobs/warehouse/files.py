@@ -19,8 +19,11 @@ from gme_pipeline.schemas.declaration import Table
 
 FORMAT_VERSION = 4
 FORMAT_FILE = "format.json"
-# The locks of what all nights share. Each also names the staging folder of its holder.
-INGEST, MODELS, STORE, REFRESH = "ingest", "models", "feature-store", "refresh"
+# The locks on what all nights share. Each also names the staging folder of the lock's owner.
+INGEST = "ingest"
+MODELS = "models"
+STORE = "feature-store"
+REFRESH = "refresh"
 # delta-rs takes a path for a URL, however it is quoted, and then panics or looks in another folder.
 UNFIT_FOR_DELTA = re.compile(r"[\[\]|\\\x00-\x1f\x7f]|%[0-9A-Fa-f]{2}")
 
@@ -40,20 +43,25 @@ class Warehouse:
             )
         if is_address(self.root):
             require_access(self.root)
-        if (found := self.stored_format()) > FORMAT_VERSION:
+        found = self.stored_format()
+        if found > FORMAT_VERSION:
             raise PipelineError(
                 f"{self.root} has format version {found}, and this release reads up to {FORMAT_VERSION}. Upgrade it."
             )
 
     def stored_format(self) -> int:
-        """The stamp's. If that is lost or damaged, the highest that a manifest names; of a new warehouse, ours."""
+        """Return the format version in `FORMAT_FILE`.
+
+        If that file is lost or damaged, return the highest version that a manifest names. A new warehouse has this
+        release's version.
+        """
         if stamped := self._format_in(self.path(FORMAT_FILE)):
             return stamped
-        return max(
-            filter(None, map(self._format_in, self.storage.sizes(self.path("manifests")))), default=FORMAT_VERSION
-        )
+        versions = map(self._format_in, self.storage.sizes(self.path("manifests")))
+        return max(filter(None, versions), default=FORMAT_VERSION)
 
     def stamp(self) -> None:
+        """Write `FORMAT_FILE` if it is missing or damaged."""
         if not self._format_in(self.path(FORMAT_FILE)):
             self.storage.write_text(self.path(FORMAT_FILE), format_stamp(self.stored_format()))
 
@@ -69,8 +77,8 @@ class Warehouse:
         return self.path(table, f"ds={ds}")
 
     def days(self, table: str) -> list[str]:
-        """Those that the table has a partition for, oldest first."""
-        return [name[3:] for name in self.storage.names(self.path(table)) if name.startswith("ds=")]
+        """Return the days that the table has a partition for, oldest first."""
+        return [name.removeprefix("ds=") for name in self.storage.names(self.path(table)) if name.startswith("ds=")]
 
     def files(self, table: Table, ds: str) -> list[str]:
         return self.parquet_files(self.partition(table.name, ds))
@@ -79,16 +87,16 @@ class Warehouse:
         return [path for path in self.storage.sizes(folder) if path.endswith(".parquet")]
 
     def dataset(self, table: Table, files: list[str]) -> pads.Dataset:
-        """A column that a file lacks reads as null."""
+        """Return these files of the table as a dataset. A column that a file lacks reads as null."""
         return self.files_as(table.arrow_schema, files)
 
     def files_as(self, schema: pa.Schema, files: list[str], known: list[pads.Expression] | None = None) -> pads.Dataset:
-        """`known` says of each file what holds for all its rows."""
-        paths, storage = [*map(self.storage.inner, files)], self.storage
-        return pads.FileSystemDataset.from_paths(paths, schema, pads.ParquetFileFormat(), storage.fs, known)
+        """Return the files as a dataset. `known` has an expression for each file that is true of all its rows."""
+        paths = [self.storage.inner(file) for file in files]
+        return pads.FileSystemDataset.from_paths(paths, schema, pads.ParquetFileFormat(), self.storage.fs, known)
 
     def parquet(self, file: str) -> pq.ParquetFile:
-        """Without `pre_buffer`, with which reading it in batches would hold all of it."""
+        """Open a parquet file without `pre_buffer`, which would keep all of it in memory when read in batches."""
         return pq.ParquetFile(self.storage.inner(file), filesystem=self.storage.fs, pre_buffer=False)
 
     def row_count(self, files: list[str]) -> int:
@@ -117,17 +125,21 @@ class Warehouse:
 def stream_batches(
     rows: pads.Dataset, columns: list[str], batch_rows: int = 0, files: pads.Expression | None = None
 ) -> Iterator[pa.Table]:
-    """Holds one batch, where Arrow's own scan reads far ahead. `files` is a filter of partitions."""
+    """Yield the rows with one batch in memory at a time, whereas Arrow's own scan reads far ahead.
+
+    `files` is a filter on partitions.
+    """
     for fragment in rows.get_fragments(files):
         with pq.ParquetFile(fragment.open(), pre_buffer=False, buffer_size=2**18) as file:
-            held = pa.schema(rows.schema.field(name) for name in columns if name in file.schema_arrow.names)
-            for batch in file.iter_batches(max(batch_rows, 2**15), columns=held.names, use_threads=False):
-                yield pa.table(batch).select(held.names).cast(held)
+            schema = pa.schema(rows.schema.field(name) for name in columns if name in file.schema_arrow.names)
+            for batch in file.iter_batches(max(batch_rows, 2**15), columns=schema.names, use_threads=False):
+                yield pa.table(batch).select(schema.names).cast(schema)
 
 
 def rows_of_ads(
     rows: pads.Dataset, columns: list[str], ids: pa.Array, files: pads.Expression | None = None
 ) -> pa.Table:
-    found = [x.filter(pc.is_in(x["ad_id"], ids)) for x in stream_batches(rows, columns, len(ids), files)]
-    none = pa.schema(map(rows.schema.field, columns)).empty_table()
-    return pa.concat_tables([none, *found], promote_options="default")
+    batches = stream_batches(rows, columns, len(ids), files)
+    matches = [batch.filter(pc.is_in(batch["ad_id"], ids)) for batch in batches]
+    empty = pa.schema(map(rows.schema.field, columns)).empty_table()
+    return pa.concat_tables([empty, *matches], promote_options="default")

@@ -15,9 +15,9 @@ from gme_pipeline.schemas.settings import Settings
 from gme_pipeline.schemas.sources import Feature, Sql
 
 FORGOTTEN = "forgotten.json"
-DIGITS = 24
-# A row that cannot be parsed has no cells. It is cut into tokens, which are words and single other characters.
-# An ID is looked for in each run of as many tokens as it has. The two patterns are one, in Python and in Java.
+DIGITS = 24  # the hex digits that are kept of each digest
+# A row that cannot be parsed has no fields. It is cut into tokens, which are words and single other characters.
+# An ID is looked for in each run of as many tokens as it has. The same pattern is written for Python and for Java.
 TOKEN = re.compile(r"(?s)[\w.-]+|.")
 JAVA_TOKEN = r"(?s)[\p{L}\p{N}_.-]+|."
 # Earlier releases did not record how many tokens the IDs have.
@@ -49,17 +49,17 @@ class Forgotten(BaseModel):
     origins: dict[str, list[str | Sql]] = {}  # where the log had each field, which outlasts the field's name
     user_keys: list[str] = []  # the fields that were `users.id`
     token_counts: list[int] = []
-    clicks: list[str] = []  # of the event IDs of their impressions that were clicked
-    models: list[str] = []  # that learned from them, and so must be replaced
+    clicks: list[str] = []  # digests of the event IDs of the erased users' clicked impressions
+    models: list[str] = []  # the models that learned from erased users, and so must be replaced
 
     def digest(self, user: str) -> str:
         return hashlib.sha256((self.salt + user).encode()).hexdigest()[:DIGITS]
 
     def add(self, settings: Settings, field: str, origin: str | Sql, ids: Set[str]) -> None:
         """Keep these IDs out from now on, and record where today's settings read the fields of all erased users."""
-        spelled = spellings(ids)
-        self.token_counts = sorted(token_counts(spelled).union(self.lengths_to_search()))
-        self.digests[field] = sorted({*self.digests.get(field, []), *map(self.digest, spelled)})
+        all_spellings = spellings(ids)
+        self.token_counts = sorted(token_counts(all_spellings).union(self.lengths_to_search()))
+        self.digests[field] = sorted({*self.digests.get(field, []), *map(self.digest, all_spellings)})
         self.origins[field] = _distinct([*self.origins.get(field, []), origin])
         self.user_keys = sorted(name for name in self.digests if self._is_user_key(name, settings))
         self.origins = {name: self._origins_of(name, settings) for name in self.digests}
@@ -70,9 +70,9 @@ class Forgotten(BaseModel):
         return [*UNKNOWN_TOKEN_COUNTS] if is_of_earlier_release else self.token_counts
 
     def in_log(self, settings: Settings) -> "Forgotten":
-        """Return a copy whose `origins` are all the places where the log may have their IDs today."""
+        """Return a copy whose `origins` are all the places where the log may have erased users' IDs today."""
         origins = {field: self._origins_of(field, settings) for field in self.digests}
-        if settings.users:  # whose name and column may both have changed
+        if settings.users:  # the user key's name and column may both have changed
             key = origin_of(settings.users.id, settings.row_fields[settings.users.id])
             origins |= {field: _distinct([*origins[field], key]) for field in self.user_keys}
         return self.model_copy(update={"origins": origins})
@@ -94,8 +94,10 @@ class Forgotten(BaseModel):
         return _distinct([*self.origins.get(field, []), *today]) or [field]
 
     def _is_user_key(self, field: str, settings: Settings) -> bool:
-        if field in self.user_keys or not settings.users:
-            return field in self.user_keys
+        if field in self.user_keys:
+            return True
+        if not settings.users:
+            return False
         key = settings.users.id
         return origin_of(key, settings.row_fields[key]) in self._origins_of(field, settings)
 

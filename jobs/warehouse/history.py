@@ -1,4 +1,7 @@
-"""The files of `impressions`, `daily_counts` and `origins`. Each is of one day and arrival, and never changes."""
+"""Slices: the files of `impressions`, `daily_counts` and `origins`.
+
+Each holds rows of one day that arrived together, and never changes.
+"""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +15,8 @@ from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.schemas.declaration import Table
 
 SLICE_PATH = re.compile(r"/ds=([\d-]{10})/(arrived-[\d-]{10}-load-\d+-part-\d+\.parquet)$")
-REPLACED, RECORD = "replaced", "correction.json"  # the folder of what corrections took out of stored days
+REPLACED = "replaced"  # the folder of the rows that corrections took out of stored days
+RECORD = "correction.json"
 FIRST_DAY_FILE = "pruned_before.txt"  # the day before which `gme prune` has deleted impressions
 
 
@@ -33,11 +37,11 @@ class Slice:
 
 
 class Correction(BaseModel):
-    """The record of a folder of `replaced/`."""
+    """The record of one correction, stored with the rows that it took out in a folder of `replaced/`."""
 
-    night: str  # the newest that had run
+    night: str  # the newest night that had run
     mapping_key: str
-    ledger: int  # its `since`
+    ledger: int  # the ledger's `since`
     parts: dict[int, int]  # its values are the keys of the parts that took the rows' place
     stream: str = "impressions"
 
@@ -48,18 +52,22 @@ def slice_name(arrived: str, load: int, part: int) -> str:
 
 def stored_slices(warehouse: Warehouse, table: Table) -> list[Slice]:
     sizes = warehouse.storage.sizes(warehouse.path(table.name))
-    found = ((SLICE_PATH.search(path), path, size) for path, size in sizes.items())
-    return [Slice(match[1], match[2], path, size) for match, path, size in found if match]
+    slices = []
+    for path, size in sizes.items():
+        if match := SLICE_PATH.search(path):
+            slices.append(Slice(day=match[1], name=match[2], path=path, bytes=size))
+    return slices
 
 
 def as_of(slices: Iterable[Slice], ds: str, window_days: int | None = None) -> list[Slice]:
+    """Return the slices that night `ds` may see, optionally only those of its last `window_days` days."""
     before = shift_day(ds, -window_days) if window_days else ""
-    return [each for each in slices if before < each.day <= ds and each.arrived <= ds]
+    return [part for part in slices if before < part.day <= ds and part.arrived <= ds]
 
 
 def paths_of(slices: Iterable[Slice]) -> list[str]:
-    return [each.path for each in slices]
+    return [part.path for part in slices]
 
 
 def digest_of(slices: Iterable[Slice]) -> str:
-    return fingerprint(sorted((each.day, each.name) for each in slices))
+    return fingerprint(sorted((part.day, part.name) for part in slices))

@@ -25,7 +25,7 @@ METADATA_NAME = re.compile(r"v?(\d+)\b.*\.metadata\.json")
 def iceberg_files(root: str) -> list[TableFile]:
     io = _FileIO(root)
     newest = _newest_metadata(root)
-    with _blamed(root):
+    with _as_pipeline_error(root):
         metadata = FromInputFile.table_metadata(io.new_input(newest))
         io.written_at = metadata.location.rstrip("/")
         table = StaticTable(("source",), metadata, newest, io, NoopCatalog("source"))
@@ -34,7 +34,10 @@ def iceberg_files(root: str) -> list[TableFile]:
 
 def _newest_metadata(root: str) -> str:
     names = storage_of(root).names(f"{root}/metadata")
-    versions = {name: int(found[1]) for name in names if (found := METADATA_NAME.fullmatch(name))}
+    versions = {}
+    for name in names:
+        if match := METADATA_NAME.fullmatch(name):
+            versions[name] = int(match[1])
     highest = max(versions.values(), default=None)
     newest = [name for name, version in versions.items() if version == highest]
     if len(newest) != 1:
@@ -46,7 +49,7 @@ def _newest_metadata(root: str) -> str:
 
 
 @contextmanager
-def _blamed(root: str) -> Iterator[None]:
+def _as_pipeline_error(root: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, ValidationError, EOFError, FileNotFoundError) as error:
@@ -55,7 +58,7 @@ def _blamed(root: str) -> Iterator[None]:
 
 
 class _FileIO(PyArrowFileIO):
-    """Opens files with our own credentials, and where the table is now if it has been copied or moved."""
+    """File access with our own credentials, which finds the files of a table that has been copied or moved."""
 
     def __init__(self, root: str) -> None:
         super().__init__()
@@ -83,14 +86,17 @@ class _IcebergFile(TableFile):
         self.deletes = fingerprint(delete_files) if delete_files else ""
 
     def has_old_names(self, schema: pa.Schema) -> bool:
-        """Iceberg knows a column by its ID, so a column may be renamed, or dropped and its name given to another."""
+        """Return whether any column in the file's own `schema` has another name, or is gone, in the table.
+
+        Iceberg knows a column by its ID, so a column may be renamed, or dropped and its name given to another.
+        """
         if len(self.table.schemas()) == 1:
             return False
-        with _blamed(self.root):
+        with _as_pipeline_error(self.root):
             written = pyarrow_to_schema(schema, self.table.name_mapping(), downcast_ns_timestamp_to_us=True)
         return not index_name_by_id(written).items() <= index_name_by_id(self.table.schema()).items()
 
     def read(self) -> pa.RecordBatchReader:
         scan = ArrowScan(self.table.metadata, self.table.io, self.table.schema(), AlwaysTrue())
-        with _blamed(self.root):
+        with _as_pipeline_error(self.root):
             return scan.to_table([self.task]).to_reader()

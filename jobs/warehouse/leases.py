@@ -1,6 +1,6 @@
-"""Locks in a bucket. The holder keeps rewriting an object; whoever sees it stand still for its term may take it.
+"""Locks in a bucket. The owner keeps rewriting an object, and whoever sees it unchanged for a term may take it over.
 
-No two clocks are compared. A holder that was paused finds out before its next change to the bucket.
+No two machines' clocks are compared. An owner that was paused finds out before its next change to the bucket.
 """
 
 import json
@@ -15,19 +15,25 @@ from typing import Self
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.warehouse import objects
 
-TERM_VARIABLE, TERM = "GME_LEASE_SECONDS", 60
+TERM_VARIABLE = "GME_LEASE_SECONDS"
+TERM = 60  # seconds
 
 
 class LeaseLost(OSError):
-    """A passing fault: the step can be run again."""
+    """Another process has taken over a lease. The fault is transient: the step can be run again."""
 
 
 class Lease:
+    """A reentrant lock on one object of a bucket, which expires unless it is renewed."""
+
     def __init__(self, path: str) -> None:
-        self.path, self.term = path, float(os.environ.get(TERM_VARIABLE, TERM))
+        self.path = path
+        self.term = float(os.environ.get(TERM_VARIABLE, TERM))
         self.version: objects.Version | None = None
-        self.depth, self.renewed = 1, (0.0, 0.0)
-        self.writing, self.ended = threading.RLock(), threading.Event()
+        self.depth = 1  # how many times its thread has taken it
+        self.renewed = (0.0, 0.0)  # when the last write began, by the monotonic clock and by the wall clock
+        self.writing = threading.RLock()
+        self.ended = threading.Event()
 
     def __enter__(self) -> Self:
         return self
@@ -36,12 +42,13 @@ class Lease:
         self.depth -= 1
         if not self.depth:
             del _held[self.path, threading.get_ident()]
-            with self.writing, suppress(Exception):  # then it expires
+            with self.writing, suppress(Exception):  # a lease that cannot be released expires
                 self.ended.set()
                 if self.version:
                     self.write(0)
 
     def write(self, term: float) -> bool:
+        """Claim the lease for `term` seconds, and return whether that succeeded. A term of 0 releases it."""
         with self.writing:
             began = time.monotonic(), time.time()
             record = {"host": socket.gethostname(), "process": os.getpid(), "seconds": term, "id": uuid.uuid4().hex}
@@ -50,14 +57,18 @@ class Lease:
             return bool(self.version)
 
     def require(self, fresher_than: float) -> None:
+        """Raise `LeaseLost` unless the lease is ours, renewing it if it is older than `fresher_than` seconds."""
         with self.writing:
-            age = max(time.monotonic() - self.renewed[0], time.time() - self.renewed[1])  # the first stops in a suspend
+            renewed_monotonic, renewed_wall = self.renewed
+            # The monotonic clock stops while the machine is suspended.
+            age = max(time.monotonic() - renewed_monotonic, time.time() - renewed_wall)
             if not self.version or (age > fresher_than and not self.write(self.term)):
                 raise LeaseLost(f"This run stood still for so long that another has taken over {self.path}.")
 
     def keep(self) -> None:
+        """Keep renewing the lease until it is released or lost."""
         while self.version and not self.ended.wait(self.term / 6):
-            with self.writing, suppress(Exception):  # the holder's next change meets the same fault
+            with self.writing, suppress(Exception):  # the owner's next change meets the same fault
                 if not self.ended.is_set():
                     self.require(0)
 
@@ -66,24 +77,29 @@ _held: dict[tuple[str, int], Lease] = {}
 
 
 def take(path: str, wait: bool) -> Lease:
+    """Acquire the lease at `path`. If another process has it, wait, or without `wait` raise `TimeoutError`."""
     if lease := _held.get((path, threading.get_ident())):
         lease.depth += 1
         return lease
-    lease, seen, since, has_said = Lease(path), None, 0.0, False
+    lease = Lease(path)
+    last_seen = None
+    unchanged_since = 0.0
+    has_announced_wait = False
     while True:
         found = objects.read(path)
-        if found != seen:
-            seen, since = found, time.monotonic()
-        if not found or time.monotonic() - since >= _term_in(found[0]):
+        if found != last_seen:
+            last_seen = found
+            unchanged_since = time.monotonic()
+        if not found or time.monotonic() - unchanged_since >= _term_in(found[0]):
             lease.version = found[1] if found else None
             if lease.write(lease.term):
                 break
         elif not wait:
             raise TimeoutError(path)
         else:
-            if not has_said:
+            if not has_announced_wait:
                 say(f"  waiting for another run, which holds the lock '{path.rpartition('/')[2]}'")
-            has_said = True
+            has_announced_wait = True
             time.sleep(min(lease.term / 10, 1))
     _held[path, threading.get_ident()] = lease
     threading.Thread(target=lease.keep, daemon=True).start()
@@ -91,7 +107,7 @@ def take(path: str, wait: bool) -> Lease:
 
 
 def require_held() -> None:
-    """Each lease of this process, for at least half a term more."""
+    """Raise `LeaseLost` unless every lease of this process will last for at least half a term more."""
     for lease in [*_held.values()]:
         lease.require(lease.term / 2)
 

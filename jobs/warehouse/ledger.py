@@ -1,4 +1,4 @@
-"""What has been read of a source of events, and what is stored of each day."""
+"""The ledger: which files of an event source have been read, and what is stored of each day."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ LEDGER, CLICK_LEDGER = "ledger.json", "click_ledger.json"
 class Part(BaseModel):
     """One file's rows of one day."""
 
-    key: int  # names them in `origins`, and passes to the file's next version
+    key: int  # identifies these rows in `origins`, and passes to the file's next version
     batch: int  # equal rows without a key are separate events within a batch, and one event across batches
     arrived: str
     rows: int
@@ -23,20 +23,19 @@ class Part(BaseModel):
 
 
 class Content(BaseModel):
-    """A file, known by its digest under whatever name. It is remembered when it is gone."""
+    """A source file, identified by its digest whatever its name. It is remembered after the file is gone."""
 
-    path: str  # at which it was read
+    path: str  # the path at which it was read
     ds: str | None
     rows: dict[str, int]  # by day
     parts: dict[str, Part]  # of the days that have been dealt with
-    age: tuple[int, str, int] = (
-        0,
-        "",
-        0,
-    )  # the load that first read it, and the day and the second that it was written
+    # The load that first read it, and the day and the second at which it was written.
+    age: tuple[int, str, int] = (0, "", 0)
 
 
 class Sighting(BaseModel):
+    """What was last seen under a file name: the file's metadata and the digest of its content."""
+
     stat: tuple[int, int, int]  # while it is the same, no digest is taken
     content: str
 
@@ -53,7 +52,7 @@ Hours = dict[int, Hour]  # by the hours since the day's midnight
 
 
 class StoredDay(BaseModel):
-    files: str = ""  # a digest of their names and sizes
+    files: str = ""  # a digest of the stored files' names and sizes
     impressions: int = 0
     clicks: int = 0
     hours: Hours = {}
@@ -70,8 +69,8 @@ class Ledger(BaseModel):
     mapping_key: str
     field_types: dict[str, str] = {}
     loads: int = 0
-    since: int = 0  # the load after which it was last rebuilt, and so forgot its parts
-    loaded_after: dict[str, str] = {}  # by night: the newest night that had run when it first did
+    since: int = 0  # the load after which the ledger was last rebuilt, and so forgot its parts
+    loaded_after: dict[str, str] = {}  # for each night, the newest night that had run before its first run
     names: dict[str, Sighting] = {}
     contents: dict[str, Content] = {}
     days: dict[str, StoredDay] = {}

@@ -26,18 +26,20 @@ class GateResult(BaseModel):
 
 
 class Choice(BaseModel):
+    """The decision on which stored model serves a night, and on whether to train a new one."""
+
     serving: str | None  # the stored model that serves the night, unless it trains a better one
     due: str | None  # why a new model is called for
-    damaged: list[str]  # versions passed over
+    damaged: list[str]  # the versions that were skipped as damaged
     among: str  # a digest of the models that there were to choose from
 
 
 class SourceSnapshot(BaseModel):
-    """When a later night may take over the night's copy of the catalog, or of the users."""
+    """The conditions under which a later night may reuse this night's copy of the catalog, or of the users."""
 
     key: str  # of the source's files, and of how they were read
     digest: str  # of the stored rows
-    expires: str  # the first night that may not
+    expires: str  # the first night that may not reuse it
 
 
 class Change(BaseModel):
@@ -57,14 +59,14 @@ class Findings(BaseModel):
     inputs: list[InputFile] = []
     rows: dict[str, int] = {}  # written, by table
     counts: dict[str, int] = {}
-    shares: dict[str, float] = {}  # which later nights compare theirs with
+    shares: dict[str, float] = {}  # later nights compare their own shares with these
     popular_values: dict[str, int] = {}
     reliability: list[tuple[float, float]] = []  # predicted and seen click rates
     offset_change: Change | None = None  # what `logit_offset` did to the user's own ranker on the day
     gates: list[GateResult] = []
     warnings: list[str] = []
     choice: Choice | None = None
-    model_version: str | None = None  # that serves the night
+    model_version: str | None = None  # the model that serves the night
     trained_version: str | None = None  # differs when the new model was rejected
     vector_length: int = 0
     snapshots: dict[str, SourceSnapshot] = {}
@@ -115,19 +117,20 @@ class Manifests:
         return self._read(Failure, ds, "failure")
 
     def clear_failure(self, ds: str, step: str) -> None:
-        """If it is this step's. A damaged one goes when the night's last step has passed."""
+        """Delete the night's failure record if it is this step's. A damaged one goes when the last step passes."""
         failure = self.failure(ds)
         if step == (failure.step if failure else "report"):
             self.warehouse.storage.delete(self.path(ds, "failure"))
 
     def is_damaged(self, ds: str, name: str) -> bool:
-        is_read = self._read(Failure if name == "failure" else Manifest, ds, name)
-        return not is_read and self.warehouse.storage.exists(self.path(ds, name))
+        parsed = self._read(Failure if name == "failure" else Manifest, ds, name)
+        return not parsed and self.warehouse.storage.exists(self.path(ds, name))
 
     def before(self, ds: str, step: str, most: int) -> list[Manifest]:
-        """The step's manifests from the last `most` nights before `ds`."""
+        """Return the step's manifests from the last `most` nights before `ds`."""
         nights = [night for night in self.nights() if night < ds][-most:]
-        return [manifest for night in nights if (manifest := self.get(night, step))]
+        manifests = (self.get(night, step) for night in nights)
+        return [manifest for manifest in manifests if manifest]
 
     def _read(self, kind: type[Record], ds: str, name: str) -> Record | None:
         try:

@@ -1,4 +1,4 @@
-"""The folders of `models/`."""
+"""The stored models: one folder of `models/` for each version."""
 
 import hashlib
 import json
@@ -11,7 +11,9 @@ from pydantic import BaseModel
 from gme_pipeline.jobs.warehouse.files import FORMAT_VERSION, MODELS, Warehouse
 from gme_pipeline.schemas.tables import AD_SPLIT
 
-RECORD, VOCABULARY_FILE, AD_IDS_FILE = "record.json", "vocabulary.parquet", "ads.parquet"
+RECORD = "record.json"
+VOCABULARY_FILE = "vocabulary.parquet"
+AD_IDS_FILE = "ads.parquet"
 EXPORTS = "exports"  # has a folder for each model, if `publish.export` is set
 AD_IDS = AD_SPLIT.only("ad_id")
 
@@ -26,7 +28,7 @@ class ModelRecord(BaseModel):
     generator: str
     model_key: str
     own_ranker: str | None = None  # a digest of the user's ranker, if it was trained for one
-    device: str | None = None  # that trained it
+    device: str | None = None  # the device that trained it
     checksums: dict[str, str]
     settings: dict[str, Any]
 
@@ -43,33 +45,36 @@ class Models:
 
     def record(self, version: str) -> ModelRecord | None:
         try:
-            return ModelRecord.model_validate_json(
-                self.warehouse.storage.read_text(f"{self.folder(version)}/{RECORD}") or ""
-            )
+            text = self.warehouse.storage.read_text(f"{self.folder(version)}/{RECORD}")
+            return ModelRecord.model_validate_json(text or "")
         except ValueError:
             return None
 
     def description(self, folder: str) -> dict[str, Any]:
-        """What gme_core wrote of the model in `folder`, read without loading torch."""
+        """Return gme_core's description of the model in `folder`, without loading torch."""
         return json.loads(self.warehouse.storage.read_text(f"{folder}/model.json") or "")
 
     def is_intact(self, record: ModelRecord) -> bool:
         return record.checksums.items() <= self.checksums(self.folder(record.version)).items()
 
     def are_same(self, version: str, other: str) -> bool:
-        one, two = self.record(version), self.record(other)
-        return bool(one and two and (one.checksums, one.own_ranker) == (two.checksums, two.own_ranker))
+        """Return whether both versions have identical files and were trained for the same ranker."""
+        first = self.record(version)
+        second = self.record(other)
+        if not first or not second:
+            return False
+        return first.checksums == second.checksums and first.own_ranker == second.own_ranker
 
     def checksums(self, folder: str) -> dict[str, str]:
-        found = {}
+        digests = {}
         for path in self.warehouse.storage.sizes(folder):
             with self.warehouse.storage.open(path) as stream:
-                found[path.removeprefix(f"{folder}/")] = hashlib.file_digest(stream, "sha256").hexdigest()
-        return found
+                digests[path.removeprefix(f"{folder}/")] = hashlib.file_digest(stream, "sha256").hexdigest()
+        return digests
 
     def ad_ids_file(self, version: str) -> str:
         return f"{self.folder(version)}/{AD_IDS_FILE}"
 
     def ad_ids(self, version: str) -> pa.Array:
-        """The ads that the model has a trained vector for, in the order of its vectors."""
+        """Return the ads that the model has a trained vector for, in the order of its vectors."""
         return self.warehouse.read(AD_IDS, [self.ad_ids_file(version)])["ad_id"].combine_chunks()

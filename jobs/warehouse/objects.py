@@ -1,4 +1,4 @@
-"""Single objects in a bucket: listing, and writing on a condition. Airflow's own environment runs this too."""
+"""Listing, reading and conditional writing of a bucket's objects. Airflow's own environment runs this module too."""
 
 import os
 import re
@@ -30,7 +30,7 @@ class Version(NamedTuple):
 
 
 def options(address: str) -> dict[str, str]:
-    """Where the store is, for every library that talks to it. Each finds the credentials in the environment."""
+    """Return the store's location, for any library that talks to it. Each finds credentials in the environment."""
     scheme, bucket, _ = parts_of(address)
     env = os.environ
     if scheme == "az":
@@ -40,18 +40,21 @@ def options(address: str) -> dict[str, str]:
     if scheme == "gs":
         return {}
     own_region = env.get(region_variable(bucket))
-    found = {"region": own_region or env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION") or "us-east-1"}
+    location = {"region": own_region or env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION") or "us-east-1"}
     if endpoint := env.get("AWS_ENDPOINT_URL_S3") or env.get("AWS_ENDPOINT_URL"):
-        found["endpoint"] = endpoint.rstrip("/")
-    return found
+        location["endpoint"] = endpoint.rstrip("/")
+    return location
 
 
 def region_variable(bucket: str) -> str:
+    """Return the name of the environment variable that sets this bucket's own region."""
     return "GME_S3_REGION_" + re.sub(r"\W", "_", bucket).upper()
 
 
 def delta_options(path: str) -> dict[str, str] | None:
-    return options(path) | {"allow_http": str(_is_plain_http(path)).lower()} if is_address(path) else None
+    if not is_address(path):
+        return None
+    return options(path) | {"allow_http": str(_is_plain_http(path)).lower()}
 
 
 def _is_plain_http(address: str) -> bool:
@@ -59,10 +62,12 @@ def _is_plain_http(address: str) -> bool:
 
 
 def list_objects(folder: str) -> Iterator[dict[str, Any]]:
-    """Every object below it, with its whole address as `path`."""
+    """Yield every object below the folder, with its whole address as `path`."""
     with _client(folder) as (store, key):
+        bucket_address = folder.removesuffix(key).rstrip("/")
         for page in store.list(key or None, chunk_size=1000):
-            yield from (each | {"path": folder.removesuffix(key).rstrip("/") + "/" + each["path"]} for each in page)
+            for entry in page:
+                yield entry | {"path": f"{bucket_address}/{entry['path']}"}
 
 
 def object_info(address: str) -> dict[str, Any] | None:
@@ -80,12 +85,15 @@ def read(address: str) -> tuple[bytes, Version] | None:
 
 
 def swap(address: str, content: bytes, expected: Version | None) -> Version | None:
-    """Writes it if the object is as `expected`, or for None absent. Returns its new version, or None if it was not."""
+    """Write the object if it has the `expected` version, or if it is absent and `expected` is None.
+
+    Return its new version, or None if the condition did not hold.
+    """
     conflicts = exceptions.PreconditionError, exceptions.AlreadyExistsError
     mode = {name: value for name, value in expected._asdict().items() if value} if expected else "create"
     with _client(address) as (store, key), suppress(*conflicts):
         return version_in(store.put(key, content, mode=mode))
-    found = read(address)  # if an answer was lost, the retry has met our own write
+    found = read(address)  # if a response was lost, the retry conflicted with our own write
     return found[1] if found and found[0] == content else None
 
 
@@ -100,37 +108,43 @@ def version_in(answer: dict[str, Any]) -> Version:
 
 @cache
 def require_access(folder: str) -> None:
-    """Asking for one object cannot tell a wrong bucket from an empty one."""
+    """Raise unless the bucket can be listed. Asking for one object cannot tell a wrong bucket from an empty one."""
     next(list_objects(f"{folder}/_locks/_"), None)
 
 
 @cache
 def _store(scheme: str, bucket: str) -> Any:
     remember(cloud_secrets())
-    url, retries = f"{scheme}://{bucket}", {"max_retries": RETRIES, "backoff": BACKOFF}
-    given: Any = {"client_options": {"allow_http": _is_plain_http(url)}, "retry_config": retries, **options(url)}
-    return from_url(url, **given)
+    url = f"{scheme}://{bucket}"
+    retries = {"max_retries": RETRIES, "backoff": BACKOFF}
+    config: Any = {"client_options": {"allow_http": _is_plain_http(url)}, "retry_config": retries, **options(url)}
+    return from_url(url, **config)
 
 
 @contextmanager
 def _client(address: str) -> Iterator[tuple[Any, str]]:
-    """A store's answer may quote the signed request, so no error passes it on."""
+    """Yield the store and the key of an address, and turn the store's errors into ours.
+
+    A store's response may quote the signed request, so none of our errors passes it on.
+    """
     scheme, bucket, key = parts_of(address)
     try:
         yield _store(scheme, bucket), key
     except (exceptions.BaseError, FileNotFoundError) as error:
-        said, place = str(error), options(address).get("endpoint", "its store")
-        status = "".join(re.findall(r"status code: (\d+)", said)[:1])
+        message = str(error)
+        place = options(address).get("endpoint", "its store")
+        status_match = re.search(r"status code: (\d+)", message)
+        status = status_match[1] if status_match else ""
         if status == "404":
             problem = f"There is no bucket {scheme}://{bucket} at {place}."
-        elif status in ("401", "403") or re.search("<Code>(ExpiredToken|InvalidToken|Authorization)", said):
+        elif status in ("401", "403") or re.search("<Code>(ExpiredToken|InvalidToken|Authorization)", message):
             problem = f"Access to {address} is refused ({status}). Check {CREDENTIALS[scheme]}, and its rights."
-        elif "incorrectly configured region" in said:
+        elif "incorrectly configured region" in message:
             problem = f"{scheme}://{bucket} is in another region. Set AWS_REGION, or {region_variable(bucket)}."
-        elif invalid := re.search('Path "(.*)" contained empty path segment', said):
+        elif invalid := re.search('Path "(.*)" contained empty path segment', message):
             problem = f"{address} cannot be listed, since the key {invalid[1]} has '//' in it. Rename that object."
-        elif re.search("/api/token|computeMetadata|oauth2/token", said):
+        elif re.search("/api/token|computeMetadata|oauth2/token", message):
             raise ConnectionError(f"No credentials for {address} were found. Set {CREDENTIALS[scheme]}.") from None
         else:
-            raise ConnectionError(f"{address}: {place} failed ({status or said.splitlines()[0]}).") from None
+            raise ConnectionError(f"{address}: {place} failed ({status or message.splitlines()[0]}).") from None
         raise PipelineError(problem) from None

@@ -1,4 +1,4 @@
-"""How far back `gme prune` has left impressions."""
+"""The record of how far `gme prune` has deleted impressions."""
 
 from datetime import date
 
@@ -8,7 +8,7 @@ from gme_pipeline.schemas.tables import IMPRESSIONS
 
 
 def pruned_before(warehouse: Warehouse) -> str | None:
-    """The day before which they are deleted. A damaged note of it is rebuilt from the first day that is left."""
+    """Return the day before which impressions are deleted. A damaged record is rebuilt from the first day left."""
     path = warehouse.path(FIRST_DAY_FILE)
     try:
         text = warehouse.storage.read_text(path)

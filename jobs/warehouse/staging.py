@@ -1,8 +1,8 @@
-"""Moving several files and folders into place so that a crash leaves all of them or none.
+"""Atomic commits: several files and folders move into place so that a crash leaves all of them or none.
 
 The journal is the point of no return: without one, staged work is dropped; with one, whoever
 takes the same lock next finishes the moves. In a bucket each process stages in a folder of its own,
-and the next holder writes an empty journal there before it drops the work, so a late commit fails.
+and the lock's next owner writes an empty journal there before it drops the work, so a late commit fails.
 """
 
 import json
@@ -11,70 +11,81 @@ import re
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.ledger import CLICK_LEDGER, LEDGER
 
-STAGING, JOURNAL = "_staging", "journal.json"
-# What a staged file moves as: with its correction, its partition or its model, or else alone.
+STAGING = "_staging"
+JOURNAL = "journal.json"
+# Matches the unit in which a staged file moves: the folder of its correction, partition or model, or else itself.
 TARGET = re.compile(r"(?!manifests/|reports/)(replaced/[^/]+/[^/]+|.*?/ds=[^/]+|models/[^/]+)|.*")
 
 
 class Staging:
     def __init__(self, warehouse: Warehouse, name: str) -> None:
-        """The caller holds a lock that makes `name` theirs alone."""
-        self.warehouse, self.name = warehouse, name
+        """Open the staging area `name`. The caller must hold a lock that keeps others from using that name."""
+        self.warehouse = warehouse
+        self.name = name
         self.folder = warehouse.path(STAGING, name + warehouse.storage.holder)
         self._targets: set[str] = set()
 
     def stage(self, target: str) -> str:
-        """Where to write what will replace `target`."""
+        """Add `target` to the commit, and return the path at which to write its replacement."""
         self._targets.add(target.removeprefix(self.warehouse.path("")))
         return self.staged(target)
 
     def staged(self, path: str) -> str:
-        """Where to find what has been staged for `path`, or below it."""
+        """Return the path of what has been staged for `path`, or below it."""
         return f"{self.folder}/new/{path.removeprefix(self.warehouse.path(''))}"
 
     def scratch(self, name: str) -> str:
-        """A place that is not committed."""
+        """Return a path for temporary files, which are not committed."""
         return f"{self.folder}/scratch/{name}"
 
     def spill_folder(self) -> str | None:
-        """For DuckDB, if the warehouse is a disk."""
+        """Return a folder that DuckDB can spill to, or None if the warehouse is in a bucket."""
         return None if self.warehouse.storage.prefix else self.scratch("spill")
 
     def commit(self, mark: str) -> None:
-        """`mark`, a staged file, is absent while the others move, and comes last."""
+        """Move all targets into place. `mark`, a staged file, is absent while the others move, and comes last."""
         last = mark.removeprefix(self.warehouse.path(""))
         self.warehouse.storage.sync(f"{self.folder}/new")
-        self.warehouse.storage.write_first(
-            f"{self.folder}/{JOURNAL}", json.dumps([*sorted(self._targets - {last}), last])
-        )
+        targets = [*sorted(self._targets - {last}), last]
+        self.warehouse.storage.write_first(f"{self.folder}/{JOURNAL}", json.dumps(targets))
         self.recover()
 
     def folders(self) -> list[str]:
-        """Of every holder that has left one."""
+        """Return the staging folders that any process has left under this name."""
         names = self.warehouse.storage.names(self.warehouse.path(STAGING))
-        return [self.warehouse.path(STAGING, each) for each in names if each.partition("~")[0] == self.name]
+        return [self.warehouse.path(STAGING, name) for name in names if name.partition("~")[0] == self.name]
 
     def recover(self) -> None:
-        storage, path = self.warehouse.storage, self.warehouse.path
+        """Finish every commit that has a journal, and drop staged work that has none."""
+        storage = self.warehouse.storage
         for folder in filter(storage.exists, self.folders()):
-            storage.fence(journal := f"{folder}/{JOURNAL}", "[]")
-            targets = self._journaled(folder)
-            if pending := [each for each in targets if storage.exists(f"{folder}/new/{each}")]:
-                storage.delete(path(targets[-1]))
-            for each in pending:
-                storage.install(f"{folder}/new/{each}", path(each))
-            storage.delete(journal if targets else f"{folder}/new")  # no journal may meet half of its files
+            journal = f"{folder}/{JOURNAL}"
+            storage.fence(journal, "[]")
+            targets = self._journal_targets(folder)
+            pending = [target for target in targets if storage.exists(f"{folder}/new/{target}")]
+            if pending:
+                storage.delete(self.warehouse.path(targets[-1]))  # the mark is absent while the others move
+            for target in pending:
+                storage.install(f"{folder}/new/{target}", self.warehouse.path(target))
+            # A crash while the folder is deleted must not leave a journal with half of its files.
+            storage.delete(journal if targets else f"{folder}/new")
             storage.delete(folder)
 
-    def _journaled(self, folder: str) -> list[str]:
-        """A damaged journal is rebuilt from what is still staged. The manifest, or else the ledger, moves last."""
-        storage, staged = self.warehouse.storage, f"{folder}/new"
+    def _journal_targets(self, folder: str) -> list[str]:
+        """Return the targets that the folder's journal lists, in the order in which they move.
+
+        A damaged journal is rebuilt from what is still staged. The manifest, or else the ledger, moves last.
+        """
+        storage = self.warehouse.storage
+        staged = f"{folder}/new"
         try:
             text = storage.read_text(f"{folder}/{JOURNAL}")
             return [] if text is None else json.loads(text)
         except ValueError:
             files = [file.removeprefix(f"{staged}/") for file in storage.sizes(staged)]
             # `install` leaves what it replaced under a hidden name.
-            left = {found[0] for file in files if "/." not in f"/{file}" and (found := TARGET.match(file))}
-            marks = {each for each in left if each.startswith("manifests/")} or left & {LEDGER} or left & {CLICK_LEDGER}
-            return [*sorted(left - marks), *marks] if marks else []
+            visible_files = [file for file in files if "/." not in f"/{file}"]
+            targets = {match[0] for match in map(TARGET.match, visible_files) if match}
+            manifests = {target for target in targets if target.startswith("manifests/")}
+            marks = manifests or targets & {LEDGER} or targets & {CLICK_LEDGER}
+            return [*sorted(targets - marks), *marks] if marks else []

@@ -36,7 +36,7 @@ class StateTable(ABC):
 
     @abstractmethod
     def write_files(self, snapshot: Snapshot, sources: list[str]) -> Iterable[AddAction]:
-        """Write the table's file for each of these."""
+        """Write the table's file for each of these files of the state."""
 
     def schema_for(self, snapshot: Snapshot) -> pa.Schema:
         return self.schema
@@ -54,28 +54,28 @@ class StateTable(ABC):
     def sync_with_record(self, snapshot: Snapshot | None, anew: bool = False) -> bool:
         """Bring the table to the snapshot, or to no rows, and return whether it changed.
 
-        That takes one commit, which rewrites only the files that differ.
+        That takes one commit, which rewrites only the files that differ, or all of them with `anew`.
         """
         table = self.table()
         schema = self.schema_for(snapshot) if snapshot else self.schema
         has_other_columns = bool(snapshot and table and pa.schema(table.schema().to_arrow()).names != schema.names)
-        held = {name[:NAME_LENGTH]: name for name in _file_names(table)}
+        existing = {name[:NAME_LENGTH]: name for name in _file_names(table)}
         wanted = {name[:NAME_LENGTH]: name for name in (self.sources(snapshot) if snapshot else ())}
-        kept = set() if anew or has_other_columns else held.keys() & wanted.keys()
+        kept = set() if anew or has_other_columns else existing.keys() & wanted.keys()
         actions: list[AddAction | RemoveAction] = [
-            RemoveAction(path=held[source], data_change=True, deletion_timestamp=_now())
-            for source in held.keys() - kept
+            RemoveAction(path=existing[source], data_change=True, deletion_timestamp=_now_milliseconds())
+            for source in existing.keys() - kept
             if not has_other_columns  # since overwriting removes every file
         ]
-        if snapshot and (lacking := [name for source, name in wanted.items() if source not in kept]):
-            actions += self.write_files(snapshot, lacking)
+        missing = [name for source, name in wanted.items() if source not in kept]
+        if snapshot and missing:
+            actions += self.write_files(snapshot, missing)
         if actions:
             table = table or DeltaTable.create(
                 self.path, schema, configuration=RETENTION, storage_options=delta_options(self.path)
             )
-            mode, columns = (
-                ("overwrite", Schema.from_arrow(schema)) if has_other_columns else ("append", table.schema())
-            )
+            mode = "overwrite" if has_other_columns else "append"
+            columns = Schema.from_arrow(schema) if has_other_columns else table.schema()
             table.create_write_transaction(actions, mode, columns, commit_properties=in_turn(self.path))
             self.warehouse.storage.sync(f"{self.path}/_delta_log")
         return bool(actions)
@@ -97,18 +97,20 @@ class StateTable(ABC):
         bar_late_commits(self.path, self.schema, configuration=RETENTION)
 
     def new_path(self, source: str) -> str:
+        """Return a new path for the table's file that mirrors the state's file `source`."""
         return f"{self.path}/{source[:NAME_LENGTH]}-{new_name('.parquet')}"
 
     def added(self, path: str, rows: int) -> AddAction:
+        """Flush a newly written file to disk, and return the Delta action that adds it to the table."""
         storage = self.warehouse.storage
         storage.sync(path)
         size = storage.fs.get_file_info(storage.inner(path)).size
-        return AddAction(path.rpartition("/")[2], size, {}, _now(), True, json.dumps({"numRecords": rows}))
+        return AddAction(path.rpartition("/")[2], size, {}, _now_milliseconds(), True, json.dumps({"numRecords": rows}))
 
 
 def _file_names(table: DeltaTable | None) -> list[str]:
     return [uri.rpartition("/")[2] for uri in table.file_uris()] if table else []
 
 
-def _now() -> int:
+def _now_milliseconds() -> int:
     return time.time_ns() // 10**6

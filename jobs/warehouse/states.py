@@ -1,7 +1,7 @@
 """The stored states behind `current`: each published night's, and what refreshes have made of it.
 
-Files never change. A night's record lists those that count, so writing it is the commit.
-Whoever reads or changes them holds the lock `STORE`.
+Files never change. A night's record lists the files of its state, so writing the record is the commit.
+Whoever reads or changes them must hold the lock `STORE`.
 """
 
 import uuid
@@ -19,8 +19,10 @@ from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.ledger import Ledger
 
-SCORED, PUBLISHED = "states", "feature_store/states"
-RECORD, SCORED_SNAPSHOT = "record.json", "snapshot.json"
+SCORED = "states"
+PUBLISHED = "feature_store/states"
+RECORD = "record.json"
+SCORED_SNAPSHOT = "snapshot.json"
 REFRESH_FAILURE = "refresh_failure.txt"  # why the last refresh failed, if it did
 Stat = tuple[int, int, int]
 
@@ -41,7 +43,7 @@ class StreamInbox(BaseModel):
     ledger: Ledger
     events: list[EventFile] = []  # each event once
     origins: list[str] = []
-    watermark: datetime  # up to which the source is taken to be complete
+    watermark: datetime  # the time up to which the source is taken to be complete
     heard_at: datetime | None = None  # when it last showed a sign of life
 
 
@@ -69,12 +71,15 @@ class Checkpoint(BaseModel):
     """The online weights from which a later night may continue."""
 
     weights: str
-    night: str  # the last whose impressions they have learned
+    night: str  # the last night whose impressions the weights have learned
     history: str  # a digest of those impressions and their labels
-    reused_ids: dict[str, str] = {}  # with their earlier creatives' last days, which outlast the catalogs that told
+    # The last day of each reused ad ID's earlier creative. It is kept here to outlast the catalogs that showed it.
+    reused_ids: dict[str, str] = {}
 
 
 class Snapshot(BaseModel):
+    """One version of the state, as a night or a refresh left it. It names the files that hold the state."""
+
     id: str = Field(default_factory=new_name)
     parent: str | None = None
     ds: str
@@ -84,7 +89,7 @@ class Snapshot(BaseModel):
     blocks: list[str]  # the ads' rows
     listed: str | None = None  # of a night: the IDs of the active ads in its catalog, which a rerun may replace
     outlook: str  # the online model's priors and other parameters
-    weights: str = ""  # its weights; empty only until a state of format 2 has been migrated
+    weights: str = ""  # the online model's weights; empty only until a state of format 2 has been migrated
     checkpoint: Checkpoint | None = None  # of a night; its own file stays in the folder that `score` wrote
     serves_trained_vectors: bool = False  # whether `predict --date` takes the old ads' vectors from the model
     changes: str | None = None  # the rows that differ from the parent's
@@ -93,17 +98,22 @@ class Snapshot(BaseModel):
 
     @property
     def files(self) -> set[str]:
-        return {*filter(None, (*self.blocks, self.outlook, self.weights, self.changes, self.listed))} | self.inbox.files
+        names = (*self.blocks, self.outlook, self.weights, self.changes, self.listed)
+        return {*filter(None, names)} | self.inbox.files
 
 
 class Record(BaseModel):
+    """A published night's own snapshot, and the latest one that refreshes have made from it."""
+
     night: Snapshot
     latest: Snapshot
 
 
 class StateFolder:
     def __init__(self, warehouse: Warehouse, ds: str, folder: str | None = None) -> None:
-        self.warehouse, self.storage, self.ds = warehouse, warehouse.storage, ds
+        self.warehouse = warehouse
+        self.storage = warehouse.storage
+        self.ds = ds
         self.folder = folder or warehouse.partition(PUBLISHED, ds)
 
     def path(self, name: str) -> str:
@@ -122,30 +132,34 @@ class StateFolder:
             return None
 
     def commit(self, night: Snapshot, latest: Snapshot, *sources: str) -> None:
-        """Take the files that it lacks from the folders `sources`, and drop those that no longer count."""
-        wanted, present = night.files | latest.files, {*self.storage.names(self.folder)}
+        """Commit a new record: copy missing files from the folders `sources`, write it, and delete unlisted files."""
+        wanted = night.files | latest.files
+        present = set(self.storage.names(self.folder))
         for name in wanted - present:
             paths = [f"{source}/{name}" for source in sources]
-            self.storage.install_copy(next(filter(self.storage.exists, paths[:-1]), paths[-1]), self.path(name))
+            source_path = next(filter(self.storage.exists, paths[:-1]), paths[-1])
+            self.storage.install_copy(source_path, self.path(name))
         self.storage.write_text(self.path(RECORD), Record(night=night, latest=latest).model_dump_json())
         for name in present - wanted - {RECORD}:
             self.storage.delete(self.path(name))
 
     def forget_refreshes(self) -> None:
-        if (record := self.record()) and record.latest != record.night:
+        record = self.record()
+        if record and record.latest != record.night:
             self.commit(record.night, record.night, self.folder)
 
     def forget_inbox(self) -> None:
         """Drop the events that refreshes have read. The next one starts again from the night."""
         if record := self.record():
-            inbox = Inbox(later_ads=record.latest.inbox.later_ads, is_inherited=True)  # which a handover needs
+            inbox = Inbox(later_ads=record.latest.inbox.later_ads, is_inherited=True)  # a handover needs those ads
             self.commit(record.night, record.latest.model_copy(update={"inbox": inbox}), self.folder)
 
     def write_block(self, rows: pa.Table) -> str:
-        with self.storage.create(self.path(name := new_name(".arrow"))) as stream:
-            with pa.ipc.new_file(stream, rows.schema) as writer:
-                writer.write_table(rows)
-            return name
+        """Write a block of ads as an Arrow file, and return its name."""
+        name = new_name(".arrow")
+        with self.storage.create(self.path(name)) as stream, pa.ipc.new_file(stream, rows.schema) as writer:
+            writer.write_table(rows)
+        return name
 
     def blocks(self, names: list[str]) -> Iterator[pa.Table]:
         for name in names:
@@ -153,11 +167,12 @@ class StateFolder:
                 with self.storage.open(self.path(name)) as stream:
                     yield pa.ipc.open_file(stream).read_all()
             except (FileNotFoundError, pa.ArrowInvalid):
-                raise self._damaged(name) from None
+                raise self._damage_error(name) from None
 
     def write_rows(self, rows: pa.Table) -> str:
-        """Write parquet, in which `gme forget` can find a user."""
-        with self.storage.create(self.path(name := new_name(".parquet"))) as stream:
+        """Write the rows as parquet, in which `gme forget` can find a user, and return the file's name."""
+        name = new_name(".parquet")
+        with self.storage.create(self.path(name)) as stream:
             pq.write_table(rows, stream, write_statistics=False, use_dictionary=["field", "crossed_field"])
         return name
 
@@ -166,11 +181,12 @@ class StateFolder:
             with self.warehouse.parquet(self.path(name)) as file:
                 return file.read()
         except (OSError, pa.ArrowInvalid):
-            raise self._damaged(name) from None
+            raise self._damage_error(name) from None
 
     def write_arrays(self, arrays: dict[str, np.ndarray]) -> str:
-        with self.storage.create(self.path(name := new_name(".safetensors"))) as stream:
-            stream.write(safetensors.save({key: np.array(each, order="C") for key, each in arrays.items()}))
+        name = new_name(".safetensors")
+        with self.storage.create(self.path(name)) as stream:
+            stream.write(safetensors.save({key: np.array(array, order="C") for key, array in arrays.items()}))
         return name
 
     def arrays(self, name: str) -> dict[str, np.ndarray]:
@@ -178,7 +194,7 @@ class StateFolder:
             with self.storage.open(self.path(name)) as stream:
                 return safetensors.load(stream.read())
         except (FileNotFoundError, SafetensorError):
-            raise self._damaged(name) from None
+            raise self._damage_error(name) from None
 
-    def _damaged(self, name: str) -> PipelineError:
+    def _damage_error(self, name: str) -> PipelineError:
         return PipelineError(f"{self.path(name)} is missing or damaged. Run `gme run --date {self.ds}`.")

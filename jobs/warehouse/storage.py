@@ -1,4 +1,7 @@
-"""Where files live. `Storage` asks for nothing that a bucket lacks: no rename, link, `flock` or empty folder."""
+"""The storage interface, and its implementation on a disk.
+
+`Storage` asks for nothing that a bucket lacks: no rename, link, `flock` or empty folder.
+"""
 
 import os
 import uuid
@@ -15,40 +18,43 @@ from gme_pipeline.jobs.console import say
 
 
 class Storage(ABC):
-    """Listing, reading and deleting are Arrow's. A kind of store adds the ways to change a file safely."""
+    """A file store. Arrow does the listing, reading and deleting, and a subclass adds ways to change a file safely."""
 
     fs: FileSystem
-    prefix = ""  # of our paths, which Arrow's lack
-    holder = ""  # tells this process's staged work from that of one which may only be asleep
+    prefix = ""  # the scheme that our paths start with, and Arrow's paths lack
+    holder = ""  # a suffix that tells this process's staged work from that of a process that may only be paused
 
     @abstractmethod
     def write_text(self, path: str, text: str) -> None:
-        """Readers see the old text or the new."""
+        """Write the file atomically, so that readers see either the old text or the new."""
 
     @abstractmethod
     def install(self, source: str, target: str) -> None:
-        """Makes `target` the file or folder `source`, which may vanish. If cut short, it can be repeated."""
+        """Replace `target` with the file or folder `source`, which may vanish. If cut short, it can be repeated."""
 
     @abstractmethod
     def copy(self, source: str, target: str) -> None:
-        """Of a file that never changes."""
+        """Copy a file that never changes, so that a hard link will do."""
 
     @abstractmethod
     def lease(self, path: str, wait: bool) -> AbstractContextManager:
-        """Held until the block ends or the holder dies. Raises `TimeoutError` rather than not `wait`."""
+        """Take a lock that is held until the block ends or its owner dies.
+
+        If another process has it, wait, or without `wait` raise `TimeoutError`.
+        """
 
     def require_turn(self) -> None:  # noqa: B027
-        """Raises if a lease of this process has passed to another, as none on a disk does."""
+        """Raise if a lease of this process has passed to another process, which never happens on a disk."""
 
     def write_first(self, path: str, text: str) -> None:
-        """Fails if a later holder of the lease has called `forestall`."""
+        """Write a new file, and fail if a later owner of the lease has called `fence` on it."""
         self.write_text(path, text)
 
     def fence(self, path: str, text: str) -> None:  # noqa: B027
-        """Unless an earlier holder of the lease has written the file, keeps it from doing so."""
+        """Keep an earlier owner of the lease from writing the file, unless it has already done so."""
 
     def sync(self, path: str) -> None:  # noqa: B027
-        """Makes the file, or all below the folder, survive a power cut. In a bucket, a finished write does."""
+        """Make the file, or all below the folder, survive a power cut. In a bucket, every finished write does."""
 
     def move(self, draft: str, target: str) -> None:
         self.sync(draft)
@@ -56,24 +62,32 @@ class Storage(ABC):
         self.delete(draft)
 
     def install_copy(self, source: str, target: str) -> None:
-        self.copy(source, draft := _beside(target))
+        """Copy a file so that readers never see a part of it at `target`."""
+        draft = _hidden_path_beside(target)
+        self.copy(source, draft)
         self.move(draft, target)
 
     @contextmanager
     def on_disk(self, folder: str, *only: str, changing: bool = False) -> Iterator[Path]:
-        """For a library that needs a local folder: with its files, or `only` those."""
+        """Yield a local folder with this folder's files, or `only` those, for a library that needs a disk.
+
+        With `changing`, the files that the block writes there are stored too.
+        """
         yield Path(folder)
 
     def inner(self, path: str) -> str:
+        """Return the path as Arrow's file system takes it, without a scheme."""
         return path.removeprefix(self.prefix)
 
     def names(self, folder: str) -> list[str]:
-        return sorted({each.base_name for each in self.fs.get_file_info(FileSelector(self.inner(folder), True))})
+        """Return the sorted names of the files and folders directly in the folder, which may be absent."""
+        entries = self.fs.get_file_info(FileSelector(self.inner(folder), allow_not_found=True))
+        return sorted({entry.base_name for entry in entries})
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """Of every file below the folder, by path."""
-        found = self.fs.get_file_info(FileSelector(self.inner(folder), allow_not_found=True, recursive=True))
-        return dict(sorted((self.prefix + each.path, each.size) for each in found if each.is_file))
+        """Return the size of every file below the folder, by path."""
+        entries = self.fs.get_file_info(FileSelector(self.inner(folder), allow_not_found=True, recursive=True))
+        return dict(sorted((self.prefix + entry.path, entry.size) for entry in entries if entry.is_file))
 
     def exists(self, path: str) -> bool:
         return self.fs.get_file_info(self.inner(path)).type != FileType.NotFound
@@ -87,21 +101,23 @@ class Storage(ABC):
         return None
 
     def create(self, path: str) -> pa.NativeFile:
-        """Only for a file that nobody reads until it is installed."""
+        """Open a file for writing. This is not atomic, so nobody may read the file until it is installed."""
         self.fs.create_dir(path.rpartition("/")[0])
         return self.fs.open_output_stream(path, compression=None)
 
     def delete(self, path: str) -> None:
         kind = self.fs.get_file_info(path).type
-        if kind != FileType.NotFound:
-            (self.fs.delete_dir if kind == FileType.Directory else self.fs.delete_file)(path)
+        if kind == FileType.Directory:
+            self.fs.delete_dir(path)
+        elif kind != FileType.NotFound:
+            self.fs.delete_file(path)
 
 
 class Disk(Storage):
     fs = LocalFileSystem()
 
     def write_text(self, path: str, text: str) -> None:
-        draft = _beside(path)
+        draft = _hidden_path_beside(path)
         try:
             with self.create(draft) as stream:
                 stream.write(text.encode())
@@ -111,14 +127,13 @@ class Disk(Storage):
             self.delete(draft)
 
     def install(self, source: str, target: str) -> None:
-        if (
-            Path(target).is_dir() and Path(source).is_dir()
-        ):  # moved aside, since deleting it in place would show readers half of it
-            self.fs.move(target, _beside(source))
-        lasting = next(folder for folder in Path(target).parents if folder.exists())
+        if Path(target).is_dir() and Path(source).is_dir():
+            # The old folder is moved aside, since deleting it in place would show readers half of it.
+            self.fs.move(target, _hidden_path_beside(source))
+        existing_ancestor = next(folder for folder in Path(target).parents if folder.exists())
         self.fs.create_dir(target.rpartition("/")[0])
         self.fs.move(source, target)
-        _fsync(folder for folder in Path(target).parents if folder.is_relative_to(lasting))
+        _fsync(folder for folder in Path(target).parents if folder.is_relative_to(existing_ancestor))
 
     def sync(self, path: str) -> None:
         _fsync([*Path(path).rglob("*"), Path(path), Path(path).parent])
@@ -150,5 +165,5 @@ def _fsync(paths: Iterable[Path]) -> None:
             os.close(descriptor)
 
 
-def _beside(path: str) -> str:
+def _hidden_path_beside(path: str) -> str:
     return f"{path.rpartition('/')[0]}/.{uuid.uuid4().hex}"

@@ -13,14 +13,14 @@ from gme_pipeline.schemas.addresses import address_in, is_address
 class TableFile(ABC):
     path: str
     deletes: str  # a digest of the deletion vector or delete files that apply to it, if any do
-    columns: list[str]  # the table's, some of which the file may lack
+    columns: list[str]  # the table's columns, some of which the file may lack
 
     @abstractmethod
     def read(self) -> pa.RecordBatchReader:
         """Return the rows that are not deleted, with the table's columns."""
 
     def has_old_names(self, schema: pa.Schema) -> bool:
-        """Say whether the names in the file's own `schema` now mean other columns."""
+        """Return whether the names in the file's own `schema` now mean other columns."""
         return False
 
 

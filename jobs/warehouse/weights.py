@@ -35,6 +35,7 @@ class WeightsTable(StateTable):
 
 
 def published_weights(folder: StateFolder, snapshot: Snapshot) -> pa.Table:
+    """Return the snapshot's weights as rows of the table `weights`."""
     schema = WEIGHTS.arrow_schema
     rows = folder.rows(snapshot.weights).filter(pc.field("weight").is_valid())
     rows = rows.append_column("model_version", pa.repeat(snapshot.model_version, len(rows)))

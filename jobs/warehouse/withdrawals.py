@@ -19,20 +19,22 @@ from gme_pipeline.jobs.warehouse.models import Models
 from gme_pipeline.schemas.tables import AD_EMBEDDINGS, VECTORS
 
 FOLDER = "withdrawn"
-FILE, SPARE = "withdrawn.json", f"{FOLDER}/spare.json"
+FILE = "withdrawn.json"
+SPARE = f"{FOLDER}/spare.json"  # a second copy, in case the first is damaged
 ROUNDING = 1e-5  # another processor, or number of threads, moves the last digits
-MOST_ROUNDING = 0.01  # and the search for a level magnifies that for a few ads
+MOST_ROUNDING = 0.01  # the search for an ad's logit magnifies that difference for a few ads
 
 
 class Withdrawals(BaseModel):
     models: list[str] = []
-    nights: dict[str, str] = {}  # with the token of the vectors, if known
+    nights: dict[str, str] = {}  # the token of each night's withdrawn vectors, if known
 
     @classmethod
     def read(cls, warehouse: Warehouse) -> "Withdrawals":
-        if found := _parsed(warehouse, FILE) or _parsed(warehouse, SPARE):
+        found = _read_record(warehouse, FILE) or _read_record(warehouse, SPARE)
+        if found:
             return found
-        return _inferred(warehouse) if _was_written(warehouse) else cls()
+        return _infer_withdrawals(warehouse) if _was_written(warehouse) else cls()
 
     def write(self, warehouse: Warehouse) -> None:
         for name in (SPARE, FILE):
@@ -40,21 +42,25 @@ class Withdrawals(BaseModel):
 
 
 class WithdrawnVectors:
-    """One night's, with a file for each time that it was rolled back."""
+    """The vectors withdrawn from one night, with a file for each time that it was rolled back."""
 
     def __init__(self, warehouse: Warehouse, ds: str) -> None:
-        self.warehouse, self.ds, self.folder = warehouse, ds, warehouse.partition(FOLDER, ds)
+        self.warehouse = warehouse
+        self.ds = ds
+        self.folder = warehouse.partition(FOLDER, ds)
 
     def files(self) -> list[str]:
-        """Oldest first."""
+        """Return the files of withdrawn vectors, oldest first."""
         return self.warehouse.parquet_files(self.folder)
 
     def add(self, rows: pa.Table) -> None:
         if not self.include(rows):
-            self.warehouse.write(VECTORS, draft := f"{self.folder}/.draft", [rows])
+            draft = f"{self.folder}/.draft"
+            self.warehouse.write(VECTORS, draft, [rows])
             self.warehouse.storage.move(draft, f"{self.folder}/part-{len(self.files()):05}.parquet")
 
     def include(self, rows: pa.Table) -> bool:
+        """Return whether these vectors equal a withdrawn set, up to rounding."""
         return any(_are_same(self.read(file), rows) for file in self.files())
 
     def read(self, file: str) -> pa.Table:
@@ -71,24 +77,28 @@ class WithdrawnVectors:
 
 
 def is_damaged(warehouse: Warehouse) -> bool:
-    return _was_written(warehouse) and not _parsed(warehouse, FILE)
+    return _was_written(warehouse) and not _read_record(warehouse, FILE)
 
 
 def needs_repair(warehouse: Warehouse) -> bool:
-    return is_damaged(warehouse) or _parsed(warehouse, FILE) != _parsed(warehouse, SPARE)
+    return is_damaged(warehouse) or _read_record(warehouse, FILE) != _read_record(warehouse, SPARE)
 
 
 def repair_withdrawals(warehouse: Warehouse) -> Withdrawals:
-    """Call it before a withdrawn night is scored anew: until then its `vectors` are the withdrawn ones."""
+    """Return the withdrawals, after rewriting their record and its spare if either is damaged or they differ.
+
+    Call this before a withdrawn night is scored again: until then its `vectors` are the withdrawn ones.
+    """
     withdrawn = Withdrawals.read(warehouse)
     if needs_repair(warehouse):
         if is_damaged(warehouse):
-            out = ", ".join([*withdrawn.nights, *withdrawn.models]) or "nothing"
-            say(f"  WARNING: {warehouse.path(FILE)} was damaged, and is rebuilt. Withdrawn: {out}.")
+            listing = ", ".join([*withdrawn.nights, *withdrawn.models]) or "nothing"
+            say(f"  WARNING: {warehouse.path(FILE)} was damaged, and is rebuilt. Withdrawn: {listing}.")
         for ds in withdrawn.nights:
-            kept, files = WithdrawnVectors(warehouse, ds), warehouse.files(VECTORS, ds)
-            if files and not kept.files():
-                kept.add(warehouse.read(VECTORS, files))
+            withdrawn_vectors = WithdrawnVectors(warehouse, ds)
+            files = warehouse.files(VECTORS, ds)
+            if files and not withdrawn_vectors.files():
+                withdrawn_vectors.add(warehouse.read(VECTORS, files))
         withdrawn.write(warehouse)
     return withdrawn
 
@@ -97,25 +107,30 @@ def _was_written(warehouse: Warehouse) -> bool:
     return any(warehouse.storage.exists(warehouse.path(name)) for name in (FILE, SPARE))
 
 
-def _parsed(warehouse: Warehouse, name: str) -> Withdrawals | None:
+def _read_record(warehouse: Warehouse, name: str) -> Withdrawals | None:
     with suppress(ValueError):
         return Withdrawals.model_validate_json(warehouse.storage.read_text(warehouse.path(name)) or "")
     return None
 
 
-def _inferred(warehouse: Warehouse) -> Withdrawals:
-    """From what does not serve. It errs towards withdrawing, which `--undo` reverses."""
-    from gme_pipeline.jobs.warehouse.feature_store import FeatureStore  # which imports this module
+def _infer_withdrawals(warehouse: Warehouse) -> Withdrawals:
+    """Infer the withdrawals from what is not being served. This errs towards withdrawing, which `--undo` reverses."""
+    from gme_pipeline.jobs.warehouse.feature_store import FeatureStore  # imported late, since it imports this module
 
-    store, manifests, models = FeatureStore(warehouse), Manifests(warehouse), Models(warehouse)
-    filled = store.files()
-    published = [each for ds in manifests.nights() if ds not in filled and (each := manifests.get(ds, "publish"))]
-    gone = [each.ds for each in published if each.rows[AD_EMBEDDINGS.name]]
-    serving = {*map(store.model_version, filled), *(each.model_version for each in published if each.ds not in gone)}
-    idle = [record for version in models.versions() if version not in serving and (record := models.record(version))]
+    store = FeatureStore(warehouse)
+    manifests = Manifests(warehouse)
+    models = Models(warehouse)
+    nights_with_rows = store.files()
+    candidates = (manifests.get(ds, "publish") for ds in manifests.nights() if ds not in nights_with_rows)
+    published_without_rows = [manifest for manifest in candidates if manifest]
+    removed_nights = [manifest.ds for manifest in published_without_rows if manifest.rows[AD_EMBEDDINGS.name]]
+    serving = {store.model_version(ds) for ds in nights_with_rows}
+    serving |= {manifest.model_version for manifest in published_without_rows if manifest.ds not in removed_nights}
+    idle_records = [models.record(version) for version in models.versions() if version not in serving]
+    withdrawn_nights = {*removed_nights, *warehouse.days(FOLDER)} - nights_with_rows.keys()
     return Withdrawals(
-        models=[record.version for record in idle if record.verdict != "rejected"],
-        nights=dict.fromkeys(sorted({*gone, *warehouse.days(FOLDER)} - filled.keys()), ""),
+        models=[record.version for record in idle_records if record and record.verdict != "rejected"],
+        nights=dict.fromkeys(sorted(withdrawn_nights), ""),
     )
 
 
