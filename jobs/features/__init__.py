@@ -1,1 +1,1 @@
-"""From attribute and context values to a model's codes."""
+"""The features: turning attribute and context values into a model's codes."""

@@ -17,12 +17,17 @@ from gme_pipeline.schemas.tables import ADS, INSTANT, LIFE
 
 
 def no_ads(settings: Settings) -> pa.Table:
+    """Return an empty table with the columns that `ads_since` gives."""
     return ADS.with_fields(settings.ads.parsed).arrow_schema.append(pa.field("_created", INSTANT)).empty_table()
 
 
 def ads_since(night: Night, files: list[SourceFile], day: str) -> pa.Table:
-    """The active ones created by the end of `day`, with their attributes and when they were `_created`."""
-    settings, mapping = night.settings, catalog_mapping(night.settings)
+    """Return the active ads in the catalog's `files` that the night did not list, created by the end of `day`.
+
+    They have their attributes and the time when they were `_created`.
+    """
+    settings = night.settings
+    mapping = catalog_mapping(settings)
     rows, _, warnings, _ = parse_snapshot(night.spark, mapping, files, day)
     for warning in warnings:
         say(f"  WARNING: {warning}")
@@ -30,28 +35,31 @@ def ads_since(night: Night, files: list[SourceFile], day: str) -> pa.Table:
     ads = rows.where("_chosen AND _passes").select(
         F.col("_id").alias("ad_id"), *map(literal_column, settings.ads.parsed), created.alias("_created")
     )
-    found = ads.join(_listed_ids(night), "ad_id", "left_anti").toArrow()
+    unlisted = ads.join(_listed_ids(night), "ad_id", "left_anti").toArrow()
     rows.unpersist()
-    return found.cast(no_ads(settings).schema)
+    return unlisted.cast(no_ads(settings).schema)
 
 
 def _listed_ids(night: Night) -> DataFrame:
     """Return the active ads of the catalog that the night's state was made from, or else of the night's table."""
     folder = StateFolder(night.warehouse, night.ds)
-    if (record := folder.record()) and record.night.listed:
+    record = folder.record()
+    if record and record.night.listed:
         return night.frame(ADS, [folder.path(record.night.listed)])
     return night.frame(ADS.with_columns(*LIFE)).where(F.coalesce("_is_active", F.lit(True)))
 
 
 def catalog_rows(night: Night, ids: pa.ChunkedArray, later: pa.Table) -> pa.Table:
-    """The night's rows of those ads, unless they are among the `later` ones."""
-    table, ad = ADS.with_fields(night.settings.ads.stored).with_columns(*LIFE), pc.field("ad_id")
+    """Return the rows of the night's catalog for the ads `ids`, except for those among the `later` ads."""
+    table = ADS.with_fields(night.settings.ads.stored).with_columns(*LIFE)
+    ad = pc.field("ad_id")
     wanted = ad.isin(ids.unique()) & ~ad.isin(later["ad_id"].combine_chunks())
     return night.dataset(table).to_table(filter=wanted) if len(ids) else table.arrow_schema.empty_table()
 
 
 def with_ended(night: Night, ids: pa.ChunkedArray, later: pa.Table) -> pa.Table:
-    """The `later` ads, and in the same form those of `ids`, which have no vector, that had ended."""
+    """Return the `later` ads, and in the same form the ended ads among `ids`, which are ads without a vector."""
     if not (night.settings.ads.path and night.settings.ads_end):
         return later
-    return pa.concat_tables([later, catalog_rows(night, ids, later).select(later.column_names).cast(later.schema)])
+    ended = catalog_rows(night, ids, later).select(later.column_names).cast(later.schema)
+    return pa.concat_tables([later, ended])

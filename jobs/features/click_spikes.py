@@ -1,4 +1,4 @@
-"""The storms of clicks in what a night learns from."""
+"""The click spikes in the days that a night learns from."""
 
 from gme_pipeline.jobs.gates.daily import ClickSpike, click_spikes_in, counts_of
 from gme_pipeline.jobs.runtime.night import Night

@@ -15,26 +15,36 @@ SAMPLE_ROWS = 100_000
 
 
 def fit_codings(rows: DataFrame, role: Role, features: Features, fewest_rows: int, most_values: int) -> list[Coding]:
-    """A value needs `fewest_rows` of `rows`, which are old ads or impressions, or stand for `_rows` of those."""
+    """Return each feature's coding: a number's buckets, or else its `most_values` commonest values.
+
+    A value must occur in `fewest_rows` of `rows`. Those are old ads or impressions, or each stands for `_rows` of them.
+    """
     key = "ad_id" if role == "attribute" else "draw"
     codings = [
         Coding(role, name, "number", 1, pa.array(bucket_edges(rows, name, key), pa.float64()))
         for name, feature in features.items()
         if feature.type == "number"
     ]
-    worded = [name for name, feature in features.items() if feature.type != "number"]
-    if not worded:
+    categorical = [name for name, feature in features.items() if feature.type != "number"]
+    if not categorical:
         return codings
     weight = (F.col("_rows") if "_rows" in rows.columns else F.lit(1)).alias("rows")
     parts = []
-    if singles := {at: literal_column(name) for at, name in enumerate(worded) if not features[name].is_multivalued}:
-        cells = rows.select(weight, *(cell.alias(str(at)) for at, cell in singles.items()))
-        parts.append(cells.unpivot("rows", None, "field", "value").withColumn("width", F.lit(1)))
-    if lists := {at: literal_column(name) for at, name in enumerate(worded) if at not in singles}:
-        cells = rows.select(weight, *(cell.cast("array<string>").alias(str(at)) for at, cell in lists.items()))
-        cells = cells.unpivot("rows", None, "field", "values")
-        parts.append(cells.select("rows", "field", F.explode("values").alias("value"), F.size("values").alias("width")))
-    counted = (
+    # Each field is named by its index. All are stacked into rows of (field, value), so that one pass counts them.
+    singles = {
+        index: literal_column(name) for index, name in enumerate(categorical) if not features[name].is_multivalued
+    }
+    if singles:
+        fields = rows.select(weight, *(column.alias(str(index)) for index, column in singles.items()))
+        parts.append(fields.unpivot("rows", None, "field", "value").withColumn("width", F.lit(1)))
+    lists = {index: literal_column(name) for index, name in enumerate(categorical) if index not in singles}
+    if lists:
+        columns = (column.cast("array<string>").alias(str(index)) for index, column in lists.items())
+        fields = rows.select(weight, *columns).unpivot("rows", None, "field", "values")
+        parts.append(
+            fields.select("rows", "field", F.explode("values").alias("value"), F.size("values").alias("width"))
+        )
+    value_counts = (
         reduce(DataFrame.unionByName, parts)
         .where(F.col("value").isNotNull())
         .groupBy("field", "value")
@@ -42,9 +52,9 @@ def fit_codings(rows: DataFrame, role: Role, features: Features, fewest_rows: in
         .where(F.col("rows") >= fewest_rows)
     )
     place = F.row_number().over(Window.partitionBy("field").orderBy(F.desc("rows"), "value"))
-    kept = counted.withColumn("place", place).where(F.col("place") <= most_values).toArrow().sort_by("value")
-    for at, name in enumerate(worded):
-        field = kept.filter(pc.field("field") == str(at))
+    kept = value_counts.withColumn("place", place).where(F.col("place") <= most_values).toArrow().sort_by("value")
+    for index, name in enumerate(categorical):
+        field = kept.filter(pc.field("field") == str(index))
         width = pc.max(field["width"]).as_py() or 1
         codings.append(Coding(role, name, features[name].type, width, field["value"].combine_chunks()))
     return codings

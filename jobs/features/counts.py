@@ -15,11 +15,11 @@ def with_counts(events: DataFrame) -> DataFrame:
 
     A fractional weight is rounded up or down by the row's draw, so that sums stay right on average.
     """
-    single = {"_impressions": F.lit(1), "_clicks": F.col("label")}
+    counts = {"_impressions": F.lit(1), "_clicks": F.col("label")}
     if "_impressions" in events.columns:
         chance = F.pmod(F.xxhash64("draw"), F.lit(2**16)) / 2**16
-        single = {name: F.coalesce(F.floor(F.col(name) + chance), value) for name, value in single.items()}
-    return events.withColumns(single)
+        counts = {name: F.coalesce(F.floor(F.col(name) + chance), value) for name, value in counts.items()}
+    return events.withColumns(counts)
 
 
 def rounded_sum(events: DataFrame, name: str, *group: str) -> Column:
@@ -29,7 +29,8 @@ def rounded_sum(events: DataFrame, name: str, *group: str) -> Column:
         return F.sum(single).alias(name)
     chance = F.pmod(F.xxhash64(*group), F.lit(2**16)) / 2**16 if group else F.lit(0.5)
     rounded = F.floor(F.sum(F.coalesce(F.col(name), single)) + chance)
-    return F.greatest(rounded, F.lit(int(name == "_impressions"))).alias(name)
+    minimum = 1 if name == "_impressions" else 0
+    return F.greatest(rounded, F.lit(minimum)).alias(name)
 
 
 def daily_counts(events: DataFrame, attributes: Features) -> DataFrame:
@@ -42,7 +43,10 @@ def daily_counts(events: DataFrame, attributes: Features) -> DataFrame:
 
 
 def split_ads(counts: DataFrame, known: DataFrame, threshold: int) -> DataFrame:
-    """`counts` has the daily counts that matter, `known` the `ad_id` of ads that exist even without any."""
+    """Return each ad's impressions, clicks and status, which is old above `threshold` impressions and else new.
+
+    `counts` has the daily counts that matter, and `known` the `ad_id` of ads that exist even without any.
+    """
     never_shown = known.select("ad_id", F.lit(0).alias("_impressions"), F.lit(0).alias("_clicks"))
     totals = (
         counts.select(*never_shown.columns)
@@ -54,22 +58,28 @@ def split_ads(counts: DataFrame, known: DataFrame, threshold: int) -> DataFrame:
 
 
 def logged_ads(night: Night, slices: list[Slice]) -> DataFrame:
-    """Without a catalog: the ads of these daily counts, with their attributes and when they were last `_shown`."""
+    """Return the ads of these daily counts, with their attributes and when they were last `_shown`.
+
+    This takes the place of a catalog where there is none.
+    """
     attributes = night.settings.logged_attributes
     counts = night.counts(slices, attributes)
     return counts.groupBy("ad_id").agg(F.max("event_time").alias("_shown"), *latest(attributes))
 
 
 def is_recent(night: Night, time: Column, days: int | None) -> Column:
-    """Within so many days, the night's own included. An unknown time is, and so is any if `days` is unset."""
+    """Return the condition that `time` is within the last `days` days, the night's own included.
+
+    An unknown time counts as recent, and so does any time if `days` is unset.
+    """
     return F.coalesce(day_of(time) > shift_day(night.ds, -days), F.lit(True)) if days else F.lit(True)
 
 
 def latest(attributes: Features) -> list[Column]:
-    """Aggregates that take each attribute's latest value; a row that lacks it does not erase it."""
-    return [
-        F.max(F.when(literal_column(name).isNotNull(), F.struct("event_time", literal_column(name).alias("value"))))[
-            "value"
-        ].alias(name)
-        for name in attributes
-    ]
+    """Return aggregates that take each attribute's latest value. A row that lacks the value does not erase it."""
+    aggregates = []
+    for name in attributes:
+        column = literal_column(name)
+        timed_value = F.when(column.isNotNull(), F.struct("event_time", column.alias("value")))
+        aggregates.append(F.max(timed_value)["value"].alias(name))
+    return aggregates

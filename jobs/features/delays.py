@@ -12,7 +12,7 @@ from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.history import as_of, paths_of
 from gme_pipeline.schemas.tables import DAILY_COUNTS, LABELS
 
-RIPE_DAYS = 28  # that it is learned from, beyond the window
+MATURE_DAYS = 28  # the delay is learned from the click window plus this many days
 DELAYS = f"""
 CREATE MACRO steps(micros) AS {STEPS_PER_DOUBLING} * log2(greatest(micros / 6e7, 1));
 SELECT ceil(steps(epoch_us(known_at) - epoch_us(event_time))), floor(steps($now - epoch_us(event_time))), count(*)
@@ -21,29 +21,33 @@ FROM labels GROUP BY ALL ORDER BY ALL
 
 
 def delay_of(night: Night) -> Delay | None:
-    """None where labels come with their impressions."""
-    if not (clicks := night.settings.clicks):
+    """Return the delay of the log's labels as of the night, or None if labels come with their impressions."""
+    clicks = night.settings.clicks
+    if not clicks:
         return None
-    days, midnight = clicks.window_days + RIPE_DAYS, night.settings.end_of_day(night.ds)
+    days = clicks.window_days + MATURE_DAYS
+    midnight = night.settings.end_of_day(night.ds)
     with duck.connect() as connection:
         labels = night.warehouse.dataset(LABELS, paths_of(as_of(night.history(LABELS), night.ds, days)))
         connection.register("labels", labels)
-        found = connection.execute(DELAYS, {"now": midnight.timestamp() * 1e6}).fetchall()
-    delay = Delay.learned(*np.reshape(found, (-1, 3)).T)
-    hours, impressions, labelled = _days(night, days)
-    return replace(delay, rate=min(labelled.sum() / max(impressions @ delay.share(hours), 1), 0.9))
+        label_counts = connection.execute(DELAYS, {"now": midnight.timestamp() * 1e6}).fetchall()
+    delay = Delay.learned(*np.reshape(label_counts, (-1, 3)).T)
+    hours, impressions, labelled = _daily_totals(night, days)
+    final_rate = labelled.sum() / max(impressions @ delay.share(hours), 1)
+    return replace(delay, rate=min(final_rate, 0.9))
 
 
 def labelled_share(night: Night) -> float:
-    """Of the labels that the night's impressions will get in the end, the share that has come."""
-    if not (delay := delay_of(night)):
+    """Return the share that has arrived of all the labels that the night's impressions will get in the end."""
+    delay = delay_of(night)
+    if not delay:
         return 1
-    hours, impressions, _ = _days(night, night.settings.split.window_days)
+    hours, impressions, _ = _daily_totals(night, night.settings.split.window_days)
     return float(impressions @ delay.share(hours) / impressions.sum()) if len(hours) else 1
 
 
-def _days(night: Night, most: int | None) -> np.ndarray:
-    """Each day's mean age in hours, its impressions and its labels."""
+def _daily_totals(night: Night, most: int | None) -> np.ndarray:
+    """Return three arrays over the last `most` days: each day's mean age in hours, its impressions and its labels."""
     with duck.connect() as connection:
         register_counts(connection, counts_of(night.warehouse, as_of(night.history(DAILY_COUNTS), night.ds, most)))
         days = connection.sql(

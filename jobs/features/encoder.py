@@ -1,4 +1,4 @@
-"""Texts as vectors, by a pretrained model."""
+"""Encoding texts as vectors with a pretrained model."""
 
 from functools import cache
 from importlib.util import find_spec
@@ -14,24 +14,28 @@ from gme_pipeline.schemas import Settings
 
 
 def encode_texts(encoder: str, folder: Path, texts: list[str]) -> pa.Array:
-    """`encoder` is a hub name, or a path from `folder`."""
-    model = _loaded(str(folder / encoder) if (folder / encoder).is_dir() else encoder)
+    """Return a vector for each text. `encoder` is a model's name on the hub, or a path relative to `folder`."""
+    model = _load_encoder(str(folder / encoder) if (folder / encoder).is_dir() else encoder)
     return list_column(model.encode(texts, show_progress_bar=False))
 
 
 def with_vectors(settings: Settings, ads: pa.Table) -> pa.Table:
-    """Adds the vectors that these rows of the catalog have only the texts of."""
+    """Return these rows of the catalog with a vector for each encoded attribute of which they have only the text."""
     for name, attribute in settings.ads.attributes.items():
-        text, vector = f"_{name}_text", f"_{name}_vector"
+        text = f"_{name}_text"
+        vector = f"_{name}_vector"
         is_lacking = text in ads.column_names and vector not in ads.column_names
-        if attribute.encoder and is_lacking and len(texts := ads[text].unique().drop_null()):
+        if not attribute.encoder or not is_lacking:
+            continue
+        texts = ads[text].unique().drop_null()
+        if len(texts):
             vectors = encode_texts(attribute.encoder, settings.folder, texts.to_pylist())
             ads = ads.append_column(vector, vectors.take(pc.index_in(ads[text], texts)))
     return ads
 
 
 @cache
-def _loaded(encoder: str) -> Any:
+def _load_encoder(encoder: str) -> Any:
     if not find_spec("sentence_transformers"):
         raise PipelineError("An `encoder` needs the encoder extra: pip install sentence-transformers.")
     from sentence_transformers import SentenceTransformer

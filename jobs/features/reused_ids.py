@@ -11,7 +11,7 @@ from gme_pipeline.schemas.tables import ADS
 
 
 def reused_ids(night: Night, since: str) -> dict[str, str]:
-    """Return each such ad, with the last day on which it may have been the earlier creative.
+    """Return each ad whose ID was reused, with the last day on which it may have been the earlier creative.
 
     An ID counts as reused when more than half of its attributes differ between tonight's catalog and that of a night
     from `since` on. Numbers, such as a price, and attributes that either catalog lacks are left out of that count.
@@ -21,6 +21,7 @@ def reused_ids(night: Night, since: str) -> dict[str, str]:
     if not settings.ads.path or not attributes:
         return {}
     table = ADS.with_fields(attributes)
+    # Each attribute votes 1 if it differs, -1 if it is the same, and 0 if either catalog lacks it.
     votes = (f"coalesce(2 * ({_differs(name, feature)})::INT - 1, 0)" for name, feature in attributes.items())
     query = f"SELECT ad_id FROM tonight JOIN earlier USING (ad_id) WHERE {' + '.join(votes)} > 0"
     last_days: dict[str, str] = {}
@@ -37,7 +38,10 @@ def reused_ids(night: Night, since: str) -> dict[str, str]:
 
 
 def _differs(name: str, feature: Feature) -> str:
-    """Return the condition in SQL. A text or a list that keeps half of its values has only been edited."""
+    """Return the SQL condition that an attribute differs between the two catalogs.
+
+    A text or a list that keeps half of its values has only been edited, and does not count as different.
+    """
     now, then = (f"{catalog}.{duck.quoted(name)}" for catalog in ("tonight", "earlier"))
     if feature.is_multivalued:
         return f"2 * len(list_intersect({now}, {then})) < (len({now}) + len({then})) / 2"

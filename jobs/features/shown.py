@@ -22,7 +22,10 @@ BATCH_ROWS = 100_000
 def counted_rows(
     night: Night, slices: list[Slice], ads: pa.Table, most: int, users_of: Night | None = None
 ) -> Iterator[pa.Table]:
-    """The stored rows of these `ads`, with their columns and their users. Past `most`, a uniform sample."""
+    """Yield the stored rows of these `ads`, joined with the ads' columns and the users' features.
+
+    If there are more than `most`, yield a uniform sample. Rows that are totals stay totals.
+    """
     with duck.connect() as connection:
         rows = stored_rows(connection, night, slices, users_of).join(connection.from_arrow(ads), "ad_id")
         [(count,)] = rows.count("*").fetchall()
@@ -46,8 +49,8 @@ def stored_rows(
     rows = connection.from_arrow(night.warehouse.dataset(table, paths_of(slices)))
     if night.settings.clicks:
         labels = night.warehouse.dataset(LABELS, paths_of(labels_of(night, slices)))
-        found = connection.from_arrow(labels).select("event_id, event_time, _clicks AS _label")
-        rows = rows.join(found, "event_id, event_time", how="left")
+        clicked = connection.from_arrow(labels).select("event_id, event_time, _clicks AS _label")
+        rows = rows.join(clicked, "event_id, event_time", how="left")
         rows = rows.select("* EXCLUDE (_label, label), coalesce(_label::INTEGER, label) AS label")
     if users := night.settings.users:  # as `joins` does in Spark
         stored = connection.from_arrow((users_of or night).dataset(USERS.with_fields(users.features)))
@@ -62,7 +65,7 @@ def row_hashes(rows: pa.Table) -> np.ndarray:
 
 
 def some_ads(rows: pads.Dataset, one_in: int) -> pa.Array:
-    """The same ones of any night and table, in order."""
+    """Return about one in `one_in` of the ad IDs, sorted. The same IDs are chosen of any night and table."""
     with duck.connect() as connection:
         chosen = [
             connection.from_arrow(ids).filter(f"hash(ad_id) % {one_in} = 0").to_arrow_table()[0].cast(pa.string())
@@ -74,28 +77,37 @@ def some_ads(rows: pads.Dataset, one_in: int) -> pa.Array:
 def shown_rows(
     night: Night, slices: list[Slice], ads: pa.Table, most: int, users_of: Night | None = None
 ) -> Iterator[pa.Table]:
-    """The same as single impressions, among which the young ones without a label are as rare as they are sure."""
+    """Yield the rows of `counted_rows` as single impressions.
+
+    To correct for delayed feedback, recent impressions without a label are thinned by their `Delay.weight`.
+    """
     batches = counted_rows(night, slices, ads, most, users_of)
     if not (night.settings.clicks or night.settings.impressions.totals):
         yield from batches
-    elif found := [*batches]:
-        rows = pa.concat_tables(found)
-        impressions, clicks = weights_of(rows, delay_of(night), night.settings.end_of_day(night.ds).timestamp() / 3600)
-        share = min(most / impressions.sum(), 1)
-        yield from map(pa.table, expand_totals(rows, share * impressions, share * clicks).to_batches(BATCH_ROWS))
+        return
+    tables = list(batches)
+    if not tables:
+        return
+    rows = pa.concat_tables(tables)
+    midnight_hour = night.settings.end_of_day(night.ds).timestamp() / 3600
+    impressions, clicks = weights_of(rows, delay_of(night), midnight_hour)
+    share = min(most / impressions.sum(), 1)
+    yield from map(pa.table, expand_totals(rows, share * impressions, share * clicks).to_batches(BATCH_ROWS))
 
 
 def weights_of(rows: pa.Table, delay: Delay | None = None, now: float = 0) -> tuple[np.ndarray, np.ndarray]:
-    """How many impressions and clicks each row counts for, at the hour `now`."""
+    """Return how many impressions and clicks each row counts for, at the hour `now`."""
     label = rows["label"].to_numpy().astype(float)
     if "_impressions" in rows.column_names:  # which is null in rows that were stored before `count` was set
         return rows["_impressions"].fill_null(1).to_numpy(), pc.coalesce(rows["_clicks"], pa.array(label)).to_numpy()
-    return label + (1 - label) * (delay.weight(now - hours(rows)) if delay else 1), label
+    non_click_weight = delay.weight(now - hours(rows)) if delay else 1
+    return label + (1 - label) * non_click_weight, label
 
 
 def expand_totals(rows: pa.Table, impressions: np.ndarray, clicks: np.ndarray) -> pa.Table:
-    """A row for each impression. Fractions are rounded by the rows' draws."""
+    """Return a row for each impression. Fractional counts are rounded up or down by the rows' draws."""
     chance = (rows["draw"].to_numpy() >> 32) % 2**24 / 2**24
+    # Row i's clicks are counted at place 2i, and its non-clicks at place 2i + 1.
     counts = np.floor(np.stack([clicks, impressions - clicks], 1) + chance[:, None]).astype(np.int64).ravel()
     place = np.arange(len(counts)).repeat(counts)
     single = rows.drop_columns([name for name in ("label", "_impressions", "_clicks") if name in rows.column_names])
@@ -103,20 +115,22 @@ def expand_totals(rows: pa.Table, impressions: np.ndarray, clicks: np.ndarray) -
 
 
 def labels_of(night: Night, slices: list[Slice]) -> list[Slice]:
-    days = {each.day for each in slices}
-    return [each for each in night.history(LABELS) if each.day in days]
+    """Return the slices of `labels` for the days of these slices of impressions."""
+    days = {part.day for part in slices}
+    return [part for part in night.history(LABELS) if part.day in days]
 
 
 def hours(rows: pa.Table, column: str = "event_time") -> np.ndarray:
-    """Since 1970."""
+    """Return a column of times as hours since 1970."""
     return rows[column].cast(pa.int64()).to_numpy() / 3.6e9
 
 
 def own_day(night: Night) -> list[Slice]:
-    return [each for each in night.history(IMPRESSIONS) if each.day == night.ds]
+    """Return the slices of impressions of the night's own day."""
+    return [part for part in night.history(IMPRESSIONS) if part.day == night.ds]
 
 
 def left_join(rows: pa.Table, key: str, table: pa.Table, its_key: str) -> pa.Table:
-    """A left join that keeps the order, and takes columns of lists, which Arrow's own does not."""
-    found = table.drop_columns(its_key).take(pc.index_in(rows[key], table[its_key].combine_chunks()))
-    return pa.table({name: each[name] for each in (rows, found) for name in each.column_names})
+    """Left-join `table` to `rows`. Unlike Arrow's own join, this keeps the order and takes columns of lists."""
+    matches = table.drop_columns(its_key).take(pc.index_in(rows[key], table[its_key].combine_chunks()))
+    return pa.table({name: side[name] for side in (rows, matches) for name in side.column_names})

@@ -23,7 +23,7 @@ BUCKETS = 10
 
 @dataclass(frozen=True)
 class Coding:
-    """One field. Its `values` have the codes from 3 on; for a number they are the buckets' lower ends."""
+    """The vocabulary of one field. Its `values` have the codes from 3 on; a number's are its buckets' lower ends."""
 
     role: Role
     name: str
@@ -41,10 +41,12 @@ class Coding:
         if column.type.id != FEATURE_TYPES[self.type].id:
             raise PipelineError(f"The model reads '{self.name}' as a {self.type}, but it is stored as {column.type}.")
         if pa.types.is_list(column.type):
-            values, row = column.flatten(), pc.list_parent_indices(column).to_numpy()
+            values = column.flatten()
+            row = pc.list_parent_indices(column).to_numpy()
             position = np.arange(len(row)) - np.searchsorted(row, row)
         else:
-            values, row = column.drop_null(), pc.indices_nonzero(column.is_valid()).to_numpy()
+            values = column.drop_null()
+            row = pc.indices_nonzero(column.is_valid()).to_numpy()
             position = np.zeros(len(row), np.int64)
         if self.type == "number":
             index = np.searchsorted(self.values.to_numpy(), values.to_numpy(), side="right") - 1
@@ -58,17 +60,18 @@ class Coding:
 
     @cached_property
     def _places(self) -> dict[str, int]:
-        return {value: at for at, value in enumerate(self.values.to_pylist())}
+        return {value: index for index, value in enumerate(self.values.to_pylist())}
 
     def to_table(self) -> pa.Table:
-        size, is_number = FIRST_CODE + len(self.values), self.type == "number"
+        size = FIRST_CODE + len(self.values)
+        is_number = self.type == "number"
         texts = pa.array(bucket_labels(self.values.to_pylist()), pa.string()) if is_number else self.values
         lowers = self.values if is_number else pa.nulls(len(self.values), pa.float64())
         return pa.table(
             [
-                *(pa.repeat(each, size) for each in (self.role, self.name, self.type, self.width)),
+                *(pa.repeat(constant, size) for constant in (self.role, self.name, self.type, self.width)),
                 np.arange(size),
-                *(pa.concat_arrays([pa.nulls(FIRST_CODE, each.type), each]) for each in (texts, lowers)),
+                *(pa.concat_arrays([pa.nulls(FIRST_CODE, array.type), array]) for array in (texts, lowers)),
             ],
             schema=VOCABULARY.arrow_schema,
         )
@@ -92,12 +95,13 @@ class Vocabulary:
         return pa.concat_tables([VOCABULARY.arrow_schema.empty_table(), *map(Coding.to_table, self.codings)])
 
     def fields(self, role: Role) -> list[Coding]:
-        """In the order of their code columns, which is by name."""
+        """Return the role's fields in the order of their code columns, which is by name."""
         return [coding for coding in self.codings if coding.role == role]
 
     def encode(self, role: Role, rows: pa.Table) -> NDArray[np.int32]:
-        """The role's fields side by side: [rows, the sum of their widths]."""
-        return np.hstack([np.empty((len(rows), 0), np.int32), *(each.encode(rows) for each in self.fields(role))])
+        """Return the codes of the role's fields side by side, in the shape [rows, the sum of their widths]."""
+        no_columns = np.empty((len(rows), 0), np.int32)  # the result if the role has no field
+        return np.hstack([no_columns, *(coding.encode(rows) for coding in self.fields(role))])
 
 
 def quantile_edges(values: np.ndarray) -> list[float]:
@@ -105,8 +109,10 @@ def quantile_edges(values: np.ndarray) -> list[float]:
     if not len(values):
         return []
     edges = np.quantile(values, np.arange(1, BUCKETS) / BUCKETS, method="higher")
-    if (edges == values.min()).any() and (larger := values[values > values.min()]).size:
-        edges = np.append(edges, larger.min())  # a mostly zero column still tells zero from the rest
+    if (edges == values.min()).any():
+        larger = values[values > values.min()]
+        if larger.size:
+            edges = np.append(edges, larger.min())  # a mostly zero column still tells zero from the rest
     return [-np.inf, *np.unique(edges[edges > values.min()]).tolist()]
 
 

@@ -1,4 +1,4 @@
-"""What staged output must satisfy before anyone sees it."""
+"""The gates: checks that staged output must pass before it is committed."""
 
 import os
 

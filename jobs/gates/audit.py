@@ -25,11 +25,13 @@ class Profile:
 
 
 def profile_of(staged: Staged) -> Profile:
-    """What no single row can tell."""
+    """Return what no single row can tell: the row count, the digest, and the limits on column types and keys."""
     if not staged.files:
         return Profile(0, "", [])
-    table, (digest, keys) = staged.table, staged.digest_and_keys()
-    off_schema = sum([*map(_any_element, schema.types)] != table.arrow_schema.types for schema, _ in staged.footers)
+    table = staged.table
+    digest, keys = staged.digest_and_keys()
+    types_by_file = ([*map(_with_nullable_elements, schema.types)] for schema, _ in staged.footers)
+    off_schema = sum(types != table.arrow_schema.types for types in types_by_file)
     limits = [Limit.exactly("files with other column types than declared", off_schema, 0)]
     if table.key:
         limits.append(Limit.exactly(f"repeats of the key ({', '.join(table.key)})", staged.rows - keys, 0))
@@ -37,6 +39,7 @@ def profile_of(staged: Staged) -> Profile:
 
 
 def audit_rows(staged: Staged) -> list[GateResult]:
+    """Validate the staged rows against the table's row-wise expectations."""
     if not staged.rows:
         return []
     rows = staged.rows_to_validate().to_pandas(types_mapper=_keep_in_arrow)
@@ -45,18 +48,19 @@ def audit_rows(staged: Staged) -> list[GateResult]:
 
 
 def audit_limits(table: Table, limits: list[Limit]) -> list[GateResult]:
-    """Validates the figures as a table of one row."""
+    """Validate the limits' figures as a table of one row, and return a result for each limit."""
     suite = gx.ExpectationSuite(f"{table.name} as a whole")
-    batch = _batch_definition().get_batch({"dataframe": pd.DataFrame({x.name: [x.seen] for x in limits})})
+    figures = pd.DataFrame({limit.name: [limit.seen] for limit in limits})
+    batch = _batch_definition().get_batch({"dataframe": figures})
     for limit in limits:
         suite.add_expectation(
             expect.ExpectColumnValuesToBeBetween(column=limit.name, min_value=limit.minimum, max_value=limit.maximum)
         )
-    passed = {_column(result): result.success for result in batch.validate(suite).results}
+    passed = {_column_of(result): result.success for result in batch.validate(suite).results}
     return [
         GateResult(
             table=table.name,
-            expectation=f"expect_column_values_to_be_between({limit.name}: {_range(limit)})",
+            expectation=f"expect_column_values_to_be_between({limit.name}: {_describe_range(limit)})",
             seen=limit.finding,
             outcome="passed" if passed[limit.name] else "failed",
         )
@@ -65,7 +69,7 @@ def audit_limits(table: Table, limits: list[Limit]) -> list[GateResult]:
 
 
 def _suite_for(table: Table) -> gx.ExpectationSuite:
-    """The row-wise expectations."""
+    """Return the table's row-wise expectations."""
     found: list[expect.Expectation] = []
     for column in table.columns:
         if column.required:
@@ -85,37 +89,37 @@ def _batch_definition() -> BatchDefinition:
     return asset.add_batch_definition_whole_dataframe("batch")
 
 
-def _any_element(type: pa.DataType) -> pa.DataType:
-    """Spark marks a list's elements as never null where it can tell."""
+def _with_nullable_elements(type: pa.DataType) -> pa.DataType:
+    """Return the type with nullable list elements. Spark marks them as never null where it can tell."""
     return pa.list_(type.value_type) if pa.types.is_list(type) else type
 
 
 def _keep_in_arrow(type: pa.DataType) -> pd.ArrowDtype | None:
-    """A Python object for each list would cost more than all the checks."""
+    """Keep list columns in Arrow's types. A Python object for each list would cost more than all the checks."""
     return pd.ArrowDtype(type) if pa.types.is_list(type) else None
 
 
-def _column(result: Any) -> str:
+def _column_of(result: Any) -> str:
     return result.expectation_config.kwargs["column"]
 
 
 def _row_result(table: Table, result: Any) -> GateResult:
-    found = result.result
-    if "unexpected_count" not in found:
+    details = result.result
+    if "unexpected_count" not in details:
         seen = f"no result: {result.exception_info}"
-    elif found["unexpected_count"]:
-        seen = f"{found['unexpected_count']} unexpected, such as {found['partial_unexpected_list'][:3]}"
+    elif details["unexpected_count"]:
+        seen = f"{details['unexpected_count']} unexpected, such as {details['partial_unexpected_list'][:3]}"
     else:
         seen = "0 unexpected"
     return GateResult(
         table=table.name,
-        expectation=f"{result.expectation_config.type}({_column(result)})",
+        expectation=f"{result.expectation_config.type}({_column_of(result)})",
         seen=seen,
         outcome="passed" if result.success else "failed",
     )
 
 
-def _range(limit: Limit) -> str:
+def _describe_range(limit: Limit) -> str:
     if limit.minimum is not None and limit.minimum == limit.maximum:
         return f"exactly {figure(limit.minimum)}"
     bounds = (("at least", limit.minimum), ("at most", limit.maximum))

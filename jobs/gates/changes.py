@@ -15,7 +15,10 @@ USUAL_MARGIN = 1.25  # but a day that came in part may grow to about the size of
 def change_limits(
     stream: str, day: str, before: dict[str, StoredDay], now: StoredDay | None, gates: Gates, same_labels: bool = True
 ) -> list[Limit]:
-    """Only impressions have a ceiling, since a click that is read twice is still one click."""
+    """Return the limits on how far a stored day's impressions and clicks may change.
+
+    Only impressions have a ceiling, since a click that is read twice is still one click.
+    """
     was = before[day]
     now = now or StoredDay()
 
@@ -28,6 +31,8 @@ def change_limits(
     nearby = (before.get(shift_day(day, days)) for days in range(-LOOK_BACK // 2, LOOK_BACK // 2 + 1))
     usual = median(other.impressions for other in nearby if other)
     most = max(MOST_GROWTH * was.impressions, USUAL_MARGIN * usual) + FEWEST_CASES
-    least = max(fewest(was.impressions), min(was.impressions, gates.max_removed_share < 1))
+    # A day may lose all its impressions only if the settings allow all of them to be removed.
+    must_remain = 1 if gates.max_removed_share < 1 else 0
+    least = max(fewest(was.impressions), min(was.impressions, must_remain))
     impressions = Limit(f"impressions stored for {day}", now.impressions, least, most, usual=was.impressions)
     return [impressions, clicks] if same_labels else [impressions]

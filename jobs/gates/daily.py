@@ -1,4 +1,4 @@
-"""What the daily counts say of each day: its traffic, and the ads that a storm of clicks hit."""
+"""Each day's traffic and click spikes, from the daily counts."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -18,13 +18,13 @@ from gme_pipeline.jobs.warehouse.history import Slice, paths_of
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import DAILY_COUNTS
 
-CALMEST_STORM = 0.1  # a click rate under this may be an honest ad's, however low the others'
-NAMED = 10
+LOWEST_SPIKE_RATE = 0.1  # a click rate under this may be an honest ad's, however low the others'
+NAMED = 10  # the most spikes that a message names
 
 # `wilson` bounds a rate by three standard deviations. Only the few suspects are grouped by day.
 # In a sampled log, an ad's logged non-clicks may be few by chance. The smallest such count of the day
 # bounds how many `unlogged` ones each stands for.
-STORMS = """
+SPIKES = """
 CREATE MACRO wilson(c, n, side) AS (c + 4.5 + side * 3 * sqrt(c * (n - c) / n + 2.25)) / (n + 9);
 CREATE MACRO odds(p) AS p / greatest(1 - p, 1e-12);
 WITH suspects AS (SELECT ad_id FROM counts
@@ -69,62 +69,70 @@ class ClickSpike:
 
 
 def counts_of(warehouse: Warehouse, slices: list[Slice]) -> pads.Dataset:
-    """These slices of `daily_counts`, with their `_day`."""
+    """Return these slices of `daily_counts` as a dataset, with their `_day`."""
     schema = DAILY_COUNTS.only("ad_id", "_impressions", "_clicks").arrow_schema.append(pa.field(DAY, pa.string()))
     slices = compacted_slices(warehouse, slices)
-    days = [pads.field(DAY) == each.day if each.day else pads.scalar(True) for each in slices]
+    days = [pads.field(DAY) == part.day if part.day else pads.scalar(True) for part in slices]
     return warehouse.files_as(schema, paths_of(slices), days)
 
 
 def register_counts(connection: duckdb.DuckDBPyConnection, counts: pads.Dataset) -> None:
-    """As the view `counts`, with a column `day`."""
-    connection.from_arrow(counts).select(f"* RENAME {DAY} AS day" if DAY in counts.schema.names else "*").create_view(
-        "counts"
-    )
+    """Register the counts as the view `counts`, with a column `day`."""
+    columns = f"* RENAME {DAY} AS day" if DAY in counts.schema.names else "*"
+    connection.from_arrow(counts).select(columns).create_view("counts")
 
 
 def may_have_spike(shown: np.ndarray, clicked: np.ndarray, odds_ratio: float) -> bool:
-    """Tell whether any ad of one day would be a storm if chance were not allowed for."""
+    """Tell whether any ad of one day would have a click spike if chance were not allowed for."""
     unclicked = shown - clicked
     has_high_odds = clicked * (unclicked.sum() - unclicked) >= odds_ratio * unclicked * (clicked.sum() - clicked)
     return bool((has_high_odds & (clicked.round() >= FEWEST_CASES)).any())
 
 
 def click_spikes_in(counts: pads.Dataset, odds_ratio: float, is_sampled: bool = False) -> list[ClickSpike]:
-    """The largest first."""
+    """Return the click spikes in these daily counts, the largest first."""
     with duck.connect() as connection:
         register_counts(connection, counts)
-        given = {"fewest": FEWEST_CASES, "calmest": CALMEST_STORM, "ratio": odds_ratio, "is_sampled": is_sampled}
-        return [ClickSpike(*row) for row in connection.execute(STORMS, given).fetchall()]
+        parameters = {
+            "fewest": FEWEST_CASES,
+            "calmest": LOWEST_SPIKE_RATE,
+            "ratio": odds_ratio,
+            "is_sampled": is_sampled,
+        }
+        return [ClickSpike(*row) for row in connection.execute(SPIKES, parameters).fetchall()]
 
 
 def traffic_by_day(
-    counts: pads.Dataset, storms: list[ClickSpike], threshold: int, since: str = ""
+    counts: pads.Dataset, spikes: list[ClickSpike], threshold: int, since: str = ""
 ) -> dict[str, Traffic]:
-    """The days after `since`, without the `storms`."""
+    """Return the traffic of each day after `since`, without the rows of the `spikes`."""
     parts: dict[str, dict[str, Count]] = defaultdict(lambda: defaultdict(Count))
     with duck.connect() as connection:
         register_counts(connection, counts)
-        connection.register("storms", spike_table(storms))
+        connection.register("storms", spike_table(spikes))
         query = f"SELECT day, part, sum(n), sum(c) FROM ({TRAFFIC}) WHERE part IS NOT NULL GROUP BY ALL"
         for day, part, *count in connection.execute(query, {"since": since, "threshold": threshold}).fetchall():
             parts[day][part] = Count(*count)
     return {
-        day: Traffic(x["all"].impressions, x["all"].clicks, x["new"], x["better"], x["worse"])
-        for day, x in sorted(parts.items())
+        day: Traffic(totals["all"].impressions, totals["all"].clicks, totals["new"], totals["better"], totals["worse"])
+        for day, totals in sorted(parts.items())
     }
 
 
 def traffic_since(counts: pads.Dataset, settings: Settings, first: str) -> tuple[dict[str, Traffic], list[ClickSpike]]:
-    """Return the traffic of the days from `first` on and of those that they are compared with, and all storms."""
-    storms = click_spikes_in(counts, settings.gates.max_ad_odds_ratio, bool(settings.impressions.weight))
-    return traffic_by_day(counts, storms, settings.split.threshold, shift_day(first, -LOOK_BACK - 1)), storms
+    """Return the traffic of the days from `first` on and of those that they are compared with, and all spikes."""
+    spikes = click_spikes_in(counts, settings.gates.max_ad_odds_ratio, bool(settings.impressions.weight))
+    return traffic_by_day(counts, spikes, settings.split.threshold, shift_day(first, -LOOK_BACK - 1)), spikes
 
 
-def spike_table(storms: list[ClickSpike]) -> pa.Table:
-    return pa.Table.from_pylist([*map(vars, storms)], pa.schema({"day": pa.string(), "ad_id": pa.string()}))
+def spike_table(spikes: list[ClickSpike]) -> pa.Table:
+    """Return the `day` and the `ad_id` of each spike as a table."""
+    return pa.Table.from_pylist([*map(vars, spikes)], pa.schema({"day": pa.string(), "ad_id": pa.string()}))
 
 
-def describe_spikes(storms: list[ClickSpike]) -> str:
-    each = [f"{x.ad_id} ({x.clicks:,} clicks in {x.impressions:,} impressions on {x.day})" for x in storms[:NAMED]]
-    return ", ".join(each) + (f" and {len(storms) - NAMED:,} more" if len(storms) > NAMED else "")
+def describe_spikes(spikes: list[ClickSpike]) -> str:
+    descriptions = [
+        f"{spike.ad_id} ({spike.clicks:,} clicks in {spike.impressions:,} impressions on {spike.day})"
+        for spike in spikes[:NAMED]
+    ]
+    return ", ".join(descriptions) + (f" and {len(spikes) - NAMED:,} more" if len(spikes) > NAMED else "")

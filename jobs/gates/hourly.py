@@ -1,4 +1,4 @@
-"""The limits on each hour of the log. A night and a refresh judge the same hours by them."""
+"""The limits on each hour of the log. A night and a refresh check the same hours against them."""
 
 import math
 from collections import defaultdict
@@ -19,7 +19,7 @@ from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.ledger import Hour, Hours, StoredDay
 from gme_pipeline.schemas import Settings
 
-CHANCE = 1e-6  # each hour is judged again by every refresh
+CHANCE = 1e-6  # the chance of a false alarm is this low because every refresh checks each hour again
 STEADY_SPREAD = 0.5  # of the logarithm of an hour's rows, from day to day
 HITS = 5  # so many ads of an hour, or half of them, may do far better than usual without holding up the others
 BY_HOUR = f"""
@@ -53,9 +53,9 @@ def count_hours(rows: pads.Dataset | pa.Table, settings: Settings) -> dict[str, 
     offset = round(settings.end_of_day("2024-01-01").timestamp()) % 3600  # some zones are half an hour off
     with duck.connect() as connection:
         connection.from_arrow(rows).select(columns).create_view("events")
-        found = connection.execute(BY_HOUR, {"offset": offset}).fetchall()
+        hour_totals = connection.execute(BY_HOUR, {"offset": offset}).fetchall()
     days = defaultdict[str, Hours](dict)
-    for hour, *counts in found:
+    for hour, *counts in hour_totals:
         day, hour_of_day = settings.day_and_hour(datetime.fromtimestamp(hour * 3600 + offset, UTC))
         days[day][hour_of_day] = Hour(*counts)
     return dict(days)
@@ -64,7 +64,10 @@ def count_hours(rows: pads.Dataset | pa.Table, settings: Settings) -> dict[str, 
 def hours_by_day(
     impressions: Mapping[str, StoredDay], clicks: Mapping[str, StoredDay] | None = None
 ) -> dict[str, Hours]:
-    """Clicks in files of their own count in the hour in which they happened. They have only a lower limit."""
+    """Return the impressions and clicks of each day and hour.
+
+    Clicks that come in files of their own count in the hour in which they happened, and have only a lower limit.
+    """
     if clicks is None:
         return {day: stored.hours for day, stored in impressions.items() if stored.hours}
     days = defaultdict[str, Hours](dict)
@@ -83,12 +86,14 @@ def click_limits(days: dict[str, Hours], day: str, settings: Settings, until: in
     hours = {hour: counts for hour, counts in days.get(day, {}).items() if hour < until}
     if not earlier or not hours:
         return []
-    center = median(_count(_total(other.values())).log_odds for other in earlier)
+    center = median(_count_of(_sum_hours(other.values())).log_odds for other in earlier)
     usual = float(expit(center))
-    telling = [hour for other in earlier for hour in other.values() if hour.impressions * usual >= 5]
-    deviation = spread([_count(hour).log_odds - center for hour in telling])
-    # Rows come in clumps, such as one user's session, so an hour has fewer draws of chance than rows.
-    clumping = max(spread([(_count(hour).log_odds - center) / _count(hour).noise for hour in telling]), 1) ** 2
+    # Only hours that should have several clicks say how much the rate varies.
+    busy_hours = [_count_of(hour) for other in earlier for hour in other.values() if hour.impressions * usual >= 5]
+    deviation = spread([hour.log_odds - center for hour in busy_hours])
+    # Rows come in clumps, such as one user's session, so an hour has fewer independent trials than rows.
+    standardized = [(hour.log_odds - center) / hour.noise for hour in busy_hours]
+    overdispersion = max(spread(standardized), 1) ** 2
     gates = settings.gates
     width = max(math.log(gates.max_refresh_odds_ratio), gates.max_deviations * deviation)
 
@@ -96,16 +101,17 @@ def click_limits(days: dict[str, Hours], day: str, settings: Settings, until: in
     windows += _runs(sorted(hours), lambda hour: not hours[hour].clicks)
     limits = []
     for window in sorted(windows):
-        total = _total(hours[hour] for hour in window)
+        total = _sum_hours(hours[hour] for hour in window)
         name = f"click rate from {window[0]:02}:00 of {day}"
-        # A weighted row stands for many impressions, but is one draw of chance.
-        draws = (total.rows / total.impressions if settings.impressions.weight else 1) / clumping
-        trials = math.ceil(total.impressions * draws)
+        # A weighted row stands for many impressions, but is one independent trial.
+        rows_per_impression = total.rows / total.impressions if settings.impressions.weight else 1
+        trials_per_impression = rows_per_impression / overdispersion
+        trials = math.ceil(total.impressions * trials_per_impression)
         if total.clicks < expit(center - width) * total.impressions:
             lowest = min(expit(center - width), binom.ppf(CHANCE, trials, usual) / trials)
             limits.append(Limit(name, total.clicks / total.impressions, minimum=float(lowest), usual=usual))
         if total.calm_impressions and total.calm_clicks > expit(center + width) * total.calm_impressions:
-            trials = math.ceil(total.calm_impressions * draws)
+            trials = math.ceil(total.calm_impressions * trials_per_impression)
             highest = max(expit(center + width), binom.isf(CHANCE, trials, usual) / trials)
             limits.append(Limit(name, total.calm_clicks / total.calm_impressions, maximum=float(highest), usual=usual))
     return [limit for limit in limits if not limit.holds]
@@ -114,11 +120,12 @@ def click_limits(days: dict[str, Hours], day: str, settings: Settings, until: in
 def missing_hours(days: dict[str, Hours], day: str, settings: Settings, until: int = 25) -> list[Limit]:
     """Return a broken limit for each run of hours without impressions, if every earlier day had many in them."""
     earlier = _earlier_days(days, day)
-    if len(earlier) < FEWEST_DAYS or not (hours := days.get(day)):
+    hours = days.get(day)
+    if len(earlier) < FEWEST_DAYS or not hours:
         return []
-    length = round((settings.end_of_day(day) - settings.end_of_day(shift_day(day, -1))).total_seconds() / 3600)
+    hours_in_day = round((settings.end_of_day(day) - settings.end_of_day(shift_day(day, -1))).total_seconds() / 3600)
     limits = []
-    for run in _runs(list(range(min(until, length))), lambda hour: hour not in hours):
+    for run in _runs(list(range(min(until, hours_in_day))), lambda hour: hour not in hours):
         usual = [sum(other.get(hour, Hour()).rows for hour in run) for other in earlier]
         if min(usual) >= FEWEST_CASES:
             name = f"{VOLUME} from {run[0]:02}:00 to {run[-1] + 1:02}:00 of {day}"
@@ -138,16 +145,18 @@ def is_steady(days: dict[str, Hours], day: str) -> bool:
 
 
 def _earlier_days(days: dict[str, Hours], day: str) -> list[Hours]:
-    return [days[other] for back in range(1, LOOK_BACK + 1) if (other := shift_day(day, -back)) in days]
+    recent = (shift_day(day, -back) for back in range(1, LOOK_BACK + 1))
+    return [days[other] for other in recent if other in days]
 
 
 def _runs(hours: list[int], belongs: Callable[[int], bool]) -> Iterator[list[int]]:
+    """Yield each run of neighboring entries of `hours` for which `belongs` is true."""
     return (list(run) for is_in, run in groupby(hours, belongs) if is_in)
 
 
-def _total(hours: Iterable[Hour]) -> Hour:
+def _sum_hours(hours: Iterable[Hour]) -> Hour:
     return Hour(*map(sum, zip(*hours, strict=True)))
 
 
-def _count(hour: Hour) -> Count:
+def _count_of(hour: Hour) -> Count:
     return Count(round(hour.impressions), round(min(hour.clicks, hour.impressions)))

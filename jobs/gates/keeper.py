@@ -1,4 +1,4 @@
-"""Judging one step's staged output, and recording the verdicts."""
+"""Checking one step's staged output, and recording the results."""
 
 import time
 from dataclasses import dataclass, field
@@ -14,9 +14,11 @@ from gme_pipeline.schemas.declaration import Table
 
 @dataclass
 class Gatekeeper:
+    """The gate of one step. It records every check in the findings, and raises `GateFailed` if one fails."""
+
     staging: Staging
     findings: Findings
-    earlier: list[Manifest]  # the step's, on the nights before
+    earlier: list[Manifest]  # this step's manifests of the nights before
     last_run: list[GateResult]  # what an operator accepted then stays accepted
     accept_unusual: bool = False
     executors: Executors = field(default=lambda _: None, kw_only=True)
@@ -25,19 +27,25 @@ class Gatekeeper:
         return Staged(self.staging, table, files, self.executors)
 
     def audit(self, table: Table, files: list[str]) -> str:
-        """Holds the files to the table's declaration, and returns a digest of their rows."""
+        """Check the files against the table's declaration, and return a digest of their rows."""
         started = time.monotonic()
         from gme_pipeline.jobs.gates.audit import audit_limits, audit_rows, profile_of
 
-        profile = profile_of(staged := self.staged(table, files))
+        staged = self.staged(table, files)
+        profile = profile_of(staged)
         self.findings.rows[table.name] = profile.rows
-        self._judge(audit_limits(table, profile.limits) + audit_rows(staged), started)
+        self._record_results(audit_limits(table, profile.limits) + audit_rows(staged), started)
         return profile.digest
 
     def require(self, table: Table, *limits: Limit, advice: str = "") -> None:
+        """Fail unless every limit holds, or is drawn from history and accepted by an operator.
+
+        `advice` is added to the message of a failure that an operator could accept.
+        """
         if not limits:
             return
-        started, hint = time.monotonic(), ""
+        started = time.monotonic()
+        hint = ""
         from gme_pipeline.jobs.gates.audit import audit_limits
 
         results = audit_limits(table, list(limits))
@@ -49,12 +57,14 @@ class Gatekeeper:
                     self.findings.warn(f"An operator accepted the unusual {limit.name}: {result.seen}.")
                 else:
                     hint = f" If the data is right, rerun with --accept-unusual.{advice}"
-        self._judge(results, started, hint)
+        self._record_results(results, started, hint)
 
     def require_usual_share(self, table: Table, name: str, cases: int, total: int, jump: float) -> None:
+        """Record the share `cases / total`, and fail if it is more than `jump` above its usual value."""
         self.require(table, *share_limits(self.findings, self.earlier, name, cases, total, jump))
 
-    def _judge(self, results: list[GateResult], started: float, hint: str = "") -> None:
+    def _record_results(self, results: list[GateResult], started: float, hint: str = "") -> None:
+        """Record the results and the time that they took, and raise `GateFailed` if any failed."""
         self.findings.gates += results
         self.findings.gate_seconds += time.monotonic() - started
         if failed := [result for result in results if result.outcome == "failed"]:
@@ -63,5 +73,8 @@ class Gatekeeper:
 
 
 def _subject(result: GateResult) -> tuple[str, str, str]:
-    """The figure and its value. Its limits move as earlier days are corrected, which is no reason to ask again."""
+    """Return the table, the figure's name and its value, which identify what an operator accepted.
+
+    The limits are left out: they move as earlier days are corrected, which is no reason to ask again.
+    """
     return result.table, result.expectation.rpartition(": ")[0], result.seen.partition(",")[0]

@@ -1,4 +1,4 @@
-"""A figure about a whole table, and the range it must be in."""
+"""A figure about a whole table, and the range that it must be in."""
 
 from dataclasses import dataclass, replace
 
@@ -20,14 +20,15 @@ class Limit:
 
     @property
     def holds(self) -> bool:
-        return (self.minimum is None or self.seen >= self.minimum) and (
-            self.maximum is None or self.seen <= self.maximum
-        )
+        is_high_enough = self.minimum is None or self.seen >= self.minimum
+        return is_high_enough and (self.maximum is None or self.seen <= self.maximum)
 
     @property
     def finding(self) -> str:
+        """The observed value, and the usual one if there is any, as text for a message."""
         return figure(self.seen) + ("" if self.usual is None else f", usually {figure(self.usual)}")
 
 
 def figure(value: float) -> str:
+    """Format a number for a message: to four significant digits, or whole from 1,000 on."""
     return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"

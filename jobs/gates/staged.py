@@ -17,8 +17,10 @@ from gme_pipeline.schemas.declaration import Column, Table
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
-MOST_ROWS, SOUND_ROWS = 125_000, 100
-Executors = Callable[[int], "SparkSession | None"]  # for so many rows, if they are worth it
+MOST_ROWS = 125_000  # Great Expectations validates at most this many rows
+SOUND_ROWS = 100  # it validates this many of a large table in which no row is suspect
+# Given a number of rows, this returns a Spark session if they are enough to be worth one.
+Executors = Callable[[int], "SparkSession | None"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Staged:
 
     @cached_property
     def footers(self) -> list[tuple[pa.Schema, int]]:
-        """Each file's columns and rows."""
+        """Each file's schema and number of rows."""
         opened = map(self.staging.warehouse.parquet, self.files)
         return [(file.schema_arrow, file.metadata.num_rows) for file in opened]
 
@@ -39,19 +41,22 @@ class Staged:
         return sum(rows for _, rows in self.footers)
 
     def quoted(self, name: str) -> str:
+        """Return a column's name, quoted for the engine that reads this table."""
         return duck.quoted(name) if self._frame is None else "`" + name.replace("`", "``") + "`"
 
     def figures(self, *aggregates: str) -> tuple:
-        """They are in the SQL that both engines speak."""
+        """Return the values of these aggregates, which must be in SQL that both DuckDB and Spark accept."""
         if self._frame is not None:
             return tuple(self._frame.selectExpr(*aggregates).collect()[0])
         with self._relation() as rows:
             return rows.aggregate(", ".join(aggregates)).fetchall()[0]
 
     def digest_and_keys(self) -> tuple[str, int]:
-        """A digest that is the same for the same rows in any order, and how many distinct keys they have."""
-        columns, key = (", ".join(map(self.quoted, names)) for names in (self.table.arrow_schema.names, self.table.key))
-        if (frame := self._frame) is not None:
+        """Return a digest that is the same for the same rows in any order, and the number of distinct keys."""
+        columns = ", ".join(map(self.quoted, self.table.arrow_schema.names))
+        key = ", ".join(map(self.quoted, self.table.key))
+        frame = self._frame
+        if frame is not None:
             [digest] = self.figures(f"sum(xxhash64({columns})::DECIMAL(30))")
             keys = frame.selectExpr(*map(self.quoted, self.table.key)).distinct().count() if key else self.rows
             return str(digest), keys
@@ -63,7 +68,7 @@ class Staged:
             return str(digest), keys
 
     def rows_to_validate(self) -> pa.Table:
-        """The required columns. Of a large table only the rows that could fail, or else a few others."""
+        """Return the required columns. Of a large table, return only the rows that could fail, or else a few others."""
         columns = [column for column in self.table.columns if column.required]
         names = [self.quoted(column.name) for column in columns]
         is_suspect = " OR ".join(map(self._is_suspect, columns)) or "false"
@@ -73,21 +78,29 @@ class Staged:
         if self.rows <= MOST_ROWS:
             return self.staging.warehouse.read(self.table.only(*(column.name for column in columns)), self.files)
         with self._relation() as relation:
-            found = relation.select(", ".join(names))
+            required = relation.select(", ".join(names))
             return (
-                found.filter(is_suspect).limit(MOST_ROWS).to_arrow_table() or found.limit(SOUND_ROWS).to_arrow_table()
+                required.filter(is_suspect).limit(MOST_ROWS).to_arrow_table()
+                or required.limit(SOUND_ROWS).to_arrow_table()
             )
 
     def _is_suspect(self, column: Column) -> str:
+        """Return the SQL condition for a value that could fail the column's expectations."""
         name = self.quoted(column.name)
-        faults = [f"{name} IS NULL", *[f"isnan({name})"] * pa.types.is_floating(column.type)]
-        faults += [f"{name} < {column.minimum}"] * (column.minimum is not None)
-        faults += [f"{name} NOT IN ({', '.join(map(repr, column.allowed))})"] * bool(column.allowed)
+        faults = [f"{name} IS NULL"]
+        if pa.types.is_floating(column.type):
+            faults.append(f"isnan({name})")
+        if column.minimum is not None:
+            faults.append(f"{name} < {column.minimum}")
+        if column.allowed:
+            faults.append(f"{name} NOT IN ({', '.join(map(repr, column.allowed))})")
         return " OR ".join(faults)
 
     @cached_property
     def _frame(self) -> "DataFrame | None":
-        if not (spark := self.executors(self.rows)):
+        """The files as a Spark frame, or None if DuckDB is to read them."""
+        spark = self.executors(self.rows)
+        if not spark:
             return None
         from gme_pipeline.jobs.frames import read_table
 
@@ -95,7 +108,8 @@ class Staged:
 
     @contextmanager
     def _relation(self) -> Iterator[duckdb.DuckDBPyRelation]:
-        with duck.connect(spill := self.staging.spill_folder()) as connection:
+        spill = self.staging.spill_folder()
+        with duck.connect(spill) as connection:
             if spill:
                 yield connection.read_parquet([*map(glob.escape, self.files)], hive_partitioning=False)
             else:

@@ -33,25 +33,30 @@ class Count:
 
 @dataclass(frozen=True)
 class Traffic(Count):
-    """A day, and the parts of it that can go wrong while the whole looks right."""
+    """A day's impressions and clicks, with the parts of it that can go wrong while the whole looks right."""
 
     new: Count = Count()  # of the ads under the threshold
     better: Count = Count()  # of the ads that were clicked more than the average before this day
-    worse: Count = Count()  # and less
+    worse: Count = Count()  # of the ads that were clicked less than that average
 
 
 def day_limits(days: dict[str, Traffic], day: str, gates: Gates) -> list[Limit]:
-    def among(offsets: range) -> list[Traffic]:
-        return [days[other] for offset in offsets if (other := shift_day(day, offset)) in days]
+    """Return the limits on one of `days`, drawn from the days before it, or from later ones too if those are few."""
 
-    today, earlier = days.get(day, Traffic()), among(range(-LOOK_BACK, 0))
+    def days_at(offsets: range) -> list[Traffic]:
+        others = (shift_day(day, offset) for offset in offsets)
+        return [days[other] for other in others if other in days]
+
+    today = days.get(day, Traffic())
+    earlier = days_at(range(-LOOK_BACK, 0))
     if len(earlier) >= FEWEST_DAYS or not today.impressions:
         return traffic_limits(today, earlier, gates)
     # A log's first days are often partial, so the later ones speak for their click rate only.
-    return _rate_limits("click rate", today, [*earlier, *among(range(1, LOOK_BACK))], gates)
+    return _rate_limits("click rate", today, [*earlier, *days_at(range(1, LOOK_BACK))], gates)
 
 
 def traffic_limits(today: Traffic, earlier: list[Traffic], gates: Gates) -> list[Limit]:
+    """Return the limits on a day's volume, its click rates and its order of ads, if there are enough earlier days."""
     if len(earlier) < FEWEST_DAYS or not today.impressions:
         return []
     return [
@@ -63,6 +68,7 @@ def traffic_limits(today: Traffic, earlier: list[Traffic], gates: Gates) -> list
 
 
 def fixed_floor(expected: float, ratio: float) -> float:
+    """Return `ratio` times the expected count, or less if chance alone could well give a lower count."""
     from scipy.stats import poisson  # which loads with Great Expectations, while Spark starts
 
     return min(expected * ratio, float(poisson.ppf(CHANCE, expected))) if expected else 0.0
@@ -70,14 +76,14 @@ def fixed_floor(expected: float, ratio: float) -> float:
 
 def _volume_limit(seen: int, earlier: list[int], gates: Gates) -> Limit:
     usual = median(earlier)
-    varies = math.exp(gates.max_deviations * spread([math.log(each / usual) for each in earlier]))
-    factor = max(varies, gates.max_volume_ratio)
+    variation = math.exp(gates.max_deviations * spread([math.log(volume / usual) for volume in earlier]))
+    factor = max(variation, gates.max_volume_ratio)
     fewest = fixed_floor(usual, gates.min_volume_ratio)
     # Quiet weekends widen the spread, but say nothing of how busy a day can be.
-    most = max(usual * gates.max_volume_ratio, min(usual * varies, max(earlier) * gates.max_volume_ratio))
+    most = max(usual * gates.max_volume_ratio, min(usual * variation, max(earlier) * gates.max_volume_ratio))
     if "min_volume_ratio" not in gates.model_fields_set:
         # A log that comes in bursts has days far under the default ratio.
-        fewest = min(fewest, fixed_floor(usual, 1 / varies))
+        fewest = min(fewest, fixed_floor(usual, 1 / variation))
         fewest = max(fewest, min(fixed_floor(usual, 1 / factor), usual - FEWEST_CASES, min(earlier)))
     elif gates.min_volume_ratio < Gates().min_volume_ratio and "max_volume_ratio" not in gates.model_fields_set:
         # Whoever lowered the floor has a log that comes in bursts.
@@ -86,44 +92,55 @@ def _volume_limit(seen: int, earlier: list[int], gates: Gates) -> Limit:
 
 
 def _rate_limits(name: str, today: Count, earlier: list[Count], gates: Gates) -> list[Limit]:
-    """In odds, so that a rate near one half or near 1 has a ceiling that means something."""
+    """Return the limit on a click rate. It is set in odds, so that a high rate too has a meaningful ceiling."""
     from scipy.stats import binom
 
-    rows, earlier = today.impressions, [day for day in earlier if day.impressions]
+    rows = today.impressions
+    earlier = [day for day in earlier if day.impressions]
     if len(earlier) < FEWEST_DAYS or not rows:
         return []
     rate = sum(day.clicks for day in earlier) / sum(day.impressions for day in earlier)
     center = median(day.log_odds for day in earlier)
     noise = Count(rows, round(rows * expit(center))).noise
-    deviation = _deviation([(day.log_odds - center, day.noise) for day in earlier], noise)
+    deviation = _expected_deviation([(day.log_odds - center, day.noise) for day in earlier], noise)
     width = max(gates.max_deviations * deviation, math.log(gates.max_click_odds_ratio))
     low, high = binom.ppf([CHANCE, 1 - CHANCE], rows, expit(center)) / rows
-    fewest = fixed_floor(rate * rows, gates.min_click_rate_ratio) / rows
+    minimum = fixed_floor(rate * rows, gates.min_click_rate_ratio) / rows
     if "min_click_rate_ratio" not in gates.model_fields_set:
-        fewest = max(fewest, min(low, expit(center - width), rate))
-    return [Limit(name, today.clicks / rows, float(fewest), float(max(high, expit(center + width), rate)), rate)]
+        minimum = max(minimum, min(low, expit(center - width), rate))
+    maximum = max(high, expit(center + width), rate)
+    return [Limit(name, today.clicks / rows, float(minimum), float(maximum), rate)]
 
 
 def _order_limits(today: Traffic, earlier: list[Traffic], gates: Gates) -> list[Limit]:
-    """Labels that are inverted or shuffled may keep the day's rate, but not which ads do well."""
+    """Return the limit on how far the ads that did better before still lead those that did worse.
+
+    Labels that are inverted or shuffled may keep the day's rate, but not which ads do well.
+    """
 
     def lead(day: Traffic) -> tuple[float, float]:
+        """Return the log odds ratio of the better ads over the worse, and its standard error."""
         return day.better.log_odds - day.worse.log_odds, math.hypot(day.better.noise, day.worse.noise)
 
-    def is_telling(day: Traffic) -> bool:
+    def has_enough_data(day: Traffic) -> bool:
         return min(day.better.impressions, day.worse.impressions, day.clicks) >= FEWEST_CASES
 
-    leads = [lead(day) for day in earlier if is_telling(day)]
-    if len(leads) < FEWEST_DAYS or not is_telling(today):
+    leads = [lead(day) for day in earlier if has_enough_data(day)]
+    if len(leads) < FEWEST_DAYS or not has_enough_data(today):
         return []
-    (seen, noise), center = lead(today), median(value for value, _ in leads)
-    deviation = _deviation([(value - center, noise) for value, noise in leads], noise)
+    seen, noise = lead(today)
+    center = median(value for value, _ in leads)
+    deviation = _expected_deviation([(value - center, own_noise) for value, own_noise in leads], noise)
     width = max(gates.max_deviations * deviation, math.log(gates.max_click_odds_ratio), center / 2)
     name = "click odds of the better ads over the worse"
     return [Limit(name, math.exp(seen), math.exp(center - width), usual=math.exp(center))]
 
 
-def _deviation(earlier: list[tuple[float, float]], noise: float) -> float:
-    """From each earlier day's deviation and its chance noise. Rows come in clumps, so small days stray further."""
-    clumping = spread([deviation / own_noise for deviation, own_noise in earlier])
-    return max(spread([deviation for deviation, _ in earlier]), noise * max(1, clumping))
+def _expected_deviation(earlier: list[tuple[float, float]], noise: float) -> float:
+    """Return the standard deviation to expect of a day whose sampling noise is `noise`.
+
+    `earlier` has each earlier day's deviation and sampling noise. Rows come in clumps, so small days stray further than
+    their noise alone explains.
+    """
+    overdispersion = spread([deviation / own_noise for deviation, own_noise in earlier])
+    return max(spread([deviation for deviation, _ in earlier]), noise * max(1, overdispersion))

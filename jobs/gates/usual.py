@@ -15,13 +15,17 @@ LOOSEST_DEFAULT_JUMP = 0.25
 
 
 def spread(deviations: Sequence[float]) -> float:
-    """A standard deviation that one bad day among four does not inflate, widened when the days are few."""
+    """Return a standard deviation that one bad day among four does not inflate, widened when the days are few."""
     sizes = sorted(map(abs, deviations))
+    if not sizes:
+        return 0.0
     # Three quarters of a normal variable's values are within 1.15 standard deviations.
-    return sizes[(3 * len(sizes) - 1) // 4] / 1.15 * (1 + 1 / len(sizes)) if sizes else 0.0
+    third_quartile = sizes[(3 * len(sizes) - 1) // 4]
+    return third_quartile / 1.15 * (1 + 1 / len(sizes))
 
 
 def share_limit(name: str, cases: int, total: int, usual: float, jump: float) -> Limit:
+    """Return the limit that holds the share `cases / total` to its `usual` value plus `jump`."""
     if usual + jump >= 1 and jump <= LOOSEST_DEFAULT_JUMP:  # no share could exceed it, and nobody asked for that
         jump = (1 - usual) / 2
     return Limit(name, cases / total, maximum=min(1, usual + max(jump, FEWEST_CASES / total)), usual=usual)
@@ -30,18 +34,19 @@ def share_limit(name: str, cases: int, total: int, usual: float, jump: float) ->
 def share_limits(
     findings: Findings, earlier: list[Manifest], name: str, cases: int, total: int, jump: float
 ) -> list[Limit]:
-    """Records the share in `findings`, and holds it to its usual value plus `jump`."""
+    """Record the share in `findings`, and return the limit of its usual value plus `jump`, if it has a history."""
     if not total:
         return []
     findings.shares[name] = cases / total
-    past = [each.shares[name] for each in earlier if name in each.shares]
+    past = [manifest.shares[name] for manifest in earlier if name in manifest.shares]
     return [share_limit(name, cases, total, median(past), jump)] if past else []
 
 
 def size_limits(name: str, size: int, earlier: list[int], gates: Gates) -> list[Limit]:
-    """A catalog grows, so it is held to the last night's size and not to the median."""
-    if not earlier or not (last := earlier[-1]):
+    """Return the limit on a catalog's size. A catalog grows, so it is held to its last size and not to the median."""
+    if not earlier or not earlier[-1]:
         return []
+    last = earlier[-1]
     changes = [math.log(after / before) for before, after in pairwise(earlier) if before and after]
     factor = math.exp(gates.max_deviations * spread(changes))
     fewest = min(last * gates.min_catalog_ratio, last / factor, max(last - FEWEST_CASES, 1))

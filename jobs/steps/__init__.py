@@ -1,1 +1,1 @@
-"""The night's steps, in the order of `runtime/step_list.py`. None imports another."""
+"""The night's steps, which run in the order of `runtime/step_list.py`. No step imports another."""

@@ -1,4 +1,4 @@
-"""The `graph` step."""
+"""The `graph` step, which links each live ad to the earlier ads that are most like it."""
 
 import pyarrow.dataset as pads
 from pyspark.sql import DataFrame
@@ -17,37 +17,39 @@ from gme_pipeline.jobs.warehouse.history import as_of
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, ATTRIBUTE_WEIGHTS, DAILY_COUNTS, EARLIER_ADS, NEIGHBORS
 
 RECENCY_HALF_LIFE_DAYS = 90
-MOST_NAMED_VALUES, FEWEST_NAMED_VALUES = 50, 5
+MOST_NAMED_VALUES = 50
+FEWEST_NAMED_VALUES = 5
 
 
 def run(night: Night, draft: Draft) -> None:
     settings = night.settings
     attributes = settings.ads.coded | settings.ads.contents
     catalog = night.frame(ADS.with_fields(attributes))
-    is_papers = settings.model.recipe == "paper"
+    is_paper_recipe = settings.model.recipe == "paper"
     shown = _shown_ads(night, catalog)
-    if is_papers:
+    if is_paper_recipe:
         shown = shown.where(F.col("_impressions") > settings.split.threshold)
     shown = with_evidence(shown).persist()
-    rule = GraphRule(learn_similarity(shown, attributes), settings.graph, settings.model.seed, is_papers)
+    rule = GraphRule(learn_similarity(shown, attributes), settings.graph, settings.model.seed, is_paper_recipe)
     draft.write_batches(ATTRIBUTE_WEIGHTS, [rule.similarity.to_table()])
-    earlier = night.warehouse.dataset(EARLIER_ADS, draft.write_frame(EARLIER_ADS, earlier_ads(shown, rule.similarity)))
+    earlier_files = draft.write_frame(EARLIER_ADS, earlier_ads(shown, rule.similarity))
+    earlier = night.warehouse.dataset(EARLIER_ADS, earlier_files)
     live = catalog.join(night.frame(AD_SPLIT), "ad_id", "left_semi")
     files = draft.write_frame(NEIGHBORS, neighbor_edges(live, earlier, rule))
 
     draft.findings.popular_values = _popular_values(earlier, settings.graph.max_holders)
     figures = "count(CASE WHEN rank = 1 THEN 1 END)", "count(CASE WHEN ad_id = neighbor_id THEN 1 END)", "max(rank)"
-    connected, loops, deepest = draft.gate.staged(NEIGHBORS, files).figures(*figures)
+    connected, self_edges, highest_rank = draft.gate.staged(NEIGHBORS, files).figures(*figures)
     total = finished_manifest(night, "split").rows[AD_SPLIT.name]
-    alone = total - connected
-    draft.findings.counts = {"edges": draft.findings.rows[NEIGHBORS.name], "ads_without_neighbors": alone}
+    isolated = total - connected
+    draft.findings.counts = {"edges": draft.findings.rows[NEIGHBORS.name], "ads_without_neighbors": isolated}
     draft.gate.require(
         NEIGHBORS,
-        Limit.exactly("edges from an ad to itself", loops, 0),
-        Limit("highest rank", deepest or 0, maximum=settings.graph.neighbors),
+        Limit.exactly("edges from an ad to itself", self_edges, 0),
+        Limit("highest rank", highest_rank or 0, maximum=settings.graph.neighbors),
     )
     jump = settings.gates.max_no_neighbor_jump
-    draft.gate.require_usual_share(NEIGHBORS, "share of ads without neighbors", alone, total, jump)
+    draft.gate.require_usual_share(NEIGHBORS, "share of ads without neighbors", isolated, total, jump)
 
 
 def _shown_ads(night: Night, catalog: DataFrame) -> DataFrame:

@@ -15,10 +15,12 @@ from gme_pipeline.schemas.tables import AD_EMBEDDINGS, VECTORS
 
 
 def run(night: Night, draft: Draft) -> None:
-    scored, files = finished_manifest(night, "score"), night.files(VECTORS)
-    store, withdrawn = FeatureStore(night.warehouse), Withdrawals.read(night.warehouse)
-    if refusal := _refusal(night, scored, withdrawn):
-        store.sync_with_record(night.settings, store.nights())  # which may have been down during the rollback
+    scored = finished_manifest(night, "score")
+    files = night.files(VECTORS)
+    store = FeatureStore(night.warehouse)
+    withdrawn = Withdrawals.read(night.warehouse)
+    if refusal := _refusal_reason(night, scored, withdrawn):
+        store.sync_with_record(night.settings, store.nights())  # the store may have been down during the rollback
         raise PipelineError(refusal)
     count = scored.rows[VECTORS.name]
     draft.gate.audit(AD_EMBEDDINGS, files)
@@ -32,12 +34,15 @@ def run(night: Night, draft: Draft) -> None:
     store.replace(night.ds, files)
     if withdrawn.nights.pop(night.ds, None) is not None:
         withdrawn.write(night.warehouse)
-    store.sync_with_record(night.settings, nights := sorted({*store.nights(), night.ds}))
-    for earlier in [ds for ds in nights if ds < night.ds][-1:]:
-        StateFolder(night.warehouse, earlier).forget_refreshes()
+    nights = sorted({*store.nights(), night.ds})
+    store.sync_with_record(night.settings, nights)
+    earlier_nights = [ds for ds in nights if ds < night.ds]
+    if earlier_nights:
+        StateFolder(night.warehouse, earlier_nights[-1]).forget_refreshes()
     if not count:
         say("  No ad is new, so the night publishes no vector. `current` has the old ads'; see `split.threshold`.")
-    draft.findings.model_version, draft.findings.counts = scored.model_version, {"vectors_published": count}
+    draft.findings.model_version = scored.model_version
+    draft.findings.counts = {"vectors_published": count}
 
 
 def _publish_state(night: Night, draft: Draft, store: FeatureStore) -> None:
@@ -45,10 +50,12 @@ def _publish_state(night: Night, draft: Draft, store: FeatureStore) -> None:
     warehouse = night.warehouse
     published = StateFolder(warehouse, night.ds)
     scored = StateFolder(warehouse, night.ds, warehouse.partition(SCORED, night.ds))
-    if not (snapshot := scored.scored_snapshot()):
+    snapshot = scored.scored_snapshot()
+    if not snapshot:
         warehouse.storage.delete(published.folder)
         return
-    latest = snapshot = snapshot.model_copy(update={"id": new_name()})
+    snapshot = snapshot.model_copy(update={"id": new_name()})
+    latest = snapshot
     staged = StateFolder(warehouse, night.ds, draft.staging.scratch("handover"))
     if served := _served_since(snapshot, store):
         from gme_pipeline.jobs.refresh.handover import hand_over  # which loads torch
@@ -63,22 +70,32 @@ def _publish_state(night: Night, draft: Draft, store: FeatureStore) -> None:
 def _served_since(snapshot: Snapshot, store: FeatureStore) -> Snapshot | None:
     """Return the refresh that serves now, if it is from after the snapshot and the snapshot is to replace it."""
     record = store.state(store.nights())
-    is_replaced = record and record.latest.ds <= snapshot.ds and record.latest.as_of > snapshot.as_of
-    return record.latest if record and is_replaced else None
+    if record and record.latest.ds <= snapshot.ds and record.latest.as_of > snapshot.as_of:
+        return record.latest
+    return None
 
 
-def _refusal(night: Night, scored: Manifest, withdrawn: Withdrawals) -> str | None:
-    """Versions and tokens change with settings that may change no number, so contents are compared."""
-    version, models = scored.model_version or "", Models(night.warehouse)
+def _refusal_reason(night: Night, scored: Manifest, withdrawn: Withdrawals) -> str | None:
+    """Return why the night may not be published, if its model or its vectors were withdrawn.
+
+    Contents are compared, because versions and tokens also change with settings that may change no number.
+    """
+    version = scored.model_version or ""
+    models = Models(night.warehouse)
     if version in withdrawn.models:
         return f"Model {version} is withdrawn. Run `gme run --date {night.ds}`."
-    if twin := next((each for each in withdrawn.models if models.are_same(version, each)), None):
+    twin = next((other for other in withdrawn.models if models.are_same(version, other)), None)
+    if twin:
         return (
             f"Model {version} is the withdrawn model {twin} under another name. Run `gme rollback --model {version}`, "
             "and for another model correct the input or change model.seed."
         )
-    kept = WithdrawnVectors(night.warehouse, night.ds)
-    if kept.include(night.read(VECTORS)) if kept.files() else withdrawn.nights.get(night.ds) == scored.token:
+    withdrawn_vectors = WithdrawnVectors(night.warehouse, night.ds)
+    if withdrawn_vectors.files():
+        are_withdrawn = withdrawn_vectors.include(night.read(VECTORS))
+    else:
+        are_withdrawn = withdrawn.nights.get(night.ds) == scored.token
+    if are_withdrawn:
         return (
             f"These very vectors were withdrawn. To publish them anyway, run `gme rollback --date {night.ds} --undo`."
         )

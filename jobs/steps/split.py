@@ -12,35 +12,45 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.history import as_of
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, LIFE
 
-MOST_ENDING = 0.5  # of the catalog, above the usual share: more is likelier a renamed status
+# The share of the catalog that has ended may rise this far above the usual. More is likelier a renamed status.
+MOST_ENDING = 0.5
 
 
-def _live(night: Night) -> DataFrame:
-    """Where a catalog says which ads are active, one that it lacks is live only while it is being shown."""
-    settings, days = night.settings, night.settings.split.retire_after_days
+def _live_ads(night: Night) -> DataFrame:
+    """Return the ads that have not ended, and whether the catalog lists each.
+
+    Where a catalog says which ads are active, an ad that it lacks is live only while it is being shown.
+    """
+    settings = night.settings
+    days = settings.split.retire_after_days
     history = night.counts(night.history(DAILY_COUNTS))
     shown = history.groupBy("ad_id").agg(F.max("event_time").alias("_shown"))
     ads = night.frame(ADS.with_columns(*LIFE)).withColumn("_is_listed", F.lit(True)).join(shown, "ad_id", "full")
-    is_live = F.when(F.col("_is_listed"), is_recent(night, F.greatest("_shown", "_created"), days)).otherwise(
-        is_recent(night, F.col("_shown"), days or (1 if settings.ads.active else None))
-    )
+    days_if_unlisted = days or (1 if settings.ads.active else None)
+    is_live_if_listed = is_recent(night, F.greatest("_shown", "_created"), days)
+    is_live_if_unlisted = is_recent(night, F.col("_shown"), days_if_unlisted)
+    is_live = F.when(F.col("_is_listed"), is_live_if_listed).otherwise(is_live_if_unlisted)
     return ads.where(is_live & F.coalesce("_is_active", F.lit(True))).select("ad_id", "_is_listed")
 
 
 def run(night: Night, draft: Draft) -> None:
-    split, history = night.settings.split, night.history(DAILY_COUNTS)
+    split = night.settings.split
+    history = night.history(DAILY_COUNTS)
     counts = night.counts(as_of(history, night.ds, split.window_days))
     known = night.frame(ADS)
     if split.window_days:  # an ad last shown before the window still exists
         known = known.unionByName(night.counts(history).select("ad_id"))
-    ads, catalog_ads = split_ads(counts, known, split.threshold), finished_manifest(night, "ingest").rows[ADS.name]
+    ads = split_ads(counts, known, split.threshold)
+    catalog_ads = finished_manifest(night, "ingest").rows[ADS.name]
     listed = catalog_ads
     if night.settings.ads_end:
-        live = _live(night).persist()
-        ads, listed = ads.join(live, "ad_id", "left_semi"), live.where("_is_listed").count()
+        live = _live_ads(night).persist()
+        ads = ads.join(live, "ad_id", "left_semi")
+        listed = live.where("_is_listed").count()
     files = draft.write_frame(AD_SPLIT, ads)
 
-    total, gates = draft.findings.rows[AD_SPLIT.name], night.settings.gates
+    total = draft.findings.rows[AD_SPLIT.name]
+    gates = night.settings.gates
     [old] = draft.gate.staged(AD_SPLIT, files).figures("count(CASE WHEN status = 'old' THEN 1 END)")
     draft.findings.counts = {"old_ads": old, "new_ads": total - old, "not_in_catalog": total - listed}
     if night.settings.ads_end and not total:

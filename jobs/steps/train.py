@@ -1,4 +1,4 @@
-"""The `train` step: a new model if `samples` found one due, and whether it may serve."""
+"""The `train` step, which fits a new model if `samples` found one due, and decides whether it may serve."""
 
 from datetime import UTC, datetime
 
@@ -19,32 +19,42 @@ from gme_pipeline.schemas.tables import SHARDS
 
 
 def run(night: Night, draft: Draft) -> None:
-    findings, previous, samples = draft.findings, draft.previous, finished_manifest(night, "samples")
+    findings = draft.findings
+    previous = draft.previous
+    samples = finished_manifest(night, "samples")
     choice = choose_model(night, draft.flags.retrain, samples.choice)
     findings.model_version = choice.serving
     if not choice.due and previous and previous.model_version == findings.model_version:
-        findings.trained_version, findings.warnings = previous.trained_version, previous.warnings
+        findings.trained_version = previous.trained_version
+        findings.warnings = previous.warnings
     for version in choice.damaged:
         draft.findings.warn(f"Model {version} is damaged, so it was passed over.")
     if choice.due:
         if SHARDS.name not in samples.rows:
-            again = f"gme samples --date {night.ds}{' --retrain' * draft.flags.retrain}"
-            raise PipelineError(f"A model is due ({choice.due}), but its input was not written. Run `{again}`.")
+            command = f"gme samples --date {night.ds}"
+            if draft.flags.retrain:
+                command += " --retrain"
+            raise PipelineError(f"A model is due ({choice.due}), but its input was not written. Run `{command}`.")
         _promote(night, draft, _stage_new_model(night, draft))
     say(f"  Model {findings.model_version} serves.")
 
 
 def _stage_new_model(night: Night, draft: Draft) -> ModelRecord:
+    """Train a model, compare it with the serving one, stage its folder, and return its record."""
     from gme_pipeline.jobs.models.fitting import device_name, fit  # which loads torch
 
-    models, scratch = Models(night.warehouse), draft.staging.scratch("model")
-    say(f"  Training on {(device := device_name(night.settings.model.device))}.")
+    models = Models(night.warehouse)
+    scratch = draft.staging.scratch("model")
+    device = device_name(night.settings.model.device)
+    say(f"  Training on {device}.")
     if night.settings.model.torchrun:
         fit_on_ranks(night, scratch)
     else:
         fit(night, scratch, night.settings.model.device)
     description = models.description(scratch)
-    checksums, key, ranker = models.checksums(scratch), model_key(night.settings), own_ranker_digest(night.settings)
+    checksums = models.checksums(scratch)
+    key = model_key(night.settings)
+    ranker = own_ranker_digest(night.settings)
     record = ModelRecord(
         version=f"{night.ds}-{fingerprint(checksums, key, ranker)[:10]}",
         ds=night.ds,
@@ -58,14 +68,16 @@ def _stage_new_model(night: Night, draft: Draft) -> ModelRecord:
         checksums=checksums,
         settings=night.settings.without_secrets(),
     )
-    stored, serving = models.record(record.version), draft.findings.model_version
-    if stored and stored.verdict != "rejected":  # it has won its place before
+    stored = models.record(record.version)
+    serving = draft.findings.model_version
+    if stored and stored.verdict != "rejected":  # this very model was accepted before
         record = stored
     elif record.verdict != "rejected" and serving and serving not in Forgotten.read(night.warehouse).models:
         from gme_pipeline.jobs.models.challenger import rejection_reason
 
         if reason := rejection_reason(night, scratch, serving):
-            record.verdict, record.reason = "rejected", reason
+            record.verdict = "rejected"
+            record.reason = reason
     if not stored or not models.is_intact(stored) or stored.verdict != record.verdict:
         night.warehouse.storage.write_text(f"{scratch}/{RECORD}", record.model_dump_json(indent=2))
         night.warehouse.storage.install(scratch, draft.staging.stage(models.folder(record.version)))
@@ -73,6 +85,7 @@ def _stage_new_model(night: Night, draft: Draft) -> ModelRecord:
 
 
 def _promote(night: Night, draft: Draft, record: ModelRecord) -> None:
+    """Make the new model the serving one, unless it was rejected or withdrawn."""
     findings = draft.findings
     findings.trained_version = record.version
     if record.verdict == "rejected":

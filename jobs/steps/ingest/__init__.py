@@ -1,1 +1,1 @@
-"""The `ingest` step: the user's files into typed daily partitions."""
+"""The `ingest` step, which reads the user's files into typed daily partitions."""

@@ -21,48 +21,51 @@ BATCH_TEXTS = 5000
 
 
 def with_content(night: Night, draft: Draft, ads: DataFrame) -> DataFrame:
+    """Return the ads with their texts encoded as vectors. Fail if the user's own vectors differ in length."""
     for name, attribute in night.settings.ads.attributes.items():
         if attribute.encoder:
-            ads = _encoded(night, draft, ads, name, attribute.encoder)
+            ads = _with_text_vectors(night, draft, ads, name, attribute.encoder)
         elif attribute.type == "vector":
             lengths = (
                 ads.where(literal_column(name).isNotNull())
                 .groupBy(F.size(literal_column(name)))
                 .agg(F.min("ad_id"), F.count("*"))
             )
-            if len(found := sorted(lengths.collect(), key=lambda row: -row[2])) > 1:
+            commonest_first = sorted(lengths.collect(), key=lambda row: -row[2])
+            if len(commonest_first) > 1:
+                usual_length, _, _ = commonest_first[0]
+                rare_length, ad_id, _ = commonest_first[-1]
                 raise PipelineError(
-                    f"The vectors of '{name}' must have one length, but ad {found[-1][1]} has {found[-1][0]} numbers "
-                    f"where most have {found[0][0]}."
+                    f"The vectors of '{name}' must have one length, but ad {ad_id} has {rare_length} numbers "
+                    f"where most have {usual_length}."
                 )
     return ads
 
 
-def _encoded(night: Night, draft: Draft, ads: DataFrame, name: str, encoder: str) -> DataFrame:
-    """A text keeps the vector that a stored catalog has for it."""
-    warehouse, text, vector = night.warehouse, f"_{name}_text", f"_{name}_vector"
+def _with_text_vectors(night: Night, draft: Draft, ads: DataFrame, name: str, encoder: str) -> DataFrame:
+    """Return the ads with a vector for the text attribute `name`. A text keeps its vector from a stored catalog."""
+    warehouse = night.warehouse
+    text = f"_{name}_text"
+    vector = f"_{name}_vector"
     pairs = ADS.with_fields(night.settings.ads.stored).only(text, vector)
     nights = warehouse.days(ADS.name)[::-1]
-    nearest = {
-        ds
-        for among in (nights, [ds for ds in nights if ds <= night.ds])
-        for ds in islice((ds for ds in among if _encoder_of(night, ds, name) == encoder), 1)
-    }
-    kept = night.frame(pairs, [file for ds in sorted(nearest) for file in warehouse.files(ADS, ds)])
+    # Of the catalogs that used this encoder, take the newest of all and the newest up to this night.
+    nearest: set[str] = set()
+    for candidates in (nights, [ds for ds in nights if ds <= night.ds]):
+        with_same_encoder = (ds for ds in candidates if _encoder_of(night, ds, name) == encoder)
+        nearest.update(islice(with_same_encoder, 1))
+    stored = night.frame(pairs, [file for ds in sorted(nearest) for file in warehouse.files(ADS, ds)])
     lacking = (
         ads.select(literal_column(text))
         .where(literal_column(text).isNotNull())
-        .subtract(kept.select(literal_column(text)))
+        .subtract(stored.select(literal_column(text)))
     )
     texts = lacking.toArrow()[0].sort().to_pylist()
-    warehouse.write(
-        pairs,
-        file := draft.staging.scratch(f"{fingerprint(name)}.parquet"),
-        _batches(night, encoder, texts, pairs),
-    )
+    file = draft.staging.scratch(f"{fingerprint(name)}.parquet")
+    warehouse.write(pairs, file, _encode_in_batches(night, encoder, texts, pairs))
     draft.findings.counts[f"{name}_encoded"] = len(texts)
     known = (
-        kept.unionByName(night.frame(pairs, [file]))
+        stored.unionByName(night.frame(pairs, [file]))
         .groupBy(literal_column(text))
         .agg(F.min(literal_column(vector)).alias(vector))
     )
@@ -74,7 +77,7 @@ def _encoder_of(night: Night, ds: str, name: str) -> str | None:
     return ingested.settings["ads"]["attributes"].get(name, {}).get("encoder") if ingested else None
 
 
-def _batches(night: Night, encoder: str, texts: list[str], pairs: Table) -> Iterator[pa.Table]:
+def _encode_in_batches(night: Night, encoder: str, texts: list[str], pairs: Table) -> Iterator[pa.Table]:
     for start in range(0, len(texts), BATCH_TEXTS):
         say(f"  encoding texts: {start:,} of {len(texts):,}")
         batch = texts[start : start + BATCH_TEXTS]

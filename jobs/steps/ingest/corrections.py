@@ -9,16 +9,18 @@ from gme_pipeline.jobs.warehouse.history import RECORD, REPLACED, Correction
 from gme_pipeline.jobs.warehouse.ledger import StoredDay
 from gme_pipeline.jobs.warehouse.staging import Staging
 
-SHOWN_LIMITS = 6  # the failed ones first
+SHOWN_LIMITS = 6  # the most limits that are reported, the failed ones first
 
 
 def record_changes(night: Night, draft: Draft, intake: Intake) -> set[str]:
-    """Return the days whose rows differ."""
-    load, stream = intake.load, intake.before.stream
+    """Update the ledger's days, check each change to a stored day, and return the days whose rows differ."""
+    load = intake.load
+    stream = intake.before.stream
     plan = load.plan
     request = plan.selection.request
     before = plan.selection.ledger.days
-    touched = {day for day, _ in intake.before.listings().items() ^ intake.after.listings().items()} | request.untracked
+    differing_listings = intake.before.listings().items() ^ intake.after.listings().items()
+    touched = {day for day, _ in differing_listings} | request.untracked
     intake.after.record(night.warehouse, load.ledger, touched)
     after = load.ledger.days
     # Until the ledger describes a day, its files do.
@@ -35,16 +37,18 @@ def record_changes(night: Night, draft: Draft, intake: Intake) -> set[str]:
     for day in sorted(load.removed):
         if request.remap and day not in plan.corrected:
             continue
-        heirs = [delivery.part.key for delivery in plan.deliveries if delivery.day == day and delivery.corrects]
+        replacing_parts = [
+            delivery.part.key for delivery in plan.deliveries if delivery.day == day and delivery.corrects
+        ]
         if day in load.superseded:
-            heirs = [delivery.part.key for delivery in plan.deliveries if delivery.day == day]
+            replacing_parts = [delivery.part.key for delivery in plan.deliveries if delivery.day == day]
         # If no file has taken the rows' place, those that a restore brings back get a part that no file has.
-        heirs = heirs or [-plan.number]
+        replacing_parts = replacing_parts or [-plan.number]
         correction = Correction(
             night=plan.selection.through,
             mapping_key=plan.selection.ledger.mapping_key,
             ledger=load.ledger.since,
-            parts=dict(zip(heirs, heirs, strict=True)),
+            parts=dict(zip(replacing_parts, replacing_parts, strict=True)),
             stream=stream.name,
         )
         keep_replaced(draft.staging, intake.before, day, correction)
@@ -59,7 +63,10 @@ def record_changes(night: Night, draft: Draft, intake: Intake) -> set[str]:
 
 
 def keep_replaced(staging: Staging, stored: Stored, day: str, correction: Correction) -> None:
-    """The day's folders are numbered in the order of its corrections, to impressions and clicks alike."""
+    """Stage a copy of the day's stored events, with the correction's record, for `gme restore`.
+
+    The day's folders are numbered in the order of its corrections, to impressions and clicks alike.
+    """
     warehouse = staging.warehouse
     partition = warehouse.partition(REPLACED, day)
     names = warehouse.storage.names(partition) + warehouse.storage.names(staging.staged(partition))

@@ -1,4 +1,4 @@
-"""Taking in a night's share of a stream: the rule of `jobs/events/`, run in Spark and staged in the warehouse."""
+"""Loading a night's share of a stream: the rule of `jobs/events/`, run in Spark and staged in the warehouse."""
 
 from collections import Counter
 from collections.abc import Set
@@ -22,11 +22,13 @@ from gme_pipeline.jobs.steps.ingest.opening import select_files
 from gme_pipeline.jobs.steps.ingest.refusals import new_refusals, quarantine_rows, refused_earlier_tonight
 from gme_pipeline.jobs.steps.ingest.stored import DayChange, Stored, events_in, of_days, origins_in, stage_days
 
-QUIET_MEGABYTES = 5  # less is read in seconds
+QUIET_MEGABYTES = 5  # a smaller load takes seconds, so it prints no progress
 
 
 @dataclass
 class Intake:
+    """One stream's load, with the stored files before and after it."""
+
     load: Load
     before: Stored
     after: Stored  # as it will be after the commit, at paths that can be read now
@@ -35,15 +37,16 @@ class Intake:
 
 
 def take_in(night: Night, draft: Draft, stored: Stored) -> Intake:
+    """Read the stream's new files, decide what becomes of each row, and stage the rows that are kept."""
     stream = stored.stream
     selection = select_files(night, draft, stored)
     read_bytes = sum(file.bytes for file in selection.to_read)
 
-    def show(stage: str) -> None:
+    def show_progress(stage: str) -> None:
         if read_bytes >= QUIET_MEGABYTES * 1e6:
             say(f"  {stage}")
 
-    show(f"reading {read_bytes / 1e6:,.0f} MB of {stream.name}")
+    show_progress(f"reading {read_bytes / 1e6:,.0f} MB of {stream.name}")
     rows, survey = parse_files(night.spark, stream, [file.path for file in selection.to_read])
     for warning in survey.warnings:
         draft.findings.warn(warning)
@@ -53,6 +56,7 @@ def take_in(night: Night, draft: Draft, stored: Stored) -> Intake:
     engine.register_frame("parsed", rows)
 
     def open_days(days: Set[str]) -> bool:
+        """Register the views `stored` and `origins` for these days, and tell whether they have stored events."""
         events = events_in(night, stream, of_days(stored.events, days), retyped)
         engine.register_frame(
             "stored", events.select("draw", "ds", F.col("arrived_ds").alias("_arrived"), *KEY_COLUMNS)
@@ -60,46 +64,50 @@ def take_in(night: Night, draft: Draft, stored: Stored) -> Intake:
         engine.register_frame("origins", origins_in(night, of_days(stored.origins, days - selection.request.untracked)))
         return bool(of_days(stored.events, days))
 
-    show("looking for copies and newer versions")
+    show_progress("looking for copies and newer versions")
     load = load_rows(engine, selection, survey, open_days)
     counts = Counter(filtered=survey.filtered, future=load.plan.future_rows, read_before=load.plan.skipped_rows)
     counts["read"] = counts.total() + load.rows
     intake = Intake(load, stored, stored, counts, refused_earlier_tonight(night, selection))
-    _note_mapping(draft, intake, retyped)
+    _record_mapping(draft, intake, retyped)
     if load.has_rows:
         _count_fates(night, draft, intake, engine.frame("SELECT * FROM {judged}"))
-        show(f"storing and checking {counts['kept']:,} rows")
-        _stage(night, draft, intake, engine, retyped)
+        show_progress(f"storing and checking {counts['kept']:,} rows")
+        _stage_load(night, draft, intake, engine, retyped)
     return intake
 
 
-def _count_fates(night: Night, draft: Draft, intake: Intake, judged: DataFrame) -> None:
+def _count_fates(night: Night, draft: Draft, intake: Intake, classified: DataFrame) -> None:
+    """Count the rows by what became of them, collect the refused ones, and require that none is unaccounted for."""
     fates = Counter[str]()
-    for fate, rows, cut in judged.groupBy("_fate").agg(F.count("*"), F.count("_cut")).collect():
+    for fate, rows, cut_rows in classified.groupBy("_fate").agg(F.count("*"), F.count("_cut")).collect():
         fates[fate] = rows
-        intake.counts["rows_cut"] += cut if fate == "kept" else 0
+        intake.counts["rows_cut"] += cut_rows if fate == "kept" else 0
     if fates["late"] or fates["quarantined"]:
         is_reread = any(delivery.read_before for delivery in intake.load.plan.deliveries)
-        refused = new_refusals(night, intake.before.stream, judged, intake.refused if is_reread else None)
+        refused = new_refusals(night, intake.before.stream, classified, intake.refused if is_reread else None)
         if is_reread:
-            anew = Counter(dict(map(tuple, refused.groupBy("_fate").count().collect())))
+            newly_refused = Counter(dict(map(tuple, refused.groupBy("_fate").count().collect())))
             for fate in ("late", "quarantined"):
-                fates["read_before"] += fates[fate] - anew[fate]
-                fates[fate] = anew[fate]
+                fates["read_before"] += fates[fate] - newly_refused[fate]
+                fates[fate] = newly_refused[fate]
         intake.refused.append(quarantine_rows(refused))
     intake.counts.update(fates)
     accounted = sum(fates[fate] for fate in FATES)
     draft.gate.require(intake.before.stream.table, Limit.exactly("rows accounted for", accounted, intake.load.rows))
 
 
-def _stage(night: Night, draft: Draft, intake: Intake, engine: SparkEngine, retyped: Set[str]) -> None:
-    load, stored = intake.load, intake.before
+def _stage_load(night: Night, draft: Draft, intake: Intake, engine: SparkEngine, retyped: Set[str]) -> None:
+    """Stage the load's events, daily counts and origins, and require that the expected number of rows is written."""
+    load = intake.load
+    stored = intake.before
     table = stored.stream.table
     untracked = load.plan.selection.request.untracked
     kept = cast_to_table(engine.frame(KEPT), table, "ds")
     removed = engine.frame("SELECT draw FROM {removed}")
 
-    def joined_by_stored(days: Set[str]) -> DayChange:
+    def with_stored_rows(days: Set[str]) -> DayChange:
+        """Return the kept rows together with the stored rows that remain on these days, which are rewritten."""
         if not days:
             return DayChange(kept, days)
         staying = events_in(night, stored.stream, of_days(stored.events, days), retyped).join(removed, "draw", "anti")
@@ -113,8 +121,8 @@ def _stage(night: Night, draft: Draft, intake: Intake, engine: SparkEngine, rety
         draft,
         stored,
         load.plan.number,
-        joined_by_stored({*load.removed}),
-        joined_by_stored({*load.removed} | untracked),
+        with_stored_rows({*load.removed}),
+        with_stored_rows({*load.removed} | untracked),
         DayChange(origins, rewritten | untracked),
         cutting_for(load, night.settings.spark.driver_rows, cores, is_first=not stored.events),
     )
@@ -123,24 +131,27 @@ def _stage(night: Night, draft: Draft, intake: Intake, engine: SparkEngine, rety
     draft.gate.require(table, Limit.exactly("rows written", draft.findings.rows[table.name], expected))
 
 
-def _note_mapping(draft: Draft, intake: Intake, retyped: Set[str]) -> None:
-    load, stream = intake.load, intake.before.stream
+def _record_mapping(draft: Draft, intake: Intake, retyped: Set[str]) -> None:
+    """Record the stream's mapping in the ledger. Warn or fail if it changed and some days cannot be read again."""
+    load = intake.load
+    stream = intake.before.stream
     selection = load.plan.selection
-    outdated = set()
+    outdated_days = set()
     if selection.request.remap:
         gone = load.plan.contents.keys() - selection.present
-        outdated = {day for digest in gone for day in load.plan.open_parts(digest)}
-        outdated |= {part.day for part in intake.before.events} - {delivery.day for delivery in load.plan.deliveries}
-    if outdated and retyped:
+        outdated_days = {day for digest in gone for day in load.plan.open_parts(digest)}
+        delivered_days = {delivery.day for delivery in load.plan.deliveries}
+        outdated_days |= {part.day for part in intake.before.events} - delivered_days
+    if outdated_days and retyped:
         raise PipelineError(
-            f"'{min(retyped)}' has a new type, but the files of {len(outdated)} stored days are gone, so they cannot "
-            f"be read again. Give the feature a new name, with `column: {min(retyped)}`."
+            f"'{min(retyped)}' has a new type, but the files of {len(outdated_days)} stored days are gone, "
+            f"so they cannot be read again. Give the feature a new name, with `column: {min(retyped)}`."
         )
-    if outdated:
+    if outdated_days:
         draft.findings.warn(
-            f"The settings of `{stream.name}` changed, but files of {len(outdated)} days up to {max(outdated)} are "
-            "gone. Their rows stay as they were read, with new features missing."
+            f"The settings of `{stream.name}` changed, but files of {len(outdated_days)} days "
+            f"up to {max(outdated_days)} are gone. Their rows stay as they were read, with new features missing."
         )
-    earlier_types = selection.ledger.field_types if outdated or not selection.request.remap else {}
+    earlier_types = selection.ledger.field_types if outdated_days or not selection.request.remap else {}
     load.ledger.mapping_key = stream.mapping_key()
     load.ledger.field_types = earlier_types | stream.field_types

@@ -36,29 +36,30 @@ def stage_labels(
 ) -> list[Slice]:
     """Label the impressions from the day `first` on. Return all slices, at paths that can be read until the commit.
 
-    Only if stored rows have gone does it look for labels that they `may_lose`. The `new_clicks` are counted and gated.
+    `may_lose` says that stored rows have gone. Only then are stored labels checked for ones that no longer apply. The
+    `new_clicks` are counted and gated.
     """
     assert night.settings.clicks
     first = max(first, pruned_before(night.warehouse) or "")
 
-    def since(table: Table, slices: list[Slice], day: str, time: str) -> DataFrame:
+    def rows_since(table: Table, slices: list[Slice], day: str, time: str) -> DataFrame:
         rows = night.frame(table, paths_of(part for part in slices if part.day >= day))
         return rows.withColumn("arrived_ds", F.greatest("arrived_ds", day_of(time)))
 
     def clicks_in(slices: list[Slice], are_new: bool) -> DataFrame:
-        return since(CLICKS, slices, shift_day(first, -1), "click_time").withColumn("_is_new", F.lit(are_new))
+        return rows_since(CLICKS, slices, shift_day(first, -1), "click_time").withColumn("_is_new", F.lit(are_new))
 
     engine = SparkEngine(night.spark, "labels")
     new_clicks = new_clicks or []
-    others = sorted({*clicks} - {*new_clicks}, key=lambda part: part.path)
-    engine.register_frame("clicks", clicks_in(new_clicks, True).unionByName(clicks_in(others, False)))
-    engine.register_frame("shown", since(IMPRESSIONS, impressions, first, "event_time"))
+    older_clicks = sorted({*clicks} - {*new_clicks}, key=lambda part: part.path)
+    engine.register_frame("clicks", clicks_in(new_clicks, True).unionByName(clicks_in(older_clicks, False)))
+    engine.register_frame("shown", rows_since(IMPRESSIONS, impressions, first, "event_time"))
     join_clicks(engine, night.settings.clicks.window_days)
     if new_clicks:
-        _judge_new_clicks(night, draft, count_new_clicks(engine))
+        _check_new_clicks(night, draft, count_new_clicks(engine))
 
     stored = stored_slices(night.warehouse, LABELS)
-    known = since(LABELS, stored, first, "event_time").withColumn("ds", day_of("event_time"))
+    known = rows_since(LABELS, stored, first, "event_time").withColumn("ds", day_of("event_time"))
     wanted = engine.frame("SELECT * FROM {labels}")
     rewritten = []
     if may_lose:
@@ -74,7 +75,7 @@ def stage_labels(
     return stage_slices(draft, LABELS, DayChange(added, rewritten), stored, load)
 
 
-def _judge_new_clicks(night: Night, draft: Draft, counts: dict[str, int]) -> None:
+def _check_new_clicks(night: Night, draft: Draft, counts: dict[str, int]) -> None:
     for name in ("clicks_late", "clicks_unmatched"):
         draft.findings.counts[name] += counts[name]
     draft.gate.require(CLICKS, unmatched_limit(counts), ambiguity_limit(counts), advice=ADVICE)

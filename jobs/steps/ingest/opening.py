@@ -1,4 +1,4 @@
-"""What a stream's load starts from: its ledger, rebuilt if need be, and its files."""
+"""The starting point of a stream's load: its ledger, which is rebuilt if need be, and its source files."""
 
 from dataclasses import replace
 
@@ -14,14 +14,18 @@ from gme_pipeline.schemas import Settings
 
 
 def select_files(night: Night, draft: Draft, stored: Stored) -> Selection:
-    settings, warehouse, stream = night.settings, night.warehouse, stored.stream
+    """Return the selection of the stream's source files that this night must read."""
+    settings = night.settings
+    warehouse = night.warehouse
+    stream = stored.stream
     ledger = read_ledger(warehouse, stream.ledger_file) or _rebuild_ledger(night, draft, stored)
     if ledger.timezone != settings.timezone:
         raise PipelineError(
             f"The days of {settings.warehouse} are cut in {ledger.timezone}, not {settings.timezone}. "
             "Set `timezone` back, or use a new warehouse."
         )
-    if not (files := list_files(stream.source)) and not stored.events:
+    files = list_files(stream.source)
+    if not files and not stored.events:
         raise PipelineError(f"{stream.name}.path matches no file with content: {stream.source.path}")
     first_day = pruned_before(warehouse) or ""
     untracked = stored.untracked(warehouse, ledger, first_day)
@@ -39,14 +43,16 @@ def select_files(night: Night, draft: Draft, stored: Stored) -> Selection:
 
 
 def _rebuild_ledger(night: Night, draft: Draft, stored: Stored) -> Ledger:
-    """It lists no file and no day, so every file is read again and claims the stored rows that it has."""
+    """Return a ledger that lists no file and no day, so that every file is read again and claims its stored rows."""
     stream = stored.stream
-    if not (slices := stored.events + stored.counts + stored.origins):
+    slices = stored.events + stored.counts + stored.origins
+    if not slices:
         return Ledger(timezone=night.settings.timezone, mapping_key=stream.mapping_key())
     draft.findings.warn(
         f"{stream.ledger_file} was missing or damaged, so it is rebuilt from the stored days and the log."
     )
-    runs = [run for ds in night.manifests.nights() if (run := night.manifests.get(ds, "ingest"))]
+    manifests = (night.manifests.get(ds, "ingest") for ds in night.manifests.nights())
+    runs = [run for run in manifests if run]
     if last_run := max(runs, key=lambda run: run.started_at, default=None):
         stream = replace(stream, settings=Settings.model_validate(last_run.settings))
     loads = max(part.load for part in slices)

@@ -14,31 +14,43 @@ from gme_pipeline.schemas.tables import QUARANTINE
 
 
 def quarantine_rows(rows: DataFrame) -> DataFrame:
+    """Return refused rows in the columns of the `quarantine` table."""
     return rows.select(source_file(), F.col("_problem").alias("reason"), F.col("_raw").alias("raw"))
 
 
 def refused_earlier_tonight(night: Night, selection: Selection) -> list[DataFrame]:
-    """A rerun keeps what the night refused in files that it does not judge anew."""
-    files, ledger = night.warehouse.files(QUARANTINE, night.ds), selection.ledger
-    anew = {f.path for f in selection.to_read if selection.request.remap or f.content not in ledger.contents}
-    standing = {each.path for each in ledger.contents.values()}
-    return [night.frame(QUARANTINE, files).where(F.col("source_file").isin(sorted(standing - anew)))] if files else []
+    """Return the rows that an earlier run of this night refused, in files that this run does not check again."""
+    files = night.warehouse.files(QUARANTINE, night.ds)
+    if not files:
+        return []
+    ledger = selection.ledger
+    checked_again = {
+        file.path for file in selection.to_read if selection.request.remap or file.content not in ledger.contents
+    }
+    known_paths = {content.path for content in ledger.contents.values()}
+    return [night.frame(QUARANTINE, files).where(F.col("source_file").isin(sorted(known_paths - checked_again)))]
 
 
 def new_refusals(night: Night, stream: Stream, judged: DataFrame, standing: list[DataFrame] | None) -> DataFrame:
-    """Return the refused rows with reasons. If files were read again, `standing` has tonight's earlier refusals."""
+    """Return the late and the quarantined rows, with their reasons.
+
+    If files were read again, `standing` has tonight's earlier refusals, and rows that any night has already quarantined
+    are left out.
+    """
     lateness = f"late: an event of %s arrived on %s, past impressions.lateness_days ({stream.lateness_days})"
-    cells = [literal_column(name) for name in stream.table.arrow_schema.names if name not in ("arrived_ds", "draw")]
+    columns = [literal_column(name) for name in stream.table.arrow_schema.names if name not in ("arrived_ds", "draw")]
     reasons = {
         "_problem": F.coalesce("_problem", F.format_string(lateness, "ds", "arrived_ds")),
-        "_raw": F.coalesce("_raw", F.to_json(F.struct(*cells))),
+        "_raw": F.coalesce("_raw", F.to_json(F.struct(*columns))),
     }
     refused = judged.where(F.col("_fate").isin("late", "quarantined")).withColumns(reasons)
     if standing is None:
         return refused
     warehouse = night.warehouse
     tonight = warehouse.partition(QUARANTINE.name, night.ds)
-    others = [file for file in warehouse.parquet_files(warehouse.path(QUARANTINE.name)) if not file.startswith(tonight)]
-    known = reduce(DataFrame.unionByName, standing, night.frame(QUARANTINE, others))
+    other_nights_files = [
+        file for file in warehouse.parquet_files(warehouse.path(QUARANTINE.name)) if not file.startswith(tonight)
+    ]
+    known = reduce(DataFrame.unionByName, standing, night.frame(QUARANTINE, other_nights_files))
     known = known.select(F.xxhash64("source_file", "raw").alias("_refusal"))
     return refused.withColumn("_refusal", F.xxhash64(source_file(), "_raw")).join(known, "_refusal", "anti")

@@ -26,9 +26,11 @@ from gme_pipeline.schemas.tables import DAILY_COUNTS, ORIGINS
 
 @dataclass(frozen=True)
 class Stored:
+    """The stored files of one stream: its events, their daily counts and their origins."""
+
     stream: Stream
     events: list[Slice]
-    counts: list[Slice]  # which clicks lack
+    counts: list[Slice]  # empty for the stream of clicks, which has no daily counts
     origins: list[Slice]
 
     @classmethod
@@ -37,6 +39,7 @@ class Stored:
         return cls(stream, stored_slices(warehouse, stream.table), counts, stored_slices(warehouse, stream.origins))
 
     def listings(self) -> dict[str, str]:
+        """Return, for each day, a fingerprint of its files' names and sizes."""
         files = defaultdict(list)
         for table, slices in enumerate((self.events, self.counts, self.origins)):
             for part in slices:
@@ -58,13 +61,14 @@ class Stored:
         return days
 
     def describe(self, warehouse: Warehouse, days: Collection[str]) -> dict[str, StoredDay]:
-        """Return what the ledger records of those days, if they have any file."""
+        """Return the ledger's entry for each of these days that has any file."""
         rows = warehouse.dataset(self.stream.table, paths_of(of_days(self.events, days)))
         hours = count_hours(rows, self.stream.settings) if days else {}
         listings = self.listings()
         return {day: StoredDay.from_hours(hours.get(day, {}), listings[day]) for day in days if day in listings}
 
     def record(self, warehouse: Warehouse, ledger: Ledger, days: Collection[str]) -> None:
+        """Replace the ledger's entries for these days with what their files now hold."""
         others = {day: stored for day, stored in ledger.days.items() if day not in days}
         ledger.days = others | self.describe(warehouse, days)
 
@@ -74,18 +78,17 @@ def of_days(slices: list[Slice], days: Collection[str]) -> list[Slice]:
 
 
 def events_in(night: Night, stream: Stream, slices: list[Slice], retyped: Collection[str] = ()) -> DataFrame:
-    """Return stored rows with their keys. The fields `retyped` have another type in the files, and read as missing."""
+    """Return stored rows with their keys. The `retyped` fields have another type in the files, and read as missing."""
     table = stream.table
-    rows = night.frame(
-        table.only(*(name for name in table.arrow_schema.names if name not in retyped)), paths_of(slices)
-    )
-    rows = stream.with_keys(
-        rows.withColumns({name: F.lit(None).cast(table.spark_schema[name].dataType) for name in retyped})
-    )
+    readable = table.only(*(name for name in table.arrow_schema.names if name not in retyped))
+    rows = night.frame(readable, paths_of(slices))
+    nulls = {name: F.lit(None).cast(table.spark_schema[name].dataType) for name in retyped}
+    rows = stream.with_keys(rows.withColumns(nulls))
     return rows if "draw" in rows.columns else rows.withColumn("draw", F.col("_content"))
 
 
 def origins_in(night: Night, slices: list[Slice]) -> DataFrame:
+    """Return the rows of these slices of `origins`, with the `ds` that their paths give."""
     path = F.col("_metadata.file_path") if slices else F.lit("")
     day = F.regexp_extract(path, r".*/ds=([\d-]{10})/", 1)
     return night.frame(ORIGINS, paths_of(slices)).withColumn("ds", day)
@@ -93,7 +96,7 @@ def origins_in(night: Night, slices: list[Slice]) -> DataFrame:
 
 @dataclass(frozen=True)
 class DayChange:
-    """Rows for one table, with their `ds`. On the days `rewritten` they are all that it then has."""
+    """Rows to write to one table, with their `ds`. On the `rewritten` days they replace all stored rows."""
 
     rows: DataFrame
     rewritten: Collection[str]
@@ -108,15 +111,20 @@ def stage_days(
     origins: DayChange,
     cutting: Cutting = Cutting.SHUFFLED,
 ) -> Stored:
-    """`counted` holds the events whose daily counts are written. The result's paths can be read until the commit."""
+    """Stage a stream's events, daily counts and origins, and return its files at paths that last until the commit.
+
+    `counted` holds the events whose daily counts are written.
+    """
     stream = stored.stream
     staged_events = stage_slices(draft, stream.table, events, stored.events, load, cutting)
     staged_counts = []
     if not isinstance(stream, ClickStream):
         attributes = stream.settings.logged_attributes
         counts = DayChange(daily_counts(counted.rows, attributes), counted.rewritten)
-        summed = Cutting.SHUFFLED if cutting is Cutting.AS_READ else cutting
-        staged_counts = stage_slices(draft, DAILY_COUNTS.with_fields(attributes), counts, stored.counts, load, summed)
+        counts_cutting = Cutting.SHUFFLED if cutting is Cutting.AS_READ else cutting
+        staged_counts = stage_slices(
+            draft, DAILY_COUNTS.with_fields(attributes), counts, stored.counts, load, counts_cutting
+        )
     origins = DayChange(origins.rows.withColumn("arrived_ds", F.col("ds")), origins.rewritten)
     staged_origins = stage_slices(draft, stream.origins, origins, stored.origins, load, cutting)
     return Stored(stream, staged_events, staged_counts, staged_origins)
@@ -125,8 +133,10 @@ def stage_days(
 def stage_slices(
     draft: Draft, table: Table, change: DayChange, stored: list[Slice], load: int, cutting: Cutting = Cutting.SHUFFLED
 ) -> list[Slice]:
-    """Stages a whole new partition for each day that changes, and returns all of the table's slices."""
-    warehouse, storage, added = draft.staging.warehouse, draft.staging.warehouse.storage, list[Slice]()
+    """Stage a whole new partition for each day that changes, and return all of the table's slices."""
+    warehouse = draft.staging.warehouse
+    storage = warehouse.storage
+    added: list[Slice] = []
 
     def folder_of(day: str) -> str:
         return draft.staging.stage(warehouse.partition(table.name, day))
@@ -139,12 +149,12 @@ def stage_slices(
     rows = cast_to_table(change.rows.withColumn("_arrived", F.col("arrived_ds")), table, "ds", "_arrived")
     cut(draft.staging, table, rows, cutting, next_path)
     sizes = storage.sizes(draft.staging.staged(warehouse.path(table.name)))
-    added = [replace(each, bytes=sizes[each.path]) for each in added]
+    added = [replace(part, bytes=sizes[part.path]) for part in added]
     draft.gate.audit(table, paths_of(added))
-    days = {each.day for each in added}
-    for day in {each.day for each in of_days(stored, change.rewritten)} - days:
+    days = {part.day for part in added}
+    for day in {part.day for part in of_days(stored, change.rewritten)} - days:
         storage.write_text(f"{folder_of(day)}/_empty", "")
-    standing = [each for each in stored if each.day not in change.rewritten]
-    for each in of_days(standing, days):
-        storage.copy(each.path, f"{folder_of(each.day)}/{each.name}")
-    return standing + added
+    unchanged = [part for part in stored if part.day not in change.rewritten]
+    for part in of_days(unchanged, days):
+        storage.copy(part.path, f"{folder_of(part.day)}/{part.name}")
+    return unchanged + added

@@ -1,1 +1,1 @@
-"""The `report` step: live metrics, and the night's page."""
+"""The `report` step, which measures the live metrics and writes the night's page."""

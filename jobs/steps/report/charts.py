@@ -12,7 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator, PercentFormatter
 
-OURS, MUTED, INK = "#2456d6", "#9aa3b2", "#475064"
+OURS = "#2456d6"
+MUTED = "#9aa3b2"
+INK = "#475064"
 SERIES = {"published": OURS, "mean-vector": "#d9822b", "counters": "#1f9d74", "random": MUTED}
 STYLE: Any = {
     "svg.fonttype": "none",
@@ -38,39 +40,44 @@ class Chart:
     svg = Markup()
 
     @contextmanager
-    def drawn(self, across: str) -> Iterator[Axes]:
+    def draw(self, x_label: str) -> Iterator[Axes]:
+        """Yield the axes to draw on, and then keep the figure in `svg`."""
         with rc_context(STYLE):
             figure = Figure(figsize=(5.2, 2.7))
             figure.subplots_adjust(left=0.12, right=0.97, top=0.95, bottom=0.19)
-            yield figure.add_subplot(xlabel=across)
+            yield figure.add_subplot(xlabel=x_label)
             text = io.StringIO()
             figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-        self.svg = Markup(text.getvalue()[text.getvalue().index("<svg") :])
+        document = text.getvalue()
+        self.svg = Markup(document[document.index("<svg") :])
 
 
 def over_nights(rows: list[dict[str, Any]], metric: str) -> Markup:
-    """`rows` of the `metrics` table, with their `ds`."""
+    """Return a chart of one metric by day and method. `rows` are those of the `metrics` table, with their `ds`."""
     nights = sorted({row["ds"] for row in rows})
-    with (chart := Chart()).drawn("day") as axes:
+    chart = Chart()
+    with chart.draw("day") as axes:
         for shift, (name, color) in zip((0, 0.12, -0.12, 0.24), SERIES.items(), strict=True):
-            own = [row for row in rows if (row["vectors"], row["metric"]) == (name, metric)]
-            x = [nights.index(row["ds"]) + shift for row in own]
-            value, low, high = (np.array([row[key] for row in own], float) for key in ("value", "low", "high"))
+            series = [row for row in rows if (row["vectors"], row["metric"]) == (name, metric)]
+            x = [nights.index(row["ds"]) + shift for row in series]
+            value, low, high = (np.array([row[key] for row in series], float) for key in ("value", "low", "high"))
             axes.vlines(x, low, high, color=color, alpha=0.35, linewidth=2)
-            axes.plot(x, value, "o-", color=color, markersize=4, linewidth=1.6, zorder=3 + (color == OURS))
+            axes.plot(x, value, "o-", color=color, markersize=4, linewidth=1.6, zorder=4 if color == OURS else 3)
         labelled = range(len(nights) - 1, -1, -(1 + len(nights) // 7))
-        axes.set_xticks(labelled, [nights[at][5:] for at in labelled])
+        axes.set_xticks(labelled, [nights[index][5:] for index in labelled])
         axes.set_xlim(-0.5, len(nights) - 0.5)
     return chart.svg
 
 
 def impressions_per_ad(impressions: np.ndarray, threshold: int) -> Markup:
-    # One edge falls on the threshold, so that no bar mixes old and new ads. Never shown is the first bar.
+    # One edge falls on the threshold, so that no bar mixes old and new ads. The first bar is never-shown ads.
     edges = (threshold + 0.5) * 1.6 ** np.arange(-40, 60.0)
-    edges = np.unique(np.floor(edges[edges < 1.6 * max(impressions.max(), threshold + 1) + 2]) + 0.5)
+    upper_bound = 1.6 * max(impressions.max(), threshold + 1) + 2
+    edges = np.unique(np.floor(edges[edges < upper_bound]) + 0.5)
     edges = np.concatenate([[-0.5], edges])
     counts = np.histogram(impressions, edges)[0]
-    with (chart := Chart()).drawn("impressions so far") as axes:
+    chart = Chart()
+    with chart.draw("impressions so far") as axes:
         colors = [OURS if edge < threshold else MUTED for edge in edges[:-1]]
         axes.bar(edges[:-1], counts, np.diff(edges), align="edge", color=colors, edgecolor="white")
         axes.axvline(threshold + 0.5, color=INK, linestyle="--", linewidth=1)
@@ -81,31 +88,34 @@ def impressions_per_ad(impressions: np.ndarray, threshold: int) -> Markup:
         ticks = [0, *(10**power for power in range(1, 13) if 10**power < edges[-1])]
         axes.set_xticks(ticks, map(EngFormatter(sep=""), ticks))
         axes.xaxis.set_minor_locator(NullLocator())
-        _count_axis(axes)
+        _format_count_axis(axes)
     return chart.svg
 
 
 def neighbors_per_ad(ads_by_count: np.ndarray) -> Markup:
-    with (chart := Chart()).drawn("neighbors") as axes:
+    chart = Chart()
+    with chart.draw("neighbors") as axes:
         axes.bar(
             range(len(ads_by_count)),
             ads_by_count,
             color=[SERIES["mean-vector"], *[OURS] * (len(ads_by_count) - 1)],
         )
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        _count_axis(axes)
+        _format_count_axis(axes)
     return chart.svg
 
 
 def warm_up_curve(auc_by_rows: dict[int, float]) -> Markup:
-    with (chart := Chart()).drawn("the ad's own impressions") as axes:
+    chart = Chart()
+    with chart.draw("the ad's own impressions") as axes:
         axes.plot(list(auc_by_rows), list(auc_by_rows.values()), "o-", color=OURS)
         axes.set_xticks(list(auc_by_rows))
     return chart.svg
 
 
 def reliability_curve(points: list[tuple[float, float]]) -> Markup:
-    with (chart := Chart()).drawn("predicted click rate") as axes:
+    chart = Chart()
+    with chart.draw("predicted click rate") as axes:
         axes.axline((0, 0), slope=1, color=MUTED, linestyle="--", linewidth=1)
         axes.plot(*zip(*points, strict=True), "o-", color=OURS)
         for axis in (axes.xaxis, axes.yaxis):
@@ -113,6 +123,6 @@ def reliability_curve(points: list[tuple[float, float]]) -> Markup:
     return chart.svg
 
 
-def _count_axis(axes: Axes) -> None:
+def _format_count_axis(axes: Axes) -> None:
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.yaxis.set_major_formatter(EngFormatter(sep=""))

@@ -27,7 +27,7 @@ from gme_pipeline.schemas.tables import AD_SPLIT, ADS, IMPRESSIONS, METRICS
 
 MOST_ROWS = 1_000_000  # of a busier day, a uniform sample is measured
 BUCKETS = {"all": (0, np.inf), "0": (0, 0), "1-19": (1, 19), "20-99": (20, 99), "100+": (100, np.inf)}
-NO_VECTOR = -1
+NO_VECTOR = -1  # stands in for the impressions of an ad that had no published vector
 BUCKETS |= {"no-vector": (NO_VECTOR, NO_VECTOR)}
 RELIABILITY_BINS = 10
 LEAST_SPREAD = 0.1  # of the ads' true click rates, relative to their mean
@@ -35,7 +35,7 @@ LEAST_SPREAD = 0.1  # of the ads' true click rates, relative to their mean
 
 @dataclass(frozen=True)
 class Outcomes:
-    """By row: its ad, that ad's impressions the night before, its label, and each method's click probability."""
+    """The measured rows: each one's ad, that ad's impressions the night before, its label and its predictions."""
 
     ad: np.ndarray
     group: np.ndarray  # of ads whose errors go together, such as a new campaign's; intervals resample these
@@ -45,49 +45,54 @@ class Outcomes:
 
 
 def replay_day(night: Night, eve: Night, model: LoadedModel, published: pa.Table) -> Outcomes | None:
-    """Return None if only trained ads were shown. An ad without a vector gets the one that the embedder gives it.
+    """Predict the day's impressions of new ads with each method. Return None if only trained ads were shown.
 
-    Other ads and users are as the night before, `eve`, knew them: tonight's may already reflect the day's clicks.
+    An ad without a vector gets the one that the embedder gives it. Other ads and users are as the night before, `eve`,
+    knew them, because tonight's tables may already reflect the day's clicks.
     """
     shown = night.warehouse.read(IMPRESSIONS.only("ad_id"), paths_of(own_day(night)))
     known = pa.concat_arrays([published["ad_id"].combine_chunks(), model.ad_ids])
     unknown = pc.unique(shown.filter(~pc.field("ad_id").isin(known))["ad_id"]).sort()
     ids = pa.concat_arrays([known[: len(published)], unknown])
-    launched = _catalog_rows(night, unknown)
+    unknown_ads = _catalog_rows(night, unknown)
     online = nights_online_model(eve, model)
-    cold, launched_codes = online.unknown_ads(launched) if online else model.generated_alone(launched)
-    attributes = torch.cat([attributes_of(eve, model.vocabulary, known[: len(published)]), launched_codes])
+    unknown_vectors, unknown_codes = online.unknown_ads(unknown_ads) if online else model.generated_alone(unknown_ads)
+    attributes = torch.cat([attributes_of(eve, model.vocabulary, known[: len(published)]), unknown_codes])
     group = np.arange(len(ids))
     if online and len(unknown):
-        group[len(published) :] = len(published) + _error_groups(online, launched)
+        group[len(published) :] = len(published) + _error_groups(online, unknown_ads)
     vectors = {
-        "published": torch.cat([model.vectors_in(published), cold]),
+        "published": torch.cat([model.vectors_in(published), unknown_vectors]),
         "mean-vector": model.core.baseline_vectors("mean", len(ids)),
         "random": model.core.baseline_vectors("random", len(ids)),
     }
     parts = []
     for rows in shown_rows(night, own_day(night), with_row_numbers(ids), MOST_ROWS, users_of=eve):
         ad = torch.tensor(rows["_row"].to_numpy())
-        predicted = [predict(model, online, rows, each[ad], attributes[ad]).numpy() for each in vectors.values()]
+        predicted = [predict(model, online, rows, matrix[ad], attributes[ad]).numpy() for matrix in vectors.values()]
         parts.append([ad.numpy(), rows["label"].to_numpy(), scores_in(rows), *predicted])
     if not parts:
         return None
     row_ads, label, logged, *probabilities = map(np.concatenate, zip(*parts, strict=True))
     impressions = np.concatenate([published["impressions"].to_numpy(), np.full(len(unknown), NO_VECTOR)])
-    methods = dict(zip(vectors, probabilities, strict=True)) | {"counters": _counters(eve, ids)[row_ads]}
+    methods = dict(zip(vectors, probabilities, strict=True)) | {"counters": _smoothed_click_rates(eve, ids)[row_ads]}
     if not np.isnan(logged).all():  # a row without a score counts for neither side
         methods[LOGGED] = np.where(np.isnan(logged), methods["published"], logged)
     return Outcomes(row_ads, group[row_ads], impressions[row_ads], label, methods)
 
 
 def _error_groups(online: OnlineModel, ads: pa.Table) -> np.ndarray:
-    """Number the ads by the key whose weight is least certain. That is an ad's own, unless a new value rivals it."""
+    """Return a group number for each ad, by the key whose weight is least certain.
+
+    That is the ad's own key, unless the weight of a new feature value is about as uncertain.
+    """
     keys = ad_keys_in(pa.table(online.key_columns(ads, np.zeros(len(ads)))))
     own = KeyLists(np.arange(len(ads) + 1), keys.own, np.full(len(ads), 0.5))
     lists = own.extended(keys.shared)
     posterior = online.weights.at(lists.keys, online.serving_hour)
     variance = lists.scales**2 * (posterior[:, VARIANCE] + posterior[:, FADING_VARIANCE])
-    least_certain = lists.keys[np.lexsort((-variance, lists.owners))[lists.starts[:-1]]]
+    by_ad_and_variance = np.lexsort((-variance, lists.owners))
+    least_certain = lists.keys[by_ad_and_variance[lists.starts[:-1]]]
     return np.unique(least_certain, return_inverse=True)[1]
 
 
@@ -97,8 +102,8 @@ def _catalog_rows(night: Night, ids: pa.Array) -> pa.Table:
     return left_join(pa.table({"ad_id": ids}), "ad_id", listed, "ad_id")
 
 
-def _counters(eve: Night, ids: pa.Array) -> np.ndarray:
-    """Each ad's click rate so far, smoothed toward all ads' by as much as they are alike."""
+def _smoothed_click_rates(eve: Night, ids: pa.Array) -> np.ndarray:
+    """Return each ad's click rate so far, shrunk toward the overall rate by as much as the ads' rates are alike."""
     split = eve.read(AD_SPLIT)
     impressions, clicks = (split[name].to_numpy() for name in ("impressions", "clicks"))
     clicks = np.minimum(clicks / labelled_share(eve), impressions)
@@ -113,30 +118,37 @@ def _counters(eve: Night, ids: pa.Array) -> np.ndarray:
 
 
 def metric_rows(outcomes: Outcomes, model_version: str) -> pa.Table:
-    found = []
+    """Return the rows of the `metrics` table: each method's metrics in each bucket of earlier impressions."""
+    rows = []
     for bucket, (fewest, most) in BUCKETS.items():
-        inside = (fewest <= outcomes.impressions) & (outcomes.impressions <= most)
-        ad = outcomes.ad[inside]
-        group = outcomes.group[inside]
-        label = outcomes.label[inside]
+        in_bucket = (fewest <= outcomes.impressions) & (outcomes.impressions <= most)
+        ad = outcomes.ad[in_bucket]
+        group = outcomes.group[in_bucket]
+        label = outcomes.label[in_bucket]
         groups = len(np.unique(group))
         has_intervals = groups >= FEWEST_ADS or groups == len(np.unique(ad))
         size = {"ads": len(np.unique(ad)), "impressions": len(ad), "clicks": int(label.sum())}
-        for name, everyones in outcomes.probabilities.items() if len(ad) else ():
-            probability = everyones[inside]
-            values, ranges = asdict(scores(label, probability)), intervals(label, probability, group)
+        if not len(ad):
+            continue
+        for name, probabilities in outcomes.probabilities.items():
+            probability = probabilities[in_bucket]
+            values = asdict(scores(label, probability))
+            ranges = intervals(label, probability, group)
             if name != "published":
-                gains = row_losses(label, probability) - row_losses(label, outcomes.probabilities["published"][inside])
-                values["logloss_gain"], ranges["logloss_gain"] = gains.mean(), mean_interval(gains, group)
+                published = outcomes.probabilities["published"][in_bucket]
+                gains = row_losses(label, probability) - row_losses(label, published)
+                values["logloss_gain"] = gains.mean()
+                ranges["logloss_gain"] = mean_interval(gains, group)
             for metric, value in values.items():
-                low, high = (has_intervals and ranges[metric]) or (None, None)
+                interval = ranges[metric] if has_intervals else None
+                low, high = interval or (None, None)
                 figure = {"metric": metric, "value": value, "low": low, "high": high}
-                found.append({"vectors": name, "bucket": bucket, **figure, **size, "model_version": model_version})
-    return pa.Table.from_pylist(found, METRICS.arrow_schema)
+                rows.append({"vectors": name, "bucket": bucket, **figure, **size, "model_version": model_version})
+    return pa.Table.from_pylist(rows, METRICS.arrow_schema)
 
 
 def reliability(outcomes: Outcomes) -> list[tuple[float, float]]:
-    """The predicted and the seen click rate, in equal groups of rising prediction."""
+    """Return the predicted and the observed click rate, in equal groups of rising prediction."""
     probability = outcomes.probabilities["published"]
     groups = np.array_split(probability.argsort(kind="stable"), min(RELIABILITY_BINS, len(probability)))
     return [(float(probability[rows].mean()), float(outcomes.label[rows].mean())) for rows in groups]

@@ -1,4 +1,4 @@
-"""What `logit_offset` did for the user's own ranker on one day, with the values that were really served."""
+"""The effect of `logit_offset` on the user's own ranker over one day, with the values that were really served."""
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +29,8 @@ def measure_offset(night: Night) -> Change | None:
     start = settings.end_of_day(shift_day(night.ds, -1))
     files = History(night.warehouse).files_between(start, settings.end_of_day(night.ds))
     ads = night.warehouse.read(IMPRESSIONS.only("ad_id"), paths_of(own_day(night)))["ad_id"].unique()
-    if not (shown := [*shown_rows(night, own_day(night), pa.table({"ad_id": ads}), MOST_ROWS)]):
+    shown = list(shown_rows(night, own_day(night), pa.table({"ad_id": ads}), MOST_ROWS))
+    if not shown:
         return None
     with duck.connect() as connection:
         connection.register("shown", pa.concat_tables(shown))
@@ -39,7 +40,8 @@ def measure_offset(night: Night) -> Change | None:
         return None
     label = rows["label"].to_numpy()
     scores = scores_in(rows)
-    changes = row_losses(label, expit(logit(scores) + rows["logit_offset"].to_numpy())) - row_losses(label, scores)
+    with_offset = expit(logit(scores) + rows["logit_offset"].to_numpy())
+    changes = row_losses(label, with_offset) - row_losses(label, scores)
     ad = np.asarray(rows["ad_id"].combine_chunks().dictionary_encode().indices)
     low, high = mean_interval(changes, ad) or (None, None)
     return Change(value=changes.mean(), low=low, high=high, impressions=len(rows))

@@ -24,7 +24,10 @@ def page_path(night: Night) -> str:
 
 
 def render_page(night: Night, report: Findings | None = None, metrics: pa.Table | None = None) -> str:
-    """A finished night passes its `report` step's findings and metrics, which are not committed yet."""
+    """Return the night's page as HTML.
+
+    A finished night passes its `report` step's findings and metrics, which are not committed yet.
+    """
     failure = None if report else night.manifests.failure(night.ds)
     steps: dict[str, Findings] = {}
     for step in STEPS:
@@ -32,31 +35,31 @@ def render_page(night: Night, report: Findings | None = None, metrics: pa.Table 
         if not manifest or (failure and failure.step == step.name):
             break
         steps[step.name] = manifest
-    gates = [gate for each in (*steps.values(), failure) if each for gate in each.gates]
+    gates = [gate for findings in (*steps.values(), failure) if findings for gate in findings.gates]
     earlier = _earlier_metrics(night)
     tonight = [row | {"ds": night.ds} for row in metrics.to_pylist()] if metrics else []
     environment = Environment(
         loader=PackageLoader("gme_pipeline.jobs.steps.report"), autoescape=True, undefined=StrictUndefined
     )
-    environment.filters |= {"count": "{:,}".format, "figure": _figure}
+    environment.filters |= {"count": "{:,}".format, "figure": _format_figure}
     return environment.get_template("page.html").render(
         ds=night.ds,
         settings=night.settings,
         steps=steps,
         failure=failure,
         serving_night=max(FeatureStore(night.warehouse).nights(), default=None),
-        warnings=[warning for each in steps.values() for warning in each.warnings],
+        warnings=[warning for findings in steps.values() for warning in findings.warnings],
         gates=sorted(gates, key=lambda gate: gate.outcome == "passed"),
         doubt=verdicts.doubt(tonight, earlier),
         offset=report and report.offset_change,
-        live=_live(night, earlier + tonight),
+        live=_live_section(night, earlier + tonight),
         reliability=report and report.reliability and charts.reliability_curve(report.reliability),
-        graph=_graph(night, steps),
-        model=_model(night, steps["train"]) if "train" in steps else None,
+        graph=_graph_section(night, steps),
+        model=_model_section(night, steps["train"]) if "train" in steps else None,
     )
 
 
-def _figure(value: float | None, digits: int = 4) -> str:
+def _format_figure(value: float | None, digits: int = 4) -> str:
     return "n/a" if value is None else f"{value:.{digits}f}"
 
 
@@ -66,13 +69,15 @@ def _earlier_metrics(night: Night) -> list[verdicts.Row]:
     return [row | {"ds": ds} for ds, table in tables.items() for row in table.to_pylist()]
 
 
-def _live(night: Night, rows: list[verdicts.Row]) -> dict[str, Any] | None:
-    if not (overall := [row for row in rows if row["bucket"] == "all"]):
+def _live_section(night: Night, rows: list[verdicts.Row]) -> dict[str, Any] | None:
+    overall = [row for row in rows if row["bucket"] == "all"]
+    if not overall:
         return None
     buckets: dict[str, dict[str, Any]] = {}
     for row in rows:
         if row["ds"] == night.ds:
-            buckets.setdefault(row["bucket"], dict(row))[f"{row['vectors']} {row['metric']}"] = row
+            bucket = buckets.setdefault(row["bucket"], dict(row))
+            bucket[f"{row['vectors']} {row['metric']}"] = row
     return {
         **verdicts.answer(rows),
         "auc": charts.over_nights(overall, "auc"),
@@ -81,27 +86,28 @@ def _live(night: Night, rows: list[verdicts.Row]) -> dict[str, Any] | None:
     }
 
 
-def _graph(night: Night, steps: dict[str, Any]) -> dict[str, Any]:
-    found: dict[str, Any] = {"impressions": None, "neighbors": None}
+def _graph_section(night: Night, steps: dict[str, Any]) -> dict[str, Any]:
+    section: dict[str, Any] = {"impressions": None, "neighbors": None}
     if "split" in steps:
         impressions = night.read(AD_SPLIT.only("impressions"))[0].to_numpy()
-        found["impressions"] = charts.impressions_per_ad(impressions, steps["split"].settings["split"]["threshold"])
+        section["impressions"] = charts.impressions_per_ad(impressions, steps["split"].settings["split"]["threshold"])
     if "graph" in steps:
+        # Element k counts the ads with at least k neighbors, which is the number of edges of rank k.
         at_least = np.zeros(steps["graph"].settings["graph"]["neighbors"] + 2, np.int64)
         for edges in night.warehouse.batches(NEIGHBORS.only("rank"), night.files(NEIGHBORS)):
             at_least += np.bincount(edges[0].to_numpy(), minlength=len(at_least))
         at_least[0] = len(impressions)
-        found["neighbors"] = charts.neighbors_per_ad(-np.diff(at_least))
-    return found
+        section["neighbors"] = charts.neighbors_per_ad(-np.diff(at_least))
+    return section
 
 
-def _model(night: Night, train: Findings) -> dict[str, Any] | None:
+def _model_section(night: Night, train: Findings) -> dict[str, Any] | None:
     models = Models(night.warehouse)
     record = models.record(train.model_version or "")
     if not record or not models.is_intact(record):
         return None
     evaluation = models.description(models.folder(record.version))["evaluation"]
-    curve = {int(rows): each["auc"] for rows, each in evaluation["warm"].items() if each["auc"] is not None}
+    curve = {int(rows): scores["auc"] for rows, scores in evaluation["warm"].items() if scores["auc"] is not None}
     return {
         "record": record,
         "compared": sorted(evaluation["cold"].items(), key=lambda pair: pair[1]["logloss"]),

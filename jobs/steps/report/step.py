@@ -21,7 +21,8 @@ def run(night: Night, draft: Draft) -> None:
     for fault in faults(metrics.to_pylist()):
         draft.findings.warn(fault)
     if night.settings.impressions.score:
-        change = draft.findings.offset_change = measure_offset(night)
+        change = measure_offset(night)
+        draft.findings.offset_change = change
         if change and (change.low or 0) > 0:
             draft.findings.warn("The offset clearly raised your ranker's log loss on this day.")
     page = render_page(night, draft.findings, metrics)
@@ -29,22 +30,24 @@ def run(night: Night, draft: Draft) -> None:
 
 
 def _measure(night: Night, draft: Draft) -> pa.Table:
-    nothing = METRICS.arrow_schema.empty_table()
-    eve = Night(night.settings, shift_day(night.ds, -1))
-    if eve.ds not in (store := FeatureStore(night.warehouse)).nights():
-        return nothing
+    """Return the metrics of last night's vectors on this day, or an empty table if they cannot be measured."""
+    no_metrics = METRICS.arrow_schema.empty_table()
+    last_night = Night(night.settings, shift_day(night.ds, -1))
+    store = FeatureStore(night.warehouse)
+    if last_night.ds not in store.nights():
+        return no_metrics
     try:
-        model = load_model(eve, store.model_version(eve.ds), as_it_served=True)
-        outcomes = replay_day(night, eve, model, store.read(eve.ds).sort_by("ad_id"))
+        model = load_model(last_night, store.model_version(last_night.ds), as_it_served=True)
+        outcomes = replay_day(night, last_night, model, store.read(last_night.ds).sort_by("ad_id"))
     except PipelineError as error:
         draft.findings.warn(f"There are no live metrics. {str(error).partition(' Run `')[0]}")
-        return nothing
+        return no_metrics
     if not outcomes:
-        return nothing
-    without = int((outcomes.impressions == NO_VECTOR).sum())
+        return no_metrics
+    without_vector = int((outcomes.impressions == NO_VECTOR).sum())
     draft.findings.counts = {
-        "impressions_measured": len(outcomes.ad) - without,
-        "impressions_without_a_vector": without,
+        "impressions_measured": len(outcomes.ad) - without_vector,
+        "impressions_without_a_vector": without_vector,
     }
     draft.findings.reliability = reliability(outcomes)
     return metric_rows(outcomes, model.version)

@@ -1,4 +1,4 @@
-"""What the live metrics allow us to say. Each function takes rows of `metrics`."""
+"""The conclusions that the live metrics support. Each function takes rows of the `metrics` table."""
 
 from typing import Any
 
@@ -17,90 +17,105 @@ DOUBTFUL = 1.5  # beyond this, even a ratio that chance could explain is not cal
 
 
 def has_enough(row: Row) -> bool:
+    """Tell whether a row of metrics rests on enough ads, clicks and non-clicks to conclude anything from."""
     return row["ads"] >= FEWEST_ADS and FEWEST_CLICKS <= row["clicks"] <= row["impressions"] - FEWEST_CLICKS
 
 
 def faults(rows: list[Row]) -> list[str]:
-    """What one day's metrics show for sure to be wrong."""
-    found = []
-    for row in _published(rows, "calibration"):
-        low, high = row["low"] or 0, row["high"] or float("inf")
-        if row["ads"] >= FEWEST_ADS and _is_off(row, SOUND) and not low <= 1 <= high:
-            found.append(f"Clicks on {_ads(row)} were predicted at {row['value']:.2f} times their number.")
-    for row in _published(rows, "logloss"):
+    """Return a message for each thing that one day's metrics clearly show to be wrong."""
+    messages = []
+    for row in _published_rows(rows, "calibration"):
+        low = row["low"] or 0
+        high = row["high"] or float("inf")
+        if row["ads"] >= FEWEST_ADS and _is_miscalibrated(row, SOUND) and not low <= 1 <= high:
+            messages.append(
+                f"Clicks on {_describe_bucket(row)} were predicted at {row['value']:.2f} times their number."
+            )
+    for row in _published_rows(rows, "logloss"):
         # With no click there is no ratio, but the summed loss is then about the number predicted.
         if not row["clicks"] and row["value"] * row["impressions"] >= FEWEST_CLICKS:
-            found.append(f"None of {row['impressions']:,} impressions of {_ads(row)} was clicked.")
-    for row in _published(rows, "auc"):
+            messages.append(f"None of {row['impressions']:,} impressions of {_describe_bucket(row)} was clicked.")
+    for row in _published_rows(rows, "auc"):
         if row["bucket"] == "all" and has_enough(row) and (row["high"] or 1) < 0.5:
-            found.append(f"New ads' clicks were ranked worse than by chance: the AUC is {row['value']:.3f}.")
-    found += [
+            messages.append(f"New ads' clicks were ranked worse than by chance: the AUC is {row['value']:.3f}.")
+    messages += [
         f"The vectors clearly did worse than {BASELINES[row['vectors']]}."
         for row in gains([row for row in rows if row["vectors"] != LOGGED])  # a better ranker is no fault of ours
         if has_enough(row) and (row["high"] or 0) < 0
     ]
-    return found
+    return messages
 
 
 def doubt(rows: list[Row], earlier: list[Row]) -> str | None:
     """Return why one day's metrics do not show the vectors to be healthy, if they do not.
 
-    A bucket whose ads are a few campaigns has no interval, and is judged together with the `earlier` days.
+    A bucket whose ads are a few campaigns has no interval, and is evaluated together with the `earlier` days.
     """
-    ratios = _published(rows, "calibration")
+    ratios = _published_rows(rows, "calibration")
     if not any(row["bucket"] == "all" and has_enough(row) for row in ratios):
         return "too few clicks to judge" if ratios else "not yet measured"
-    ratios = [row if row["low"] is not None else _pooled(row, earlier) for row in ratios]
-    is_sound = not any(_is_off(row, SOUND if row["bucket"] == "all" else DOUBTFUL) for row in ratios)
+    ratios = [row if row["low"] is not None else _pool_ratio(row, earlier) for row in ratios]
+    is_sound = not any(_is_miscalibrated(row, SOUND if row["bucket"] == "all" else DOUBTFUL) for row in ratios)
     return None if is_sound and not faults(rows) else "predictions in doubt"
 
 
-def _pooled(ratio: Row, earlier: list[Row]) -> Row:
-    days = [row for row in (ratio, *_published(earlier, "calibration")) if row["bucket"] == ratio["bucket"]]
+def _pool_ratio(ratio: Row, earlier: list[Row]) -> Row:
+    """Return a bucket's calibration ratio over its own day and the earlier days together."""
+    days = [row for row in (ratio, *_published_rows(earlier, "calibration")) if row["bucket"] == ratio["bucket"]]
     clicks = sum(row["clicks"] for row in days)
     predicted = sum(row["value"] * row["clicks"] for row in days if row["clicks"])
     return ratio | {"clicks": clicks, "value": predicted / clicks if clicks else None}
 
 
 def answer(rows: list[Row]) -> dict[str, Any]:
-    """Whether the vectors help, over the recent days. Each row also has its `ds`."""
+    """Return whether the vectors helped over the recent days, and the counts behind that. Rows need their `ds`."""
     days = gains(rows)
-    judged = [row for row in days if has_enough(row)]
-    better = sum(row["value"] > 0 for row in judged)
-    clearly_better = sum((row["low"] or 0) > 0 for row in judged)
-    clearly_worse = sum((row["high"] or 0) < 0 for row in judged)
-    if not judged:
+    measurable = [row for row in days if has_enough(row)]
+    better = sum(row["value"] > 0 for row in measurable)
+    clearly_better = sum((row["low"] or 0) > 0 for row in measurable)
+    clearly_worse = sum((row["high"] or 0) < 0 for row in measurable)
+    if not measurable:
         word = "Too few clicks to tell."
     elif clearly_worse > clearly_better:
         word = "No."
-    elif not clearly_better or better < len(judged):
+    elif not clearly_better or better < len(measurable):
         word = "Not on every day." if clearly_better else "Too close to tell."
     else:
-        last = max(row["ds"] for row in judged)
+        last = max(row["ds"] for row in measurable)
         is_in_doubt = doubt([row for row in rows if row["ds"] == last], [row for row in rows if row["ds"] < last])
         word = "In doubt: see the calibration." if is_in_doubt else "Yes."
     counts = {"better": better, "clearly_better": clearly_better, "clearly_worse": clearly_worse}
     baselines = [name for method, name in BASELINES.items() if any(row["vectors"] == method for row in rows)]
-    return {"word": word, "baselines": baselines, "days": len(judged), "small_days": len(days) - len(judged), **counts}
+    return {
+        "word": word,
+        "baselines": baselines,
+        "days": len(measurable),
+        "small_days": len(days) - len(measurable),
+        **counts,
+    }
 
 
 def gains(rows: list[Row]) -> list[Row]:
-    """Each day's over the rival that did best on it."""
-    found = [x for x in rows if x["vectors"] in BASELINES and (x["bucket"], x["metric"]) == ("all", "logloss_gain")]
-    return [*{row.get("ds"): row for row in sorted(found, key=lambda row: -row["value"])}.values()]
+    """Return each day's gain in log loss over the baseline that did best on that day."""
+    overall = [
+        row for row in rows if row["vectors"] in BASELINES and (row["bucket"], row["metric"]) == ("all", "logloss_gain")
+    ]
+    # The last row of each day wins, and has the smallest gain.
+    by_day = {row.get("ds"): row for row in sorted(overall, key=lambda row: -row["value"])}
+    return list(by_day.values())
 
 
-def _published(rows: list[Row], metric: str) -> list[Row]:
+def _published_rows(rows: list[Row], metric: str) -> list[Row]:
     return [row for row in rows if (row["vectors"], row["metric"]) == ("published", metric)]
 
 
-def _is_off(ratio: Row, factor: float) -> bool:
-    """Only where enough clicks were seen, or predicted, to tell."""
+def _is_miscalibrated(ratio: Row, factor: float) -> bool:
+    """Tell whether a calibration ratio is off by more than `factor`, on enough observed or predicted clicks."""
     if ratio["value"] is None or ratio["clicks"] * max(1, ratio["value"]) < FEWEST_CLICKS:
         return False
     return not 1 / factor <= ratio["value"] <= factor
 
 
-def _ads(row: Row) -> str:
+def _describe_bucket(row: Row) -> str:
     names = {"all": "new ads", "0": "never-shown ads", "no-vector": "ads without a vector"}
     return names.get(row["bucket"], f"ads with {row['bucket']} impressions")

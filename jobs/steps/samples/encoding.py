@@ -13,13 +13,13 @@ from gme_pipeline.schemas.tables import SHARDS
 
 
 def encode_rows(rows: DataFrame, vocabulary: "Broadcast[Vocabulary]") -> DataFrame:
-    """Rows of the `samples/shards` table."""
+    """Return the impressions as rows of the `samples/shards` table, with their context features as codes."""
     names = rows.columns  # mapInArrow cannot take a name with a dot in it
-    plain = rows.toDF(*(f"c{at}" for at in range(len(names))))
-    return plain.mapInArrow(partial(_encode, vocabulary, names), SHARDS.spark_schema)
+    plain = rows.toDF(*(f"c{index}" for index in range(len(names))))
+    return plain.mapInArrow(partial(_encode_batches, vocabulary, names), SHARDS.spark_schema)
 
 
-def _encode(
+def _encode_batches(
     vocabulary: "Broadcast[Vocabulary]", names: list[str], batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     for batch in batches:

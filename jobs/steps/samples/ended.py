@@ -12,17 +12,20 @@ from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, ENDED_ADS, 
 
 
 def training_ads(night: Night, draft: Draft) -> tuple[DataFrame, DataFrame]:
-    """The split and the catalog of the live and the ended ads. Writes what `train` needs of the ended ones."""
-    settings, history = night.settings, night.history(DAILY_COUNTS)
-    split, ads = night.frame(AD_SPLIT), night.frame(ADS.with_fields(settings.ads.stored))
+    """Return the split and the catalog of the live and the ended ads, and write what `train` needs of the ended."""
+    settings = night.settings
+    history = night.history(DAILY_COUNTS)
+    split = night.frame(AD_SPLIT)
+    ads = night.frame(ADS.with_fields(settings.ads.stored))
     if not settings.ads_end:
         return split, ads
     counts = night.counts(as_of(history, night.ds, settings.split.window_days))
     ended = split_ads(counts.join(split, "ad_id", "left_anti"), split.limit(0), settings.split.threshold)
     ended = night.frame(ENDED_SPLIT, draft.write_frame(ENDED_SPLIT, ended))
     if not settings.ads.path:
-        table, gone = ENDED_ADS.with_fields(settings.ads.stored), logged_ads(night, history)
-        ads = ads.unionByName(night.frame(table, draft.write_frame(table, gone.join(ended, "ad_id", "left_semi"))))
-    asking = ads.join(ended, "ad_id", "left_semi")
-    draft.write_frame(ENDED_NEIGHBORS, neighbor_edges(asking, earlier_ads_of(night), GraphRule.of_night(night)))
+        table = ENDED_ADS.with_fields(settings.ads.stored)
+        files = draft.write_frame(table, logged_ads(night, history).join(ended, "ad_id", "left_semi"))
+        ads = ads.unionByName(night.frame(table, files))
+    ended_ads = ads.join(ended, "ad_id", "left_semi")
+    draft.write_frame(ENDED_NEIGHBORS, neighbor_edges(ended_ads, earlier_ads_of(night), GraphRule.of_night(night)))
     return split.unionByName(ended), ads

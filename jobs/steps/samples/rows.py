@@ -1,4 +1,4 @@
-"""Choosing impressions. Rows that are totals stay so until only the chosen impressions are written out."""
+"""Sampling impressions. Rows that are totals stay so until the end, when only the chosen ones are expanded."""
 
 import numpy as np
 from pyspark.sql import Column, DataFrame, Window
@@ -14,73 +14,92 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of
 from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS
 
-RIPENESS_SEED, ROUNDING_SEED = -1, -2  # which no model.seed can equal
+# These are negative, so that no model.seed can equal them.
+DELAY_SEED = -1
+ROUNDING_SEED = -2
 
 
 def impressions_in(night: Night, slices: list[Slice]) -> DataFrame:
-    """With their labels as of the night. A young impression without one is kept only as often as it is sure."""
+    """Return the impressions of these slices, with their labels as of the night.
+
+    To correct for delayed feedback, a recent impression without a label is kept only with the probability that
+    `Delay.weight` gives for its age.
+    """
     settings = night.settings
     rows = night.frame(IMPRESSIONS.with_fields(settings.row_fields | settings.impressions.totals), paths_of(slices))
-    if not (delay := delay_of(night)):
+    delay = delay_of(night)
+    if not delay:
         return with_counts(rows) if settings.impressions.totals else rows
     labels = night.frame(LABELS.only("event_id", "event_time", "_clicks"), paths_of(labels_of(night, slices)))
     rows = rows.join(labels, ["event_id", "event_time"], "left")
     rows = rows.withColumn("label", F.coalesce(F.col("_clicks").cast("int"), "label"))
     minutes = (F.lit(settings.end_of_day(night.ds).timestamp()) - F.unix_seconds("event_time")) / 60
     step = F.round(STEPS_PER_DOUBLING * F.log2(F.greatest(minutes, F.lit(1)))).cast("int")
-    weight = F.coalesce(F.get(F.lit(delay.weight(hours_at(np.arange(len(delay.shares)))).tolist()), step), F.lit(1))
-    return rows.where((F.col("label") == 1) | (_chance("draw", RIPENESS_SEED) < weight)).drop("_clicks")
+    weight_by_step = delay.weight(hours_at(np.arange(len(delay.shares)))).tolist()
+    weight = F.coalesce(F.get(F.lit(weight_by_step), step), F.lit(1))
+    return rows.where((F.col("label") == 1) | (_uniform_hash("draw", DELAY_SEED) < weight)).drop("_clicks")
 
 
-def without_spikes(night: Night, rows: DataFrame, storms: list[ClickSpike]) -> DataFrame:
-    """Leave out each ad's impressions or counts of the day on which a storm of clicks hit it."""
-    if not storms:
+def without_spikes(night: Night, rows: DataFrame, spikes: list[ClickSpike]) -> DataFrame:
+    """Leave out each ad's impressions or counts of any day on which it had a click spike."""
+    if not spikes:
         return rows
-    hit = night.spark.createDataFrame(spike_table(storms)).toDF("_day", "ad_id")
+    spiked = night.spark.createDataFrame(spike_table(spikes)).toDF("_day", "ad_id")
     by_day = rows.withColumn("_day", day_of("event_time"))
-    return by_day.join(F.broadcast(hit), ["_day", "ad_id"], "left_anti").drop("_day")
+    return by_day.join(F.broadcast(spiked), ["_day", "ad_id"], "left_anti").drop("_day")
 
 
 def cap_rows_per_ad(rows: DataFrame, rows_per_ad: int) -> DataFrame:
-    """A uniform sample of each ad's impressions. Capping a sample of single ones plus new ones equals capping all."""
+    """Return a uniform sample of at most `rows_per_ad` of each ad's impressions.
+
+    For single impressions, capping an earlier sample plus the new rows gives the same as capping all rows.
+    """
     by_ad = Window.partitionBy("ad_id")
     if "_impressions" not in rows.columns:
         place = F.row_number().over(by_ad.orderBy("draw"))
         return rows.withColumn("_place", place).where(F.col("_place") <= rows_per_ad).drop("_place")
     # Evenly spaced picks along the ad's impressions, so that both their number and their click rate are right.
-    rows, total = _by_label(rows), F.sum("_count").over(by_ad)
+    rows = _split_by_label(rows)
+    total = F.sum("_count").over(by_ad)
     end = F.sum("_count").over(by_ad.orderBy("label", "draw").rowsBetween(Window.unboundedPreceding, 0))
     offset = F.pmod(F.xxhash64("ad_id"), total)
 
-    def picks(position: Column) -> Column:
+    def picks_up_to(position: Column) -> Column:
         return F.floor((position * F.least(total, F.lit(rows_per_ad)) + offset) / total)
 
-    return _written_out(rows.withColumn("_count", picks(end) - picks(end - F.col("_count"))))
+    return _expand_counts(rows.withColumn("_count", picks_up_to(end) - picks_up_to(end - F.col("_count"))))
 
 
 def downsample(rows: DataFrame, share: float, negative_rate: float, seed: int) -> DataFrame:
-    """Keeps this `share` of the clicks, and `negative_rate` times that of the other impressions."""
+    """Keep this `share` of the clicks, and `negative_rate` times that share of the other impressions.
+
+    `share` applies only to rows that are totals. Of single impressions, every click is kept.
+    """
     if "_impressions" not in rows.columns:
         return rows.where((F.col("label") == 1) | by_chance("draw", negative_rate, seed))
     kept = F.col("_count") * F.when(F.col("label") == 1, share).otherwise(share * negative_rate)
-    return _written_out(_by_label(rows).withColumn("_count", F.floor(kept + _chance("draw", ROUNDING_SEED))))
+    rounded = F.floor(kept + _uniform_hash("draw", ROUNDING_SEED))
+    return _expand_counts(_split_by_label(rows).withColumn("_count", rounded))
 
 
 def by_chance(column: str, share: float, seed: int) -> Column:
-    """True for this share of the column's values."""
-    return _chance(column, seed) < share
+    """Return a condition that is true for a pseudo-random `share` of the column's values."""
+    return _uniform_hash(column, seed) < share
 
 
-def _chance(column: str, seed: int) -> Column:
+def _uniform_hash(column: str, seed: int) -> Column:
+    """Return a number in [0, 1) that is fixed by the column's value and the seed."""
     return F.pmod(F.xxhash64(column, F.lit(seed)), F.lit(2**32)) / 2**32
 
 
-def _by_label(totals: DataFrame) -> DataFrame:
+def _split_by_label(totals: DataFrame) -> DataFrame:
+    """Split each row of totals into one for its clicks and one for its non-clicks, each with its `_count`."""
     count = F.when(F.col("label") == 1, F.col("_clicks")).otherwise(F.col("_impressions") - F.col("_clicks"))
     rows = totals.withColumn("label", F.explode(F.lit([0, 1])))
     return rows.withColumns({"_count": count, "draw": F.xxhash64("draw", "label")}).drop("_impressions", "_clicks")
 
 
-def _written_out(rows: DataFrame) -> DataFrame:
-    each = rows.where("_count > 0").withColumn("_count", F.explode(F.sequence(F.lit(1), "_count")))
-    return each.withColumn("draw", F.xxhash64("draw", "_count")).drop("_count")
+def _expand_counts(rows: DataFrame) -> DataFrame:
+    """Repeat each row `_count` times, and give each copy its own `draw`."""
+    copies = rows.where("_count > 0").withColumn("_count", F.explode(F.sequence(F.lit(1), "_count")))
+    return copies.withColumn("draw", F.xxhash64("draw", "_count")).drop("_count")

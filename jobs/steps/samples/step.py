@@ -14,7 +14,9 @@ from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS, WARMUP
 
 
 def run(night: Night, draft: Draft) -> None:
-    settings, findings, previous = night.settings, draft.findings, draft.previous
+    settings = night.settings
+    findings = draft.findings
+    previous = draft.previous
     history = night.history(IMPRESSIONS)
     if digest_of(history + night.history(LABELS)) != finished_manifest(night, "ingest").history:
         raise PipelineError(
@@ -22,7 +24,8 @@ def run(night: Night, draft: Draft) -> None:
         )
     history = as_of(history, night.ds, settings.split.window_days)
     findings.history = digest_of(history)
-    choice = findings.choice = choose_model(night, draft.flags.retrain)
+    choice = choose_model(night, draft.flags.retrain)
+    findings.choice = choice
     if choice.due:
         from gme_pipeline.jobs.steps.samples.training import write_training_input  # which loads torch
 

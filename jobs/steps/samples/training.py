@@ -24,17 +24,22 @@ from gme_pipeline.jobs.steps.samples.rows import by_chance, cap_rows_per_ad, dow
 from gme_pipeline.schemas.tables import SHARDS, TASKS, VOCABULARY
 
 SHARD_ROWS = 500_000  # the trainer holds one shard at a time
-TASK_ROWS = 2_000_000  # and all the tasks
+TASK_ROWS = 2_000_000  # the trainer holds all the tasks at once
 # Rows that are totals give this many impressions to train on, or this many each if that is more.
-DRAWN_FROM_TOTALS, DRAWN_FROM_EACH = 2_000_000, 10
+DRAWN_FROM_TOTALS = 2_000_000
+DRAWN_FROM_EACH = 10
 # Fractional weights are rounded by chance, so the rows may miss the counts by a few times their square root.
 ROUNDING_SLACK = 5
 
 
 def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> None:
-    settings, model = night.settings, night.settings.model
-    recipe, ranker, (split, catalog) = recipe_of(model), own_ranker(settings), training_ads(night, draft)
-    totals = {row["status"]: row for row in _totals(split, model.rows_per_ad).collect()}
+    """Write the vocabulary, the backbone's shards of old ads' impressions, and the generators' tasks."""
+    settings = night.settings
+    model = settings.model
+    recipe = recipe_of(model)
+    ranker = own_ranker(settings)
+    split, catalog = training_ads(night, draft)
+    totals = {row["status"]: row for row in _totals_by_status(split, model.rows_per_ad).collect()}
     if "old" not in totals:
         raise PipelineError(
             f"No ad has more than split.threshold ({settings.split.threshold:,}) impressions, so there is no old "
@@ -42,25 +47,29 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
             "or add history."
         )
 
-    storms = click_spikes_of(night)
-    impressions = without_spikes(night, impressions, storms)
+    spikes = click_spikes_of(night)
+    impressions = without_spikes(night, impressions, spikes)
 
-    def encodable(rows: DataFrame) -> DataFrame:
+    def columns_to_encode(rows: DataFrame) -> DataFrame:
         return with_users(night, rows).select("ad_id", "label", "draw", *map(literal_column, settings.context_features))
 
-    old, share, negative_rate = totals["old"], 1.0, model.negative_rate
+    old = totals["old"]
+    share = 1.0
+    negative_rate = model.negative_rate
     if settings.impressions.totals:
-        # A weighted row is drawn about once, since copies of it would teach nothing more.
+        # A weighted row is drawn about once, since copies of it would add no information.
         most = impressions.count()
         if settings.impressions.count:
             most = max(DRAWN_FROM_TOTALS, DRAWN_FROM_EACH * most)
-        clicks, impressions_in_all = (sum(each[name] for each in totals.values()) for name in ("clicks", "impressions"))
-        share, negative_rate = _thinning(clicks, impressions_in_all - clicks, most, negative_rate)
+        clicks = sum(total["clicks"] for total in totals.values())
+        impressions_in_all = sum(total["impressions"] for total in totals.values())
+        share, negative_rate = _sampling_rates(clicks, impressions_in_all - clicks, most, negative_rate)
         draft.findings.shares[NEGATIVE_RATE] = negative_rate
     kept = downsample(impressions, share, negative_rate, model.seed)
     rows = kept.join(split.where("status = 'old'"), "ad_id", "left_semi")
     if ranker:
-        vocabulary, rows = rankers_vocabulary(ranker, settings), rows.limit(0)  # no backbone is trained
+        vocabulary = rankers_vocabulary(ranker, settings)
+        rows = rows.limit(0)  # no backbone is trained
         require_gradients(ranker, vocabulary)
     else:
         ads = with_attributes(split, catalog).where("_status = 'old'")
@@ -75,24 +84,29 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
             )
     draft.write_batches(VOCABULARY, [vocabulary.to_table()])
 
-    shared = night.spark.sparkContext.broadcast(vocabulary)
+    shared_vocabulary = night.spark.sparkContext.broadcast(vocabulary)
     expected = share * (old["clicks"] + (old["impressions"] - old["clicks"]) * negative_rate)
-    draft.write_frame(SHARDS, encode_rows(encodable(rows), shared), 1 if ranker else math.ceil(expected / SHARD_ROWS))
+    shard_count = 1 if ranker else math.ceil(expected / SHARD_ROWS)
+    draft.write_frame(SHARDS, encode_rows(columns_to_encode(rows), shared_vocabulary), shard_count)
     if not ranker:
-        fewest = old["impressions"] if negative_rate == 1 and not settings.clicks else old["clicks"] * (share == 1)
-        fewest -= sum(storm.impressions for storm in storms)
+        if negative_rate == 1 and not settings.clicks:
+            fewest = old["impressions"]
+        else:
+            fewest = old["clicks"] if share == 1 else 0
+        fewest -= sum(spike.impressions for spike in spikes)
         slack = ROUNDING_SLACK * math.sqrt(old["impressions"]) if settings.impressions.totals else 0
         limit = Limit("rows", draft.findings.rows[SHARDS.name], fewest - slack, old["impressions"] + slack)
         draft.gate.require(SHARDS, limit)
 
     # Old and new ads each get half of the rows, and whatever the other kind leaves.
-    is_task, everything = F.lit(False), sum(each["capped"] for each in totals.values())
+    is_task = F.lit(False)
+    all_capped = sum(total["capped"] for total in totals.values())
     for status, total in totals.items():
-        allowance = max(TASK_ROWS / 2, TASK_ROWS - (everything - total["capped"]))
+        allowance = max(TASK_ROWS / 2, TASK_ROWS - (all_capped - total["capped"]))
         is_task |= (F.col("status") == status) & by_chance("ad_id", allowance / max(total["capped"], 1), model.seed)
     tasks = cap_rows_per_ad(impressions.join(split.where(is_task), "ad_id", "left_semi"), model.rows_per_ad)
-    draft.write_frame(TASKS, encode_rows(encodable(tasks), shared))
-    shared.destroy()
+    draft.write_frame(TASKS, encode_rows(columns_to_encode(tasks), shared_vocabulary))
+    shared_vocabulary.destroy()
     written = draft.findings.rows
     draft.findings.counts |= {"training_rows": written[SHARDS.name], "task_rows": written[TASKS.name]}
 
@@ -102,22 +116,26 @@ def _context_codings(night: Night, rows: DataFrame, fewest_rows: int) -> list[Co
     fit = partial(fit_codings, role="context", fewest_rows=fewest_rows, most_values=settings.model.max_vocabulary)
     codings = fit(rows, features=settings.impressions.features)
     if users := settings.users:
-        numbers = {name: each for name, each in users.features.items() if each.type == "number"}
-        others = {name: each for name, each in users.features.items() if name not in numbers}
+        numbers = {name: feature for name, feature in users.features.items() if feature.type == "number"}
+        others = {name: feature for name, feature in users.features.items() if name not in numbers}
         by_user = rows.groupBy(literal_column(users.id)).agg(F.count("*").alias("_rows"))  # far fewer to join
         codings += fit(with_users(night, rows), features=numbers) + fit(with_users(night, by_user), features=others)
     return codings
 
 
-def _thinning(clicks: int, others: int, most: int, negative_rate: float) -> tuple[float, float]:
-    """The shares for `thinned` that leave `most` rows. A click says more, so they get up to half."""
-    if clicks + others * negative_rate <= most:
+def _sampling_rates(clicks: int, non_clicks: int, most: int, negative_rate: float) -> tuple[float, float]:
+    """Return the `share` and the `negative_rate` with which `downsample` leaves at most `most` rows.
+
+    A click is more informative than a non-click, so clicks get up to half of the rows.
+    """
+    if clicks + non_clicks * negative_rate <= most:
         return 1, negative_rate
-    negative_rate = min(max(most - clicks, clicks) / max(others, 1), negative_rate)
-    return min(most / (clicks + others * negative_rate), 1), negative_rate
+    negative_rate = min(max(most - clicks, clicks) / max(non_clicks, 1), negative_rate)
+    return min(most / (clicks + non_clicks * negative_rate), 1), negative_rate
 
 
-def _totals(split: DataFrame, rows_per_ad: int) -> DataFrame:
+def _totals_by_status(split: DataFrame, rows_per_ad: int) -> DataFrame:
+    """Return the totals of the old ads and of the new ads. `capped` counts at most `rows_per_ad` for each ad."""
     return split.groupBy("status").agg(
         F.sum("impressions").alias("impressions"),
         F.sum("clicks").alias("clicks"),

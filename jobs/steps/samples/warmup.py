@@ -20,20 +20,22 @@ from gme_pipeline.schemas.tables import AD_SPLIT, DAILY_COUNTS, WARMUP
 
 
 def write_warmup_rows(night: Night, draft: Draft, history: list[Slice], serving: str | None) -> None:
+    """Write a capped sample of the impressions of each ad that may need a warm-up. `serving` is a model version."""
     settings = night.settings
-    storms = click_spikes_of(night)
-    ads = _ads_to_warm(night, serving, storms).persist()
+    spikes = click_spikes_of(night)
+    ads = _ads_to_warm(night, serving, spikes).persist()
     table = WARMUP.with_fields(settings.row_fields)
     with ExitStack() as stack:
-        are_final = not (settings.clicks or settings.impressions.totals)  # last night's labels, and its picks
+        # Last night's rows can be reused only if neither their labels nor their sampling can change.
+        are_final = not (settings.clicks or settings.impressions.totals)
         carried = _last_nights_rows(night, history, ads, stack) if are_final else None
         if carried is None:
-            rows = without_spikes(night, impressions_in(night, history), storms)
+            rows = without_spikes(night, impressions_in(night, history), spikes)
         else:
             seen = {*as_of(history, shift_day(night.ds, -1))}
-            arrived = impressions_in(night, [each for each in history if each not in seen])
+            arrived = impressions_in(night, [part for part in history if part not in seen])
             rows = carried.unionByName(
-                without_spikes(night, arrived, storms).select(*map(literal_column, carried.columns))
+                without_spikes(night, arrived, spikes).select(*map(literal_column, carried.columns))
             )
         rows = with_users(night, cap_rows_per_ad(rows.join(ads, "ad_id", "left_semi"), settings.model.rows_per_ad))
         draft.write_frame(table.with_fields(settings.user_features), rows)
@@ -41,20 +43,22 @@ def write_warmup_rows(night: Night, draft: Draft, history: list[Slice], serving:
     draft.findings.counts["warmup_rows_from_history"] = 0 if carried is not None else draft.findings.rows[WARMUP.name]
 
 
-def _ads_to_warm(night: Night, serving: str | None, storms: list[ClickSpike]) -> DataFrame:
-    """With `last_night`, their impressions then. Left out are ads that any model that may serve has a vector for.
+def _ads_to_warm(night: Night, serving: str | None, spikes: list[ClickSpike]) -> DataFrame:
+    """Return the ads that may need a warm-up, with their impressions as of the night before in `last_night`.
 
-    That model is not settled yet: tonight's may be rejected, and a night running beside this one may supply it.
+    An ad is left out only if every model that may serve has a trained vector for it. The model is not chosen yet:
+    tonight's may be rejected, and a night that runs beside this one may supply it.
     """
-    settings, window = night.settings, night.settings.split.window_days
-    counts = without_spikes(night, night.counts(as_of(night.history(DAILY_COUNTS), night.ds, window)), storms)
+    settings = night.settings
+    window = settings.split.window_days
+    counts = without_spikes(night, night.counts(as_of(night.history(DAILY_COUNTS), night.ds, window)), spikes)
 
     def impressions(days_ago: int) -> Column:
         is_known = F.greatest("arrived_ds", day_of("event_time")) <= shift_day(night.ds, -days_ago)
         return F.sum(F.when(is_known, F.col("_impressions")).otherwise(0))
 
-    long_old = impressions(settings.model.retrain_every_days) > settings.split.threshold
-    ads = counts.groupBy("ad_id").agg(impressions(1).alias("last_night"), long_old.alias("is_trained"))
+    was_old_long_ago = impressions(settings.model.retrain_every_days) > settings.split.threshold
+    ads = counts.groupBy("ad_id").agg(impressions(1).alias("last_night"), was_old_long_ago.alias("is_trained"))
     if settings.ads_end:
         ads = ads.join(night.frame(AD_SPLIT), "ad_id", "left_semi")
     if serving:
@@ -65,7 +69,10 @@ def _ads_to_warm(night: Night, serving: str | None, storms: list[ClickSpike]) ->
 
 
 def _last_nights_rows(night: Night, history: list[Slice], ads: DataFrame, stack: ExitStack) -> DataFrame | None:
-    """None unless they are just what the history up to last night would give."""
+    """Return last night's warm-up rows, or None unless they are just what the history up to then would give.
+
+    Last night's lock is held until `stack` closes.
+    """
     last = shift_day(night.ds, -1)
     try:
         stack.enter_context(night.warehouse.night_lock(last, wait=False))
@@ -78,6 +85,6 @@ def _last_nights_rows(night: Night, history: list[Slice], ads: DataFrame, stack:
         return None
     rows = night.frame(WARMUP.with_fields(night.settings.row_fields), files)
     expected = ads.select(F.least("last_night", F.lit(night.settings.model.rows_per_ad)).alias("rows"))
-    lacking = expected.unionByName(rows.join(ads, "ad_id", "left_semi").select(F.lit(-1).alias("rows")))
-    [(shortfall,)] = lacking.agg(F.sum("rows")).collect()
+    present = rows.join(ads, "ad_id", "left_semi").select(F.lit(-1).alias("rows"))
+    [(shortfall,)] = expected.unionByName(present).agg(F.sum("rows")).collect()
     return None if shortfall else rows

@@ -1,4 +1,4 @@
-"""The `score` step: a vector for every ad that the night's model has no trained one for."""
+"""The `score` step, which makes a vector for every ad that the night's model has no trained one for."""
 
 from gme_pipeline.jobs.steps.score.step import run
 

@@ -1,4 +1,4 @@
-"""Whether the night's warm-up rows are those that its new ads' counts call for."""
+"""Checks that the night's warm-up rows are those that its new ads' counts call for."""
 
 import numpy as np
 import pyarrow as pa
@@ -16,16 +16,19 @@ FEW_CLICKS = 20
 
 
 def require_coverage(night: Night, model: LoadedModel, new_ads: pa.Table) -> None:
-    """`new_ads` have their `_impressions`, `_clicks` and the number of their `_warm_up_rows`."""
+    """Fail if a new ad lacks the warm-up rows that its counts call for.
+
+    `new_ads` have their `_impressions`, `_clicks` and the number of their `_warm_up_rows`.
+    """
     settings = night.settings
-    # An ad's rows of a day are left out if a storm of clicks hit it.
-    stormy = pa.array([storm.ad_id for storm in click_spikes_of(night)], pa.string())
-    calm = new_ads.filter(~pc.field("ad_id").isin(stormy))
-    used = calm["_warm_up_rows"].to_numpy()
+    # An ad's rows of a day are left out if it had a click spike.
+    spiked_ids = pa.array([spike.ad_id for spike in click_spikes_of(night)], pa.string())
+    ads = new_ads.filter(~pc.field("ad_id").isin(spiked_ids))
+    warm_up_rows = ads["_warm_up_rows"].to_numpy()
     if settings.clicks or settings.impressions.totals:  # young non-clicks are thinned, and weights rounded by chance
-        is_covered = (used > 0) | (calm["_clicks"].to_numpy() <= FEW_CLICKS)
+        is_covered = (warm_up_rows > 0) | (ads["_clicks"].to_numpy() <= FEW_CLICKS)
     else:
-        is_covered = used == np.minimum(calm["_impressions"].to_numpy(), settings.model.rows_per_ad)
+        is_covered = warm_up_rows == np.minimum(ads["_impressions"].to_numpy(), settings.model.rows_per_ad)
     if not is_covered.all():
         raise PipelineError(
             f"The warm-up rows do not cover the new ads of model {model.version}. Run `gme run --date {night.ds}`."
@@ -33,7 +36,8 @@ def require_coverage(night: Night, model: LoadedModel, new_ads: pa.Table) -> Non
 
 
 def warn_of_spikes(night: Night, draft: Draft) -> None:
-    if storms := [storm for storm in click_spikes_of(night) if storm.day == night.ds]:
+    spikes = [spike for spike in click_spikes_of(night) if spike.day == night.ds]
+    if spikes:
         draft.findings.warn(
-            f"A storm of clicks hit {describe_spikes(storms)}. Those ads' rows of that day do not count."
+            f"A storm of clicks hit {describe_spikes(spikes)}. Those ads' rows of that day do not count."
         )

@@ -1,4 +1,4 @@
-"""Whether the night's vectors predict much as the last published ones do, for the same ads and impressions."""
+"""Checks that the night's vectors predict much as the last published ones do, for the same ads and impressions."""
 
 import numpy as np
 import pyarrow as pa
@@ -20,14 +20,21 @@ from gme_pipeline.schemas.tables import VECTORS
 
 MOST_ADS = 2000
 ROWS_PER_AD = 8
-MOST_MOVED = 0.5
+MOST_MOVED = 0.5  # the share of ads whose predicted odds may change by more than gates.max_prediction_ratio
 
 
 def check_drift(night: Night, draft: Draft, model: LoadedModel, files: list[str], rows: pa.Table) -> None:
+    """Compare the predictions of the staged vectors in `files` with those of the last published night.
+
+    Both predict the same sample of ads on the impressions in `rows`. A large change fails the gate if the two models
+    are comparable, and is otherwise a warning.
+    """
     store = FeatureStore(night.warehouse)
-    if not (ds := max((each for each in store.nights() if each < night.ds), default=None)):
+    ds = max((day for day in store.nights() if day < night.ds), default=None)
+    if not ds:
         return
-    staged, names = night.warehouse.dataset(VECTORS, files), ["ad_id", "embedding", "model_version"]
+    staged = night.warehouse.dataset(VECTORS, files)
+    names = ["ad_id", "embedding", "model_version"]
     ids = some_ads(staged, 1 + draft.findings.rows[VECTORS.name] // (10 * MOST_ADS))
     vectors = rows_of_ads(staged, names, ids)
     published = rows_of_ads(store.dataset(), names, ids, pc.field("ds") == ds)
@@ -38,34 +45,41 @@ def check_drift(night: Night, draft: Draft, model: LoadedModel, files: list[str]
     rows = rows.take(np.arange(len(ids) * ROWS_PER_AD) % len(rows))
     try:
         version = published["model_version"][0].as_py()
-        earlier = model if version == model.version else load_model(night, version, as_it_served=True)
-        before = _predicted(Night(night.settings, ds), earlier, published, ids, rows)
+        earlier_model = model if version == model.version else load_model(night, version, as_it_served=True)
+        before = _mean_predictions(Night(night.settings, ds), earlier_model, published, ids, rows)
     except PipelineError:  # `report` says why that night cannot be replayed
         return
-    after, width = _predicted(night, model, vectors, ids, rows), np.log(night.settings.gates.max_prediction_ratio)
-    usual, moved = float(before.mean()), float((abs(logit(after) - logit(before)) > width).mean())
+    after = _mean_predictions(night, model, vectors, ids, rows)
+    width = np.log(night.settings.gates.max_prediction_ratio)
+    usual = float(before.mean())
+    moved_share = float((abs(logit(after) - logit(before)) > width).mean())
     low, high = expit(logit(usual) + np.array([-width, width])).tolist()
     limits = [
         Limit("mean predicted click rate", float(after.mean()), low, high, usual),
-        Limit("share of ads whose prediction leapt", moved, maximum=MOST_MOVED, usual=0),
+        Limit("share of ads whose prediction leapt", moved_share, maximum=MOST_MOVED, usual=0),
     ]
-    if _are_alike(Models(night.warehouse), model.version, version):
+    if _are_comparable(Models(night.warehouse), model.version, version):
         draft.gate.require(VECTORS, *limits)
         return
-    for limit in (each for each in limits if not each.holds):
-        draft.findings.warn(f"With model {model.version}, the {limit.name} is {limit.finding}.")
+    for limit in limits:
+        if not limit.holds:
+            draft.findings.warn(f"With model {model.version}, the {limit.name} is {limit.finding}.")
 
 
-def _predicted(night: Night, model: LoadedModel, vectors: pa.Table, ids: pa.Array, rows: pa.Table) -> np.ndarray:
-    """Each ad's mean over its share of `rows`."""
-    own = model.vectors_in(vectors.take(pc.index_in(ids, vectors["ad_id"].combine_chunks())))
+def _mean_predictions(night: Night, model: LoadedModel, vectors: pa.Table, ids: pa.Array, rows: pa.Table) -> np.ndarray:
+    """Return each ad's mean predicted click rate over its share of `rows`."""
+    embeddings = model.vectors_in(vectors.take(pc.index_in(ids, vectors["ad_id"].combine_chunks())))
     ad = np.arange(len(ids)).repeat(ROWS_PER_AD)
-    predicted = model.core.predict(own[ad], attributes_of(night, model.vocabulary, ids)[ad], model.context(rows))
+    predicted = model.core.predict(embeddings[ad], attributes_of(night, model.vocabulary, ids)[ad], model.context(rows))
     return predicted.view(-1, ROWS_PER_AD).mean(1).double().clamp(1e-9, 1 - 1e-9).numpy()
 
 
-def _are_alike(models: Models, *versions: str) -> bool:
-    """A leap is no surprise after a change of settings, or from a model that had too few rows to be judged."""
-    records = [record for version in versions if (record := models.record(version))]
-    is_proven = all(each.verdict == "passed" for each in records)
-    return len({*versions}) == 1 or (is_proven and len({each.model_key for each in records}) == 1)
+def _are_comparable(models: Models, *versions: str) -> bool:
+    """Tell whether these models should predict alike.
+
+    A jump is no surprise after a change of settings, or from a model that had too few rows to be evaluated.
+    """
+    records = [record for record in map(models.record, versions) if record]
+    is_proven = all(record.verdict == "passed" for record in records)
+    has_same_settings = len({record.model_key for record in records}) == 1
+    return len({*versions}) == 1 or (is_proven and has_same_settings)

@@ -25,20 +25,20 @@ ONE_BLOCK_PER_ROW_GROUP = {
 
 
 def embed_on_executors(night: Night, maker: VectorMaker, folder: str) -> Blocks:
-    """Write the embedded ads into the `folder`, from which the driver reads one block at a time."""
+    """Write the embedded ads into `folder`, and return a function that reads them back one block at a time."""
     context = night.spark.sparkContext
     ad_count = finished_manifest(night, "split").rows[AD_SPLIT.name]
     row_count = finished_manifest(night, "samples").rows[WARMUP.name]
-    count = math.ceil(max(ad_count / BLOCK_ADS, row_count / BLOCK_ROWS, 1))
-    tasks = min(count, MOST_TASKS_PER_CORE * context.defaultParallelism)
-    block = F.pmod(F.xxhash64("ad_id"), F.lit(count)).alias("block")
+    block_count = math.ceil(max(ad_count / BLOCK_ADS, row_count / BLOCK_ROWS, 1))
+    tasks = min(block_count, MOST_TASKS_PER_CORE * context.defaultParallelism)
+    block = F.pmod(F.xxhash64("ad_id"), F.lit(block_count)).alias("block")
     ads, rows = (
         frame.select(block, F.struct(*map(literal_column, frame.columns)).alias("row")).repartition(tasks, "block")
-        for frame in (_described_ads(night), night.frame(WARMUP.with_fields(night.settings.context_features)))
+        for frame in (_ads_to_embed(night), night.frame(WARMUP.with_fields(night.settings.context_features)))
     )
     shared = context.broadcast(maker)
     pairs = ads.groupBy("block").cogroup(rows.groupBy("block"))
-    embedded = pairs.applyInArrow(lambda ads, rows: _embed(shared, ads, rows), "embedded binary")
+    embedded = pairs.applyInArrow(lambda ads, rows: _embed_block(shared, ads, rows), "embedded binary")
     embedded.write.options(**ONE_BLOCK_PER_ROW_GROUP).parquet(hadoop_path(folder))
     shared.destroy()
     files = night.warehouse.parquet_files(folder)
@@ -52,7 +52,8 @@ def embed_on_executors(night: Night, maker: VectorMaker, folder: str) -> Blocks:
     return blocks
 
 
-def _described_ads(night: Night) -> DataFrame:
+def _ads_to_embed(night: Night) -> DataFrame:
+    """Return the live ads with their counts, their attributes and their neighbors in order of rank."""
     counts = night.frame(AD_SPLIT).selectExpr("ad_id", "impressions AS _impressions", "clicks AS _clicks")
     catalog = night.frame(ADS.with_fields(night.settings.ads.coded | night.settings.ads.contents))
     ranked = F.sort_array(F.collect_list(F.struct("rank", "neighbor_id", "weight")))
@@ -61,8 +62,8 @@ def _described_ads(night: Night) -> DataFrame:
     return counts.join(catalog, "ad_id", "left").join(edges, "ad_id", "left")
 
 
-def _embed(maker: "Broadcast[VectorMaker]", ads: pa.Table, rows: pa.Table) -> pa.Table:
-    """Return the block as the bytes of an Arrow stream. Spark would take many times longer over its lists."""
+def _embed_block(maker: "Broadcast[VectorMaker]", ads: pa.Table, rows: pa.Table) -> pa.Table:
+    """Embed one block, and return it as the bytes of an Arrow stream. Spark would take far longer over its lists."""
     streams = []
     if ads:
         warm_up_rows = pa.Table.from_struct_array(rows["row"]) if rows else None

@@ -25,7 +25,7 @@ from gme_pipeline.jobs.warehouse.states import SCORED, SCORED_SNAPSHOT, Snapshot
 from gme_pipeline.schemas.tables import AD_SPLIT, VECTORS, WARMED, WARMUP
 
 SAMPLE_ROWS = 20_000  # of the day, for the gates
-ROWS_PER_AD = 10  # that cost as much as an ad does
+ROWS_PER_AD = 10  # this many warm-up rows cost as much to process as one ad
 TALLIES = ["ad_id", "_impressions", "_clicks", "_warm_up_rows", "_is_trained"]
 
 
@@ -33,7 +33,7 @@ def run(night: Night, draft: Draft) -> None:
     warehouse = night.warehouse
     model = load_model(night, finished_manifest(night, "train").model_version)
     maker = VectorMaker.of_night(night, model, typical_contexts(night, model))
-    blocks = _embed(night, draft, maker)
+    blocks = _embed_ads(night, draft, maker)
     shown, new_count = _audit_blocks(night, draft, blocks)
     shown_new = shown.filter(~pc.field("_is_trained"))
     require_coverage(night, model, shown_new)
@@ -50,14 +50,15 @@ def run(night: Night, draft: Draft) -> None:
     starts = (ads.select(["ad_id", "start"]) for ads in _new_ads(folder, snapshot))
     draft.write_batches(WARMED, (ads.rename_columns(WARMED.arrow_schema.names) for ads in starts))
     files = draft.write_batches(
-        VECTORS, (_vectors(night, model, ads, warmed_ids) for ads in _new_ads(folder, snapshot))
+        VECTORS, (_vector_rows(night, model, ads, warmed_ids) for ads in _new_ads(folder, snapshot))
     )
     length = model.core.ad_vectors.shape[1]
     has_offset = bool(night.settings.impressions.score)
     not_finite = sum(count_not_finite(ads, has_offset) for ads in folder.blocks(snapshot.blocks))
-    finite = Limit.exactly("numbers of all ads' states that are not finite", not_finite, 0)
-    draft.gate.require(VECTORS, *vector_limits(warehouse, files, new_count, length), finite)
-    if sample := [*shown_rows(night, own_day(night), shown.select(["ad_id"]), SAMPLE_ROWS)]:
+    finite_limit = Limit.exactly("numbers of all ads' states that are not finite", not_finite, 0)
+    draft.gate.require(VECTORS, *vector_limits(warehouse, files, new_count, length), finite_limit)
+    sample = list(shown_rows(night, own_day(night), shown.select(["ad_id"]), SAMPLE_ROWS))
+    if sample:
         check_context(night, draft, model, pa.concat_tables(sample))
         check_drift(night, draft, model, files, pa.concat_tables(sample))
     draft.findings.model_version = model.version
@@ -65,13 +66,15 @@ def run(night: Night, draft: Draft) -> None:
     draft.findings.counts = {"generated": new_count - len(warmed_ids), "warmed": len(warmed_ids)}
 
 
-def _embed(night: Night, draft: Draft, maker: VectorMaker) -> Blocks:
-    """Executors cannot import a ranker of the user's own, and the paper's random draws depend on an ad's block."""
+def _embed_ads(night: Night, draft: Draft, maker: VectorMaker) -> Blocks:
+    """Embed every live ad: on Spark's executors if the night is large and the model allows, or else locally.
+
+    Executors cannot import a ranker of the user's own, and the paper's random draws depend on an ad's block.
+    """
     core = maker.model.core
-    work = (
-        ROWS_PER_AD * finished_manifest(night, "split").rows[AD_SPLIT.name]
-        + finished_manifest(night, "samples").rows[WARMUP.name]
-    )
+    ad_count = finished_manifest(night, "split").rows[AD_SPLIT.name]
+    row_count = finished_manifest(night, "samples").rows[WARMUP.name]
+    work = ROWS_PER_AD * ad_count + row_count
     is_portable = core.stores_ranker and core.recipe.warm_up == "bayesian" and core.generator_name != "rnd-emb"
     if is_portable and work > night.settings.spark.driver_rows:
         from gme_pipeline.jobs.steps.score.spark_blocks import embed_on_executors  # which loads Spark
@@ -102,10 +105,11 @@ def _new_ads(folder: StateFolder, snapshot: Snapshot) -> Iterator[pa.Table]:
     return (ads.filter(pc.field("source") != "trained") for ads in folder.blocks(snapshot.blocks))
 
 
-def _vectors(night: Night, model: LoadedModel, ads: pa.Table, warmed_ids: pa.Array) -> pa.Table:
+def _vector_rows(night: Night, model: LoadedModel, ads: pa.Table, warmed_ids: pa.Array) -> pa.Table:
     """Return the rows of the table `vectors` for these rows of the state."""
     # Arrow hashes the second list, so that is kept short.
-    is_warmed = pc.is_in(ads["ad_id"], warmed_ids.filter(pc.is_in(warmed_ids, ads["ad_id"].combine_chunks())))
+    warmed_in_block = warmed_ids.filter(pc.is_in(warmed_ids, ads["ad_id"].combine_chunks()))
+    is_warmed = pc.is_in(ads["ad_id"], warmed_in_block)
     columns = {
         **{name: ads[name] for name in ("ad_id", "embedding", "impressions")},
         "neighbor_count": np.diff(ad_keys_in(ads).neighbors.starts),

@@ -1,4 +1,4 @@
-"""Whether the serving model can still read the night's ads and impressions."""
+"""Checks that the serving model's vocabulary still covers the night's ads and impressions."""
 
 from itertools import accumulate
 
@@ -23,57 +23,71 @@ RETRAIN = " For a model that knows the new values, rerun the night with --retrai
 
 
 def check_attributes(night: Night, draft: Draft, model: LoadedModel) -> None:
-    """Against the same ads in the catalog that the model was trained with. New ads may well bring new values."""
+    """Check each attribute's share of unseen values against the catalog that the model was trained with.
+
+    Only ads that are in both catalogs are compared, since new ads may well bring new values.
+    """
     nights = [ds for ds in night.warehouse.days(ADS.name) if ds < night.ds]
     if not nights:
         return
-    then = Night(night.settings, next((ds for ds in nights if ds >= model.version[:10]), nights[-1]))
-    ingested, attributes = night.manifests.get(then.ds, "ingest"), night.settings.ads.attributes
+    training_day = model.version[:10]
+    training_night = Night(night.settings, next((ds for ds in nights if ds >= training_day), nights[-1]))
+    ingested = night.manifests.get(training_night.ds, "ingest")
+    attributes = night.settings.ads.attributes
     stored = ingested.settings["ads"]["attributes"] if ingested else {}
-    if any(stored.get(name, {}).get("type") != each.type for name, each in attributes.items()):
+    if any(stored.get(name, {}).get("type") != attribute.type for name, attribute in attributes.items()):
         return  # that catalog was read with other settings
     one_in = 1 + finished_manifest(night, "ingest").rows[ADS.name] // MOST_ADS
-    ids, earlier = (some_ads(each.dataset(ADS), one_in) for each in (night, then))
-    if not len(ids := ids.filter(pc.is_in(ids, earlier))):
+    ids = some_ads(night.dataset(ADS), one_in)
+    earlier_ids = some_ads(training_night.dataset(ADS), one_in)
+    ids = ids.filter(pc.is_in(ids, earlier_ids))
+    if not len(ids):
         return
-    before, after = (
-        _by_field(model.vocabulary, "attribute", attributes_of(each, model.vocabulary, ids).numpy())
-        for each in (then, night)
+    before = _codes_by_field(
+        model.vocabulary, "attribute", attributes_of(training_night, model.vocabulary, ids).numpy()
     )
+    after = _codes_by_field(model.vocabulary, "attribute", attributes_of(night, model.vocabulary, ids).numpy())
     limits = []
     for name, codes in after.items():
-        if (described := before[name][:, 0] != MISSING).any():
-            usual = float(_unseen_share(before[name][described]).mean())
-            cases, total = round(_unseen_share(codes[described]).sum()), int(described.sum())
+        had_value = before[name][:, 0] != MISSING
+        if had_value.any():
+            usual = float(_unseen_share(before[name][had_value]).mean())
+            cases = round(_unseen_share(codes[had_value]).sum())
+            total = int(had_value.sum())
             jump = night.settings.gates.max_unseen_jump
             limits.append(share_limit(f"share of unseen values of {name}", cases, total, usual, jump))
     draft.gate.require(VECTORS, *limits, advice=RETRAIN)
 
 
 def check_context(night: Night, draft: Draft, model: LoadedModel, rows: pa.Table) -> None:
-    """A feature that vanishes stops the night. New values only warn: a weekday or a new placement is no fault."""
-    jump, missing = night.settings.gates.max_unseen_jump, []
-    codes = _by_field(model.vocabulary, "context", model.vocabulary.encode("context", rows))
+    """Check the shares of impressions whose context features are missing or unseen.
+
+    A feature that vanishes stops the night. New values only warn: a weekday or a new placement is no fault.
+    """
+    jump = night.settings.gates.max_unseen_jump
+    missing_limits = []
+    codes = _codes_by_field(model.vocabulary, "context", model.vocabulary.encode("context", rows))
     for field in model.vocabulary.fields("context"):
-        name, history = field.name, (draft.findings, draft.gate.earlier)
+        name = field.name
+        history = (draft.findings, draft.gate.earlier)
         absent = int((codes[name][:, 0] == MISSING).sum())
-        missing += share_limits(*history, f"share of impressions without {name}", absent, len(rows), jump)
+        missing_limits += share_limits(*history, f"share of impressions without {name}", absent, len(rows), jump)
         if len(field.values) > FEW_VALUES and model.version[:10] == night.ds:
             continue  # the model has seen this day's values, so they say nothing of what is usual
         unseen = round(_unseen_share(codes[name]).sum())
         for limit in share_limits(*history, f"share of impressions with an unseen {name}", unseen, len(rows), jump):
             if not limit.holds:
                 draft.findings.warn(f"The {limit.name} is {limit.finding}.{RETRAIN}")
-    draft.gate.require(VECTORS, *missing)
+    draft.gate.require(VECTORS, *missing_limits)
 
 
-def _by_field(vocabulary: Vocabulary, role: Role, codes: NDArray) -> dict[str, NDArray]:
+def _codes_by_field(vocabulary: Vocabulary, role: Role, codes: NDArray) -> dict[str, NDArray]:
     fields = vocabulary.fields(role)
     ends = accumulate(field.width for field in fields)
     return {field.name: codes[:, end - field.width : end] for field, end in zip(fields, ends, strict=True)}
 
 
 def _unseen_share(codes: NDArray) -> NDArray:
-    """Of each row's values."""
+    """Return the share of each row's values that the vocabulary lacks."""
     unseen = (codes == UNSEEN).sum(1)
     return unseen / np.maximum(unseen + (codes >= FIRST_CODE).sum(1), 1)
