@@ -1,4 +1,4 @@
-"""The neighbor graph in Spark."""
+"""The Spark jobs that build the neighbor graph."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial, reduce
@@ -24,7 +24,7 @@ HALF_EVIDENCE = 5
 
 
 def with_evidence(shown: DataFrame) -> DataFrame:
-    """Add `_evidence` to ads with `_impressions` and `_clicks`.
+    """Add the column `_evidence`, from 0 to 1, to ads that have `_impressions` and `_clicks`.
 
     It counts the clicks that an average ad would have had, so that an ad's luck does not make it a neighbor.
     """
@@ -35,35 +35,38 @@ def with_evidence(shown: DataFrame) -> DataFrame:
 
 
 def learn_similarity(earlier: DataFrame, attributes: Features) -> Similarity:
-    """`earlier` has the ads' attributes, `_impressions`, `_clicks`, `_evidence` and `_recency`."""
+    """Learn the attributes' weights from the earlier ads with the highest evidence times recency.
+
+    `earlier` has the ads' attributes, `_impressions`, `_clicks`, `_evidence` and `_recency`.
+    """
     strongest = earlier.orderBy(F.desc(F.col("_evidence") * F.col("_recency")), "ad_id").limit(LEARNING_ADS)
     columns = "ad_id", "_impressions", "_clicks", "_recency", *attributes
     return Similarity.learn(attributes, strongest.select(*map(literal_column, columns)).toArrow())
 
 
 def earlier_ads(earlier: DataFrame, similarity: Similarity) -> DataFrame:
-    """Return the table `earlier_ads`."""
-    return _map_tables(earlier, partial(_describe, similarity), EARLIER_ADS.arrow_schema)
+    """Return the table `earlier_ads`, which describes every ad that can be a neighbor."""
+    return _map_tables(earlier, partial(_describe_partition, similarity), EARLIER_ADS.arrow_schema)
 
 
 def neighbor_edges(ads: DataFrame, earlier: pads.Dataset, rule: GraphRule) -> DataFrame:
-    """Return the table `neighbors` of these rows of a catalog, given the table `earlier_ads`."""
+    """Return the table `neighbors` for these rows of a catalog, given the table `earlier_ads`."""
     spark = ads.sparkSession
     ads = ads.repartition(spark.sparkContext.defaultParallelism)
-    found = [
-        _map_tables(ads, partial(_search, rule, spark.sparkContext.broadcast(block)), FOUND)
+    edges_by_block = [
+        _map_tables(ads, partial(_search_partition, rule, spark.sparkContext.broadcast(block)), FOUND)
         for block in rule.blocks(earlier)
     ]
-    if not found:
+    if not edges_by_block:
         return spark.createDataFrame(FOUND.empty_table()).drop("tie")
-    edges = reduce(DataFrame.unionByName, found)
-    if len(found) > 1:
+    edges = reduce(DataFrame.unionByName, edges_by_block)
+    if len(edges_by_block) > 1:
         rank = F.row_number().over(Window.partitionBy("ad_id").orderBy(F.desc("weight"), "tie"))
         edges = edges.withColumn("rank", rank).where(F.col("rank") <= rule.graph.neighbors)
     return edges.drop("tie")
 
 
-def _describe(similarity: Similarity, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
+def _describe_partition(similarity: Similarity, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
     for ads in batches:
         yield (
             similarity.describe(ads)
@@ -72,7 +75,7 @@ def _describe(similarity: Similarity, batches: Iterable[pa.Table]) -> Iterator[p
         )
 
 
-def _search(rule: GraphRule, block: "Broadcast[pa.Table]", batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
+def _search_partition(rule: GraphRule, block: "Broadcast[pa.Table]", batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
     search = rule.search(block.value, builds_index=True)
     for ads in batches:
         yield search.edges(rule.similarity.describe(ads))
@@ -84,9 +87,9 @@ def _map_tables(
     """Apply `function` to each partition. The columns go as one struct, as Spark misreads names with dots here."""
 
     def on_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for table in function(pa.Table.from_struct_array(batch[0]) for batch in batches if len(batch)):
+        tables = (pa.Table.from_struct_array(batch[0]) for batch in batches if len(batch))
+        for table in function(tables):
             yield from table.select(schema.names).cast(schema).to_batches()
 
-    return ads.select(F.struct(*map(literal_column, ads.columns)).alias("ad")).mapInArrow(
-        on_batches, from_arrow_schema(schema)
-    )
+    structs = ads.select(F.struct(*map(literal_column, ads.columns)).alias("ad"))
+    return structs.mapInArrow(on_batches, from_arrow_schema(schema))

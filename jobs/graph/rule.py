@@ -1,4 +1,4 @@
-"""Everything that decides an ad's neighbors. The night applies it in Spark, and a refresh in its own process."""
+"""Everything that decides an ad's neighbors. A night applies it in Spark, and a refresh in its own process."""
 
 import math
 from collections.abc import Iterator
@@ -21,6 +21,8 @@ from gme_pipeline.schemas.tables import ATTRIBUTE_WEIGHTS, EARLIER_ADS
 
 @dataclass(frozen=True)
 class GraphRule:
+    """The similarity and the settings by which neighbors are chosen. `is_papers` selects the paper's graph."""
+
     similarity: Similarity
     graph: Graph
     seed: int
@@ -28,11 +30,11 @@ class GraphRule:
 
     @classmethod
     def of_night(cls, night: Night) -> "GraphRule":
+        """Return the rule with the attribute weights that the night's `graph` step has stored."""
         settings = night.settings
         weights = night.warehouse.read(ATTRIBUTE_WEIGHTS, night.warehouse.files(ATTRIBUTE_WEIGHTS, night.ds))
-        return cls(
-            Similarity.from_table(weights), settings.graph, settings.model.seed, settings.model.recipe == "paper"
-        )
+        is_papers = settings.model.recipe == "paper"
+        return cls(Similarity.from_table(weights), settings.graph, settings.model.seed, is_papers)
 
     def blocks(self, earlier: pads.Dataset) -> Iterator[pa.Table]:
         """Cut the table `earlier_ads` into blocks that do not depend on the order of its rows."""
@@ -42,21 +44,24 @@ class GraphRule:
             yield rows_of_ads(earlier, EARLIER_ADS.arrow_schema.names, ids[block::count])
 
     def search(self, block: pa.Table, builds_index: bool) -> Search:
+        """Return a search over one block of earlier ads. `builds_index` pays only if many ads will be searched for."""
         if self.is_papers:
             return PaperSearch(block, self.graph, self.seed)
         return WeightedSearch(block, self.graph, self.seed, builds_index)
 
 
 def earlier_ads_of(night: Night) -> pads.Dataset:
+    """Return the night's table `earlier_ads`, which is empty if the night has none."""
     return night.warehouse.dataset(EARLIER_ADS, night.warehouse.files(EARLIER_ADS, night.ds))
 
 
 class LocalGraph:
-    """Finds the neighbors of a few ads that came after the night."""
+    """A search, without Spark, for the neighbors of the few ads that came after the night."""
 
     def __init__(self, night: Night) -> None:
         self.rule = GraphRule.of_night(night)
-        self.searches = [self.rule.search(block, False) for block in self.rule.blocks(earlier_ads_of(night))]
+        blocks = self.rule.blocks(earlier_ads_of(night))
+        self.searches = [self.rule.search(block, builds_index=False) for block in blocks]
 
     def edges(self, ads: pa.Table) -> pa.Table:
         """Return rows of the table `neighbors` for these rows of a catalog."""

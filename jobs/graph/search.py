@@ -17,8 +17,10 @@ FOUND = NEIGHBORS.arrow_schema.append(pa.field("tie", pa.int64()))
 
 
 class Search(ABC):
+    """A search for neighbors within one block of earlier ads, which it keeps in the order of their IDs' hashes."""
+
     def __init__(self, earlier: pa.Table, graph: Graph, seed: int) -> None:
-        """`earlier` has some rows of the table `earlier_ads`."""
+        """Index `earlier`, which has some rows of the table `earlier_ads`."""
         self.graph = graph
         self.seed = seed
         hashes = self.hash_ids(earlier["ad_id"])
@@ -27,7 +29,7 @@ class Search(ABC):
         self.earlier = earlier.take(order)
         self.ids = self.earlier["ad_id"].combine_chunks()
         self.values = distinct_values(earlier)
-        self.held = value_matrix(self.earlier, self.values)
+        self.earlier_values = value_matrix(self.earlier, self.values)
 
     @abstractmethod
     def edges(self, ads: pa.Table) -> pa.Table:
@@ -37,23 +39,26 @@ class Search(ABC):
         return pd.util.hash_array(ids.to_numpy(), hash_key=f"{self.seed:016}", categorize=False)
 
     def own_places(self, ads: pa.Table) -> np.ndarray:
-        """Return where each ad stands among the earlier ones, or -1."""
+        """Return each ad's own row among the earlier ads, or -1 if it is not one of them."""
         return pc.index_in(ads["ad_id"], self.ids).fill_null(-1).to_numpy()
 
     def edge_table(self, ads: pa.Table, source: np.ndarray, target: np.ndarray, weight: np.ndarray) -> pa.Table:
-        """Rank the candidate edges from rows of `ads` to earlier ads, and describe the best."""
+        """Rank candidate edges, and return each ad's best with the columns `FOUND`.
+
+        An edge leads from the row `source` of `ads` to the row `target` of the earlier ads.
+        """
         tie = self.ties(self.hash_ids(ads["ad_id"])[source], target)
         best, rank = best_edges(source, weight, tie, self.graph.neighbors)
         source = source[best]
         target = target[best]
-        shared = (value_matrix(ads, self.values)[source] * self.held[target]).sorted_indices()
-        counts = np.diff(shared.indptr)
+        shared = (value_matrix(ads, self.values)[source] * self.earlier_values[target]).sorted_indices()
+        shared_counts = np.diff(shared.indptr)
         columns = {
             "ad_id": ads["ad_id"].take(source),
             "neighbor_id": self.ids.take(target),
             "rank": rank,
-            "score": counts,
-            "shared": ragged_column(counts, self.values.take(shared.indices)),
+            "score": shared_counts,
+            "shared": ragged_column(shared_counts, self.values.take(shared.indices)),
             "weight": weight[best],
             "tie": tie[best],
         }
@@ -65,7 +70,8 @@ class Search(ABC):
 
 
 def best_edges(source: np.ndarray, weight: np.ndarray, tie: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the places of each source's best edges, in order of source and rank, and their ranks."""
+    """Return the indices of each source's `most` best edges, in order of source and rank, and their ranks."""
     order = np.lexsort((tie, -weight, source))
     rank = np.arange(len(order)) - np.searchsorted(source[order], source[order]) + 1
-    return order[rank <= most], rank[rank <= most]
+    is_kept = rank <= most
+    return order[is_kept], rank[is_kept]

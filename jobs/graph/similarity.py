@@ -23,7 +23,7 @@ RAREST_SHARE = 1e-3
 
 @dataclass(frozen=True)
 class Attribute:
-    """One row of the table `attribute_weights`."""
+    """How ads are compared in one attribute. It is one row of the table `attribute_weights`."""
 
     attribute: str
     type: str
@@ -35,20 +35,25 @@ class Attribute:
 
     @classmethod
     def of_sample(cls, name: str, type: str, ads: pa.Table) -> "Attribute":
+        """Measure a number's buckets, a vector's center or the rarities of words on these ads. The weight stays 1."""
         column = ads[name].drop_null()
         if type == "number":
             return cls(name, type, bucket_edges=quantile_edges(column.to_numpy()))
         if type == "category" or not len(column):
             return cls(name, type)
         if type == "vector":
-            return cls(name, type, center=np.nanmean(matrix_of(ads, name, len(column[0])), 0).tolist())
+            vectors = matrix_of(ads, name, len(column[0]))
+            return cls(name, type, center=np.nanmean(vectors, 0).tolist())
         counts = pa.Table.from_struct_array(pc.list_flatten(column).value_counts()).sort_by("values")
         common = counts.filter(pc.field("counts") > RAREST_SHARE * len(ads))
         rarities = np.log1p(len(ads) / common["counts"].to_numpy()).astype(np.float32)
         return cls(name, type, common_values=common["values"].to_pylist(), rarities=rarities.tolist())
 
     def values(self, ads: pa.Table) -> tuple[np.ndarray, pa.Array, np.ndarray]:
-        """Return the row, the label and the scale of each value that the ads hold."""
+        """Return the ad's row, the label `attribute=value` and the scale of each value that the ads hold.
+
+        The squares of one ad's scales add up to the attribute's weight, so a dot product is a weighted cosine.
+        """
         name = self.attribute
         column = ads[name].combine_chunks() if name in ads.column_names else pa.nulls(0, pa.string())
         if pa.types.is_list(column.type):
@@ -61,13 +66,14 @@ class Attribute:
             edges = self.bucket_edges or [-np.inf]
             buckets = np.searchsorted(edges, values.cast(pa.float64()).to_numpy(), side="right") - 1
             values = pa.array(bucket_labels(edges)).take(buckets)
-        common = pc.index_in(values, pa.array(self.common_values, pa.string())).fill_null(-1).to_numpy()
-        rarity = np.append(self.rarities, np.log1p(1 / RAREST_SHARE))[common]
+        common_index = pc.index_in(values, pa.array(self.common_values, pa.string())).fill_null(-1).to_numpy()
+        # The index -1, of a value that is not common, picks the highest rarity.
+        rarity = np.append(self.rarities, np.log1p(1 / RAREST_SHARE))[common_index]
         scales = np.sqrt(self.weight * rarity / np.bincount(rows, rarity)[rows])
         return rows, pc.binary_join_element_wise(f"{name}=", values, ""), scales
 
     def vectors(self, ads: pa.Table) -> np.ndarray:
-        """Return each ad's direction from the center, or zeros for an ad without a vector."""
+        """Return each ad's direction from the center, times the root of the weight, or zeros if it has no vector."""
         if not self.center:
             return np.zeros((len(ads), 0), np.float32)
         centered = np.nan_to_num(matrix_of(ads, self.attribute, len(self.center)) - np.array(self.center, np.float32))
@@ -81,8 +87,8 @@ class Similarity:
 
     @classmethod
     def learn(cls, attributes: Features, ads: pa.Table) -> "Similarity":
-        """Learn from earlier ads, which have their attributes, `_impressions`, `_clicks` and `_recency`."""
-        from gme_core.ad_effects import observe, variance_components  # which loads torch, as no executor should
+        """Learn the weights from earlier ads, which have their attributes, `_impressions`, `_clicks` and `_recency`."""
+        from gme_core.ad_effects import observe, variance_components  # here, so that executors do not load torch
 
         unweighted = [Attribute.of_sample(name, feature.type, ads) for name, feature in attributes.items()]
         groups = [
@@ -99,18 +105,18 @@ class Similarity:
         return cls([Attribute(**row) for row in table.to_pylist()])
 
     def to_table(self) -> pa.Table:
-        return pa.Table.from_pylist(
-            [asdict(attribute) for attribute in self.attributes], ATTRIBUTE_WEIGHTS.arrow_schema
-        )
+        rows = [asdict(attribute) for attribute in self.attributes]
+        return pa.Table.from_pylist(rows, ATTRIBUTE_WEIGHTS.arrow_schema)
 
     def describe(self, ads: pa.Table) -> pa.Table:
         """Return each ad's `values` with their `scales`, and its `vector`. Similarity is the dot product of those."""
-        held = [attribute.values(ads) for attribute in self.attributes if attribute.type != "vector"]
-        held.append((np.zeros(0, np.int64), pa.array([], pa.string()), np.zeros(0)))
-        rows, labels, scales = zip(*held, strict=True)
-        owners = np.concatenate(rows)
-        order = owners.argsort(stable=True)
-        lengths = np.bincount(owners, minlength=len(ads))
+        by_attribute = [attribute.values(ads) for attribute in self.attributes if attribute.type != "vector"]
+        # An empty entry lets the concatenations work when no attribute has values.
+        by_attribute.append((np.zeros(0, np.int64), pa.array([], pa.string()), np.zeros(0)))
+        rows, labels, scales = zip(*by_attribute, strict=True)
+        ad_of_value = np.concatenate(rows)
+        order = ad_of_value.argsort(stable=True)
+        lengths = np.bincount(ad_of_value, minlength=len(ads))
         vectors = [attribute.vectors(ads) for attribute in self.attributes]
         columns = {
             "ad_id": ads["ad_id"],
@@ -126,15 +132,18 @@ def distinct_values(described: pa.Table) -> pa.Array:
 
 
 def value_matrix(described: pa.Table, values: pa.Array | None = None) -> sparse.csr_array:
-    """Return the ads' scales with a column for each of the `values`, which by default are all that they hold."""
+    """Return the ads' scales as a sparse matrix with a column for each of the `values`.
+
+    `described` comes from `Similarity.describe`. By default, the `values` are all that its ads hold.
+    """
     values = distinct_values(described) if values is None else values
-    held = described["values"].combine_chunks()
-    columns = pc.index_in(held.flatten(), values).fill_null(-1).to_numpy()
-    rows = pc.list_parent_indices(held).to_numpy()
+    value_lists = described["values"].combine_chunks()
+    columns = pc.index_in(value_lists.flatten(), values).fill_null(-1).to_numpy()
+    rows = pc.list_parent_indices(value_lists).to_numpy()
     is_known = columns >= 0
     scales = pc.list_flatten(described["scales"]).to_numpy()[is_known]
-    places = rows[is_known].astype(np.int32), columns[is_known]
-    return sparse.csr_array((scales, places), shape=(len(described), len(values)))
+    coordinates = rows[is_known].astype(np.int32), columns[is_known]
+    return sparse.csr_array((scales, coordinates), shape=(len(described), len(values)))
 
 
 def vector_matrix(described: pa.Table) -> np.ndarray:

@@ -25,57 +25,68 @@ PAIRS_AT_ONCE = 20_000
 
 class WeightedSearch(Search):
     def __init__(self, earlier: pa.Table, graph: Graph, seed: int, builds_index: bool = True) -> None:
-        """Building an index of the vectors does not pay for a few ads, so those are compared with every vector."""
+        """Index a block of earlier ads.
+
+        An approximate index of the vectors does not pay for a few searches. Without `builds_index`, an ad is
+        therefore compared with every vector.
+        """
         super().__init__(earlier, graph, seed)
         self.trust = self.earlier["evidence"].to_numpy() * self.earlier["recency"].to_numpy()
         trust = self.trust.astype(np.float32)
-        holders = (sparse.diags_array(trust) @ self.held).T.tocsr()
-        self.is_rare = np.diff(holders.indptr) <= graph.max_holders
-        self.holders = _strongest(holders, graph.max_holders)
+        posting_lists = (sparse.diags_array(trust) @ self.earlier_values).T.tocsr()
+        self.is_rare = np.diff(posting_lists.indptr) <= graph.max_holders
+        self.posting_lists = _truncate_posting_lists(posting_lists, graph.max_holders)
         self.vectors = vector_matrix(self.earlier)
         self.index = _vector_index(trust[:, None] * self.vectors, builds_index) if self.vectors.size else None
 
     def edges(self, ads: pa.Table) -> pa.Table:
-        held = value_matrix(ads, self.values)
+        ad_values = value_matrix(ads, self.values)
         vectors = vector_matrix(ads)
-        source, target = self._candidates(held, vectors)
+        source, target = self._candidates(ad_values, vectors)
         is_other = self.own_places(ads)[source] != target
         source = source[is_other]
         target = target[is_other]
-        similarity = (held[source].astype(float) * self.held[target]).sum(1)
-        for start in range(0, len(source) if self.index else 0, PAIRS_AT_ONCE):
-            pairs = slice(start, start + PAIRS_AT_ONCE)
-            similarity[pairs] += np.einsum("ij,ij->i", vectors[source[pairs]], self.vectors[target[pairs]])
+        similarity = (ad_values[source].astype(float) * self.earlier_values[target]).sum(1)
+        if self.index:
+            for start in range(0, len(source), PAIRS_AT_ONCE):
+                pairs = slice(start, start + PAIRS_AT_ONCE)
+                similarity[pairs] += np.einsum("ij,ij->i", vectors[source[pairs]], self.vectors[target[pairs]])
         weight = similarity * self.trust[target]
-        return self.edge_table(ads, source[weight > 0], target[weight > 0], weight[weight > 0])
+        is_edge = weight > 0
+        return self.edge_table(ads, source[is_edge], target[is_edge], weight[is_edge])
 
-    def _candidates(self, held: sparse.csr_array, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return distinct pairs of an ad's row and an earlier ad's."""
+    def _candidates(self, ad_values: sparse.csr_array, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the candidate edges as two arrays: rows of the ads, and rows of the earlier ads. No pair repeats."""
         wanted = min(CANDIDATES_PER_NEIGHBOR * self.graph.neighbors, len(self.ids))
-        rare = sparse.csr_array(held * self.is_rare)
+        rare = sparse.csr_array(ad_values * self.is_rare)
         rare.eliminate_zeros()
-        pairs = [np.zeros(0, np.int64)]
-        # The few kept holders of a popular value would crowd out the ads that share a rare value too.
-        searches = [held, rare] if rare.nnz < held.nnz else [held]
-        for values in (values for values in searches if values.nnz):
-            found = sp_matmul_topn(sparse.csr_matrix(values), self.holders, wanted).tocoo()
+        pairs = [np.zeros(0, np.int64)]  # a pair is one number: the ad's row * len(self.ids) + the earlier ad's row
+        # The rare values get a search of their own. Otherwise the few ads that are kept for a popular value
+        # would crowd out the ads that share a rare value too.
+        searches = [ad_values, rare] if rare.nnz < ad_values.nnz else [ad_values]
+        for values in searches:
+            if not values.nnz:
+                continue
+            found = sp_matmul_topn(sparse.csr_matrix(values), self.posting_lists, wanted).tocoo()
             pairs.append(found.row.astype(np.int64) * len(self.ids) + found.col)
         if self.index:
             _, nearest = self.index.search(vectors, wanted)
-            pairs.append((np.arange(len(vectors))[:, None] * len(self.ids) + nearest)[nearest >= 0])
+            nearest_pairs = np.arange(len(vectors))[:, None] * len(self.ids) + nearest
+            pairs.append(nearest_pairs[nearest >= 0])
         return np.divmod(np.unique(np.concatenate(pairs)), len(self.ids))
 
 
-def _strongest(holders: sparse.csr_array, most: int) -> sparse.csr_matrix:
-    """Keep the strongest holders of each value, so that a search's time does not grow with the number of ads."""
-    for value in np.flatnonzero(np.diff(holders.indptr) > most):
-        strengths = holders.data[holders.indptr[value] : holders.indptr[value + 1]]
+def _truncate_posting_lists(posting_lists: sparse.csr_array, most: int) -> sparse.csr_matrix:
+    """Keep the `most` strongest ads of each posting list, so that a search's time does not grow with the catalog."""
+    for value in np.flatnonzero(np.diff(posting_lists.indptr) > most):
+        strengths = posting_lists.data[posting_lists.indptr[value] : posting_lists.indptr[value + 1]]
         strengths[(-strengths).argsort(stable=True)[most:]] = 0
-    holders.eliminate_zeros()
-    return sparse.csr_matrix(holders)
+    posting_lists.eliminate_zeros()
+    return sparse.csr_matrix(posting_lists)
 
 
 def _vector_index(vectors: np.ndarray, builds_index: bool) -> Any:
+    """Return a Faiss index for inner products, which is approximate only with `builds_index` and many vectors."""
     import faiss  # here, since most catalogs have no vectors
 
     count, width = vectors.shape

@@ -21,44 +21,57 @@ MOST_ROWS = 200_000
 
 
 def rejection_reason(night: Night, folder: str, serving: str) -> str | None:
-    """Why the model in `folder` loses, if it does. Both generate vectors for ads that neither has learned from."""
+    """Return why the new model in `folder` loses to the `serving` one, or None if it does not.
+
+    Both generate vectors for ads that neither has learned from.
+    """
     night = TrainingNight(night.settings, night.ds)
-    new, old = model_in(night, folder, "new", own_ranker(night.settings)), load_model(night, serving)
+    new = model_in(night, folder, "new", own_ranker(night.settings))
+    old = load_model(night, serving)
     shown = night.dataset(AD_SPLIT).to_table(["ad_id"], pc.field("impressions") > 0)[0].combine_chunks().sort()
-    judges, ads = _judges(night, folder), with_row_numbers(shown).filter(~pc.field("ad_id").isin(old.ad_ids))
-    ads = ads.filter(~pc.field("ad_id").isin(pa.array([each.ad_id for each in click_spikes_of(night)], pa.string())))
+    test_ads = _test_ad_ids(night, folder)
+    ads = with_row_numbers(shown).filter(~pc.field("ad_id").isin(old.ad_ids))
+    spiking_ids = pa.array([spike.ad_id for spike in click_spikes_of(night)], pa.string())
+    ads = ads.filter(~pc.field("ad_id").isin(spiking_ids))
     since = max(serving[:10], shift_day(night.ds, -LOOK_BACK))
-    if since == night.ds:  # the serving model has seen every day, so only its own judges are news to it
+    if since == night.ds:  # the serving model has seen every day, so only its own test ads are new to it
         since = shift_day(night.ds, -LOOK_BACK)
-        ads = ads.filter(pc.field("ad_id").isin(_judges(night, Models(night.warehouse).folder(serving))))
-    slices = [each for each in night.history(IMPRESSIONS) if each.day > since]
-    # The ads that taught the new model's generator flatter it. They are many more, and a loss on them is sure.
-    for chosen in (pc.field("ad_id").isin(judges), ~pc.field("ad_id").isin(new.ad_ids)):
-        if not (batches := [*shown_rows(night, slices, ads.filter(chosen), MOST_ROWS)]):
+        ads = ads.filter(pc.field("ad_id").isin(_test_ad_ids(night, Models(night.warehouse).folder(serving))))
+    slices = [part for part in night.history(IMPRESSIONS) if part.day > since]
+    # The second comparison includes the ads that trained the new model's generator, which favor that model.
+    # But they are many more than its test ads, and if it loses even on them, it is surely worse.
+    for chosen in (pc.field("ad_id").isin(test_ads), ~pc.field("ad_id").isin(new.ad_ids)):
+        batches = list(shown_rows(night, slices, ads.filter(chosen), MOST_ROWS))
+        if not batches:
             continue
         rows = pa.concat_tables(batches)
-        label, ad = rows["label"].to_numpy(), rows["_row"].to_numpy()
+        label = rows["label"].to_numpy()
+        ad = rows["_row"].to_numpy()
         if not can_judge(label, ad):
             continue
-        ours, theirs = (_cold_predictions(night, model, rows) for model in (new, old))
-        if is_clearly_worse(label, ad, ours, theirs, night.settings.gates.max_loss_increase):
+        new_predictions = _cold_predictions(night, new, rows)
+        old_predictions = _cold_predictions(night, old, rows)
+        if is_clearly_worse(label, ad, new_predictions, old_predictions, night.settings.gates.max_loss_increase):
             return (
                 f"On {len(rows):,} rows of {len(np.unique(ad)):,} new ads, its log loss of "
-                f"{row_losses(label, ours).mean():.4f} is clearly worse than the serving model's "
-                f"{row_losses(label, theirs).mean():.4f}."
+                f"{row_losses(label, new_predictions).mean():.4f} is clearly worse than the serving model's "
+                f"{row_losses(label, old_predictions).mean():.4f}."
             )
     return None
 
 
-def _judges(night: Night, folder: str) -> pa.Array:
+def _test_ad_ids(night: Night, folder: str) -> pa.Array:
+    """Return the IDs of the ads that the model in `folder` learned nothing from, if it has stored them."""
     files = filter(night.warehouse.storage.exists, [f"{folder}/{JUDGES_FILE}"])
     return night.warehouse.read(AD_IDS, [*files])["ad_id"].combine_chunks()
 
 
 def _cold_predictions(night: Night, model: LoadedModel, rows: pa.Table) -> np.ndarray:
+    """Return the model's click probabilities for the rows, with a generated vector for every ad."""
     ids = pa.concat_arrays([rows["ad_id"].unique(), old_ids(night)]).unique().sort()
     ad = positions(rows["ad_id"], ids)
-    which, local = ad.unique(return_inverse=True)
+    shown_ads, shown_index = ad.unique(return_inverse=True)
     ads = model.ads(night, ids)
-    ads.slot[which] = -1  # a held-out old ad's vector was fitted to these very rows
-    return model.core.predict(model.core.generate(ads, which)[local], ads.attributes[ad], model.context(rows)).numpy()
+    ads.slot[shown_ads] = -1  # a held-out old ad's vector was fitted to these very rows
+    vectors = model.core.generate(ads, shown_ads)[shown_index]
+    return model.core.predict(vectors, ads.attributes[ad], model.context(rows)).numpy()

@@ -14,39 +14,54 @@ from gme_pipeline.schemas.settings import Settings
 
 
 def choose_model(night: Night, retrain: bool = False, recorded: Choice | None = None) -> Choice:
-    """The `recorded` choice stands, unless a model has since been added, withdrawn or damaged, or on `retrain`."""
-    models, key = Models(night.warehouse), model_key(night.settings)
+    """Return which stored model the night would serve, and why a new one is due, if it is.
+
+    The `recorded` choice stands, unless a model has since been added, withdrawn or damaged, or on `retrain`.
+    """
+    models = Models(night.warehouse)
+    key = model_key(night.settings)
     earlier = night.manifests.get(night.ds, "train")
     kept = earlier.model_version if earlier and earlier.settings_key == step_key(night.settings, "train") else None
-    withdrawn, ranker = Withdrawals.read(night.warehouse).models, own_ranker_digest(night.settings)
+    withdrawn = Withdrawals.read(night.warehouse).models
+    ranker = own_ranker_digest(night.settings)
     versions = [version for version in models.versions() if version[:10] <= night.ds]
-    serving, damaged, misfits = None, list[str](), dict[str, str]()
-    # The kept one comes first, and then each day's, so that no older record is read.
+    serving = None
+    damaged: list[str] = []
+    incompatible: dict[str, str] = {}  # the reason, by version
+    # The model that an earlier run of this night kept comes first. Then come each day's models, the newest day first,
+    # so that no record older than the serving model's is read.
     days = (list(group) for _, group in groupby(versions[::-1], lambda version: version[:10]))
     for group in chain([[version for version in versions if version == kept]], days):
         records = {version: models.record(version) for version in group if version not in damaged}
         damaged += [version for version, record in records.items() if record is None]
         promoted = [
-            each
-            for each in records.values()
-            if each and each.verdict != "rejected" and each.version not in withdrawn and each.own_ranker == ranker
+            record
+            for record in records.values()
+            if record
+            and record.verdict != "rejected"
+            and record.version not in withdrawn
+            and record.own_ranker == ranker
         ]
-        misfits |= {each.version: reason for each in promoted if (reason := incompatibility(each, night.settings))}
-        promoted = [each for each in promoted if each.version not in misfits]
-        promoted.sort(key=lambda each: (each.model_key == key, each.created_at))
+        for record in promoted:
+            if reason := incompatibility(record, night.settings):
+                incompatible[record.version] = reason
+        promoted = [record for record in promoted if record.version not in incompatible]
+        promoted.sort(key=lambda record: (record.model_key == key, record.created_at))
         while promoted and not models.is_intact(promoted[-1]):
             damaged.append(promoted.pop().version)
-        if serving := promoted[-1] if promoted else None:
+        if promoted:
+            serving = promoted[-1]
             break
     is_tainted = bool(serving and serving.version in Forgotten.read(night.warehouse).models)
-    among = fingerprint(versions, withdrawn, damaged, ranker, kept, *misfits, *["forgotten"] * is_tainted)
+    taint = ["forgotten"] if is_tainted else []
+    among = fingerprint(versions, withdrawn, damaged, ranker, kept, *incompatible, *taint)
     if recorded and recorded.among == among and not retrain:
         return recorded
 
     if retrain:
         due = "retraining was asked for"
-    elif serving is None and misfits:
-        due = f"the features or model settings have changed: {misfits[max(misfits)]}"
+    elif serving is None and incompatible:
+        due = f"the features or model settings have changed: {incompatible[max(incompatible)]}"
     elif serving is None:
         due = "there is no model to serve"
     elif is_tainted:
@@ -55,28 +70,33 @@ def choose_model(night: Night, retrain: bool = False, recorded: Choice | None = 
         due = None
     elif serving.model_key != key:
         due = "the features or model settings have changed"
-    elif (age := days_between(serving.ds, night.ds)) >= night.settings.model.retrain_every_days:
-        due = f"model {serving.version} is {age} days old"
     else:
-        due = None
+        age = days_between(serving.ds, night.ds)
+        is_too_old = age >= night.settings.model.retrain_every_days
+        due = f"model {serving.version} is {age} days old" if is_too_old else None
     return Choice(serving=serving.version if serving else None, due=due, damaged=damaged, among=among)
 
 
 def incompatibility(record: ModelRecord, settings: Settings) -> str | None:
-    """Why the model would misread what these settings give it: its ads are others, or a feature of it is gone."""
+    """Return why the model would misread what these settings give it, or None if it would not.
+
+    It would if another column now names the ads, or if one of its features or encoders is gone.
+    """
 
     def features(given: dict) -> dict[tuple[str, str], str]:
         context = given["impressions"]["features"] | (given["users"] or {}).get("features", {})
         roles = {"attribute": given["ads"]["attributes"], "feature": context}
-        return {(role, name): each["type"] for role, named in roles.items() for name, each in named.items()}
+        return {(role, name): feature["type"] for role, named in roles.items() for name, feature in named.items()}
 
-    then, now = record.settings, settings.without_secrets()
-    if (column := then["impressions"]["ad_id"]) != now["impressions"]["ad_id"]:
+    trained_with = record.settings
+    current = settings.without_secrets()
+    column = trained_with["impressions"]["ad_id"]
+    if column != current["impressions"]["ad_id"]:
         return f"it was trained with '{column}' as impressions.ad_id"
-    if gone := features(then).items() - features(now).items():
-        (role, name), type = min(gone)
-        return f"it was trained with the {role} '{name}' as a {type}"
-    for name, each in then["ads"]["attributes"].items():
-        if each.get("encoder") not in (None, settings.ads.attributes[name].encoder):
-            return f"it was trained with the encoder {each['encoder']} for '{name}'"
+    if gone := features(trained_with).items() - features(current).items():
+        (role, name), feature_type = min(gone)
+        return f"it was trained with the {role} '{name}' as a {feature_type}"
+    for name, feature in trained_with["ads"]["attributes"].items():
+        if feature.get("encoder") not in (None, settings.ads.attributes[name].encoder):
+            return f"it was trained with the encoder {feature['encoder']} for '{name}'"
     return None

@@ -24,6 +24,7 @@ from gme_pipeline.schemas.tables import USERS, VECTORS, WEIGHTS
 
 
 def export_night(night: Night, out: Path) -> None:
+    """Write a published night's ranker, vectors and weights into the new or empty folder `out`."""
     if night.settings.model.ranker:
         raise PipelineError("The ranker is your own (model.ranker), so there is none to export.")
     if any(out.glob("*")):
@@ -33,24 +34,26 @@ def export_night(night: Night, out: Path) -> None:
     state = StateFolder(night.warehouse, night.ds)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".gme-") as scratch:
-        _write(night, model, ads, state, record.night if record else None, folder := Path(scratch) / "export")
+        folder = Path(scratch) / "export"
+        _write_export(night, model, ads, state, record.night if record else None, folder)
         folder.replace(out)
     print(f"Wrote model {model.version} and {len(ads):,} vectors of night {night.ds} to {out}. See its README.md.")
 
 
 def keep_export(night: Night, version: str | None, scratch: str) -> None:
-    """Of a night that is about to be published, unless an earlier night of its model left one."""
-    storage, target = night.warehouse.storage, night.warehouse.path(EXPORTS, version or "")
+    """Store the export of a night that is about to be published, unless an earlier night of its model left one."""
+    storage = night.warehouse.storage
+    target = night.warehouse.path(EXPORTS, version or "")
     if not storage.exists(f"{target}/encoding.json"):
         model = load_model(night, version)
         state = StateFolder(night.warehouse, night.ds, night.warehouse.partition(SCORED, night.ds))
         with storage.on_disk(scratch, changing=True) as local:
-            _write(night, model, with_trained(model, night.read(VECTORS)), state, state.scored_snapshot(), local)
+            _write_export(night, model, with_trained(model, night.read(VECTORS)), state, state.scored_snapshot(), local)
         storage.sync(scratch)
         storage.install(scratch, target)
 
 
-def _write(
+def _write_export(
     night: Night, model: LoadedModel, ads: pa.Table, state: StateFolder, snapshot: Snapshot | None, folder: Path
 ) -> None:
     if not find_spec("onnxscript"):
@@ -59,7 +62,8 @@ def _write(
     if snapshot:
         ads = with_states_vectors(ads, state, snapshot)
         weights = published_weights(state, snapshot)
-    settings, codes = night.settings, attributes_of(night, model.vocabulary, ads["ad_id"].combine_chunks())
+    settings = night.settings
+    codes = attributes_of(night, model.vocabulary, ads["ad_id"].combine_chunks())
     folder.mkdir(parents=True, exist_ok=True)
     pq.write_table(ads.append_column("attributes", list_column(codes.numpy())), folder / "ads.parquet")
     pq.write_table(weights, folder / "weights.parquet")
@@ -73,23 +77,25 @@ def _write(
 
 
 def _encoding(night: Night, model: LoadedModel) -> dict[str, object]:
+    """Return the contents of `encoding.json`, which tells a server how to encode the ranker's inputs."""
     described: dict[str, object] = {"ds": night.ds, "model_version": model.version}
     for name, role, features in (
         ("attributes", "attribute", night.settings.ads.attributes),
         ("context", "context", night.settings.context_features),
     ):
         described[name] = [
-            {"field": each.name, "type": each.type, "width": each.width}
-            | (_origin(features[each.name]) if each.name in features else {})
-            for each in model.vocabulary.codings
-            if each.role == role
+            {"field": coding.name, "type": coding.type, "width": coding.width}
+            | (_source_settings(features[coding.name]) if coding.name in features else {})
+            for coding in model.vocabulary.codings
+            if coding.role == role
         ]
-    described["content"] = [{"field": each.name, "width": each.width} for each in model.core.layout.content]
+    described["content"] = [{"field": field.name, "width": field.width} for field in model.core.layout.content]
     described["user_id"] = night.settings.users.id if night.settings.users else None
     vectors, codes = model.generated_alone(pa.table({"ad_id": [""]}))
     return described | {"unknown_ad": {"embedding": vectors[0].tolist(), "attributes": codes[0].tolist()}}
 
 
-def _origin(feature: Feature) -> dict[str, object]:
+def _source_settings(feature: Feature) -> dict[str, object]:
+    """Return the settings that say where in the source a feature comes from."""
     wanted = {"column", "sql", "separator"} if feature.type == "list" else {"column", "sql"}
     return feature.model_dump(include=wanted, exclude_none=True)

@@ -20,7 +20,7 @@ from gme_pipeline.schemas.tables import VOCABULARY
 
 
 def device_name(setting: str | None) -> str:
-    """Of what would train, such as `cpu` or `cuda (NVIDIA H100)`."""
+    """Return the name of the device that would train, such as `cpu` or `cuda (NVIDIA H100)`."""
     try:
         device = pick_device(setting)
     except (ValueError, RuntimeError) as error:
@@ -31,8 +31,9 @@ def device_name(setting: str | None) -> str:
 
 
 def fit(night: Night, folder: str | None, device: str | None) -> None:
-    """Writes the model's files into `folder`. Ranks other than the first have none, and keep quiet."""
-    settings, warehouse = night.settings, night.warehouse
+    """Train a model and write its files into `folder`. Ranks other than the first get no folder, and keep quiet."""
+    settings = night.settings
+    warehouse = night.warehouse
     vocabulary = Vocabulary.from_table(night.read(VOCABULARY))
     data, ids = training_data(night, vocabulary)
     progress = (lambda text: say(f"  {text}")) if folder else None
@@ -47,15 +48,21 @@ def fit(night: Night, folder: str | None, device: str | None) -> None:
                 save_copy(ranker, vocabulary, local)
         warehouse.write(VOCABULARY, f"{folder}/{VOCABULARY_FILE}", [vocabulary.to_table()])
         warehouse.write(AD_IDS, f"{folder}/{AD_IDS_FILE}", [with_row_numbers(ids[: data.old_ads])])
-        if len(contexts := typical_contexts(data)):
-            warehouse.write(
-                CONTEXTS, f"{folder}/{CONTEXTS_FILE}", [pa.table({"context": list_column(contexts.numpy())})]
-            )
+        contexts = typical_contexts(data)
+        if len(contexts):
+            context_rows = pa.table({"context": list_column(contexts.numpy())})
+            warehouse.write(CONTEXTS, f"{folder}/{CONTEXTS_FILE}", [context_rows])
         if model.judges is not None:
             warehouse.write(AD_IDS, f"{folder}/{JUDGES_FILE}", [with_row_numbers(ids.take(model.judges.numpy()))])
 
 
 def typical_contexts(data: TrainingData) -> torch.Tensor:
-    """They stay with the model, so that an ad whose inputs stay as they are needs no new look at the ranker."""
-    rows = next(filter(len, (shard() for shard in data.shards)), None) or data.tasks
-    return rows.context[:: max(len(rows) // TYPICAL_CONTEXTS, 1)][: TYPICAL_CONTEXTS if data.layout.context else 1]
+    """Return the contexts of a few training rows.
+
+    They are stored with the model, so that an ad whose inputs do not change needs no new pass through the ranker.
+    """
+    shards = (read_shard() for read_shard in data.shards)
+    rows = next(filter(len, shards), None) or data.tasks
+    stride = max(len(rows) // TYPICAL_CONTEXTS, 1)
+    count = TYPICAL_CONTEXTS if data.layout.context else 1
+    return rows.context[::stride][:count]

@@ -22,8 +22,10 @@ from gme_pipeline.jobs.warehouse.models import AD_IDS, AD_IDS_FILE, VOCABULARY_F
 from gme_pipeline.jobs.warehouse.states import Snapshot, StateFolder
 from gme_pipeline.schemas.tables import SHARDS, VOCABULARY
 
-JUDGES_FILE = "judges.parquet"  # the ads that the model learned nothing from
-CONTEXTS_FILE, CONTEXTS, TYPICAL_CONTEXTS = "contexts.parquet", SHARDS.only("context"), 8
+JUDGES_FILE = "judges.parquet"  # the test ads, which the model learned nothing from
+CONTEXTS_FILE = "contexts.parquet"
+CONTEXTS = SHARDS.only("context")
+TYPICAL_CONTEXTS = 8  # the number of contexts over which an ad's logit is averaged
 
 
 @dataclass(frozen=True)
@@ -31,37 +33,46 @@ class LoadedModel:
     version: str
     core: Model
     vocabulary: Vocabulary
-    ad_ids: pa.Array  # of `core.ad_vectors`
-    contexts: Tensor | None  # of a few of its training rows, if it has any
+    ad_ids: pa.Array  # the ID of each row of `core.ad_vectors`
+    contexts: Tensor | None  # the typical contexts: those of a few of its training rows, if it has any
 
     def context(self, rows: pa.Table) -> Tensor:
+        """Return the codes of the rows' context features."""
         return torch.from_numpy(self.vocabulary.encode("context", rows))
 
     def ads(self, night: Night, ids: pa.Array) -> Ads:
+        """Return the night's ads `ids` as this model's generator takes them."""
         return ads_of(night, self.vocabulary, ids, self.ad_ids, self.core.layout.content)
 
     def generated_alone(self, ads: pa.Table) -> tuple[Tensor, Tensor]:
-        """The vectors of these rows of a catalog, without neighbors, and their codes."""
-        codes, none = torch.from_numpy(self.vocabulary.encode("attribute", ads)), torch.full((len(ads),), -1)
-        alone = Ads(codes, none[:, None].int(), none, content_in(ads, self.core.layout.content))
+        """Return the vectors that these rows of a catalog get without neighbors, and their attribute codes."""
+        codes = torch.from_numpy(self.vocabulary.encode("attribute", ads))
+        no_slots = torch.full((len(ads),), -1)
+        no_neighbors = no_slots[:, None].int()
+        alone = Ads(codes, no_neighbors, no_slots, content_in(ads, self.core.layout.content))
         return self.core.generate(alone, torch.arange(len(ads))), codes
 
     def vectors_in(self, rows: pa.Table) -> Tensor:
-        """The column `embedding`: [rows, k]."""
+        """Return the column `embedding` as a matrix, [rows, k]."""
         values = torch.tensor(pc.list_flatten(rows["embedding"]).to_numpy())
         return values.reshape(len(rows), self.core.ad_vectors.shape[1])
 
 
 def load_model(night: Night, version: str | None, as_it_served: bool = False) -> LoadedModel:
-    """`as_it_served` is for measuring: it brings back the weights of a user's ranker that has changed since."""
+    """Load a stored model, after checking that it is intact and fits the settings.
+
+    `as_it_served` is for measuring: it brings back the weights of a user's ranker that has changed since.
+    """
     assert version, "every step from train on records its model"
     models = Models(night.warehouse)
-    record, advice = models.record(version), f"Run `gme run --date {night.ds}` to replace it."
+    record = models.record(version)
+    advice = f"Run `gme run --date {night.ds}` to replace it."
     if not record or not models.is_intact(record):
         raise PipelineError(f"Model {version} is missing or damaged. {advice}")
     if reason := incompatibility(record, night.settings):
         raise PipelineError(f"Model {version} cannot serve: {reason}. {advice}")
-    folder, ranker = models.folder(version), own_ranker(night.settings)
+    folder = models.folder(version)
+    ranker = own_ranker(night.settings)
     if record.own_ranker == own_ranker_digest(night.settings):
         return model_in(night, folder, version, ranker)
     if as_it_served and ranker and record.own_ranker:
@@ -71,9 +82,11 @@ def load_model(night: Night, version: str | None, as_it_served: bool = False) ->
 
 
 def model_in(night: Night, folder: str, version: str, ranker: Ranker | None) -> LoadedModel:
+    """Load the model whose files are in `folder`, without any checks."""
     ids = night.warehouse.read(AD_IDS, [f"{folder}/{AD_IDS_FILE}"])["ad_id"].combine_chunks()
     contexts = None
-    if night.warehouse.storage.exists(file := f"{folder}/{CONTEXTS_FILE}"):
+    file = f"{folder}/{CONTEXTS_FILE}"
+    if night.warehouse.storage.exists(file):
         contexts = torch.tensor(night.warehouse.read(CONTEXTS, [file])[0].to_pylist(), dtype=torch.int32)
     with night.warehouse.storage.on_disk(folder, WEIGHTS, DESCRIPTION) as local:
         return LoadedModel(version, Model.load(local, "cpu", ranker), _vocabulary_in(night, folder), ids, contexts)
@@ -84,7 +97,7 @@ def _vocabulary_in(night: Night, folder: str) -> Vocabulary:
 
 
 def served_vectors(night: Night) -> tuple[LoadedModel, pa.Table]:
-    """The model of the night's published vectors, and `ad_id`, `embedding` and `source` of trained and new ads."""
+    """Return a published night's model, and the `ad_id`, `embedding` and `source` of its trained and new ads."""
     store = FeatureStore(night.warehouse)
     if night.ds not in store.nights():
         raise PipelineError(f"Night {night.ds} is not published. Run `gme run --date {night.ds}`, or see `gme status`.")
@@ -93,6 +106,7 @@ def served_vectors(night: Night) -> tuple[LoadedModel, pa.Table]:
 
 
 def with_trained(model: LoadedModel, vectors: pa.Table) -> pa.Table:
+    """Return the published `vectors` of new ads together with the model's trained ones, sorted by ID."""
     published = vectors.select(["ad_id", "embedding", "source"])
     trained = [model.ad_ids, list_column(model.core.ad_vectors.numpy()), pa.repeat("trained", len(model.ad_ids))]
     return pa.concat_tables([pa.table(trained, schema=published.schema), published]).sort_by("ad_id")

@@ -26,6 +26,8 @@ class Lookup(nn.Module):
 
 
 class Probability(nn.Module):
+    """The ranker as a module that returns click probabilities. It replaces the model's embedding layers."""
+
     def __init__(self, model: LoadedModel) -> None:
         super().__init__()
         self.ranker = cast(Any, model.core.ranker)
@@ -38,39 +40,49 @@ class Probability(nn.Module):
 
 
 class Generated(nn.Module):
-    """For an ad without neighbors."""
+    """The generator as a module that returns the vector of an ad without neighbors."""
 
     def __init__(self, model: LoadedModel) -> None:
         super().__init__()
-        self.ranker, self.generator = Probability(model).ranker, model.core.generator
+        self.ranker = Probability(model).ranker
+        self.generator = model.core.generator
 
     def forward(self, attributes: Tensor, content: Tensor | None = None) -> Tensor:
-        z, absent = self.ranker.embed_attributes(attributes), attributes.new_full((attributes.shape[0], 1), -1).long()
-        codes, z = (each[:, None].expand(-1, 2, -1) for each in (attributes, z))
+        # The generator needs a neighborhood, so the ad gets a single neighbor, which is masked as absent.
+        z = self.ranker.embed_attributes(attributes)
+        absent = attributes.new_full((attributes.shape[0], 1), -1).long()
+        codes = attributes[:, None].expand(-1, 2, -1)
+        z = z[:, None].expand(-1, 2, -1)
         p = self.ranker.ad_vectors[0].expand(attributes.shape[0], 1, -1)
         return self.generator(Neighborhood(absent[:, 0] + 1, codes, z, absent >= 0, absent, p, content))
 
 
 def write_onnx(model: LoadedModel, folder: Path) -> None:
-    """It rebuilds the model's embedding layers, so the model is not for further use."""
+    """Write `ranker.onnx` and, where possible, `generator.onnx`.
+
+    This rebuilds the model's embedding layers, so the model is not for further use.
+    """
     layout = model.core.layout
-    attributes, context, content = (
-        sum(x.width for x in fields) for fields in (layout.attributes, layout.context, layout.content)
-    )
+    attribute_width = sum(field.width for field in layout.attributes)
+    context_width = sum(field.width for field in layout.context)
+    content_width = sum(field.width for field in layout.content)
     codes = {
-        name: torch.ones(2, width, dtype=torch.int32)
-        for name, width in (("attributes", attributes), ("context", context))
+        "attributes": torch.ones(2, attribute_width, dtype=torch.int32),
+        "context": torch.ones(2, context_width, dtype=torch.int32),
     }
     vector = torch.zeros(2, model.core.ad_vectors.shape[1])
-    _write(model, Probability(model), {"ad_vector": vector, **codes}, "probability", folder / "ranker.onnx")
-    if (attributes or content) and model.core.generator_name != "rnd-emb":  # whose draws ONNX cannot repeat
-        inputs = {"attributes": codes["attributes"]} | ({"content": torch.zeros(2, content)} if content else {})
-        _write(model, Generated(model), inputs, "ad_vector", folder / "generator.onnx")
+    _export_module(model, Probability(model), {"ad_vector": vector, **codes}, "probability", folder / "ranker.onnx")
+    # ONNX cannot repeat the random draws of `rnd-emb`.
+    if (attribute_width or content_width) and model.core.generator_name != "rnd-emb":
+        inputs = {"attributes": codes["attributes"]}
+        if content_width:
+            inputs["content"] = torch.zeros(2, content_width)
+        _export_module(model, Generated(model), inputs, "ad_vector", folder / "generator.onnx")
 
 
-def _write(model: LoadedModel, module: nn.Module, inputs: dict[str, Tensor], output: str, path: Path) -> None:
+def _export_module(model: LoadedModel, module: nn.Module, inputs: dict[str, Tensor], output: str, path: Path) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", "`isinstance|.*axis name")  # the exporter's own affairs
+    warnings.filterwarnings("ignore", "`isinstance|.*axis name")  # these concern only the exporter's internals
     shapes = [{0: "rows"}] * len(inputs)
     program = torch.onnx.export(
         module.eval(),
@@ -82,5 +94,5 @@ def _write(model: LoadedModel, module: nn.Module, inputs: dict[str, Tensor], out
     )
     assert program
     program.model.metadata_props["model_version"] = model.version
-    is_large = sum(each.nbytes for each in model.core.weights().values()) > 2**30  # one ONNX file stops at 2 GB
+    is_large = sum(tensor.nbytes for tensor in model.core.weights().values()) > 2**30  # one ONNX file stops at 2 GB
     program.save(path, external_data=is_large)

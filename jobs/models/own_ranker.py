@@ -35,37 +35,38 @@ class OwnRanker(Protocol):
 
     @property
     def ad_ids(self) -> Sequence[str]:
-        """The ads that have a trained vector."""
+        """Return the IDs of the ads that have a trained vector."""
 
     @property
     def ad_vectors(self) -> "Tensor":
-        """Their vectors, in that order: float32 [ads, k]."""
+        """Return the trained vectors, in the order of `ad_ids`: float32 [ads, k]."""
 
     @property
     def vocabulary(self) -> Mapping[str, Sequence[str] | Sequence[float]]:
-        """Each feature's values; for a `number`, its buckets' lower ends, ascending."""
+        """Return each feature's values, or for a `number` its buckets' lower ends, ascending."""
 
     def embed_attributes(self, attributes: "Tensor") -> "Tensor":
-        """The attributes' embeddings, concatenated: [n, any width]."""
+        """Return the attributes' embeddings, concatenated: [n, any width]."""
 
     def logits(self, vectors: "Tensor", attributes: "Tensor", context: "Tensor") -> "Tensor":
-        """One logit a row, with `vectors` [n, k] as the ads' ID embeddings, and twice differentiable in them."""
+        """Return one logit a row, with `vectors` [n, k] as the ads' ID embeddings, twice differentiable in them."""
 
     def state_dict(self) -> Mapping[str, "Tensor"]:
-        """The weights. When they change, the vectors are made anew."""
+        """Return the weights. When they change, the vectors are made anew."""
 
 
 def own_ranker(settings: Settings) -> OwnRanker | None:
-    return _loaded(settings.model.ranker, settings.folder)[0] if settings.model.ranker else None
+    return _load_ranker(settings.model.ranker, settings.folder)[0] if settings.model.ranker else None
 
 
 def own_ranker_digest(settings: Settings) -> str | None:
-    return _loaded(settings.model.ranker, settings.folder)[1] if settings.model.ranker else None
+    """Return a digest of the user's ranker's weights, ads and vocabulary, or None if the settings name none."""
+    return _load_ranker(settings.model.ranker, settings.folder)[1] if settings.model.ranker else None
 
 
 def forget_rankers() -> None:
-    """The next use calls the factory again, which may give new weights."""
-    _loaded.cache_clear()
+    """Clear the cache of rankers, so that the next use calls the factory again, which may give new weights."""
+    _load_ranker.cache_clear()
 
 
 def rankers_vocabulary(ranker: OwnRanker, settings: Settings) -> Vocabulary:
@@ -92,9 +93,11 @@ def rankers_vocabulary(ranker: OwnRanker, settings: Settings) -> Vocabulary:
 
 
 def require_gradients(ranker: OwnRanker, vocabulary: Vocabulary) -> None:
+    """Raise an error unless the ranker's logits have a gradient in the ads' vectors."""
     import torch
 
-    vectors, row = ranker.ad_vectors[:1].detach().clone().requires_grad_(), pa.table({"ad_id": [""]})
+    vectors = ranker.ad_vectors[:1].detach().clone().requires_grad_()
+    row = pa.table({"ad_id": [""]})
     roles: tuple[Role, ...] = "attribute", "context"
     codes = [torch.from_numpy(vocabulary.encode(role, row)).to(vectors.device) for role in roles]
     try:
@@ -107,7 +110,8 @@ def require_gradients(ranker: OwnRanker, vocabulary: Vocabulary) -> None:
 
 
 @cache
-def _loaded(factory: str, folder: Path) -> tuple[OwnRanker, str]:
+def _load_ranker(factory: str, folder: Path) -> tuple[OwnRanker, str]:
+    """Call the user's factory, check the ranker that it returns, and return that with its digest."""
     import torch
 
     ranker = user_function("model.ranker", factory, folder)()
@@ -115,13 +119,14 @@ def _loaded(factory: str, folder: Path) -> tuple[OwnRanker, str]:
         raise PipelineError(f"The ranker from {factory} has no {', '.join(lacking)}. {WITHOUT_GRADIENTS}")
     if isinstance(ranker, torch.nn.Module):
         ranker.eval().requires_grad_(False)
-    ids, vectors = list(ranker.ad_ids), ranker.ad_vectors
-    if not all(isinstance(each, str) for each in ids) or not len(ids) == len(set(ids)) == len(vectors):
+    ids = list(ranker.ad_ids)
+    vectors = ranker.ad_vectors
+    if not all(isinstance(ad_id, str) for ad_id in ids) or not len(ids) == len(set(ids)) == len(vectors):
         raise PipelineError(f"The ranker from {factory} needs one distinct string in ad_ids for each of its vectors.")
     if not isinstance(vectors, torch.Tensor):
         raise PipelineError(f"The ranker from {factory} has no PyTorch tensor in ad_vectors. {WITHOUT_GRADIENTS}")
     weights = hashlib.sha256()
     for _, tensor in sorted({**ranker.state_dict(), "": vectors}.items()):
         weights.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
-    values = {name: pa.array(each).to_pylist() for name, each in ranker.vocabulary.items()}
+    values = {name: pa.array(known).to_pylist() for name, known in ranker.vocabulary.items()}
     return ranker, fingerprint(weights.hexdigest(), ids, values)

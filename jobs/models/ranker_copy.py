@@ -20,33 +20,38 @@ PROBES = 256
 
 @dataclass(frozen=True)
 class EarlierRanker:
+    """The user's ranker with the weights that it had when a model was trained."""
+
     ad_vectors: Tensor
     embed_attributes: Callable[[Tensor], Tensor]
     logits: Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def save_copy(ranker: OwnRanker, vocabulary: Vocabulary, folder: Path) -> None:
+    """Save the ranker's weights, and its logits on made-up rows, by which a restored copy is checked."""
     tensors = {f"state.{name}": value for name, value in ranker.state_dict().items()}
-    tensors |= {"ad_vectors": ranker.ad_vectors, "answers": _answers(ranker, vocabulary)}
+    tensors |= {"ad_vectors": ranker.ad_vectors, "answers": _probe_logits(ranker, vocabulary)}
     save_file({name: value.detach().cpu().contiguous().clone() for name, value in tensors.items()}, folder / COPY_FILE)
 
 
 def restore_ranker(ranker: OwnRanker, vocabulary: Vocabulary, folder: Path) -> Ranker:
-    """Today's code with the stored weights, provided that it then answers as the ranker did."""
+    """Return the ranker's present code with the stored weights, provided that it gives the logits that it did."""
     refusal = "The earlier weights of model.ranker cannot be put back"
     try:
-        stored, twin = load_file(folder / COPY_FILE, str(ranker.ad_vectors.device)), copy.deepcopy(ranker)
+        stored = load_file(folder / COPY_FILE, str(ranker.ad_vectors.device))
+        twin = copy.deepcopy(ranker)
         state = twin.state_dict(keep_vars=True) if isinstance(twin, torch.nn.Module) else twin.state_dict()
-        todays = ranker.state_dict()
+        present_state = ranker.state_dict()
         for name, tensor in state.items():
-            if tensor.data_ptr() == todays[name].data_ptr():  # a global, which copying the ranker did not copy
+            if tensor.data_ptr() == present_state[name].data_ptr():  # a global, which copying the ranker did not copy
                 continue
-            if (value := stored[f"state.{name}"]).shape == tensor.shape:
+            value = stored[f"state.{name}"]
+            if value.shape == tensor.shape:
                 tensor.data.copy_(value)
             else:  # tables grow with the ads and the vocabulary
                 tensor.data = value
         earlier = EarlierRanker(stored["ad_vectors"], twin.embed_attributes, twin.logits)
-        is_same = torch.allclose(_answers(earlier, vocabulary), stored["answers"], rtol=1e-3, atol=1e-3)
+        is_same = torch.allclose(_probe_logits(earlier, vocabulary), stored["answers"], rtol=1e-3, atol=1e-3)
     except Exception as error:  # the user's code may raise anything
         raise PipelineError(f"{refusal}: {type(error).__name__}: {error}") from None
     if not is_same:
@@ -55,12 +60,13 @@ def restore_ranker(ranker: OwnRanker, vocabulary: Vocabulary, folder: Path) -> R
 
 
 @torch.no_grad()
-def _answers(ranker: Ranker, vocabulary: Vocabulary) -> Tensor:
-    """Its logits for a fixed set of made-up rows."""
-    row, vectors = torch.arange(PROBES)[:, None], ranker.ad_vectors
+def _probe_logits(ranker: Ranker, vocabulary: Vocabulary) -> Tensor:
+    """Return the ranker's logits for a fixed set of made-up rows."""
+    row = torch.arange(PROBES)[:, None]
+    vectors = ranker.ad_vectors
 
     def codes(role: Role) -> Tensor:
-        sizes = [FIRST_CODE + len(each.values) for each in vocabulary.fields(role) for _ in range(each.width)]
+        sizes = [FIRST_CODE + len(coding.values) for coding in vocabulary.fields(role) for _ in range(coding.width)]
         spread = (row + 1) * (7919 + 2 * torch.arange(len(sizes)))
         return (1 + spread % (torch.tensor(sizes, dtype=torch.int64) - 1)).int().to(vectors.device)
 

@@ -12,12 +12,15 @@ from gme_pipeline.jobs.warehouse.files import MODELS, Warehouse
 from gme_pipeline.jobs.warehouse.staging import STAGING
 from gme_pipeline.schemas import Settings
 
-JOB, REFUSAL, FAULT = (f"{STAGING}/{MODELS}/{name}" for name in ("job.json", "refusal.txt", "fault.txt"))
+JOB = f"{STAGING}/{MODELS}/job.json"
+REFUSAL = f"{STAGING}/{MODELS}/refusal.txt"  # the message of a rank's `PipelineError`
+FAULT = f"{STAGING}/{MODELS}/fault.txt"  # the first unexpected error of any rank
 
 
 def fit_on_ranks(night: Night, folder: str) -> None:
-    """Ranks find their job in the warehouse, so that those on other hosts need only its path."""
-    warehouse, settings = night.warehouse, night.settings
+    """Train under torchrun. Ranks find their job in the warehouse, so those on other hosts need only its path."""
+    warehouse = night.warehouse
+    settings = night.settings
     given = settings.without_secrets() | {"spark": {}, "warehouse": warehouse.root}
     job = {"ds": night.ds, "settings": given, "settings_folder": str(settings.folder), "folder": folder}
     warehouse.storage.write_text(warehouse.path(JOB), json.dumps(job))
@@ -43,7 +46,8 @@ def _run_rank(warehouse: Warehouse) -> None:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     distributed.init_process_group("nccl" if on_gpu else "gloo")
     try:
-        fit(Night(settings, job["ds"]), None if distributed.get_rank() else job["folder"], "cuda" if on_gpu else "cpu")
+        folder = job["folder"] if distributed.get_rank() == 0 else None
+        fit(Night(settings, job["ds"]), folder, "cuda" if on_gpu else "cpu")
     except PipelineError as error:
         warehouse.storage.write_text(warehouse.path(REFUSAL), str(error))
     except Exception as error:

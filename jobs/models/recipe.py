@@ -1,4 +1,4 @@
-"""From the `model` settings to gme_core's recipe."""
+"""Turning the `model` settings into gme_core's recipe."""
 
 from dataclasses import fields, replace
 

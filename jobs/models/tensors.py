@@ -1,4 +1,4 @@
-"""A night's tables as gme_core's records."""
+"""Turning a night's tables into the tensors that gme_core takes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -34,17 +34,21 @@ class TrainingNight(Night):
     """A night that trains. Its split, catalog and graph have the ended ads too."""
 
     def files(self, table: Table) -> list[str]:
-        samples, ended = self.manifests.get(self.ds, "samples"), ENDED.get(table.name)
-        return super().files(table) + (super().files(ended) if samples and ended and ended.name in samples.rows else [])
+        samples = self.manifests.get(self.ds, "samples")
+        ended = ENDED.get(table.name)
+        files = super().files(table)
+        if samples and ended and ended.name in samples.rows:
+            return files + super().files(ended)
+        return files
 
 
 def positions(ids: pa.Array | pa.ChunkedArray, among: pa.Array) -> Tensor:
-    """Where each of `ids` stands in `among`, or -1."""
+    """Return the index of each of the `ids` in `among`, or -1 for one that is not there."""
     return torch.from_numpy(np.array(pc.index_in(ids, among).fill_null(-1), np.int64))
 
 
 def tensor_of(column: pa.ChunkedArray) -> Tensor:
-    """A column of lists is a matrix."""
+    """Return a column as a tensor. A column of lists becomes a matrix."""
     if not pa.types.is_list(column.type):
         return torch.tensor(column.to_numpy())
     values = torch.tensor(pc.list_flatten(column).to_numpy())
@@ -52,18 +56,21 @@ def tensor_of(column: pa.ChunkedArray) -> Tensor:
 
 
 def with_row_numbers(ids: pa.Array) -> pa.Table:
+    """Return a table of the IDs as `ad_id`, with their indices as `_row`."""
     return pa.table({"ad_id": ids, "_row": np.arange(len(ids))})
 
 
 def layout_of(vocabulary: Vocabulary) -> Layout:
     def fields(role: Role) -> tuple[Field, ...]:
-        return tuple(Field(each.name, FIRST_CODE + len(each.values), each.width) for each in vocabulary.fields(role))
+        return tuple(
+            Field(coding.name, FIRST_CODE + len(coding.values), coding.width) for coding in vocabulary.fields(role)
+        )
 
     return Layout(fields("attribute"), fields("context"))
 
 
 def attributes_of(night: Night, vocabulary: Vocabulary, ids: pa.Array) -> Tensor:
-    """Codes [ads, W]; all missing for an ad outside the catalog."""
+    """Return the ads' attribute codes, [ads, columns]. An ad outside the catalog has every attribute missing."""
     table = ADS.with_fields(night.settings.ads.coded)
     listed = rows_of_ads(night.dataset(table), table.arrow_schema.names, ids)
     ads = listed.take(pc.index_in(ids, listed["ad_id"].combine_chunks()))
@@ -71,19 +78,22 @@ def attributes_of(night: Night, vocabulary: Vocabulary, ids: pa.Array) -> Tensor
 
 
 def content_in(ads: pa.Table, fields: Sequence[Field]) -> Tensor:
+    """Return the ads' content vectors side by side, with NaN where an ad lacks one."""
     matrices = (matrix_of(ads, field.name, field.width) for field in fields)
     return torch.from_numpy(np.hstack([np.empty((len(ads), 0), np.float32), *matrices]))
 
 
 def _contents(night: Night, ids: pa.Array) -> pa.Table:
-    if not (names := night.settings.ads.contents):
+    """Return the catalog's content vectors of the ads `ids`, in that order."""
+    names = night.settings.ads.contents
+    if not names:
         return with_row_numbers(ids).select(["ad_id"])
     stored = night.dataset(ADS.with_fields(names), ids).to_table()
     return stored.take(pc.index_in(ids, stored["ad_id"].combine_chunks()))
 
 
 def ads_of(night: Night, vocabulary: Vocabulary, ids: pa.Array, trained_ids: pa.Array, content: Sequence[Field]) -> Ads:
-    """The ads `ids`, in that order, with the night's edges to the trained ones among them."""
+    """Return the ads `ids`, in that order, with the night's edges to the trained ones among them."""
     slots = positions(ids, trained_ids)
     neighbors = np.full((len(ids), night.settings.graph.neighbors), -1, np.int32)
     with duck.connect() as connection:
@@ -101,20 +111,22 @@ def ads_of(night: Night, vocabulary: Vocabulary, ids: pa.Array, trained_ids: pa.
 
 
 def old_ids(night: Night) -> pa.Array:
+    """Return the sorted IDs of the night's old ads."""
     return night.dataset(AD_SPLIT).to_table(["ad_id"], pc.field("status") == "old")[0].combine_chunks().sort()
 
 
 def training_data(night: Night, vocabulary: Vocabulary) -> tuple[TrainingData, pa.Array]:
-    """Also the IDs of its ads, the old ones first."""
+    """Return the night's training data and the IDs of its ads, the old ones first."""
     night = TrainingNight(night.settings, night.ds)
     settings = night.settings
     if ranker := own_ranker(settings):
         old = pa.array(ranker.ad_ids, pa.string())
     else:
-        old = _shuffled(old_ids(night), settings.model.seed)
+        old = _shuffle(old_ids(night), settings.model.seed)
     tasks = night.read(TASKS)
     shown = pc.unique(tasks["ad_id"]).sort()
-    ids = pa.concat_arrays([old, _shuffled(shown.filter(pc.invert(pc.is_in(shown, old))), settings.model.seed)])
+    new = _shuffle(shown.filter(pc.invert(pc.is_in(shown, old))), settings.model.seed)
+    ids = pa.concat_arrays([old, new])
     split = night.dataset(AD_SPLIT, ids).to_table()
     counts = split.take(pc.index_in(ids, split["ad_id"].combine_chunks()))
     impressions, clicks = (torch.tensor(counts[name].fill_null(0).to_numpy()) for name in ("impressions", "clicks"))
@@ -122,9 +134,9 @@ def training_data(night: Night, vocabulary: Vocabulary) -> tuple[TrainingData, p
         clicks = (clicks / labelled_share(night)).round().long().minimum(impressions)
 
     def shard(file: str) -> Rows:
-        return _rows(night.warehouse.read(SHARDS, [file]), old)
+        return _rows_by_draw(night.warehouse.read(SHARDS, [file]), old)
 
-    task_rows = _rows(tasks, ids)
+    task_rows = _rows_by_draw(tasks, ids)
     contents = _contents(night, ids)
     widths = {name: pc.max(pc.list_value_length(contents[name])).as_py() for name in sorted(settings.ads.contents)}
     content = tuple(Field(name, FIRST_CODE, width) for name, width in widths.items() if width)
@@ -144,11 +156,11 @@ def training_data(night: Night, vocabulary: Vocabulary) -> tuple[TrainingData, p
     return data, ids
 
 
-def _shuffled(ids: pa.Array | pa.ChunkedArray, seed: int) -> pa.Array:
+def _shuffle(ids: pa.Array | pa.ChunkedArray, seed: int) -> pa.Array:
     return pa.array(ids.take(np.random.default_rng(seed).permutation(len(ids))), pa.string())
 
 
-def _rows(table: pa.Table, ids: pa.Array) -> Rows:
-    """In the order of their draws, which does not depend on how Spark cut them up."""
+def _rows_by_draw(table: pa.Table, ids: pa.Array) -> Rows:
+    """Return encoded rows in the order of their draws, which does not depend on how Spark partitioned them."""
     rows = Rows(positions(table["ad_id"], ids), tensor_of(table["context"]), tensor_of(table["label"]).float())
     return rows[torch.tensor(table["draw"].to_numpy()).argsort()]

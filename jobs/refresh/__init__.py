@@ -1,1 +1,1 @@
-"""The refresh: what has come since the last one moves the ads of `current`. It changes nothing that a night stores."""
+"""The refresh, which updates the table `current` with new events and ads. It changes nothing that a night stores."""

@@ -15,12 +15,17 @@ from gme_pipeline.jobs.warehouse.states import Inbox, StateFolder
 def read_later_ads(
     night: Night, day: str, state: State, inbox: Inbox, stored: StateFolder, staged: StateFolder
 ) -> tuple[pa.Table, bool]:
-    """Return them, and whether one that has a vector was edited. A file is read once a day, and when it changes."""
+    """Return the catalog's ads that the night did not have, and whether one that has a vector was edited.
+
+    A file is read once a day, and whenever it changes.
+    """
     earlier = no_ads(night.settings)
     if not night.settings.ads.path:
         return earlier, False
-    if inbox.later_ads and (saved := next(stored.blocks([inbox.later_ads]))).schema == earlier.schema:
-        earlier = saved
+    if inbox.later_ads:
+        saved = next(stored.blocks([inbox.later_ads]))
+        if saved.schema == earlier.schema:
+            earlier = saved
     files = {f"{day} {file.path}": file for file in snapshot_files(night.settings.ads, "ads", day)}
     unread = [file for key, file in files.items() if inbox.catalogs.get(key) != file.stat]
     inbox.catalogs = {key: file.stat for key, file in files.items()}
@@ -33,6 +38,9 @@ def read_later_ads(
     stays = ~is_found & (has_vector | (len(unread) < len(files)))
     ads = pa.concat_tables([earlier.filter(stays), found]).combine_chunks()
     inbox.later_ads = staged.write_block(ads) if len(ads) else None
-    described = ["ad_id", *night.settings.ads.coded]
-    served = earlier.filter(is_found & has_vector).select(described)
-    return ads, bool(len(served)) and not np.isin(row_hashes(served), row_hashes(found.select(described))).all()
+    compared_columns = ["ad_id", *night.settings.ads.coded]
+    served = earlier.filter(is_found & has_vector).select(compared_columns)
+    if not len(served):
+        return ads, False
+    is_unchanged = np.isin(row_hashes(served), row_hashes(found.select(compared_columns)))
+    return ads, not is_unchanged.all()

@@ -1,4 +1,4 @@
-"""What a refresh has yet to teach the online model: impressions, and the labels of clicks that come apart from them."""
+"""What the online model has yet to learn in a refresh: impressions, and the labels of clicks that come separately."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -42,13 +42,15 @@ def due_rows(arrivals: Arrivals, since: datetime | None, until: datetime) -> tup
 
 
 def due_ads(log: Arrivals, since: datetime | None, until: datetime) -> pa.Array:
+    """Return the distinct IDs of the ads whose impressions are yet to be learned."""
     ids = [batch["ad_id"].unique() for rows in due_rows(log, since, until) for batch in rows.to_batches(["ad_id"])]
     return pa.chunked_array(ids, pa.string()).unique()
 
 
 def due_events(log: Arrivals, since: datetime | None, until: datetime) -> Iterator[pa.Table]:
-    """Yield the impressions in order of time, with their users' features."""
-    night, users = log.night, log.night.settings.users
+    """Yield the impressions that are yet to be learned, in order of time, with their users' features."""
+    night = log.night
+    users = night.settings.users
     schema = log.table.only("ad_id", "event_time", "label", *night.settings.log_fields).arrow_schema
     with duck.connect() as connection:
         for name, rows in zip(("fresh", "waiting"), due_rows(log, since, until), strict=True):
@@ -59,22 +61,22 @@ def due_events(log: Arrivals, since: datetime | None, until: datetime) -> Iterat
             rows = pa.table(batch).cast(schema)
             if users:
                 wanted = pc.field("_id").isin(rows[users.id].unique())
-                described = night.dataset(USERS.with_fields(users.features)).to_table(filter=wanted)
-                rows = left_join(rows, users.id, described, "_id")
+                user_rows = night.dataset(USERS.with_fields(users.features)).to_table(filter=wanted)
+                rows = left_join(rows, users.id, user_rows, "_id")
             yield rows
 
 
 def due_labels(
     draft: Draft, log: Arrivals, clicks: Arrivals, counted: pa.Table, since: datetime | None, until: datetime
 ) -> pa.Table:
-    """Return the impressions that a click has come for, but for those that the night or a refresh has `counted`."""
+    """Return the impressions that a click has come for, except those that the night or a refresh has `counted`."""
     night = log.night
     assert night.settings.clicks
     window_days = night.settings.clicks.window_days
     # A click that found none of the night's impressions when it came is not looked for among them again.
     has_new_clicks = any(rows.count_rows() for rows in due_rows(clicks, since, until))
 
-    def nights(table: Table, is_needed: bool = True) -> pads.Dataset:
+    def stored_rows(table: Table, is_needed: bool = True) -> pads.Dataset:
         slices = as_of(stored_slices(night.warehouse, table), night.ds, window_days + 1) if is_needed else []
         return night.warehouse.dataset(table, paths_of(slices))
 
@@ -82,15 +84,15 @@ def due_labels(
         engine = DuckEngine(connection, "due")
         engine.register("all_clicks", clicks.rows(until=until))
         engine.register("counted", counted)
-        engine.register("nights_labels", nights(LABELS))
+        engine.register("nights_labels", stored_rows(LABELS))
         engine.register("today", log.rows(until=until))
-        engine.register("earlier", nights(IMPRESSIONS.with_fields(night.settings.impressions.measures), has_new_clicks))
+        impressions = IMPRESSIONS.with_fields(night.settings.impressions.measures)
+        engine.register("earlier", stored_rows(impressions, has_new_clicks))
         # Only a click from before the impressions' watermark can be expected to have its impression.
         start = since or night.settings.end_of_day(night.ds)
         engine.define("clicks", OPEN_CLICKS % (micros(start), micros(log.inbox.watermark)), keep=True)
-        engine.define(
-            "shown", SHOWN % {"has_score": f"{SCORE} IS NOT NULL" if night.settings.impressions.score else "false"}
-        )
+        has_score = f"{SCORE} IS NOT NULL" if night.settings.impressions.score else "false"
+        engine.define("shown", SHOWN % {"has_score": has_score})
         join_clicks(engine, window_days)
         counts = count_new_clicks(engine)
         labels = engine.relation(NEW_LABELS).to_arrow_table()

@@ -23,18 +23,19 @@ from gme_pipeline.schemas.tables import LABELS
 
 
 def hand_over(night: Night, scored: StateFolder, start: Snapshot, served: Snapshot, staged: StateFolder) -> Snapshot:
-    """Continue the night's state `start` with what the state that `served` had learned after the night's end.
+    """Continue the night's state `start` with the events after the night's end that the state `served` had learned.
 
     Those events have been parsed and have passed their gates, so this needs no Spark.
     """
     stored = StateFolder(night.warehouse, served.ds)
-    inbox = _inherited(served.inbox, start)
+    inbox = _inherited_inbox(served.inbox, start)
     for name in inbox.files:
         night.warehouse.storage.copy(stored.path(name), staged.path(name))
     until = inbox.learned_until or start.as_of
     stream = Stream(night.settings)
     events: Iterable[pa.Table] = []
-    if (log := inbox.streams.get(stream.name)) and log.ledger.mapping_key == stream.mapping_key():
+    log = inbox.streams.get(stream.name)
+    if log and log.ledger.mapping_key == stream.mapping_key():
         events = due_events(Arrivals(night, stream, log, staged, staged), start.as_of, until)
     else:  # the settings have changed, so only the next refresh can read those events
         until = start.as_of
@@ -42,7 +43,8 @@ def hand_over(night: Night, scored: StateFolder, start: Snapshot, served: Snapsh
     watermark = max(min(clicks.watermark, until), start.as_of) if clicks else start.as_of
 
     state = load_state(night, start, scored)
-    catalog = _later_ads(night, inbox, staged, scored.rows(start.listed) if start.listed else None)
+    listed = scored.rows(start.listed) if start.listed else None
+    catalog = _later_ads(night, inbox, staged, listed)
     labels = _later_labels(night, inbox, staged) if until > start.as_of else None
     advance = advance_state(state, AdAdmitter(night, state), served.as_of, catalog, events, labels, watermark)
     if not all(limit.holds for limit in advance.limits):
@@ -53,7 +55,7 @@ def hand_over(night: Night, scored: StateFolder, start: Snapshot, served: Snapsh
     return snapshot
 
 
-def _inherited(inbox: Inbox, start: Snapshot) -> Inbox:
+def _inherited_inbox(inbox: Inbox, start: Snapshot) -> Inbox:
     """Return the part of an inbox that a rerun of this night would need for its own handover."""
     inbox = inbox.model_copy(deep=True, update={"is_inherited": True})
     for stream in inbox.streams.values():
@@ -63,11 +65,11 @@ def _inherited(inbox: Inbox, start: Snapshot) -> Inbox:
 
 
 def _later_ads(night: Night, inbox: Inbox, folder: StateFolder, listed: pa.Table | None) -> pa.Table:
-    """Return the ads that refreshes found in the catalog, but for those that the night's own `listed` as active."""
-    none = no_ads(night.settings)
-    ads = next(folder.blocks([inbox.later_ads])) if inbox.later_ads else none
-    if ads.schema != none.schema:
-        return none
+    """Return the ads that refreshes found in the catalog, except those that the night has `listed` as active."""
+    empty = no_ads(night.settings)
+    ads = next(folder.blocks([inbox.later_ads])) if inbox.later_ads else empty
+    if ads.schema != empty.schema:
+        return empty
     return ads.filter(~pc.field("ad_id").isin(listed["ad_id"].combine_chunks())) if listed else ads
 
 

@@ -1,4 +1,7 @@
-"""The events since the night: the rule of `jobs/events/`, run in DuckDB and kept with the state."""
+"""The inbox, which holds the events since the night and is stored with the state.
+
+They are deduplicated by the same rule as a night's, that of `jobs/events/`, which here runs in DuckDB.
+"""
 
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, field, replace
@@ -46,20 +49,28 @@ SELECT p.* FROM {read} p ANTI JOIN {evening} e ON p.event_id = e.event_id AND p.
 
 
 def open_inbox(night: Night, stream: Stream) -> StreamInbox:
-    """Start from the night's ledger: with the files that need no reading, and the days that the gates compare with."""
+    """Return an empty inbox for a stream.
+
+    From the night's ledger it takes the files that need no reading, and the days that the gates compare with.
+    """
     ledger = Ledger(timezone=night.settings.timezone, mapping_key=stream.mapping_key())
-    if nights := read_ledger(night.warehouse, stream.ledger_file):
-        past = {digest for digest, content in nights.contents.items() if max(content.rows, default="") <= night.ds}
-        past -= {digest for digest in past if _has_unread_days(nights.contents[digest])}
-        names = {name: sighting for name, sighting in nights.names.items() if sighting.content in past}
+    night_ledger = read_ledger(night.warehouse, stream.ledger_file)
+    if night_ledger:
+        past = {
+            digest
+            for digest, content in night_ledger.contents.items()
+            if max(content.rows, default="") <= night.ds and not _has_unread_days(content)
+        }
+        names = {name: sighting for name, sighting in night_ledger.names.items() if sighting.content in past}
         ledger.names = {name: sighting.model_copy(update={"content": PAST}) for name, sighting in names.items()}
         ledger.contents = {PAST: Content(path="", ds=None, rows={}, parts={})}
-        ledger.days = {day: x for day, x in nights.days.items() if shift_day(night.ds, -LOOK_BACK) < day <= night.ds}
+        since = shift_day(night.ds, -LOOK_BACK)
+        ledger.days = {day: stored_day for day, stored_day in night_ledger.days.items() if since < day <= night.ds}
     return StreamInbox(ledger=ledger, watermark=night.settings.end_of_day(night.ds))
 
 
 def _has_unread_days(content: Content) -> bool:
-    """Clicks of the night's own day that lie in the next day's folder have not been taken in."""
+    """Return whether a file has unread days, as when clicks of the night's day lie in the next day's folder."""
     return bool(content.rows.keys() - content.parts.keys() - {NO_DAY})
 
 
@@ -77,6 +88,7 @@ class Arrivals:
 
     @property
     def table(self) -> Table:
+        """Return the declaration of the inbox's files of events."""
         own = (name for name in self.stream.table.arrow_schema.names if name not in ("arrived_ds", "draw"))
         return self.stream.table.only(*own).with_columns(DAY, *KEYS)
 
@@ -87,7 +99,9 @@ class Arrivals:
         start = micros(since) if since else 0
         end = micros(until) if until else 2**62
         files = [file for file in self.inbox.events if file.last >= start and file.first < end]
-        paths = [self._path(file.name) for file in files if new in (None, file.name in self.new_files)]
+        if new is not None:
+            files = [file for file in files if (file.name in self.new_files) == new]
+        paths = [self._path(file.name) for file in files]
         return self.night.warehouse.dataset(self.table, paths).filter(
             (pc.field("_time") >= start) & (pc.field("_time") < end)
         )
@@ -109,13 +123,13 @@ class Arrivals:
 
             load = load_rows(engine, selection, survey, open_days)
             if load.has_rows:
-                self._judge_faults(draft, engine, rows_read)
+                self._check_faults(draft, engine, rows_read)
                 self._store(engine, load)
         self.inbox.ledger = load.ledger
         self._move_watermark(now)
 
     def _parse(self, draft: Draft, paths: list[str]) -> tuple[Survey, pads.Dataset, int]:
-        """Return what the files have of the days since the night, those rows, and how many the files have in all."""
+        """Parse the files. Return their survey and their rows for the days since the night, and their total of rows."""
         warehouse = self.night.warehouse
         table = self.table.only(*(name for name in self.table.arrow_schema.names if name != "draw"))
         table = table.with_columns(Column("_uri", TEXT, ""), Column("_problem", TEXT, ""))
@@ -140,31 +154,34 @@ class Arrivals:
         return survey._replace(seen=seen), warehouse.dataset(table, warehouse.parquet_files(folder)), rows_read
 
     def _register_parsed(self, engine: DuckEngine, parsed: pads.Dataset, survey: Survey) -> None:
-        """Just after midnight, leave out the retries of events that the night has."""
+        """Register the rows as `parsed`. Just after midnight, leave out the retries of events that the night has."""
         midnight = self.night.settings.end_of_day(self.night.ds)
         starts = (summary.first for days in survey.seen.values() for day, summary in days.items() if day != NO_DAY)
         if not self.stream.reach_days or min(starts, default=2**62) >= micros(midnight + RETRY_SPAN):
             engine.register("parsed", parsed)
             return
-        warehouse, table = self.night.warehouse, self.stream.table
+        warehouse = self.night.warehouse
+        table = self.stream.table
         last_day = paths_of(as_of(stored_slices(warehouse, table), self.night.ds, 1))
         evening = warehouse.dataset(table, last_day).filter(pc.field("event_time") >= midnight - RETRY_SPAN)
         engine.register("read", parsed)
         engine.register("evening", evening.to_table(["event_id", "ad_id"]))
         engine.define("parsed", RETRIES)
 
-    def _judge_faults(self, draft: Draft, engine: DuckEngine, rows_read: int) -> None:
+    def _check_faults(self, draft: Draft, engine: DuckEngine, rows_read: int) -> None:
+        """Warn of faulty rows, and fail the gate if their share is too high."""
         for lacks_time, rows, faulty, uri, problem in engine.fetch(FAULTS):
             if faulty:
                 draft.findings.warn(f"{faulty:,} faulty rows were passed over, such as in {path_of(uri)}: {problem}.")
                 # A row without a time may be of any day, so those are measured against all that the files hold.
-                draft.gate.require(
-                    CURRENT, faulty_share_limit("share of faulty rows", faulty, rows_read if lacks_time else rows)
-                )
+                total = rows_read if lacks_time else rows
+                draft.gate.require(CURRENT, faulty_share_limit("share of faulty rows", faulty, total))
 
     def _store(self, engine: DuckEngine, load: Load) -> None:
+        """Add the loaded events and their origins to the inbox. After a correction, rewrite the earlier files too."""
         names = ", ".join(map(duck.quoted, self.table.arrow_schema.names))
-        events, origins = f"SELECT {names} FROM ({KEPT})", NEW_ORIGINS
+        events = f"SELECT {names} FROM ({KEPT})"
+        origins = NEW_ORIGINS
         if load.removed:
             self.has_lost_rows = True
             self.inbox.events = []
@@ -185,7 +202,7 @@ class Arrivals:
         return name
 
     def _move_watermark(self, now: datetime) -> None:
-        """The watermark is the time of the newest row that is not in the future."""
+        """Move the watermark to the time of the newest row that is not in the future, and update `heard_at`."""
         if self.has_lost_rows:
             self.inbox.watermark = self.night.settings.end_of_day(self.night.ds)
         times = self.rows(self.inbox.watermark, now).to_table(["_time"])["_time"]
@@ -193,13 +210,15 @@ class Arrivals:
             self.inbox.watermark = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=pc.max(times).as_py())
         # A row of totals has the time at which its period began, so there a source's sign of life is a new row.
         is_new_totals = self.night.settings.impressions.count and self.rows(until=now, new=True).count_rows()
-        self.inbox.heard_at = (
-            now if is_new_totals else max(self.inbox.watermark, self.inbox.heard_at or self.inbox.watermark)
-        )
+        if is_new_totals:
+            self.inbox.heard_at = now
+        else:
+            self.inbox.heard_at = max(self.inbox.watermark, self.inbox.heard_at or self.inbox.watermark)
 
     def _path(self, name: str) -> str:
         return (self.staged if name in self.new_files else self.stored).path(name)
 
 
 def micros(time: datetime) -> int:
+    """Return a time as microseconds since the Unix epoch."""
     return (time - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1)

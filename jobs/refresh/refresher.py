@@ -1,4 +1,4 @@
-"""A refresh. It works without the feature store's lock, and starts over if a night or a rollback came between."""
+"""Running a refresh. It works outside the feature store's lock, and starts over after a night or a rollback."""
 
 import time
 from datetime import UTC, datetime
@@ -31,23 +31,27 @@ ATTEMPTS = 3
 
 
 class Refresher:
-    """Keeps the state in memory from one refresh to the next."""
+    """The runner of refreshes, which keeps the state in memory from one to the next."""
 
     state: State
 
     def __init__(self, settings: Settings, flags: Flags) -> None:
-        self.settings, self.flags, self.anytime = settings, flags, Night(settings, "")
-        self.store, self.staging = FeatureStore(self.anytime.warehouse), Staging(self.anytime.warehouse, REFRESH)
-        self.loaded: tuple[str, int] | None = None  # the version of the snapshot that `state` is
+        self.settings = settings
+        self.flags = flags
+        self.undated_night = Night(settings, "")  # for the warehouse and its locks, which belong to no date
+        self.store = FeatureStore(self.undated_night.warehouse)
+        self.staging = Staging(self.undated_night.warehouse, REFRESH)
+        self.loaded_version: tuple[str, int] | None = None  # the version of the snapshot that `state` is
 
     def refresh(self, as_of: datetime | None) -> None:
         if as_of and as_of > datetime.now(UTC):
             raise PipelineError(f"--as-of {as_of.isoformat()} is in the future.")
-        with self.anytime.lock(REFRESH):
+        with self.undated_night.lock(REFRESH):
             for _ in range(ATTEMPTS):
                 self.staging.recover()
                 try:
-                    if self._attempt(as_of.astimezone(UTC) if as_of else datetime.now(UTC)):
+                    now = as_of.astimezone(UTC) if as_of else datetime.now(UTC)
+                    if self._attempt(now):
                         return
                 finally:
                     self.staging.recover()
@@ -55,11 +59,14 @@ class Refresher:
         raise TimeoutError("the published night kept changing during the refresh")
 
     def _attempt(self, now: datetime) -> bool:
+        """Try one refresh. Return False if what serves has changed meanwhile, so that it must start over."""
         started = time.monotonic()
-        night, record = self._serving()
-        if not (record := record or self._rebuilt(night)):
+        night, record = self._serving_night()
+        record = record or self._rebuild(night)
+        if not record:
             return False
-        last, findings = record.latest, Findings()
+        last = record.latest
+        findings = Findings()
         if now < record.night.as_of:
             raise PipelineError(f"Night {night.ds} serves, and has seen events from after {now.isoformat()}.")
         if now < last.as_of:
@@ -69,63 +76,73 @@ class Refresher:
         day = now.astimezone(ZoneInfo(self.settings.timezone)).date().isoformat()
         draft = Draft(day, self.flags, self.staging, gate, findings, None)
         try:
-            if self.loaded != self._version_of(last):
+            if self.loaded_version != self._version_of(last):
                 self.state = load_state(night, last)
-                self.loaded = self._version_of(last)
-                self.newcomers = AdAdmitter(night, self.state)
-            outcome = Update(night, draft, record, self._staged(night), now).prepare(self.state, self.newcomers)
+                self.loaded_version = self._version_of(last)
+                self.admitter = AdAdmitter(night, self.state)
+            outcome = Update(night, draft, record, self._staged_folder(night), now).prepare(self.state, self.admitter)
         except (OSError, PipelineError, duckdb.Error):
-            if self._serving()[1] != record:  # its files went with it
+            if self._serving_night()[1] != record:  # the state was replaced meanwhile, and its files were deleted
                 return False
             raise
         if not self._commit(night, record, outcome.snapshot):
             return False
         added = max(len(outcome.state.ads) - len(self.state.ads), 0)
         self.state = outcome.state
-        self.loaded = self._version_of(outcome.snapshot)
+        self.loaded_version = self._version_of(outcome.snapshot)
         counts = f"{outcome.events:,} events, {added:,} new ads, {outcome.changed:,} ads updated"
         say(f"{now:%F %T} UTC, after night {night.ds}: {counts} ({time.monotonic() - started:.1f} s)")
         inbox = outcome.snapshot.inbox
         for name in inbox.quiet:
-            message = (
-                f"The source of {name} has gone quiet: its newest row is of {inbox.streams[name].watermark:%F %R} UTC."
-            )
+            watermark = inbox.streams[name].watermark
+            message = f"The source of {name} has gone quiet: its newest row is of {watermark:%F %R} UTC."
             findings.warn(message)
             if name not in last.inbox.quiet:
                 notify(self.settings, "source_quiet", day, "refresh", message)
         gate.require(CURRENT, *outcome.refused)
         return True
 
-    def _serving(self) -> tuple[Night, Record | None]:
-        with self.anytime.lock(STORE):
-            if not (nights := self.store.nights()):
+    def _serving_night(self) -> tuple[Night, Record | None]:
+        """Return the latest published night, and the record of its state if it has one."""
+        with self.undated_night.lock(STORE):
+            nights = self.store.nights()
+            if not nights:
                 raise PipelineError(
                     f"No night has been published in {self.settings.warehouse}. Run `gme run --date D`."
                 )
             return Night(self.settings, nights[-1]), self.store.state(nights)
 
-    def _rebuilt(self, night: Night) -> Record | None:
+    def _rebuild(self, night: Night) -> Record | None:
+        """Build and commit the state of a night that has none. Return None if another night serves by then."""
         say(f"  Night {night.ds} has no state, so one is made from its vectors.")
-        snapshot = rebuild_state(night, self._staged(night))
-        with self.anytime.lock(STORE):
+        snapshot = rebuild_state(night, self._staged_folder(night))
+        with self.undated_night.lock(STORE):
             nights = self.store.nights()
-            if nights[-1:] == [night.ds] and not self.store.state(nights):
-                StateFolder(night.warehouse, night.ds).commit(snapshot, snapshot, self._staged(night).folder)
-            return self.store.state(nights) if nights[-1:] == [night.ds] else None
+            if nights[-1:] != [night.ds]:
+                return None
+            if not self.store.state(nights):
+                StateFolder(night.warehouse, night.ds).commit(snapshot, snapshot, self._staged_folder(night).folder)
+            return self.store.state(nights)
 
     def _commit(self, night: Night, record: Record, snapshot: Snapshot) -> bool:
-        with self.anytime.lock(STORE):
-            if self.store.state(nights := self.store.nights()) != record:
+        """Commit the snapshot and update the tables. Return False, and do neither, if the `record` is out of date."""
+        with self.undated_night.lock(STORE):
+            nights = self.store.nights()
+            if self.store.state(nights) != record:
                 return False
             self.store.finish_history()
-            StateFolder(night.warehouse, night.ds).commit(record.night, snapshot, self._staged(night).folder)
+            StateFolder(night.warehouse, night.ds).commit(record.night, snapshot, self._staged_folder(night).folder)
             self.store.sync_with_record(self.settings, nights, have_changed=False)
         return True
 
     def _version_of(self, snapshot: Snapshot) -> tuple[str, int]:
-        """`gme forget` shortens the file of the weights in place, after which the state in memory must not serve."""
-        folder = StateFolder(self.anytime.warehouse, snapshot.ds)
-        return snapshot.id, folder.storage.fs.get_file_info(folder.storage.inner(folder.path(snapshot.weights))).size
+        """Return a snapshot's ID and the size of its file of weights.
 
-    def _staged(self, night: Night) -> StateFolder:
+        `gme forget` shortens that file in place, after which the state in memory must not serve.
+        """
+        folder = StateFolder(self.undated_night.warehouse, snapshot.ds)
+        weights_path = folder.storage.inner(folder.path(snapshot.weights))
+        return snapshot.id, folder.storage.fs.get_file_info(weights_path).size
+
+    def _staged_folder(self, night: Night) -> StateFolder:
         return StateFolder(night.warehouse, night.ds, self.staging.scratch("state"))

@@ -25,6 +25,7 @@ from gme_pipeline.jobs.warehouse.accepted import add_accepted
 from gme_pipeline.jobs.warehouse.states import Inbox, Record, Snapshot, StateFolder, new_name
 from gme_pipeline.schemas.tables import CURRENT, HISTORY, with_effects
 
+# A gate's failure names at most this many of the broken limits on traffic.
 MOST_NAMED = 10
 
 
@@ -34,10 +35,12 @@ class RefreshResult:
     snapshot: Snapshot
     events: int
     changed: int
-    refused: list[Limit]  # of a day that the snapshot takes out again, after which the refresh fails
+    refused: list[Limit]  # the broken limits of a day that the snapshot unlearns; the refresh fails once it commits
 
 
 class Update:
+    """One attempt at a refresh. It stages its files, and leaves the commit to its caller."""
+
     def __init__(self, night: Night, draft: Draft, record: Record, staged: StateFolder, now: datetime) -> None:
         self.night = night
         self.draft = draft
@@ -50,14 +53,18 @@ class Update:
         mappings = {name: stream.ledger.mapping_key for name, stream in self.inbox.streams.items()}
         if self.inbox.is_inherited or mappings != {stream.name: stream.mapping_key() for stream in streams}:
             self.inbox = Inbox(streams={stream.name: open_inbox(night, stream) for stream in streams})
-        self.streams = [Arrivals(night, x, self.inbox.streams[x.name], self.stored, staged) for x in streams]
+        self.streams = [
+            Arrivals(night, stream, self.inbox.streams[stream.name], self.stored, staged) for stream in streams
+        ]
 
-    def prepare(self, last: State, newcomers: AdAdmitter) -> RefreshResult:
-        """`last` is the state that serves. It is left as it was."""
-        draft, inbox, settings = self.draft, self.inbox, self.night.settings
+    def prepare(self, last: State, admitter: AdAdmitter) -> RefreshResult:
+        """Read what has arrived, check it, and stage the next state. `last`, the one that serves, is not changed."""
+        draft = self.draft
+        inbox = self.inbox
+        settings = self.night.settings
         for arrivals in self.streams:
             arrivals.take_in(draft, self.now)
-        until, refused = self._judge_traffic()
+        until, refused = self._check_traffic()
         catalog, has_edited_ads = read_later_ads(self.night, draft.ds, last, inbox, self.stored, self.staged)
         # The online model cannot unlearn. So after a correction, it learns everything since the night again.
         if refused or has_edited_ads or any(arrivals.has_lost_rows for arrivals in self.streams):
@@ -66,13 +73,14 @@ class Update:
         since = inbox.learned_until
         is_replay = not since and bool(self.record.latest.parent)
         log, *clicks = self.streams
-        if not (limit := ads_limit(last, catalog, due_ads(log, since, until), self.now, settings.gates)).holds:
+        limit = ads_limit(last, catalog, due_ads(log, since, until), self.now, settings.gates)
+        if not limit.holds:
             draft.gate.require(CURRENT, limit)
 
         labels = self._new_labels(since, until) if clicks else None
         watermark = min(clicks[0].inbox.watermark, until) if clicks else None
         start = load_state(self.night, self.record.night) if is_replay else last
-        advance = advance_state(start, newcomers, self.now, catalog, due_events(log, since, until), labels, watermark)
+        advance = advance_state(start, admitter, self.now, catalog, due_events(log, since, until), labels, watermark)
         draft.gate.require(CURRENT, *advance.limits)
         if advance.storms:
             draft.findings.warn(
@@ -80,7 +88,9 @@ class Update:
             )
         inbox.learned_until = until
         quiet_since = self.now - timedelta(minutes=settings.refresh.quiet_minutes)
-        inbox.quiet = [name for name, x in inbox.streams.items() if (x.heard_at or x.watermark) < quiet_since]
+        inbox.quiet = [
+            name for name, stream in inbox.streams.items() if (stream.heard_at or stream.watermark) < quiet_since
+        ]
 
         state, changed = self._with_reverted_ads(advance, last) if is_replay else (advance.state, advance.changed)
         snapshot = self._save(state, changed, self.record.night if is_replay else self.record.latest)
@@ -88,9 +98,10 @@ class Update:
         events = round(state.column("shown").sum() - last.column("shown").sum())
         return RefreshResult(state, snapshot, events, len(changed), refused)
 
-    def _judge_traffic(self) -> tuple[datetime, list[Limit]]:
+    def _check_traffic(self) -> tuple[datetime, list[Limit]]:
         """Return the time up to which events may be learned, and the limits that keep it from being now."""
-        draft, learned_until = self.draft, self.inbox.learned_until
+        draft = self.draft
+        learned_until = self.inbox.learned_until
         corrections = [limit for arrivals in self.streams for limit in recount_hours(arrivals, learned_until, self.now)]
         verdict = check_traffic(self.night, draft, self.streams, self.inbox.passed_days)
         broken = [*(limit for limits in verdict.days.values() for limit in limits), *verdict.hours]
@@ -104,6 +115,7 @@ class Update:
         return self.now, []
 
     def _new_labels(self, since: datetime | None, until: datetime) -> pa.Table:
+        """Return the labels that are yet to be learned, and note them in the inbox as counted."""
         inbox = self.inbox
         counted = next(self.stored.blocks([inbox.labels])) if inbox.labels else COUNTED.arrow_schema.empty_table()
         labels = due_labels(self.draft, self.streams[0], self.streams[1], counted, since, until)
@@ -112,7 +124,10 @@ class Update:
         return labels
 
     def _with_reverted_ads(self, advance: Advance, last: State) -> tuple[State, np.ndarray]:
-        """An ad that earlier refreshes moved has changed too, even if the replay leaves it as the night had it."""
+        """Return a replay's state and its changed rows.
+
+        An ad that earlier refreshes moved has changed too, even if the replay leaves it as the night had it.
+        """
         state = advance.state
         moved = state.places(last.ads.filter(pc.field("as_of") > self.record.night.as_of)["ad_id"])
         reverted = np.setdiff1d(moved[moved >= 0], advance.changed)

@@ -1,1 +1,1 @@
-"""Every ad's state: a night opens it and each refresh advances it, in production and in the backtest alike."""
+"""The online model and every ad's state. A night builds them and each refresh advances them, in backtests too."""

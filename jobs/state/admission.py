@@ -1,4 +1,4 @@
-"""Taking ads into a state, with their neighbors and generated vectors."""
+"""Adding ads to a state, with their neighbors and generated vectors."""
 
 from functools import cached_property
 
@@ -13,11 +13,12 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.record import State, ad_rows, hour_of
 from gme_pipeline.jobs.state.vectors import BLOCK_ADS, VectorMaker, with_edges
 
-KEPT = ("source", "impressions", "clicks", "shown", "clicked")  # of an ad that the catalog describes late
+# The columns that an ad keeps when the catalog describes it only after the log has shown it.
+KEPT = ("source", "impressions", "clicks", "shown", "clicked")
 
 
 class AdAdmitter:
-    """It serves one night's state and that state's refreshes."""
+    """The admitter of new ads to one night's state and to that state's refreshes."""
 
     def __init__(self, night: Night, state: State) -> None:
         self.night = night
@@ -27,7 +28,10 @@ class AdAdmitter:
         self.midnight = hour_of(night.settings.end_of_day(night.ds))
 
     def admit(self, state: State, ads: pa.Table, awaits_catalog: bool = False) -> State:
-        """`ads` are rows of the catalog, or of the log. Those that the state has get what it lacked of them."""
+        """Return the state with these `ads`, which are rows of the catalog or of the log.
+
+        An ad that the state already has is described anew, and keeps only its columns `KEPT`.
+        """
         if not len(ads):
             return state
         ads = with_vectors(self.settings, ads.sort_by("ad_id"))
@@ -42,18 +46,19 @@ class AdAdmitter:
             blocks.append(ad_rows(state.online, block, neighbors=block["_neighbor_ids"], awaits_catalog=awaits))
         rows = pa.concat_tables(blocks)
         place = state.places(ids)
-        if len(known := (place >= 0).nonzero()[0]):
-            again = rows.take(known)
-            anew = {name: again[name].combine_chunks() for name in again.column_names if name not in KEPT}
-            state = state.with_values(place[known], **anew)
+        known = (place >= 0).nonzero()[0]
+        if len(known):
+            known_rows = rows.take(known)
+            replaced = {name: known_rows[name].combine_chunks() for name in known_rows.column_names if name not in KEPT}
+            state = state.with_values(place[known], **replaced)
         return State(state.online, pa.concat_tables([state.ads, rows.filter(place < 0)]), state.as_of)
 
     def without_inactive(self, state: State, catalog: pa.Table, rows: pa.Table) -> pa.Table:
-        """An ad that is shown once more after `ads.active` has ended it does not come back by that."""
+        """Drop the rows of ads that `ads.active` has ended, so that one more impression does not bring an ad back."""
         if not self.settings.ads.active:
             return rows
-        strangers = rows["ad_id"].filter(state.places(rows["ad_id"]) < 0)
-        inactive = catalog_rows(self.night, strangers, catalog).filter(~pc.field("_is_active"))
+        unknown_ids = rows["ad_id"].filter(state.places(rows["ad_id"]) < 0)
+        inactive = catalog_rows(self.night, unknown_ids, catalog).filter(~pc.field("_is_active"))
         return rows.filter(~pc.field("ad_id").isin(inactive["ad_id"].combine_chunks()))
 
     @cached_property
@@ -66,9 +71,11 @@ class AdAdmitter:
 
 
 def rows_to_admit(state: State, catalog: pa.Table) -> pa.Table:
-    """The rows of ads that the state does not know, or knows only from the log."""
-    return catalog.filter(np.append(state.column("awaits_catalog"), True)[state.places(catalog["ad_id"])])
+    """Return the catalog's rows of the ads that the state does not know, or knows only from the log."""
+    is_wanted = np.append(state.column("awaits_catalog"), True)  # an unknown ad's row of -1 picks the last entry
+    return catalog.filter(is_wanted[state.places(catalog["ad_id"])])
 
 
 def first_rows(rows: pa.Table) -> pa.Table:
+    """Return the first row of each ad."""
     return rows.take(pc.index_in(rows["ad_id"].unique(), rows["ad_id"].combine_chunks()))

@@ -1,4 +1,4 @@
-"""One refresh, in memory. It leaves the state that it was given as it was."""
+"""The computation of one refresh, in memory. It never changes the state that it is given."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -23,70 +23,77 @@ from gme_pipeline.jobs.state.record import State, count_not_finite, hour_of
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.settings import Gates
 
-WORTH_MOVING = 0.01  # in logits
-FEWEST_MOVED = 10_000  # a refresh moves as many ads without events as with, or else this many
+# An ad without events gets a new vector only once it has drifted by this much, in logits.
+WORTH_MOVING = 0.01
+# A refresh moves at most as many ads without events as with, but that cap is never lower than this.
+FEWEST_MOVED = 10_000
 
 
 @dataclass(frozen=True)
 class Advance:
+    """The result of `advance_state`."""
+
     state: State
-    changed: np.ndarray  # its rows that differ
+    changed: np.ndarray  # the rows of `state.ads` that differ from before
     events: int
-    storms: list[ClickSpike]  # that began with these events
+    storms: list[ClickSpike]  # the click spikes that began with these events
     limits: list[Limit]  # unless all hold, the state must not serve
 
 
 def advance_state(
     state: State,
-    newcomers: AdAdmitter,
+    admitter: AdAdmitter,
     now: datetime,
     catalog: pa.Table,
     events: Iterable[pa.Table],
     labels: pa.Table | None = None,
     watermark: datetime | None = None,
 ) -> Advance:
-    """`catalog` has ads' attributes and when they were `_created`. `events` come in order of time, with their users.
+    """Return the state at `now`: admit new ads, learn from the events, and move the vectors that have changed.
 
+    `catalog` has ads' attributes and when they were `_created`. `events` come in order of time, with their users.
     `labels` has `ad_id`, `event_time` and `has_score` of the impressions that a click has just come for.
-    An impression without one counts against its ad only as far as it had aged at the clicks' `watermark`.
+    An impression without a click counts against its ad only as far as it had aged at the clicks' `watermark`.
     """
     before = state
-    settings = newcomers.settings
+    settings = admitter.settings
     catalog = rows_to_admit(state, catalog)
-    state = newcomers.admit(replace(state, as_of=now), catalog.filter(_exists_at(now)))
+    state = admitter.admit(replace(state, as_of=now), catalog.filter(_exists_at(now)))
 
-    student = OnlineTrainer(state.online)
+    trainer = OnlineTrainer(state.online)
     pending = state.online.pending
     offset = state.online.offset
     shown = []  # the batches' impressions, while their clicks are yet to come
     scored = []
     for rows in events:
-        if not len(rows := newcomers.without_inactive(state, catalog, rows)):
+        rows = admitter.without_inactive(state, catalog, rows)
+        if not len(rows):
             continue
-        state = _count_impressions(state, newcomers, catalog, rows)
-        rows = rows.filter(~pc.field("ad_id").isin(_ids_of(_storms(state, settings))))
+        state = _count_impressions(state, admitter, catalog, rows)
+        rows = rows.filter(~pc.field("ad_id").isin(_spiking_ids(state, settings)))
         if not len(rows):
             continue
         ads = state.ads.select(["ad_id", "attributes", "generated", *AD_KEYS.names])
-        lesson = online_batch(state.online, rows, *weights_of(rows), ads)
+        batch = online_batch(state.online, rows, *weights_of(rows), ads)
         if pending:
-            shown.append(lesson.totals())
-            scored.append(lesson.scored)
+            shown.append(batch.totals())
+            scored.append(batch.scored)
         else:
-            student.learn(lesson)
+            trainer.learn(batch)
 
     aged_keys = np.zeros(0, np.uint64)
     if pending:
-        state, clicked, has_score = _count_clicks(state, labels, newcomers.midnight)
-        calm = state.ads.filter(~pc.field("ad_id").isin(_ids_of(_storms(state, settings)))).select(AD_KEYS.names)
+        state, clicked, has_score = _count_clicks(state, labels, admitter.midnight)
+        has_spike = pc.field("ad_id").isin(_spiking_ids(state, settings))
+        ads_without_spike = state.ads.filter(~has_spike).select(AD_KEYS.names)
         aged_until = hour_of(watermark or now)
         if offset:
             offset, evidence = offset.advance(aged_until, Totals.concatenate(*scored), clicked.where(has_score))
-            evidence = _as_of(now, evidence, calm)
-            student.learn_scored(evidence, keys_of_shown(evidence, calm))
+            evidence = _dated_evidence(now, evidence, ads_without_spike)
+            trainer.learn_scored(evidence, keys_of_shown(evidence, ads_without_spike))
         pending, evidence = pending.advance(aged_until, Totals.concatenate(*shown), clicked)
         evidence = evidence._replace(context_logit=evidence.context_logit + state.online.intercepts.context)
-        student.learn_totals(_as_of(now, evidence, calm), calm)
+        trainer.learn_totals(_dated_evidence(now, evidence, ads_without_spike), ads_without_spike)
         aged_keys = clicked.key
 
     is_touched = state.ads["as_of"].is_null().to_numpy() | np.isin(state.column("key"), aged_keys)
@@ -94,27 +101,30 @@ def advance_state(
     if now == before.as_of and not is_touched.any():
         return Advance(before, np.zeros(0, np.int64), 0, [], [])
 
-    online = replace(student.online_model(hour_of(now), REFRESH_HOURS), pending=pending)
+    online = replace(trainer.online_model(hour_of(now), REFRESH_HOURS), pending=pending)
     if offset and online.offset:
         online = replace(online, offset=replace(online.offset, pending=offset.pending))
     state, changed = _move_ads(replace(state, online=online), is_touched)
-    limits = [Limit.exactly("numbers that are not finite", count_not_finite(state.ads.take(changed), bool(offset)), 0)]
-    storms = _storms(state, settings)
-    earlier = {storm.ad_id for storm in _storms(before, settings)} if storms else set()
-    count = round(state.column("shown").sum() - before.column("shown").sum())
-    return Advance(state, changed, count, [storm for storm in storms if storm.ad_id not in earlier], limits)
+    not_finite = count_not_finite(state.ads.take(changed), bool(offset))
+    limits = [Limit.exactly("numbers that are not finite", not_finite, 0)]
+    spikes = _click_spikes(state, settings)
+    earlier_spike_ids = {spike.ad_id for spike in _click_spikes(before, settings)} if spikes else set()
+    event_count = round(state.column("shown").sum() - before.column("shown").sum())
+    new_spikes = [spike for spike in spikes if spike.ad_id not in earlier_spike_ids]
+    return Advance(state, changed, event_count, new_spikes, limits)
 
 
 def ads_limit(state: State, catalog: pa.Table, shown: pa.Array, now: datetime, gates: Gates) -> Limit:
-    """Return the limit on how many ads the state would have. It is judged first, since taking ads in is costly."""
+    """Return the limit on how many ads the state would have. It is checked first, since admitting ads is costly."""
     listed = catalog.filter(_exists_at(now))["ad_id"]
     ids = pa.chunked_array([*listed.chunks, shown], pa.string()).unique()
     known = len(state.ads)
     most = known * gates.max_catalog_ratio + FEWEST_CASES
-    return Limit("ads", known + int((state.places(ids) < 0).sum()), maximum=most, usual=known)
+    added = int((state.places(ids) < 0).sum())
+    return Limit("ads", known + added, maximum=most, usual=known)
 
 
-def _as_of(now: datetime, evidence: Totals, ads: pa.Table) -> Totals:
+def _dated_evidence(now: datetime, evidence: Totals, ads: pa.Table) -> Totals:
     """Return the evidence on these ads, dated `now`."""
     evidence = evidence.where(np.isin(evidence.key, ads["key"].to_numpy()))
     return evidence._replace(hour=np.full(len(evidence.key), hour_of(now)))
@@ -124,51 +134,58 @@ def _exists_at(now: datetime) -> pc.Expression:
     return pc.field("_created").is_null() | (pc.field("_created") <= now)
 
 
-def _count_impressions(state: State, newcomers: AdAdmitter, catalog: pa.Table, rows: pa.Table) -> State:
-    settings = newcomers.settings
+def _count_impressions(state: State, admitter: AdAdmitter, catalog: pa.Table, rows: pa.Table) -> State:
+    """Add the rows to their ads' counts, after admitting any ad that the state lacks."""
+    settings = admitter.settings
     ad = state.places(rows["ad_id"])
     if (ad < 0).any():  # an ad that is shown exists, whatever the catalog says
         unknown = first_rows(rows.filter(ad < 0))
         listed = catalog.filter(pc.is_in(catalog["ad_id"], unknown["ad_id"].combine_chunks()))
-        listed = with_ended(newcomers.night, unknown["ad_id"], listed)
+        listed = with_ended(admitter.night, unknown["ad_id"], listed)
         others = unknown.filter(~pc.field("ad_id").isin(listed["ad_id"].combine_chunks()))
         others = others.select(["ad_id", *settings.logged_attributes])
-        state = newcomers.admit(newcomers.admit(state, listed), others, bool(settings.ads.path))
+        state = admitter.admit(state, listed)
+        state = admitter.admit(state, others, awaits_catalog=bool(settings.ads.path))
         ad = state.places(rows["ad_id"])
-    which, place = np.unique(ad, return_inverse=True)
+    shown_ads, group = np.unique(ad, return_inverse=True)
     impressions, clicks = weights_of(rows)
-    earlier = state.column("shown", which)
-    shown = earlier + np.bincount(place, impressions)
-    clicked_earlier = state.column("clicked", which)
-    clicked = clicked_earlier + np.bincount(place, clicks)
+    shown_earlier = state.column("shown", shown_ads)
+    shown = shown_earlier + np.bincount(group, impressions)
+    clicked_earlier = state.column("clicked", shown_ads)
+    clicked = clicked_earlier + np.bincount(group, clicks)
     return state.with_values(
-        which,
-        impressions=state.column("impressions", which) + shown.round() - earlier.round(),
-        clicks=state.column("clicks", which) + clicked.round() - clicked_earlier.round(),
+        shown_ads,
+        impressions=state.column("impressions", shown_ads) + shown.round() - shown_earlier.round(),
+        clicks=state.column("clicks", shown_ads) + clicked.round() - clicked_earlier.round(),
         shown=shown,
         clicked=clicked,
-        source=pc.replace_substring(state.ads["source"].take(which), "generated", "warmed").combine_chunks(),
+        source=pc.replace_substring(state.ads["source"].take(shown_ads), "generated", "warmed").combine_chunks(),
     )
 
 
 def _count_clicks(state: State, labels: pa.Table | None, midnight: float) -> tuple[State, Totals, np.ndarray]:
-    """Also return the ads' clicks, each as an impression in an average context, and which of them had a score."""
-    if labels is None or not len(labels := labels.filter(state.places(labels["ad_id"]) >= 0)):
+    """Add clicks that came apart from their impressions to their ads' counts.
+
+    Return the state, the clicks, each as an impression in an average context, and which of them had a score.
+    """
+    if labels is not None:
+        labels = labels.filter(state.places(labels["ad_id"]) >= 0)
+    if labels is None or not len(labels):
         return state, Totals.concatenate(), np.zeros(0, bool)
     ad = state.places(labels["ad_id"])
     hour = hours(labels)
-    which, clicks = np.unique(ad, return_counts=True)
-    state = state.with_values(which, clicks=state.column("clicks", which) + clicks)
-    which, clicks = np.unique(ad[hour >= midnight], return_counts=True)
-    clicked = np.minimum(state.column("clicked", which) + clicks, state.column("shown", which))
+    clicked_ads, clicks = np.unique(ad, return_counts=True)
+    state = state.with_values(clicked_ads, clicks=state.column("clicks", clicked_ads) + clicks)
+    clicked_ads, clicks = np.unique(ad[hour >= midnight], return_counts=True)
+    clicked = np.minimum(state.column("clicked", clicked_ads) + clicks, state.column("shown", clicked_ads))
     intercepts = state.online.intercepts
     ones = np.ones(len(ad))
     totals = Totals(state.column("key", ad), hour, ones, ones, ones * (intercepts.rate - intercepts.context))
-    return state.with_values(which, clicked=clicked), totals, labels["has_score"].to_numpy()
+    return state.with_values(clicked_ads, clicked=clicked), totals, labels["has_score"].to_numpy()
 
 
 def _move_ads(state: State, is_touched: np.ndarray) -> tuple[State, np.ndarray]:
-    """Move the touched ads, and those of the others that have drifted furthest. Return their rows too."""
+    """Move the touched ads' vectors, and those of the others that have drifted furthest. Return their rows too."""
     online = state.online
     ads = ad_keys_in(state.ads)
     mean, variance = online.ad_logits(ads)
@@ -178,12 +195,14 @@ def _move_ads(state: State, is_touched: np.ndarray) -> tuple[State, np.ndarray]:
         offsets = online.logit_offsets(ads)
         drift = np.maximum(drift, np.abs(offsets - state.column("logit_offset")))
     drifted = np.flatnonzero((drift > WORTH_MOVING) & ~is_touched)
-    furthest = drifted[(-drift[drifted]).argsort(stable=True)[: max(is_touched.sum(), FEWEST_MOVED)]]
+    most_moved = max(is_touched.sum(), FEWEST_MOVED)
+    furthest = drifted[(-drift[drifted]).argsort(stable=True)[:most_moved]]
     changed = np.union1d(np.flatnonzero(is_touched), furthest)
     return state.move_vectors(changed, mean, variance), changed
 
 
-def _storms(state: State, settings: Settings) -> list[ClickSpike]:
+def _click_spikes(state: State, settings: Settings) -> list[ClickSpike]:
+    """Return the ads whose clicks since the night are a spike."""
     shown = state.column("shown")
     clicked = state.column("clicked")
     if not may_have_spike(shown, clicked, settings.gates.max_ad_odds_ratio):
@@ -200,5 +219,5 @@ def _storms(state: State, settings: Settings) -> list[ClickSpike]:
     )
 
 
-def _ids_of(storms: list[ClickSpike]) -> pa.Array:
-    return pa.array([storm.ad_id for storm in storms], pa.string())
+def _spiking_ids(state: State, settings: Settings) -> pa.Array:
+    return pa.array([spike.ad_id for spike in _click_spikes(state, settings)], pa.string())

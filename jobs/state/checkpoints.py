@@ -17,8 +17,10 @@ from gme_pipeline.schemas.tables import DAILY_COUNTS, LABELS
 
 
 class Found(NamedTuple):
+    """The online model of a checkpoint that a night may continue from."""
+
     online: OnlineModel
-    night: str  # the last whose impressions it has learned
+    night: str  # the last night whose impressions it has learned
 
 
 def night_of(part: Slice) -> str:
@@ -52,9 +54,12 @@ def all_reused_ids(night: Night) -> dict[str, str]:
 
 
 def _earlier_checkpoints(night: Night, since: str) -> Iterator[tuple[StateFolder, Snapshot, Checkpoint]]:
-    """Yield the newest first."""
+    """Yield the checkpoints of the earlier nights from `since` on, the newest first."""
     warehouse = night.warehouse
     for ds in reversed(warehouse.days(SCORED)):
         folder = StateFolder(warehouse, ds, warehouse.partition(SCORED, ds))
-        if since <= ds < night.ds and (snapshot := folder.scored_snapshot()) and snapshot.checkpoint:
+        if not since <= ds < night.ds:
+            continue
+        snapshot = folder.scored_snapshot()
+        if snapshot and snapshot.checkpoint:
             yield folder, snapshot, snapshot.checkpoint

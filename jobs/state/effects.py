@@ -10,7 +10,7 @@ from gme_pipeline.jobs.state.online import OnlineModel
 
 
 class Effects(NamedTuple):
-    """Each is named as its column in a state is, and has a row for each ad."""
+    """The parts of ads' logits. Each field is named as its column in a state is, and has a row for each ad."""
 
     prior_click_rate: np.ndarray
     age_hours: np.ndarray
@@ -21,9 +21,10 @@ class Effects(NamedTuple):
 
 
 def effects_of(online: OnlineModel, ads: AdKeys) -> Effects:
+    """Split what the online model adds to each ad's logit into its attributes', its age's and its own effect."""
     weights = online.weights
-    distinct, place = np.unique(ads.shared.keys, return_inverse=True)
-    effects = ads.shared.scales * weights.means(distinct, online.serving_hour)[place]
+    distinct_keys, key_index = np.unique(ads.shared.keys, return_inverse=True)
+    effects = ads.shared.scales * weights.means(distinct_keys, online.serving_hour)[key_index]
     fields = np.array([family.field for family in online.families])
     family = family_of(ads.shared.keys)
     attribute_effects = np.zeros((len(ads.own), len(online.attribute_names)))

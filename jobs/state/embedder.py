@@ -1,4 +1,4 @@
-"""A vector for an ad that no refresh has seen, inside a server."""
+"""Making a vector, inside a server, for an ad that no refresh has seen."""
 
 import json
 import math
@@ -27,30 +27,36 @@ from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.declaration import FEATURE_TYPES
 from gme_pipeline.schemas.sources import LONGEST_VALUE, Feature, Features, Source
 
+# Loading takes no lock, so a refresh may replace the files meanwhile.
+LOAD_ATTEMPTS = 3
+
 
 class Embedder:
     """The serving model and its online weights, as they were when this was made."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings, store = settings, FeatureStore(Night(settings, "").warehouse)
-        for is_last in (False, False, True):  # it takes no lock, so a refresh may replace the files meanwhile
-            if not (nights := store.nights()):
+        self._settings = settings
+        store = FeatureStore(Night(settings, "").warehouse)
+        for attempt in range(1, LOAD_ATTEMPTS + 1):
+            nights = store.nights()
+            if not nights:
                 raise PipelineError(f"No night has been published in {settings.warehouse}.")
-            night, record = Night(settings, nights[-1]), store.state(nights)
+            night = Night(settings, nights[-1])
+            record = store.state(nights)
             try:
                 self._online = load_online_model(night, record.latest) if record else None
                 break
             except PipelineError:
-                if is_last:
+                if attempt == LOAD_ATTEMPTS:
                     raise
         self._model = self._online.model if self._online else load_model(night, store.model_version(night.ds))
         self.model_version = self._model.version
         # A first call builds the lookup tables, and loads any encoder.
-        self.vector({name: "0" for name, each in settings.ads.coded.items()})
+        self.vector(dict.fromkeys(settings.ads.coded, "0"))
 
     def vector(self, attributes: Mapping[str, Any]) -> np.ndarray:
-        """From attributes by their names in the settings. One that is left out is missing."""
-        ad = self._parsed(attributes)
+        """Return the vector of an ad with these attributes, by their names in the settings. Any left out is missing."""
+        ad = self._parse_attributes(attributes)
         vectors, _ = self._online.unknown_ads(ad) if self._online else self._model.generated_alone(ad)
         return vectors[0].numpy()
 
@@ -58,12 +64,12 @@ class Embedder:
         """Return `click_rate`, `logit_offset` and the other numbers of `current`, for an ad that is not in it yet."""
         if not self._online:
             raise PipelineError("The serving night has no online model yet. Run `gme refresh`.")
-        rows = unknown_features(self._online, self._parsed(attributes))
+        rows = unknown_features(self._online, self._parse_attributes(attributes))
         return rows.select(feature_names(self._online.attribute_names)).to_pylist()[0]
 
     def codes(self, attributes: Mapping[str, Any]) -> np.ndarray:
-        """The same attributes as the exported ranker takes them."""
-        return self._model.vocabulary.encode("attribute", self._parsed(attributes, with_content=False))[0]
+        """Return an ad's attributes as the codes that the exported ranker takes."""
+        return self._model.vocabulary.encode("attribute", self._parse_attributes(attributes, with_content=False))[0]
 
     def added_logit(self, context: Mapping[str, Any], attributes: Mapping[str, Any], ad_id: str = "") -> float:
         """Return what the table `weights` adds to the ranker's logit for one impression of any ad.
@@ -71,7 +77,7 @@ class Embedder:
         `context` has the log's and the user's features, by their names in the settings.
         """
         settings = self._settings
-        columns = _columns(context, settings.context_features, "a feature", self._source_of_feature)
+        columns = _parse_columns(context, settings.context_features, "a feature", self._source_of_feature)
         row = pa.table({"ad_id": [normalize(ad_id, settings.impressions.whole_numbers)], **columns})
         codes = torch.from_numpy(self.codes(attributes))[None]
         return float(self._online.added_logits(row, codes)[0]) if self._online else 0.0
@@ -80,35 +86,38 @@ class Embedder:
         users = self._settings.users
         return users if users and name in users.features else self._settings.impressions
 
-    def _parsed(self, attributes: Mapping[str, Any], with_content: bool = True) -> pa.Table:
+    def _parse_attributes(self, attributes: Mapping[str, Any], with_content: bool = True) -> pa.Table:
+        """Return the attributes as one row of a catalog. Texts get their vectors only `with_content`."""
         declared = self._settings.ads.attributes
         source = self._settings.ads if self._settings.ads.path else self._settings.impressions
-        columns = {"ad_id": pa.array([""]), **_columns(attributes, declared, "an attribute", lambda _: source)}
+        columns = {"ad_id": pa.array([""]), **_parse_columns(attributes, declared, "an attribute", lambda _: source)}
         for name, given in attributes.items():
             if declared[name].encoder and with_content:
                 columns[f"_{name}_text"] = pa.array([_text(given, source)[:LONGEST_VALUE] or None], pa.string())
         return with_vectors(self._settings, pa.table(columns))
 
 
-def _columns(
-    cells: Mapping[str, Any], declared: Features, kind: str, source_of: Callable[[str], Source]
+def _parse_columns(
+    fields: Mapping[str, Any], declared: Features, kind: str, source_of: Callable[[str], Source]
 ) -> dict[str, pa.Array]:
+    """Parse each given field into a column of one row. `kind` names such a field in error messages."""
     columns = {}
-    for name, given in cells.items():
+    for name, given in fields.items():
         if name not in declared:
             raise PipelineError(f"'{name}' is not {kind}. The settings have: {', '.join(declared)}.")
         try:
-            value = _value(given, declared[name], source_of(name))
+            value = _parse_value(given, declared[name], source_of(name))
         except (TypeError, ValueError):
             raise PipelineError(f"'{name}' is a {declared[name].type}, which {given!r:.80} is not.") from None
         columns[name] = pa.array([value], FEATURE_TYPES[declared[name].type])
     return columns
 
 
-def _value(given: Any, feature: Feature, source: Source) -> Any:
-    """As `sources/values.py` reads a cell."""
+def _parse_value(given: Any, feature: Feature, source: Source) -> Any:
+    """Parse one field's value as `sources/values.py` parses it in a file."""
     is_list = isinstance(given, list | tuple | np.ndarray)
-    if not (len(given) if is_list else _text(given, source)):
+    is_empty = len(given) == 0 if is_list else not _text(given, source)
+    if is_empty:
         return None
     if feature.type == "number":
         return float(given) if math.isfinite(float(given)) else None
@@ -124,11 +133,14 @@ def _value(given: Any, feature: Feature, source: Source) -> Any:
     else:
         pieces = list(given) if is_list else _list_values(text, feature.separator)
     values = (_text(piece, source)[:LONGEST_VALUE] for piece in pieces)
-    return [*dict.fromkeys(filter(None, values))][: feature.max_values] or None
+    distinct = list(dict.fromkeys(filter(None, values)))
+    return distinct[: feature.max_values] or None
 
 
 def _words(text: str) -> list[str]:
-    runs = groupby(re.sub(patterns.UNSPACED_RUN, " ", text), lambda each: unicodedata.category(each)[0] in "LMN")
+    """Split a text into runs of letters, marks and digits. A script without spaces gives pairs of characters."""
+    spaced_text = re.sub(patterns.UNSPACED_RUN, " ", text)
+    runs = groupby(spaced_text, lambda character: unicodedata.category(character)[0] in "LMN")
     return ["".join(run) for is_word, run in runs if is_word] + re.findall(patterns.UNSPACED_PAIR, text)
 
 
@@ -141,12 +153,16 @@ def _list_values(text: str, separator: str) -> list[Any]:
     if re.match(patterns.SPACED_NUMBERS, text[1:-1]):
         return text[1:-1].split()
     found = re.findall(patterns.printed_value(separator), text[1:-1])
-    return [re.sub(patterns.QUOTED, r"\2", each) for each in found if each not in patterns.NO_VALUE]
+    return [re.sub(patterns.QUOTED, r"\2", value) for value in found if value not in patterns.NO_VALUE]
 
 
 def _text(value: Any, source: Source) -> str:
+    """Return a value as the normalized text that a file would have for it, which is empty if it is missing."""
     if isinstance(value, float | np.floating):
-        value = None if math.isnan(value) else int(value) if value.is_integer() else value
+        if math.isnan(value):
+            value = None
+        elif value.is_integer():
+            value = int(value)
     if value is None:
         return ""
     return str(value).lower() if isinstance(value, bool) else normalize(str(value), source.whole_numbers)

@@ -42,19 +42,22 @@ class Family(NamedTuple):
 
     @property
     def is_of_context(self) -> bool:
-        """Whether its keys depend on the impression, so that their weights cannot be folded into an ad's vector."""
+        """Return whether its keys depend on the impression, so that their weights cannot go into an ad's vector."""
         return self.kind == "context" or self.is_cross
 
     @property
     def crossed_name(self) -> str:
-        """The crossed field's name in the table `weights`. An attribute may have the name of a context field."""
+        """Return the crossed field's name in the table `weights`.
+
+        An attribute gets a prefix, since it may have the name of a context field.
+        """
         return ATTRIBUTE_PREFIX + self.crossed_field if self.kind == "attribute cross" else self.crossed_field
 
 
 def fixed_families(user: str | None) -> list[Family]:
-    """List the families below `FIRST_FAMILY`."""
-    of_user = Family("context", user) if user else Family("unused")
-    return [Family("bias"), Family("age"), Family("ad"), of_user, Family("activity")]
+    """List the families that every model has, whose numbers are below `FIRST_FAMILY`."""
+    user_family = Family("context", user) if user else Family("unused")
+    return [Family("bias"), Family("age"), Family("ad"), user_family, Family("activity")]
 
 
 def families_for(vocabulary: Vocabulary, user: str | None, user_features: set[str], has_context: bool) -> list[Family]:
@@ -87,19 +90,20 @@ def _crosses(vocabulary: Vocabulary, user: str | None, user_features: set[str]) 
 
 
 def own_keys(ids: pa.Array) -> np.ndarray:
+    """Return the key of each ad's own effect."""
     return keys_of(AD, hash_texts(ids))
 
 
 @dataclass(frozen=True)
 class KeyMaker:
-    """Makes the keys of the `families`, which are given by number."""
+    """The maker of ads' and impressions' keys in the `families`, which are given by their numbers."""
 
     vocabulary: Vocabulary
     families: dict[int, Family]
 
     @classmethod
     def of_used(cls, vocabulary: Vocabulary, families: list[Family], priors: np.ndarray) -> "KeyMaker":
-        """Leave out the families that tuning has switched off."""
+        """Return a key maker without the families that tuning has switched off."""
         is_used = families_in_use(priors)
         return cls(vocabulary, {number: family for number, family in enumerate(families) if is_used[number]})
 
@@ -145,7 +149,7 @@ class ContextKeys:
         self.blocks: dict[int, Block] = {}
         for number, family in families.items():
             hashes, scales = hashed[family.field]
-            if family.is_cross:  # whose first field has a single value
+            if family.is_cross:  # the first field of a cross has a single value per row
                 crossed_hashes, crossed_scales = hashed[family.crossed_name]
                 hashes = hash_pairs(hashes, crossed_hashes)
                 scales = scales * crossed_scales

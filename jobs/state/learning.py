@@ -1,4 +1,4 @@
-"""Teaching the online model. The night, the refresh and the backtest all learn through this file."""
+"""Training the online model. The night, the refresh and the backtest all learn through this file."""
 
 from dataclasses import dataclass, replace
 
@@ -36,6 +36,7 @@ class OnlineBatch:
     scored_rows: Totals  # the same, with each stored row as one impression
 
     def totals(self) -> Totals:
+        """Return the events as totals, without the keys of their context."""
         events = self.events
         return Totals(events.ads.own[events.ad], events.hour, events.impressions, events.clicks, events.context_logit)
 
@@ -43,9 +44,9 @@ class OnlineBatch:
 def online_batch(
     online: OnlineModel, rows: pa.Table, impressions: np.ndarray, clicks: np.ndarray, ads: pa.Table
 ) -> OnlineBatch:
-    """Each of the `rows` stands for so many `impressions` and `clicks`.
+    """Return the `rows` as a training batch. Each row stands for so many `impressions` and `clicks`.
 
-    `ads` has the `ad_id`, the `attributes`, the `generated` vector and the `AD_KEYS` of at least their ads.
+    `ads` has the `ad_id`, the `attributes`, the `generated` vector and the `AD_KEYS` of at least the rows' ads.
     """
     model = online.model
     fields = [field.name for field in model.vocabulary.fields("context") if field.name in rows.column_names]
@@ -60,12 +61,14 @@ def online_batch(
     ids = ads["ad_id"].combine_chunks()
     ad = positions(rows["ad_id"], ids)
 
-    scored = scored_rows = Totals.concatenate()
+    scored = Totals.concatenate()
+    scored_rows = Totals.concatenate()
     if online.offset:
         scores = scores_in(rows)[order]
-        single = Totals(ads["key"].to_numpy()[ad.numpy()], hour, impressions, clicks, np.zeros(len(rows))).where(order)
-        scored = scored_totals(single, scores, starts)
-        scored_rows = scored_totals(single._replace(impressions=np.ones(len(rows))), scores, starts)
+        own_key = ads["key"].to_numpy()[ad.numpy()]
+        unmerged = Totals(own_key, hour, impressions, clicks, np.zeros(len(rows))).where(order)
+        scored = scored_totals(unmerged, scores, starts)
+        scored_rows = scored_totals(unmerged._replace(impressions=np.ones(len(rows))), scores, starts)
 
     impressions = np.add.reduceat(impressions[order], starts)
     clicks = np.add.reduceat(clicks[order], starts)
@@ -76,9 +79,9 @@ def online_batch(
     vectors = online.reference_vectors(ids, tensor_of(ads["generated"]))
     reference_logit = typical_logits(model.core, vectors, codes, online.contexts)
     _, distinct, place = np.unique(row_hash[chosen], return_index=True, return_inverse=True)
-    their_ads = ad[torch.from_numpy(distinct)]
-    logits = batched_logits(model.core.ranker, vectors, codes, their_ads, model.context(rows.take(distinct)))
-    context_logit = (logits - reference_logit[their_ads]).numpy()[place]
+    distinct_ad = ad[torch.from_numpy(distinct)]
+    logits = batched_logits(model.core.ranker, vectors, codes, distinct_ad, model.context(rows.take(distinct)))
+    context_logit = (logits - reference_logit[distinct_ad]).numpy()[place]
 
     context = online.keyer.context_keys(rows, codes[ad].numpy())
     events = Events(ad_keys_in(ads), ad.numpy(), hour[chosen], impressions, clicks, context_logit, context.lists)
@@ -107,7 +110,7 @@ def expected_clicks(online: OnlineModel, events: Events) -> np.ndarray:
 
 
 class OnlineTrainer:
-    """Continues an online model, and leaves the one that it was given as it was."""
+    """A trainer that continues an online model, and never changes the one that it was given."""
 
     def __init__(self, online: OnlineModel) -> None:
         self.start = online
@@ -116,10 +119,10 @@ class OnlineTrainer:
         self.names = online.names
         self.loose_names: list[pa.Table] = []
 
-    def learn(self, lesson: OnlineBatch) -> None:
-        self.learner.learn(lesson.events)
-        self.learn_scored(lesson.scored, lesson.events.ads)
-        self.loose_names += lesson.context.names()
+    def learn(self, batch: OnlineBatch) -> None:
+        self.learner.learn(batch.events)
+        self.learn_scored(batch.scored, batch.events.ads)
+        self.loose_names += batch.context.names()
         if sum(map(len, self.loose_names)) > max(MOST_LOOSE_NAMES, len(self.names)):
             self._gather_names()
 
@@ -127,11 +130,12 @@ class OnlineTrainer:
         self.learner.learn(events_of_totals(totals, keys_of_shown(totals, ads)))
 
     def learn_scored(self, scored: Totals, ads: AdKeys) -> None:
-        """Teach the offset model impressions whose `context_logit` is that of their score."""
+        """Train the offset model on impressions whose `context_logit` is the logit of their score."""
         if self.start.offset and self.offset_learner and len(scored.key):
             self.offset_learner.learn(events_of_totals(scored, self.start.offset.keys_for(ads)))
 
     def online_model(self, hour: float, period_hours: float) -> OnlineModel:
+        """Return the model as trained so far, dated `hour`, to serve for `period_hours`."""
         self._gather_names()
         offset = self.start.offset
         if offset and self.offset_learner:
@@ -142,6 +146,7 @@ class OnlineTrainer:
         )
 
     def _gather_names(self) -> None:
+        """Merge the names of the keys that recent batches had into `names`, without repeats."""
         names = pa.concat_tables([self.names, *(table.cast(NAMES) for table in self.loose_names)])
         _, first = np.unique(names["key"].to_numpy(), return_index=True)
         self.names = names.take(first)

@@ -1,4 +1,4 @@
-"""Embedding a night's ads in this process."""
+"""Embedding a night's ads in this process, without Spark."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -23,17 +23,22 @@ def embed_locally(night: Night, maker: VectorMaker) -> Iterator[pa.Table]:
     edges = night.read(NEIGHBORS.without("score", "shared"))
     ads = with_edges(left_join(counts, "ad_id", catalog, "ad_id"), edges)
 
+    # A new block begins whenever the running count of ads, or of their warm-up rows, passes a multiple of its limit.
     most_rows = np.minimum(ads["_impressions"].to_numpy(), settings.model.rows_per_ad)
-    block = np.arange(len(ads)) // BLOCK_ADS + most_rows.cumsum() // BLOCK_ROWS
-    bounds = [*np.flatnonzero(np.diff(block, prepend=-1)).tolist(), len(ads)]
+    block_of_ad = np.arange(len(ads)) // BLOCK_ADS + most_rows.cumsum() // BLOCK_ROWS
+    bounds = [*np.flatnonzero(np.diff(block_of_ad, prepend=-1)).tolist(), len(ads)]
     with duck.connect() as connection:
         connection.register("ids", with_row_numbers(ads["ad_id"].combine_chunks()))
         connection.register("warmup", night.dataset(WARMUP.with_fields(settings.context_features)))
         batches = connection.sql("FROM warmup JOIN ids USING (ad_id) ORDER BY _row").to_arrow_reader(BATCH_ROWS)
         rows = batches.schema.empty_table()
         for start, end in pairwise(bounds):
-            while (not rows or rows["_row"][-1].as_py() < end) and (batch := next(batches, None)):
+            # `_row` is the row of the impression's ad in `ads`. Read on until an ad of a later block appears.
+            while not rows or rows["_row"][-1].as_py() < end:
+                batch = next(batches, None)
+                if not batch:
+                    break
                 rows = pa.concat_tables([rows, pa.table(batch)])
-            count = int(np.searchsorted(rows["_row"].to_numpy(), end))
-            yield maker.embed(ads[start:end], rows[:count])
-            rows = rows[count:]
+            rows_in_block = int(np.searchsorted(rows["_row"].to_numpy(), end))
+            yield maker.embed(ads[start:end], rows[:rows_in_block])
+            rows = rows[rows_in_block:]

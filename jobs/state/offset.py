@@ -22,7 +22,7 @@ LEAST_SCORE = 1e-6
 
 @dataclass(frozen=True)
 class OffsetModel:
-    """It has the key families of the online model, and one more with a single key.
+    """The weights of the offset. They have the online model's key families, and one more with a single key.
 
     That key's weight says how much of the generator's opinion of an ad the user's ranker lacks.
     It is how an ad without impressions starts from its attributes and neighbors.
@@ -33,6 +33,7 @@ class OffsetModel:
     pending: Pending | None = None  # where clicks come in files of their own
 
     def keys_for(self, ads: AdKeys) -> AdKeys:
+        """Return the ads' keys in this model, where the prior logit is the scale of the generator's key."""
         count = len(ads.own)
         keys = keys_of(len(self.weights.priors) - 1, hash_numbers(np.zeros(count)))
         generator = KeyLists(np.arange(count + 1), keys, ads.prior_logit - self.mean_prior_logit)
@@ -42,7 +43,7 @@ class OffsetModel:
         """Let the waiting impressions age until `now`, and return each ad's new evidence too.
 
         `scored` impressions have come in meanwhile, and such impressions have been `clicked`.
-        A click gets its ad's mean score. Its own is above the mean, and would raise the expected clicks.
+        A click gets its ad's mean score, since its own tends to be higher and would raise the expected clicks.
         """
         assert self.pending
         by_ad = Totals.concatenate(self.pending.waiting, scored).merge(0, 0)

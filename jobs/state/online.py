@@ -20,7 +20,8 @@ from gme_pipeline.jobs.state.offset import OffsetModel
 from gme_pipeline.jobs.state.pending import Pending
 
 # The period that a state is made for: a night's may serve all day, and a refresh's is soon replaced.
-NIGHT_HOURS, REFRESH_HOURS = 24, 1
+NIGHT_HOURS = 24
+REFRESH_HOURS = 1
 NAMES = pa.schema({"key": pa.uint64(), "value": pa.string(), "crossed_value": pa.string()})
 AD_KEYS = pa.schema(
     {
@@ -49,12 +50,14 @@ class Intercepts:
 
 @dataclass(frozen=True)
 class OnlineModel:
+    """A frozen model, and the online weights that are added to its logit."""
+
     model: LoadedModel
     contexts: Tensor  # a few typical ones, in which an ad's logit is defined
     families: list[Family]
     weights: Weights
-    names: pa.Table = field(default_factory=NAMES.empty_table)  # of the context's keys
-    hour: float = 0.0  # up to which it has learned
+    names: pa.Table = field(default_factory=NAMES.empty_table)  # the values that the context's keys stand for
+    hour: float = 0.0  # the time up to which it has learned, in hours since the Unix epoch
     period_hours: float = NIGHT_HOURS
     intercepts: Intercepts = field(default_factory=Intercepts)
     pending: Pending | None = None  # where clicks come in files of their own
@@ -66,11 +69,12 @@ class OnlineModel:
 
     @cached_property
     def keyer(self) -> KeyMaker:
+        """Return the maker of the keys of the families that are in use."""
         return KeyMaker.of_used(self.model.vocabulary, self.families, self.weights.priors)
 
     @property
     def serving_hour(self) -> float:
-        """The fading weights are published as they will be in the middle of the period."""
+        """Return the middle of the period. The fading weights are published as they will be then."""
         return self.hour + self.period_hours / 2
 
     @property
@@ -134,10 +138,11 @@ class OnlineModel:
         if adds_first_number(core):  # so no gradients are needed
             vectors[:, 0] += shift
             return vectors, codes
-        lines = shift_directions(core, vectors, codes, self.contexts)
-        return project_shift(core, lines, codes, self.contexts, shift), codes
+        directions = shift_directions(core, vectors, codes, self.contexts)
+        return project_shift(core, directions, codes, self.contexts, shift), codes
 
     def keys_of_generated(self, ads: pa.Table, vectors: Tensor, codes: Tensor) -> AdKeys:
+        """Return the keys of these rows of a catalog, with the logits of their generated `vectors` as priors."""
         prior_logit = typical_logits(self.model.core, vectors, codes, self.contexts)
         return ad_keys_in(pa.table(self.key_columns(ads, prior_logit.numpy())))
 
@@ -153,7 +158,7 @@ class OnlineModel:
 
 
 def ad_keys_in(ads: pa.Table) -> AdKeys:
-    """Read the columns `AD_KEYS`."""
+    """Return the keys in the columns `AD_KEYS`, with the neighbors' keys set apart from the attribute values'."""
     starts = np.append(0, pc.list_value_length(ads["shared_keys"]).to_numpy().cumsum())
     keys = pc.list_flatten(ads["shared_keys"]).to_numpy()
     scales = pc.list_flatten(ads["shared_scales"]).to_numpy()
@@ -164,6 +169,7 @@ def ad_keys_in(ads: pa.Table) -> AdKeys:
 
 
 def _neighbor_keys(ads: pa.Table) -> KeyLists:
+    """Return the own keys of each ad's neighbors, with the edges' weights as their scales."""
     starts = np.append(0, pc.list_value_length(ads["_neighbor_ids"]).fill_null(0).to_numpy().cumsum())
     ids = ads["_neighbor_ids"].combine_chunks().flatten().dictionary_encode()
     weights = pc.list_flatten(ads["_edge_weights"]).fill_null(0).to_numpy()

@@ -23,30 +23,34 @@ POSTERIOR = ["mean", "variance", "fading_mean", "fading_variance", "last_hour", 
 
 
 def write_weights(folder: StateFolder, online: OnlineModel) -> str:
-    """Write a row for each key. A key that is published in the table `weights` has that table's columns too."""
+    """Write a row for each key, and return the file's name.
+
+    A key that is published in the table `weights` has that table's columns too.
+    """
     weights = online.weights
-    family = family_of(weights.keys)
-    is_of_context = np.array([each.is_of_context for each in online.families])[family]
-    weight = np.where(family == BIAS, online.published_bias, weights.means(weights.keys, online.serving_hour))
-    fields = pa.array([each.field if each.is_of_context else None for each in online.families], pa.string())
-    crossed_fields = pa.array([each.crossed_name or None for each in online.families], pa.string())
+    family_of_key = family_of(weights.keys)
+    is_of_context = np.array([family.is_of_context for family in online.families])[family_of_key]
+    weight = np.where(family_of_key == BIAS, online.published_bias, weights.means(weights.keys, online.serving_hour))
+    fields = pa.array([family.field if family.is_of_context else None for family in online.families], pa.string())
+    crossed_fields = pa.array([family.crossed_name or None for family in online.families], pa.string())
     columns = {
         "key": weights.keys,
         **dict(zip(POSTERIOR, weights.posterior.T, strict=True)),
-        "field": fields.take(family),
-        "crossed_field": crossed_fields.take(family),
-        "weight": pa.array(weight, mask=~is_of_context & (family != BIAS)),
+        "field": fields.take(family_of_key),
+        "crossed_field": crossed_fields.take(family_of_key),
+        "weight": pa.array(weight, mask=~is_of_context & (family_of_key != BIAS)),
     }
     rows = left_join(pa.table(columns), "key", online.names, "key")
     if offset := online.offset:
         posterior = dict(zip(POSTERIOR, offset.weights.posterior.T, strict=True))
         is_offset = np.ones(len(offset.weights.keys), bool)
-        of_offset = pa.table({"key": offset.weights.keys, **posterior, "is_offset": is_offset})
-        rows = pa.concat_tables([rows, of_offset], promote_options="default")
+        offset_rows = pa.table({"key": offset.weights.keys, **posterior, "is_offset": is_offset})
+        rows = pa.concat_tables([rows, offset_rows], promote_options="default")
     return folder.write_rows(rows)
 
 
 def write_parameters(folder: StateFolder, online: OnlineModel) -> str:
+    """Write all of the online model but its weights, and return the file's name."""
     described = {
         "families": online.families,
         "hour": online.hour,
@@ -65,11 +69,13 @@ def write_parameters(folder: StateFolder, online: OnlineModel) -> str:
     if offset := online.offset:
         described["mean_prior_logit"] = offset.mean_prior_logit
         arrays["offset_priors"] = offset.weights.priors
-        arrays |= _waiting_arrays("scored_waiting", offset.pending) if offset.pending else {}
+        if offset.pending:
+            arrays |= _waiting_arrays("scored_waiting", offset.pending)
     return folder.write_arrays(arrays | {"described": np.frombuffer(json.dumps(described).encode(), np.uint8)})
 
 
 def read_online_model(folder: StateFolder, model: LoadedModel, parameters: str, weights: str) -> OnlineModel:
+    """Read the two files that `write_parameters` and `write_weights` have named."""
     arrays = folder.arrays(parameters)
     described = json.loads(arrays["described"].tobytes())
     rows = folder.rows(weights)
@@ -80,7 +86,9 @@ def read_online_model(folder: StateFolder, model: LoadedModel, parameters: str, 
     offset = None
     if "offset_priors" in arrays:
         offset_weights = _weights_in(rows.filter(pc.field("is_offset")), arrays["offset_priors"])
-        scored_pending = pending and replace(pending, waiting=_waiting_in(arrays, "scored_waiting"), are_scored=True)
+        scored_pending = None
+        if pending:
+            scored_pending = replace(pending, waiting=_waiting_in(arrays, "scored_waiting"), are_scored=True)
         offset = OffsetModel(offset_weights, described["mean_prior_logit"], scored_pending)
         rows = rows.filter(pc.field("is_offset").is_null())
     return OnlineModel(

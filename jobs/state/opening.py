@@ -1,4 +1,4 @@
-"""A night's state, from its embedded ads and its online model."""
+"""Building a night's state from its embedded ads and its online model."""
 
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
@@ -24,12 +24,12 @@ from gme_pipeline.schemas.tables import AD_SPLIT
 
 # An ad that has not been shown for so long is unlikely to be touched by a refresh.
 IDLE_HOURS = 7 * 24
-# Each call goes through the blocks that `VectorMaker.embed` has made.
+# A function that starts a new pass over the blocks that `VectorMaker.embed` has made.
 Blocks = Callable[[], Iterable[pa.Table]]
 
 
 def write_state(night: Night, maker: VectorMaker, blocks: Blocks, folder: StateFolder) -> Snapshot:
-    """Replay the night through the online model, and apply that to every ad."""
+    """Replay the night through the online model, move every ad's vector by the result, and save the state."""
     shown = [
         ads.filter(pc.field("_impressions") > 0).select(["ad_id", "_generated", "_prior_logit"]) for ads in blocks()
     ]
@@ -48,13 +48,18 @@ def rebuild_state(night: Night, folder: StateFolder) -> Snapshot:
 
 
 def _state_rows(online: OnlineModel, midnight: datetime, blocks: Blocks) -> Iterator[pa.Table]:
-    """The active ads come last, beside those that refreshes add, so that a refresh rewrites few files."""
+    """Yield the state's rows, with their vectors moved.
+
+    The active ads come last, beside those that refreshes add, so that a refresh rewrites few files.
+    """
     for are_active in (False, True):
         for ads in blocks():
-            if chosen := ads.filter(_is_active(online, ads) == are_active):
+            chosen = ads.filter(_is_active(online, ads) == are_active)
+            if chosen:
                 rows = ad_rows(online, chosen)
                 state = State(online, rows, midnight)
-                yield state.move_vectors(np.arange(len(rows)), *online.ad_logits(ad_keys_in(rows))).ads
+                ad_logit, variance = online.ad_logits(ad_keys_in(rows))
+                yield state.move_vectors(np.arange(len(rows)), ad_logit, variance).ads
 
 
 def _is_active(online: OnlineModel, ads: pa.Table) -> np.ndarray:
@@ -64,10 +69,11 @@ def _is_active(online: OnlineModel, ads: pa.Table) -> np.ndarray:
 
 
 def typical_contexts(night: Night, model: LoadedModel) -> Tensor:
-    """Return the model's own. A model that has none gets a few of the impressions of the day that it was trained on."""
+    """Return the model's typical contexts. If it has none, take a few impressions of the day of its training."""
     if model.contexts is not None:
         return model.contexts
-    trained = Night(night.settings, model.version[:10])
+    training_night = Night(night.settings, model.version[:10])
     ads = night.read(AD_SPLIT.only("ad_id"))
-    rows = next(counted_rows(night, own_day(trained), ads, 10 * TYPICAL_CONTEXTS), pa.table({"ad_id": [""]}))
-    return model.context(rows[: TYPICAL_CONTEXTS if model.core.layout.context else 1])
+    rows = next(counted_rows(night, own_day(training_night), ads, 10 * TYPICAL_CONTEXTS), pa.table({"ad_id": [""]}))
+    count = TYPICAL_CONTEXTS if model.core.layout.context else 1
+    return model.context(rows[:count])

@@ -16,7 +16,7 @@ LEAST_RATE = 1e-4
 class Totals(NamedTuple):
     """Impressions summed by ad. Each row has their mean hour, and the ranker's mean effect of their contexts."""
 
-    key: np.ndarray  # the ad's own
+    key: np.ndarray  # the ad's own key
     hour: np.ndarray
     impressions: np.ndarray
     clicks: np.ndarray
@@ -32,8 +32,8 @@ class Totals(NamedTuple):
 
     def impressions_of(self, keys: np.ndarray) -> np.ndarray:
         """Return the summed impressions of each of these ads, whose `keys` are sorted."""
-        theirs = self.where(np.isin(self.key, keys))
-        return np.bincount(np.searchsorted(keys, theirs.key), theirs.impressions, len(keys))
+        matching = self.where(np.isin(self.key, keys))
+        return np.bincount(np.searchsorted(keys, matching.key), matching.impressions, len(keys))
 
     def merge(self, period: np.ndarray | float, base: float) -> "Totals":
         """Return one row for each ad and period. Contexts are averaged as click rates, on top of the logit `base`."""
@@ -47,29 +47,32 @@ class Totals(NamedTuple):
 
 @dataclass(frozen=True)
 class Pending:
+    """The delayed-feedback correction: the impressions that are `waiting` for clicks, and the clicks' `delay`."""
+
     delay: Delay
     waiting: Totals
-    counted_until: float  # the hour up to which their ageing has been learned from
+    counted_until: float  # the hour up to which the waiting impressions' ageing has been learned from
     are_scored: bool = False  # if so, their `context_logit` is a whole logit: that of the user's own ranker
 
     @property
     def base_logit(self) -> float:
+        """Return the logit to which the waiting impressions' `context_logit` is added."""
         return 0.0 if self.are_scored else logit(max(self.delay.rate, LEAST_RATE))
 
     def add(self, shown: Totals) -> "Pending":
         """Add impressions that have been learned from as far as they had aged by `counted_until`."""
         waiting = Totals.concatenate(self.waiting, shown._replace(clicks=np.zeros(len(shown.key))))
-        waiting = waiting.where(
-            (waiting.hour > self.counted_until) | (self.delay.share(self.counted_until - waiting.hour) < RIPE_SHARE)
-        )
-        # Impressions of about the same age ripen alike, so that an ad needs a few dozen rows at most.
+        is_after_watermark = waiting.hour > self.counted_until
+        may_get_clicks = self.delay.share(self.counted_until - waiting.hour) < RIPE_SHARE
+        waiting = waiting.where(is_after_watermark | may_get_clicks)
+        # Impressions of about the same age get the same correction, so an ad needs a few dozen rows at most.
         # Those from after the clicks' watermark have no age yet, and are kept apart by the quarter of an hour.
         age = self.counted_until - waiting.hour
-        ages = np.where(age >= 0, step_of(age) // 2, np.floor(waiting.hour * 4))
-        return replace(self, waiting=waiting.merge(ages, self.base_logit))
+        age_group = np.where(age >= 0, step_of(age) // 2, np.floor(waiting.hour * 4))
+        return replace(self, waiting=waiting.merge(age_group, self.base_logit))
 
     def advance(self, now: float, shown: Totals, clicked: Totals) -> tuple["Pending", Totals]:
-        """Return the state at `now`, and each ad's new evidence. `shown` and `clicked` have come in meanwhile."""
+        """Return what is pending at `now`, and each ad's new evidence. `shown` and `clicked` came in meanwhile."""
 
         def exposure(age: np.ndarray) -> np.ndarray:
             return self.delay.exposure(age) * (age >= 0)

@@ -42,10 +42,15 @@ GENERATOR_PRIORS = (0.0, 0.3, 54.0)
 
 
 def tuned_online_model(
-    night: Night, model: LoadedModel, contexts: Tensor, slices: list[Slice], storms: pa.Table, mean_prior_logit: float
+    night: Night,
+    model: LoadedModel,
+    contexts: Tensor,
+    slices: list[Slice],
+    click_spikes: pa.Table,
+    mean_prior_logit: float,
 ) -> OnlineModel:
     """Return an online model that has its priors, and has learned nothing yet."""
-    user, rows = _tuning_rows(night, model.vocabulary, slices, storms)
+    user, rows = _tuning_rows(night, model.vocabulary, slices, click_spikes)
     families = families_for(model.vocabulary, user, {*night.settings.user_features}, model.core.recipe.all_rows)
     events = _sample_events(night, model.vocabulary, families, rows) if len(rows) else None
     search = search_for(families)
@@ -64,7 +69,9 @@ def priors_beside_ranker(
 ) -> np.ndarray:
     """Narrow the lasting priors of each context field by the share of the rows whose value the ranker has learned."""
     priors = priors.copy()
-    for field in vocabulary.fields("context") if len(rows) else ():
+    if not len(rows):
+        return priors
+    for field in vocabulary.fields("context"):
         known_share = (field.encode(rows)[:, 0] >= FIRST_CODE).mean()
         is_of_field = [family.is_of_context and family.field == field.name for family in families]
         priors[is_of_field, LASTING_PRIOR] *= 1 - EXPLAINED_BY_RANKER * known_share
@@ -72,6 +79,7 @@ def priors_beside_ranker(
 
 
 def search_for(families: list[Family]) -> SearchSpace:
+    """Return the space in which the priors of these families are tuned."""
     return SearchSpace.for_clicks(np.array([family.is_cross for family in families]))
 
 
@@ -86,16 +94,18 @@ def tuning_events(
 ) -> Events:
     """Return `rows`, which are in order of time, as events that the ranker has no part in."""
     # Which ads end up trained is not known at their launch, so that family keeps its starting prior.
-    keyer = KeyMaker(vocabulary, {number: family for number, family in enumerate(families) if family.kind != "trained"})
+    tuned_families = {number: family for number, family in enumerate(families) if family.kind != "trained"}
+    key_maker = KeyMaker(vocabulary, tuned_families)
     ids = ads["ad_id"].combine_chunks()
     ad = positions(rows["ad_id"], ids).numpy()
     prior_logit = np.full(len(ads), logit((clicks.sum() + 0.5) / (impressions.sum() + 1)))
-    ad_keys = AdKeys.without_neighbors(own_keys(ids), keyer.shared_keys(ads, np.zeros(len(ads), bool)), prior_logit)
-    context = keyer.context_keys(rows, vocabulary.encode("attribute", ads)[ad]).lists
+    ad_keys = AdKeys.without_neighbors(own_keys(ids), key_maker.shared_keys(ads, np.zeros(len(ads), bool)), prior_logit)
+    context = key_maker.context_keys(rows, vocabulary.encode("attribute", ads)[ad]).lists
     return Events(ad_keys, ad, hour, impressions, clicks, np.zeros(len(rows)), context)
 
 
 def _sample_events(night: Night, vocabulary: Vocabulary, families: list[Family], rows: pa.Table) -> Events:
+    """Return the sample of `_tuning_rows` as events, in which each row is weighted by what it stands for."""
     catalog = ADS.with_fields(night.settings.ads.coded)
     ids = rows["ad_id"].unique()
     listed = rows_of_ads(night.dataset(catalog), catalog.arrow_schema.names, ids)
@@ -107,6 +117,7 @@ def _sample_events(night: Night, vocabulary: Vocabulary, families: list[Family],
 
 
 def _offset_priors(events: Events | None, scores: np.ndarray, is_shared: np.ndarray) -> np.ndarray:
+    """Tune the offset model's priors on the events that have a score from the user's own ranker."""
     search = SearchSpace.for_errors(is_shared)
     scored = np.flatnonzero(~np.isnan(scores))
     if not events or not len(scored):
@@ -119,7 +130,7 @@ def _offset_priors(events: Events | None, scores: np.ndarray, is_shared: np.ndar
 
 
 def _tuning_rows(
-    night: Night, vocabulary: Vocabulary, slices: list[Slice], storms: pa.Table
+    night: Night, vocabulary: Vocabulary, slices: list[Slice], click_spikes: pa.Table
 ) -> tuple[str | None, pa.Table]:
     """Return the field that names the user, and a sample in which each row has the number that it `_stands_for`.
 
@@ -130,24 +141,27 @@ def _tuning_rows(
     categories = [field.name for field in vocabulary.fields("context") if field.name in logged]
     with duck.connect() as connection:
         rows = stored_rows(connection, night, slices)
-        distinct = [f"approx_count_distinct({duck.quoted(name)})" for name in ("ad_id", *categories)]
-        [(count, clicked, ads, *sizes)] = rows.aggregate(
-            ", ".join(["count(*), count_if(label = 1)", *distinct])
-        ).fetchall()
-        size, user = max(zip(sizes, categories, strict=True), default=(0, None))
+        distinct_counts = [f"approx_count_distinct({duck.quoted(name)})" for name in ("ad_id", *categories)]
+        aggregates = ", ".join(["count(*), count_if(label = 1)", *distinct_counts])
+        [(row_count, click_count, ad_count, *value_counts)] = rows.aggregate(aggregates).fetchall()
+        user_count, user = max(zip(value_counts, categories, strict=True), default=(0, None))
         if night.settings.users and night.settings.users.id in categories:
             user = night.settings.users.id
-            size = sizes[categories.index(user)]
-        elif size < FEWEST_USERS:
+            user_count = value_counts[categories.index(user)]
+        elif user_count < FEWEST_USERS:
             user = None
 
-        clicked = clicked or 0
-        kept = min(max(NON_CLICKS_PER_CLICK * clicked, FEWEST_NON_CLICKS) / max(count - clicked, 1), 1)
-        share = min(TUNING_ROWS / max(clicked + kept * (count - clicked), 1), 1)
-        unit, units = (user, size) if user else ("ad_id", ads)
-        unit = unit if units * share >= FEWEST_SAMPLED_UNITS else "draw"
-        rows = rows.filter(f"label = 1 OR (draw & {2**32 - 1}) < {kept * 2**32}")
-        rows = rows.filter(f"hash({duck.quoted(unit)}, 'tuning') % {2**32} < {share * 2**32}")
-        rows = rows.select(f"*, if(label = 1, 1, {1 / kept})::DOUBLE AS _stands_for")
+        click_count = click_count or 0
+        non_click_count = row_count - click_count
+        wanted_non_clicks = max(NON_CLICKS_PER_CLICK * click_count, FEWEST_NON_CLICKS)
+        non_click_share = min(wanted_non_clicks / max(non_click_count, 1), 1)
+        thinned_count = click_count + non_click_share * non_click_count
+        unit_share = min(TUNING_ROWS / max(thinned_count, 1), 1)
+        unit, unit_count = (user, user_count) if user else ("ad_id", ad_count)
+        if unit_count * unit_share < FEWEST_SAMPLED_UNITS:  # too few users or ads would be left, so sample rows
+            unit = "draw"
+        rows = rows.filter(f"label = 1 OR (draw & {2**32 - 1}) < {non_click_share * 2**32}")
+        rows = rows.filter(f"hash({duck.quoted(unit)}, 'tuning') % {2**32} < {unit_share * 2**32}")
+        rows = rows.select(f"*, if(label = 1, 1, {1 / non_click_share})::DOUBLE AS _stands_for")
         sample = rows.order("event_time, draw").to_arrow_table()
-    return user, sample.filter(~pc.field("ad_id").isin(storms["ad_id"].combine_chunks()))
+    return user, sample.filter(~pc.field("ad_id").isin(click_spikes["ad_id"].combine_chunks()))

@@ -1,4 +1,4 @@
-"""A state: the online model, and a row for each live ad."""
+"""The record `State`, which holds the online model and a row for each live ad."""
 
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -22,25 +22,29 @@ COLUMNS = pa.schema(
     [
         *CURRENT.without("covariance", "model_version").arrow_schema,
         ("attribute_effects", pa.list_(REAL)),
-        *dict.fromkeys(("level", "variance"), REAL).items(),  # of the typical logit that the vector was moved to
+        ("level", REAL),  # the ad's logit in the typical contexts, to which its vector was moved
+        ("variance", REAL),  # of that logit
         *zip(ShiftDirections._fields, (FLOATS, pa.float32(), FLOATS, pa.float32()), strict=True),
         ("generated", FLOATS),
         *AD_KEYS,
-        *dict.fromkeys(("shown", "clicked"), REAL).items(),  # since the night
-        ("neighbors", WORDS),  # of an ad that a refresh took in
-        ("awaits_catalog", pa.bool_()),
+        ("shown", REAL),  # impressions since the night
+        ("clicked", REAL),  # clicks on those impressions
+        ("neighbors", WORDS),  # only for an ad that a refresh admitted
+        ("awaits_catalog", pa.bool_()),  # whether the ad is known only from the log so far
     ]
 )
 
 
 @dataclass(frozen=True)
 class State:
+    """The online model, and a row with the `COLUMNS` for each live ad, at the time `as_of`."""
+
     online: OnlineModel
     ads: pa.Table  # in chunks, so that a state shares its unchanged columns with the one before it
     as_of: datetime
 
     def column(self, name: str, which: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """A copy. A column of lists is a matrix."""
+        """Return a copy of the rows `which` of a column. A column of lists becomes a matrix."""
         column = self.ads[name].combine_chunks()
         if pa.types.is_list(column.type):
             values = column.flatten().to_numpy()
@@ -51,36 +55,44 @@ class State:
         return torch.from_numpy(self.column(name, which))
 
     def places(self, ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
-        """Each one's row, or -1."""
+        """Return the row of each of these ads, or -1 for one that the state lacks."""
         own = self.ads["ad_id"].combine_chunks()
         rows = pc.indices_nonzero(pc.is_in(own, pc.unique(ids)))  # hashes the few rather than the many
-        return np.append(rows.to_numpy().astype(np.int64), -1)[positions(ids, own.take(rows)).numpy()]
+        rows_or_missing = np.append(rows.to_numpy().astype(np.int64), -1)
+        return rows_or_missing[positions(ids, own.take(rows)).numpy()]
 
     def with_values(self, which: np.ndarray, **values: np.ndarray | pa.Array) -> "State":
+        """Return a state in which the rows `which` of the named columns have these values."""
         ads = self.ads
         for name, given in values.items():
             if isinstance(given, np.ndarray):
-                (whole := self.column(name))[which] = given
+                whole = self.column(name)
+                whole[which] = given
                 column = list_column(whole) if whole.ndim == 2 else pa.array(whole)
             else:
-                (place := np.arange(len(ads)))[which] = len(ads) + np.arange(len(which))
+                # Arrow's arrays are immutable, so the new values are appended, and then taken instead of the old.
+                place = np.arange(len(ads))
+                place[which] = len(ads) + np.arange(len(which))
                 column = pa.concat_arrays([*ads[name].chunks, given]).take(place)
             ads = ads.set_column(COLUMNS.get_field_index(name), name, column)
         return replace(self, ads=ads)
 
-    def click_rates(self, level: np.ndarray) -> np.ndarray:
-        """Return every ad's click rate in the log's average context, were its vector moved to the `level`."""
-        return self.online.click_rates(level if self.online.model.core.recipe.levels else self.column("logit"))
+    def click_rates(self, ad_logit: np.ndarray) -> np.ndarray:
+        """Return every ad's click rate in the log's average context, were its vector moved to `ad_logit`."""
+        return self.online.click_rates(ad_logit if self.online.model.core.recipe.levels else self.column("logit"))
 
-    def move_vectors(self, which: np.ndarray, level: np.ndarray, variance: np.ndarray) -> "State":
-        """Move the vectors of the ads `which`. `level` and `variance` have an entry for every ad."""
+    def move_vectors(self, which: np.ndarray, ad_logit: np.ndarray, variance: np.ndarray) -> "State":
+        """Return a state in which the vectors of the rows `which` are moved to their `ad_logit`.
+
+        `ad_logit` and its `variance` have an entry for every ad of the state.
+        """
         core = self.online.model.core
-        lines = ShiftDirections(*(self.tensor(name, which) for name in ShiftDirections._fields))
-        vectors = lines.start
+        directions = ShiftDirections(*(self.tensor(name, which) for name in ShiftDirections._fields))
+        vectors = directions.start
         if core.recipe.levels:
-            shift = torch.from_numpy(level[which]).float() - lines.logit
-            vectors = project_shift(core, lines, self.tensor("attributes", which), self.online.contexts, shift)
-        rate = self.click_rates(level)[which]
+            shift = torch.from_numpy(ad_logit[which]).float() - directions.logit
+            vectors = project_shift(core, directions, self.tensor("attributes", which), self.online.contexts, shift)
+        rate = self.click_rates(ad_logit)[which]
         effects = effects_of(self.online, ad_keys_in(self.ads.select(AD_KEYS.names).take(which)))
         return self.with_values(
             which,
@@ -88,7 +100,7 @@ class State:
             embedding=vectors.numpy(),
             click_rate=rate,
             click_rate_sd=rate_deviation(rate, variance[which]),
-            level=level[which],
+            level=ad_logit[which],
             variance=variance[which],
             as_of=pa.repeat(self.as_of, len(which)).cast(COLUMNS.field("as_of").type),
         )
@@ -108,9 +120,9 @@ def count_not_finite(ads: pa.Table, has_offset: bool) -> int:
 
 
 def ad_rows(online: OnlineModel, embedded: pa.Table, **given: object) -> pa.Table:
-    """Return a state's rows, yet to be moved, for ads that `VectorMaker.embed` has embedded."""
+    """Return a state's rows, yet to be moved, for the output of `VectorMaker.embed`. `given` overrides columns."""
     count = len(embedded)
-    untrained = np.where(embedded["_impressions"].to_numpy() > 0, "warmed", "generated")
+    untrained_source = np.where(embedded["_impressions"].to_numpy() > 0, "warmed", "generated")
     columns = {
         **{name: np.zeros(count) for name in COLUMNS.names},
         **{name: embedded[f"_{name}"] for name in (*ShiftDirections._fields, "generated", "impressions", "clicks")},
@@ -119,15 +131,17 @@ def ad_rows(online: OnlineModel, embedded: pa.Table, **given: object) -> pa.Tabl
         "embedding": embedded["_start"],
         "attributes": embedded["_codes"],
         "attribute_effects": list_column(np.zeros((count, len(online.attribute_names)))),
-        "source": np.where(embedded["_is_trained"].to_numpy(), "trained", untrained),
+        "source": np.where(embedded["_is_trained"].to_numpy(), "trained", untrained_source),
         **online.key_columns(embedded, embedded["_prior_logit"].to_numpy()),
     }
     return pa.table(columns | given).cast(COLUMNS)
 
 
 def rate_deviation(rate: np.ndarray, logit_variance: np.ndarray) -> np.ndarray:
+    """Return the standard deviation of a click rate, given the variance of its logit."""
     return rate * (1 - rate) * np.sqrt(logit_variance)
 
 
 def hour_of(time: datetime) -> float:
+    """Return a time as hours since the Unix epoch, which is the online model's clock."""
     return time.timestamp() / 3600

@@ -54,6 +54,8 @@ GROUP BY ad_id, day HAVING impressions > 0 ORDER BY hour, hash(ad_id)
 
 @dataclass(frozen=True)
 class Replayed:
+    """The result of a night's replay."""
+
     online: OnlineModel
     # Where the next night starts. It lacks the days whose clicks may still come, which every night learns anew.
     checkpoint: OnlineModel
@@ -62,14 +64,16 @@ class Replayed:
 
 
 class NightReplay:
+    """The replay of one night's history through the online model."""
+
     def __init__(self, night: Night, model: LoadedModel, contexts: Tensor, priors: pa.Table) -> None:
-        """`priors` has the `ad_id`, `generated` vector and `prior_logit` of the live ads that have been shown."""
+        """Prepare the replay. `priors` has `ad_id`, `generated` and `prior_logit` of the live ads that were shown."""
         self.night = night
         self.model = model
         self.contexts = contexts
         self.priors = priors
         self.delay = delay_of(night)
-        self.storms = spike_table(click_spikes_of(night))
+        self.click_spikes = spike_table(click_spikes_of(night))
         self.reused_ids = all_reused_ids(night)
         self.reused = pa.table([[*self.reused_ids], [*self.reused_ids.values()]], schema=REUSED)
         self.midnight = night.settings.end_of_day(night.ds).timestamp() / 3600
@@ -79,13 +83,16 @@ class NightReplay:
         history = night.history(IMPRESSIONS)
         first_day = shift_day(self.model.version[:10], 1 - REPLAYED_DAYS)
         first_day = max(first_day, min((part.day for part in history), default=first_day))
-        ripe_night = shift_day(night.ds, -night.settings.clicks.window_days - 1) if night.settings.clicks else night.ds
+        checkpoint_night = night.ds
+        if night.settings.clicks:  # the days within the click window may still get clicks
+            checkpoint_night = shift_day(night.ds, -night.settings.clicks.window_days - 1)
         slices = [part for part in history if part.day >= first_day]
         counts = [part for part in night.history(DAILY_COUNTS) if part.day < first_day]
 
         found = latest_checkpoint(night, self.model)
-        if count := sum(day == shift_day(night.ds, -1) for day in self.reused_ids.values()):
-            say(f"  {count:,} ads' IDs have gone to other creatives, and start afresh")
+        newly_reused = sum(day == shift_day(night.ds, -1) for day in self.reused_ids.values())
+        if newly_reused:
+            say(f"  {newly_reused:,} ads' IDs have gone to other creatives, and start afresh")
         if found:
             slices = [part for part in slices if night_of(part) > found.night]
             online = _without_ads(found.online, self._reused_since(found.night))
@@ -94,21 +101,21 @@ class NightReplay:
             say("  tuning the online model")
             known = [part for part in slices if night_of(part) <= self.model.version[:10]] or slices
             mean_prior_logit = pc.mean(self.priors["prior_logit"]).as_py() or 0.0
-            online = tuned_online_model(night, self.model, self.contexts, known, self.storms, mean_prior_logit)
+            online = tuned_online_model(night, self.model, self.contexts, known, self.click_spikes, mean_prior_logit)
             self.ads = self._describe_ads(online, slices, counts)
             online = self._learn_counts(online, counts)
 
         say(f"  replaying {len({part.day for part in slices}):,} days through the online model")
-        checkpoint = _without_pending(self._learn(online, [part for part in slices if night_of(part) <= ripe_night]))
+        final_slices = [part for part in slices if night_of(part) <= checkpoint_night]
+        checkpoint = _without_pending(self._learn(online, final_slices))
         online = checkpoint
         if self.delay:
-            online = self._learn(checkpoint, [part for part in slices if night_of(part) > ripe_night])
+            online = self._learn(checkpoint, [part for part in slices if night_of(part) > checkpoint_night])
         if slices:
             last_day = max(part.day for part in slices)
-            online = replace(
-                online, intercepts=self._intercepts(online, [part for part in slices if part.day == last_day])
-            )
-        return Replayed(online, replace(checkpoint, intercepts=online.intercepts), ripe_night, self.reused_ids)
+            last_slices = [part for part in slices if part.day == last_day]
+            online = replace(online, intercepts=self._intercepts(online, last_slices))
+        return Replayed(online, replace(checkpoint, intercepts=online.intercepts), checkpoint_night, self.reused_ids)
 
     def _reused_since(self, day: str) -> pa.Array:
         return self.reused.filter(pc.field("last_day") >= day)["reused_id"].combine_chunks()
@@ -148,31 +155,32 @@ class NightReplay:
         priors = online.weights.priors
         ageless = priors.copy()
         ageless[AGE, [LASTING_PRIOR, FADING_PRIOR]] = 0
-        student = OnlineTrainer(replace(online, weights=Weights.untrained(ageless)))
+        trainer = OnlineTrainer(replace(online, weights=Weights.untrained(ageless)))
         with duck.connect() as connection:
             register_counts(connection, counts_of(self.night.warehouse, counts))
-            connection.register("storms", self.storms)
+            connection.register("storms", self.click_spikes)
             connection.register("reused", self.reused)
             for batch in connection.sql(EARLIER_COUNTS).to_arrow_reader(BATCH_ROWS):
                 hour, impressions, clicks = (column.to_numpy() for column in batch.columns[1:])
                 keys = own_keys(batch["ad_id"])
-                student.learn_totals(Totals(keys, hour, impressions, clicks, np.zeros(len(batch))), self.ads)
-        weights = student.learner.weights()
+                trainer.learn_totals(Totals(keys, hour, impressions, clicks, np.zeros(len(batch))), self.ads)
+        weights = trainer.learner.weights()
         return replace(online, weights=replace(weights.where(family_of(weights.keys) != AGE), priors=priors))
 
     def _learn(self, online: OnlineModel, slices: list[Slice]) -> OnlineModel:
-        student = OnlineTrainer(online)
+        """Learn the slices row by row, in the order in which nights would have seen them, and drop faded keys."""
+        trainer = OnlineTrainer(online)
         pending = Pending(self.delay, Totals.concatenate(), self.midnight) if self.delay else None
-        scored_pending = pending and replace(pending, are_scored=True)
+        scored_pending = replace(pending, are_scored=True) if pending else None
         in_order = sorted(slices, key=lambda part: (night_of(part), part.day))
         for (_, day), parts in groupby(in_order, key=lambda part: (night_of(part), part.day)):
-            for rows in self._without_spoiled(day, rows_in_time(self.night, [*parts])):
-                lesson = self._lesson(online, rows)
-                student.learn(lesson)
+            for rows in self._without_excluded_ads(day, rows_in_time(self.night, [*parts])):
+                training_batch = self._training_batch(online, rows)
+                trainer.learn(training_batch)
                 if pending and scored_pending:
-                    pending = pending.add(lesson.totals()._replace(impressions=lesson.rows))
-                    scored_pending = scored_pending.add(lesson.scored_rows)
-        online = student.online_model(self.midnight, NIGHT_HOURS)
+                    pending = pending.add(training_batch.totals()._replace(impressions=training_batch.rows))
+                    scored_pending = scored_pending.add(training_batch.scored_rows)
+        online = trainer.online_model(self.midnight, NIGHT_HOURS)
         weights = online.weights.without_faded(self.midnight)
         names = online.names.filter(np.isin(online.names["key"].to_numpy(), weights.keys))
         offset = online.offset
@@ -180,21 +188,23 @@ class NightReplay:
             offset = replace(offset, weights=offset.weights.without_faded(self.midnight), pending=scored_pending)
         return replace(online, weights=weights, names=names, pending=pending, offset=offset)
 
-    def _lesson(self, online: OnlineModel, rows: pa.Table) -> OnlineBatch:
+    def _training_batch(self, online: OnlineModel, rows: pa.Table) -> OnlineBatch:
         return online_batch(online, rows, *weights_of(rows, self.delay, self.midnight), self.ads)
 
-    def _without_spoiled(self, day: str, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
-        """Leave out an ad's day if a storm of clicks hit it, or if its ID has since gone to another creative."""
-        stormy = self.storms.filter(pc.field("day") == day)["ad_id"]
-        spoiled = pa.concat_arrays([stormy.combine_chunks(), self._reused_since(day)])
-        return filter(len, (rows.filter(~pc.field("ad_id").isin(spoiled)) for rows in batches))
+    def _without_excluded_ads(self, day: str, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+        """Leave out an ad's day if it had a click spike, or if its ID has since gone to another creative."""
+        spiking = self.click_spikes.filter(pc.field("day") == day)["ad_id"]
+        excluded = pa.concat_arrays([spiking.combine_chunks(), self._reused_since(day)])
+        return filter(len, (rows.filter(~pc.field("ad_id").isin(excluded)) for rows in batches))
 
     def _intercepts(self, online: OnlineModel, slices: list[Slice]) -> Intercepts:
+        """Measure the intercepts on a sample of one day's slices."""
         sample = counted_rows(self.night, slices, self.ads.select(["ad_id"]), INTERCEPT_ROWS)
-        if not (batches := [*self._without_spoiled(slices[0].day, sample)]):
+        batches = list(self._without_excluded_ads(slices[0].day, sample))
+        if not batches:
             return online.intercepts
-        lesson = self._lesson(online, pa.concat_tables(batches))
-        events = lesson.events
+        training_batch = self._training_batch(online, pa.concat_tables(batches))
+        events = training_batch.events
         ad_logit, _ = online.weights.ad_logits(events.ads, online.hour, online.period_hours)
         expected = expected_clicks(online, events).sum()
 
@@ -202,13 +212,13 @@ class NightReplay:
             return brentq(lambda offset: events.impressions @ expit(logits + offset) - expected, -50, 50)
 
         without_context = ad_logit[events.ad] + online.weights.bias(online.serving_hour)
-        weight = np.bincount(events.ad, events.impressions) * online.is_trained(lesson.ids)
-        anchor = (
-            np.average(ad_logit - lesson.reference_logit, weights=weight) if weight.any() else online.intercepts.anchor
-        )
+        weight = np.bincount(events.ad, events.impressions) * online.is_trained(training_batch.ids)
+        anchor = online.intercepts.anchor
+        if weight.any():
+            anchor = float(np.average(ad_logit - training_batch.reference_logit, weights=weight))
         context = intercept_beside(without_context + events.context_logit)
         usual = float(logit(expected / events.impressions.sum()))
-        return Intercepts(float(anchor), context, intercept_beside(without_context), usual)
+        return Intercepts(anchor, context, intercept_beside(without_context), usual)
 
 
 def _without_ads(online: OnlineModel, ids: pa.Array) -> OnlineModel:
@@ -223,4 +233,5 @@ def _without_ads(online: OnlineModel, ids: pa.Array) -> OnlineModel:
 
 
 def _without_pending(online: OnlineModel) -> OnlineModel:
-    return replace(online, pending=None, offset=online.offset and replace(online.offset, pending=None))
+    offset = replace(online.offset, pending=None) if online.offset else None
+    return replace(online, pending=None, offset=offset)

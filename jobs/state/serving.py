@@ -28,6 +28,8 @@ from gme_pipeline.schemas import Settings
 
 @dataclass(frozen=True)
 class Served:
+    """The model, the online model and the ads' vectors that a server would have at one time."""
+
     settings: Settings
     model: LoadedModel
     online: OnlineModel | None  # None for a night without a state
@@ -37,6 +39,7 @@ class Served:
 
     @classmethod
     def by_night(cls, night: Night) -> "Served":
+        """Return what a published night served before any refresh."""
         model, rows = served_vectors(night)
         online = None
         if record := FeatureStore(night.warehouse).state([night.ds]):
@@ -48,9 +51,11 @@ class Served:
 
     @classmethod
     def by_current(cls, night: Night) -> "Served":
+        """Return what the table `current` serves now."""
         store = FeatureStore(night.warehouse)
         with night.lock(STORE):
-            if not (record := store.state(store.nights())):
+            record = store.state(store.nights())
+            if not record:
                 raise PipelineError("The table `current` has no rows yet. Run `gme refresh`.")
             store.sync_with_history(record.latest)  # in case a refresh was killed before that
             online = load_online_model(night, record.latest)
@@ -61,6 +66,7 @@ class Served:
 
     @classmethod
     def by_state(cls, settings: Settings, state: State) -> "Served":
+        """Return what a state in memory would serve."""
         tensors = (torch.from_numpy(state.column(name)) for name in ("embedding", "attributes"))
         return cls(settings, state.online.model, state.online, state.ads["ad_id"].combine_chunks(), *tensors)
 
@@ -68,13 +74,19 @@ class Served:
         return ids.filter((positions(ids, self.ids) < 0).numpy())
 
     def probabilities(self, rows: pa.Table, described: pa.Table) -> Tensor:
-        """`described` has each row's `ad_id` and attributes, which count only for an ad without a vector."""
+        """Return the click probability of each of the `rows`.
+
+        `described` has each row's `ad_id` and attributes, which count only for an ad without a vector.
+        """
         ad = positions(rows["ad_id"], self.ids)
-        vectors, attributes = self.vectors[ad], self.attributes[ad]
-        if (unknown := ad < 0).any():
+        vectors = self.vectors[ad]
+        attributes = self.attributes[ad]
+        unknown = ad < 0
+        if unknown.any():
             ads, place = _distinct_ads(self.settings, described.filter(unknown.numpy()))
-            found = self.online.unknown_ads(ads) if self.online else self.model.generated_alone(ads)
-            vectors[unknown], attributes[unknown] = (each[place] for each in found)
+            generated, codes = self.online.unknown_ads(ads) if self.online else self.model.generated_alone(ads)
+            vectors[unknown] = generated[place]
+            attributes[unknown] = codes[place]
         return predict(self.model, self.online, rows, vectors, attributes)
 
 

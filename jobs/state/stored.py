@@ -1,4 +1,4 @@
-"""A state as files, and back."""
+"""Saving a state as files, and loading it again."""
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
@@ -24,7 +24,7 @@ BLOCK_ADS = 10_000
 def save_night(night: Night, folder: StateFolder, replayed: Replayed, ads: Iterable[pa.Table]) -> Snapshot:
     """Write a night's state. Its `ads` come in parts of any size, and are never all in memory."""
     blocks = [folder.write_block(block.combine_chunks()) for block in _whole_blocks(ads)]
-    snapshot = _snapshot(folder, replayed.online, night.settings.end_of_day(night.ds), blocks)
+    snapshot = _write_snapshot(folder, replayed.online, night.settings.end_of_day(night.ds), blocks)
     is_active = pc.field("_is_active").is_null() | pc.field("_is_active")
     snapshot.listed = folder.write_rows(night.dataset(ADS.with_columns(*LIFE)).to_table(["ad_id"], filter=is_active))
     weights = write_weights(folder, replayed.checkpoint) if replayed.online.pending else snapshot.weights
@@ -40,10 +40,10 @@ def save_refresh(folder: StateFolder, state: State, base: Snapshot, changed: np.
     blocks = dict(enumerate(base.blocks))
     for block in np.unique(changed // BLOCK_ADS).tolist():
         blocks[block] = folder.write_block(state.ads.slice(block * BLOCK_ADS, BLOCK_ADS).combine_chunks())
-    return _snapshot(folder, state.online, state.as_of, [*blocks.values()])
+    return _write_snapshot(folder, state.online, state.as_of, [*blocks.values()])
 
 
-def _snapshot(folder: StateFolder, online: OnlineModel, as_of: datetime, blocks: list[str]) -> Snapshot:
+def _write_snapshot(folder: StateFolder, online: OnlineModel, as_of: datetime, blocks: list[str]) -> Snapshot:
     return Snapshot(
         ds=folder.ds,
         as_of=as_of,
@@ -56,14 +56,15 @@ def _snapshot(folder: StateFolder, online: OnlineModel, as_of: datetime, blocks:
 
 
 def _whole_blocks(parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    pending = None
+    """Recut tables of any size into blocks of `BLOCK_ADS` rows. The last may be shorter."""
+    buffered = None
     for part in parts:
-        pending = part if pending is None else pa.concat_tables([pending, part])
-        while len(pending) >= BLOCK_ADS:
-            yield pending[:BLOCK_ADS]
-            pending = pending[BLOCK_ADS:]
-    if pending:
-        yield pending
+        buffered = part if buffered is None else pa.concat_tables([buffered, part])
+        while len(buffered) >= BLOCK_ADS:
+            yield buffered[:BLOCK_ADS]
+            buffered = buffered[BLOCK_ADS:]
+    if buffered:
+        yield buffered
 
 
 def load_online_model(night: Night, snapshot: Snapshot, model: LoadedModel | None = None) -> OnlineModel:
@@ -72,7 +73,7 @@ def load_online_model(night: Night, snapshot: Snapshot, model: LoadedModel | Non
 
 
 def load_state(night: Night, snapshot: Snapshot, folder: StateFolder | None = None) -> State:
-    """Read it from the `folder`, which by default is that of the published state."""
+    """Read a snapshot's state from the `folder`, which by default is that of the published state."""
     folder = folder or StateFolder(night.warehouse, snapshot.ds)
     online = read_online_model(folder, load_model(night, snapshot.model_version), snapshot.outlook, snapshot.weights)
     return State(online, pa.concat_tables(folder.blocks(snapshot.blocks)), snapshot.as_of)

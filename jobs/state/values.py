@@ -12,6 +12,7 @@ from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Coding, bucket_lab
 # Stands for an attribute that an ad lacks. No stored value is blank.
 NO_VALUE = ""
 
+# Hashes or keys, and their scales. Both have the shape [rows, width].
 Block = tuple[np.ndarray, np.ndarray]
 
 
@@ -24,7 +25,7 @@ class Values:
 
     @classmethod
     def of_column(cls, column: pa.Array) -> "Values":
-        """Take a column of text, or of lists of text."""
+        """Return the values in a column of text, or of lists of text."""
         if not pa.types.is_list(column.type):
             encoded = column.dictionary_encode()
             return cls(encoded.dictionary, encoded.indices.fill_null(-1).to_numpy()[:, None])
@@ -37,28 +38,32 @@ class Values:
 
     @classmethod
     def of_codes(cls, field: Coding, codes: np.ndarray) -> "Values":
-        """Take a field's columns of the ranker's codes. A value that the vocabulary lacks has no key."""
-        labels = (
-            pa.array(bucket_labels(field.values.to_pylist()), pa.string()) if field.type == "number" else field.values
-        )
+        """Return the values behind a field's columns of the ranker's codes. One outside the vocabulary has no key."""
+        labels = field.values
+        if field.type == "number":
+            labels = pa.array(bucket_labels(field.values.to_pylist()), pa.string())
         used, places = np.unique(np.maximum(codes - FIRST_CODE, -1), return_inverse=True)
         unused = int((used < 0).sum())
         return cls(labels.take(used[unused:]), places.reshape(codes.shape) - unused)
 
     @classmethod
     def of_field(cls, field: Coding, rows: pa.Table) -> "Values":
-        """Take a field's values as the rows have them. A number stands for its bucket."""
+        """Return a field's values as the rows have them. A number stands for its bucket."""
         if field.type == "number" or field.name not in rows.column_names:
             return cls.of_codes(field, field.encode(rows))
         return cls.of_column(rows[field.name].combine_chunks())
 
     def or_no_value(self) -> "Values":
+        """Return these values with `NO_VALUE` in each row that has none."""
         places = self.places.copy()
         places[places[:, 0] < 0, 0] = len(self.labels)
         return Values(pa.concat_arrays([self.labels, pa.array([NO_VALUE])]), places)
 
     def hashes_and_scales(self) -> Block:
-        """A row's scales have a sum of squares of 1, so that a long list weighs no more than a short one."""
+        """Return each value's hash and scale, in the shape of `places`.
+
+        A row's scales have a sum of squares of 1, so that a long list weighs no more than a short one.
+        """
         is_value = self.places >= 0
         scales = is_value / np.sqrt(np.maximum(is_value.sum(1, keepdims=True), 1))
         return np.append(hash_texts(self.labels), np.uint64(0))[self.places], scales

@@ -1,4 +1,4 @@
-"""An ad's vector before the online model moves it. Nights and refreshes all make it here, a block of ads at a time."""
+"""Each ad's vector before the online model moves it. Nights and refreshes make it here, a block of ads at a time."""
 
 from dataclasses import dataclass
 
@@ -18,12 +18,13 @@ from gme_pipeline.jobs.warehouse.files import rows_of_ads
 from gme_pipeline.schemas.tables import ADS
 
 # A block holds about this many ads or warm-up rows at most.
-BLOCK_ADS, BLOCK_ROWS = 20_000, 200_000
+BLOCK_ADS = 20_000
+BLOCK_ROWS = 200_000
 
 
 @dataclass(frozen=True)
 class VectorMaker:
-    """It opens no store, so that Spark can broadcast it."""
+    """All that it takes to make ads' vectors with one model. It opens no store, so that Spark can broadcast it."""
 
     model: LoadedModel
     contexts: Tensor
@@ -41,8 +42,9 @@ class VectorMaker:
         return cls(model, contexts, ids, codes, positions(ids, model.ad_ids))
 
     def embed(self, ads: pa.Table, warm_up_rows: pa.Table | None = None) -> pa.Table:
-        """Add to rows of a catalog, which have their `_neighbor_ids`, the columns that a state is made from.
+        """Return `ads` with the columns that a state is made from, and without their content vectors.
 
+        `ads` are rows of a catalog that have their `_neighbor_ids`.
         An ad starts from its trained vector if it has one, and otherwise from its generated one, warmed up on its rows.
         """
         model = self.model
@@ -50,43 +52,49 @@ class VectorMaker:
         ids = ads["ad_id"].combine_chunks()
         codes = torch.from_numpy(model.vocabulary.encode("attribute", ads))
         slots = positions(ids, model.ad_ids)
-        generated = core.generate(self._graph(ads, codes, slots), torch.arange(len(ads)))
+        generated = core.generate(self._with_trained_neighbors(ads, codes, slots), torch.arange(len(ads)))
         vectors = torch.where(slots[:, None] >= 0, core.ad_vectors[slots], generated)
-        used = torch.zeros(len(ads), dtype=torch.int64)
-        if warm_up_rows and (rows := warm_up_rows.filter(pc.field("ad_id").isin(ids.filter(slots.numpy() < 0)))):
+        warm_up_counts = torch.zeros(len(ads), dtype=torch.int64)
+        rows = None
+        if warm_up_rows:
+            untrained_ids = ids.filter(slots.numpy() < 0)
+            rows = warm_up_rows.filter(pc.field("ad_id").isin(untrained_ids))
+        if rows:
             rows = rows.sort_by([("ad_id", "ascending"), ("draw", "ascending")])
             warmed, ad, counts = positions(rows["ad_id"], ids).unique(return_inverse=True, return_counts=True)
             impressions = Rows(ad, model.context(rows), tensor_of(rows["label"]).float())
             vectors[warmed] = core.warm_up(vectors[warmed], codes[warmed], impressions)
-            used[warmed] = counts
+            warm_up_counts[warmed] = counts
 
-        lines = shift_directions(core, vectors, codes, self.contexts)
-        prior_logit = lines.logit.clone()
+        directions = shift_directions(core, vectors, codes, self.contexts)
+        prior_logit = directions.logit.clone()
         has_moved = (vectors != generated).any(1)
         prior_logit[has_moved] = typical_logits(core, generated[has_moved], codes[has_moved], self.contexts)
         added = {
-            **lines._asdict(),
+            **directions._asdict(),
             "codes": codes,
             "generated": generated,
             "prior_logit": prior_logit,
-            "warm_up_rows": used,
+            "warm_up_rows": warm_up_counts,
             "is_trained": slots >= 0,
             "is_finite": (vectors - generated).isfinite().all(1),
         }
         ads = ads.drop_columns([field.name for field in core.layout.content if field.name in ads.column_names])
         for name, tensor in added.items():
-            ads = ads.append_column(f"_{name}", list_column(tensor.numpy()) if tensor.ndim == 2 else [tensor.numpy()])
+            column = list_column(tensor.numpy()) if tensor.ndim == 2 else [tensor.numpy()]
+            ads = ads.append_column(f"_{name}", column)
         return ads
 
-    def _graph(self, ads: pa.Table, codes: Tensor, slots: Tensor) -> Ads:
-        """Return the ads followed by their trained neighbors."""
-        lists = ads["_neighbor_ids"].combine_chunks()
-        ad = pc.list_parent_indices(lists).to_numpy()
+    def _with_trained_neighbors(self, ads: pa.Table, codes: Tensor, slots: Tensor) -> Ads:
+        """Return the generator's input: the ads, followed by their trained neighbors."""
+        neighbor_lists = ads["_neighbor_ids"].combine_chunks()
+        ad = pc.list_parent_indices(neighbor_lists).to_numpy()
         rank = np.arange(len(ad)) - np.searchsorted(ad, ad)
-        place = positions(lists.flatten(), self.trained_ids).numpy()
-        linked, local = np.unique(place[place >= 0], return_inverse=True)
+        trained_row = positions(neighbor_lists.flatten(), self.trained_ids).numpy()
+        is_trained = trained_row >= 0
+        linked, linked_row = np.unique(trained_row[is_trained], return_inverse=True)
         neighbors = np.full((len(ads) + len(linked), rank.max(initial=0) + 1), -1, np.int32)
-        neighbors[ad[place >= 0], rank[place >= 0]] = len(ads) + local
+        neighbors[ad[is_trained], rank[is_trained]] = len(ads) + linked_row
         content = content_in(ads, self.model.core.layout.content)
         return Ads(
             torch.cat([codes, self.trained_codes[linked]]),
