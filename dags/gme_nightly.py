@@ -1,4 +1,4 @@
-"""The Airflow DAG. It needs only $GME_CONFIG."""
+"""The Airflow DAG that runs each night's steps. It needs only $GME_CONFIG."""
 
 from datetime import timedelta
 from importlib import import_module
@@ -18,9 +18,9 @@ AD_EMBEDDINGS = Asset("gme_ad_embeddings")
 AIRFLOWS_ZONE: Any = timezone.datetime(2000, 1, 1).tzinfo  # as Airflow resolved it; its setting may say `system`
 
 
-def _task(step: Step) -> BaseOperator:
-    submits = step.engine == "spark" and not settings.python
-    operator = import_module("gme_pipeline.dags.spark_step").SparkStep if submits else PythonStep
+def _task_for(step: Step) -> BaseOperator:
+    uses_spark_submit = step.engine == "spark" and not settings.python
+    operator = import_module("gme_pipeline.dags.spark_step").SparkStep if uses_spark_submit else PythonStep
     return operator(
         task_id=step.name,
         doc_md=step.summary,
@@ -53,4 +53,4 @@ with DAG(
     },
 ) as dag:
     wait = LogSensor(task_id="wait_for_log", mode="reschedule", poke_interval=settings.poll_minutes * 60)
-    chain(wait, *map(_task, STEPS), PruneStep(task_id="prune", doc_md="Delete what is no longer needed."))
+    chain(wait, *map(_task_for, STEPS), PruneStep(task_id="prune", doc_md="Delete what is no longer needed."))

@@ -34,22 +34,24 @@ class StepRefused(AirflowFailException):
 
 
 def night_of(context: Context) -> str:
+    """Return the night that this DAG run covers."""
     run = context["dag_run"]
 
-    def last_complete() -> str:
+    def last_complete_day() -> str:
         return shift_day(run.run_after.astimezone(ZoneInfo(load_settings().timezone)).date().isoformat(), -1)
 
     if not run.logical_date:
-        return last_complete()
-    named = timezone.make_naive(run.logical_date)  # in Airflow's zone, as the CLI reads dates
+        return last_complete_day()
+    logical_time = timezone.make_naive(run.logical_date)  # in Airflow's zone, as the CLI reads dates
     # The Trigger form fills in the present time, which asks for the latest night rather than a wait for tonight's.
-    if named.time() != time() and run.run_type == "manual" and run.logical_date < run.run_after + CLOCK_SKEW:
-        return min(named.date().isoformat(), last_complete())
-    return named.date().isoformat()
+    is_midnight = logical_time.time() == time()
+    if not is_midnight and run.run_type == "manual" and run.logical_date < run.run_after + CLOCK_SKEW:
+        return min(logical_time.date().isoformat(), last_complete_day())
+    return logical_time.date().isoformat()
 
 
 def notify_failure(context: Context) -> None:
-    """For faults that outlasted their retries, and for tasks that were killed."""
+    """Send a notification for a task that has used up its retries, or was killed."""
     error = context.get("exception")
     if not isinstance(error, StepRefused):
         message = cause_in(str(error or "The task was killed, or its worker was lost.")) or repr(error)
@@ -57,14 +59,17 @@ def notify_failure(context: Context) -> None:
 
 
 def cause_in(output: str) -> str:
-    """The innermost cause of a Java stack, or else the last line that says something."""
+    """Return the innermost cause of a Java stack trace, or else the last line that says something."""
     lines = [line for line in map(str.strip, output.splitlines()) if not STACK_FRAME.fullmatch(line)]
-    return "".join([line for line in lines if line.startswith("Caused by: ")][-1:] or lines[-1:])
+    causes = [line for line in lines if line.startswith("Caused by: ")]
+    if causes:
+        return causes[-1]
+    return lines[-1] if lines else ""
 
 
 @contextmanager
 def step_environment() -> Iterator[dict[str, str]]:
-    """The variables of a step's process. Airflow's log, which shows its command, learns the secrets to hide."""
+    """Yield the environment of a step's process, and mask the secrets in Airflow's log, which shows its command."""
     for secret in load_settings().secrets():
         mask_secret(secret)
     with NamedTemporaryFile(prefix="gme-cause-") as file:
@@ -72,17 +77,21 @@ def step_environment() -> Iterator[dict[str, str]]:
 
 
 def failure(exit_code: int, environment: dict[str, str], output: str) -> Exception:
-    """With the step's own account. One that was killed, or never started, leaves only its `output`."""
+    """Return the exception for a failed step, with the cause that the step wrote down.
+
+    A step that was killed, or never started, leaves only its `output`.
+    """
     cause = " ".join(Path(environment[CAUSE_VARIABLE]).read_text("utf-8").split()) or cause_in(output)
     kind = StepRefused if exit_code == PERMANENT_EXIT_CODE else AirflowException
     return kind(mask_secrets(f"Exit code {exit_code}. {cause}"))
 
 
 class LogSensor(BaseSensorOperator):
-    """Waits for all of the day's files. At the deadline it names the quiet sources, and lets `ingest` go on."""
+    """A sensor that waits for the day's files. At the deadline it names the quiet sources, and lets `ingest` go on."""
 
     def poke(self, context: Context) -> bool:
-        settings, ds = load_settings(), night_of(context)
+        settings = load_settings()
+        ds = night_of(context)
         if ds > settings.today().isoformat() and context["dag_run"].run_type == "manual":
             raise AirflowFailException(f"Night {ds} is in the future.")
         end_of_day = settings.end_of_day(ds)
@@ -106,6 +115,8 @@ class LogSensor(BaseSensorOperator):
 
 
 class PythonStep(BaseOperator):
+    """A task that runs the `gme` subcommand named by its ID in a Python subprocess."""
+
     def execute(self, context: Context) -> None:
         self.hook = SubprocessHook()
         command = [
@@ -133,16 +144,18 @@ class PruneStep(PythonStep):
 
 
 class RefreshStep(PythonStep):
-    """As of now, whatever the run's date."""
+    """A task that refreshes as of now, whatever the run's date."""
 
     def arguments(self, context: Context) -> list[str]:
-        return ["refresh", *["--accept-unusual"] * context["params"]["accept_unusual"]]
+        return ["refresh", "--accept-unusual"] if context["params"]["accept_unusual"] else ["refresh"]
 
     def execute(self, context: Context) -> None:
         try:
             super().execute(context)
-        except AirflowException as error:  # a command that ends with 1 has notified of it
-            raise (StepRefused(str(error)) if str(error).startswith("Exit code 1. ") else error) from None
+        except AirflowException as error:
+            if str(error).startswith("Exit code 1. "):  # the command has sent its own notification
+                raise StepRefused(str(error)) from None
+            raise error from None
 
 
 def step_arguments(step: str, context: Context) -> list[str]:

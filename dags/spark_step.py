@@ -1,4 +1,7 @@
-"""A step under `spark-submit`. Only an Airflow that holds the whole package needs it, and the Spark provider."""
+"""A step that runs under `spark-submit`.
+
+Only an Airflow that has the whole package installed needs this module, and with it the Spark provider.
+"""
 
 import json
 import os
@@ -39,6 +42,7 @@ class SparkStep(SparkSubmitOperator):
             try:
                 super().execute(context)
             except AirflowException as error:
-                if exited := re.search(r"Error code is: (-?\d+)\.", str(error)):  # the hook tells it nowhere else
+                # The hook reports the exit code only in its message.
+                if exited := re.search(r"Error code is: (-?\d+)\.", str(error)):
                     raise failure(int(exited[1]), environment, str(error)[exited.end() :]) from None
                 raise

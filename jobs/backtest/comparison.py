@@ -21,16 +21,20 @@ from gme_pipeline.jobs.state.offset import scores_in
 from gme_pipeline.jobs.warehouse.history import Slice
 from gme_pipeline.jobs.warehouse.published import feature_names
 
-LOGGED, WITH_OFFSET = "logged", "logged+gme"
-# The trees learn our features from the days before the judged ones: at most so many, and this share of the history.
-MOST_TRAINING_DAYS, TRAINING_SHARE = 28, 0.75
+LOGGED = "logged"
+WITH_OFFSET = "logged+gme"
+# The trees learn our features from the days before the evaluated ones: at most so many, and this share of the history.
+MOST_TRAINING_DAYS = 28
+TRAINING_SHARE = 0.75
 
 
 @dataclass(frozen=True)
 class Period:
+    """The impressions between two refreshes, with each method's click probabilities for them."""
+
     rows: pa.Table  # with the ads' attributes and the users' features
     impressions: np.ndarray  # of each row's ad, as the last refresh or night knew them
-    age_hours: np.ndarray  # since its first one
+    age_hours: np.ndarray  # since the ad's first impression
     probabilities: dict[str, np.ndarray]
 
 
@@ -38,45 +42,48 @@ class Comparison:
     def __init__(self, replay: Replay, folder: Path) -> None:
         self.replay = replay
         self.folder = folder
-        question = replay.question
-        self.names = [name for name in feature_names([*question.settings.ads.coded]) if name != "logit_offset"]
-        self.rivals = Baselines(question.settings, question.period_hours, self.names)
-        self.history_days = days_between(min(part.day for part in replay.log.slices), question.first)
-        delay = delay_of(replay.log.night(shift_day(question.first, -1)))
+        spec = replay.question
+        self.our_features = [name for name in feature_names([*spec.settings.ads.coded]) if name != "logit_offset"]
+        self.baselines = Baselines(spec.settings, spec.period_hours, self.our_features)
+        self.history_days = days_between(min(part.day for part in replay.log.slices), spec.first)
+        delay = delay_of(replay.log.night(shift_day(spec.first, -1)))
         wait_hours = min(delay.hours_until(AWAITED_SHARE), 24 * self.history_days / 2) if delay else 0
-        self.room = WaitingRoom(self.rivals, wait_hours, question.lag_minutes / 60)
-        self.untaught = defaultdict[tuple[str, str], list[Slice]](list)  # by the night on which they arrive, and day
+        self.waiting_room = WaitingRoom(self.baselines, wait_hours, spec.lag_minutes / 60)
+        # The rows that the baselines have yet to learn, by the night on which they arrive and by their own day.
+        self.pending_slices = defaultdict[tuple[str, str], list[Slice]](list)
         for part in replay.judged.slices:
-            if part.day < max(question.first, part.arrived):
-                self.untaught[max(part.day, part.arrived), part.day].append(part)
+            if part.day < max(spec.first, part.arrived):
+                self.pending_slices[max(part.day, part.arrived), part.day].append(part)
 
     def periods(self) -> Iterator[Period]:
         replay = self.replay
-        question = replay.question
+        spec = replay.question
         say("The baselines count the history.")
-        self._start_day(question.first, self._earlier_pipeline())
-        today = question.first
+        self._start_day(spec.first, self._earlier_pipeline())
+        today = spec.first
         for rows, now in replay.served_periods():
-            day, _ = question.settings.day_and_hour(time_at(now))
-            if question.frozen:
-                now = replay.midnight(question.first)
+            day, _ = spec.settings.day_and_hour(time_at(now))
+            if spec.frozen:
+                now = replay.midnight(spec.first)
             elif day != today:
                 self._start_day(day, None)
                 today = day
-            self.room.release(now)
+            self.waiting_room.release(now)
             served = replay.pipelines[OURS].features(rows)
             features = self._features(rows, now, served)
             probabilities = {name: pipeline.predict(rows) for name, pipeline in replay.pipelines.items()}
-            probabilities |= self.rivals.predict(rows, features)
-            if question.settings.impressions.score:
+            probabilities |= self.baselines.predict(rows, features)
+            if spec.settings.impressions.score:
                 scores = scores_in(rows)
                 probabilities[LOGGED] = scores
                 probabilities[WITH_OFFSET] = expit(logit(scores) + served["logit_offset"].to_numpy())
             # The first night could not have been published before its day had landed.
-            if question.frozen or now >= replay.midnight(question.first) + question.lag_minutes / 60:
-                yield Period(rows, features[:, 1], features[:, 3], probabilities)
-            if not question.frozen and (on_time := is_on_time(rows, day)).any():
-                self.room.observe(rows.filter(on_time), features[on_time])
+            if spec.frozen or now >= replay.midnight(spec.first) + spec.lag_minutes / 60:
+                yield Period(rows, impressions=features[:, 1], age_hours=features[:, 3], probabilities=probabilities)
+            if not spec.frozen:
+                on_time = is_on_time(rows, day)
+                if on_time.any():
+                    self.waiting_room.observe(rows.filter(on_time), features[on_time])
 
     def _earlier_pipeline(self) -> Pipeline | None:
         """Return a pipeline that was trained some weeks before the first day, so that the trees have our features.
@@ -88,24 +95,25 @@ class Comparison:
         if not days:
             return None
         try:
-            return Pipeline(
-                replay.log.copy(self.folder), shift_day(replay.question.first, -days - 1), True, {}, replay.question.lag
-            )
+            first_night = shift_day(replay.question.first, -days - 1)
+            log = replay.log.copy(self.folder)
+            return Pipeline(log, first_night, refreshes=True, columns={}, lag=replay.question.lag)
         except PipelineError as error:
             say(f"  The trees get our features only from the first judged day on. {error}")
             return None
 
     def _start_day(self, today: str, pipeline: Pipeline | None) -> None:
-        """Teach the baselines the rows that have arrived by last night, and fit them."""
-        for night, day in sorted(key for key in self.untaught if key[0] < today):
+        """Give the baselines the rows that have arrived by last night, and fit them."""
+        for night, day in sorted(key for key in self.pending_slices if key[0] < today):
             is_served = pipeline and pipeline.serving < day == night
-            self._teach(day, self.untaught.pop((night, day)), pipeline if is_served else None)
+            self._feed_baselines(day, self.pending_slices.pop((night, day)), pipeline if is_served else None)
         if pipeline and pipeline.refused_refreshes:
             say(f"  Gates refused {pipeline.refused_refreshes:,} refreshes before the first day.")
-        self.room.release(self.replay.midnight(today))
-        self.rivals.fit()
+        self.waiting_room.release(self.replay.midnight(today))
+        self.baselines.fit()
 
-    def _teach(self, day: str, slices: list[Slice], pipeline: Pipeline | None) -> None:
+    def _feed_baselines(self, day: str, slices: list[Slice], pipeline: Pipeline | None) -> None:
+        """Pass a past day's rows to the baselines, with our features if there is a `pipeline` to serve them."""
         replay = self.replay
         if pipeline:
             pipeline.morning(day)
@@ -113,17 +121,17 @@ class Comparison:
         for now, period in replay.cut(day, rows):
             if not len(period):
                 continue
-            self.room.release(now)
+            self.waiting_room.release(now)
             served = None
             if pipeline:
                 pipeline.refresh(time_at(now))
                 served = pipeline.features(period)
                 pipeline.observe(period)
-            self.room.observe(period, self._features(period, now, served))
+            self.waiting_room.observe(period, self._features(period, now, served))
 
     def _features(self, rows: pa.Table, now: float, served: pa.Table | None) -> np.ndarray:
         """Return the counters' features, and after them ours."""
-        ours = np.full((len(rows), len(self.names)), np.nan)
+        ours = np.full((len(rows), len(self.our_features)), np.nan)
         if served:
-            ours = np.column_stack([served[name].to_numpy() for name in self.names])
-        return np.hstack([self.rivals.counters.features(rows, now), ours], dtype=np.float32)
+            ours = np.column_stack([served[name].to_numpy() for name in self.our_features])
+        return np.hstack([self.baselines.counters.features(rows, now), ours], dtype=np.float32)

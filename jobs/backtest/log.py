@@ -32,17 +32,21 @@ INGEST, *LEARNING, _REPORT = STEPS
 
 
 class Log:
+    """The user's log, ingested into a scratch warehouse."""
+
     def __init__(self, settings: Settings, folder: Path, last: str) -> None:
-        """Takes in all of the log through `last` in one pass. Each night then sees only what had arrived by it."""
+        """Ingest all of the log through `last` in one pass. Each night then sees only what had arrived by it."""
         self.settings = settings.on_this_host().model_copy(
             update={"warehouse": folder, "notify": Notify(), "feast": None, "publish": Publish()}
         )
         Forgotten.read(Warehouse(settings.warehouse)).write(self.night(last).warehouse)
-        # The last day's labels go on coming for a window.
-        final = min(shift_day(last, settings.clicks.window_days if settings.clicks else 0), f"{settings.today()}")
+        # The last day's labels keep arriving until its attribution window ends.
+        window_days = settings.clicks.window_days if settings.clicks else 0
+        final = min(shift_day(last, window_days), f"{settings.today()}")
         for ds in dict.fromkeys([max(final, last), last]):
             self.take_in(ds)
-        self.last, self.slices = last, self.night(last).history(IMPRESSIONS)
+        self.last = last
+        self.slices = self.night(last).history(IMPRESSIONS)
         self.label_slices = self.night(final).history(LABELS)
         self.click_slices = stored_slices(self.night(last).warehouse, CLICKS)
         ledgers = (read_ledger(self.night(last).warehouse, stream.ledger_file) for stream in streams_of(settings))
@@ -59,14 +63,13 @@ class Log:
         return Night(self.settings, ds)
 
     def take_in(self, ds: str) -> None:
-        """Whatever the day was like."""
+        """Ingest the day, even if it is empty or a gate would find it unusual."""
         lenient = self.settings.impressions.model_copy(update={"allow_empty_days": True})
-        run_step(
-            Night(self.settings.model_copy(update={"impressions": lenient}), ds), INGEST, Flags(accept_unusual=True)
-        )
+        night = Night(self.settings.model_copy(update={"impressions": lenient}), ds)
+        run_step(night, INGEST, Flags(accept_unusual=True))
 
     def attempt(self, ds: str, steps: Iterable[Step]) -> str | None:
-        """Why the night was refused, if it was."""
+        """Run these steps of the night, and return why it was refused, or None if it was not."""
         try:
             for step in steps:
                 run_step(self.night(ds), step, Flags())
@@ -75,13 +78,14 @@ class Log:
         return None
 
     def rows(self, slices: Iterable[Slice]) -> pa.Table:
-        """Single impressions in order of time, with their final labels. Late labels have their `known_at`."""
-        slices, table = [*slices], IMPRESSIONS.with_fields(self.settings.log_fields)
+        """Return single impressions in order of time, with their final labels. Late labels have their `known_at`."""
+        slices = [*slices]
+        table = IMPRESSIONS.with_fields(self.settings.log_fields)
         rows = self.night("").warehouse.read(table, paths_of(slices))
         rows = rows.sort_by([("event_time", "ascending"), ("draw", "ascending")])
         if self.settings.clicks:
-            days = {each.day for each in slices}
-            labels = self.labels(each for each in self.label_slices if each.day in days)
+            days = {part.day for part in slices}
+            labels = self.labels(part for part in self.label_slices if part.day in days)
             rows = left_join(rows, "event_id", labels.select(["event_id", "known_at"]), "event_id")
             return with_label(rows, pc.or_(rows["known_at"].is_valid(), pc.equal(rows["label"], 1)))
         return expand_totals(rows, *weights_of(rows)) if self.settings.impressions.totals else rows
@@ -109,7 +113,8 @@ class Log:
         return max(since, newest or since)
 
     def with_users(self, rows: pa.Table, ds: str) -> pa.Table:
-        if not (users := self.settings.users):
+        users = self.settings.users
+        if not users:
             return rows
         return left_join(rows, users.id, self.night(ds).read(USERS.with_fields(users.features)), "_id")
 

@@ -24,25 +24,30 @@ from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 
 
 class Pipeline:
+    """One pipeline in a replay. Its nights run in the log's warehouse, and its refreshes in memory."""
+
     state: State
-    newcomers: AdAdmitter
+    ad_admitter: AdAdmitter
     watermark: datetime  # of the clicks
     read_until: datetime  # the clicks before it have been counted
 
     def __init__(
         self, log: Log, first_night: str, refreshes: bool, columns: dict[str, str], lag: timedelta = timedelta(0)
     ) -> None:
-        """`columns` names its features among the judged rows, where those differ. Events take `lag` to land."""
+        """Run the first night, and serve it.
+
+        `columns` maps a feature to its column in the evaluated rows, where the names differ. Events take `lag` to land.
+        """
         self.log = log
         self.refreshes = refreshes
         self.columns = columns
         self.lag = lag
         self.refusals: dict[str, str] = {}
         self.refused_refreshes = 0
-        self.due_nights: list[str] = []  # whose days are over, but have yet to land
+        self.due_nights: list[str] = []  # the nights whose days are over, but have yet to land
         self.since_night: list[pa.Table] = []  # the impressions that a due night will not have
-        self.unread: list[pa.Table] = []  # by any refresh that passed its gates
-        self.passed_days: set[str] = set()  # all of whose hours have passed the gates
+        self.unread: list[pa.Table] = []  # the impressions that no successful refresh has read yet
+        self.passed_days: set[str] = set()  # the days all of whose hours have passed the gates
         self.today = first_night
         log.take_in(first_night)
         if refusal := log.attempt(first_night, LEARNING):
@@ -71,12 +76,13 @@ class Pipeline:
         self._run_nights(self.log.settings.end_of_day(day))
 
     def refresh(self, now: datetime) -> None:
+        """Run any night that is due by `now`, and then a refresh if this pipeline has them."""
         if self._run_nights(now):
             self.morning(self.today)
         if not self.refreshes:
             return
         landed = now - self.lag
-        events, waiting = _split(self.unread, landed)
+        events, waiting = _split_at(self.unread, landed)
         tomorrow = f"{now + timedelta(days=1):%F}"
         labels = self.log.labels(part for part in self.log.label_slices if self.serving < part.arrived <= tomorrow)
         labels = labels.filter((pc.field("known_at") >= self.read_until) & (pc.field("known_at") < landed))
@@ -84,8 +90,8 @@ class Pipeline:
         if self.log.settings.clicks:
             self.watermark = self.log.newest_click(self.watermark, landed)
         advance = None
-        if self._is_usual(events, now):
-            advance = advance_state(self.state, self.newcomers, now, self.catalog, events, labels, self.watermark)
+        if self._passes_gates(events, now):
+            advance = advance_state(self.state, self.ad_admitter, now, self.catalog, events, labels, self.watermark)
         if not advance or not all(limit.holds for limit in advance.limits):
             self.refused_refreshes += 1
             return
@@ -95,18 +101,22 @@ class Pipeline:
         self.served = Served.by_state(self.log.settings, self.state)
 
     def predict(self, rows: pa.Table) -> np.ndarray:
-        rows = self._own(rows)
-        return self.served.probabilities(rows, self._describe(rows, self.served.without_vector(rows["ad_id"]))).numpy()
+        rows = self._own_columns(rows)
+        attributes = self._ad_attributes(rows, self.served.without_vector(rows["ad_id"]))
+        return self.served.probabilities(rows, attributes).numpy()
 
     def features(self, rows: pa.Table) -> pa.Table:
         """Return the row of `current` for each impression, or what the embedder gives for an ad that it lacks."""
-        rows = self._own(rows)
+        rows = self._own_columns(rows)
         unknown = rows["ad_id"].filter(self.state.places(rows["ad_id"]) < 0)
-        return features_at(self.log.settings, self.state, self._describe(rows, unknown))
+        return features_at(self.log.settings, self.state, self._ad_attributes(rows, unknown))
 
     def observe(self, rows: pa.Table) -> None:
+        """Queue served impressions for a later refresh. Clicks from files of their own reach it separately."""
         if self.refreshes:
-            rows = self._own(with_label(rows, pa.repeat(0, len(rows))) if self.log.settings.clicks else rows)
+            if self.log.settings.clicks:
+                rows = with_label(rows, pa.repeat(0, len(rows)))
+            rows = self._own_columns(rows)
             self.unread.append(rows)
             if self.due_nights:
                 self.since_night.append(rows)
@@ -116,7 +126,7 @@ class Pipeline:
         serving = self.serving
         while self.due_nights and self.log.settings.end_of_day(self.due_nights[0]) + self.lag <= now:
             day = self.due_nights.pop(0)
-            _, self.since_night = _split(self.since_night, self.log.settings.end_of_day(day))
+            _, self.since_night = _split_at(self.since_night, self.log.settings.end_of_day(day))
             if refusal := self.refusals.get(day) or self.log.attempt(day, LEARNING):
                 self.refusals[day] = refusal
             else:
@@ -124,24 +134,26 @@ class Pipeline:
         return self.serving != serving
 
     def serve(self, ds: str) -> None:
+        """Start serving the published night `ds`."""
         night = self.log.night(ds)
         record = FeatureStore(night.warehouse).state([ds])
         assert record, "it was published just now"
         self.serving = ds
         self.state = load_state(night, record.night)
-        self.read_until = self.watermark = self.state.as_of
+        self.read_until = self.state.as_of
+        self.watermark = self.state.as_of
         self.unread = [*self.since_night]
-        self.newcomers = AdAdmitter(night, self.state)
+        self.ad_admitter = AdAdmitter(night, self.state)
         self.served = Served.by_state(night.settings, self.state) if self.refreshes else Served.by_night(night)
 
-    def _is_usual(self, events: list[pa.Table], now: datetime) -> bool:
+    def _passes_gates(self, events: list[pa.Table], now: datetime) -> bool:
         """Tell whether a refresh's gates pass: those on the number of ads, and on the hours that have landed."""
         settings = self.log.settings
         shown = events[0]["ad_id"].unique() if events else pa.array([], pa.string())
         today, hour = settings.day_and_hour(now - self.lag)
         limits = [ads_limit(self.state, self.catalog, shown, now, settings.gates)]
-        for day in (day for day in self.log.hours if self.serving < day <= today):
-            if day in self.passed_days:
+        for day in self.log.hours:
+            if not self.serving < day <= today or day in self.passed_days:
                 continue
             broken = click_limits(self.log.hours, day, settings, hour if day == today else 25)
             if day < today and not broken:
@@ -149,7 +161,7 @@ class Pipeline:
             limits += broken
         return all(limit.holds for limit in limits)
 
-    def _describe(self, rows: pa.Table, unknown: pa.ChunkedArray) -> pa.Table:
+    def _ad_attributes(self, rows: pa.Table, unknown: pa.ChunkedArray) -> pa.Table:
         """Return each row's `ad_id`, with the attributes of at least the `unknown` ads."""
         settings = self.log.settings
         described = rows.select(["ad_id", *settings.logged_attributes])
@@ -157,14 +169,15 @@ class Pipeline:
             return described
         return left_join(described, "ad_id", with_ended(self.log.night(self.serving), unknown, self.catalog), "ad_id")
 
-    def _own(self, rows: pa.Table) -> pa.Table:
+    def _own_columns(self, rows: pa.Table) -> pa.Table:
+        """Return the columns that this pipeline's settings read, under their own names, with the users' features."""
         settings = self.log.settings
         fields = [name for name in settings.log_fields if name not in settings.impressions.totals]
         names = {name: name for name in ("ad_id", "event_time", "label", *fields)} | self.columns
         return self.log.with_users(pa.table({name: rows[column] for name, column in names.items()}), self.serving)
 
 
-def _split(batches: list[pa.Table], time: datetime) -> tuple[list[pa.Table], list[pa.Table]]:
+def _split_at(batches: list[pa.Table], time: datetime) -> tuple[list[pa.Table], list[pa.Table]]:
     """Return the impressions from before the time, and the others."""
     if not batches:
         return [], []

@@ -12,11 +12,12 @@ from gme_pipeline.jobs.backtest.verdict import WAYS_IN, advice_of, verdict_of
 def render_page(replay: Replay, results: pd.DataFrame, sample: Sample) -> str:
     loaders = [PackageLoader(f"gme_pipeline.jobs.{name}") for name in ("backtest", "steps.report")]
     environment = Environment(loader=ChoiceLoader(loaders), autoescape=True, undefined=StrictUndefined)
-    environment.filters |= {"count": "{:,}".format, "figure": _figure}
+    environment.filters |= {"count": "{:,}".format, "figure": _format_figure}
     slices: dict[str, list] = {}
     for (by, name), rows in results.groupby(["by", "slice"], sort=False):
         figures = {
-            method: own.set_index("metric").to_dict("index") for method, own in rows.groupby("method", sort=False)
+            method: method_rows.set_index("metric").to_dict("index")
+            for method, method_rows in rows.groupby("method", sort=False)
         }
         slices.setdefault(by, []).append({"name": name, "verdict": verdict_of(rows), "methods": figures})
     [overall] = slices.pop("all")
@@ -36,5 +37,5 @@ def render_page(replay: Replay, results: pd.DataFrame, sample: Sample) -> str:
     )
 
 
-def _figure(value: float, digits: int, sign: str = "") -> str:
+def _format_figure(value: float, digits: int, sign: str = "") -> str:
     return "n/a" if np.isnan(value) else f"{value:{sign}.{digits}f}"

@@ -1,4 +1,4 @@
-"""Days as they would have been served. Each period's rows are served before any of their labels is seen."""
+"""A replay of past days as they would have been served. Each period is served before any of its labels is seen."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,17 +18,20 @@ from gme_pipeline.jobs.features.shown import hours, left_join
 from gme_pipeline.jobs.models.recipe import recipe_of
 from gme_pipeline.schemas import Settings
 
-OURS, OTHER = "gme", "compare"
+OURS = "gme"
+OTHER = "compare"
 LONGEST_DAY_HOURS = 25
 
 
 @dataclass(frozen=True)
 class BacktestSpec:
+    """What to replay: the settings, the first and last day, and the time between refreshes."""
+
     settings: Settings
     first: str
     last: str
     every_minutes: int | None = None
-    other: Settings | None = None
+    other: Settings | None = None  # further settings for the same log, from --compare
     frozen: bool = False  # nothing learns after the first night
     lag_minutes: int = 0  # how long events take to land
 
@@ -47,54 +50,57 @@ class BacktestSpec:
             raise PipelineError("--frozen serves one night throughout, so it takes no --every.")
         for settings in filter(None, (self.settings, self.other)):
             recipe_of(settings.model)
-        same = {"ad_id", "time", "label"}
-        ours = self.settings.impressions.model_dump(include=same)
-        if self.other and self.other.impressions.model_dump(include=same) != ours:
+        must_match = {"ad_id", "time", "label"}
+        ours = self.settings.impressions.model_dump(include=must_match)
+        if self.other and self.other.impressions.model_dump(include=must_match) != ours:
             raise PipelineError("--compare must describe the same log: its impressions' ad_id, time or label differ.")
 
 
 class Replay:
-    def __init__(self, question: BacktestSpec, folder: Path) -> None:
-        self.question = question
-        settings = question.settings
-        self.log = self.judged = Log(settings, folder / OURS, question.last)
-        if not any(part.day >= question.first for part in self.log.slices):
-            raise PipelineError(f"The log has no impressions from {question.first} to {question.last}.")
-        eve = shift_day(question.first, -1)
-        refreshes = bool(question.every_minutes)
-        self.pipelines = {OURS: Pipeline(self.log, eve, refreshes, {}, question.lag)}
-        if other := question.other:
+    """The pipeline, and any other settings to compare it with, run over past days in scratch warehouses."""
+
+    def __init__(self, spec: BacktestSpec, folder: Path) -> None:
+        self.question = spec
+        settings = spec.settings
+        self.log = Log(settings, folder / OURS, spec.last)
+        self.judged = self.log  # the log whose rows are evaluated; it may gain the other settings' columns
+        if not any(part.day >= spec.first for part in self.log.slices):
+            raise PipelineError(f"The log has no impressions from {spec.first} to {spec.last}.")
+        first_night = shift_day(spec.first, -1)
+        refreshes = bool(spec.every_minutes)
+        self.pipelines = {OURS: Pipeline(self.log, first_night, refreshes, {}, spec.lag)}
+        if other := spec.other:
             other = other.model_copy(update={"impressions": other.impressions.model_copy(update={"score": None})})
             columns = self._read_columns_of(other, folder / "judged")
             self.pipelines[OTHER] = Pipeline(
-                Log(other, folder / OTHER, question.last), eve, refreshes, columns, question.lag
+                Log(other, folder / OTHER, spec.last), first_night, refreshes, columns, spec.lag
             )
 
     def served_periods(self) -> Iterator[tuple[pa.Table, float]]:
         """Yield each period's impressions and the hour at which it starts, with the pipelines as they were then."""
-        question = self.question
-        days = days_between(question.first, question.last) + 1
+        spec = self.question
+        days = days_between(spec.first, spec.last) + 1
         for offset in range(days):
-            day = shift_day(question.first, offset)
+            day = shift_day(spec.first, offset)
             say(f"Day {offset + 1} of {days}: {day}")
-            yield from self._serve(day)
-            if not question.frozen and day != question.last:
+            yield from self._serve_day(day)
+            if not spec.frozen and day != spec.last:
                 for pipeline in self.pipelines.values():
                     pipeline.evening(day)
 
     def describe(self, rows: pa.Table, catalog_night: str) -> pa.Table:
-        """Add the ads' attributes and the users' features."""
+        """Return the rows with the ads' attributes and the users' features."""
         if self.log.settings.ads.path:
             rows = left_join(rows, "ad_id", self.log.catalog(catalog_night), "ad_id")
         return self.log.with_users(rows, self.pipelines[OURS].serving)
 
     def cut(self, day: str, rows: pa.Table) -> Iterator[tuple[float, pa.Table]]:
-        """Yield the hour of each refresh, with the rows until the next."""
-        question = self.question
+        """Yield the hour of each of the day's refreshes, with the rows from then until the next."""
+        spec = self.question
         midnight = self.midnight(day)
-        starts = np.arange(midnight, self.midnight(shift_day(day, 1)) - 1e-6, question.period_hours)
-        if not question.every_minutes:  # the night is published once its day has landed
-            starts = np.union1d(starts, [midnight + question.lag_minutes / 60 % 24])
+        starts = np.arange(midnight, self.midnight(shift_day(day, 1)) - 1e-6, spec.period_hours)
+        if not spec.every_minutes:  # the night is published once its day has landed
+            starts = np.union1d(starts, [midnight + spec.lag_minutes / 60 % 24])
         cuts = [0, *np.searchsorted(hours(rows), starts[1:] - 1e-9), len(rows)]
         for now, start, end in zip(starts.tolist(), cuts, cuts[1:], strict=False):
             yield now, rows[start:end]
@@ -103,7 +109,7 @@ class Replay:
         """Return the hour at which the day starts."""
         return self.question.settings.end_of_day(shift_day(day, -1)).timestamp() / 3600
 
-    def _serve(self, day: str) -> Iterator[tuple[pa.Table, float]]:
+    def _serve_day(self, day: str) -> Iterator[tuple[pa.Table, float]]:
         frozen = self.question.frozen
         catalogs = {}
         for name, pipeline in self.pipelines.items():
@@ -115,7 +121,10 @@ class Replay:
                 pipeline.refresh(time_at(now))
             if len(period):
                 yield period, now
-            if not frozen and len(on_time := period.filter(is_on_time(period, day))):
+            if frozen:
+                continue
+            on_time = period.filter(is_on_time(period, day))
+            if len(on_time):
                 for pipeline in self.pipelines.values():
                     pipeline.observe(on_time)
 
@@ -127,9 +136,8 @@ class Replay:
         for name, feature in (other.logged_attributes | other.row_fields).items():
             if settings.log_fields.get(name) != feature:
                 columns[name] = f"other {name}"
-                extra[columns[name]] = feature.model_copy(
-                    update={"column": None if feature.sql else feature.column or name}
-                )
+                source_column = None if feature.sql else feature.column or name
+                extra[columns[name]] = feature.model_copy(update={"column": source_column})
         if extra:
             log = settings.impressions.model_copy(update={"features": settings.impressions.features | extra})
             self.judged = Log(settings.model_copy(update={"impressions": log}), folder, self.question.last)
@@ -137,6 +145,7 @@ class Replay:
 
 
 def time_at(hour: float) -> datetime:
+    """Return the time of an hour that is counted from the Unix epoch."""
     return datetime.fromtimestamp(round(hour * 3600), UTC)
 
 

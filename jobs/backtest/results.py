@@ -13,15 +13,17 @@ from gme_pipeline.jobs.backtest.baselines.suite import TREES, WITH_FEATURES
 from gme_pipeline.jobs.backtest.comparison import LOGGED, WITH_OFFSET, Period
 from gme_pipeline.jobs.backtest.replay import OURS
 
+# For each method that uses the pipeline's help, the same method without it.
 WITHOUT_US = {WITH_OFFSET: LOGGED, WITH_FEATURES: TREES}
-MOST_ROWS = 2_000_000  # of more, a uniform sample is measured
+MOST_ROWS = 2_000_000  # beyond this, a uniform sample is measured
 COLUMNS = (
     *("value", "low", "high"),
     *("difference", "difference_low", "difference_high"),
     *("change", "change_low", "change_high"),
 )
-MOST_VALUES = 8  # of a feature: its commonest
-AGE, IMPRESSIONS = "ad's age", "ad's impressions"
+MOST_VALUES = 8  # a feature is sliced by this many of its commonest values
+AGE = "ad's age"
+IMPRESSIONS = "ad's impressions"
 AGES = {
     "not shown yet": 0,
     "under 2 hours": 2,
@@ -34,7 +36,7 @@ COUNTS = {"0": 0, "1-19": 19, "20-50": 50, "51-99": 99, "100-999": 999, "1000+":
 
 
 class Sample:
-    """The judged rows, halved whenever they are too many."""
+    """The evaluated rows with every method's predictions. The sample is halved whenever it grows too large."""
 
     def __init__(self, features: list[str]) -> None:
         self.features = features
@@ -47,47 +49,57 @@ class Sample:
         rows = period.rows.select(["ad_id", "label", "draw"])
         columns = {AGE: period.age_hours, IMPRESSIONS: period.impressions}
         columns |= {f"by {name}": period.rows[name] for name in self.features}
-        for name, values in (columns | {f"of {name}": each for name, each in period.probabilities.items()}).items():
+        columns |= {f"of {method}": probability for method, probability in period.probabilities.items()}
+        for name, values in columns.items():
             rows = rows.append_column(name, [values] if isinstance(values, np.ndarray) else values)
-        if LOGGED in period.probabilities:  # every method is judged on the same rows
+        if LOGGED in period.probabilities:  # every method is evaluated on the same rows
             has_score = ~np.isnan(period.probabilities[LOGGED])
             self.unscored += int((~has_score).sum())
             rows = rows.filter(has_score)
-        self.parts.append(self._thinned(rows))
+        self.parts.append(self._downsample(rows))
         self.count += len(self.parts[-1])
         while self.count > MOST_ROWS:
             self.share /= 2
-            self.parts = [self._thinned(part) for part in self.parts]
+            self.parts = [self._downsample(part) for part in self.parts]
             self.count = sum(map(len, self.parts))
 
     def results(self) -> pd.DataFrame:
+        """Return one row for each slice, method and metric."""
         rows = pa.concat_tables(self.parts)
         methods = {name[3:]: rows[name].to_numpy() for name in rows.column_names if name.startswith("of ")}
-        ad, label = rows["ad_id"].combine_chunks().dictionary_encode().indices.to_numpy(), rows["label"].to_numpy()
-        return pd.DataFrame(
-            {"by": by, "slice": name, **figure}
-            for by, name, chosen in self._slices(rows)
-            if chosen.any()
-            for figure in _figures(label[chosen], ad[chosen], {method: p[chosen] for method, p in methods.items()})
-        )
+        ad = rows["ad_id"].combine_chunks().dictionary_encode().indices.to_numpy()
+        label = rows["label"].to_numpy()
+        records = []
+        for by, name, chosen in self._slices(rows):
+            if not chosen.any():
+                continue
+            probabilities = {method: probability[chosen] for method, probability in methods.items()}
+            for figure in _figures(label[chosen], ad[chosen], probabilities):
+                records.append({"by": by, "slice": name, **figure})
+        return pd.DataFrame(records)
 
-    def _thinned(self, rows: pa.Table) -> pa.Table:
+    def _downsample(self, rows: pa.Table) -> pa.Table:
         return rows.filter(pc.bit_wise_and(pc.field("draw"), 2**32 - 1) < int(self.share * 2**32))
 
     def _slices(self, rows: pa.Table) -> Iterator[tuple[str, str, np.ndarray]]:
+        """Yield what each slice is cut by, its name, and the mask of its rows."""
         yield "all", "all", np.ones(len(rows), bool)
         for by, limits in ((AGE, AGES), (IMPRESSIONS, COUNTS)):
-            place = np.searchsorted([*limits.values()], rows[by].to_numpy())
-            yield from ((by, name, place == at) for at, name in enumerate(limits))
+            bucket = np.searchsorted([*limits.values()], rows[by].to_numpy())
+            for index, name in enumerate(limits):
+                yield by, name, bucket == index
         for name in self.features:
-            column, owner = rows[f"by {name}"].combine_chunks(), np.arange(len(rows))
+            column = rows[f"by {name}"].combine_chunks()
+            row_of_value = np.arange(len(rows))
             if pa.types.is_list(column.type):
-                column, owner = column.flatten(), pc.list_parent_indices(column).to_numpy()
+                row_of_value = pc.list_parent_indices(column).to_numpy()
+                column = column.flatten()
             values = column.to_pandas()
             if values.dtype.kind == "f" and values.nunique() > MOST_VALUES:
                 values = pd.qcut(values, 4, duplicates="drop")
             for value in values.value_counts().index[:MOST_VALUES]:
-                yield name, str(value), np.bincount(owner[(values == value).to_numpy()], minlength=len(rows)) > 0
+                rows_with_value = row_of_value[(values == value).to_numpy()]
+                yield name, str(value), np.bincount(rows_with_value, minlength=len(rows)) > 0
 
 
 def _figures(label: np.ndarray, ad: np.ndarray, methods: dict[str, np.ndarray]) -> Iterator[dict]:
@@ -107,10 +119,9 @@ def _figures(label: np.ndarray, ad: np.ndarray, methods: dict[str, np.ndarray]) 
         return tuple(with_differences(np.array([figures(drawn) for figures in resampled])).flat)
 
     measured = [asdict(scores(label, probability)) for probability in methods.values()]
-    values = with_differences(np.array([[own[metric] for metric in FIGURES] for own in measured], float))
-    ranges = np.reshape(
-        [ends or (np.nan, np.nan) for ends in bootstrap(resampled_figures, len(ads))], (*values.shape, 2)
-    )
+    values = with_differences(np.array([[by_metric[metric] for metric in FIGURES] for by_metric in measured], float))
+    intervals = [ends or (np.nan, np.nan) for ends in bootstrap(resampled_figures, len(ads))]
+    ranges = np.reshape(intervals, (*values.shape, 2))
     size = {"ads": len(ads), "impressions": len(label), "clicks": int(label.sum())}
     for method, metric in np.ndindex(len(names), len(FIGURES)):
         figures = np.column_stack([values[method, metric], ranges[method, metric]])

@@ -1,4 +1,8 @@
-"""In plain words: which way in to take, and whether the pipeline's own ranker wins."""
+"""The backtest's conclusions in plain words.
+
+They say whether the user's ranker should take the pipeline's offset or its features, and whether the pipeline's own
+ranker beats the baselines.
+"""
 
 from typing import NamedTuple
 
@@ -9,7 +13,8 @@ from gme_pipeline.jobs.backtest.comparison import LOGGED, WITH_OFFSET
 from gme_pipeline.jobs.backtest.replay import OTHER, OURS
 from gme_pipeline.jobs.backtest.results import WITHOUT_US
 
-FEWEST_CLICKS, FEWEST_ADS = 100, 10
+FEWEST_CLICKS = 100
+FEWEST_ADS = 10
 MOST_MISCALIBRATION = 0.1
 WAYS_IN = {WITH_OFFSET: "the offset", WITH_FEATURES: "the features"}
 
@@ -21,7 +26,7 @@ class BacktestVerdict(NamedTuple):
 
 
 def advice_of(results: pd.DataFrame) -> BacktestVerdict:
-    """Recommend a way in for one slice: of those that clearly help, the one with the lower log loss."""
+    """Recommend the offset or the features for one slice: of those that clearly help, the one with lower log loss."""
     if too_few := _too_few_rows(results):
         return too_few
     losses = results[results.metric == "logloss"].set_index("method")
@@ -52,21 +57,21 @@ def _too_few_rows(results: pd.DataFrame) -> BacktestVerdict | None:
 
 
 def verdict_of(results: pd.DataFrame) -> BacktestVerdict:
-    """Judge the pipeline's own ranker in one slice, against each baseline by the paired interval of the log loss."""
+    """Compare the pipeline's own ranker with each baseline in one slice, by the paired interval of the log loss."""
     figures = results.set_index(["metric", "method"])
-    losses, ours = (
-        figures.loc["logloss"].drop([OURS, OTHER, *WITHOUT_US], errors="ignore"),
-        figures.loc[("logloss", OURS)],
-    )
+    losses = figures.loc["logloss"].drop([OURS, OTHER, *WITHOUT_US], errors="ignore")  # of the baselines alone
+    ours = figures.loc[("logloss", OURS)]
     if too_few := _too_few_rows(results):
         return too_few
-    best, calibration = losses.value.idxmin(), figures.value["calibration", OURS]
+    best = losses.value.idxmin()
+    calibration = figures.value["calibration", OURS]
     auc = figures.value["auc"]
     reason = (
         f"Its log loss is {ours.value:.5f} and its AUC {auc[OURS]:.3f}, against {losses.value[best]:.5f} and "
         f"{auc[best]:.3f} for the best rival, {best}. It predicts {calibration:.2f} times the clicks seen."
     )
-    if (better := losses[losses.difference_high < 0]).size:
+    better = losses[losses.difference_high < 0]
+    if better.size:
         return BacktestVerdict("bad", f"gme loses to {', '.join(better.sort_values('value').index)}", reason)
     if not (losses.difference_low > 0).all():
         return BacktestVerdict("warn", "Too close to tell", reason)

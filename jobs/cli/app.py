@@ -38,18 +38,19 @@ for panel, commands in COMMANDS.items():
 
 def main() -> None:
     share_cores()
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own holds on to what is freed
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own pool holds on to freed memory
     atexit.register(gc.freeze)  # collecting the libraries' objects on the way out would take two seconds
     try:
         app(prog_name="gme")
     except (SystemExit, KeyboardInterrupt):
         raise
     except BaseException as error:  # a panic in Rust is no `Exception`
-        is_permanent, is_traced = isinstance(error, PipelineError), os.environ.get("GME_TRACEBACK")
-        if is_traced and not is_permanent:
+        is_permanent = isinstance(error, PipelineError)
+        wants_traceback = os.environ.get("GME_TRACEBACK")
+        if wants_traceback and not is_permanent:
             say(traceback.format_exc())
         say(f"Error: {one_line(error)}")
-        if not is_traced and not is_permanent:
+        if not wants_traceback and not is_permanent:
             say("For the traceback, set GME_TRACEBACK=1.")
         if file := os.environ.get(CAUSE_VARIABLE):
             with suppress(OSError):

@@ -1,4 +1,4 @@
-"""`gme backtest`."""
+"""`gme backtest`: replay past days, and write each method's predictions, its metrics and a page about them."""
 
 import tempfile
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gme_pipeline.jobs.backtest.comparison import Comparison
+from gme_pipeline.jobs.backtest.comparison import Comparison, Period
 from gme_pipeline.jobs.backtest.page import render_page
 from gme_pipeline.jobs.backtest.replay import BacktestSpec, Replay
 from gme_pipeline.jobs.backtest.results import Sample
@@ -19,21 +19,20 @@ EVENT = IMPRESSIONS.only("ad_id", "event_time", "label").arrow_schema
 PREDICTIONS = pa.schema([*EVENT, ("method", pa.string()), ("probability", pa.float32())])
 
 
-def run_backtest(question: BacktestSpec, out: Path) -> None:
-    settings = question.settings
-    question.check()
+def run_backtest(spec: BacktestSpec, out: Path) -> None:
+    settings = spec.settings
+    spec.check()
     out.mkdir(parents=True, exist_ok=True)
     sample = Sample([*settings.ads.coded, *settings.context_features])
     with tempfile.TemporaryDirectory(dir=out.absolute(), prefix=".gme-") as name:
-        replay = Replay(question, scratch := Path(name))
+        scratch = Path(name)
+        replay = Replay(spec, scratch)
         with pq.ParquetWriter(scratch / "predictions.parquet", PREDICTIONS) as writer:
             for period in Comparison(replay, scratch / "earlier").periods():
                 sample.add(period)
-                events = period.rows.select(EVENT.names).columns
-                parts = ([*events, pa.repeat(method, len(p)), p] for method, p in period.probabilities.items())
-                writer.write_table(pa.concat_tables(pa.table(each, schema=PREDICTIONS) for each in parts))
+                writer.write_table(_predictions_of(period))
         if not sample.count:
-            raise PipelineError(f"No impression from {question.first} to {question.last} has a score.")
+            raise PipelineError(f"No impression from {spec.first} to {spec.last} has a score.")
         results = sample.results()
         results.to_parquet(scratch / "results.parquet", index=False)
         (scratch / "index.html").write_text(render_page(replay, results, sample), encoding="utf-8")
@@ -47,11 +46,23 @@ def run_backtest(question: BacktestSpec, out: Path) -> None:
     if sample.unscored:
         print(f"{sample.unscored:,} impressions have no score, and were not judged.")
     print_refusals(replay)
-    print("Our ranker in place of yours: {1}. {2}".format(*verdict_of(overall)))
-    print("Your ranker with our help: {1}. {2}".format(*advice_of(overall)), f"See {out / 'index.html'}.")
+    verdict = verdict_of(overall)
+    print(f"Our ranker in place of yours: {verdict.word}. {verdict.reason}")
+    advice = advice_of(overall)
+    print(f"Your ranker with our help: {advice.word}. {advice.reason} See {out / 'index.html'}.")
+
+
+def _predictions_of(period: Period) -> pa.Table:
+    """Return one row for each impression and method."""
+    events = period.rows.select(EVENT.names).columns
+    return pa.concat_tables(
+        pa.table([*events, pa.repeat(method, len(probability)), probability], schema=PREDICTIONS)
+        for method, probability in period.probabilities.items()
+    )
 
 
 def print_refusals(replay: Replay) -> None:
+    """Print which nights and how many refreshes of the replay were refused."""
     for method, pipeline in replay.pipelines.items():
         if pipeline.refusals:
             print(f"The last state of {method} served on after the refused nights {', '.join(pipeline.refusals)}.")

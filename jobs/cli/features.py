@@ -1,4 +1,4 @@
-"""`gme features`."""
+"""`gme features`: write past impressions with the features that the pipeline would have served for them."""
 
 import math
 import tempfile
@@ -22,35 +22,42 @@ FILE = "features.parquet"
 ROWS_PER_GROUP = 200_000
 
 
-def write_features(question: BacktestSpec, out: Path) -> None:
-    settings = question.settings
-    question.check()
+def write_features(spec: BacktestSpec, out: Path) -> None:
+    settings = spec.settings
+    spec.check()
     attributes = [*settings.ads.coded]
     events = IMPRESSIONS.arrow_schema
     served = with_effects(HISTORY, attributes).without("ad_id", "embedding").arrow_schema
     schema = pa.schema([*map(events.field, ("event_id", "ad_id", "event_time", "label")), *served])
     # The first night must have landed before the first impression.
-    early = replace(question, first=shift_day(question.first, -math.ceil(question.lag_minutes / (24 * 60))))
+    lag_days = math.ceil(spec.lag_minutes / (24 * 60))
+    early = replace(spec, first=shift_day(spec.first, -lag_days))
     out.mkdir(parents=True, exist_ok=True)
     count = 0
     with tempfile.TemporaryDirectory(dir=out.absolute(), prefix=".gme-") as name:
         scratch = Path(name)
         replay = Replay(early, scratch)
         with pq.ParquetWriter(scratch / FILE, schema) as writer:
-            for rows in _row_groups(replay, question.first, schema):
+            for rows in _row_groups(replay, spec.first, schema):
                 writer.write_table(rows)
                 count += len(rows)
         if not count:
-            raise PipelineError(f"The log has no impressions from {question.first} to {question.last}.")
+            raise PipelineError(f"The log has no impressions from {spec.first} to {spec.last}.")
         (scratch / FILE).replace(out / FILE)
     print_refusals(replay)
-    if settings.clicks and (ripe := shift_day(f"{settings.today()}", -settings.clicks.window_days)) <= question.last:
-        print(f"WARNING: Impressions from {ripe} on may still get clicks, so some of their labels of 0 are not final.")
+    if settings.clicks:
+        first_open_day = shift_day(f"{settings.today()}", -settings.clicks.window_days)
+        if first_open_day <= spec.last:
+            print(
+                f"WARNING: Impressions from {first_open_day} on may still get clicks, "
+                "so some of their labels of 0 are not final."
+            )
     names = [name for name in feature_names(attributes) if name != "logit_offset" or SCORE in settings.log_fields]
     print(f"Wrote {count:,} impressions to {out / FILE}, with the features {', '.join(names)}.")
 
 
 def _row_groups(replay: Replay, first: str, schema: pa.Schema) -> Iterator[pa.Table]:
+    """Yield the impressions from the day `first` on, with their features, in batches that suit a parquet file."""
     start = replay.question.settings.end_of_day(shift_day(first, -1))
     group = schema.empty_table()
     for impressions, _ in replay.served_periods():

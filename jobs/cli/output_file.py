@@ -18,7 +18,7 @@ SIGNED_NUMBER = r"\s*[+-][0-9., ]*([eE][+-]?[0-9]+)?%?"
 
 
 def text_format(output: Path) -> str | None:
-    """As options of DuckDB's COPY. None for parquet, which is also what a name that says nothing gets."""
+    """Return the options of DuckDB's COPY for the file's suffix, or None for parquet, which is the default."""
     name = Path(output.name.lower())
     compression = COMPRESSIONS.get(name.suffix)
     suffix = Path(name.stem).suffix if compression else name.suffix
@@ -28,7 +28,7 @@ def text_format(output: Path) -> str | None:
 
 
 def convert_output(parquet: Path, options: str) -> Path:
-    """A file beside it, with the same rows in the same order."""
+    """Write the parquet file's rows, in the same order, to a text file beside it, and return that file."""
     text = parquet.with_suffix(".text")
     with duck.connect() as connection:
         rows = connection.read_parquet(glob.escape(str(parquet)), hive_partitioning=False)

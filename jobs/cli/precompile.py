@@ -1,4 +1,4 @@
-"""`gme precompile`."""
+"""`gme precompile`: write a JVM class archive, with which a local Spark starts sooner."""
 
 import os
 import subprocess
@@ -15,10 +15,12 @@ from gme_pipeline.jobs.runtime.spark import require_java
 from gme_pipeline.jobs.runtime.spark_conf import ARCHIVE_VARIABLE, class_archive
 
 DRAFT = "draft.jsa"
-DAY, SIZE = date(2024, 3, 31), Size(days=5, daily_impressions=8000, first_ads=100, daily_ads=10, users=200)
+DAY = date(2024, 3, 31)
+SIZE = Size(days=5, daily_impressions=8000, first_ads=100, daily_ads=10, users=200)
 
 
 def write_archive() -> None:
+    """Run a small synthetic night, and keep the classes that its JVM loaded as the archive."""
     require_java()
     archive = class_archive()
     if archive.is_dir():
@@ -31,14 +33,15 @@ def write_archive() -> None:
         raise PipelineError(f"Cannot write {archive}: {error.strerror}. {advice}") from None
     with scratch as name:
         say("Running a small synthetic night, to see which classes Spark loads. This takes about a minute.")
-        write_demo(folder := Path(name), DAY, SIZE)
+        folder = Path(name)
+        write_demo(folder, DAY, SIZE)
         options = f"{os.environ.get('SPARK_SUBMIT_OPTS', '')} -XX:ArchiveClassesAtExit={DRAFT}"
         env = os.environ | {"SPARK_SUBMIT_OPTS": options, ARCHIVE_VARIABLE: str(folder / "none")}
         command = [sys.executable, "-m", "gme_pipeline.jobs", "run", "--date", str(DAY), "-c", "gme.yml"]
         # The JVM writes the archive as it exits, and holds the pipes until then.
         night = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, errors="replace")
         if night.returncode or not (folder / DRAFT).exists():
-            said = (night.stderr if night.returncode else night.stdout).strip()[-500:]
-            raise PipelineError(f"Java wrote no archive; all else works without one. It said: {said}")
+            output = (night.stderr if night.returncode else night.stdout).strip()[-500:]
+            raise PipelineError(f"Java wrote no archive; all else works without one. It said: {output}")
         (folder / DRAFT).replace(archive)
     print(f"Wrote {archive} ({archive.stat().st_size / 1e6:.0f} MB). Run this again after upgrading Java or Spark.")

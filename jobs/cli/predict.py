@@ -1,4 +1,4 @@
-"""`gme predict`."""
+"""`gme predict`: add a click probability to each row of a file."""
 
 import tempfile
 from collections.abc import Iterator
@@ -29,28 +29,31 @@ from gme_pipeline.jobs.sources.reading import read_source
 from gme_pipeline.jobs.sources.values import LATEST
 from gme_pipeline.jobs.state.serving import Served
 
-GIVEN = "_given "  # before the name of an attribute that the input has
+GIVEN = "_given "  # the prefix of an ad attribute that was read from the input file
 
 
 class Describer:
-    """The attributes of ads without a vector: the input's, and where it has none the catalog's."""
+    """A look-up of the attributes of ads without a vector: from the input file, or else from the catalog."""
 
     def __init__(self, night: Night, served: Served) -> None:
-        self.night, self.served, self.unknown_rows = night, served, 0
+        self.night = night
+        self.served = served
+        self.unknown_rows = 0
 
     def __call__(self, rows: pa.Table) -> pa.Table:
-        settings, ids = self.night.settings, rows.select(["ad_id"])
+        settings = self.night.settings
+        ads = rows.select(["ad_id"])
         unknown = self.served.without_vector(rows["ad_id"])
         self.unknown_rows += len(unknown)
         if not settings.ads.path or not len(unknown):
             return rows.select(["ad_id", *settings.logged_attributes])
-        listed = left_join(ids, "ad_id", with_ended(self.night, unknown, self._catalog), "ad_id")
+        listed = left_join(ads, "ad_id", with_ended(self.night, unknown, self._catalog), "ad_id")
         for name in settings.ads.parsed:
             column = listed[name]
             if GIVEN + name in rows.column_names:
                 column = pc.coalesce(rows[GIVEN + name].cast(column.type), column)
-            ids = ids.append_column(name, column)
-        return ids
+            ads = ads.append_column(name, column)
+        return ads
 
     @cached_property
     def _catalog(self) -> pa.Table:
@@ -63,7 +66,8 @@ class Describer:
 
 def predict_file(night: Night, input: Path, output: Path, is_current: bool = False) -> None:
     night = Night(night.settings.on_this_host(), night.ds)
-    as_text, served = text_format(output), Served.by_current(night) if is_current else Served.by_night(night)
+    text_options = text_format(output)
+    served = Served.by_current(night) if is_current else Served.by_night(night)
     describe = Describer(night, served)
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.absolute().parent, prefix=".gme-") as folder:
@@ -71,21 +75,25 @@ def predict_file(night: Night, input: Path, output: Path, is_current: bool = Fal
         original = pa.schema(pq.read_schema(parts[0]).field("_original").type)
         if "probability" in original.names:
             raise PipelineError(f"{input} has a column named probability already.")
-        schema, count = original.append(pa.field("probability", pa.float32())), 0
-        with pq.ParquetWriter(finished := Path(folder) / "scored", schema) as writer:
+        schema = original.append(pa.field("probability", pa.float32()))
+        finished = Path(folder) / "scored"
+        count = 0
+        with pq.ParquetWriter(finished, schema) as writer:
             for rows in _batches(parts):
-                columns = [pc.struct_field(rows["_original"], at) for at in range(len(original))]
+                columns = [pc.struct_field(rows["_original"], index) for index in range(len(original))]
                 columns.append(served.probabilities(rows, describe(rows)).numpy())
                 writer.write_table(pa.table(columns, schema=schema))
                 count += len(rows)
-        (convert_output(finished, as_text) if as_text else finished).replace(output)
+        if text_options:
+            finished = convert_output(finished, text_options)
+        finished.replace(output)
     if describe.unknown_rows:
         say(f"Rows of ads without a published vector got a generated one: {describe.unknown_rows:,} of them.")
     say(f"Wrote {count:,} rows to {output}, by model {served.model.version}.")
 
 
 def _parse(night: Night, input: Path, folder: Path) -> list[Path]:
-    """Parquet files of the features and the `_original` row, which in name order are in the input's order."""
+    """Write the features and the `_original` row as parquet, and return the files in the input's order."""
     mapping = _mapping_for(night, input)
     rows = read_source(night.spark, mapping, [str(input)], keep_original=True)
     if rows is None:
@@ -105,19 +113,24 @@ def _parse(night: Night, input: Path, folder: Path) -> list[Path]:
 
 
 def _mapping_for(night: Night, input: Path) -> Mapping:
-    """The log's. A header that names the ad's ID wins over the log's `columns` and `delimiter`."""
+    """Return the log's column mapping, adapted to the input file.
+
+    A header that names the ad's ID wins over the log's `columns` and `delimiter`, and may supply ad attributes too.
+    """
     settings = night.settings
     features = settings.logged_attributes | settings.row_fields
     mapping = Mapping("impressions", settings.impressions, settings.impressions.ad_id, features)
     mapping = replace(mapping, shared_folder=log_mapping(settings).shared_folder)
-    headed = mapping.source.model_copy(update={"columns": None, "delimiter": None})
-    dialect = dialect_of(str(input), headed, mapping.columns)
+    source_with_header = mapping.source.model_copy(update={"columns": None, "delimiter": None})
+    dialect = dialect_of(str(input), source_with_header, mapping.columns)
     if dialect and any(is_used(name, mapping.id) for name in dialect.columns):
-        mapping, columns = replace(mapping, source=headed), {*map(plain, dialect.columns)}
+        mapping = replace(mapping, source=source_with_header)
+        columns = {*map(plain, dialect.columns)}
+        attributes = settings.ads.parsed if settings.ads.path else {}
         given = {
-            GIVEN + name: each.model_copy(update={"column": each.column or name})
-            for name, each in (night.settings.ads.parsed if night.settings.ads.path else {}).items()
-            if not each.sql and plain(each.column or name) in columns and name not in mapping.features
+            GIVEN + name: attribute.model_copy(update={"column": attribute.column or name})
+            for name, attribute in attributes.items()
+            if not attribute.sql and plain(attribute.column or name) in columns and name not in mapping.features
         }
         return replace(mapping, features=mapping.features | given)
     return mapping

@@ -13,13 +13,13 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     # As `Text`, brackets in the data are not taken for markup.
     table = Table(*(Column(Text(name), overflow="fold") for name in header), box=box.SIMPLE_HEAD)
     for row in rows:
-        table.add_row(*(Text(_cell(value)) for value in row))
+        table.add_row(*(Text(_format_cell(value)) for value in row))
     Console(width=None if sys.stdout.isatty() else 200).print(table)
 
 
-def _cell(value: object) -> str:
+def _format_cell(value: object) -> str:
     if isinstance(value, list):
-        return ", ".join(map(_cell, value))
+        return ", ".join(map(_format_cell, value))
     if isinstance(value, float):
         return f"{value:.4g}"
     text = "" if value is None else str(value)

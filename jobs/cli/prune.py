@@ -1,4 +1,4 @@
-"""`gme prune`."""
+"""`gme prune`: delete old nights, and the models and impressions that no kept night needs."""
 
 from collections.abc import Iterable
 
@@ -34,33 +34,38 @@ from gme_pipeline.schemas.tables import (
 
 LASTING = (AD_EMBEDDINGS, CURRENT, WEIGHTS, HISTORY, IMPRESSIONS, CLICKS, LABELS, DAILY_COUNTS, ORIGINS, CLICK_ORIGINS)
 # Manifests go first, so that a night is never marked finished without its tables.
-NIGHTLY = [MANIFESTS, REPORTS, SCORED, *(each.name for each in TABLES if each not in LASTING)]
+NIGHTLY = [MANIFESTS, REPORTS, SCORED, *(table.name for table in TABLES if table not in LASTING)]
 
 
 def prune_warehouse(settings: Settings, keep_days: int | None, dry_run: bool) -> None:
-    """Without `keep_days`, only the files that Delta tables have replaced are deleted."""
+    """Delete all but the last `keep_days` nights, or with None only the Delta tables' replaced files."""
     migrate_states(settings)
     warehouse = Warehouse(settings.warehouse)
-    store, sizes = FeatureStore(warehouse), []
+    store = FeatureStore(warehouse)
     if not store.nights():
         raise PipelineError(f"No night is published in {warehouse.root}, so nothing counts as old.")
     if not dry_run:
         _delete_replaced_files(store)
+    verb = "Would delete" if dry_run else "Deleted"
     if not keep_days:
-        print(f"{'Would delete' if dry_run else 'Deleted'} the Delta tables' replaced files, and nothing else.")
+        print(f"{verb} the Delta tables' replaced files, and nothing else.")
         return
     first_kept = shift_day(store.nights()[-1], 1 - keep_days)
+    sizes = []
 
     def delete(paths: Iterable[str]) -> None:
         for path in filter(warehouse.storage.exists, paths):
             sizes.append(sum(warehouse.storage.sizes(path).values()))
-            (print if dry_run else warehouse.storage.delete)(path)
+            if dry_run:
+                print(path)
+            else:
+                warehouse.storage.delete(path)
 
     partitions = {(table, ds) for table in NIGHTLY for ds in warehouse.days(table) if ds < first_kept}
     # A rerun of the first kept night continues the online model from the last state before it.
     partitions.discard(max((pair for pair in partitions if pair[0] == SCORED), default=None))
-    old = sorted({ds for _, ds in partitions})
-    for ds in old:
+    old_nights = sorted({ds for _, ds in partitions})
+    for ds in old_nights:
         with warehouse.night_lock(ds):
             delete(warehouse.partition(table, ds) for table in NIGHTLY if (table, ds) in partitions)
             delete(folder for step in STEPS for folder in Staging(warehouse, f"{ds}-{step.name}").folders())
@@ -84,13 +89,13 @@ def prune_warehouse(settings: Settings, keep_days: int | None, dry_run: bool) ->
             delete(warehouse.partition(table_name, ds) for ds in warehouse.days(table_name) if ds < first_day)
         delete(_old_corrections(warehouse, first_kept))
     print(
-        f"{'Would delete' if dry_run else 'Deleted'} {len(old)} nights before {first_kept} ({len(unpublished)} with "
+        f"{verb} {len(old_nights)} nights before {first_kept} ({len(unpublished)} with "
         f"published vectors) and {len(days)} days of impressions: {len(sizes):,} folders, {sum(sizes) / 1e6:,.1f} MB."
     )
 
 
 def _delete_replaced_files(store: FeatureStore) -> None:
-    """Each table keeps a replaced file for as long as a reader may be using it."""
+    """Vacuum the Delta tables. Each keeps a replaced file for as long as a reader may be using it."""
     with store.warehouse.lock(STORE):
         if table := store.table():
             table.vacuum(dry_run=False, full=True)
@@ -99,27 +104,32 @@ def _delete_replaced_files(store: FeatureStore) -> None:
 
 
 def _old_corrections(warehouse: Warehouse, first_kept: str) -> list[str]:
-    """Those made before the first kept night was the newest, whichever day they corrected."""
+    """Return the folders of corrections made before `first_kept` was the newest night, whichever day they corrected."""
     records = [path for path in warehouse.storage.sizes(warehouse.path(REPLACED)) if path.endswith(RECORD)]
     nights = {path: Correction.model_validate_json(warehouse.storage.read_text(path) or "").night for path in records}
     return [path.rpartition("/")[0] for path, night in nights.items() if night < first_kept]
 
 
 def _first_day_needed(settings: Settings, first_kept: str) -> str:
-    """Without a window, every model trains on all history. Late events are compared with their neighbors."""
+    """Return the first day of impressions to keep, or "" to keep them all.
+
+    Without a training window, every model trains on all history. Some earlier days stay in any case, because late
+    events are compared with those of the neighboring days.
+    """
     window = settings.split.window_days
     return shift_day(first_kept, -max(window - 1, 2 * settings.impressions.lateness_days)) if window else ""
 
 
 def _unneeded_models(store: FeatureStore, first_kept: str) -> list[str]:
-    """Needed are the kept nights' models, and the one before them, which a rollback falls back on."""
-    models, manifests = Models(store.warehouse), Manifests(store.warehouse)
+    """Return all old models but those of the kept nights and the one before them, which a rollback falls back on."""
+    models = Models(store.warehouse)
+    manifests = Manifests(store.warehouse)
     used = {store.model_version(ds) for ds in store.nights() if ds >= first_kept}
-    used |= {
-        each.model_version for ds in manifests.nights() if ds >= first_kept and (each := manifests.get(ds, "train"))
-    }
+    trainings = [manifests.get(ds, "train") for ds in manifests.nights() if ds >= first_kept]
+    used |= {manifest.model_version for manifest in trainings if manifest}
     unused = [version for version in models.versions() if version[:10] < first_kept and version not in used]
-    promoted = [version for version in unused if (record := models.record(version)) and record.verdict != "rejected"]
+    records = {version: models.record(version) for version in unused}
+    promoted = [version for version, record in records.items() if record and record.verdict != "rejected"]
     withdrawn = Withdrawals.read(store.warehouse).models
     fallback = [version for version in promoted if version not in withdrawn][-1:]
     return [version for version in unused if version not in fallback]

@@ -1,4 +1,4 @@
-"""`gme refresh`."""
+"""`gme refresh`: run one refresh, or keep refreshing at an interval."""
 
 import time
 from contextlib import suppress
@@ -15,7 +15,8 @@ from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.warehouse.states import REFRESH_FAILURE
 from gme_pipeline.schemas import Settings
 
-MOST_FAULTS = 5  # in a row. Spark may then be dead, so the loop ends, for its supervisor to start it anew.
+# After this many unexpected errors without a success, Spark may be dead. The loop ends, for its supervisor to restart.
+MOST_FAULTS = 5
 
 
 def run_refresh(settings: Settings, as_of: str | None, every: float | None, flags: Flags) -> None:
@@ -23,42 +24,45 @@ def run_refresh(settings: Settings, as_of: str | None, every: float | None, flag
         raise PipelineError("--every refreshes as of now, so it takes no --as-of.")
     refresher = Refresher(settings, flags)
     if not every:
-        return _reported(refresher, _time_in(as_of, settings) if as_of else None)
+        return _refresh_and_notify(refresher, _parse_as_of(as_of, settings) if as_of else None)
     faults = 0
     while True:
         started = time.monotonic()
         try:
-            _reported(refresher, None)
+            _refresh_and_notify(refresher, None)
             faults = 0
         except Exception as error:
-            if (faults := faults + (not isinstance(error, PipelineError))) == MOST_FAULTS:
+            if not isinstance(error, PipelineError):
+                faults += 1
+            if faults == MOST_FAULTS:
                 raise
             say(f"Error: {one_line(error)}")
-        refresher.flags = Flags()  # what an operator accepts is one refresh's events
+        refresher.flags = Flags()  # --accept-unusual applies to the first refresh only
         if "spark.cores.max" not in settings.spark.conf:
             free_cores()
         time.sleep(max(started + every * 60 - time.monotonic(), 0))
 
 
-def _reported(refresher: Refresher, as_of: datetime | None) -> None:
-    """Of several failures in a row, the first is notified."""
-    settings, warehouse = refresher.settings, refresher.store.warehouse
-    note = warehouse.path(REFRESH_FAILURE)
+def _refresh_and_notify(refresher: Refresher, as_of: datetime | None) -> None:
+    """Run one refresh and record any failure. Of several failures in a row, notify only the first."""
+    settings = refresher.settings
+    warehouse = refresher.store.warehouse
+    failure_file = warehouse.path(REFRESH_FAILURE)
     try:
         migrate(settings)
         refresher.refresh(as_of)
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # a panic in Rust is no `Exception`
-        if not warehouse.storage.exists(note):
+        if not warehouse.storage.exists(failure_file):
             notify(settings, "failed", settings.today().isoformat(), "refresh", one_line(error))
         with suppress(OSError):
-            warehouse.storage.write_text(note, one_line(error))
+            warehouse.storage.write_text(failure_file, one_line(error))
         raise
-    warehouse.storage.delete(note)
+    warehouse.storage.delete(failure_file)
 
 
-def _time_in(text: str, settings: Settings) -> datetime:
+def _parse_as_of(text: str, settings: Settings) -> datetime:
     try:
         given = datetime.fromisoformat(text)
     except ValueError:

@@ -1,4 +1,7 @@
-"""`gme restore`. It is a correction like any other, so running it again undoes it."""
+"""`gme restore`: bring back the rows that a day's latest correction replaced.
+
+The restore is stored as a correction like any other, so running it again undoes it.
+"""
 
 from pyspark.sql import functions as F
 
@@ -19,11 +22,14 @@ from gme_pipeline.jobs.warehouse.staging import Staging
 
 
 def restore_day(night: Night) -> None:
-    warehouse, day, storage = night.warehouse, night.ds, night.warehouse.storage
+    warehouse = night.warehouse
+    storage = warehouse.storage
+    day = night.ds
     with night.lock(INGEST):
         staging = Staging(warehouse, INGEST)
         staging.recover()
-        if not (saved := storage.names(warehouse.partition(REPLACED, day))):
+        saved = storage.names(warehouse.partition(REPLACED, day))
+        if not saved:
             raise PipelineError(f"No correction has taken rows from {day}, or `gme prune` has deleted them.")
         folder = f"{warehouse.partition(REPLACED, day)}/{saved[-1]}"
         correction = Correction.model_validate_json(storage.read_text(f"{folder}/{RECORD}") or "")
@@ -42,9 +48,9 @@ def restore_day(night: Night) -> None:
                 f"{folder}/{correction.stream}; to use them, put them back in the log."
             )
         stream = stored.stream
-        heirs = sorted(correction.parts.values())
+        correcting_parts = sorted(correction.parts.values())
         earlier = [Slice(day, "", path) for path in warehouse.parquet_files(f"{folder}/{stream.name}")]
-        events, origins = _restored_rows(night, stored, earlier, heirs)
+        events, origins = _restored_rows(night, stored, earlier, correcting_parts)
 
         ledger.loads += 1
         draft = new_draft(night, "ingest", staging, Flags())
@@ -54,8 +60,9 @@ def restore_day(night: Night) -> None:
             stage_labels(night, draft, stores["impressions"].events, stores["clicks"].events, first)
         keep_replaced(staging, stored, day, correction.model_copy(update={"night": ledger.newest_night}))
         for content in ledger.contents.values():
-            if (part := content.parts.get(day)) and part.key in heirs:
-                part.checksum = 0  # whatever its file's next version holds is a correction
+            part = content.parts.get(day)
+            if part and part.key in correcting_parts:
+                part.checksum = 0  # so that the file's next version counts as a correction, whatever it holds
         stores[stream.name].record(warehouse, ledger, [day])
         storage.write_text(staging.stage(warehouse.path(stream.ledger_file)), ledger.model_dump_json())
         count = events.rows.count()
@@ -64,16 +71,24 @@ def restore_day(night: Night) -> None:
     print(f"{day} has {count:,} {stream.name} again. For the nights from it on to use them, run those again.")
 
 
-def _restored_rows(night: Night, stored: Stored, earlier: list[Slice], heirs: list[int]) -> tuple[DayChange, DayChange]:
-    """Return the day's events and origins. The `heirs` are the parts that corrected it, and now hold what returns."""
-    day, stream = night.ds, stored.stream
-    then = events_in(night, stream, earlier)
-    now = events_in(night, stream, of_days(stored.events, [day]))
+def _restored_rows(
+    night: Night, stored: Stored, earlier: list[Slice], correcting_parts: list[int]
+) -> tuple[DayChange, DayChange]:
+    """Return the day's events and origins as they were before the correction.
+
+    The `correcting_parts` are the parts of source files that made it. The returning rows are attributed to them.
+    """
+    day = night.ds
+    stream = stored.stream
+    earlier_events = events_in(night, stream, earlier)
+    current_events = events_in(night, stream, of_days(stored.events, [day]))
     origins = origins_in(night, of_days(stored.origins, [day]))
-    is_heir = F.col("part").isin(heirs)
-    leaving = origins.where(is_heir).join(origins.where(~is_heir), "draw", "anti").join(then, "draw", "anti")
-    returning = then.join(now, "draw", "anti")
-    events = now.join(leaving, "draw", "anti").unionByName(returning).persist()
-    held = {"source_file": F.lit(REPLACED), "part": F.lit(heirs[0]), "content": F.col("_content")}
-    returned = cast_to_table(returning.withColumns(held), stream.origins, "ds")
-    return DayChange(events, [day]), DayChange(origins.join(leaving, "draw", "anti").unionByName(returned), [day])
+    is_correcting = F.col("part").isin(correcting_parts)
+    only_in_correction = origins.where(is_correcting).join(origins.where(~is_correcting), "draw", "anti")
+    leaving = only_in_correction.join(earlier_events, "draw", "anti")
+    returning = earlier_events.join(current_events, "draw", "anti")
+    events = current_events.join(leaving, "draw", "anti").unionByName(returning).persist()
+    lineage = {"source_file": F.lit(REPLACED), "part": F.lit(correcting_parts[0]), "content": F.col("_content")}
+    returning_origins = cast_to_table(returning.withColumns(lineage), stream.origins, "ds")
+    origins = origins.join(leaving, "draw", "anti").unionByName(returning_origins)
+    return DayChange(events, [day]), DayChange(origins, [day])

@@ -1,4 +1,4 @@
-"""`gme rollback`. Withdrawn vectors stay in the warehouse, so they can come back."""
+"""`gme rollback`: withdraw a night or a model. Withdrawn vectors stay in the warehouse, so they can come back."""
 
 import typer
 
@@ -16,15 +16,17 @@ from gme_pipeline.schemas.tables import VECTORS
 
 
 def roll_back(settings: Settings, ds: str | None, version: str | None, undo: bool, allow_erased: bool) -> None:
+    """Withdraw the night `ds` or the model `version`, or with `undo` bring it back."""
     migrate_states(settings)
     warehouse = Warehouse(settings.warehouse)
     with warehouse.lock(STORE):
-        (store := FeatureStore(warehouse)).bar_late_commits()
+        store = FeatureStore(warehouse)
+        store.bar_late_commits()
         store.finish_history()
         withdrawn = repair_withdrawals(warehouse)
         tainted = Forgotten.read(warehouse).models
         if tainted and not allow_erased:
-            _refuse_return_of(tainted, store, _model_after(store, ds, version, undo))
+            _refuse_tainted_model(tainted, store, _model_after(store, ds, version, undo))
         if not undo:
             _withdraw(store, withdrawn, ds, version)
         elif ds:
@@ -63,8 +65,11 @@ def _model_after(store: FeatureStore, ds: str | None, version: str | None, undo:
     return models[max(models)] if models else None
 
 
-def _refuse_return_of(tainted: list[str], store: FeatureStore, model: str | None) -> None:
-    """While such a model serves anyway, a rollback makes nothing worse, and must stay possible."""
+def _refuse_tainted_model(tainted: list[str], store: FeatureStore, model: str | None) -> None:
+    """Refuse to bring back a model that learned from erased users.
+
+    While such a model serves anyway, a rollback makes nothing worse, and must stay possible.
+    """
     nights = store.nights()
     if model in tainted and not (nights and store.model_version(nights[-1]) in tainted):
         raise PipelineError(
@@ -74,16 +79,18 @@ def _refuse_return_of(tainted: list[str], store: FeatureStore, model: str | None
 
 
 def _withdraw(store: FeatureStore, withdrawn: Withdrawals, ds: str | None, version: str | None) -> None:
-    """The record comes first, so that running the command again finishes it after a crash."""
+    """Withdraw a night or a model. It is recorded first, so that after a crash the same command finishes it."""
     if ds:
         if ds in store.nights():
             WithdrawnVectors(store.warehouse, ds).add(store.read(ds))
         elif ds not in withdrawn.nights:
             raise PipelineError(f"Night {ds} is not published, so there is nothing to withdraw.")
         published = Manifests(store.warehouse).get(ds, "publish")
-        withdrawn.nights[ds], nights = (published and published.after) or "", [ds]
+        withdrawn.nights[ds] = (published and published.after) or ""
+        nights = [ds]
     else:
-        if version not in (versions := Models(store.warehouse).versions()):
+        versions = Models(store.warehouse).versions()
+        if version not in versions:
             raise PipelineError(f"There is no model {version}. The newest are: {', '.join(versions[-5:])}.")
         withdrawn.models = sorted({*withdrawn.models, version})
         nights = [night for night in store.nights() if store.model_version(night) == version]
@@ -95,14 +102,15 @@ def _withdraw(store: FeatureStore, withdrawn: Withdrawals, ds: str | None, versi
 
 
 def _restore_night(store: FeatureStore, withdrawn: Withdrawals, ds: str) -> None:
-    """The record comes last, for the same reason."""
+    """Bring a night back. It is recorded last, so that after a crash the same command finishes it."""
     kept = WithdrawnVectors(store.warehouse, ds)
-    last, usable = kept.files()[-1:], {*Models(store.warehouse).versions()} - {*withdrawn.models}
+    last = kept.files()[-1:]
+    usable_models = {*Models(store.warehouse).versions()} - {*withdrawn.models}
     if ds not in withdrawn.nights and not last:
         raise PipelineError(f"{ds} is not withdrawn.")
     if ds not in withdrawn.nights or not last:
         print(f"Night {ds} may have any vectors again. To publish those last scored, run `gme publish --date {ds}`.")
-    elif {*kept.read(last[0])["model_version"].unique().to_pylist()} - usable:
+    elif {*kept.read(last[0])["model_version"].unique().to_pylist()} - usable_models:
         print(f"Night {ds} stays out: its model is withdrawn too, or pruned.")
     else:
         store.replace(ds, last)
@@ -114,12 +122,14 @@ def _restore_night(store: FeatureStore, withdrawn: Withdrawals, ds: str) -> None
 
 
 def _restore_model(store: FeatureStore, withdrawn: Withdrawals, version: str | None) -> None:
-    warehouse, manifests = store.warehouse, Manifests(store.warehouse)
+    warehouse = store.warehouse
+    manifests = Manifests(warehouse)
     if version not in withdrawn.models:
         raise PipelineError(f"{version} is not withdrawn.")
     withdrawn.models.remove(version)
     for night in manifests.nights():
-        published, scored = manifests.get(night, "publish"), manifests.get(night, "score")
+        published = manifests.get(night, "publish")
+        scored = manifests.get(night, "score")
         if not published or published.model_version != version:
             continue
         files = warehouse.files(VECTORS, night)

@@ -1,4 +1,4 @@
-"""`gme show`."""
+"""`gme show`: list, describe or query the warehouse's tables in DuckDB."""
 
 import difflib
 
@@ -17,7 +17,10 @@ from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import AD_EMBEDDINGS, CURRENT, TABLES, WEIGHTS
 
 VIEWS = {table.name.rpartition("/")[2]: table for table in TABLES}
-SAMPLE_ROWS, PARTITIONS, QUERY_ROWS, LIST_ITEMS = 5, 7, 1000, 10
+SAMPLE_ROWS = 5
+PARTITIONS = 7
+QUERY_ROWS = 1000
+LIST_ITEMS = 10
 
 
 def show_tables(settings: Settings, name: str | None, ds: str | None, sql: str | None) -> None:
@@ -28,28 +31,32 @@ def show_tables(settings: Settings, name: str | None, ds: str | None, sql: str |
     warehouse = Warehouse(settings.warehouse)
     with duck.connect() as connection:
         connection.execute("SET TimeZone = ?", [settings.timezone])
-        present = [each for each in (VIEWS if sql or not view else [view]) if _open(connection, warehouse, each, ds)]
+        wanted = VIEWS if sql or not view else [view]
+        present = [candidate for candidate in wanted if _register_view(connection, warehouse, candidate, ds)]
         if sql:
-            _query(connection, sql)
+            _print_query(connection, sql)
         elif not view:
-            counts = {each: connection.table(each).count("*").fetchall()[0][0] for each in present}
-            print_table(["table", "rows", "one row per"], [(n, counts.get(n, 0), t.row) for n, t in VIEWS.items()])
+            _print_overview(connection, present)
         elif present:
-            _describe(connection, view)
+            _print_description(connection, view)
         else:
             raise PipelineError(f"{warehouse.root} has no {view} table{f' for {ds}' if ds else ''}.")
 
 
-def _open(connection: duckdb.DuckDBPyConnection, warehouse: Warehouse, view: str, ds: str | None) -> bool:
+def _register_view(connection: duckdb.DuckDBPyConnection, warehouse: Warehouse, view: str, ds: str | None) -> bool:
+    """Make the table, or its partition `ds`, a view of the connection, and return whether it exists."""
     table = VIEWS[view]
     if table is AD_EMBEDDINGS:
         store = FeatureStore(warehouse)
         connection.register(view, store.read(ds) if ds else store.dataset())
         return True
     if table in (CURRENT, WEIGHTS):
-        connection.register(view, (Current if table is CURRENT else WeightsTable)(warehouse).dataset())
+        delta_table = Current(warehouse) if table is CURRENT else WeightsTable(warehouse)
+        connection.register(view, delta_table.dataset())
         return True
-    if files := warehouse.parquet_files(warehouse.partition(table.name, ds) if ds else warehouse.path(table.name)):
+    folder = warehouse.partition(table.name, ds) if ds else warehouse.path(table.name)
+    files = warehouse.parquet_files(folder)
+    if files:
         schemas = (warehouse.parquet(file).schema_arrow.remove_metadata() for file in files)
         schema = pa.unify_schemas([*schemas], promote_options="permissive").append(pa.field("ds", pa.string()))
         days = [pads.field("ds") == file.rpartition("/ds=")[2][:10] for file in files]
@@ -57,9 +64,16 @@ def _open(connection: duckdb.DuckDBPyConnection, warehouse: Warehouse, view: str
     return bool(files)
 
 
-def _query(connection: duckdb.DuckDBPyConnection, sql: str) -> None:
+def _print_overview(connection: duckdb.DuckDBPyConnection, present: list[str]) -> None:
+    counts = {view: connection.table(view).count("*").fetchall()[0][0] for view in present}
+    rows = [(view, counts.get(view, 0), table.row) for view, table in VIEWS.items()]
+    print_table(["table", "rows", "one row per"], rows)
+
+
+def _print_query(connection: duckdb.DuckDBPyConnection, sql: str) -> None:
     try:
-        if (result := connection.sql(sql)) is not None:
+        result = connection.sql(sql)
+        if result is not None:
             rows = result.limit(QUERY_ROWS + 1).fetchall()
             print_table(result.columns, rows[:QUERY_ROWS])
             if len(rows) > QUERY_ROWS:
@@ -68,20 +82,21 @@ def _query(connection: duckdb.DuckDBPyConnection, sql: str) -> None:
         raise PipelineError(f"The query failed. {error}") from None
 
 
-def _describe(connection: duckdb.DuckDBPyConnection, view: str) -> None:
-    table, rows = VIEWS[view], connection.table(view)
+def _print_description(connection: duckdb.DuckDBPyConnection, view: str) -> None:
+    table = VIEWS[view]
+    rows = connection.table(view)
     meanings = {column.name: column.meaning for column in table.columns} | {"ds": "The partition."}
     partition = "ds" if "ds" in rows.columns else "'all'"
     counts = rows.aggregate(f"{partition} AS ds, count(*)").order("ds DESC").fetchall()
-    where = f" in {len(counts)} partitions" * (partition == "ds")
-    print(f"{table.name}: one row per {table.row}. {sum(n for _, n in counts):,} rows{where}.")
+    where = f" in {len(counts)} partitions" if partition == "ds" else ""
+    print(f"{table.name}: one row per {table.row}. {sum(count for _, count in counts):,} rows{where}.")
     columns = zip(rows.columns, rows.types, strict=True)
     print_table(["column", "type", "meaning"], [(name, kind, meanings.get(name)) for name, kind in columns])
     print_table(["ds", "rows"], counts[:PARTITIONS])
     if counts:
         sample = connection.execute(f"FROM {view} WHERE {partition} = ? LIMIT {SAMPLE_ROWS}", [counts[0][0]])
-        print_table(rows.columns, [[*map(_shortened, row)] for row in sample.fetchall()])
+        print_table(rows.columns, [[*map(_shorten_list, row)] for row in sample.fetchall()])
 
 
-def _shortened(cell: object) -> object:
+def _shorten_list(cell: object) -> object:
     return [*cell[:LIST_ITEMS], "..."] if isinstance(cell, list) and len(cell) > LIST_ITEMS else cell

@@ -1,4 +1,4 @@
-"""`gme status`."""
+"""`gme status`: what serves, how fresh it is, and how the recent nights went."""
 
 import math
 from datetime import UTC, datetime
@@ -30,7 +30,7 @@ class NightStatus(BaseModel):
 
 
 class Status(BaseModel):
-    stale: bool  # the night, or `current`
+    stale: bool  # whether the serving night or the table `current` is stale
     night_stale: bool
     serving_night: str | None
     age_hours: float | None  # since the end of that night's day
@@ -49,29 +49,37 @@ class Status(BaseModel):
 
 def status_of(settings: Settings, nights: int, max_age_hours: float, max_age_minutes: float | None = None) -> Status:
     warehouse = Warehouse(settings.warehouse)
-    store, withdrawn = FeatureStore(warehouse), Withdrawals.read(warehouse)
+    store = FeatureStore(warehouse)
+    withdrawn = Withdrawals.read(warehouse)
     published = store.nights()
     serving = published[-1] if published else None
     age = (datetime.now(UTC) - settings.end_of_day(serving)).total_seconds() / 3600 if serving else None
     version = store.model_version(serving) if serving else None
     record = Models(warehouse).record(version) if version else None
     recent = Manifests(warehouse).nights()[-nights:]
-    as_of = state.latest.as_of if (state := store.state(published)) else None
+    state = store.state(published)
+    as_of = state.latest.as_of if state else None
     minutes = (datetime.now(UTC) - as_of).total_seconds() / 60 if as_of else None
     most_minutes = max_age_minutes or MISSED_REFRESHES * (settings.refresh.every_minutes or math.inf)
     inbox = state.latest.inbox if state else Inbox()
     watermarks = {name: stream.watermark for name, stream in inbox.streams.items()}
-    # Refreshes that find nothing keep the table's time fresh, but not what it knows.
-    is_stale = (minutes or math.inf) > most_minutes or bool(inbox.quiet and most_minutes < math.inf)
+    is_overdue = (minutes or math.inf) > most_minutes
+    # Refreshes that find nothing keep the table's timestamp fresh, but not its content.
+    has_quiet_source = bool(inbox.quiet and most_minutes < math.inf)
+    is_current_stale = is_overdue or has_quiet_source
     failure = warehouse.storage.read_text(warehouse.path(REFRESH_FAILURE))
-    notes = [f"{warehouse.path(FILE)} is damaged. The next `gme run` rebuilds it."] * is_damaged(warehouse)
+    notes = []
+    if is_damaged(warehouse):
+        notes.append(f"{warehouse.path(FILE)} is damaged. The next `gme run` rebuilds it.")
+    if failure:
+        notes.append(f"The last refresh failed. {failure}")
     is_night_stale = age is None or age > max_age_hours
     return Status(
-        stale=is_night_stale or is_stale,
+        stale=is_night_stale or is_current_stale,
         night_stale=is_night_stale,
         current_as_of=as_of,
         current_age_minutes=minutes and round(minutes, 1),
-        current_stale=is_stale,
+        current_stale=is_current_stale,
         watermarks=watermarks,
         quiet_sources=inbox.quiet,
         serving_night=serving,
@@ -81,7 +89,7 @@ def status_of(settings: Settings, nights: int, max_age_hours: float, max_age_min
         model_verdict=record.verdict if record else None,
         withdrawn_models=withdrawn.models,
         nights=[_night_status(Night(settings, ds), ds in published, withdrawn) for ds in reversed(recent)],
-        notes=notes + [f"The last refresh failed. {failure}"] * bool(failure),
+        notes=notes,
     )
 
 
@@ -103,7 +111,9 @@ def print_status(status: Status) -> None:
         print("STALE: no night is published.")
     if status.withdrawn_models:
         print(f"Withdrawn models: {', '.join(status.withdrawn_models)}.")
-    rows = [(each.ds, each.state, each.vectors, each.model_version, round(each.seconds)) for each in status.nights]
+    rows = [
+        (night.ds, night.state, night.vectors, night.model_version, round(night.seconds)) for night in status.nights
+    ]
     print_table(["night", "state", "vectors", "model", "seconds"], rows)
     for note in status.notes:
         print(note)
@@ -113,9 +123,11 @@ def print_status(status: Status) -> None:
 
 
 def _night_status(night: Night, is_published: bool, withdrawn: Withdrawals) -> NightStatus:
-    steps = {step.name: found for step in STEPS if (found := night.manifests.get(night.ds, step.name))}
-    failure, publish = night.manifests.failure(night.ds), steps.get("publish")
-    notes = [warning for each in steps.values() for warning in each.warnings]
+    manifests = {step.name: night.manifests.get(night.ds, step.name) for step in STEPS}
+    steps = {name: manifest for name, manifest in manifests.items() if manifest}
+    failure = night.manifests.failure(night.ds)
+    publish = steps.get("publish")
+    notes = [warning for manifest in steps.values() for warning in manifest.warnings]
     notes += [
         f"{night.manifests.path(night.ds, name)} is damaged. Run `gme run --date {night.ds}`."
         for name in (*(step.name for step in STEPS), "failure")
@@ -123,8 +135,9 @@ def _night_status(night: Night, is_published: bool, withdrawn: Withdrawals) -> N
     ]
     state: Literal["published", "failed", "withdrawn", "unfinished"] = "published" if is_published else "unfinished"
     if failure:
-        still = " The night's published vectors still stand." * is_published
-        state, notes = "failed", [f"{failure.step} failed. {failure.message}{still}", *notes]
+        still = " The night's published vectors still stand." if is_published else ""
+        state = "failed"
+        notes = [f"{failure.step} failed. {failure.message}{still}", *notes]
     if night.ds in withdrawn.nights or (publish and publish.model_version in withdrawn.models):
         if is_published:
             notes.append("It is marked as withdrawn, but serves. Repeat the rollback or the run that was cut short.")
@@ -135,6 +148,6 @@ def _night_status(night: Night, is_published: bool, withdrawn: Withdrawals) -> N
         state=state,
         vectors=publish.counts["vectors_published"] if publish and is_published else None,
         model_version=publish.model_version if publish else None,
-        seconds=sum(each.seconds for each in steps.values()),
+        seconds=sum(manifest.seconds for manifest in steps.values()),
         notes=notes,
     )

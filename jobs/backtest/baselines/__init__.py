@@ -1,1 +1,1 @@
-"""What an ad team has without this pipeline. Each rival is as fresh as the pipeline is, and refitted nightly."""
+"""What an ad team has without this pipeline. Each baseline is as fresh as the pipeline, and refitted nightly."""

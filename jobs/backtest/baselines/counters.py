@@ -1,4 +1,4 @@
-"""Click counters, by whatever an impression has: they are a rival themselves, and the trees' input."""
+"""Click counters for each feature of an impression. They are a baseline themselves, and the trees' input."""
 
 import numpy as np
 import pandas as pd
@@ -8,12 +8,14 @@ import pyarrow.compute as pc
 from gme_pipeline.jobs.features.shown import hours
 from gme_pipeline.schemas import Settings
 
-PRIOR_CLICKS = 3  # in the trees' rates; they also get the counts, to judge a rate by
+PRIOR_CLICKS = 3  # smooths the trees' click rates; they also get the counts, to tell how reliable a rate is
 RECENT_HOURS = 6  # the half-life of the recent counts, or the time between refreshes if that is longer
+# The columns of `Counter.counts`. The recent counts have been decayed up to the hour in DECAYED_UNTIL.
+IMPRESSIONS, CLICKS, RECENT_IMPRESSIONS, RECENT_CLICKS, DECAYED_UNTIL, FIRST_HOUR = range(6)
 
 
 def keys_of(column: pa.ChunkedArray | pa.Array) -> np.ndarray:
-    """A list is one key, and a number is one to two digits' precision or so."""
+    """Hash each value to a key. A whole list is one key, and numbers are bucketed to one or two digits' precision."""
     if pa.types.is_list(column.type):
         column = pc.binary_join(column, " ")
     if pa.types.is_floating(column.type):
@@ -23,7 +25,7 @@ def keys_of(column: pa.ChunkedArray | pa.Array) -> np.ndarray:
 
 
 class Slots:
-    """Numbers keys as they come."""
+    """A numbering of keys, in the order in which they are first seen."""
 
     def __init__(self) -> None:
         self.known: dict[int, int] = {}
@@ -34,58 +36,71 @@ class Slots:
 
 
 class Counter:
+    """Total and recent counts of impressions and clicks, by key."""
+
     def __init__(self, half_life: float) -> None:
-        self.slots, self.half_life = Slots(), half_life
-        self.counts = np.zeros((0, 6))  # impressions, clicks, the same decayed, the hour of that, and the first hour
+        self.slots = Slots()
+        self.half_life = half_life
+        self.counts = np.zeros((0, 6))
 
     def look_up(self, keys: np.ndarray, now: float) -> tuple[np.ndarray, np.ndarray]:
+        """Return the keys' slots, and a copy of their counts with the recent ones decayed up to `now`."""
         slots = self.slots(keys)
         if len(self.slots.known) > len(self.counts):
             self.counts = np.pad(self.counts, ((0, len(self.slots.known) // 2 + len(keys)), (0, 0)))
         found = self.counts[slots]
-        found[:, 2:4] *= 0.5 ** (np.maximum(now - found[:, 4:5], 0) / self.half_life)
+        decay = 0.5 ** (np.maximum(now - found[:, DECAYED_UNTIL, None], 0) / self.half_life)
+        found[:, RECENT_IMPRESSIONS : RECENT_CLICKS + 1] *= decay
         return slots, found
 
     def add(self, keys: np.ndarray, label: np.ndarray, hour: np.ndarray) -> None:
-        slots, found = self.look_up(keys, now := hour.max())
-        found[:, 4], found[:, 5] = np.maximum(now, found[:, 4]), np.where(found[:, 0] > 0, found[:, 5], hour)
+        now = hour.max()
+        slots, found = self.look_up(keys, now)
+        found[:, DECAYED_UNTIL] = np.maximum(now, found[:, DECAYED_UNTIL])
+        found[:, FIRST_HOUR] = np.where(found[:, IMPRESSIONS] > 0, found[:, FIRST_HOUR], hour)
         self.counts[slots[::-1]] = found[::-1]  # the earliest row of a key is written last
-        recency = 0.5 ** ((found[:, 4] - now) / self.half_life)  # under 1 for rows that come late
+        recency = 0.5 ** ((found[:, DECAYED_UNTIL] - now) / self.half_life)  # under 1 for rows that come late
         for column, values in enumerate((np.ones(len(label)), label, recency, recency * label)):
             np.add.at(self.counts[:, column], slots, values)
 
 
 class Counters:
-    """Of everything, the ad, each feature, and the user with each of the ad's attributes and the log's features."""
+    """A counter for all traffic, for the ad and for each feature.
+
+    Further counters cross the user with each of the ad's attributes and of the log's features.
+    """
 
     def __init__(self, settings: Settings, period_hours: float) -> None:
         features = settings.ads.coded | settings.context_features
-        logged = [name for name, each in settings.impressions.features.items() if each.type == "category"]
+        logged = [name for name, feature in settings.impressions.features.items() if feature.type == "category"]
         user = settings.users.id if settings.users else next((name for name in logged if "user" in name.lower()), None)
         others = [name for name in (*settings.ads.coded, *settings.impressions.features) if name != user]
         families = [(), ("ad_id",), *((name,) for name in features), *((user, name) for name in others if user)]
         self.counters = {family: Counter(max(RECENT_HOURS, period_hours)) for family in families}
-        self.numbers = [name for name, each in features.items() if each.type == "number"]
+        self.numbers = [name for name, feature in features.items() if feature.type == "number"]
 
     def features(self, rows: pa.Table, now: float) -> np.ndarray:
-        """The overall rate, the ad's impressions, clicks and age in hours; then each counter's figures."""
-        everything, ad, *rest = (each.look_up(keys, now)[1] for each, keys in self._keyed(rows))
-        rate = (everything[:, 1] + 0.5) / (everything[:, 0] + 1)
+        """Return the overall click rate, the ad's impressions, clicks and age in hours, then each counter's figures."""
+        everything, ad, *rest = (counter.look_up(keys, now)[1] for counter, keys in self._keys_by_counter(rows))
+        rate = (everything[:, CLICKS] + 0.5) / (everything[:, IMPRESSIONS] + 1)
         prior = PRIOR_CLICKS / np.minimum(rate, 1 - rate)
-        columns = [rate, ad[:, 0], ad[:, 1], np.where(ad[:, 0] > 0, now - ad[:, 5], 0)]
+        age_hours = np.where(ad[:, IMPRESSIONS] > 0, now - ad[:, FIRST_HOUR], 0)
+        columns = [rate, ad[:, IMPRESSIONS], ad[:, CLICKS], age_hours]
         for found in (everything, ad, *rest):
-            columns += [(found[:, at + 1] + prior * rate) / (found[:, at] + prior) for at in (0, 2)]
-        columns += [found[:, 0] for found in rest] + [rows[name].to_numpy() for name in self.numbers]
+            for impressions, clicks in ((IMPRESSIONS, CLICKS), (RECENT_IMPRESSIONS, RECENT_CLICKS)):
+                columns.append((found[:, clicks] + prior * rate) / (found[:, impressions] + prior))
+        columns += [found[:, IMPRESSIONS] for found in rest]
+        columns += [rows[name].to_numpy() for name in self.numbers]
         return np.stack(columns, 1, dtype=np.float32)
 
     def observe(self, rows: pa.Table) -> None:
-        for counter, keys in self._keyed(rows):
+        for counter, keys in self._keys_by_counter(rows):
             counter.add(keys, rows["label"].to_numpy(), hours(rows))
 
-    def _keyed(self, rows: pa.Table) -> list[tuple[Counter, np.ndarray]]:
+    def _keys_by_counter(self, rows: pa.Table) -> list[tuple[Counter, np.ndarray]]:
         keys = {name: keys_of(rows[name]) for name in {name for family in self.counters for name in family}}
-        nothing = np.zeros(len(rows), np.uint64)
+        zeros = np.zeros(len(rows), np.uint64)
         return [
-            (counter, sum((keys[name] * np.uint64(2 * at + 1) for at, name in enumerate(family)), nothing))
+            (counter, sum((keys[name] * np.uint64(2 * index + 1) for index, name in enumerate(family)), zeros))
             for family, counter in self.counters.items()
         ]

@@ -24,48 +24,67 @@ class Logistic:
         self.strength: float | None = None
 
     def fit(self, rows: pa.Table) -> None:
-        """The first time, the last fifth of the rows chooses the penalty."""
-        self.slots, self.today = Slots(), dict[int, np.ndarray]()
+        """Fit the regression and clear the per-ad offsets.
+
+        The first time, the last fifth of the rows picks the penalty.
+        """
+        self.slots = Slots()
+        self.sums_by_ad = dict[int, np.ndarray]()
+        label = rows["label"].to_numpy()
+        is_validation = np.arange(len(rows)) >= 0.8 * len(rows)
         # Equal rows are fitted once, with a weight.
-        label, cut = rows["label"].to_numpy(), np.arange(len(rows)) >= 0.8 * len(rows)
-        key = sum(keys_of(rows[name]) * np.uint64(2 * at + 1) for at, name in enumerate(self.names))
-        _, first, weight = np.unique(key + (2 * label + cut).astype(np.uint64), return_index=True, return_counts=True)
-        x, label, late = self._matrix(rows.take(first)), label[first], cut[first]
+        feature_key = sum(keys_of(rows[name]) * np.uint64(2 * index + 1) for index, name in enumerate(self.names))
+        row_key = feature_key + (2 * label + is_validation).astype(np.uint64)
+        _, first, weight = np.unique(row_key, return_index=True, return_counts=True)
+        inputs = self._design_matrix(rows.take(first))
+        label = label[first]
+        is_validation = is_validation[first]
 
-        def fitted(strength: float, chosen: np.ndarray) -> LogisticRegression:
+        def fit_on(strength: float, chosen: np.ndarray) -> LogisticRegression:
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                return LogisticRegression(C=strength, tol=1e-6, max_iter=200).fit(
-                    x[chosen], label[chosen], weight[chosen]
-                )
+                model = LogisticRegression(C=strength, tol=1e-6, max_iter=200)
+                return model.fit(inputs[chosen], label[chosen], weight[chosen])
 
-        def loss(strength: float) -> float:
-            return weight[late] @ row_losses(label[late], fitted(strength, ~late).predict_proba(x[late])[:, 1])
+        def validation_loss(strength: float) -> float:
+            probability = fit_on(strength, ~is_validation).predict_proba(inputs[is_validation])[:, 1]
+            return weight[is_validation] @ row_losses(label[is_validation], probability)
 
         if not self.strength:
-            self.strength = min(STRENGTHS, key=loss) if late.any() and np.ptp(label[~late]) else STRENGTHS[2]
-        self.model = fitted(self.strength, np.ones(len(label), bool))
+            can_validate = is_validation.any() and np.ptp(label[~is_validation])
+            self.strength = min(STRENGTHS, key=validation_loss) if can_validate else STRENGTHS[2]
+        self.model = fit_on(self.strength, np.ones(len(label), bool))
 
     def predict(self, rows: pa.Table) -> np.ndarray:
         ads, inverse = np.unique(keys_of(rows["ad_id"]), return_inverse=True)
-        surprise, information = np.array([self.today.get(ad, (0, 0)) for ad in ads.tolist()]).T
-        return expit(self._logits(rows) + (surprise / (information + 1 / OFFSET_VARIANCE))[inverse])
+        residual, information = np.array([self.sums_by_ad.get(ad, (0, 0)) for ad in ads.tolist()]).T
+        offsets = residual / (information + 1 / OFFSET_VARIANCE)
+        return expit(self._logits(rows) + offsets[inverse])
 
     def observe(self, rows: pa.Table) -> None:
-        (ads, inverse), p = np.unique(keys_of(rows["ad_id"]), return_inverse=True), expit(self._logits(rows))
-        sums = np.stack([np.bincount(inverse, each) for each in (rows["label"].to_numpy() - p, p * (1 - p))], 1)
-        self.today |= {ad: self.today.get(ad, 0) + more for ad, more in zip(ads.tolist(), sums, strict=True)}
+        """Add the rows to each ad's sums of residuals and of Fisher information, which give its offset."""
+        ads, inverse = np.unique(keys_of(rows["ad_id"]), return_inverse=True)
+        probability = expit(self._logits(rows))
+        residual = np.bincount(inverse, rows["label"].to_numpy() - probability)
+        information = np.bincount(inverse, probability * (1 - probability))
+        sums = np.stack([residual, information], 1)
+        self.sums_by_ad |= {ad: self.sums_by_ad.get(ad, 0) + more for ad, more in zip(ads.tolist(), sums, strict=True)}
 
     def _logits(self, rows: pa.Table) -> np.ndarray:
-        return self.model.decision_function(self._matrix(rows)[:, : self.model.n_features_in_])
+        return self.model.decision_function(self._design_matrix(rows)[:, : self.model.n_features_in_])
 
-    def _matrix(self, rows: pa.Table) -> sparse.csr_array:
-        row, key, value = [], [], []
-        for at, name in enumerate(self.names):
-            column, owner = rows[name].combine_chunks(), np.arange(len(rows))
+    def _design_matrix(self, rows: pa.Table) -> sparse.csr_array:
+        """Return the one-hot design matrix, with each list of values scaled to unit norm."""
+        row_numbers = []
+        keys = []
+        values = []
+        for index, name in enumerate(self.names):
+            column = rows[name].combine_chunks()
+            row_of_value = np.arange(len(rows))
             if pa.types.is_list(column.type):
-                column, owner = column.flatten(), pc.list_parent_indices(column).to_numpy()
-            row.append(owner)
-            key.append(keys_of(column) + np.uint64(at))
-            value.append(np.bincount(owner)[owner] ** -0.5)
-        cells = np.concatenate(row).astype(np.int32), self.slots(np.concatenate(key)).astype(np.int32)
-        return sparse.csr_array((np.concatenate(value), cells), shape=(len(rows), len(self.slots.known)))
+                row_of_value = pc.list_parent_indices(column).to_numpy()
+                column = column.flatten()
+            row_numbers.append(row_of_value)
+            keys.append(keys_of(column) + np.uint64(index))
+            values.append(np.bincount(row_of_value)[row_of_value] ** -0.5)
+        coordinates = np.concatenate(row_numbers).astype(np.int32), self.slots(np.concatenate(keys)).astype(np.int32)
+        return sparse.csr_array((np.concatenate(values), coordinates), shape=(len(rows), len(self.slots.known)))

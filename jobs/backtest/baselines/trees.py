@@ -1,4 +1,4 @@
-"""Gradient-boosted trees. Their settings were chosen on the public logs, on the days before the judged ones."""
+"""Gradient-boosted trees. Their settings were chosen on the public logs, on the days before the evaluated ones."""
 
 import numpy as np
 import pyarrow as pa
@@ -7,7 +7,8 @@ from scipy.special import expit
 NON_CLICKS_PER_CLICK = 10
 # A leaf needs many clicks, or the trees follow noise.
 CLICKS_PER_LEAF = 100
-MOST_TREES, PATIENCE = 300, 10
+MOST_TREES = 300
+PATIENCE = 10
 VALIDATION_SHARE = 0.1
 SETTINGS = {"objective": "binary", "learning_rate": 0.05, "feature_fraction_bynode": 0.3, "verbose": -1}
 REPEATABLE = {"deterministic": True, "force_row_wise": True}
@@ -16,7 +17,7 @@ THREADS = max(pa.cpu_count() // 2, 1)
 
 
 class Trees:
-    """They correct a starting logit that is given for each row."""
+    """Boosted trees that correct a starting logit, which is given for each row."""
 
     def __init__(self, features: np.ndarray, label: np.ndarray, start: np.ndarray, seed: int) -> None:
         """Learn from every click and a sample of the non-clicks, which is as good as all of them and far quicker."""
@@ -30,14 +31,16 @@ class Trees:
         kept_share = min(NON_CLICKS_PER_CLICK * clicks / (len(label) - clicks), 1)
         kept = np.flatnonzero((label == 1) | (random.random(len(label)) < kept_share))
         rate = clicks / len(kept)
-        leaf = min(CLICKS_PER_LEAF / max(min(rate, 1 - rate), 1 / len(kept)), len(kept) / 20)
+        minority_rate = max(min(rate, 1 - rate), 1 / len(kept))
+        rows_per_leaf = min(CLICKS_PER_LEAF / minority_rate, len(kept) / 20)
         is_validating = np.arange(len(kept)) % round(1 / VALIDATION_SHARE) == 1
         training, validation = (
             lightgbm.Dataset(features[rows], label[rows], init_score=start[rows] - np.log(kept_share))
             for rows in (kept[~is_validating], kept[is_validating])
         )
+        options = {"min_data_in_leaf": max(int(rows_per_leaf), 20), "seed": seed, "num_threads": THREADS}
         self.model = lightgbm.train(
-            SETTINGS | REPEATABLE | {"min_data_in_leaf": max(int(leaf), 20), "seed": seed, "num_threads": THREADS},
+            SETTINGS | REPEATABLE | options,
             training,
             MOST_TREES,
             valid_sets=[validation],

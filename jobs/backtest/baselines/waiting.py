@@ -1,4 +1,4 @@
-"""Labels that come late, as teams deal with them: an impression teaches once nearly all such labels have come."""
+"""Delayed feedback as teams usually handle it: an impression is trained on once nearly all late labels are in."""
 
 import numpy as np
 import pyarrow as pa
@@ -11,28 +11,35 @@ AWAITED_SHARE = 0.95
 
 
 class WaitingRoom:
-    def __init__(self, rivals: Baselines, wait_hours: float, lag_hours: float) -> None:
-        """Rows wait `wait_hours` for labels that come apart from them. Every event takes `lag_hours` to land."""
-        self.rivals = rivals
+    """A queue that holds impressions back from the baselines until their labels can be trusted."""
+
+    def __init__(self, baselines: Baselines, wait_hours: float, lag_hours: float) -> None:
+        """Hold rows for `wait_hours`, for labels that arrive separately. Every event takes `lag_hours` to land."""
+        self.baselines = baselines
         self.wait_hours = wait_hours
         self.lag_hours = lag_hours
         self.waiting: list[tuple[pa.Table, np.ndarray]] = []
 
     def observe(self, rows: pa.Table, features: np.ndarray) -> None:
         if not (self.wait_hours or self.lag_hours):
-            self.rivals.observe(rows, features)
+            self.baselines.observe(rows, features)
         else:
             self.waiting.append((rows, features))
 
     def release(self, now: float) -> None:
+        """Pass on the rows that have waited long enough, with the labels that are known by `now`."""
         landed = now - self.lag_hours
-        waiting, self.waiting = self.waiting, []
+        waiting = self.waiting
+        self.waiting = []
         for rows, features in waiting:
-            is_ripe = hours(rows) + self.wait_hours <= landed
-            if is_ripe.any():
-                ripe = rows.filter(is_ripe)
+            is_ready = hours(rows) + self.wait_hours <= landed
+            if is_ready.any():
+                ready = rows.filter(is_ready)
                 if self.wait_hours:
-                    ripe = with_label(ripe, pa.array(np.nan_to_num(hours(ripe, "known_at"), nan=np.inf) < landed))
-                self.rivals.observe(ripe, features[is_ripe])
-            if not is_ripe.all():
-                self.waiting.append((rows.filter(~is_ripe), features[~is_ripe]) if is_ripe.any() else (rows, features))
+                    click_hours = np.nan_to_num(hours(ready, "known_at"), nan=np.inf)
+                    ready = with_label(ready, pa.array(click_hours < landed))
+                self.baselines.observe(ready, features[is_ready])
+                if not is_ready.all():
+                    self.waiting.append((rows.filter(~is_ready), features[~is_ready]))
+            elif len(rows):
+                self.waiting.append((rows, features))

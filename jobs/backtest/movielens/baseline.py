@@ -10,8 +10,9 @@ from gme_pipeline.jobs.backtest.movielens.fold import Fold
 
 
 def logistic_regression(fold: Fold) -> np.ndarray:
-    """The test rows' probabilities, from one-hot fields without the movie's ID or its title."""
-    data, layout = fold.data, fold.data.layout
+    """Return the test rows' probabilities, from one-hot fields without the movie's ID or its title."""
+    data = fold.data
+    layout = data.layout
     columns = [field.name != "title" for field in layout.attributes for _ in range(field.width)]
     fields = [field for field in layout.attributes if field.name != "title"] + list(layout.context)
 

@@ -1,4 +1,4 @@
-"""Runs trials: trains each backbone once per seed, then every generator on it, and scores the new movies."""
+"""Running trials: train each backbone once per seed, then every generator on it, and score the new movies."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -24,9 +24,9 @@ NEIGHBORS = Graph().neighbors
 
 @dataclass(frozen=True)
 class Trial:
-    """`base` trains the backbone, and `recipe` the generator and the warm-up on it.
+    """One configuration to measure. `base` trains the backbone, and `recipe` the generator and the warm-up on it.
 
-    `name` is the `recipe` column of the results, and `columns` are a study's further ones.
+    `name` is the `recipe` column of the results, and `columns` are a study's further columns.
     """
 
     name: str
@@ -50,7 +50,8 @@ class TrialResult:
         return self.key | asdict(scores(self.fold.test.label.numpy(), self.probability))
 
     def predictions(self) -> pa.Table:
-        ids, label = self.fold.test_ids, self.fold.test.label.numpy().astype(np.int32)
+        ids = self.fold.test_ids
+        label = self.fold.test.label.numpy().astype(np.int32)
         columns = {name: pa.repeat(value, len(ids)) for name, value in self.key.items()}
         columns |= {name: ids[name] for name in ids.column_names}
         return pa.table(columns | {"label": label, "probability": self.probability.astype(np.float64)})
@@ -63,11 +64,14 @@ class Experiment:
     validate: bool = False
 
     def outcomes(self, trials: Sequence[Trial], seeds: Sequence[int] = ()) -> Iterator[TrialResult]:
+        """Yield the result of each seed, trial and round of warm-up."""
         for seed in seeds or range(self.seeds):
             for trial, fold, model, online in self._models(trials, seed):
-                rows, attributes = fold.test, fold.data.ads.attributes[fold.new]
-                prior, position = model.generate(fold.data.ads, fold.new), fold.warm_up.positions()
-                for count in WARM_ROWS[: len(WARM_ROWS) - self.validate if trial.warm else 1]:
+                rows = fold.test
+                attributes = fold.data.ads.attributes[fold.new]
+                prior = model.generate(fold.data.ads, fold.new)
+                position = fold.warm_up.positions()
+                for count in self._warm_up_sizes(trial):
                     vectors = model.warm_up(prior, attributes, fold.warm_up[position < count])
                     logits = model.logits(vectors[rows.ad], attributes[rows.ad], rows.context)
                     if online:
@@ -77,21 +81,29 @@ class Experiment:
                     yield TrialResult(key | trial.columns, fold, probability)
 
     def logistic_regression(self) -> TrialResult:
-        """It draws nothing at random, so one seed stands for all."""
+        """Return the result of logistic regression. It draws nothing at random, so one seed stands for all."""
         say("Logistic regression")
         fold = fold_of(self.tables, RECIPES["paper"], NEIGHBORS, False, self.validate)
         return TrialResult(self._key("logistic-regression", "none", "none", 0, 0), fold, logistic_regression(fold))
 
+    def _warm_up_sizes(self, trial: Trial) -> Sequence[int]:
+        """Return the numbers of warm-up rows to score after. Validation uses the last round as its test rows."""
+        if not trial.warm:
+            return WARM_ROWS[:1]
+        return WARM_ROWS[:-1] if self.validate else WARM_ROWS
+
     def _models(self, trials: Sequence[Trial], seed: int) -> Iterator[tuple[Trial, Fold, Model, OnlineTrial | None]]:
+        """Yield each trial with its fold and its trained models. Trials share whatever they have in common."""
+
         @cache
         def fold(base: Recipe, neighbors: int, extra_data: bool) -> Fold:
             return fold_of(self.tables, replace(base, seed=seed), neighbors, extra_data, self.validate)
 
         @cache
         def backbone(base: Recipe, extra_data: bool) -> Model:
-            alone = replace(base, seed=seed, generator="rnd-emb", warm_up="gradient")
+            backbone_only = replace(base, seed=seed, generator="rnd-emb", warm_up="gradient")
             try:
-                return train(fold(base, NEIGHBORS, extra_data).data, alone)
+                return train(fold(base, NEIGHBORS, extra_data).data, backbone_only)
             except TooLittleData as error:
                 raise PipelineError(f"Too little data in {self.tables.data}: {error}.") from None
 
@@ -102,15 +114,18 @@ class Experiment:
         for number, trial in enumerate(trials, 1):
             about = [trial.name, trial.base.backbone, trial.recipe.generator, *trial.columns.items()]
             say(f"Seed {seed}, trial {number} of {len(trials)}: {', '.join(map(str, about))}")
-            own = fold(trial.base, trial.neighbors, trial.extra_data)
+            trial_fold = fold(trial.base, trial.neighbors, trial.extra_data)
             ranker = backbone(trial.base, trial.extra_data).ranker
-            model = train(own.data, replace(trial.recipe, seed=seed), ranker=ranker)
+            model = train(trial_fold.data, replace(trial.recipe, seed=seed), ranker=ranker)
             online = None
             if trial.recipe.levels or trial.recipe.all_rows:
-                online = OnlineTrial(own, model, *priors(trial.base, trial.extra_data, trial.recipe.all_rows))
-            yield trial, own, model, online
+                families, tuned_priors = priors(trial.base, trial.extra_data, trial.recipe.all_rows)
+                online = OnlineTrial(trial_fold, model, families, tuned_priors)
+            yield trial, trial_fold, model, online
 
     def _key(self, recipe: str, backbone: str, generator: str, seed: int, warm_rows: int) -> dict[str, Any]:
-        protocol = self.tables.protocol.name + "-validation" * self.validate
+        protocol = self.tables.protocol.name
+        if self.validate:
+            protocol += "-validation"
         names = ("protocol", "recipe", "backbone", "generator", "seed", "warm_rows")
         return dict(zip(names, (protocol, recipe, backbone, generator, seed, warm_rows), strict=True))

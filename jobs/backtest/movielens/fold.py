@@ -22,9 +22,10 @@ from gme_pipeline.jobs.steps.samples.training import SHARD_ROWS
 
 @dataclass(frozen=True)
 class Fold:
-    """`new` holds the new movies' rows in `data.ads`, and the `ad` of `warm_up` and `test` indexes it.
+    """The training data and the new movies' warm-up and test rows.
 
-    The tables have the same movies and rows before they were encoded. The seen ratings are in random order.
+    `new` holds the new movies' rows in `data.ads`, and the `ad` of `warm_up` and `test` indexes it. The tables have the
+    same movies and rows before they were encoded. The seen ratings are in random order.
     """
 
     data: TrainingData
@@ -43,18 +44,28 @@ class Fold:
 
 
 def fold_of(tables: Tables, recipe: Recipe, neighbors: int, extra_data: bool, validate: bool) -> Fold:
-    """`extra_data` adds the movies that the protocol leaves out. `validate` tests on the last round of warm-up."""
-    protocol, vocabulary, random = tables.protocol, tables.vocabulary(recipe), np.random.default_rng(recipe.seed)
-    movies, ratings = tables.ads(), tables.ratings()
-    is_old, is_rated_enough = pc.field("_status") == "old", pc.field("impressions") >= protocol.fewest
-    old, new = movies.filter(is_old), movies.filter(~is_old & is_rated_enough)
+    """Split and encode the ratings as the protocol says.
+
+    `extra_data` adds the movies that the protocol leaves out. `validate` tests on the last round of warm-up.
+    """
+    protocol = tables.protocol
+    vocabulary = tables.vocabulary(recipe)
+    random = np.random.default_rng(recipe.seed)
+    movies = tables.ads()
+    ratings = tables.ratings()
+    is_old = pc.field("_status") == "old"
+    is_rated_enough = pc.field("impressions") >= protocol.fewest
+    old = movies.filter(is_old)
+    new = movies.filter(~is_old & is_rated_enough)
     left_out = movies.filter(~is_rated_enough)
     if not len(old) or not len(new):
         raise PipelineError(
             f"Protocol {protocol.name} finds {len(old)} old and {len(new)} new movies in {tables.data}."
         )
-    movies = pa.concat_tables([*(part.take(random.permutation(len(part))) for part in (old, left_out)), new])
-    ids, first_new = movies["ad_id"].combine_chunks(), len(old) + len(left_out)
+    shuffled = [part.take(random.permutation(len(part))) for part in (old, left_out)]
+    movies = pa.concat_tables([*shuffled, new])
+    ids = movies["ad_id"].combine_chunks()
+    first_new = len(old) + len(left_out)
 
     edges = tables.edges(neighbors, recipe.seed, is_papers=not recipe.unseen_ads)
     graph = torch.full((len(ids), neighbors), -1, dtype=torch.int32)
@@ -66,24 +77,28 @@ def fold_of(tables: Tables, recipe: Recipe, neighbors: int, extra_data: bool, va
     if protocol.by_time:
         order = np.lexsort((ratings["user_id"].cast(pa.int64()).to_numpy(), ratings["event_time"].to_numpy()))
         ratings = ratings.take(order)
-    context, label = vocabulary.encode("context", ratings), np.array(ratings["label"], np.float32)
+    context = vocabulary.encode("context", ratings)
+    label = np.array(ratings["label"], np.float32)
     rows = Rows(positions(ratings["ad_id"], ids), torch.from_numpy(context), torch.from_numpy(label))
 
-    [seen_places] = torch.nonzero(rows.ad < (first_new if extra_data else len(old)), as_tuple=True)
+    seen_movies = first_new if extra_data else len(old)
+    [seen_places] = torch.nonzero(rows.ad < seen_movies, as_tuple=True)
     seen_places = seen_places[torch.from_numpy(random.permutation(len(seen_places)))]
     seen = rows[seen_places]
-    of_old = seen[seen.ad < len(old)]
-    shards = math.ceil(len(of_old) / SHARD_ROWS)
+    old_rows = seen[seen.ad < len(old)]
+    shards = math.ceil(len(old_rows) / SHARD_ROWS)
     data = TrainingData(
         layout_of(vocabulary),
         ads,
         impressions=seen.ad.bincount(minlength=len(ads)),
         clicks=seen.ad[seen.label > 0].bincount(minlength=len(ads)),
-        shards=[partial(of_old.__getitem__, slice(first, None, shards)) for first in range(shards)],
+        shards=[partial(old_rows.__getitem__, slice(first, None, shards)) for first in range(shards)],
         tasks=seen[seen.positions() < tables.settings.model.rows_per_ad],
     )
 
-    position, is_new, rows = rows.positions(), rows.ad >= first_new, replace(rows, ad=rows.ad - first_new)
+    position = rows.positions()
+    is_new = rows.ad >= first_new
+    rows = replace(rows, ad=rows.ad - first_new)
     start, end = WARM_ROWS[-2:] if validate else (WARM_ROWS[-1], len(rows))
     is_test = is_new & (position >= start) & (position < end)
     is_warm_up = is_new & (position < start)

@@ -29,7 +29,8 @@ def tune(fold: Fold, has_context: bool) -> tuple[list[Family], np.ndarray]:
     user_features = {field.name for field in fold.vocabulary.fields("context")} - {USER}
     families = families_for(fold.vocabulary, USER, user_features, has_context)
     rows = fold.seen_ratings
-    rows = rows.filter(hash_texts(rows[USER].combine_chunks()) / 2**64 < TUNING_ROWS / len(rows))
+    user_draw = hash_texts(rows[USER].combine_chunks()) / 2**64
+    rows = rows.filter(user_draw < TUNING_ROWS / len(rows))
     period = np.arange(len(rows)) * TUNING_PERIODS // len(rows)
     impressions = np.ones(len(rows))
     clicks = rows["label"].to_numpy()
@@ -58,7 +59,10 @@ class OnlineTrial:
         self.online = self._learn(online, fold.seen_ratings)
 
     def added_logits(self, vectors: Tensor, is_warm: Tensor) -> Tensor:
-        """Return what it adds to each test row's logit, after the warm-up rows `is_warm` have led to the `vectors`."""
+        """Return what the online model adds to each test row's logit.
+
+        `is_warm` marks the warm-up rows that have led to the `vectors`.
+        """
         fold = self.fold
         online = self.after(is_warm)
         codes = fold.data.ads.attributes[fold.new]
@@ -81,6 +85,6 @@ class OnlineTrial:
         if not len(ratings):
             return online
         rows = ratings.drop_columns("event_time").append_column("event_time", pa.repeat(0, len(ratings)))
-        student = OnlineTrainer(online)
-        student.learn(online_batch(online, rows, np.ones(len(rows)), rows["label"].to_numpy(), self.ads))
-        return student.online_model(hour=0, period_hours=0)
+        trainer = OnlineTrainer(online)
+        trainer.learn(online_batch(online, rows, np.ones(len(rows)), rows["label"].to_numpy(), self.ads))
+        return trainer.online_model(hour=0, period_hours=0)

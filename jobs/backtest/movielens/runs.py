@@ -1,4 +1,4 @@
-"""What the two commands do: run trials, print the table and write the files."""
+"""The work of `gme benchmark` and `gme study`: run trials, print the table and write the files."""
 
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack
@@ -19,22 +19,22 @@ from gme_pipeline.jobs.errors import PipelineError
 
 
 def experiment_of(data: Path | None, protocol: str, seeds: int, validate: bool, out: Path) -> Experiment:
-    _require("--protocol", protocol, PROTOCOLS)
+    _require_choice("--protocol", protocol, PROTOCOLS)
     return Experiment(Tables(locate_data(data), PROTOCOLS[protocol], out / "prepared"), seeds, validate)
 
 
 def benchmark_trials(recipe: str, backbones: Sequence[str], generators: Sequence[str], extra_data: bool) -> list[Trial]:
-    _require("--recipe", recipe, RECIPES)
+    _require_choice("--recipe", recipe, RECIPES)
     for name in backbones:
-        _require("--backbone", name, [*BACKBONES, "all"])
+        _require_choice("--backbone", name, [*BACKBONES, "all"])
     for name in generators:
-        _require("--generator", name, [*GENERATORS, "auto", "all"])
+        _require_choice("--generator", name, [*GENERATORS, "auto", "all"])
     if "auto" in generators and len(set(generators)) > 1:
         raise PipelineError("--generator auto is recorded as the generator that it chose, so it must be the only one.")
     if extra_data and not RECIPES[recipe].unseen_ads:
         raise PipelineError(f"--recipe {recipe} learns from old ads alone, so --extra-data would change nothing.")
     choices = product(
-        (False, True)[: 1 + extra_data],
+        [False, True] if extra_data else [False],
         BACKBONES if "all" in backbones else dict.fromkeys(backbones or [RECIPES[recipe].backbone]),
         GENERATORS if "all" in generators else dict.fromkeys(generators or [RECIPES[recipe].generator]),
     )
@@ -42,32 +42,35 @@ def benchmark_trials(recipe: str, backbones: Sequence[str], generators: Sequence
 
 
 def study_trials(name: str, recipe: str) -> list[Trial]:
-    _require("The study", name, STUDIES)
-    _require("--recipe", recipe, RECIPES)
+    _require_choice("The study", name, STUDIES)
+    _require_choice("--recipe", recipe, RECIPES)
     return STUDIES[name].trials(recipe)
 
 
 def run_benchmark(experiment: Experiment, trials: list[Trial], out: Path, baseline: bool, predictions: bool) -> None:
     outcomes = chain([experiment.logistic_regression()] if baseline else [], experiment.outcomes(trials))
-    results = _results(outcomes, out / "predictions.partial" if predictions else None)
+    results = _collect_results(outcomes, out / "predictions.partial" if predictions else None)
     results.to_parquet(out / "results.parquet", index=False)
     (out / "predictions.parquet").unlink(missing_ok=True)  # an earlier run's would pass for this one's
     if predictions:
         (out / "predictions.partial").replace(out / "predictions.parquet")
     print(by_phase(results))
-    say(f"Wrote {out / 'results.parquet'}" + " and predictions.parquet" * predictions)
+    other_files = " and predictions.parquet" if predictions else ""
+    say(f"Wrote {out / 'results.parquet'}{other_files}")
 
 
 def run_study(experiment: Experiment, trials: list[Trial], out: Path, name: str) -> None:
-    results = _results(experiment.outcomes(trials))
+    results = _collect_results(experiment.outcomes(trials))
     results.to_parquet(out / f"{name}.parquet", index=False)
     plot(results, STUDIES[name], out / f"{name}.png")
     print(f"{STUDIES[name].title}\n\n{by_setting(results, STUDIES[name])}")
     say(f"Wrote {out / name}.parquet and {name}.png")
 
 
-def _results(outcomes: Iterable[TrialResult], predictions: Path | None = None) -> pd.DataFrame:
-    results, writer = [], None
+def _collect_results(outcomes: Iterable[TrialResult], predictions: Path | None = None) -> pd.DataFrame:
+    """Return a row of metrics for each outcome, and write their predictions to that file if one is given."""
+    results = []
+    writer = None
     with ExitStack() as stack:
         for outcome in outcomes:
             results.append(outcome.result())
@@ -75,7 +78,8 @@ def _results(outcomes: Iterable[TrialResult], predictions: Path | None = None) -
                 table = outcome.predictions()
                 writer = writer or stack.enter_context(pq.ParquetWriter(predictions, table.schema))
                 writer.write_table(table)
-    fold, data = outcome.fold, outcome.fold.data
+    fold = outcome.fold
+    data = fold.data
     say(
         f"{data.old_ads:,} old movies with {int(data.impressions[: data.old_ads].sum()):,} rows; "
         f"{len(fold.new):,} new movies with {len(fold.test):,} scored rows"
@@ -83,6 +87,6 @@ def _results(outcomes: Iterable[TrialResult], predictions: Path | None = None) -
     return pd.DataFrame(results)
 
 
-def _require(option: str, given: str, choices: Collection[str]) -> None:
+def _require_choice(option: str, given: str, choices: Collection[str]) -> None:
     if given not in choices:
         raise PipelineError(f"{option} must be one of {', '.join(choices)}, not '{given}'.")

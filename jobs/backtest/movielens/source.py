@@ -17,7 +17,7 @@ WARM_ROWS = (0, 20, 40, 60)
 
 @dataclass(frozen=True)
 class Protocol:
-    """Movies with more than `threshold` ratings are old, and the others with at least `fewest` are new."""
+    """A published split. Movies with over `threshold` ratings are old, and others with at least `fewest` are new."""
 
     name: str
     threshold: int
@@ -32,7 +32,7 @@ PROTOCOLS = {
 
 
 def locate_data(data: Path | None) -> Path:
-    """The folder of the three files: `data`, its `ml-1m`, or without `data` a cached download."""
+    """Return the folder of the three files: `data`, its `ml-1m`, or without `data` a cached download."""
     if data is None:
         return download(URL, CHECKSUM, pooch.os_cache("gme"))
     folder = data / "ml-1m" if (data / "ml-1m").is_dir() else data
@@ -56,7 +56,7 @@ def download(url: str, checksum: str, cache: Path) -> Path:
 
 
 def settings_of(folder: Path) -> Settings:
-    """The mapping of `examples/movielens.yml`."""
+    """Return the settings that read MovieLens from the folder, as `examples/movielens.yml` does."""
 
     def source(name: str, *columns: str) -> dict[str, object]:
         return {"path": str(folder.absolute() / name), "delimiter": "::", "columns": list(columns)}

@@ -13,7 +13,11 @@ PAPER_GENERATORS = ("rnd-emb", "meta-emb", "ngb-emb", *GRAPH_GENERATORS)
 
 @dataclass(frozen=True)
 class Study:
-    """`trials` takes the recipe's name. Each value of `series` is a row of the table and a line of the plot."""
+    """A set of trials, and how to lay out their results.
+
+    `trials` takes the recipe's name. Each value of `series` is a row of the table and a line of the plot, and each
+    value of `across` is a column.
+    """
 
     title: str
     trials: Callable[[str], list[Trial]]
@@ -22,31 +26,40 @@ class Study:
 
 
 def trial(name: str, backbone: str, generator: str, extra_data: bool = False) -> Trial:
+    """Return the trial of the recipe `name` with this backbone and generator."""
     base = replace(RECIPES[name], backbone=backbone)
     recipe = replace(base, generator=generator)
-    return Trial(name + "+extra-data" * extra_data, base, recipe, extra_data=extra_data)
+    return Trial(f"{name}+extra-data" if extra_data else name, base, recipe, extra_data=extra_data)
 
 
-def _cold(name: str, generator: str, **columns: Any) -> Trial:
+def _cold_trial(name: str, generator: str, **columns: Any) -> Trial:
+    """Return a trial without warm-up. The `columns` override its settings, and are added to its results."""
     plain = trial(name, "dnn", generator)
     settings = dict(columns)
     neighbors = settings.pop("neighbors", plain.neighbors)
     return replace(plain, recipe=replace(plain.recipe, **settings), neighbors=neighbors, warm=False, columns=columns)
 
 
-def _table(name: str) -> list[Trial]:
-    return [replace(trial(name, each, generator), warm=False) for each in BACKBONES for generator in PAPER_GENERATORS]
+def _table_trials(name: str) -> list[Trial]:
+    return [
+        replace(trial(name, backbone, generator), warm=False)
+        for backbone in BACKBONES
+        for generator in PAPER_GENERATORS
+    ]
 
 
-def _warm_up(name: str) -> list[Trial]:
+def _warm_up_trials(name: str) -> list[Trial]:
     return [trial(name, "dnn", generator) for generator in PAPER_GENERATORS]
 
 
 def _sweep(setting: str, values: tuple[float, ...]) -> Callable[[str], list[Trial]]:
-    return lambda name: [_cold(name, each, **{setting: value}) for each in GRAPH_GENERATORS for value in values]
+    def trials(name: str) -> list[Trial]:
+        return [_cold_trial(name, generator, **{setting: value}) for generator in GRAPH_GENERATORS for value in values]
+
+    return trials
 
 
-def _ablation(_: str) -> list[Trial]:
+def _ablation_trials(_: str) -> list[Trial]:
     paper = RECIPES["paper"]
     # Without the online model, so that the network must learn every user itself.
     ours = replace(RECIPES["default"], all_rows=False, levels=False, min_rows_per_value=1)
@@ -61,14 +74,14 @@ def _ablation(_: str) -> list[Trial]:
         "our backbone, gme-r, the paper's warm-up": Trial("ablation", ours, replace(gme_r, warm_up="gradient")),
         "our backbone, gme-r": Trial("ablation", ours, gme_r),
     }
-    return [replace(each, columns={"variant": variant}) for variant, each in variants.items()]
+    return [replace(variant_trial, columns={"variant": variant}) for variant, variant_trial in variants.items()]
 
 
 STUDIES = {
-    "table": Study("Cold AUC by backbone and generator", _table, across="backbone"),
-    "warm-up": Study("AUC after each round of warm-up", _warm_up, across="warm_rows"),
+    "table": Study("Cold AUC by backbone and generator", _table_trials, across="backbone"),
+    "warm-up": Study("AUC after each round of warm-up", _warm_up_trials, across="warm_rows"),
     "gamma": Study("Cold AUC against gamma", _sweep("gamma", (0.05, 0.1, 0.25, 0.5, 1.0)), across="gamma"),
     "neighbors": Study("Cold AUC against neighbors", _sweep("neighbors", (0, 2, 5, 10, 20)), across="neighbors"),
     "attention": Study("Cold AUC with and without attention", _sweep("attention", (False, True)), across="attention"),
-    "ablation": Study("Where the AUC comes from", _ablation, across="warm_rows", series="variant"),
+    "ablation": Study("Where the AUC comes from", _ablation_trials, across="warm_rows", series="variant"),
 }

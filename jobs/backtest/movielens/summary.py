@@ -12,26 +12,32 @@ FIGURES = ["auc", "logloss", "calibration"]
 
 
 def by_phase(results: pd.DataFrame) -> str:
-    """A recipe that chose different generators for different seeds is one row, which names them all."""
+    """Return a table with a row for each trial and round of warm-up.
+
+    A recipe that chose different generators for different seeds is one row, which names them all.
+    """
     run = ["recipe", "backbone", "warm_rows"]
-    chose = results.groupby([*run, "seed"])["generator"].transform("size") == 1
-    chosen = results.groupby(run)["generator"].transform(lambda names: " / ".join(names.unique()))
-    named = results.assign(generator=chosen.where(chose, results["generator"]))
+    has_one_generator = results.groupby([*run, "seed"])["generator"].transform("size") == 1
+    generator_names = results.groupby(run)["generator"].transform(lambda names: " / ".join(names.unique()))
+    named = results.assign(generator=generator_names.where(has_one_generator, results["generator"]))
     groups = named.groupby(["recipe", "backbone", "generator", "warm_rows"], sort=False)
     return _markdown(groups[FIGURES].agg(_mean_and_spread).reset_index())
 
 
 def by_setting(results: pd.DataFrame, study: Study) -> str:
-    cells = results.pivot_table("auc", study.series, study.across, _mean_and_spread, sort=False)
-    return _markdown(cells.reset_index().rename(columns={study.series: f"{study.series} \\ {study.across}"}))
+    """Return a study's table of AUCs, with a row for each series and a column for each setting."""
+    aucs = results.pivot_table("auc", study.series, study.across, _mean_and_spread, sort=False)
+    return _markdown(aucs.reset_index().rename(columns={study.series: f"{study.series} \\ {study.across}"}))
 
 
 def plot(results: pd.DataFrame, study: Study, path: Path) -> None:
     figure = Figure(figsize=(8, 3.6), dpi=110, layout="constrained")
     axes = figure.add_subplot(xlabel=study.across.replace("_", " "), ylabel="AUC", title=study.title)
-    settings, series = results[study.across].unique(), results.groupby(study.series, sort=False)
+    settings = results[study.across].unique()
+    series = results.groupby(study.series, sort=False)
     line = "o-" if settings.dtype.kind in "if" else "o"
-    for shift, (name, rows) in zip(np.linspace(-0.02, 0.02, len(series)) * len(series), series, strict=True):
+    shifts = np.linspace(-0.02, 0.02, len(series)) * len(series)  # so that the error bars do not overlap
+    for shift, (name, rows) in zip(shifts, series, strict=True):
         auc = rows.groupby(study.across)["auc"].agg(["mean", "std"]).reindex(settings)
         axes.errorbar(np.arange(len(settings)) + shift, auc["mean"], auc["std"], fmt=line, markersize=4, label=name)
     axes.set_xticks(range(len(settings)), map(str, settings))

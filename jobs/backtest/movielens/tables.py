@@ -34,81 +34,94 @@ from gme_pipeline.schemas.settings import Graph
 
 class Tables:
     def __init__(self, data: Path, protocol: Protocol, cache: Path) -> None:
-        self.data, self.protocol, self.settings = data, protocol, settings_of(data)
+        self.data = data
+        self.protocol = protocol
+        self.settings = settings_of(data)
         self.folder = cache.absolute() / fingerprint([pooch.file_hash(str(data / name)) for name in FILES])
 
     def ratings(self) -> pa.Table:
-        """`ad_id`, `event_time`, `label` and the context features, in file order."""
-        return pq.read_table(self._ratings())
+        """Return `ad_id`, `event_time`, `label` and the context features, in file order."""
+        return pq.read_table(self._ratings_file())
 
     def ads(self) -> pa.Table:
-        """`ad_id`, `impressions`, `_status` and the attributes."""
-        return pq.read_table(self._ads()).sort_by("ad_id")
+        """Return each movie's `ad_id`, `impressions`, `_status` and attributes."""
+        return pq.read_table(self._ads_file()).sort_by("ad_id")
 
     def edges(self, neighbors: int, seed: int, is_papers: bool) -> pa.Table:
-        """Only the old movies can be neighbors, since the others' ratings are test rows."""
-        graph = Graph(neighbors=max(neighbors, self.settings.graph.neighbors))  # fewer are the first of these
+        """Return the graph's edges. Only old movies can be neighbors, since the others' ratings are test rows."""
+        # A smaller graph is the first ranks of the default one, so they share a cached file.
+        graph = Graph(neighbors=max(neighbors, self.settings.graph.neighbors))
 
         def make() -> pa.Table:
-            movies = self._frame(self._ads())
-            by_movie = self._frame(self._ratings()).groupBy("ad_id")
+            movies = self._read_frame(self._ads_file())
+            by_movie = self._read_frame(self._ratings_file()).groupBy("ad_id")
             counts = by_movie.agg(F.count("*").alias("_impressions"), F.sum("label").alias("_clicks"))
             old = with_evidence(
                 movies.where("_status = 'old'").join(counts, "ad_id").withColumn("_recency", F.lit(1.0))
             )
             similarity = learn_similarity(old, self.settings.ads.attributes)
-            earlier = pads.dataset(self._kept(f"{self.protocol.name}-earlier", earlier_ads(old, similarity).toArrow))
+            earlier_file = self._cached_file(f"{self.protocol.name}-earlier", earlier_ads(old, similarity).toArrow)
+            earlier = pads.dataset(earlier_file)
             return neighbor_edges(movies, earlier, GraphRule(similarity, graph, seed, is_papers)).toArrow()
 
         kind = "paper" if is_papers else "weighted"
-        edges = pq.read_table(self._kept(f"{self.protocol.name}-{kind}-graph-{graph.neighbors}-seed-{seed}", make))
+        name = f"{self.protocol.name}-{kind}-graph-{graph.neighbors}-seed-{seed}"
+        edges = pq.read_table(self._cached_file(name, make))
         return edges.filter(pc.field("rank") <= neighbors)
 
     def vocabulary(self, recipe: Recipe) -> Vocabulary:
-        settings, fewest_ads, fewest_rows = self.settings, recipe.min_ads_per_value, recipe.min_rows_per_value
+        settings = self.settings
+        fewest_ads = recipe.min_ads_per_value
+        fewest_rows = recipe.min_rows_per_value
 
         def make() -> pa.Table:
-            old = self._frame(self._ads()).where("_status = 'old'")
-            rows, most = self._frame(self._ratings()).join(old, "ad_id", "left_semi"), settings.model.max_vocabulary
-            attributes = fit_codings(old, "attribute", settings.ads.attributes, fewest_ads, most)
-            context = fit_codings(rows, "context", settings.context_features, fewest_rows, most)
+            old = self._read_frame(self._ads_file()).where("_status = 'old'")
+            rows = self._read_frame(self._ratings_file()).join(old, "ad_id", "left_semi")
+            most_values = settings.model.max_vocabulary
+            attributes = fit_codings(old, "attribute", settings.ads.attributes, fewest_ads, most_values)
+            context = fit_codings(rows, "context", settings.context_features, fewest_rows, most_values)
             return Vocabulary(attributes + context).to_table()
 
         name = f"{self.protocol.name}-vocabulary-{fewest_ads}-{fewest_rows}"
-        return Vocabulary.from_table(pq.read_table(self._kept(name, make)))
+        return Vocabulary.from_table(pq.read_table(self._cached_file(name, make)))
 
-    def _ratings(self) -> Path:
+    def _ratings_file(self) -> Path:
         def make() -> pa.Table:
-            log = self._source(log_mapping(self.settings), "ratings.dat", "ad_id", "event_time", "label")
-            users = self._source(users_mapping(self.settings), "users.dat", "_id")
-            numbered, frame = log.append_column("_line", pa.array(range(len(log)))), self._spark().createDataFrame
-            return join_users(frame(numbered), "user_id", frame(users)).toArrow().sort_by("_line").drop_columns("_line")
+            log = self._read_source(log_mapping(self.settings), "ratings.dat", "ad_id", "event_time", "label")
+            users = self._read_source(users_mapping(self.settings), "users.dat", "_id")
+            numbered = log.append_column("_line", pa.array(range(len(log))))
+            spark = self._spark()
+            joined = join_users(spark.createDataFrame(numbered), "user_id", spark.createDataFrame(users))
+            return joined.toArrow().sort_by("_line").drop_columns("_line")
 
-        return self._kept("ratings", make)
+        return self._cached_file("ratings", make)
 
-    def _ads(self) -> Path:
+    def _ads_file(self) -> Path:
         def make() -> pa.Table:
-            catalog = self._frame(self._kept("movies", movies))
-            counts = self._frame(self._ratings()).withColumns({"_impressions": F.lit(1), "_clicks": F.col("label")})
+            catalog = self._read_frame(self._cached_file("movies", movies))
+            counts = self._read_frame(self._ratings_file()).withColumns(
+                {"_impressions": F.lit(1), "_clicks": F.col("label")}
+            )
             # Without the total of clicks, which counts test rows.
             split = split_ads(counts, catalog, self.protocol.threshold).drop("clicks")
             return split.withColumnRenamed("status", "_status").join(catalog, "ad_id", "left").toArrow()
 
         def movies() -> pa.Table:
-            return self._source(catalog_mapping(self.settings), "movies.dat", "ad_id")
+            return self._read_source(catalog_mapping(self.settings), "movies.dat", "ad_id")
 
-        return self._kept(f"{self.protocol.name}-split", make)
+        return self._cached_file(f"{self.protocol.name}-split", make)
 
-    def _source(self, mapping: Mapping, name: str, id_column: str, *columns: str) -> pa.Table:
+    def _read_source(self, mapping: Mapping, name: str, id_column: str, *columns: str) -> pa.Table:
         frame = read_source(self._spark(), mapping, [str(self.data.absolute() / name)])
         if frame is None:
             raise PipelineError(f"{self.data / name} is empty.")
         table = frame.select(F.col("_id").alias(id_column), *columns, *mapping.features, "_problem").toArrow()
-        if len(problems := table["_problem"].drop_null()):
+        problems = table["_problem"].drop_null()
+        if len(problems):
             raise PipelineError(f"{self.data / name} is not as MovieLens-1M has it: {problems[0]}.")
         return table.drop_columns("_problem")
 
-    def _kept(self, name: str, make: Callable[[], pa.Table]) -> Path:
+    def _cached_file(self, name: str, make: Callable[[], pa.Table]) -> Path:
         path = self.folder / f"{name}.parquet"
         if not path.exists():
             say(f"Preparing {name}")
@@ -117,7 +130,7 @@ class Tables:
             path.with_suffix(".partial").replace(path)
         return path
 
-    def _frame(self, path: Path) -> DataFrame:
+    def _read_frame(self, path: Path) -> DataFrame:
         return self._spark().read.parquet(*literal_paths([str(path)]))
 
     def _spark(self) -> SparkSession:

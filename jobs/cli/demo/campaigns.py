@@ -10,26 +10,36 @@ from scipy.special import expit
 
 from gme_pipeline.jobs.cli.demo.synthetic import BASE_LOGIT, AdServer
 
-DAILY_CAMPAIGNS, ADS_EACH, IMPRESSIONS_EACH = 6, 5, 140
-MEAN_AGE_HOURS, NOVELTY_HOURS = 8, 4
+DAILY_CAMPAIGNS = 6
+ADS_PER_CAMPAIGN = 5
+IMPRESSIONS_PER_AD = 140
+MEAN_AGE_HOURS = 8
+NOVELTY_HOURS = 4
 
 
 def campaigns(server: AdServer) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Their ads and their impressions."""
-    random, count = np.random.default_rng(1), server.size.days * DAILY_CAMPAIGNS
-    campaign, like = np.arange(count).repeat(ADS_EACH), random.integers(len(server.ads), size=count).repeat(ADS_EACH)
-    ads = server.ads.iloc[like].assign(
+    """Return the campaigns' ads and their impressions."""
+    random = np.random.default_rng(1)
+    count = server.size.days * DAILY_CAMPAIGNS
+    campaign = np.arange(count).repeat(ADS_PER_CAMPAIGN)
+    # All ads of a campaign copy the attributes of one steady ad.
+    template = random.integers(len(server.ads), size=count).repeat(ADS_PER_CAMPAIGN)
+    ads = server.ads.iloc[template].assign(
         ad_id=[f"ad-c{number:04}" for number in range(len(campaign))],
         created_at=pd.Timestamp(server.first_day) + pd.to_timedelta(campaign * 24 / DAILY_CAMPAIGNS, "h"),
         campaign=[f"flash-{number:03}" for number in campaign],
     )
-    appeal = server.appeal[like] + random.normal(0, 0.6, count)[campaign] + random.normal(0, 0.2, len(campaign))
-    ad = random.integers(len(ads), size=len(ads) * IMPRESSIONS_EACH)
-    age, user = random.exponential(MEAN_AGE_HOURS, len(ad)), random.integers(server.size.users, size=len(ad))
-    position, is_phone = random.integers(1, 5, size=len(ad)), random.random(len(ad)) < 0.7
-    logit = (
-        BASE_LOGIT + appeal[ad] + 0.6 * np.exp(-age / NOVELTY_HOURS) + server.lift(like[ad], user, position, is_phone)
-    )
+    campaign_quality = random.normal(0, 0.6, count)[campaign]
+    ad_quality = random.normal(0, 0.2, len(campaign))
+    appeal = server.appeal[template] + campaign_quality + ad_quality
+
+    ad = random.integers(len(ads), size=len(ads) * IMPRESSIONS_PER_AD)
+    age = random.exponential(MEAN_AGE_HOURS, len(ad))
+    user = random.integers(server.size.users, size=len(ad))
+    position = random.integers(1, 5, size=len(ad))
+    is_phone = random.random(len(ad)) < 0.7
+    novelty = 0.6 * np.exp(-age / NOVELTY_HOURS)
+    logit = BASE_LOGIT + appeal[ad] + novelty + server.lift(template[ad], user, position, is_phone)
     log = {
         "impression_id": [f"c{number}" for number in range(len(ad))],
         "ts": ads["created_at"].to_numpy()[ad] + (age * 3600).astype("timedelta64[s]"),

@@ -29,13 +29,19 @@ WHOLE_DAYS = 14
 
 
 def write_demo(folder: Path, last_day: date, size: Size, now: datetime | None = None) -> None:
-    """With `now`, a time of the last day, there are campaigns too, and the log ends then."""
-    server, settings = AdServer(last_day, size), SETTINGS
-    ads, days = server.ads, dict(server.days())
+    """Write a synthetic log, its ads, its users and a settings file to the folder.
+
+    With `now`, a time on the last day, there are campaigns too, and the log ends then.
+    """
+    server = AdServer(last_day, size)
+    settings = SETTINGS
+    ads = server.ads
+    days = dict(server.days())
     if now:
-        flash, shown = campaigns(server)
-        ads, settings = pd.concat([ads, flash]), settings.replace("    brand:", "    campaign: category\n    brand:")
-        days = {day: pd.concat([log, shown[shown["ts"].dt.date == day]]) for day, log in days.items()}
+        campaign_ads, campaign_log = campaigns(server)
+        ads = pd.concat([ads, campaign_ads])
+        settings = settings.replace("    brand:", "    campaign: category\n    brand:")
+        days = {day: pd.concat([log, campaign_log[campaign_log["ts"].dt.date == day]]) for day, log in days.items()}
         days = {day: log[log["ts"] < now.replace(tzinfo=None)].sort_values("ts") for day, log in days.items()}
     (folder / "logs").mkdir(parents=True)
     ads.to_csv(folder / "ads.csv", index=False)
@@ -46,26 +52,28 @@ def write_demo(folder: Path, last_day: date, size: Size, now: datetime | None = 
 
 
 def _move_to_bucket(folder: Path, bucket: str) -> None:
-    """Uploads the log, and points the settings at it."""
+    """Upload the log, and point the settings at it."""
     if not is_address(bucket):
         raise PipelineError("--bucket takes an address such as s3://bucket/gme-demo.")
     try:
         warehouse = Warehouse(f"{address_in(bucket)}/warehouse")
     except ValueError as error:
         raise PipelineError(f"--bucket: {error}.") from None
-    config, bucket = folder / "gme.yml", warehouse.root.removesuffix("/warehouse")
+    config = folder / "gme.yml"
+    bucket = warehouse.root.removesuffix("/warehouse")
     if str(load_settings(config).warehouse) == warehouse.root:
         return
     targets = {f"{bucket}/{file.relative_to(folder)}": file for file in folder.rglob("*.csv")}
-    ours = {target: file.stat().st_size for target, file in targets.items()}
-    if not warehouse.storage.sizes(bucket).items() <= ours.items():  # as an upload that was cut short leaves it
+    sizes_to_upload = {target: file.stat().st_size for target, file in targets.items()}
+    # An upload that was cut short has left some of these files, and nothing else.
+    if not warehouse.storage.sizes(bucket).items() <= sizes_to_upload.items():
         raise PipelineError(f"{bucket} holds other files. Give --bucket a new folder.")
     say(f"Uploading it to {bucket}.")
     for target, file in targets.items():
         transfer(str(file), target)
-    place = r"(?m)^(warehouse|  path): .*?(warehouse|logs/{ds}.csv|ads.csv|users.csv)'?$"
+    path_setting = r"(?m)^(warehouse|  path): .*?(warehouse|logs/{ds}.csv|ads.csv|users.csv)'?$"
     quoted = bucket.replace("'", "''")
-    config.write_text(re.sub(place, lambda found: f"{found[1]}: '{quoted}/{found[2]}'", config.read_text()))
+    config.write_text(re.sub(path_setting, lambda found: f"{found[1]}: '{quoted}/{found[2]}'", config.read_text()))
 
 
 def run_demo(folder: Path, nights: int, bucket: str | None = None) -> None:
@@ -77,15 +85,18 @@ def run_demo(folder: Path, nights: int, bucket: str | None = None) -> None:
         raise PipelineError(f"{folder} holds other files. Give --dir a new or empty folder.")
     else:
         say(f"Writing a synthetic ad log to {folder}.")
-        write_demo(folder, (now := datetime.now(UTC)).date(), Size(WHOLE_DAYS + 1, daily_impressions=21_000), now)
+        now = datetime.now(UTC)
+        write_demo(folder, now.date(), Size(WHOLE_DAYS + 1, daily_impressions=21_000), now)
     if bucket:
         _move_to_bucket(folder, bucket)
     if not nights:
         return
     settings = load_settings(config)
     startup.expect(startup.sources_of(settings), startup.GATES, startup.MODELS)
-    for ds in sorted(file.stem for file in (folder / "logs").glob("*.csv"))[:WHOLE_DAYS][-nights:]:
-        run_night(night := Night(settings, ds), Flags())
+    whole_days = sorted(file.stem for file in (folder / "logs").glob("*.csv"))[:WHOLE_DAYS]
+    for ds in whole_days[-nights:]:
+        night = Night(settings, ds)
+        run_night(night, Flags())
     from gme_pipeline.jobs.refresh.refresher import Refresher  # so that torch loads while Spark starts
 
     Refresher(settings, Flags()).refresh(None)

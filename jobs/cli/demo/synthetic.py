@@ -39,15 +39,20 @@ class Size:
 
 class AdServer:
     def __init__(self, last_day: date, size: Size, seed: int = 0) -> None:
-        self.size, self.random = size, np.random.default_rng(seed)
+        self.size = size
+        self.random = np.random.default_rng(seed)
         self.first_day = last_day - timedelta(days=size.days - 1)
-        random, count = self.random, size.first_ads + size.daily_ads * size.days
+        random = self.random
+        count = size.first_ads + size.daily_ads * size.days
         self.launch = np.concatenate([np.zeros(size.first_ads, int), np.arange(size.days).repeat(size.daily_ads)])
         popularity = 1 / np.arange(3, BRANDS + 3)
         brand = random.choice(BRANDS, count, p=popularity / popularity.sum())
-        self.category = np.where(random.random(count) < 0.8, brand, random.integers(BRANDS, size=count)) % len(GOODS)
-        good, pitch = random.integers(4, size=count), random.integers(len(PITCHES), size=count)
-        tags, price = random.random((count, len(TAGS))) < 0.25, random.lognormal(3.3, 0.8, count)
+        is_brands_category = random.random(count) < 0.8
+        self.category = np.where(is_brands_category, brand, random.integers(BRANDS, size=count)) % len(GOODS)
+        good = random.integers(4, size=count)
+        pitch = random.integers(len(PITCHES), size=count)
+        tags = random.random((count, len(TAGS))) < 0.25
+        price = random.lognormal(3.3, 0.8, count)
         self.appeal = (
             random.normal(0, 0.45, BRANDS)[brand]
             + random.normal(0, 0.3, (len(GOODS), 4))[self.category, good]
@@ -65,11 +70,12 @@ class AdServer:
                 "brand": [f"brand-{number:02}" for number in brand],
                 "category": categories[self.category],
                 "title": np.array(PITCHES)[pitch] + " " + np.array(list(GOODS.values()))[self.category, good],
-                "tags": ["|".join(np.array(TAGS)[held]) for held in tags],
+                "tags": ["|".join(np.array(TAGS)[has_tag]) for has_tag in tags],
                 "price": price.round(2),
             }
         )
-        self.interest, age = random.integers(len(GOODS), size=size.users), random.integers(4, size=size.users)
+        self.interest = random.integers(len(GOODS), size=size.users)
+        age = random.integers(4, size=size.users)
         self.eagerness = random.normal(0, 0.3, size.users) + 0.15 * (1.5 - age)
         self.users = pd.DataFrame(
             {
@@ -80,19 +86,23 @@ class AdServer:
         )
 
     def lift(self, ad: np.ndarray, user: np.ndarray, position: np.ndarray, is_phone: np.ndarray) -> np.ndarray:
-        """What an impression's context adds to its logit."""
+        """Return what each impression's user, position and device add to its logit."""
         fit = 0.9 * (self.interest[user] == self.category[ad])
         return self.eagerness[user] + fit - 0.2 * (position - 1) + 0.15 * is_phone
 
     def days(self) -> Iterator[tuple[date, pd.DataFrame]]:
-        random, rows = self.random, self.size.daily_impressions
+        """Yield each day with its impressions."""
+        random = self.random
+        rows = self.size.daily_impressions
         for number in range(self.size.days):
-            day, age = self.first_day + timedelta(days=number), number - self.launch
+            day = self.first_day + timedelta(days=number)
+            age = number - self.launch
             # An ad is in the catalog from the day before its first impression.
             share = self.budget * np.exp(-age / 12) * ((age > 0) | (self.launch == 0))
             ad = random.choice(len(share), rows, p=share / share.sum())
             user = (self.size.users * random.random(rows) ** 2).astype(int)
-            position, is_phone = random.integers(1, 5, size=rows), random.random(rows) < 0.7
+            position = random.integers(1, 5, size=rows)
+            is_phone = random.random(rows) < 0.7
             logit = BASE_LOGIT + self.appeal[ad] + self.lift(ad, user, position, is_phone)
             log = {
                 "impression_id": np.arange(rows) + number * rows,

@@ -1,4 +1,4 @@
-"""Looking into the warehouse, and taking a model out of it."""
+"""The commands that look into the warehouse, or export a model from it."""
 
 from datetime import datetime
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Measuring the method: on your log, and on MovieLens."""
+"""The commands that measure the method, on the user's log or on MovieLens."""
 
 from datetime import datetime
 from pathlib import Path

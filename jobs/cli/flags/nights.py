@@ -1,4 +1,4 @@
-"""Running nights and their steps."""
+"""The commands that run nights, single steps, refreshes and predictions."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -43,13 +43,15 @@ def run(
     """Run whole nights, without Airflow."""
     from gme_pipeline.jobs.runtime import startup
 
-    settings, first, last = settings_from(config), ds_of(date), ds_of(until or date)
+    settings = settings_from(config)
+    first = ds_of(date)
+    last = ds_of(until or date)
     if last < first:
         raise PipelineError(f"--until {last} is before --date {first}.")
     if settings.model.model_fields_set:  # a misspelled name is better found before the log is read
         from gme_pipeline.jobs.models.recipe import recipe_of
 
-        with _notifying(settings, first, "train"):
+        with _notify_on_failure(settings, first, "train"):
             recipe_of(settings.model)
     startup.expect(startup.sources_of(settings), startup.GATES, startup.MODELS)
     for offset in range(days_between(first, last) + 1):
@@ -57,6 +59,8 @@ def run(
 
 
 def step_command(step: Step) -> Callable[..., None]:
+    """Return the subcommand that runs this one step."""
+
     def command(
         date: Date,
         config: Config = None,
@@ -72,7 +76,8 @@ def step_command(step: Step) -> Callable[..., None]:
             startup.expect(startup.sources_of(settings), startup.GATES)
         _run_steps(settings, ds_of(date), [step], Flags(retrain, reload, accept_unusual), will_retry)
 
-    command.__name__, command.__doc__ = step.name, step.summary
+    command.__name__ = step.name
+    command.__doc__ = step.summary
     return command
 
 
@@ -107,8 +112,9 @@ def predict(
     text_format(output)  # a wrong suffix is better found before Spark starts
     if output.exists() and output.samefile(input):
         raise PipelineError("--output is the input file, which would be lost.")
-    sources = Source(path=str(input)), night.settings.ads, night.settings.users
-    start_spark_beside(night.settings, [x for x in sources if x and x.path], "gme_pipeline.jobs.cli.predict")
+    candidates = Source(path=str(input)), night.settings.ads, night.settings.users
+    sources = [source for source in candidates if source and source.path]
+    start_spark_beside(night.settings, sources, "gme_pipeline.jobs.cli.predict")
     from gme_pipeline.jobs.cli.predict import predict_file
 
     predict_file(night, input, output, current)
@@ -120,14 +126,18 @@ def _run_steps(settings: "Settings", ds: str, steps: Sequence[Step], flags: Flag
     from gme_pipeline.jobs.runtime.runner import run_step
 
     for step in steps:
-        with _notifying(settings, ds, step.name, will_retry):
+        with _notify_on_failure(settings, ds, step.name, will_retry):
             migrate(settings)
             run_step(Night(settings, ds), step, flags)
 
 
 @contextmanager
-def _notifying(settings: "Settings", ds: str, step: str, will_retry: bool = False) -> Iterator[None]:
-    """`will_retry`: a scheduler repeats passing faults, and reports them itself when it gives up."""
+def _notify_on_failure(settings: "Settings", ds: str, step: str, will_retry: bool = False) -> Iterator[None]:
+    """Send a notification if the block fails.
+
+    With `will_retry`, only a permanent error is notified: the scheduler retries transient ones, and reports them itself
+    when it gives up.
+    """
     from gme_pipeline.jobs.runtime.notify import notify
 
     try:

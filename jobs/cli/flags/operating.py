@@ -1,4 +1,4 @@
-"""Watching, undoing and cleaning up."""
+"""The commands that monitor, undo and clean up."""
 
 from datetime import datetime
 from pathlib import Path
@@ -22,12 +22,12 @@ def status(
     """Show recent nights, the serving model and its freshness. Exits 1 when the vectors are stale."""
     from gme_pipeline.jobs.cli.status import print_status, status_of
 
-    found = status_of(settings_from(config), nights, max_age_hours, max_age_minutes)
+    report = status_of(settings_from(config), nights, max_age_hours, max_age_minutes)
     if json:
-        typer.echo(found.model_dump_json(indent=2))
+        typer.echo(report.model_dump_json(indent=2))
     else:
-        print_status(found)
-    raise typer.Exit(int(found.stale))
+        print_status(report)
+    raise typer.Exit(int(report.stale))
 
 
 def rollback(

@@ -40,6 +40,7 @@ def settings_from(config: Path | None) -> "Settings":
 
 
 def night_or_latest(config: Path | None, day: datetime | None) -> "Night":
+    """Return the night of `day`, or without one the latest published night."""
     from gme_pipeline.jobs.migrations import migrate_states
     from gme_pipeline.jobs.runtime.night import Night
     from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
@@ -54,7 +55,7 @@ def night_or_latest(config: Path | None, day: datetime | None) -> "Night":
 
 
 def start_spark_beside(settings: "Settings", sources: "list[Source]", *modules: str) -> None:
-    """For a command that would otherwise load its `modules`, and only then wait for a local Spark."""
+    """Start a local Spark while the `modules` load, so that the command need not wait for one after the other."""
     from gme_pipeline.jobs.runtime import startup
     from gme_pipeline.jobs.runtime.spark import spark_session
 

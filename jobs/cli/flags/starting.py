@@ -1,4 +1,4 @@
-"""Getting to a first night."""
+"""The commands that lead up to a first night."""
 
 from datetime import datetime
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""`gme forget`."""
+"""`gme forget`: erase users from the warehouse."""

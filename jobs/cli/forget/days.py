@@ -1,6 +1,4 @@
-"""Taking users' impressions out of the stored days, with all that follows from them. The caller holds the lock."""
-
-from functools import reduce
+"""Erasing users' impressions, clicks and labels from the stored days. The caller holds the lock `INGEST`."""
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
@@ -25,23 +23,30 @@ from gme_pipeline.jobs.warehouse.staging import Staging
 
 
 def days_of(night: Night, traces: Traces) -> dict[str, int]:
-    """How many stored rows they have on each day."""
+    """Return how many stored impressions the users have on each day that has any."""
     stream = Stream(night.settings)
     events = events_in(night, stream, Stored.find(night.warehouse, stream).events)
-    kept = _without(night, events, traces)
-    before, after = (dict(map(tuple, each.groupBy("ds").count().collect())) for each in (events, kept))
+    kept = _without_users(night, events, traces)
+    before = _rows_by_day(events)
+    after = _rows_by_day(kept)
     return {day: rows - after.get(day, 0) for day, rows in before.items() if rows != after.get(day)}
 
 
+def _rows_by_day(events: DataFrame) -> dict[str, int]:
+    return dict(map(tuple, events.groupBy("ds").count().collect()))
+
+
 def erase_days(night: Night, traces: Traces, days: list[str]) -> None:
-    warehouse, staging = night.warehouse, Staging(night.warehouse, INGEST)
+    """Erase the users from these days, and from the copies that `gme restore` would bring back."""
+    warehouse = night.warehouse
+    staging = Staging(warehouse, INGEST)
     traces.erase_below(warehouse.path(REPLACED))
     if not days:
         return
     draft = new_draft(night, "ingest", staging, Flags())
     log = Stored.find(warehouse, Stream(night.settings))
     events = events_in(night, log.stream, of_days(log.events, days))
-    gone = events.join(_without(night, events, traces), "draw", "anti").persist()
+    gone = events.join(_without_users(night, events, traces), "draw", "anti").persist()
     log = _stage_without(night, draft, log, gone, days)
     if night.settings.clicks:
         clicks = _erase_clicks(night, draft, gone.select("event_id"), shift_day(min(days), -1))
@@ -51,13 +56,14 @@ def erase_days(night: Night, traces: Traces, days: list[str]) -> None:
 
 
 def _erase_clicks(night: Night, draft: Draft, event_ids: DataFrame, first: str) -> Stored:
+    """Stage the clicks from the day `first` on without those of these events, and record them as forgotten."""
     warehouse = night.warehouse
     stored = Stored.find(warehouse, ClickStream(night.settings))
     clicks = events_in(night, stored.stream, [part for part in stored.events if part.day >= first])
     gone = clicks.join(event_ids, "event_id", "semi")
     # In the copies that `gme restore` would bring back, a click is known only by its event ID.
-    theirs = {event_id for (event_id,) in event_ids.dropna().collect()}
-    Traces(warehouse, theirs, set(), {"event_id"}, set()).erase_below(warehouse.path(REPLACED))
+    erased_ids = {event_id for (event_id,) in event_ids.dropna().collect()}
+    Traces(warehouse, erased_ids, set(), {"event_id"}, set()).erase_below(warehouse.path(REPLACED))
     found = gone.select("event_id", "ds").distinct().collect()
     forgotten = Forgotten.read(warehouse)
     forgotten.clicks = sorted({*forgotten.clicks, *(forgotten.digest(event_id) for event_id, _ in found)})
@@ -67,15 +73,16 @@ def _erase_clicks(night: Night, draft: Draft, event_ids: DataFrame, first: str) 
 
 def _stage_without(night: Night, draft: Draft, stored: Stored, gone: DataFrame, days: list[str]) -> Stored:
     """Stage those days of a stream without the rows that are `gone`, and its ledger."""
-    warehouse, stream = night.warehouse, stored.stream
-    if not (ledger := read_ledger(warehouse, stream.ledger_file)):
+    warehouse = night.warehouse
+    stream = stored.stream
+    ledger = read_ledger(warehouse, stream.ledger_file)
+    if not ledger:
         raise PipelineError(
             f"{stream.ledger_file} is missing or damaged. Run `gme ingest` to rebuild it, and then this again."
         )
     tracked = {*days} - stored.untracked(warehouse, ledger, "")
-    kept = DayChange(
-        events_in(night, stream, of_days(stored.events, days)).join(gone.select("draw"), "draw", "anti"), days
-    )
+    events = events_in(night, stream, of_days(stored.events, days))
+    kept = DayChange(events.join(gone.select("draw"), "draw", "anti"), days)
     origins = origins_in(night, of_days(stored.origins, days)).join(gone.select("draw"), "draw", "anti")
     ledger.loads += 1
     after = stage_days(draft, stored, ledger.loads, kept, kept, DayChange(origins, days))
@@ -84,10 +91,8 @@ def _stage_without(night: Night, draft: Draft, stored: Stored, gone: DataFrame, 
     return after
 
 
-def _without(night: Night, events: DataFrame, traces: Traces) -> DataFrame:
+def _without_users(night: Night, events: DataFrame, traces: Traces) -> DataFrame:
     users = F.broadcast(night.spark.createDataFrame(pa.table({"_user": sorted(traces.users)})))
-    return reduce(
-        lambda rows, field: rows.join(users, literal_column(field) == F.col("_user"), "left_anti"),
-        traces.fields,
-        events,
-    )
+    for field in traces.fields:
+        events = events.join(users, literal_column(field) == F.col("_user"), "left_anti")
+    return events

@@ -10,7 +10,7 @@ from gme_pipeline.schemas.sources import Feature, Sql
 
 
 class Identity(NamedTuple):
-    """What a feature is, whatever it is called."""
+    """What identifies a feature across renames: its section of the settings, its source and its type."""
 
     section: str  # of the settings
     origin: str | Sql

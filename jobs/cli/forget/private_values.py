@@ -18,38 +18,41 @@ FOLDERS = IMPRESSIONS.name, REPLACED, USERS.name, WARMUP.name, PUBLISHED, EXPORT
 
 
 def private_values(traces: Traces, features: dict[str, Identity]) -> dict[str, set[str]]:
-    """Return, by each name of a feature, the values that are in their stored rows and in no other.
+    """Return, by feature name, the values that are in the erased users' stored rows and in no other row.
 
-    One pass collects their values, and a second strikes out those of other rows. Each holds one batch at a time.
+    One pass collects the users' values, and a second strikes out those of other rows. Each pass holds one batch at a
+    time.
     """
     warehouse = traces.warehouse
     files = [path for folder in FOLDERS for path in warehouse.parquet_files(warehouse.path(folder))]
-    worded = [name for name, identity in features.items() if identity.type != "number"]
+    text_features = [name for name, identity in features.items() if identity.type != "number"]
     values = defaultdict[Identity, set[str]](set)
     for path in files:
-        # The IDs alone are far quicker to read, and most files hold none of theirs.
+        # The IDs alone are far quicker to read, and most files hold none of these users.
         if any(pc.any(traces.is_theirs(ids)).as_py() for ids in _batches(traces, path, [])):
-            for rows in _batches(traces, path, worded):
-                for name, column in _words(rows.filter(traces.is_theirs(rows)), worded):
+            for rows in _batches(traces, path, text_features):
+                for name, column in _distinct_texts(rows.filter(traces.is_theirs(rows)), text_features):
                     values[features[name]].update(column.to_pylist())
     for path in files:
-        undecided = [name for name in worded if values[features[name]] and name not in traces.id_fields]
-        for rows in _batches(traces, path, undecided) if undecided else ():
-            for name, column in _words(rows.filter(pc.invert(traces.is_theirs(rows))), undecided):
-                theirs = pa.array(values[features[name]], column.type)
-                values[features[name]].difference_update(column.filter(pc.is_in(column, theirs)).to_pylist())
+        undecided = [name for name in text_features if values[features[name]] and name not in traces.id_fields]
+        if not undecided:
+            continue
+        for rows in _batches(traces, path, undecided):
+            for name, column in _distinct_texts(rows.filter(pc.invert(traces.is_theirs(rows))), undecided):
+                candidates = pa.array(values[features[name]], column.type)
+                values[features[name]].difference_update(column.filter(pc.is_in(column, candidates)).to_pylist())
     return {name: values[identity] for name, identity in features.items() if values[identity]}
 
 
 def _batches(traces: Traces, path: str, names: Collection[str]) -> Iterator[pa.Table]:
     """Yield the IDs and these columns, if the file's rows belong to users."""
     with suppress(FileNotFoundError), traces.warehouse.parquet(path) as file:  # a refresh may have replaced it
-        held = {*file.schema_arrow.names}
-        if ids := held & {*traces.id_fields, USER_ID}:
-            yield from map(pa.table, file.iter_batches(columns=sorted(ids | held.intersection(names))))
+        stored_columns = {*file.schema_arrow.names}
+        if ids := stored_columns & {*traces.id_fields, USER_ID}:
+            yield from map(pa.table, file.iter_batches(columns=sorted(ids | stored_columns.intersection(names))))
 
 
-def _words(rows: pa.Table, names: Collection[str]) -> Iterator[tuple[str, pa.Array]]:
+def _distinct_texts(rows: pa.Table, names: Collection[str]) -> Iterator[tuple[str, pa.Array]]:
     """Yield the distinct values of each of these columns that holds texts or lists of texts."""
     for name in {*rows.column_names}.intersection(names):
         column = pc.list_flatten(rows[name]) if pa.types.is_list(rows[name].type) else rows[name]

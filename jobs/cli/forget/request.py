@@ -19,7 +19,8 @@ def requested_ids(settings: Settings, ids: list[str], file: Path | None) -> dict
         lines = file.read_text("utf-8-sig").splitlines() if file else []
     except UnicodeError:
         raise PipelineError(f"{file} is not UTF-8 text. Save it so, with one ID a line.") from None
-    if not (users := {line.strip() for line in (*ids, *lines)} - {""}):
+    users = {line.strip() for line in (*ids, *lines)} - {""}
+    if not users:
         raise PipelineError("Name a user with --user, or a file with one ID a line with --file.")
     return {user: normalize(user, settings.impressions.whole_numbers) or user for user in users}
 
@@ -27,7 +28,8 @@ def requested_ids(settings: Settings, ids: list[str], file: Path | None) -> dict
 def id_feature(settings: Settings, features: dict[str, Identity], given: str | None) -> str:
     """Return the name of the feature that holds the IDs. It may be one that the settings no longer have."""
     choices = [name for name, (section, _, kind) in features.items() if (section, kind) == ("impressions", "category")]
-    if (name := given or (settings.users.id if settings.users else "")) not in choices:
+    name = given or (settings.users.id if settings.users else "")
+    if name not in choices:
         raise PipelineError(
             f"Give --feature, the log's feature that holds the user's ID: {', '.join(choices) or 'none'}."
         )
@@ -35,8 +37,9 @@ def id_feature(settings: Settings, features: dict[str, Identity], given: str | N
 
 
 def traces_of(night: Night, users: set[str], features: dict[str, Identity], feature: str) -> Traces:
-    """Return what to look for. The caller holds the lock `INGEST`."""
-    settings, warehouse = night.settings, night.warehouse
+    """Return the users' IDs with every field and column that may hold them. The caller holds the lock `INGEST`."""
+    settings = night.settings
+    warehouse = night.warehouse
     names = {name for name, identity in features.items() if identity == features[feature]}
     fields = names & settings.row_fields.keys()
     if former := names - settings.log_fields.keys():

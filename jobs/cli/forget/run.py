@@ -1,4 +1,8 @@
-"""The users are shut out first and then erased, place by place, so a run that was cut short can be repeated."""
+"""The steps of `gme forget`.
+
+The users' future rows are blocked first. Then they are erased place by place, so a run that was cut short can be
+repeated.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -62,14 +66,14 @@ def forget_users(settings: Settings, ids: list[str], file: Path | None, feature:
             warehouse.storage.delete(warehouse.path(STAND_INS))
         nights = {*night.manifests.nights(), *warehouse.days(SCORED)}  # `prune` leaves one night only its state
         files = sum(_erase_night(Night(settings, ds), traces, first_day) for ds in sorted(nights))
-        taught = _retire_models(night, traces, first_day)
+        tainted_models = _retire_models(night, traces, first_day)
         files += _erase_published(night, traces)
         warehouse.storage.delete(warehouse.path(UNFINISHED))
-    _report(requested, traces, feature, unfinished.rows_by_day, files, taught)
+    _print_summary(requested, traces, feature, unfinished.rows_by_day, files, tainted_models)
 
 
 def _note_unfinished(warehouse: Warehouse, private: dict[str, set[str]], rows_by_day: dict[str, int]) -> Unfinished:
-    """Add to what a run that was cut short has left, and store the sum."""
+    """Merge these findings with those that an interrupted run has left, and store and return the result."""
     path = warehouse.path(UNFINISHED)
     try:
         unfinished = Unfinished.model_validate_json(warehouse.storage.read_text(path) or "")
@@ -82,8 +86,13 @@ def _note_unfinished(warehouse: Warehouse, private: dict[str, set[str]], rows_by
     return unfinished
 
 
-def _report(
-    requested: dict[str, str], traces: Traces, feature: str, rows_by_day: dict[str, int], files: int, taught: set[str]
+def _print_summary(
+    requested: dict[str, str],
+    traces: Traces,
+    feature: str,
+    rows_by_day: dict[str, int],
+    files: int,
+    tainted_models: set[str],
 ) -> None:
     unknown = sorted(given for given, stored in requested.items() if traces.found.isdisjoint((given, stored)))
     if found := len(requested) - len(unknown):
@@ -93,7 +102,9 @@ def _report(
             "Their rows will be passed over from now on."
         )
     if unknown:
-        listed = ", ".join(map(repr, unknown[:MOST_LISTED])) + ", ..." * (len(unknown) > MOST_LISTED)
+        listed = ", ".join(map(repr, unknown[:MOST_LISTED]))
+        if len(unknown) > MOST_LISTED:
+            listed += ", ..."
         say(
             f"WARNING: nothing that is stored has {listed} as its '{feature}' ({len(unknown):,} of "
             f"{len(requested):,} IDs). Unless they were erased before, check the spelling and --feature. "
@@ -104,8 +115,11 @@ def _report(
             f"WARNING: the stored days no longer have '{feature}', so these users' rows there cannot be told from "
             "others. To drop those rows too, run their nights again with --reload."
         )
-    if taught:
-        print(f"{len(taught):,} models learned from them. The next night trains another; so does a rerun of the last.")
+    if tainted_models:
+        print(
+            f"{len(tainted_models):,} models learned from them. "
+            "The next night trains another; so does a rerun of the last."
+        )
 
 
 def _models_since(warehouse: Warehouse, first_day: str | None) -> set[str]:
@@ -117,12 +131,12 @@ def _retire_models(night: Night, traces: Traces, first_day: str | None) -> set[s
     warehouse = night.warehouse
     with night.lock(MODELS):
         Staging(warehouse, MODELS).recover()
-        taught = _erase_models(warehouse, traces) | _models_since(warehouse, first_day)
-    with night.lock(INGEST):  # which guards the list
+        tainted_models = _erase_models(warehouse, traces) | _models_since(warehouse, first_day)
+    with night.lock(INGEST):  # this lock guards the list of forgotten users
         forgotten = Forgotten.read(warehouse)
-        forgotten.models = sorted(taught | {*forgotten.models})
+        forgotten.models = sorted(tainted_models | {*forgotten.models})
         forgotten.write(warehouse)
-    return taught
+    return tainted_models
 
 
 def _erase_published(night: Night, traces: Traces) -> int:
@@ -143,7 +157,9 @@ def _erase_published(night: Night, traces: Traces) -> int:
 
 
 def _erase_night(night: Night, traces: Traces, first_day: str | None) -> int:
-    warehouse, ds = night.warehouse, night.ds
+    """Erase the users from one night's tables and manifests, and return how many files had a trace."""
+    warehouse = night.warehouse
+    ds = night.ds
     with night.lock():
         for step in STEPS:
             Staging(warehouse, f"{ds}-{step.name}").recover()
@@ -152,20 +168,27 @@ def _erase_night(night: Night, traces: Traces, first_day: str | None) -> int:
                 warehouse.storage.delete(warehouse.partition(table.name, ds))
         folders = [SCORED, *(table.name for table in (USERS, QUARANTINE, WARMUP, VOCABULARY))]
         files = sum(traces.erase_below(warehouse.partition(folder, ds)) for folder in folders)
-        if quoting := sum(map(traces.erase_from_messages, warehouse.storage.sizes(warehouse.partition(MANIFESTS, ds)))):
+        manifest_files = warehouse.storage.sizes(warehouse.partition(MANIFESTS, ds))
+        changed_manifests = sum(map(traces.erase_from_messages, manifest_files))
+        if changed_manifests:
             warehouse.storage.write_text(page_path(night), render_page(night))
-    return files + quoting
+    return files + changed_manifests
 
 
 def _erase_models(warehouse: Warehouse, traces: Traces) -> set[str]:
-    """Returns those that named a user. They serve on without the name, until they are replaced."""
-    models, named = Models(warehouse), set()
+    """Erase the users from the models' vocabularies, and return the versions that held one of their values.
+
+    Those models keep serving without the value until they are replaced.
+    """
+    models = Models(warehouse)
+    changed = set()
     for version in models.versions():
-        record, folder = models.record(version), models.folder(version)
+        record = models.record(version)
+        folder = models.folder(version)
         was_intact = record and models.is_intact(record)
         if traces.erase_below(folder):
-            named.add(version)
+            changed.add(version)
             if record and was_intact:
                 record.checksums[VOCABULARY_FILE] = models.checksums(folder)[VOCABULARY_FILE]
                 warehouse.storage.write_text(f"{folder}/{RECORD}", record.model_dump_json(indent=2))
-    return named
+    return changed

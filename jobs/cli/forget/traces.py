@@ -1,4 +1,4 @@
-"""Taking users out of files that are not the stored days. Each file is replaced in one step."""
+"""Erasing users from every file but the stored days. Each file is replaced atomically."""
 
 import json
 import re
@@ -21,7 +21,7 @@ QUOTATION = re.compile(r"(?s)(?<!\w)'(.*?)'(?!\w)")  # unlike an apostrophe, its
 
 
 class TextSearch:
-    """Finds some values in text that has no cells, whatever separators the values hold."""
+    """A search for values in text that is not split into fields, whatever separators the values hold."""
 
     def __init__(self, values: Iterable[str]) -> None:
         self.by_spelling = defaultdict[str, set[str]](set)
@@ -38,29 +38,31 @@ class TextSearch:
 
 @dataclass(frozen=True)
 class Traces:
+    """The users to erase, the fields that may hold their IDs, and the means to erase them from a file."""
+
     warehouse: Warehouse
     users: Set[str]
-    fields: Set[str]  # that hold their IDs in the stored days
-    id_fields: Set[str]  # that hold them in any file, as an older one may under a former name
-    columns: Set[str]  # the same, as the sources name them
+    fields: Set[str]  # the fields that hold their IDs in the stored days
+    id_fields: Set[str]  # those that hold them in any file, since an older file may use a former name
+    columns: Set[str]  # those fields' names in the source files
     private: dict[str, set[str]] = field(default_factory=dict)  # by feature, the values that nobody else has
     found: set[str] = field(default_factory=set)  # the IDs that some file has held so far
 
     def erase_below(self, folder: str) -> int:
-        """Erase them from every parquet file, and return how many had a trace."""
+        """Erase the users from every parquet file below the folder, and return how many files had a trace."""
         return sum(self._rewrite(path) for path in self.warehouse.parquet_files(folder))
 
     def is_theirs(self, rows: pa.Table) -> pa.ChunkedArray:
-        """Return which rows have one of the IDs."""
+        """Return which rows have one of the users' IDs, and add those IDs to `found`."""
         is_theirs = pa.chunked_array([pa.repeat(False, len(rows))])
         for name in self.id_fields & {*rows.column_names}:
             if pa.types.is_string(rows[name].type):
                 is_theirs = pc.or_(is_theirs, pc.is_in(rows[name], self._ids))
-                self._note(rows[name].filter(is_theirs))
+                self._record_found(rows[name].filter(is_theirs))
         return is_theirs
 
     def erase_from_messages(self, path: str) -> bool:
-        """Erase them from a manifest, whose warnings quote faulty cells, and return whether it changed."""
+        """Erase the users from a manifest, whose warnings quote faulty values, and return whether it changed."""
         try:
             record = json.loads(self.warehouse.storage.read_text(path) or "")
         except ValueError:
@@ -69,11 +71,13 @@ class Traces:
         cleaned: dict[str, object] = {"warnings": [*map(self.unquoted, record.get("warnings", []))]}
         if "message" in record:  # of a failure
             cleaned = {"message": self.unquoted(record["message"])}
-        if changed := record | cleaned != record:
+        changed = record | cleaned != record
+        if changed:
             self.warehouse.storage.write_text(path, json.dumps(record | cleaned, indent=2))
         return changed
 
     def unquoted(self, message: str) -> str:
+        """Return the message with `ERASED` in place of each quotation that holds an ID or a private value."""
         return QUOTATION.sub(lambda quote: ERASED if self._any_value.find(quote[1]) else quote[0], message)
 
     @cached_property
@@ -89,15 +93,16 @@ class Traces:
         return TextSearch({*self.users}.union(*self.private.values()))
 
     @cached_property
-    def _values(self) -> dict[str, pa.Array]:
-        """The values to erase, by feature."""
+    def _values_by_feature(self) -> dict[str, pa.Array]:
+        """The values to erase: the IDs and the private values."""
         values = self.private | {name: {*self.users, *self.private.get(name, ())} for name in self.id_fields}
         return {name: pa.array(theirs, pa.string()) for name, theirs in values.items()}
 
-    def _note(self, values: pa.ChunkedArray) -> None:
+    def _record_found(self, values: pa.ChunkedArray) -> None:
         self.found.update(self.users & {*values.unique().to_pylist()})
 
     def _without_users(self, rows: pa.Table) -> pa.Table:
+        """Return the rows without the users. Their columns tell which kind of table they are from."""
         if rows.column_names[:2] == ["role", "field"]:  # a vocabulary keeps its codes, for the weights that follow them
             is_theirs = pc.and_(pc.equal(rows["role"], "context"), self._is_their_value(rows["field"], rows["value"]))
             unnamed = pc.binary_join_element_wise(f"{ERASED} ", rows["code"].cast(pa.string()), "")
@@ -107,44 +112,45 @@ class Traces:
             for name, value in (("field", "value"), ("crossed_field", "crossed_value")):
                 rows = rows.filter(pc.invert(self._is_their_value(rows[name], rows[value])))
             return rows
-        if rows.column_names == ["source_file", "reason", "raw"]:
-            named = [self._ids_in(raw) for raw in rows["raw"].to_pylist()]
-            self.found.update(*named)
-            return rows.filter(pa.array([not ids for ids in named], pa.bool_()))
+        if rows.column_names == ["source_file", "reason", "raw"]:  # quarantined rows
+            ids_by_row = [self._ids_in(raw) for raw in rows["raw"].to_pylist()]
+            self.found.update(*ids_by_row)
+            return rows.filter(pa.array([not ids for ids in ids_by_row], pa.bool_()))
         return rows.filter(pc.invert(self.is_theirs(rows)))
 
     def _is_their_value(self, fields: pa.ChunkedArray, values: pa.ChunkedArray) -> pa.ChunkedArray:
         is_theirs = pa.chunked_array([pa.repeat(False, len(fields))])
-        for name, theirs in self._values.items():
+        for name, theirs in self._values_by_feature.items():
             is_field = pc.equal(fields, name).fill_null(False)
             is_theirs = pc.or_(is_theirs, pc.and_(is_field, pc.is_in(values, theirs)))
-        self._note(values.filter(is_theirs))
+        self._record_found(values.filter(is_theirs))
         return is_theirs
 
     def _ids_in(self, raw: str) -> Set[str]:
-        """Return their IDs in a quarantined row, which is JSON of its cells unless it could not be parsed."""
+        """Return their IDs in a quarantined row, which is JSON of its fields unless it could not be parsed."""
         try:
-            named = [value for key, value in json.loads(raw).items() if key in self.id_fields | self.columns]
+            id_values = [value for key, value in json.loads(raw).items() if key in self.id_fields | self.columns]
         except (ValueError, AttributeError):
-            named = []
-        return self.users & {str(value).strip() for value in named} if named else self._any_id.find(raw)
+            id_values = []
+        return self.users & {str(value).strip() for value in id_values} if id_values else self._any_id.find(raw)
 
     def _rewrite(self, path: str) -> bool:
-        storage, change = self.warehouse.storage, self._without_users
+        """Rewrite a parquet file without the users, if it has a trace of them, and return whether it had."""
+        storage = self.warehouse.storage
+        draft = f"{path}.new"
         with self.warehouse.parquet(path) as file:
-            if all(change(rows).equals(rows) for rows in map(pa.table, _searchable(file, self.id_fields))):
+            batches = map(pa.table, _batches_to_search(file, self.id_fields))
+            if all(self._without_users(rows).equals(rows) for rows in batches):
                 return False
-            with (
-                storage.create(draft := f"{path}.new") as stream,
-                pq.ParquetWriter(stream, file.schema_arrow) as writer,
-            ):
+            with storage.create(draft) as stream, pq.ParquetWriter(stream, file.schema_arrow) as writer:
                 for batch in file.iter_batches():
-                    writer.write_table(change(pa.table(batch)).cast(file.schema_arrow))
+                    writer.write_table(self._without_users(pa.table(batch)).cast(file.schema_arrow))
         storage.move(draft, path)
         return True
 
 
-def _searchable(file: pq.ParquetFile, fields: Set[str]) -> Iterable[pa.RecordBatch]:
+def _batches_to_search(file: pq.ParquetFile, fields: Set[str]) -> Iterable[pa.RecordBatch]:
+    """Return the file's batches, with only the columns that are needed to find a user."""
     wanted = fields | {"role", "code", "source_file", "reason", "raw", *WEIGHTS.arrow_schema.names}
     names = [name for name in file.schema_arrow.names if name in wanted]
     return file.iter_batches(columns=names) if names else []

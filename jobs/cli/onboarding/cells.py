@@ -1,4 +1,4 @@
-"""A source that has no settings yet, as texts."""
+"""Sampling a source that has no settings yet, with every field read as text."""
 
 import glob
 import os
@@ -29,9 +29,9 @@ from gme_pipeline.schemas.sources import Source
 
 @dataclass(frozen=True)
 class SourceSample:
-    found: dict[str, str]  # its path, and how to read it
-    texts: DataFrame
-    rows: pd.DataFrame
+    found: dict[str, str]  # the detected settings: its path, and how to read it
+    texts: DataFrame  # all the rows that were read
+    rows: pd.DataFrame  # a sample of those, to guess from
 
 
 def source_at(path: str, encoding: str) -> Source:
@@ -44,24 +44,28 @@ def source_at(path: str, encoding: str) -> Source:
 def sample_source(
     path: str, encoding: str, folder: Path, addresses: list[str], anchor: str | None = None, is_snapshot: bool = False
 ) -> SourceSample:
-    """`folder` is the settings file's, and `addresses` are all the sources in buckets.
+    """Read a sample of the source at `path`, and detect how its files are to be read.
 
-    The header is the row that has the column `anchor`. Of daily snapshots, only the newest is read.
+    `folder` is the settings file's folder, and `addresses` are all the sources in buckets. The header is the row that
+    has the column `anchor`. Of daily snapshots, only the newest is read.
     """
     source = source_at(path, encoding)
     files = list_files(source)
-    if not source.is_dated and (pattern := _daily_pattern([file.path for file in files], is_snapshot)):
+    pattern = None if source.is_dated else _daily_pattern([file.path for file in files], is_snapshot)
+    if pattern:
         path = pattern
         source = source_at(path, encoding)
         files = list_files(source)
     if is_snapshot:
         newest = max((file.ds or "" for file in files), default="")
         files = [file for file in files if (file.ds or "") == newest]
-    if not (groups := by_dialect(Mapping("", source, anchor or "", {}), newest_files(files))):
+    groups = by_dialect(Mapping("", source, anchor or "", {}), newest_files(files))
+    if not groups:
         raise PipelineError(f"{path} matches no file with content.")
     dialect, chosen = next(iter(groups.items()))
     cells = open_cells(spark_session(Spark(), addresses=addresses), source, dialect, chosen)
-    names = _flat_names(T.StructType([field for field in cells.own_fields if not re.fullmatch(r"_c\d+", field.name)]))
+    named_fields = [field for field in cells.own_fields if not re.fullmatch(r"_c\d+", field.name)]
+    names = _flat_names(T.StructType(named_fields))
     texts = cells.frame.select([cells.text(cells.column(name), name, "keep")[0].alias(name) for name in names])
     with damage_named():
         texts = texts.limit(MOST_ROWS).persist()
@@ -79,7 +83,8 @@ def sample_source(
         found["encoding"] = encoding
     if dialect.format == "csv":
         numbers = [rows[name].dropna() for name in rows if guesses.feature_type(name, rows[name]) == "number"]
-        if len({each.delimiter for each in groups}) == 1 and dialect.delimiter != ",":
+        delimiters = {file_dialect.delimiter for file_dialect in groups}
+        if len(delimiters) == 1 and dialect.delimiter != ",":
             found["delimiter"] = dialect.delimiter
         if mark := decimal_mark(value for values in numbers for value in values):
             found["decimal"] = mark
@@ -94,12 +99,14 @@ def _daily_pattern(paths: list[str], by_folder: bool) -> str | None:
     patterns = {re.sub(ANY_DAY, "{ds}", glob.escape(path)) for path in paths}
     if len(patterns) > 1 and by_folder:
         patterns = {re.sub(r"(\{ds\}[^/]*)/.*", r"\1", pattern) for pattern in patterns}
-    if len(paths) > 1 and len(patterns) == 1 and "{ds}" in (pattern := patterns.pop()):
-        return pattern
-    return None
+    if len(paths) < 2 or len(patterns) != 1:
+        return None
+    [pattern] = patterns
+    return pattern if "{ds}" in pattern else None
 
 
 def _flat_names(fields: T.StructType) -> list[str]:
+    """Return the dotted names of the fields that hold a value or a list of values."""
     names = []
     for field in fields:
         kind = field.dataType.elementType if isinstance(field.dataType, T.ArrayType) else field.dataType

@@ -24,25 +24,32 @@ class ClickFiles:
 
     @classmethod
     def guess(cls, log: SourceSample, clicks: SourceSample, id_in_log: str | None) -> "ClickFiles":
-        """The event ID is the pair of nearly unique columns that share the most values."""
+        """Guess the clicks' time and event ID.
+
+        The event ID is the pair of nearly unique columns that share the most values.
+        """
         times = [name for name in clicks.rows if guesses.is_time(clicks.rows[name])]
         time = guesses.first_named(times, ("click|conver", *guesses.TIME_NAMES)) or next(iter(times), None)
         if not time:
             raise PipelineError(f"No column of the clicks holds a time; they have {', '.join(clicks.rows)[:500]}.")
         given = [name for name in log.rows if plain(name) == plain(id_in_log or "")]
-        shared = {}
-        for own in _possible_ids(clicks.rows.drop(columns=time)):
-            ids = clicks.texts.select(literal_column(own)).toArrow()[0].to_pandas().dropna()
-            for theirs in given or _possible_ids(log.rows):
-                shared[own, theirs] = int(log.rows[theirs].isin(ids).sum()), ids
-        pairs = [pair for pair, (count, _) in shared.items() if count]
+        ids_by_column = {}
+        matches = {}
+        for click_column in _possible_ids(clicks.rows.drop(columns=time)):
+            ids = clicks.texts.select(literal_column(click_column)).toArrow()[0].to_pandas().dropna()
+            ids_by_column[click_column] = ids
+            for log_column in given or _possible_ids(log.rows):
+                matches[click_column, log_column] = int(log.rows[log_column].isin(ids).sum())
+        pairs = [pair for pair, count in matches.items() if count]
         if not pairs:
             raise PipelineError(
                 f"No column of the clicks holds the log's event IDs; they have {', '.join(clicks.rows)[:500]}. "
                 "Name the log's column with --event-id."
             )
-        own, theirs = max(pairs, key=lambda pair: (*_likeness(pair[0], log.rows[pair[1]]), shared[pair][0]))
-        return cls(clicks, own, theirs, time, shared[own, theirs][1])
+        click_column, log_column = max(
+            pairs, key=lambda pair: (*_event_id_rank(pair[0], log.rows[pair[1]]), matches[pair])
+        )
+        return cls(clicks, click_column, log_column, time, ids_by_column[click_column])
 
     def labels_of(self, impressions: pd.DataFrame) -> pd.Series:
         return impressions[self.id_in_log].isin(self.clicked).astype(int)
@@ -52,10 +59,10 @@ def _possible_ids(rows: pd.DataFrame) -> list[str]:
     return [name for name in rows if rows[name].astype(str).nunique() > LEAST_DISTINCT * len(rows)]
 
 
-def _likeness(own: str, logged: pd.Series) -> tuple[float, ...]:
+def _event_id_rank(click_column: str, logged: pd.Series) -> tuple[float, ...]:
     """Rank a pair of columns as the event ID. A user's ID, a request's ID or a row number may match too."""
-    theirs = str(logged.name)
-    is_user = bool(guesses.first_named([theirs], [guesses.USER_NAMES]))
+    log_column = str(logged.name)
+    is_user = bool(guesses.first_named([log_column], [guesses.USER_NAMES]))
     distinct_share = round(logged.nunique() / len(logged), 1)
-    names_event = bool(guesses.first_named([own, theirs], [r"imp|event"]))
-    return not is_user, distinct_share, names_event, guesses.is_id(theirs), plain(own) == plain(theirs)
+    names_event = bool(guesses.first_named([click_column, log_column], [r"imp|event"]))
+    return not is_user, distinct_share, names_event, guesses.is_id(log_column), plain(click_column) == plain(log_column)

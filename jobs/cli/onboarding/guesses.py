@@ -1,4 +1,4 @@
-"""What a sample's columns probably are, going by their names and values. Cells are texts, or arrays of them."""
+"""Guesses at what a sample's columns are, from their names and values. Values are texts, or arrays of texts."""
 
 import re
 from collections.abc import Iterable
@@ -25,7 +25,8 @@ CREATED_NAMES = (r"creat(ed|ion)|launch|start|upload",)
 UPDATED_NAMES = (r"updat|modif|chang|edit", r"valid_from|effective|as_of|snapshot|export|synced")
 VERSION_NAMES = (r"(^|_)(version|revision|rev|seq|sequence)(_(id|no|num|number))?$",)
 QUANTITY = r"price|cost|bid|budget|amount|count|score|rate|duration|weight|size$|(^|_)(n|num|cnt|total)(_|$)|[^su]s$"
-MOST_LIST_VALUES, FEWEST_IN_VECTOR = 8, 4
+MOST_LIST_VALUES = 8
+FEWEST_IN_VECTOR = 4
 NUMBER = r"[-+]?\d[\d., ]*([eE][-+]?\d+)?"
 TIME_FORMATS = {
     rf"{ISO_DAY}(\D.*)?": None,
@@ -39,11 +40,13 @@ DAY_AND_MONTH = r"(\d\d?)([./-])(\d\d?)\2\d{4}( \d\d?:\d\d)?(:\d\d)?( [AP]M)?"
 
 
 def first_named(columns: Iterable[str], patterns: Iterable[str]) -> str | None:
+    """Return the first column whose name matches a pattern, trying the patterns in order."""
     plain = {name: re.sub(r"\W+", "_", name.strip().lower()) for name in columns}
     return next((name for pattern in patterns for name in plain if re.search(pattern, plain[name])), None)
 
 
 def mostly(values: pd.Series, pattern: str, share: float = 0.95) -> bool:
+    """Tell whether at least this share of the first 2,000 non-null values match the pattern."""
     texts = values.dropna().head(2000).astype(str).str.strip()
     return len(texts) > 0 and texts.str.fullmatch(pattern, case=False).mean() >= share
 
@@ -53,15 +56,21 @@ def is_time(values: pd.Series) -> bool:
 
 
 def time_formats(values: pd.Series) -> list[str | None]:
-    """The formats that fit. None stands for ISO, which needs no setting."""
+    """Return the time formats that fit the values. None stands for ISO, which needs no setting."""
     for pattern, format in TIME_FORMATS.items():
         if mostly(values, pattern):
             return [format]
     parts = values.dropna().astype(str).str.strip().str.extract(f"^{DAY_AND_MONTH}$").dropna(subset=[0])
     if parts.empty:
         return []
-    _, mark, _, minutes, seconds, half = parts.iloc[0].fillna("")
-    clock = (" h:mm" if half else " H:mm") * bool(minutes) + ":ss" * bool(seconds) + " a" * bool(half)
+    _, mark, _, minutes, seconds, am_pm = parts.iloc[0].fillna("")
+    clock = ""
+    if minutes:
+        clock += " h:mm" if am_pm else " H:mm"
+    if seconds:
+        clock += ":ss"
+    if am_pm:
+        clock += " a"
     orders = {f"d{mark}M": parts[2], f"M{mark}d": parts[0]}
     return [f"{order}{mark}yyyy{clock}" for order, month in orders.items() if month.astype(int).max() <= 12]
 
@@ -75,7 +84,9 @@ def is_id(name: str) -> bool:
 
 
 def are_totals(impressions: pd.Series, clicks: pd.Series) -> bool:
-    shown, clicked = as_count(impressions), as_count(clicks)
+    """Tell whether the two columns could be aggregated counts of impressions and of their clicks."""
+    shown = as_count(impressions)
+    clicked = as_count(clicks)
     return bool(shown.max() > 1 and clicked.notna().any() and clicked.sum() < shown.sum())
 
 
@@ -97,7 +108,7 @@ def feature_type(name: str, values: pd.Series) -> str:
         return "vector" if _is_vector(present) else "list"
     if mostly(present, f"{NUMBER}|null|na|nan") and not is_id(name):
         has_fractions = mostly(present, r".*[.,]\d*[1-9].*", 0.02)
-        is_quantity = first_named([name], [QUANTITY]) or _falls_off(as_number(present))
+        is_quantity = first_named([name], [QUANTITY]) or _is_long_tailed(as_number(present))
         return "number" if has_fractions or (is_quantity and present.nunique() > 20) else "category"
     return "text" if mostly(present, r".*\w\s+\w.*", 0.5) and present.nunique() > 30 else "category"
 
@@ -107,7 +118,7 @@ def separator_in(values: pd.Series) -> str:
 
 
 def lists_in(values: pd.Series) -> pd.Series | None:
-    """Each cell's values, if the cells are lists."""
+    """Return each row's items if the column holds lists, and otherwise None."""
     present = values.dropna().head(2000)
     if present.map(lambda cell: isinstance(cell, np.ndarray)).any():
         return present
@@ -117,25 +128,32 @@ def lists_in(values: pd.Series) -> pd.Series | None:
 
 
 def _are_comma_lists(present: pd.Series) -> bool:
-    """`20,43` is one beside `12,54,60`, or if its parts also stand alone, as decimals do not."""
+    """Tell whether the commas separate items, rather than decimals or thousands.
+
+    `20,43` is a list if it stands beside `12,54,60`, or if its parts also occur alone, as decimals do not.
+    """
     if not mostly(present, r"\w[\w-]*(,\w[\w-]*)*") or not mostly(present, ".*,.*", 0.02):
         return False
     if not mostly(present, r"\d+(,\d+)?|\d{1,3}(,\d{3})+") or mostly(present, r"\d+(,\d\d?){2,}", 0.001):
         return True
     pairs = present.str.partition(",")
-    later, alone = pairs[2][pairs[2] != ""], pairs[0][pairs[2] == ""]
-    return bool(len(alone) > len(later) and later.isin(alone).mean() > 0.8 and not later.str.startswith("0").any())
+    tails = pairs[2][pairs[2] != ""]
+    alone = pairs[0][pairs[2] == ""]
+    return bool(len(alone) > len(tails) and tails.isin(alone).mean() > 0.8 and not tails.str.startswith("0").any())
 
 
 def _is_vector(present: pd.Series) -> bool:
-    cells = present.head(200).map(lambda cell: re.findall(r"[^\s,;|\[\]']+", " ".join(map(str, np.atleast_1d(cell)))))
-    numbers = cells.explode()
-    is_even = cells.map(len).nunique() == 1 and len(cells.iloc[0]) >= FEWEST_IN_VECTOR
-    return is_even and mostly(numbers, r"[-+]?[\d.]+(e[-+]?\d+)?", 1) and mostly(numbers, r".*\..*", 0.2)
+    def items_of(value: str | np.ndarray) -> list[str]:
+        return re.findall(r"[^\s,;|\[\]']+", " ".join(map(str, np.atleast_1d(value))))
+
+    items = present.head(200).map(items_of)
+    numbers = items.explode()
+    has_one_length = items.map(len).nunique() == 1 and len(items.iloc[0]) >= FEWEST_IN_VECTOR
+    return has_one_length and mostly(numbers, r"[-+]?[\d.]+(e[-+]?\d+)?", 1) and mostly(numbers, r".*\..*", 0.2)
 
 
-def _falls_off(numbers: pd.Series) -> bool:
-    """Whether small values are far commoner than large ones, as with counts and unlike codes."""
+def _is_long_tailed(numbers: pd.Series) -> bool:
+    """Tell whether small values are far commoner than large ones, as with counts and unlike codes."""
     return bool(
         numbers.max() > 10 * (numbers.median() + 1)
         and numbers.value_counts().sort_index().reset_index().corr("spearman").iloc[0, 1] < -0.6
@@ -166,16 +184,17 @@ def joining_column(table: pd.DataFrame, ids: pd.Series, may_repeat: bool = False
 
 
 def describes_ad(values: pd.Series, ad: pd.Series) -> bool:
-    """Whether ads keep their value, and not merely because nearly all rows have the same one."""
+    """Tell whether each ad keeps its value, and not merely because nearly all rows have the same one."""
     texts = values.astype(str)
-    usual = texts.groupby([ad, texts]).size().groupby(level=0).max()
-    repeats = len(texts) - len(usual)
-    deviating, by_chance = len(texts) - usual.sum(), repeats * (1 - texts.value_counts(normalize=True).iloc[0])
-    return bool(repeats > len(usual) and deviating < 0.02 * by_chance)
+    commonest_counts = texts.groupby([ad, texts]).size().groupby(level=0).max()  # one for each ad
+    repeats = len(texts) - len(commonest_counts)
+    deviating = len(texts) - commonest_counts.sum()
+    deviating_by_chance = repeats * (1 - texts.value_counts(normalize=True).iloc[0])
+    return bool(repeats > len(commonest_counts) and deviating < 0.02 * deviating_by_chance)
 
 
 def threshold_for(impressions: np.ndarray) -> int:
-    """A round number that leaves the most shown third of the ads old, within what an ID vector needs."""
+    """Return a round threshold that makes the most shown third of the ads old, within what an ID vector needs."""
     third = int(np.quantile(impressions, 2 / 3))
     lowest = min(50, int(np.quantile(impressions, 0.95)) - 1)
     value = int(np.clip(third, max(lowest, 0), 1000))

@@ -1,4 +1,4 @@
-"""`gme init`."""
+"""`gme init`: write a commented settings file, guessed from a sample of the user's files."""
 
 import json
 import re
@@ -30,7 +30,7 @@ timezone: UTC  # guess: the zone of the day boundary, and of times written witho
 
 
 def write_settings(config: Path | None, paths: dict[str, str], encoding: str, given: Roles) -> None:
-    """`paths` has those of `impressions`, `clicks`, `ads` and `users` that were given."""
+    """Write the settings file. `paths` holds those of `impressions`, `clicks`, `ads` and `users` that were given."""
     target = settings_path(config)
     if target.exists():
         raise PipelineError(f"{target} exists already. Remove it, or name another file with --config.")
@@ -49,6 +49,8 @@ def write_settings(config: Path | None, paths: dict[str, str], encoding: str, gi
 
 
 class SettingsGuess:
+    """The settings that the samples suggest, as lines of YAML."""
+
     def __init__(self, samples: dict[str, SourceSample], given: Roles) -> None:
         self.log = samples["impressions"]
         self.ads = samples.get("ads")
@@ -59,49 +61,60 @@ class SettingsGuess:
             self.clicks = ClickFiles.guess(self.log, clicks, given.event_id)
             given = replace(given, event_id=self.clicks.id_in_log)
         self.roles = roles_in(self.log.rows, self.ads.rows if self.ads else None, given, has_label=not clicks)
-        self.taken = set(RESERVED_NAMES)
+        self.taken_names = set(RESERVED_NAMES)
         self.ad_id = self.roles.ad_id
         self.others = [name for name in self.log.rows if name not in self.roles.columns]
 
     def lines(self) -> list[str]:
-        rows, roles = self.log.rows, self.roles
-        label, clicks = (None, self.clicks.labels_of(rows)) if self.clicks else self._label()
+        rows = self.log.rows
+        roles = self.roles
+        label: str | None = None
+        clicks: pd.Series | None
+        if self.clicks:
+            clicks = self.clicks.labels_of(rows)
+        else:
+            label, clicks = self._guess_label()
         attributes = [] if self.ads else [name for name in self.others if self._describes_ad(name)]
         features = rows[[name for name in self.others if name not in attributes]]
-        user_lines = self._users()
+        user_lines = self._user_lines()
         if roles.count:
             print(f"The rows are totals: '{roles.count}' counts their impressions, and '{roles.label}' their clicks.")
         return [
             "impressions:",
-            *_found(self.log),
-            f"  ad_id: {_text(self.ad_id)}{'  # guess' * (not self.given.ad_id)}",
-            _time("time", rows[roles.time]),
-            *([f"  label: {label}"] if label else []),
-            *[
-                f"  count: {_text(n)}  # guess: rows are totals, and the label counts clicks"
-                for n in [roles.count]
-                if n
-            ],
-            *[f"  weight: {_text(n)}  # guess: each row stands for so many impressions" for n in [roles.weight] if n],
-            *[f"  event_id: {_text(n)}  # guess: rows that repeat it are dropped" for n in [roles.event_id] if n],
-            *[
-                f"  score: {_text(n)}  # guess: your ranker's probability, before any offset"
-                for n in [roles.score]
-                if n
-            ],
-            *self._features("features", features, clicks),
-            *self._clicks(),
+            *_source_lines(self.log),
+            *self._role_lines(label),
+            *self._feature_lines("features", features, clicks),
+            *self._click_lines(),
             "ads:",
-            *(self._catalog(self.ads) if self.ads else self._features("attributes", rows[attributes])),
+            *(self._catalog_lines(self.ads) if self.ads else self._feature_lines("attributes", rows[attributes])),
             *user_lines,
-            *self._split(),
+            *self._split_lines(),
         ]
 
-    def _label(self) -> tuple[str, pd.Series | None]:
-        """Its setting, and the labels of single impressions."""
-        values, column = self.log.rows[self.roles.label], _text(self.roles.label)
+    def _role_lines(self, label: str | None) -> list[str]:
+        roles = self.roles
+        guess_mark = "" if self.given.ad_id else "  # guess"
+        lines = [f"  ad_id: {_yaml(self.ad_id)}{guess_mark}", _time_line("time", self.log.rows[roles.time])]
+        if label:
+            lines.append(f"  label: {label}")
+        if roles.count:
+            lines.append(f"  count: {_yaml(roles.count)}  # guess: rows are totals, and the label counts clicks")
+        if roles.weight:
+            lines.append(f"  weight: {_yaml(roles.weight)}  # guess: each row stands for so many impressions")
+        if roles.event_id:
+            lines.append(f"  event_id: {_yaml(roles.event_id)}  # guess: rows that repeat it are dropped")
+        if roles.score:
+            lines.append(f"  score: {_yaml(roles.score)}  # guess: your ranker's probability, before any offset")
+        return lines
+
+    def _guess_label(self) -> tuple[str, pd.Series | None]:
+        """Return the label's setting, and the sample's labels unless its rows are totals."""
+        values = self.log.rows[self.roles.label]
+        column = _yaml(self.roles.label)
         if self.roles.count or guesses.is_binary(values):
-            return column + "  # guess" * (not self.given.label), None if self.roles.count else guesses.as_label(values)
+            guess_mark = "" if self.given.label else "  # guess"
+            labels = None if self.roles.count else guesses.as_label(values)
+            return column + guess_mark, labels
         if not guesses.mostly(values, guesses.NUMBER):
             raise PipelineError(
                 f"'{self.roles.label}' holds neither flags nor numbers. Name another with --label, or write the "
@@ -111,15 +124,15 @@ class SettingsGuess:
         at_least = max(1.0, numbers.median())
         return f"{{column: {column}, at_least: {at_least:g}}}  # guess", (numbers >= at_least).astype(int)
 
-    def _clicks(self) -> list[str]:
+    def _click_lines(self) -> list[str]:
         if not self.clicks:
             return []
         sample = self.clicks.sample
         return [
             "clicks:",
-            *_found(sample),
-            f"  event_id: {_text(self.clicks.id)}  # guess",
-            _time("time", sample.rows[self.clicks.time]),
+            *_source_lines(sample),
+            f"  event_id: {_yaml(self.clicks.id)}  # guess",
+            _time_line("time", sample.rows[self.clicks.time]),
             "  window_days: 7  # how long after its impression a click still counts",
         ]
 
@@ -127,76 +140,88 @@ class SettingsGuess:
         ads = self.log.rows[self.ad_id]
         return ads.is_unique or guesses.describes_ad(self.log.rows[name], ads)
 
-    def _catalog(self, ads: SourceSample) -> list[str]:
+    def _catalog_lines(self, ads: SourceSample) -> list[str]:
         key = guesses.joining_column(ads.rows, self.log.rows[self.ad_id], may_repeat=True)
         if not key:
             raise PipelineError(f"No column of the catalog holds the values of the log's '{self.ad_id}'.")
-        created = guesses.first_named((n for n in ads.rows if guesses.is_time(ads.rows[n])), guesses.CREATED_NAMES)
+        times = (name for name in ads.rows if guesses.is_time(ads.rows[name]))
+        created = guesses.first_named(times, guesses.CREATED_NAMES)
         version = guesses.version_column(ads.rows, key)
         attributes = ads.rows.drop(columns=[key, created, version], errors="ignore")
-        self.taken = set(RESERVED_NAMES)  # attributes from a catalog have names of their own
-        return [
-            *_found(ads),
-            f"  id: {_text(key)}  # guess",
-            *([_time("created", ads.rows[created])] if created else []),
-            *([_time("version", ads.rows[version])] if version else []),
-            *self._features("attributes", attributes, is_catalog=True),
-        ]
+        self.taken_names = set(RESERVED_NAMES)  # attributes from a catalog have names of their own
+        lines = [*_source_lines(ads), f"  id: {_yaml(key)}  # guess"]
+        if created:
+            lines.append(_time_line("created", ads.rows[created]))
+        if version:
+            lines.append(_time_line("version", ads.rows[version]))
+        return lines + self._feature_lines("attributes", attributes, is_catalog=True)
 
-    def _users(self) -> list[str]:
+    def _user_lines(self) -> list[str]:
         if not self.users:
             return []
-        rows, log = self.users.rows, self.log.rows
+        rows = self.users.rows
+        log = self.log.rows
         shared = [name for name in self.others if name.casefold() in map(str.casefold, rows)]
         in_log = guesses.first_named(shared or self.others, (r"^(user|uid|visitor|customer)_?(id)?$", "user|id$"))
         key = in_log and guesses.joining_column(rows, log[in_log], may_repeat=True)
         if not in_log or not key:
             raise PipelineError(f"No column of the users' file joins the log; it has {', '.join(rows)[:500]}.")
-        ids = [f"  id: {_text(in_log)}  # guess", *([f"  column: {_text(key)}  # guess"] if key != in_log else [])]
+        id_lines = [f"  id: {_yaml(in_log)}  # guess"]
+        if key != in_log:
+            id_lines.append(f"  column: {_yaml(key)}  # guess")
         if version := guesses.version_column(rows, key):
-            ids.append(_time("version", rows[version]))
+            id_lines.append(_time_line("version", rows[version]))
         features = rows.drop(
             columns=[name for name in rows if name in (key, version) or name.casefold() in map(str.casefold, log)]
         )
-        return ["users:", *_found(self.users), *ids, *self._features("features", features)]
+        return ["users:", *_source_lines(self.users), *id_lines, *self._feature_lines("features", features)]
 
-    def _features(
+    def _feature_lines(
         self, key: str, rows: pd.DataFrame, clicks: pd.Series | None = None, is_catalog: bool = False
     ) -> list[str]:
+        """Return the lines of a section of features. Harmful ones are commented out, with the reason."""
         lines = []
         for column in rows:
-            values, kind = rows[column], guesses.feature_type(column, rows[column])
-            texts = values.dropna().astype(str).reindex(values.index)
-            if texts.nunique(dropna=False) < 2:
-                flaw: str | None = "has one value"
-            elif guesses.mostly(values, r"\d{4}-\d\d-\d\d.*"):
-                flaw = "is a time"
-            elif kind == "vector" and not is_catalog:
-                flaw = "is a vector, as only an attribute from a catalog may be"
-            elif self.roles.count and not is_catalog and guesses.first_named([column], [guesses.OUTCOMES]):
-                flaw = "probably follows from the row's impressions and clicks"
-            elif is_catalog and guesses.mostly(values, guesses.NUMBER) and catalog_suspicion(column):
-                flaw = catalog_suspicion(column)
-            elif kind in ("category", "number"):
-                flaw = suspicion(guesses.as_number(texts) if kind == "number" else texts, clicks, kind == "number")
-            else:
-                flaw = None
+            values = rows[column]
+            kind = guesses.feature_type(column, values)
+            flaw = self._flaw_of(column, values, kind, clicks, is_catalog)
             name = column
-            while name.casefold() in self.taken or name.startswith("_"):
+            while name.casefold() in self.taken_names or name.startswith("_"):
                 name = f"the_{name}"
-            self.taken.add(name.casefold())
-            options = ([] if name == column else [f"column: {_text(column)}"]) + _list_options(kind, values)
-            entry = f"{_text(name)}: " + (f"{{type: {kind}, {', '.join(options)}}}" if options else kind)
+            self.taken_names.add(name.casefold())
+            options = [] if name == column else [f"column: {_yaml(column)}"]
+            options += _list_options(kind, values)
+            definition = f"{{type: {kind}, {', '.join(options)}}}" if options else kind
+            entry = f"{_yaml(name)}: {definition}"
             lines.append(f"    # {entry}  # left out: it {flaw}" if flaw else f"    {entry}")
         is_empty = all(line.startswith("    #") for line in lines)
-        return [f"  {key}:{' {}' * is_empty}  # guesses: category, text, list, number or vector", *lines]
+        empty_mapping = " {}" if is_empty else ""
+        return [f"  {key}:{empty_mapping}  # guesses: category, text, list, number or vector", *lines]
 
-    def _split(self) -> list[str]:
-        count = (
-            F.regexp_replace(literal_column(self.roles.count), r"[.,](?!\d{3}(\D|$))\d*$|\D", "").cast("long")
-            if self.roles.count
-            else F.lit(1)
-        )
+    def _flaw_of(
+        self, column: str, values: pd.Series, kind: str, clicks: pd.Series | None, is_catalog: bool
+    ) -> str | None:
+        """Return why the column should not be a feature, or None."""
+        texts = values.dropna().astype(str).reindex(values.index)
+        if texts.nunique(dropna=False) < 2:
+            return "has one value"
+        if guesses.mostly(values, r"\d{4}-\d\d-\d\d.*"):
+            return "is a time"
+        if kind == "vector" and not is_catalog:
+            return "is a vector, as only an attribute from a catalog may be"
+        if self.roles.count and not is_catalog and guesses.first_named([column], [guesses.OUTCOMES]):
+            return "probably follows from the row's impressions and clicks"
+        if is_catalog and guesses.mostly(values, guesses.NUMBER) and catalog_suspicion(column):
+            return catalog_suspicion(column)
+        if kind in ("category", "number"):
+            return suspicion(guesses.as_number(texts) if kind == "number" else texts, clicks, kind == "number")
+        return None
+
+    def _split_lines(self) -> list[str]:
+        count = F.lit(1)
+        if self.roles.count:
+            # Drop the decimals and the thousands separators.
+            count = F.regexp_replace(literal_column(self.roles.count), r"[.,](?!\d{3}(\D|$))\d*$|\D", "").cast("long")
         by_ad = self.log.texts.groupBy(literal_column(str(self.ad_id)).alias("ad")).agg(
             F.sum(count).alias("impressions")
         )
@@ -210,29 +235,31 @@ class SettingsGuess:
         ]
 
 
-def _found(source: SourceSample) -> list[str]:
-    return [f"  {key}: {_text(value)}" for key, value in source.found.items()]
+def _source_lines(source: SourceSample) -> list[str]:
+    return [f"  {key}: {_yaml(value)}" for key, value in source.found.items()]
 
 
 def _list_options(kind: str, values: pd.Series) -> list[str]:
-    if kind != "list" or (lists := guesses.lists_in(values)) is None:
+    lists = guesses.lists_in(values) if kind == "list" else None
+    if lists is None:
         return []
     is_text = isinstance(values.dropna().iloc[0], str)
     options = ['separator: ","'] if is_text and guesses.separator_in(values) == "," else []
     # Each shared value counts alike toward a neighbor, so a long list would outvote all other attributes.
-    is_long = bool(lists.map(len).mean() > guesses.MOST_LIST_VALUES)
-    return options + [f"max_values: {guesses.MOST_LIST_VALUES}"] * is_long
+    if lists.map(len).mean() > guesses.MOST_LIST_VALUES:
+        options.append(f"max_values: {guesses.MOST_LIST_VALUES}")
+    return options
 
 
-def _time(key: str, values: pd.Series) -> str:
+def _time_line(key: str, values: pd.Series) -> str:
     formats = guesses.time_formats(values)
     if len(formats) == 1 and formats[0]:
-        return f"  {key}: {{column: {_text(values.name)}, format: {_text(formats[0])}}}  # guess"
-    open_question = f"; ADD its format, one of {' or '.join(map(_text, formats))}" if len(formats) > 1 else ""
-    return f"  {key}: {{column: {_text(values.name)}}}  # guess{open_question}"
+        return f"  {key}: {{column: {_yaml(values.name)}, format: {_yaml(formats[0])}}}  # guess"
+    open_question = f"; ADD its format, one of {' or '.join(map(_yaml, formats))}" if len(formats) > 1 else ""
+    return f"  {key}: {{column: {_yaml(values.name)}}}  # guess{open_question}"
 
 
-def _text(value: Any) -> str:
-    """As YAML, quoted unless it is plainly a word."""
+def _yaml(value: Any) -> str:
+    """Return the value as YAML, quoted unless it is plainly a word."""
     is_word = re.fullmatch(r"[A-Za-z]\w*", value) and value.lower() not in ("true", "false", "null")
     return value if is_word else json.dumps(value, ensure_ascii=False)

@@ -12,7 +12,7 @@ from gme_pipeline.jobs.sources.dialect import plain
 
 @dataclass(frozen=True)
 class Roles:
-    """Each is named as its flag is."""
+    """The log's column for each role. Each field is named after its flag of `gme init`."""
 
     time: str | None = None
     label: str | None = None
@@ -28,50 +28,67 @@ class Roles:
 
 
 def roles_in(rows: pd.DataFrame, catalog: pd.DataFrame | None, given: Roles, has_label: bool = True) -> Roles:
-    """Without `has_label`, the clicks come in files of their own."""
-    spelled = {each.name: _column(rows, each.name, getattr(given, each.name)) for each in fields(Roles)}
+    """Return the `given` roles, completed by guesses. Without `has_label`, the clicks come in files of their own."""
+    spelled = {role.name: _find_column(rows, role.name, getattr(given, role.name)) for role in fields(Roles)}
     given = Roles(**spelled)
     free = [name for name in rows if name not in given.columns]
+
     times = [name for name in free if guesses.is_time(rows[name])]
     time = given.time or guesses.first_named(times, guesses.TIME_NAMES) or _only(times)
+
     measures = [name for name in free if name != time and not guesses.is_id(name)]
     flags = [name for name in measures if guesses.is_binary(rows[name])]
     numbers = [name for name in measures if guesses.mostly(rows[name], guesses.NUMBER)]
-    shares = [
+    probabilities = [
         name for name in numbers if name not in flags and guesses.as_number(rows[name]).dropna().between(0, 1).all()
     ]
-    score = given.score or guesses.first_named(shares, guesses.SCORE_NAMES)
+    score = given.score or guesses.first_named(probabilities, guesses.SCORE_NAMES)
     numbers = [name for name in numbers if name != score]
-    label = given.label or guesses.first_named(flags + numbers, guesses.LABEL_NAMES)
-    label = (label or guesses.first_named(numbers, ["^rating$"])) if has_label else None
+    label = None
+    if has_label:
+        label = (
+            given.label
+            or guesses.first_named(flags + numbers, guesses.LABEL_NAMES)
+            or guesses.first_named(numbers, ["^rating$"])
+        )
     counts = [name for name in numbers if label and name != label and guesses.are_totals(rows[name], rows[label])]
     count = given.count or guesses.first_named(counts, guesses.COUNT_NAMES)
     positive = [name for name in numbers if name != label and guesses.as_number(rows[name]).min() > 0]
-    weight = given.weight or (None if count or not has_label else guesses.first_named(positive, guesses.WEIGHT_NAMES))
+    weight = given.weight
+    if not weight and has_label and not count:
+        weight = guesses.first_named(positive, guesses.WEIGHT_NAMES)
+
     others = [name for name in free if name not in (time, label, count, weight, score)]
     unique = (name for name in others if rows[name].astype(str).nunique() > 0.9 * len(rows))
-    event_id = given.event_id or guesses.first_named(unique, guesses.EVENT_NAMES[: 1 if count else None])
+    # In a log of totals, a bare `id` is not taken for an event's.
+    event_names = guesses.EVENT_NAMES[:1] if count else guesses.EVENT_NAMES
+    event_id = given.event_id or guesses.first_named(unique, event_names)
+
     others = [name for name in others if name != event_id]
-    joining = [] if catalog is None else [n for n in others if guesses.joining_column(catalog, rows[n].astype(str))]
+    joining = []
+    if catalog is not None:
+        joining = [name for name in others if guesses.joining_column(catalog, rows[name].astype(str))]
     ids = [name for name in others if guesses.is_id(name) and not guesses.first_named([name], [guesses.USER_NAMES])]
     ad_id = given.ad_id or guesses.first_named(others, guesses.AD_NAMES)
     ad_id = ad_id or _only(name for name in ids if name in joining) or _only(joining) or _only(ids)
+
     roles = {"--time": ("time", time), "--label": ("label", label), "--ad-id": ("ad's ID", ad_id)}
     if not has_label:
         del roles["--label"]
-    if unknown := {flag: role for flag, (role, column) in roles.items() if not column}:
+    unknown = {flag: role for flag, (role, column) in roles.items() if not column}
+    if unknown:
+        clicks_advice = " For clicks in files of their own, give --clicks." if "--label" in unknown else ""
         raise PipelineError(
             f"No column of the log clearly looks like the {' or the '.join(unknown.values())}; it has "
             f"{', '.join(rows)[:500]}. Name it with {' and '.join(unknown)}. For a file without a header, write the "
-            "settings by hand, as examples/movielens.yml does."
-            + " For clicks in files of their own, give --clicks."
-            * ("--label" in unknown)
+            f"settings by hand, as examples/movielens.yml does.{clicks_advice}"
         )
     return Roles(time, label, ad_id, count, event_id, weight, score)
 
 
-def _column(rows: pd.DataFrame, role: str, name: str | None) -> str | None:
-    found = next((each for each in rows if name and plain(each) == plain(name)), None)
+def _find_column(rows: pd.DataFrame, role: str, name: str | None) -> str | None:
+    """Return the log's own spelling of a column that the user named for a role."""
+    found = next((column for column in rows if name and plain(column) == plain(name)), None)
     if name and not found:
         raise PipelineError(
             f"--{role.replace('_', '-')}: the log has no column '{name}'; it has {', '.join(rows)[:500]}."

@@ -12,19 +12,24 @@ SET_ROWS_CLICKED = 0.95  # below 1, since a label may have been lost
 
 
 def catalog_suspicion(name: str) -> str | None:
-    """A catalog is exported after the impressions that it describes, so a running total in it has counted them."""
+    """Return why a catalog column of this name would leak the label, or None.
+
+    A catalog is exported after the impressions that it describes, so a running total in it has counted them.
+    """
     if guesses.first_named([name], [guesses.RESULTS]):
         return "seems to count the ad's results, which a replay of past days would know too early"
     return None
 
 
 def suspicion(values: pd.Series, label: pd.Series | None, is_number: bool) -> str | None:
-    """`values` are texts or numbers, with nulls for missing ones."""
-    if not is_number and values.count() >= FEWEST_ROWS and values.nunique() > 0.98 * values.count() > len(values) / 2:
+    """Return why the column would harm a model, or None. `values` are texts or numbers, with nulls if missing."""
+    present = values.count()
+    if not is_number and present >= FEWEST_ROWS and values.nunique() > 0.98 * present > len(values) / 2:
         return "is unique to nearly every row, so nothing can be learned from it"
     if label is None:
         return None
-    if _gives_away(values.rank(pct=True, method="min").mul(50).round() if is_number else values, label):
+    buckets = values.rank(pct=True, method="min").mul(50).round() if is_number else values
+    if _leaks_label(buckets, label):
         return "gives the label away; it is probably not known when the ad is ranked"
     if _is_set_by_clicks(values, label):
         return "is set only on clicked rows, so it is probably not known when the ad is ranked"
@@ -36,18 +41,21 @@ def _is_set_by_clicks(values: pd.Series, label: pd.Series) -> bool:
     codes = pd.Series(values.factorize(use_na_sentinel=False)[0], values.index)
     if label.all():
         return False
-    clicks = label[codes != codes[label == 0].mode()[0]]
+    unset_code = codes[label == 0].mode()[0]
+    clicks = label[codes != unset_code]
     is_beyond_chance = label.mean() ** clicks.sum() < 1e-4
     return bool(len(clicks) >= FEWEST_SET_ROWS and clicks.mean() >= SET_ROWS_CLICKED and is_beyond_chance)
 
 
-def _gives_away(values: pd.Series, label: pd.Series) -> bool:
-    """Whether each value's click rate on half of the rows all but predicts the other half."""
-    from sklearn.metrics import roc_auc_score  # which loads while Spark starts
+def _leaks_label(values: pd.Series, label: pd.Series) -> bool:
+    """Tell whether each value's click rate on half of the rows all but predicts the other half's labels."""
+    from sklearn.metrics import roc_auc_score  # imported late, so that it loads while Spark starts
 
     codes = pd.Series(values.factorize(use_na_sentinel=False)[0], values.index)
-    seen, judged = label.iloc[::2], label.iloc[1::2]
-    if min(judged.sum(), (1 - judged).sum()) < FEWEST_OF_EACH_LABEL:
+    train_labels = label.iloc[::2]
+    test_labels = label.iloc[1::2]
+    if min(test_labels.sum(), (1 - test_labels).sum()) < FEWEST_OF_EACH_LABEL:
         return False
-    predicted = codes.iloc[1::2].map(seen.groupby(codes.iloc[::2]).mean()).fillna(seen.mean())
-    return bool(roc_auc_score(judged, predicted) > GIVEAWAY_AUC)
+    click_rates = train_labels.groupby(codes.iloc[::2]).mean()
+    predicted = codes.iloc[1::2].map(click_rates).fillna(train_labels.mean())
+    return bool(roc_auc_score(test_labels, predicted) > GIVEAWAY_AUC)
