@@ -38,7 +38,7 @@ class Evaluation:
         return cls(**{**stored, **phases})
 
 
-def can_judge(label: np.ndarray, ad: np.ndarray) -> bool:
+def has_enough_evidence(label: np.ndarray, ad: np.ndarray) -> bool:
     """Return whether the rows hold enough ads, clicks and non-clicks for a verdict."""
     return len(np.unique(ad)) >= FEWEST_ADS and FEWEST_CLICKS <= label.sum() <= len(label) - FEWEST_CLICKS
 
@@ -67,7 +67,7 @@ def evaluate(label: np.ndarray, ad: np.ndarray, predictions: dict[str, np.ndarra
     if not np.isfinite(predictions[served]).all():
         return Evaluation("rejected", f"{served} gives predictions that are not finite.", ads, rows, cold)
     evidence = f"{rows:,} rows of {ads:,} held-out ads"
-    if not can_judge(label, ad):
+    if not has_enough_evidence(label, ad):
         reason = (
             f"Too few rows to judge: {evidence} hold {int(label.sum()):,} clicks, and a verdict needs "
             f"{FEWEST_ADS} ads, {FEWEST_CLICKS} clicks and {FEWEST_CLICKS} non-clicks."

@@ -31,7 +31,7 @@ class Graph(Section):
     max_holders: int = Field(default=2000, ge=1)
     """A value that more ads hold is popular: only this many of them, the best known, are candidates by that value."""
     block_size: int = Field(default=250_000, ge=1)
-    """The most earlier ads broadcast at once. More are searched in several blocks."""
+    """The most earlier ads in one index. More are searched in several blocks."""
 
 
 class ModelSettings(Section):
@@ -101,7 +101,7 @@ class Gates(Section):
     max_catalog_ratio: float = Field(default=3, ge=1)
     """It may also grow to this many times that size."""
     max_ad_odds_ratio: float = Field(default=10, gt=1)
-    """An ad's day is a storm of clicks when its odds of a click are surely this many times the other ads'."""
+    """An ad's day is a click spike when its odds of a click are surely this many times the other ads'."""
     max_prediction_ratio: float = Field(default=2, gt=1)
     """By what factor the new ads' mean predicted odds of a click may differ from the last published night's."""
     max_loss_increase: float = Field(default=0.005, ge=0)

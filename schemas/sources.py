@@ -225,7 +225,7 @@ class Catalog(Source):
     version: Time | None = None
     """A time or a number, such as `updated_time`. Of several rows for one ad, the highest wins."""
     active: str | None = None
-    """A Spark SQL condition over the catalog's columns. Other ads have ended: they teach, but get no vector."""
+    """A Spark SQL condition over the catalog's columns. Other ads have ended, and get no vector."""
     attributes: Features = {}
     """What describes an ad, by name. Without `path` they are read from the log."""
 

@@ -211,7 +211,7 @@ ENDED_SPLIT = replace(
     AD_SPLIT,
     name="samples/ended_split",
     step="samples",
-    row="ended ad that has impressions to teach with, on nights that train",
+    row="ended ad that has impressions to train on, on nights that train",
 )
 ENDED_ADS = replace(
     ADS, name="samples/ended_ads", step="samples", row="such ad, without a catalog", also="the attributes"

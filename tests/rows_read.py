@@ -2,13 +2,13 @@
 
 from gme_pipeline.jobs.sources.listing import list_files
 from gme_pipeline.jobs.sources.mapping import log_mapping
-from gme_pipeline.jobs.sources.misreads import damage_named, findings, refuse_misread
+from gme_pipeline.jobs.sources.misreads import misread_aggregates, name_damaged_file, refuse_misread
 from gme_pipeline.jobs.sources.reading import read_source
 
 
 def read(project):
     night, mapping = project.night("2024-03-09"), log_mapping(project.settings)
     rows = read_source(night.spark, mapping, [file.path for file in list_files(mapping.source)]).persist()
-    with damage_named():
-        project.warnings = refuse_misread(mapping, rows.groupBy("_uri").agg(*findings()).collect())
+    with name_damaged_file():
+        project.warnings = refuse_misread(mapping, rows.groupBy("_uri").agg(*misread_aggregates()).collect())
     return rows.toArrow().to_pylist()

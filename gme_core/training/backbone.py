@@ -45,7 +45,7 @@ def train_backbone(
     counts = count_features(shards, device)
     trainer = Trainer(data, recipe, counts, device)
 
-    unseen = holdout.fit.thinned(PROBE_ROWS)
+    unseen = holdout.fit.subsample(PROBE_ROWS)
     validates = recipe.cold_aware and recipe.unseen_ads and unseen.rarer_outcome() >= FEWEST_CLICKS_TO_VALIDATE
     passes = recipe.passes
     batch_size = recipe.batch_size

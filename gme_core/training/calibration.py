@@ -30,7 +30,7 @@ def calibrating_offset(ranker: Ranker, vectors: Tensor, tasks: Tasks, threshold:
     row_weight = weight[tasks.rows.ad]
     click_rate = row_weight @ tasks.rows.label / row_weight.sum()
     target = click_rate.logit().to(device)
-    rows = tasks.thinned(SAMPLE_ROWS).rows
+    rows = tasks.subsample(SAMPLE_ROWS).rows
     share = (weight[rows.ad] / weight[rows.ad].sum()).to(device)
     inputs = (vectors + tasks.lift)[rows.ad], tasks.attributes[rows.ad], rows.context
     start, attributes, context = (part.to(device) for part in inputs)
@@ -51,7 +51,7 @@ def trusted_scale(ranker: Ranker, vectors: Tensor, plain: Tensor, tasks: Tasks) 
     """
     if not tasks.rarer_outcome():
         return 1.0
-    tasks = tasks.thinned(SCALING_ROWS)
+    tasks = tasks.subsample(SCALING_ROWS)
 
     def loss(scale: float) -> float:
         logits = tasks.logits(ranker, plain + scale * (vectors - plain))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gme_core.content import click_effect
 from gme_core.data import TrainingData
-from gme_core.evaluation import Evaluation, can_judge, evaluate
+from gme_core.evaluation import Evaluation, evaluate, has_enough_evidence
 from gme_core.generators import GENERATORS
 from gme_core.generators.base import Generator
 from gme_core.graph import generate
@@ -64,7 +64,7 @@ def fit_generator_model(trained: TrainedBackbone, recipe: Recipe, progress: Call
     if recipe.warm_up == "bayesian" and covariance.isfinite().all():
         # Old ads are the survivors, more alike than new ones, so their clicks may not narrow the prior.
         may_narrow = bool((fit.ads >= len(trained.known)).all())
-        covariance = scale_covariance(covariance, ranker, prior, trained.blind(fit), may_narrow)
+        covariance = scale_covariance(covariance, ranker, prior, trained.with_mean_popularity(fit), may_narrow)
 
     # Now that the generator is chosen, it may learn from all ads but the test ads.
     is_trainable = bool(list(generator.parameters()))
@@ -78,7 +78,7 @@ def fit_generator_model(trained: TrainedBackbone, recipe: Recipe, progress: Call
     if learns_content:
         _learn_content(trained, generator, ~is_test_ad)
 
-    test_sample = trained.blind(test_tasks).thinned(MOST_EVALUATED_ROWS)
+    test_sample = trained.with_mean_popularity(test_tasks).subsample(MOST_EVALUATED_ROWS)
     evaluation = _evaluate_generators(trained, generators, served, test_sample)
     layout = trained.data.layout
     model = Model(
@@ -128,7 +128,7 @@ def _learn_content(trained: TrainedBackbone, generator: Generator, is_training: 
 
     The rest of its effect, which says whom the content appeals to, still comes from the old ads' vectors.
     """
-    rows = trained.fit.thinned(SLOPE_ROWS).rows
+    rows = trained.fit.subsample(SLOPE_ROWS).rows
     inputs = trained.generate(generator, trained.fit)[rows.ad], trained.fit.attributes[rows.ad], rows.context
     _, slopes = logits_and_slopes(trained.ranker, *(part.to(generator.offset.device) for part in inputs))
     slope = slopes.mean(0)
@@ -149,12 +149,12 @@ def _select_generator(trained: TrainedBackbone, generators: dict[str, Generator]
     validation = trained.judge.only(is_validation)
     test = trained.judge.only(~is_validation)
     can_compare = len(fitted) >= 2 and all(
-        can_judge(tasks.rows.label.numpy(), tasks.rows.ad.numpy()) for tasks in (validation, test)
+        has_enough_evidence(tasks.rows.label.numpy(), tasks.rows.ad.numpy()) for tasks in (validation, test)
     )
     if not can_compare:
         served = SAFEST_GENERATOR if SAFEST_GENERATOR in generators else next(iter(generators))
         return served, trained.fit, trained.judge
-    sample = trained.blind(validation).thinned(MOST_EVALUATED_ROWS)
+    sample = trained.with_mean_popularity(validation).subsample(MOST_EVALUATED_ROWS)
 
     def loss(name: str) -> float:
         predicted = probabilities(trained.ranker, trained.generate(generators[name], sample), sample)

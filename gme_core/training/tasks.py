@@ -61,7 +61,7 @@ class Tasks:
         rows = replace(rows, ad=chosen.cumsum(0)[rows.ad] - 1)
         return Tasks(self.ads[chosen], self.attributes[chosen], self.lift[chosen], rows)
 
-    def thinned(self, most_rows: int) -> "Tasks":
+    def subsample(self, most_rows: int) -> "Tasks":
         """Keep at most `most_rows` rows, evenly spaced, so that each ad keeps its share of them."""
         stride = max(1, math.ceil(len(self.rows) / most_rows))
         return replace(self, rows=self.rows[::stride])

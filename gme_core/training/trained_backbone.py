@@ -41,7 +41,7 @@ class TrainedBackbone:
     def generate(self, generator: Generator, tasks: Tasks) -> Tensor:
         return generate(generator, self.ranker, self.ads, tasks.ads)
 
-    def blind(self, tasks: Tasks) -> Tasks:
+    def with_mean_popularity(self, tasks: Tasks) -> Tasks:
         """Give each old ad of the tasks the mean popularity effect over all their rows.
 
         An ad's own popularity would leak its clicks into the evaluation.

@@ -116,7 +116,7 @@ class Comparison:
         """Pass a past day's rows to the baselines, with our features if there is a `pipeline` to serve them."""
         replay = self.replay
         if pipeline:
-            pipeline.morning(day)
+            pipeline.start_day(day)
         rows = replay.describe(replay.judged.rows(slices), replay.pipelines[OURS].serving)
         for now, period in replay.cut(day, rows):
             if not len(period):

@@ -68,7 +68,7 @@ class Log:
         night = Night(self.settings.model_copy(update={"impressions": lenient}), ds)
         run_step(night, INGEST, Flags(accept_unusual=True))
 
-    def attempt(self, ds: str, steps: Iterable[Step]) -> str | None:
+    def try_steps(self, ds: str, steps: Iterable[Step]) -> str | None:
         """Run these steps of the night, and return why it was refused, or None if it was not."""
         try:
             for step in steps:

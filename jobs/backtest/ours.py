@@ -50,11 +50,11 @@ class Pipeline:
         self.passed_days: set[str] = set()  # the days all of whose hours have passed the gates
         self.today = first_night
         log.take_in(first_night)
-        if refusal := log.attempt(first_night, LEARNING):
+        if refusal := log.try_steps(first_night, LEARNING):
             raise PipelineError(f"The first night, {first_night}, gave nothing to serve. {refusal}")
         self.serve(first_night)
 
-    def morning(self, day: str) -> None:
+    def start_day(self, day: str) -> None:
         """Read the ads that are created by the end of the `day`."""
         settings = self.log.settings
         self.today = day
@@ -66,11 +66,11 @@ class Pipeline:
 
     def take_in(self, day: str) -> Night:
         """Run the first step of the day's night. Return the night whose catalog has the day's ads."""
-        if refusal := self.log.attempt(day, [INGEST]):
+        if refusal := self.log.try_steps(day, [INGEST]):
             self.refusals[day] = refusal
         return self.log.night(self.log.last if refusal else day)
 
-    def evening(self, day: str) -> None:
+    def end_day(self, day: str) -> None:
         """End the day. Its night is published as soon as all of the day has landed."""
         self.due_nights.append(day)
         self._run_nights(self.log.settings.end_of_day(day))
@@ -78,7 +78,7 @@ class Pipeline:
     def refresh(self, now: datetime) -> None:
         """Run any night that is due by `now`, and then a refresh if this pipeline has them."""
         if self._run_nights(now):
-            self.morning(self.today)
+            self.start_day(self.today)
         if not self.refreshes:
             return
         landed = now - self.lag
@@ -127,7 +127,7 @@ class Pipeline:
         while self.due_nights and self.log.settings.end_of_day(self.due_nights[0]) + self.lag <= now:
             day = self.due_nights.pop(0)
             _, self.since_night = _split_at(self.since_night, self.log.settings.end_of_day(day))
-            if refusal := self.refusals.get(day) or self.log.attempt(day, LEARNING):
+            if refusal := self.refusals.get(day) or self.log.try_steps(day, LEARNING):
                 self.refusals[day] = refusal
             else:
                 self.serve(day)

@@ -86,7 +86,7 @@ class Replay:
             yield from self._serve_day(day)
             if not spec.frozen and day != spec.last:
                 for pipeline in self.pipelines.values():
-                    pipeline.evening(day)
+                    pipeline.end_day(day)
 
     def describe(self, rows: pa.Table, catalog_night: str) -> pa.Table:
         """Return the rows with the ads' attributes and the users' features."""
@@ -114,7 +114,7 @@ class Replay:
         catalogs = {}
         for name, pipeline in self.pipelines.items():
             catalogs[name] = pipeline.log.night(self.log.last) if frozen else pipeline.take_in(day)
-            pipeline.morning(self.log.last if frozen else day)
+            pipeline.start_day(self.log.last if frozen else day)
         rows = self.judged.rows(part for part in self.judged.slices if part.day == day)
         for now, period in self.cut(day, self.describe(rows, catalogs[OURS].ds)):
             for pipeline in self.pipelines.values():

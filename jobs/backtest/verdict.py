@@ -68,7 +68,7 @@ def verdict_of(results: pd.DataFrame) -> BacktestVerdict:
     auc = figures.value["auc"]
     reason = (
         f"Its log loss is {ours.value:.5f} and its AUC {auc[OURS]:.3f}, against {losses.value[best]:.5f} and "
-        f"{auc[best]:.3f} for the best rival, {best}. It predicts {calibration:.2f} times the clicks seen."
+        f"{auc[best]:.3f} for the best baseline, {best}. It predicts {calibration:.2f} times the clicks seen."
     )
     better = losses[losses.difference_high < 0]
     if better.size:

@@ -42,8 +42,8 @@ def explain_day(night: Night, ad_id: str) -> bool:
     names = ["source", "impressions", "click_rate", "click_rate_sd"]
     print("Its day in `current`:")
     print_table(["as of", *names], [[f"{row['as_of'].astimezone(zone):%F %R}", *map(row.get, names)] for row in rows])
-    print("What moves its logit, with siblings' clicks since the night:")
-    print_table(["effect of", "logit", "siblings (clicks / impressions)"], _effect_rows(state, ad))
+    print("What moves its logit, with related ads' clicks since the night:")
+    print_table(["effect of", "logit", "related ads (clicks / impressions)"], _effect_rows(state, ad))
     return True
 
 

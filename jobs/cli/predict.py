@@ -21,10 +21,10 @@ from gme_pipeline.jobs.frames import hadoop_path
 from gme_pipeline.jobs.models.tensors import BATCH_ROWS
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.conditions import is_used
-from gme_pipeline.jobs.sources.dialect import dialect_of, plain
+from gme_pipeline.jobs.sources.dialect import dialect_of, fold_name
 from gme_pipeline.jobs.sources.listing import snapshot_files
-from gme_pipeline.jobs.sources.mapping import Mapping, log_mapping
-from gme_pipeline.jobs.sources.misreads import damage_named, findings, refuse_misread
+from gme_pipeline.jobs.sources.mapping import ColumnMapping, log_mapping
+from gme_pipeline.jobs.sources.misreads import misread_aggregates, name_damaged_file, refuse_misread
 from gme_pipeline.jobs.sources.reading import read_source
 from gme_pipeline.jobs.sources.values import LATEST
 from gme_pipeline.jobs.state.serving import Served
@@ -99,8 +99,12 @@ def _parse(night: Night, input: Path, folder: Path) -> list[Path]:
     if rows is None:
         raise PipelineError(f"{input} is empty.")
     rows = rows.withColumnRenamed("_id", "ad_id")
-    with damage_named():
-        found = rows.groupBy("_uri").agg(F.count("*"), F.count("_problem"), F.min("_problem"), *findings()).collect()
+    with name_damaged_file():
+        found = (
+            rows.groupBy("_uri")
+            .agg(F.count("*"), F.count("_problem"), F.min("_problem"), *misread_aggregates())
+            .collect()
+        )
     for warning in refuse_misread(mapping, found):
         say(f"WARNING: {warning}")
     for _, total, faulty, example, *_ in found:
@@ -112,25 +116,25 @@ def _parse(night: Night, input: Path, folder: Path) -> list[Path]:
     return sorted(folder.glob("*.parquet"))
 
 
-def _mapping_for(night: Night, input: Path) -> Mapping:
+def _mapping_for(night: Night, input: Path) -> ColumnMapping:
     """Return the log's column mapping, adapted to the input file.
 
     A header that names the ad's ID wins over the log's `columns` and `delimiter`, and may supply ad attributes too.
     """
     settings = night.settings
     features = settings.logged_attributes | settings.row_fields
-    mapping = Mapping("impressions", settings.impressions, settings.impressions.ad_id, features)
+    mapping = ColumnMapping("impressions", settings.impressions, settings.impressions.ad_id, features)
     mapping = replace(mapping, shared_folder=log_mapping(settings).shared_folder)
     source_with_header = mapping.source.model_copy(update={"columns": None, "delimiter": None})
     dialect = dialect_of(str(input), source_with_header, mapping.columns)
     if dialect and any(is_used(name, mapping.id) for name in dialect.columns):
         mapping = replace(mapping, source=source_with_header)
-        columns = {*map(plain, dialect.columns)}
+        columns = {*map(fold_name, dialect.columns)}
         attributes = settings.ads.parsed if settings.ads.path else {}
         given = {
             GIVEN + name: attribute.model_copy(update={"column": attribute.column or name})
             for name, attribute in attributes.items()
-            if not attribute.sql and plain(attribute.column or name) in columns and name not in mapping.features
+            if not attribute.sql and fold_name(attribute.column or name) in columns and name not in mapping.features
         }
         return replace(mapping, features=mapping.features | given)
     return mapping

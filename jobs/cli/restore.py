@@ -14,7 +14,7 @@ from gme_pipeline.jobs.runtime.runner import new_draft
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.steps.ingest.corrections import keep_replaced
 from gme_pipeline.jobs.steps.ingest.labels import stage_labels
-from gme_pipeline.jobs.steps.ingest.stored import DayChange, Stored, events_in, of_days, origins_in, stage_days
+from gme_pipeline.jobs.steps.ingest.stored import DayChange, StreamFiles, events_in, of_days, origins_in, stage_days
 from gme_pipeline.jobs.warehouse.files import INGEST
 from gme_pipeline.jobs.warehouse.history import RECORD, REPLACED, Correction, Slice
 from gme_pipeline.jobs.warehouse.ledger import read_ledger
@@ -33,7 +33,7 @@ def restore_day(night: Night) -> None:
             raise PipelineError(f"No correction has taken rows from {day}, or `gme prune` has deleted them.")
         folder = f"{warehouse.partition(REPLACED, day)}/{saved[-1]}"
         correction = Correction.model_validate_json(storage.read_text(f"{folder}/{RECORD}") or "")
-        stores = {stream.name: Stored.find(warehouse, stream) for stream in streams_of(night.settings)}
+        stores = {stream.name: StreamFiles.find(warehouse, stream) for stream in streams_of(night.settings)}
         stored = stores.get(correction.stream)
         ledger = read_ledger(warehouse, stored.stream.ledger_file) if stored else None
         if (
@@ -72,7 +72,7 @@ def restore_day(night: Night) -> None:
 
 
 def _restored_rows(
-    night: Night, stored: Stored, earlier: list[Slice], correcting_parts: list[int]
+    night: Night, stored: StreamFiles, earlier: list[Slice], correcting_parts: list[int]
 ) -> tuple[DayChange, DayChange]:
     """Return the day's events and origins as they were before the correction.
 

@@ -63,7 +63,7 @@ def status_of(settings: Settings, nights: int, max_age_hours: float, max_age_min
     most_minutes = max_age_minutes or MISSED_REFRESHES * (settings.refresh.every_minutes or math.inf)
     inbox = state.latest.inbox if state else Inbox()
     watermarks = {name: stream.watermark for name, stream in inbox.streams.items()}
-    is_overdue = (minutes or math.inf) > most_minutes
+    is_overdue = (math.inf if minutes is None else minutes) > most_minutes
     # Refreshes that find nothing keep the table's timestamp fresh, but not its content.
     has_quiet_source = bool(inbox.quiet and most_minutes < math.inf)
     is_current_stale = is_overdue or has_quiet_source

@@ -10,7 +10,7 @@ from gme_pipeline.jobs.events.key_checks import require_distinct_ids, require_or
 from gme_pipeline.jobs.events.overlap import OverlapQuery, Pair, compare_files
 from gme_pipeline.jobs.events.plan import Plan, is_too_late, plan_load
 from gme_pipeline.jobs.events.repeats import Repeats, version_of
-from gme_pipeline.jobs.events.rows import judge_rows
+from gme_pipeline.jobs.events.rows import classify_rows
 from gme_pipeline.jobs.events.selection import Selection
 from gme_pipeline.jobs.events.streams import NO_DAY
 from gme_pipeline.jobs.events.survey import Survey
@@ -75,7 +75,7 @@ def load_rows(engine: Engine, selection: Selection, survey: Survey, open_days: O
     has_stored_rows = open_days(days)
     _register_plan(engine, plan, survey.uris, days)
     load.has_rows = True
-    load.repeated_keys = judge_rows(engine, plan, has_stored_rows)
+    load.repeated_keys = classify_rows(engine, plan, has_stored_rows)
     if not load.repeated_keys and not plan.withdrawn:
         engine.register_rows("removed", [], draw=NUMBER, ds=TEXT)
         return load

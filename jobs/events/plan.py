@@ -35,7 +35,7 @@ class Delivery:
         """Record that these rows repeat `other`, so that if they are read again they count from when it arrived."""
         self.part.arrived = min(self.part.arrived, other.arrived)
 
-    def succeed(self, other: Part, has_grown: bool = False) -> None:
+    def mark_as_correction(self, other: Part, has_grown: bool = False) -> None:
         """Record that these rows correct `other`, so that they count from when it arrived.
 
         If the file has grown, the rows that it gained count from now.
@@ -184,7 +184,7 @@ def _apply_edit(plan: Plan, digest: str, file: SourceFile, fresh: dict[tuple[str
             if ends_later and lost_its_start and not selection.dated and not selection.reloads(day):
                 continue
             delivery.part.key = part.key
-            delivery.succeed(part, has_grown=delivery.part.rows > part.rows)
+            delivery.mark_as_correction(part, has_grown=delivery.part.rows > part.rows)
         plan.withdraw(digest, day)
     if not plan.contents[digest].parts.keys() - {NO_DAY}:
         del plan.contents[digest]
@@ -216,7 +216,7 @@ def _apply_table_snapshot(plan: Plan) -> None:
                 earliest[day] = min(earliest.get(day, part), part, key=lambda part: part.arrived)
     for delivery in plan.deliveries:
         if delivery.day in earliest:
-            delivery.succeed(earliest[delivery.day])
+            delivery.mark_as_correction(earliest[delivery.day])
 
 
 def is_too_late(plan: Plan, delivery: Delivery, first_folder: str) -> bool:

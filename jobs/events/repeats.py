@@ -192,7 +192,7 @@ class Repeats:
                 self.plan.skipped_rows += part.rows
             for delivery in self._deliveries(successors):
                 if delivery.day == day:
-                    delivery.succeed(part)
+                    delivery.mark_as_correction(part)
 
     def _deliveries(self, numbers: Iterable[int]) -> list[Delivery]:
         return [delivery for number in numbers for delivery in self.fresh.get(number, {}).values()]

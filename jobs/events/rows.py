@@ -124,7 +124,7 @@ ANTI JOIN {matched} m ON s.draw = m.draw AND m._fate IN ('duplicate', 'read_befo
 """
 
 
-def judge_rows(engine: Engine, plan: Plan, has_stored_rows: bool) -> int:
+def classify_rows(engine: Engine, plan: Plan, has_stored_rows: bool) -> int:
     """Define the view `judged`: the delivered rows, with their `arrived_ds`, `draw` and `_fate`.
 
     It reads the views `parsed`, `deliveries`, `stored`, `origins` and `parts`, and returns how many keys recur. The

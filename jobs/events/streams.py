@@ -7,7 +7,7 @@ from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.fingerprint import clicks_key, mapping_key
 from gme_pipeline.jobs.frames import day_of
-from gme_pipeline.jobs.sources.mapping import Mapping, clicks_mapping, log_mapping
+from gme_pipeline.jobs.sources.mapping import ColumnMapping, clicks_mapping, log_mapping
 from gme_pipeline.jobs.sources.reading import content_hash
 from gme_pipeline.jobs.warehouse.ledger import CLICK_LEDGER, LEDGER
 from gme_pipeline.schemas import Settings
@@ -58,7 +58,7 @@ class Stream:
         log = self.settings.impressions
         return log.lateness_days if log.event_id else 0
 
-    def mapping(self) -> Mapping:
+    def mapping(self) -> ColumnMapping:
         return log_mapping(self.settings)
 
     def mapping_key(self) -> str:
@@ -120,7 +120,7 @@ class ClickStream(Stream):
     def reach_days(self) -> int:
         return 0
 
-    def mapping(self) -> Mapping:
+    def mapping(self) -> ColumnMapping:
         return clicks_mapping(self.settings)
 
     def mapping_key(self) -> str:

@@ -9,7 +9,7 @@ from pyspark.sql import functions as F
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.events.streams import NO_DAY, Stream
 from gme_pipeline.jobs.frames import read_table
-from gme_pipeline.jobs.sources.misreads import damage_named, findings, path_of, refuse_misread
+from gme_pipeline.jobs.sources.misreads import misread_aggregates, name_damaged_file, path_of, refuse_misread
 from gme_pipeline.jobs.sources.reading import read_source
 
 
@@ -63,8 +63,8 @@ def survey_rows(stream: Stream, parsed: DataFrame) -> tuple[DataFrame, Survey]:
         "time": F.min(F.when(has_unreadable_time, F.col("_problem"))),
     }
     aggregates = [figure.alias(name) for name, figure in figures.items()]
-    with damage_named():
-        groups = rows.groupBy("_uri", "ds", "_passes").agg(*aggregates, *findings()).collect()
+    with name_damaged_file():
+        groups = rows.groupBy("_uri", "ds", "_passes").agg(*aggregates, *misread_aggregates()).collect()
     warnings = refuse_misread(stream.mapping(), groups)
     filtered = sum(group["rows"] for group in groups if not group["_passes"])
     groups = [group for group in groups if group["_passes"]]

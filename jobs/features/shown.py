@@ -19,7 +19,7 @@ from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS, USERS
 BATCH_ROWS = 100_000
 
 
-def counted_rows(
+def sample_stored_rows(
     night: Night, slices: list[Slice], ads: pa.Table, most: int, users_of: Night | None = None
 ) -> Iterator[pa.Table]:
     """Yield the stored rows of these `ads`, joined with the ads' columns and the users' features.
@@ -64,7 +64,7 @@ def row_hashes(rows: pa.Table) -> np.ndarray:
         return connection.from_arrow(rows).select("hash(*COLUMNS(*))").to_arrow_table()[0].to_numpy()
 
 
-def some_ads(rows: pads.Dataset, one_in: int) -> pa.Array:
+def sample_ad_ids(rows: pads.Dataset, one_in: int) -> pa.Array:
     """Return about one in `one_in` of the ad IDs, sorted. The same IDs are chosen of any night and table."""
     with duck.connect() as connection:
         chosen = [
@@ -74,14 +74,14 @@ def some_ads(rows: pads.Dataset, one_in: int) -> pa.Array:
     return pa.chunked_array([part for ids in chosen for part in ids.chunks], pa.string()).combine_chunks().sort()
 
 
-def shown_rows(
+def sample_impressions(
     night: Night, slices: list[Slice], ads: pa.Table, most: int, users_of: Night | None = None
 ) -> Iterator[pa.Table]:
     """Yield the rows of `counted_rows` as single impressions.
 
     To correct for delayed feedback, recent impressions without a label are thinned by their `Delay.weight`.
     """
-    batches = counted_rows(night, slices, ads, most, users_of)
+    batches = sample_stored_rows(night, slices, ads, most, users_of)
     if not (night.settings.clicks or night.settings.impressions.totals):
         yield from batches
         return

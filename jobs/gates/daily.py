@@ -44,7 +44,7 @@ ORDER BY c DESC, day, ad_id
 TRAFFIC = """
 WITH ads AS (
     SELECT greatest(day, $since) AS day, ad_id, sum(_impressions) n, sum(_clicks) c
-    FROM counts ANTI JOIN storms USING (day, ad_id) GROUP BY ALL
+    FROM counts ANTI JOIN spikes USING (day, ad_id) GROUP BY ALL
 ), average AS (
     SELECT day, sum(sum(c)) OVER before / sum(sum(n)) OVER before AS rate FROM ads GROUP BY day
     WINDOW before AS (ORDER BY day ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
@@ -109,7 +109,7 @@ def traffic_by_day(
     parts: dict[str, dict[str, Count]] = defaultdict(lambda: defaultdict(Count))
     with duck.connect() as connection:
         register_counts(connection, counts)
-        connection.register("storms", spike_table(spikes))
+        connection.register("spikes", spike_table(spikes))
         query = f"SELECT day, part, sum(n), sum(c) FROM ({TRAFFIC}) WHERE part IS NOT NULL GROUP BY ALL"
         for day, part, *count in connection.execute(query, {"since": since, "threshold": threshold}).fetchall():
             parts[day][part] = Count(*count)

@@ -14,7 +14,7 @@ from scipy.special import expit
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.traffic import FEWEST_DAYS, VOLUME, Count
-from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK, spread
+from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK, robust_deviation
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.ledger import Hour, Hours, StoredDay
 from gme_pipeline.schemas import Settings
@@ -90,10 +90,10 @@ def click_limits(days: dict[str, Hours], day: str, settings: Settings, until: in
     usual = float(expit(center))
     # Only hours that should have several clicks say how much the rate varies.
     busy_hours = [_count_of(hour) for other in earlier for hour in other.values() if hour.impressions * usual >= 5]
-    deviation = spread([hour.log_odds - center for hour in busy_hours])
+    deviation = robust_deviation([hour.log_odds - center for hour in busy_hours])
     # Rows come in clumps, such as one user's session, so an hour has fewer independent trials than rows.
     standardized = [(hour.log_odds - center) / hour.noise for hour in busy_hours]
-    overdispersion = max(spread(standardized), 1) ** 2
+    overdispersion = max(robust_deviation(standardized), 1) ** 2
     gates = settings.gates
     width = max(math.log(gates.max_refresh_odds_ratio), gates.max_deviations * deviation)
 
@@ -141,7 +141,7 @@ def is_steady(days: dict[str, Hours], day: str) -> bool:
         sizes = [math.log(other.get(hour, Hour()).rows + 1) for other in earlier]
         if any(sizes):
             deviations += [size - median(sizes) for size in sizes]
-    return spread(deviations) < STEADY_SPREAD
+    return robust_deviation(deviations) < STEADY_SPREAD
 
 
 def _earlier_days(days: dict[str, Hours], day: str) -> list[Hours]:

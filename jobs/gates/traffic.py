@@ -8,7 +8,7 @@ from scipy.special import expit
 
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.gates.limit import Limit
-from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK, spread
+from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK, robust_deviation
 from gme_pipeline.schemas.settings import Gates
 
 FEWEST_DAYS = 3  # before anything counts as usual
@@ -76,7 +76,7 @@ def fixed_floor(expected: float, ratio: float) -> float:
 
 def _volume_limit(seen: int, earlier: list[int], gates: Gates) -> Limit:
     usual = median(earlier)
-    variation = math.exp(gates.max_deviations * spread([math.log(volume / usual) for volume in earlier]))
+    variation = math.exp(gates.max_deviations * robust_deviation([math.log(volume / usual) for volume in earlier]))
     factor = max(variation, gates.max_volume_ratio)
     fewest = fixed_floor(usual, gates.min_volume_ratio)
     # Quiet weekends widen the spread, but say nothing of how busy a day can be.
@@ -142,5 +142,5 @@ def _expected_deviation(earlier: list[tuple[float, float]], noise: float) -> flo
     `earlier` has each earlier day's deviation and sampling noise. Rows come in clumps, so small days stray further than
     their noise alone explains.
     """
-    overdispersion = spread([deviation / own_noise for deviation, own_noise in earlier])
-    return max(spread([deviation for deviation, _ in earlier]), noise * max(1, overdispersion))
+    overdispersion = robust_deviation([deviation / own_noise for deviation, own_noise in earlier])
+    return max(robust_deviation([deviation for deviation, _ in earlier]), noise * max(1, overdispersion))

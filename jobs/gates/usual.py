@@ -14,7 +14,7 @@ FEWEST_CASES = 20  # fewer than this many odd rows or ads are never a jump
 LOOSEST_DEFAULT_JUMP = 0.25
 
 
-def spread(deviations: Sequence[float]) -> float:
+def robust_deviation(deviations: Sequence[float]) -> float:
     """Return a standard deviation that one bad day among four does not inflate, widened when the days are few."""
     sizes = sorted(map(abs, deviations))
     if not sizes:
@@ -48,7 +48,7 @@ def size_limits(name: str, size: int, earlier: list[int], gates: Gates) -> list[
         return []
     last = earlier[-1]
     changes = [math.log(after / before) for before, after in pairwise(earlier) if before and after]
-    factor = math.exp(gates.max_deviations * spread(changes))
+    factor = math.exp(gates.max_deviations * robust_deviation(changes))
     fewest = min(last * gates.min_catalog_ratio, last / factor, max(last - FEWEST_CASES, 1))
     most = max(last * gates.max_catalog_ratio, last * factor, last + FEWEST_CASES)
     return [Limit(name, size, fewest, most, usual=last)]

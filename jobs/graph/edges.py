@@ -12,7 +12,7 @@ from pyspark.sql.pandas.types import from_arrow_schema
 
 from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.graph.rule import GraphRule
-from gme_pipeline.jobs.graph.search import FOUND
+from gme_pipeline.jobs.graph.search import CANDIDATE_EDGES
 from gme_pipeline.jobs.graph.similarity import Similarity
 from gme_pipeline.schemas.sources import Features
 from gme_pipeline.schemas.tables import EARLIER_ADS
@@ -54,11 +54,11 @@ def neighbor_edges(ads: DataFrame, earlier: pads.Dataset, rule: GraphRule) -> Da
     spark = ads.sparkSession
     ads = ads.repartition(spark.sparkContext.defaultParallelism)
     edges_by_block = [
-        _map_tables(ads, partial(_search_partition, rule, spark.sparkContext.broadcast(block)), FOUND)
+        _map_tables(ads, partial(_search_partition, rule, spark.sparkContext.broadcast(block)), CANDIDATE_EDGES)
         for block in rule.blocks(earlier)
     ]
     if not edges_by_block:
-        return spark.createDataFrame(FOUND.empty_table()).drop("tie")
+        return spark.createDataFrame(CANDIDATE_EDGES.empty_table()).drop("tie")
     edges = reduce(DataFrame.unionByName, edges_by_block)
     if len(edges_by_block) > 1:
         rank = F.row_number().over(Window.partitionBy("ad_id").orderBy(F.desc("weight"), "tie"))

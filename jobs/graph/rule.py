@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.dataset as pads
 
 from gme_pipeline.jobs.graph.paper_search import PaperSearch
-from gme_pipeline.jobs.graph.search import FOUND, Search, best_edges
+from gme_pipeline.jobs.graph.search import CANDIDATE_EDGES, Search, best_edges
 from gme_pipeline.jobs.graph.similarity import Similarity
 from gme_pipeline.jobs.graph.weighted_search import WeightedSearch
 from gme_pipeline.jobs.runtime.night import Night
@@ -66,7 +66,9 @@ class LocalGraph:
     def edges(self, ads: pa.Table) -> pa.Table:
         """Return rows of the table `neighbors` for these rows of a catalog."""
         described = self.rule.similarity.describe(ads)
-        found = pa.concat_tables([FOUND.empty_table(), *(search.edges(described) for search in self.searches)])
+        found = pa.concat_tables(
+            [CANDIDATE_EDGES.empty_table(), *(search.edges(described) for search in self.searches)]
+        )
         source = np.asarray(pc.index_in(found["ad_id"], ads["ad_id"].combine_chunks()))
         best, rank = best_edges(source, found["weight"].to_numpy(), found["tie"].to_numpy(), self.rule.graph.neighbors)
         return found.take(best).drop_columns(["rank", "tie"]).append_column("rank", pa.array(rank))

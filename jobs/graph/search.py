@@ -13,7 +13,7 @@ from gme_pipeline.schemas.settings import Graph
 from gme_pipeline.schemas.tables import NEIGHBORS
 
 # Of two edges with the same weight, the one with the lower `tie` ranks first.
-FOUND = NEIGHBORS.arrow_schema.append(pa.field("tie", pa.int64()))
+CANDIDATE_EDGES = NEIGHBORS.arrow_schema.append(pa.field("tie", pa.int64()))
 
 
 class Search(ABC):
@@ -33,7 +33,7 @@ class Search(ABC):
 
     @abstractmethod
     def edges(self, ads: pa.Table) -> pa.Table:
-        """Return the best edges of ads that `Similarity.describe` has described, with the columns `FOUND`."""
+        """Return the best edges of ads that `Similarity.describe` has described, with the columns `CANDIDATE_EDGES`."""
 
     def hash_ids(self, ids: pa.ChunkedArray) -> np.ndarray:
         return pd.util.hash_array(ids.to_numpy(), hash_key=f"{self.seed:016}", categorize=False)
@@ -43,7 +43,7 @@ class Search(ABC):
         return pc.index_in(ads["ad_id"], self.ids).fill_null(-1).to_numpy()
 
     def edge_table(self, ads: pa.Table, source: np.ndarray, target: np.ndarray, weight: np.ndarray) -> pa.Table:
-        """Rank candidate edges, and return each ad's best with the columns `FOUND`.
+        """Rank candidate edges, and return each ad's best with the columns `CANDIDATE_EDGES`.
 
         An edge leads from the row `source` of `ads` to the row `target` of the earlier ads.
         """
@@ -62,7 +62,7 @@ class Search(ABC):
             "weight": weight[best],
             "tie": tie[best],
         }
-        return pa.table(columns).cast(FOUND)
+        return pa.table(columns).cast(CANDIDATE_EDGES)
 
     def ties(self, ad_hash: np.ndarray, target: np.ndarray) -> np.ndarray:
         """Return a pseudo-random number for each pair, so that ties favor no earlier ad."""

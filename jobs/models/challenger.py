@@ -4,13 +4,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gme_core.evaluation import can_judge, is_clearly_worse
+from gme_core.evaluation import has_enough_evidence, is_clearly_worse
 from gme_core.metrics import row_losses
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.features.click_spikes import click_spikes_of
-from gme_pipeline.jobs.features.shown import shown_rows
+from gme_pipeline.jobs.features.shown import sample_impressions
 from gme_pipeline.jobs.gates.usual import LOOK_BACK
-from gme_pipeline.jobs.models.loaded import JUDGES_FILE, LoadedModel, load_model, model_in
+from gme_pipeline.jobs.models.loaded import TEST_ADS_FILE, LoadedModel, load_model, model_in
 from gme_pipeline.jobs.models.own_ranker import own_ranker
 from gme_pipeline.jobs.models.tensors import TrainingNight, old_ids, positions, with_row_numbers
 from gme_pipeline.jobs.runtime.night import Night
@@ -41,13 +41,13 @@ def rejection_reason(night: Night, folder: str, serving: str) -> str | None:
     # The second comparison includes the ads that trained the new model's generator, which favor that model.
     # But they are many more than its test ads, and if it loses even on them, it is surely worse.
     for chosen in (pc.field("ad_id").isin(test_ads), ~pc.field("ad_id").isin(new.ad_ids)):
-        batches = list(shown_rows(night, slices, ads.filter(chosen), MOST_ROWS))
+        batches = list(sample_impressions(night, slices, ads.filter(chosen), MOST_ROWS))
         if not batches:
             continue
         rows = pa.concat_tables(batches)
         label = rows["label"].to_numpy()
         ad = rows["_row"].to_numpy()
-        if not can_judge(label, ad):
+        if not has_enough_evidence(label, ad):
             continue
         new_predictions = _cold_predictions(night, new, rows)
         old_predictions = _cold_predictions(night, old, rows)
@@ -62,7 +62,7 @@ def rejection_reason(night: Night, folder: str, serving: str) -> str | None:
 
 def _test_ad_ids(night: Night, folder: str) -> pa.Array:
     """Return the IDs of the ads that the model in `folder` learned nothing from, if it has stored them."""
-    files = filter(night.warehouse.storage.exists, [f"{folder}/{JUDGES_FILE}"])
+    files = filter(night.warehouse.storage.exists, [f"{folder}/{TEST_ADS_FILE}"])
     return night.warehouse.read(AD_IDS, [*files])["ad_id"].combine_chunks()
 
 

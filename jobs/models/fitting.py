@@ -9,7 +9,7 @@ from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
-from gme_pipeline.jobs.models.loaded import CONTEXTS, CONTEXTS_FILE, JUDGES_FILE, TYPICAL_CONTEXTS
+from gme_pipeline.jobs.models.loaded import CONTEXTS, CONTEXTS_FILE, TEST_ADS_FILE, TYPICAL_CONTEXTS
 from gme_pipeline.jobs.models.own_ranker import own_ranker
 from gme_pipeline.jobs.models.ranker_copy import save_copy
 from gme_pipeline.jobs.models.recipe import recipe_of
@@ -53,7 +53,7 @@ def fit(night: Night, folder: str | None, device: str | None) -> None:
             context_rows = pa.table({"context": list_column(contexts.numpy())})
             warehouse.write(CONTEXTS, f"{folder}/{CONTEXTS_FILE}", [context_rows])
         if model.judges is not None:
-            warehouse.write(AD_IDS, f"{folder}/{JUDGES_FILE}", [with_row_numbers(ids.take(model.judges.numpy()))])
+            warehouse.write(AD_IDS, f"{folder}/{TEST_ADS_FILE}", [with_row_numbers(ids.take(model.judges.numpy()))])
 
 
 def typical_contexts(data: TrainingData) -> torch.Tensor:

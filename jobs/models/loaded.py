@@ -22,7 +22,7 @@ from gme_pipeline.jobs.warehouse.models import AD_IDS, AD_IDS_FILE, VOCABULARY_F
 from gme_pipeline.jobs.warehouse.states import Snapshot, StateFolder
 from gme_pipeline.schemas.tables import SHARDS, VOCABULARY
 
-JUDGES_FILE = "judges.parquet"  # the test ads, which the model learned nothing from
+TEST_ADS_FILE = "judges.parquet"  # the test ads, which the model learned nothing from
 CONTEXTS_FILE = "contexts.parquet"
 CONTEXTS = SHARDS.only("context")
 TYPICAL_CONTEXTS = 8  # the number of contexts over which an ad's logit is averaged

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 MEMBERS = ("ad_ids", "ad_vectors", "vocabulary", "embed_attributes", "logits", "state_dict")
 WITHOUT_GRADIENTS = (
     "For trees, TensorFlow or any ranker without PyTorch's gradients, leave model.ranker unset, and give it click_rate "
-    "and click_rate_sd from the table `current` as features: see docs/serving.md."
+    "and click_rate_sd from the table `current` as features: see docs/serve.md."
 )
 
 

@@ -82,9 +82,9 @@ class Update:
         start = load_state(self.night, self.record.night) if is_replay else last
         advance = advance_state(start, admitter, self.now, catalog, due_events(log, since, until), labels, watermark)
         draft.gate.require(CURRENT, *advance.limits)
-        if advance.storms:
+        if advance.click_spikes:
             draft.findings.warn(
-                f"A storm of clicks hit {describe_spikes(advance.storms)}. Those ads' clicks do not count."
+                f"A spike of clicks hit {describe_spikes(advance.click_spikes)}. Those ads' clicks do not count."
             )
         inbox.learned_until = until
         quiet_since = self.now - timedelta(minutes=settings.refresh.quiet_minutes)

@@ -14,7 +14,7 @@ from pyspark.sql import types as T
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.sources import patterns
-from gme_pipeline.jobs.sources.dialect import Dialect, plain
+from gme_pipeline.jobs.sources.dialect import Dialect, fold_name
 from gme_pipeline.schemas.sources import Source
 
 MALFORMED = "_malformed"
@@ -150,8 +150,8 @@ class Cells:
         return F.when(~text.isin("", *self.source.nulls), text)
 
     def _find_field(self, fields: T.StructType, name: str) -> str | None:
-        matches = [candidate for candidate in fields.names if plain(candidate) == plain(name)]
-        if len(matches) > 1 or plain(name) in self.twins:
+        matches = [candidate for candidate in fields.names if fold_name(candidate) == fold_name(name)]
+        if len(matches) > 1 or fold_name(name) in self.twins:
             raise PipelineError(f"{self.path} has more than one column named '{name}'.")
         return matches[0] if matches else None
 

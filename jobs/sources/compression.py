@@ -23,14 +23,14 @@ READ_AHEAD = 8 * 2**20  # in a bucket, each read is a request
 STORE_FAULT = re.compile("AWS Error (?!ACCESS_DENIED)|google::cloud::Status|Azure Error")
 
 
-def open_decompressed(path: str) -> pa.NativeFile:
+def open_raw(path: str) -> pa.NativeFile:
     """Open the file's bytes as they are stored, on disk or in a bucket. `decompress` also undoes any compression."""
     return storage_of(path).open(path)
 
 
 def codec_of(path: str) -> str | None:
     """Return the file's compression codec, or None if it has none. Raise an error for an unsupported format."""
-    with open_decompressed(path) as file:
+    with open_raw(path) as file:
         head = file.read(8)
     for magic, kind in UNSUPPORTED_FORMATS.items():
         if head.startswith(magic):
@@ -63,12 +63,12 @@ def name_file_in_errors(path: str) -> Iterator[None]:
 def decompress(path: str) -> Iterator[pa.NativeFile]:
     """Open the file as a stream of decompressed bytes."""
     buffer_size = READ_AHEAD if is_address(path) else 0
-    with name_file_in_errors(path), pa.input_stream(open_decompressed(path), codec_of(path), buffer_size) as stream:
+    with name_file_in_errors(path), pa.input_stream(open_raw(path), codec_of(path), buffer_size) as stream:
         yield stream
 
 
 @contextmanager
-def as_text(path: str, encoding: str, errors: str = "strict", line_end: str = "") -> Iterator[io.TextIOWrapper]:
+def open_text(path: str, encoding: str, errors: str = "strict", line_end: str = "") -> Iterator[io.TextIOWrapper]:
     """Open the file as decompressed text, skipping any UTF-8 byte-order mark."""
     with decompress(path) as stream:
         yield io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding, errors, line_end)

@@ -12,7 +12,7 @@ from pyspark.sql import types as T
 from gme_pipeline.jobs.errors import PipelineError, one_line
 from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.sources.cells import Cells, as_seen
-from gme_pipeline.jobs.sources.dialect import plain
+from gme_pipeline.jobs.sources.dialect import fold_name
 from gme_pipeline.schemas.sources import Sql
 
 # The SQL of an ID sees these as text, so that 7.0 and 7 give one ID whatever the format.
@@ -62,7 +62,7 @@ def with_computed(cells: Cells, target: str, sql: str, name: str, kinds: tuple[t
 
 def is_used(column: str, origin: str | Sql) -> bool:
     """Say whether a setting reads this column."""
-    return _is_mentioned(column, origin.sql) if isinstance(origin, Sql) else plain(column) == plain(origin)
+    return _is_mentioned(column, origin.sql) if isinstance(origin, Sql) else fold_name(column) == fold_name(origin)
 
 
 def _is_mentioned(name: str, sql: str, before: str = "", after: str = "") -> bool:

@@ -19,7 +19,7 @@ from pyarrow import orc
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.sources.avro import avro_schema
-from gme_pipeline.jobs.sources.compression import AVRO, ORC, PARQUET, decompress, open_decompressed
+from gme_pipeline.jobs.sources.compression import AVRO, ORC, PARQUET, decompress, open_raw
 from gme_pipeline.jobs.sources.normal_form import normalize
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.schemas.sources import Source
@@ -51,7 +51,7 @@ class Dialect:
     stands_in: bool = False  # whether Spark reads a link or a transcoded copy instead of the file itself
 
 
-def plain(name: str) -> str:
+def fold_name(name: str) -> str:
     """Return a column's name in the form in which names are compared: normalized, trimmed and case-folded."""
     return normalize(name, whole_numbers=False).strip().casefold()
 
@@ -66,12 +66,12 @@ def dialect_of(path: str, source: Source, anchor: Sequence[str] = (), numbers: C
     with decompress(path) as stream:
         head = stream.read(HEAD_BYTES)
         if head.startswith(PARQUET) or path.lower().endswith(".parquet"):
-            stored = pq.read_metadata(open_decompressed(path)).schema
+            stored = pq.read_metadata(open_raw(path)).schema
             schema = stored.to_arrow_schema().remove_metadata()
             types = tuple(column.physical_type for column in stored)
             return Dialect("parquet", tuple(schema.names), keys, schema, types, decimal=source.decimal)
         if head.startswith(ORC) and (b"\0" in head or path.lower().endswith(".orc")):
-            schema = orc.ORCFile(open_decompressed(path)).schema.remove_metadata()
+            schema = orc.ORCFile(open_raw(path)).schema.remove_metadata()
             return Dialect("orc", tuple(schema.names), keys, schema, decimal=source.decimal)
     if head.startswith(AVRO):
         schema = avro_schema(path)
@@ -117,7 +117,7 @@ def _csv_dialect(
         columns += ("",)
     elif columns[-1:] == ("",) and {width for width, _ in shapes} == {len(columns) - 1}:
         columns = columns[:-1]
-    number_positions = [position for position, name in enumerate(columns) if plain(name) in map(plain, numbers)]
+    number_positions = [position for position, name in enumerate(columns) if fold_name(name) in map(fold_name, numbers)]
     rows = _parse_rows(body, delimiter) if number_positions else []
     number_texts = (row[position] for row in rows for position in number_positions if position < len(row))
     decimal = source.decimal or decimal_mark(number_texts)
@@ -130,7 +130,7 @@ def _header_line(lines: list[str], source: Source, anchor: Sequence[str]) -> int
     def cells(line: str) -> tuple[str, ...]:
         return next(iter(_parse_rows([line], source.delimiter or _sniff_delimiter(line))), ())
 
-    wanted = {*map(plain, anchor)}
+    wanted = {*map(fold_name, anchor)}
     best_index = None
     most_matches = 0
     candidates = [(index, line) for index, line in enumerate(lines[:MOST_TITLE_LINES]) if line.strip()]
@@ -138,7 +138,7 @@ def _header_line(lines: list[str], source: Source, anchor: Sequence[str]) -> int
         # Splitting a line is slow, so a substring search first rules out the lines that cannot win.
         if sum(name in line.casefold() for name in wanted) <= most_matches:
             continue
-        matches = len(wanted & {*map(plain, cells(line))})
+        matches = len(wanted & {*map(fold_name, cells(line))})
         if matches > most_matches:
             best_index = index
             most_matches = matches

@@ -9,7 +9,7 @@ from pyspark.sql import types as T
 
 from gme_pipeline.jobs.frames import literal_column, literal_paths
 from gme_pipeline.jobs.sources.cells import MALFORMED, Cells
-from gme_pipeline.jobs.sources.dialect import Dialect, plain
+from gme_pipeline.jobs.sources.dialect import Dialect, fold_name
 from gme_pipeline.jobs.sources.transcoding import ORIGINAL
 from gme_pipeline.schemas.sources import Source
 
@@ -23,7 +23,7 @@ def open_cells(spark: SparkSession, source: Source, dialect: Dialect, files: dic
     """
     reader = spark.read.options(recursiveFileLookup=True, columnNameOfCorruptRecord=MALFORMED)
     paths = literal_paths(files.values())
-    names = [plain(name) for name in dialect.columns]
+    names = [fold_name(name) for name in dialect.columns]
     twins = {name for name in names if names.count(name) > 1}
     if dialect.format == "csv":
         frame = _read_csv(reader, source, dialect, paths)
@@ -43,7 +43,7 @@ def open_cells(spark: SparkSession, source: Source, dialect: Dialect, files: dic
     if MALFORMED not in frame.columns:
         frame = frame.withColumn(MALFORMED, F.lit(None).cast("string"))
     for key in {*dialect.folder_keys}:
-        if plain(key) not in map(plain, frame.columns):
+        if fold_name(key) not in map(fold_name, frame.columns):
             value = decode_bytes(F.regexp_extract(decode_bytes(F.col("_uri")), rf".*/\Q{key}\E=([^/]*)/", 1))
             frame = frame.withColumn(key, F.nullif(value, F.lit("__HIVE_DEFAULT_PARTITION__")))
     return Cells(frame, source, dialect, next(iter(files)), twins)
@@ -58,8 +58,8 @@ def _read_csv(reader: DataFrameReader, source: Source, dialect: Dialect, paths: 
     seen: set[str] = set()
     names = []
     for position, name in enumerate(dialect.columns):
-        names.append(name if name and plain(name) not in seen else f"_c{position}")
-        seen.add(plain(name))
+        names.append(name if name and fold_name(name) not in seen else f"_c{position}")
+        seen.add(fold_name(name))
     frame = reader.csv(
         paths,
         schema=T.StructType([T.StructField(name, T.StringType()) for name in (*names, MALFORMED)]),
@@ -98,9 +98,9 @@ def _drop_ambiguous_fields(fields: T.StructType, twins: set[str]) -> T.StructTyp
             return T.ArrayType(drop_nested(kind.elementType))
         return _drop_ambiguous_fields(kind, twins) if isinstance(kind, T.StructType) else kind
 
-    counts = Counter(map(plain, fields.names))
+    counts = Counter(map(fold_name, fields.names))
     twins |= {name for name, count in counts.items() if count > 1}
-    unique = [field for field in fields if counts[plain(field.name)] == 1]
+    unique = [field for field in fields if counts[fold_name(field.name)] == 1]
     return T.StructType([T.StructField(field.name, drop_nested(field.dataType)) for field in unique])
 
 

@@ -8,7 +8,7 @@ from itertools import count
 from typing import NamedTuple
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.sources.compression import as_text
+from gme_pipeline.jobs.sources.compression import open_text
 from gme_pipeline.jobs.sources.dialect import LONGEST_LINE, Dialect
 from gme_pipeline.schemas.sources import Source
 
@@ -29,7 +29,7 @@ def is_json_lines(path: str, source: Source) -> bool:
 
     The alternatives are an array, objects that span several lines, and several objects on one line.
     """
-    with as_text(path, source.encoding, "replace") as text:
+    with open_text(path, source.encoding, "replace") as text:
         for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE), ""), 1):
             if number == 1 and (line.strip() == "{" or line.lstrip().startswith("[")):
                 return False
@@ -62,7 +62,7 @@ def _check_quoting(path: str, source: Source, dialect: Dialect, escape: str) -> 
     swallowing_line = 0
     has_backslashes = False
     csv.field_size_limit(LONGEST_LINE)
-    with as_text(path, source.encoding, "replace", dialect.line_end) as text:
+    with open_text(path, source.encoding, "replace", dialect.line_end) as text:
         lines = zip(count(1), iter(partial(text.readline, LONGEST_LINE), ""))
         for number, line in lines:
             if len(line) == LONGEST_LINE:

@@ -7,11 +7,11 @@ from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.schemas.settings import Settings
 from gme_pipeline.schemas.sources import Features, Label, Source, Sql, Time
 
-STAND_INS = "_stand_ins"  # the warehouse's folder for transcoded copies of source files
+TRANSCODED_FOLDER = "_stand_ins"  # the warehouse's folder for transcoded copies of source files
 
 
 @dataclass(frozen=True)
-class Mapping:
+class ColumnMapping:
     """Which columns of one source to read, and what each of them becomes."""
 
     name: str  # the settings section
@@ -63,9 +63,9 @@ class Mapping:
         return columns
 
 
-def log_mapping(settings: Settings) -> Mapping:
+def log_mapping(settings: Settings) -> ColumnMapping:
     log = settings.impressions
-    return Mapping(
+    return ColumnMapping(
         "impressions",
         log,
         id=log.ad_id,
@@ -79,10 +79,10 @@ def log_mapping(settings: Settings) -> Mapping:
     )
 
 
-def clicks_mapping(settings: Settings) -> Mapping:
+def clicks_mapping(settings: Settings) -> ColumnMapping:
     clicks = settings.clicks
     assert clicks
-    return Mapping(
+    return ColumnMapping(
         "clicks",
         clicks,
         id=clicks.event_id,
@@ -94,9 +94,9 @@ def clicks_mapping(settings: Settings) -> Mapping:
     )
 
 
-def catalog_mapping(settings: Settings) -> Mapping:
+def catalog_mapping(settings: Settings) -> ColumnMapping:
     ads = settings.ads
-    return Mapping(
+    return ColumnMapping(
         "ads",
         ads,
         id=ads.id or settings.impressions.ad_id,
@@ -109,12 +109,12 @@ def catalog_mapping(settings: Settings) -> Mapping:
     )
 
 
-def users_mapping(settings: Settings) -> Mapping:
+def users_mapping(settings: Settings) -> ColumnMapping:
     users = settings.users
     assert users
     column = users.column or users.id_in_log
     forgotten = Forgotten.read(Warehouse(settings.warehouse)).in_users(settings, column)
-    return Mapping(
+    return ColumnMapping(
         "users",
         users,
         id=column,
@@ -127,4 +127,4 @@ def users_mapping(settings: Settings) -> Mapping:
 
 def _shared_folder(settings: Settings) -> str | None:
     """Return a folder for transcoded copies that remote executors can read, or None if Spark is local."""
-    return None if settings.spark.master.startswith("local") else f"{settings.warehouse}/{STAND_INS}"
+    return None if settings.spark.master.startswith("local") else f"{settings.warehouse}/{TRANSCODED_FOLDER}"

@@ -14,24 +14,24 @@ from gme_pipeline.jobs.sources.compression import (
     AVRO,
     ORC,
     PARQUET,
-    as_text,
     decompress,
     name_file_in_errors,
-    open_decompressed,
+    open_raw,
+    open_text,
 )
 from gme_pipeline.jobs.sources.formats import decode_bytes
-from gme_pipeline.jobs.sources.mapping import Mapping
+from gme_pipeline.jobs.sources.mapping import ColumnMapping
 
 NOTES = ("ambiguity", "garbled", "doubt")
 LOCAL, AZURE = "^file:/+", "^abfss://([^@]+)@[^/]+"  # as Hadoop spells them
 
 
-def findings() -> list[Column]:
+def misread_aggregates() -> list[Column]:
     """Return the aggregates over a file's rows that `refuse_misread` checks."""
     return [F.min(f"_{name}").alias(name) for name in NOTES]
 
 
-def refuse_misread(mapping: Mapping, by_file: Iterable[Row | dict]) -> list[str]:
+def refuse_misread(mapping: ColumnMapping, by_file: Iterable[Row | dict]) -> list[str]:
     """Raise an error if reading on would be a guess, and otherwise return at most one warning of a lesser doubt.
 
     Each row of `by_file` holds `_uri` and the aggregates of `findings`.
@@ -56,7 +56,7 @@ def refuse_misread(mapping: Mapping, by_file: Iterable[Row | dict]) -> list[str]
 
 
 @contextmanager
-def damage_named() -> Iterator[None]:
+def name_damaged_file() -> Iterator[None]:
     """Wrap the first pass over a source, so that a damaged parquet file gives an error that names it.
 
     If Arrow cannot read the file that Spark failed on either, the fault is not transient.
@@ -68,7 +68,7 @@ def damage_named() -> Iterator[None]:
             path = path_of(found[1])
             with name_file_in_errors(path):
                 if _starts_with(path, PARQUET):
-                    for _ in pq.ParquetFile(open_decompressed(path)).iter_batches():
+                    for _ in pq.ParquetFile(open_raw(path)).iter_batches():
                         pass
         raise
 
@@ -93,7 +93,7 @@ def _is_decodable(path: str, encoding: str) -> bool:
 
     Spark puts U+FFFD for bytes that it cannot decode, but a valid file may also hold that character.
     """
-    with as_text(path, encoding) as text:
+    with open_text(path, encoding) as text:
         try:
             while text.read(1 << 20):
                 pass

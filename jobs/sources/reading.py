@@ -19,7 +19,7 @@ from gme_pipeline.jobs.sources.conditions import ID_PARTS, with_computed, with_s
 from gme_pipeline.jobs.sources.dialect import Dialect, dialect_of
 from gme_pipeline.jobs.sources.erased import IS_ERASED, mark_erased
 from gme_pipeline.jobs.sources.formats import open_cells
-from gme_pipeline.jobs.sources.mapping import Mapping
+from gme_pipeline.jobs.sources.mapping import ColumnMapping
 from gme_pipeline.jobs.sources.transcoding import for_spark
 from gme_pipeline.jobs.sources.values import Parsed
 from gme_pipeline.schemas.sources import COMPUTED_USER_ID, SCORE, Sql, Time
@@ -28,7 +28,7 @@ SECOND_HEADER = "a second header differs from the first; split the file there, o
 
 
 def read_source(
-    spark: SparkSession, mapping: Mapping, paths: list[str], keep_original: bool = False
+    spark: SparkSession, mapping: ColumnMapping, paths: list[str], keep_original: bool = False
 ) -> DataFrame | None:
     """Read the files into the mapped columns, or return None if they hold only blank lines.
 
@@ -53,7 +53,7 @@ def read_source(
     return rows
 
 
-def by_dialect(mapping: Mapping, paths: Sequence[str]) -> dict[Dialect, dict[str, str]]:
+def by_dialect(mapping: ColumnMapping, paths: Sequence[str]) -> dict[Dialect, dict[str, str]]:
     """Group the files by dialect. Each group maps a file's path to the path that Spark reads for it."""
     groups = defaultdict[Dialect, dict[str, str]](dict)
     top_rows = defaultdict[Dialect, set[tuple[str, ...]]](set)
@@ -79,7 +79,7 @@ def content_hash(names: list[str]) -> Column:
     return F.xxhash64(*(part for name in names for part in (literal_column(name).isNull(), literal_column(name))))
 
 
-def _time_setting(mapping: Mapping) -> str:
+def _time_setting(mapping: ColumnMapping) -> str:
     return f"{mapping.name}.{'created' if mapping.time_is_optional else 'time'}"
 
 
@@ -95,7 +95,7 @@ def _require_time_format(spark: SparkSession, time: Time | None, setting: str) -
             ) from None
 
 
-def _absent_features(cells: Cells, mapping: Mapping) -> set[str]:
+def _absent_features(cells: Cells, mapping: ColumnMapping) -> set[str]:
     """Return the features that these files lack and are allowed to lack.
 
     JSON writers leave out a key whose value is missing. A log's older files may be from before its score was logged.
@@ -169,7 +169,7 @@ class _Texts:
         return F.col(alias)
 
 
-def _parse_feature(texts: _Texts, mapping: Mapping, name: str, is_absent: bool) -> Parsed:
+def _parse_feature(texts: _Texts, mapping: ColumnMapping, name: str, is_absent: bool) -> Parsed:
     feature = mapping.features[name]
     column = feature.column or name
     origin = Sql(sql=feature.sql) if feature.sql else column
@@ -197,11 +197,11 @@ def _parse_feature(texts: _Texts, mapping: Mapping, name: str, is_absent: bool) 
         return values.parse_count(text.cell, feature.column or "label.sql", decimal or ("." if is_json else None))
     parsed = values.parse_feature(text.cell, text.is_array, feature, column, decimal, mapping.source.whole_numbers)
     if is_json and feature.type == "category" and not (feature.sql or is_prose):
-        return values.refusing_nested(parsed, text.cell, column)
+        return values.refuse_nested(parsed, text.cell, column)
     return parsed
 
 
-def _parse_columns(cells: Cells, mapping: Mapping, keep_original: bool, absent: set[str]) -> DataFrame:
+def _parse_columns(cells: Cells, mapping: ColumnMapping, keep_original: bool, absent: set[str]) -> DataFrame:
     """Parse the raw rows of one dialect into the mapped columns and their diagnostics."""
     original = cells.original() if keep_original else {}
     dialect = cells.dialect
@@ -229,7 +229,7 @@ def _parse_columns(cells: Cells, mapping: Mapping, keep_original: bool, absent: 
     passes = F.lit(True)
     is_counted = F.lit(True)  # false for a row of totals that are all zero
     if mapping.has_totals:
-        parsed["_impressions"] = values.covering_clicks(parsed["_impressions"], parsed["_clicks"])
+        parsed["_impressions"] = values.raise_to_clicks(parsed["_impressions"], parsed["_clicks"])
         parsed["label"] = Parsed((parsed["_clicks"].value > 0).cast("int"))
         has_traffic = F.coalesce(F.col("_impressions") + F.col("_clicks") > 0, F.lit(True))
         is_counted = has_traffic | F.col("_problem").isNotNull()

@@ -9,9 +9,9 @@ from pyspark.sql import functions as F
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.frames import day_of, literal_column
-from gme_pipeline.jobs.sources.mapping import Mapping
+from gme_pipeline.jobs.sources.mapping import ColumnMapping
 from gme_pipeline.jobs.sources.matching import SourceFile, days_in
-from gme_pipeline.jobs.sources.misreads import damage_named, findings, path_of, refuse_misread
+from gme_pipeline.jobs.sources.misreads import misread_aggregates, name_damaged_file, path_of, refuse_misread
 from gme_pipeline.jobs.sources.reading import content_hash, read_source
 
 TALLIES = "repeated", "quarantined", "cut"
@@ -24,7 +24,7 @@ class ParsedSnapshot(NamedTuple):
     next_created: str | None  # the first later day on which a row begins to exist
 
 
-def one_row_each(rows: DataFrame, mapping: Mapping, ds: str) -> DataFrame:
+def one_row_each(rows: DataFrame, mapping: ColumnMapping, ds: str) -> DataFrame:
     """Add `_chosen`, true on one row of each ID that exists on `ds`, and `_repeat` on its other rows.
 
     The highest version wins, and then the newest `created`. A row that ties with the winner but differs from it has
@@ -46,7 +46,7 @@ def one_row_each(rows: DataFrame, mapping: Mapping, ds: str) -> DataFrame:
     return rows.withColumns(marks)
 
 
-def parse_snapshot(spark: SparkSession, mapping: Mapping, files: list[SourceFile], ds: str) -> ParsedSnapshot:
+def parse_snapshot(spark: SparkSession, mapping: ColumnMapping, files: list[SourceFile], ds: str) -> ParsedSnapshot:
     """Read and check a snapshot's files, and mark the row that describes each ID on `ds`."""
     rows = read_source(spark, mapping, [file.path for file in files])
     if rows is None:
@@ -60,7 +60,7 @@ def parse_snapshot(spark: SparkSession, mapping: Mapping, files: list[SourceFile
     diagnostics = [
         F.min("_problem").alias("problem"),
         F.collect_set("_cut").alias("long"),
-        *findings(),
+        *misread_aggregates(),
         F.min(tie).alias("tie"),
     ]
     if mapping.time:
@@ -68,7 +68,7 @@ def parse_snapshot(spark: SparkSession, mapping: Mapping, files: list[SourceFile
         diagnostics.append(F.when(F.count("event_time") == 0, F.min(format_problem)).alias("time"))
         later_day = F.when(day_of("event_time") > ds, day_of("event_time"))
         diagnostics.append(F.min(later_day).alias("next"))
-    with damage_named():
+    with name_damaged_file():
         by_file = rows.groupBy("_uri").agg(*tallies, *diagnostics).collect()
     warnings = refuse_misread(mapping, by_file)
     for row in by_file:
@@ -103,7 +103,7 @@ def _span_several_days(paths: Iterable[str]) -> bool:
     return len({tuple(days_in(path)) for path in paths}) > 1
 
 
-def _tie_error(mapping: Mapping, id: str, *uris: str) -> PipelineError:
+def _tie_error(mapping: ColumnMapping, id: str, *uris: str) -> PipelineError:
     paths = sorted({*map(path_of, uris)})
     name = mapping.name
     if mapping.version:
@@ -120,7 +120,7 @@ def _tie_error(mapping: Mapping, id: str, *uris: str) -> PipelineError:
     )
 
 
-def _reject_total_rows(rows: DataFrame, mapping: Mapping) -> DataFrame:
+def _reject_total_rows(rows: DataFrame, mapping: ColumnMapping) -> DataFrame:
     """Mark a report's closing row of totals as faulty. It has a word for an ID, and otherwise only numbers."""
     is_total = F.col("_id").rlike(r"(?i)^(grand )?totals?(:.*)?$")
     for name, feature in mapping.features.items():

@@ -17,11 +17,11 @@ import pyarrow.parquet as pq
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.sources.avro import read_avro
-from gme_pipeline.jobs.sources.compression import as_text, codec_of, name_file_in_errors, open_decompressed
-from gme_pipeline.jobs.sources.dialect import LONGEST_LINE, Dialect, plain
+from gme_pipeline.jobs.sources.compression import codec_of, name_file_in_errors, open_raw, open_text
+from gme_pipeline.jobs.sources.dialect import LONGEST_LINE, Dialect, fold_name
 from gme_pipeline.jobs.sources.lines import escape_of, is_json_lines
 from gme_pipeline.jobs.sources.listing import table_file
-from gme_pipeline.jobs.sources.mapping import Mapping
+from gme_pipeline.jobs.sources.mapping import ColumnMapping
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.bucket import storage_of, transfer
 from gme_pipeline.jobs.warehouse.table_files import TableFile
@@ -35,7 +35,7 @@ SPARK_SUFFIXES = {None: "", "gzip": ".gz", "bz2": ".bz2", "zstd": ".zst"}  # Spa
 _cleanup = ExitStack()
 
 
-def for_spark(path: str, mapping: Mapping, dialect: Dialect) -> tuple[str, Dialect]:
+def for_spark(path: str, mapping: ColumnMapping, dialect: Dialect) -> tuple[str, Dialect]:
     """Return the path that Spark should read for this file, and its dialect. Make a link or a copy if needed."""
     shared = mapping.shared_folder
     folder = None if is_address(shared) else shared
@@ -57,11 +57,11 @@ def for_spark(path: str, mapping: Mapping, dialect: Dialect) -> tuple[str, Diale
     return target, dialect
 
 
-def _differs_in_table(live: TableFile, mapping: Mapping, dialect: Dialect) -> bool:
+def _differs_in_table(live: TableFile, mapping: ColumnMapping, dialect: Dialect) -> bool:
     """Say whether the table has other rows for this file, or other columns that matter, than the file alone shows."""
     if live.deletes or (dialect.schema and live.has_old_names(dialect.schema)):
         return True
-    lacking = {*map(plain, live.columns)} - {*map(plain, dialect.columns + dialect.folder_keys)}
+    lacking = {*map(fold_name, live.columns)} - {*map(fold_name, dialect.columns + dialect.folder_keys)}
     return any(mapping.may_read(name) for name in lacking)
 
 
@@ -74,7 +74,7 @@ def _link_or_copy_if_needed(path: str, source: Source, dialect: Dialect, shared:
     needs_json_lines = dialect.format == "json" and not is_json_lines(path, source)
     needs_decoding = is_text and (source.encoding not in SPARK_ENCODINGS or codec not in SPARK_SUFFIXES)
     if needs_json_lines or needs_decoding:
-        with as_text(path, source.encoding) as text:
+        with open_text(path, source.encoding) as text:
             target = _prepare_copy_path(path, shared)
             with target.open("w", encoding="utf-8", newline="") as out:
                 shutil.copyfileobj(text, out)
@@ -155,7 +155,7 @@ def _as_json_lines(path: str, loose: Path) -> Path:
 
 def _is_unreadable_by_spark(path: str) -> bool:
     """Return whether a parquet file uses a codec or a type that Spark cannot read."""
-    metadata = pq.read_metadata(open_decompressed(path))
+    metadata = pq.read_metadata(open_raw(path))
     codecs = set()
     if metadata.num_row_groups:
         codecs = {metadata.row_group(0).column(index).compression for index in range(metadata.num_columns)}

@@ -193,7 +193,7 @@ def parse_score(text: Column, column: str, decimal: str | None) -> Parsed:
     return Parsed(value, ambiguity=F.when(is_wrong, _describe_value(column, text, advice)))
 
 
-def covering_clicks(impressions: Parsed, clicks: Parsed) -> Parsed:
+def raise_to_clicks(impressions: Parsed, clicks: Parsed) -> Parsed:
     """Raise a row's impressions to its clicks. Reports count a click in its own hour, not in its impression's."""
     return replace(
         impressions, value=F.when(clicks.value > impressions.value, clicks.value).otherwise(impressions.value)
@@ -238,7 +238,7 @@ def parse_feature(
     return Parsed(kept, cut=cut | (F.size(values) > feature.max_values))
 
 
-def refusing_nested(parsed: Parsed, text: Column, column: str) -> Parsed:
+def refuse_nested(parsed: Parsed, text: Column, column: str) -> Parsed:
     """Make the load stop at a JSON key that is nested in only some rows, as it does if all rows nest it."""
     finding = "an array or an object, where one value is needed; set the type `list`, or choose a value with `sql`"
     return replace(parsed, ambiguity=F.when(_is_nested(text), _describe_value(column, text, finding)))

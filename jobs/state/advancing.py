@@ -36,7 +36,7 @@ class Advance:
     state: State
     changed: np.ndarray  # the rows of `state.ads` that differ from before
     events: int
-    storms: list[ClickSpike]  # the click spikes that began with these events
+    click_spikes: list[ClickSpike]  # the click spikes that began with these events
     limits: list[Limit]  # unless all hold, the state must not serve
 
 

@@ -83,7 +83,7 @@ def online_batch(
     logits = batched_logits(model.core.ranker, vectors, codes, distinct_ad, model.context(rows.take(distinct)))
     context_logit = (logits - reference_logit[distinct_ad]).numpy()[place]
 
-    context = online.keyer.context_keys(rows, codes[ad].numpy())
+    context = online.key_maker.context_keys(rows, codes[ad].numpy())
     events = Events(ad_keys_in(ads), ad.numpy(), hour[chosen], impressions, clicks, context_logit, context.lists)
     merged_rows = np.diff(starts, append=len(order)).astype(float)
     return OnlineBatch(events, context, ids, merged_rows, reference_logit.numpy(), scored, scored_rows)

@@ -68,7 +68,7 @@ class OnlineModel:
         return [field.name for field in self.model.vocabulary.fields("attribute")]
 
     @cached_property
-    def keyer(self) -> KeyMaker:
+    def key_maker(self) -> KeyMaker:
         """Return the maker of the keys of the families that are in use."""
         return KeyMaker.of_used(self.model.vocabulary, self.families, self.weights.priors)
 
@@ -86,7 +86,7 @@ class OnlineModel:
     def key_columns(self, ads: pa.Table, prior_logit: np.ndarray) -> dict[str, pa.Array]:
         """Return the columns `AD_KEYS` for these rows of a catalog, which may have their edges."""
         ids = ads["ad_id"].combine_chunks()
-        shared = self.keyer.shared_keys(ads, self.is_trained(ids))
+        shared = self.key_maker.shared_keys(ads, self.is_trained(ids))
         if "_neighbor_ids" in ads.column_names:
             shared = shared.extended(_neighbor_keys(ads))
         starts = shared.starts.astype(np.int32)
@@ -123,7 +123,7 @@ class OnlineModel:
 
     def added_logits(self, rows: pa.Table, attribute_codes: Tensor) -> np.ndarray:
         """Return what the table `weights` adds to the ranker's logit for each impression."""
-        keys = self.keyer.context_keys(rows, attribute_codes.numpy()).lists
+        keys = self.key_maker.context_keys(rows, attribute_codes.numpy()).lists
         return self.published_bias + self.weights.context_logits(keys, self.serving_hour)
 
     def unknown_ads(self, ads: pa.Table) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from torch import Tensor
 
 from gme_core.online.weights import LAST_HOUR
-from gme_pipeline.jobs.features.shown import counted_rows, own_day
+from gme_pipeline.jobs.features.shown import own_day, sample_stored_rows
 from gme_pipeline.jobs.models.loaded import TYPICAL_CONTEXTS, LoadedModel, served_vectors
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.families import own_keys
@@ -74,6 +74,8 @@ def typical_contexts(night: Night, model: LoadedModel) -> Tensor:
         return model.contexts
     training_night = Night(night.settings, model.version[:10])
     ads = night.read(AD_SPLIT.only("ad_id"))
-    rows = next(counted_rows(night, own_day(training_night), ads, 10 * TYPICAL_CONTEXTS), pa.table({"ad_id": [""]}))
+    rows = next(
+        sample_stored_rows(night, own_day(training_night), ads, 10 * TYPICAL_CONTEXTS), pa.table({"ad_id": [""]})
+    )
     count = TYPICAL_CONTEXTS if model.core.layout.context else 1
     return model.context(rows[:count])

@@ -4,6 +4,8 @@ The ranker has been trained on those days, so it would make every field look les
 The search therefore runs without the ranker, and the priors of what the ranker already knows are narrowed afterwards.
 """
 
+from collections.abc import Collection
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -34,7 +36,7 @@ FEWEST_NON_CLICKS = 20_000
 # The user is the category of the log with the most values, if it has this many.
 FEWEST_USERS = 100
 FEWEST_SAMPLED_UNITS = 100
-# The share of a context value's variance that the ranker is taken to explain, if it has an embedding for the value.
+# The share of a value's variance that the frozen model is taken to explain, if it has learned that value.
 EXPLAINED_BY_RANKER = 0.8
 # The priors of the offset model's weight on the generator's logit.
 # They are not tuned, because the generator has seen the rows that would tune them.
@@ -55,7 +57,8 @@ def tuned_online_model(
     events = _sample_events(night, model.vocabulary, families, rows) if len(rows) else None
     search = search_for(families)
     priors = tune_priors(events, np.floor(events.hour), search) if events else priors_at(search.start)
-    priors = priors_beside_ranker(priors, families, model.vocabulary, rows)
+    encoded = [name for name, attribute in night.settings.ads.attributes.items() if attribute.encoder]
+    priors = priors_beside_ranker(priors, families, model.vocabulary, rows, encoded)
     offset = None
     if night.settings.impressions.score:
         is_shared = np.array([family.kind in ("attribute", "parts") for family in families]) & families_in_use(priors)
@@ -65,10 +68,16 @@ def tuned_online_model(
 
 
 def priors_beside_ranker(
-    priors: np.ndarray, families: list[Family], vocabulary: Vocabulary, rows: pa.Table
+    priors: np.ndarray, families: list[Family], vocabulary: Vocabulary, rows: pa.Table, encoded: Collection[str] = ()
 ) -> np.ndarray:
-    """Narrow the lasting priors of each context field by the share of the rows whose value the ranker has learned."""
+    """Narrow the lasting priors of what the frozen model already explains.
+
+    That is the words of the texts that it reads `encoded`, and each context field by the share of the rows whose
+    value it has learned.
+    """
     priors = priors.copy()
+    is_encoded = [family.kind == "parts" and family.field in encoded for family in families]
+    priors[is_encoded, LASTING_PRIOR] *= 1 - EXPLAINED_BY_RANKER
     if not len(rows):
         return priors
     for field in vocabulary.fields("context"):

@@ -23,7 +23,7 @@ from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.features.click_spikes import click_spikes_of
 from gme_pipeline.jobs.features.delays import delay_of
-from gme_pipeline.jobs.features.shown import BATCH_ROWS, counted_rows, left_join, rows_in_time, weights_of
+from gme_pipeline.jobs.features.shown import BATCH_ROWS, left_join, rows_in_time, sample_stored_rows, weights_of
 from gme_pipeline.jobs.gates.daily import counts_of, register_counts, spike_table
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.runtime.night import Night
@@ -46,7 +46,7 @@ REUSED = pa.schema({"reused_id": pa.string(), "last_day": pa.string()})
 EARLIER_COUNTS = """
 SELECT ad_id, epoch(day::DATE) / 3600 + 12 AS hour, sum(_impressions)::DOUBLE AS impressions,
     sum(_clicks)::DOUBLE AS clicks
-FROM counts ANTI JOIN storms USING (day, ad_id)
+FROM counts ANTI JOIN spikes USING (day, ad_id)
     ANTI JOIN reused ON reused_id = ad_id AND day <= last_day
 GROUP BY ad_id, day HAVING impressions > 0 ORDER BY hour, hash(ad_id)
 """
@@ -158,7 +158,7 @@ class NightReplay:
         trainer = OnlineTrainer(replace(online, weights=Weights.untrained(ageless)))
         with duck.connect() as connection:
             register_counts(connection, counts_of(self.night.warehouse, counts))
-            connection.register("storms", self.click_spikes)
+            connection.register("spikes", self.click_spikes)
             connection.register("reused", self.reused)
             for batch in connection.sql(EARLIER_COUNTS).to_arrow_reader(BATCH_ROWS):
                 hour, impressions, clicks = (column.to_numpy() for column in batch.columns[1:])
@@ -199,7 +199,7 @@ class NightReplay:
 
     def _intercepts(self, online: OnlineModel, slices: list[Slice]) -> Intercepts:
         """Measure the intercepts on a sample of one day's slices."""
-        sample = counted_rows(self.night, slices, self.ads.select(["ad_id"]), INTERCEPT_ROWS)
+        sample = sample_stored_rows(self.night, slices, self.ads.select(["ad_id"]), INTERCEPT_ROWS)
         batches = list(self._without_excluded_ads(slices[0].day, sample))
         if not batches:
             return online.intercepts

@@ -18,7 +18,7 @@ from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.states import Checkpoint, Snapshot, StateFolder
 from gme_pipeline.schemas.tables import ADS, LIFE
 
-BLOCK_ADS = 10_000
+ADS_PER_FILE = 10_000
 
 
 def save_night(night: Night, folder: StateFolder, replayed: Replayed, ads: Iterable[pa.Table]) -> Snapshot:
@@ -38,8 +38,8 @@ def save_night(night: Night, folder: StateFolder, replayed: Replayed, ads: Itera
 def save_refresh(folder: StateFolder, state: State, base: Snapshot, changed: np.ndarray) -> Snapshot:
     """Write what differs from the `base`: the blocks of the rows `changed`, and the online model."""
     blocks = dict(enumerate(base.blocks))
-    for block in np.unique(changed // BLOCK_ADS).tolist():
-        blocks[block] = folder.write_block(state.ads.slice(block * BLOCK_ADS, BLOCK_ADS).combine_chunks())
+    for block in np.unique(changed // ADS_PER_FILE).tolist():
+        blocks[block] = folder.write_block(state.ads.slice(block * ADS_PER_FILE, ADS_PER_FILE).combine_chunks())
     return _write_snapshot(folder, state.online, state.as_of, [*blocks.values()])
 
 
@@ -56,13 +56,13 @@ def _write_snapshot(folder: StateFolder, online: OnlineModel, as_of: datetime, b
 
 
 def _whole_blocks(parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Recut tables of any size into blocks of `BLOCK_ADS` rows. The last may be shorter."""
+    """Recut tables of any size into blocks of `ADS_PER_FILE` rows. The last may be shorter."""
     buffered = None
     for part in parts:
         buffered = part if buffered is None else pa.concat_tables([buffered, part])
-        while len(buffered) >= BLOCK_ADS:
-            yield buffered[:BLOCK_ADS]
-            buffered = buffered[BLOCK_ADS:]
+        while len(buffered) >= ADS_PER_FILE:
+            yield buffered[:ADS_PER_FILE]
+            buffered = buffered[ADS_PER_FILE:]
     if buffered:
         yield buffered
 

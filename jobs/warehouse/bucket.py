@@ -43,7 +43,7 @@ class Bucket(Storage):
             account_key = os.environ.get("AZURE_STORAGE_ACCOUNT_KEY")
             self.fs = fs.AzureFileSystem(options["account_name"], account_key=account_key)
 
-    def require_turn(self) -> None:
+    def require_leases(self) -> None:
         leases.require_held()
 
     def lease(self, path: str, wait: bool) -> AbstractContextManager:
@@ -68,26 +68,26 @@ class Bucket(Storage):
         """
         for _ in range(objects.RETRIES):  # a file that no lock guards may be written by two at once
             found = objects.object_info(path)
-            self.require_turn()
-            if objects.swap(path, text.encode(), objects.version_in(found) if found else None):
+            self.require_leases()
+            if objects.compare_and_swap(path, text.encode(), objects.version_in(found) if found else None):
                 return
         raise ConnectionError(f"{path} keeps changing, or its store does not take conditional writes.")
 
     def write_first(self, path: str, text: str) -> None:
-        self.require_turn()
-        if not objects.swap(path, text.encode(), None):
+        self.require_leases()
+        if not objects.compare_and_swap(path, text.encode(), None):
             raise leases.LeaseLost(f"This run stood still for so long that another has taken over {path}.")
 
     def fence(self, path: str, text: str) -> None:
-        self.require_turn()
-        objects.swap(path, text.encode(), None)
+        self.require_leases()
+        objects.compare_and_swap(path, text.encode(), None)
 
     def create(self, path: str) -> pa.NativeFile:
-        self.require_turn()
+        self.require_leases()
         return self.fs.open_output_stream(self.inner(path), compression=None)
 
     def copy(self, source: str, target: str) -> None:
-        self.require_turn()
+        self.require_leases()
         self.fs.copy_file(self.inner(source), self.inner(target))
 
     install_copy = copy
@@ -109,7 +109,7 @@ class Bucket(Storage):
 
     def delete(self, path: str) -> None:
         kind = self.fs.get_file_info(self.inner(path)).type
-        self.require_turn()
+        self.require_leases()
         if kind == fs.FileType.File:
             objects.delete(path)
         elif kind == fs.FileType.Directory:  # Arrow also deletes the marks that Hadoop leaves for folders

@@ -15,12 +15,12 @@ def open_table(path: str) -> DeltaTable | None:
     return DeltaTable(path, storage_options=delta_options(path)) if exists else None
 
 
-def in_turn(path: str) -> CommitProperties:
+def fenced_commit_properties(path: str) -> CommitProperties:
     """Check our leases, and return the properties for a commit to a table that is already open.
 
     The commit fails if another has come since the table was opened, which can happen if this process stalled.
     """
-    storage_of(path).require_turn()
+    storage_of(path).require_leases()
     return CommitProperties(max_commit_retries=0)
 
 
@@ -30,6 +30,8 @@ def bar_late_commits(path: str, schema: pa.Schema, **creation: Any) -> None:
         return
     if table := open_table(path):
         partitions = table.metadata().partition_columns
-        table.create_write_transaction([], "append", table.schema(), partitions, commit_properties=in_turn(path))
+        table.create_write_transaction(
+            [], "append", table.schema(), partitions, commit_properties=fenced_commit_properties(path)
+        )
     else:
         DeltaTable.create(path, schema, storage_options=delta_options(path), **creation)

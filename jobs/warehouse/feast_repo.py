@@ -122,7 +122,7 @@ class FeastRepo:
             return pa.chunked_array([self.warehouse.read(IDS, files)["ad_id"].unique()])
 
     def _put_online(self, feast: Feast, view: str, rows: pa.Table) -> None:
-        self.warehouse.storage.require_turn()
+        self.warehouse.storage.require_leases()
         feast.write_to_online_store(view, rows.to_pandas(integer_object_nulls=True))
 
     def _night_rows(self, ds: str | None, earlier_ids: pa.ChunkedArray) -> pa.Table:

@@ -11,7 +11,7 @@ from deltalake import DeltaTable, write_deltalake
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse.current import Current
 from gme_pipeline.jobs.warehouse.current_history import History
-from gme_pipeline.jobs.warehouse.delta import bar_late_commits, in_turn, open_table
+from gme_pipeline.jobs.warehouse.delta import bar_late_commits, fenced_commit_properties, open_table
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.manifests import Manifests
 from gme_pipeline.jobs.warehouse.objects import delta_options
@@ -88,13 +88,15 @@ class FeatureStore:
             partition_by=["ds"],
             predicate=f"ds = '{ds}'",
             storage_options=delta_options(self.path),
-            commit_properties=in_turn(self.path),
+            commit_properties=fenced_commit_properties(self.path),
         )
         self._flush_to_disk(self.warehouse.partition(AD_EMBEDDINGS.name, ds))
 
     def remove(self, nights: list[str]) -> None:
         if nights and (table := self.table()):
-            table.delete(f"ds IN ({', '.join(map(repr, nights))})", commit_properties=in_turn(self.path))
+            table.delete(
+                f"ds IN ({', '.join(map(repr, nights))})", commit_properties=fenced_commit_properties(self.path)
+            )
             self._flush_to_disk()
 
     def bar_late_commits(self) -> None:

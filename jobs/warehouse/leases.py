@@ -52,7 +52,7 @@ class Lease:
         with self.writing:
             began = time.monotonic(), time.time()
             record = {"host": socket.gethostname(), "process": os.getpid(), "seconds": term, "id": uuid.uuid4().hex}
-            self.version = objects.swap(self.path, json.dumps(record).encode(), self.version)
+            self.version = objects.compare_and_swap(self.path, json.dumps(record).encode(), self.version)
             self.renewed = began
             return bool(self.version)
 

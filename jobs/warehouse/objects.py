@@ -84,7 +84,7 @@ def read(address: str) -> tuple[bytes, Version] | None:
     return None
 
 
-def swap(address: str, content: bytes, expected: Version | None) -> Version | None:
+def compare_and_swap(address: str, content: bytes, expected: Version | None) -> Version | None:
     """Write the object if it has the `expected` version, or if it is absent and `expected` is None.
 
     Return its new version, or None if the condition did not hold.

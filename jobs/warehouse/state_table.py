@@ -11,7 +11,7 @@ import pyarrow.dataset as pads
 from deltalake import DeltaTable, Schema
 from deltalake.transaction import AddAction, RemoveAction
 
-from gme_pipeline.jobs.warehouse.delta import bar_late_commits, in_turn, open_table
+from gme_pipeline.jobs.warehouse.delta import bar_late_commits, fenced_commit_properties, open_table
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.objects import delta_options
 from gme_pipeline.jobs.warehouse.states import Snapshot, new_name
@@ -76,7 +76,9 @@ class StateTable(ABC):
             )
             mode = "overwrite" if has_other_columns else "append"
             columns = Schema.from_arrow(schema) if has_other_columns else table.schema()
-            table.create_write_transaction(actions, mode, columns, commit_properties=in_turn(self.path))
+            table.create_write_transaction(
+                actions, mode, columns, commit_properties=fenced_commit_properties(self.path)
+            )
             self.warehouse.storage.sync(f"{self.path}/_delta_log")
         return bool(actions)
 

@@ -43,7 +43,7 @@ class Storage(ABC):
         If another process has it, wait, or without `wait` raise `TimeoutError`.
         """
 
-    def require_turn(self) -> None:  # noqa: B027
+    def require_leases(self) -> None:  # noqa: B027
         """Raise if a lease of this process has passed to another process, which never happens on a disk."""
 
     def write_first(self, path: str, text: str) -> None:

@@ -77,7 +77,7 @@ def test_auto_picks_on_some_held_out_ads_and_the_others_judge_just_what_serves()
     assert losses[model.generator_name] < statistics.median(losses.values())
 
     is_judge = torch.isin(ground.judge.ads, model.judges)
-    judges = ground.blind(ground.judge.only(is_judge))
+    judges = ground.with_mean_popularity(ground.judge.only(is_judge))
     predicted = judges.logits(model.ranker, model.generate(ground.ads, judges.ads)).sigmoid()
     assert scores(judges.rows.label.numpy(), predicted.numpy()) == model.evaluation.cold[model.generator_name]
 

@@ -62,4 +62,4 @@ def test_a_load_is_cut_by_its_shape(days, rows, file_bytes, cores, is_first, is_
     files = [SourceFile(str(day), file_bytes, 0) for day in range(days)]
     plan = Like(deliveries=[Like(day=file.path, file=file) for file in files])
     load = Like(plan=plan, rows=days * rows, removed={}, repeated_keys=0 if is_as_read else 10**6)
-    assert cutting.cutting_for(load, 2e6, cores, is_first).name == expected
+    assert cutting.file_layout_for(load, 2e6, cores, is_first).name == expected

@@ -115,7 +115,7 @@ def test_a_storm_neither_moves_its_ad_nor_teaches_a_model(finished, copy):
     pd.concat([rows, bot]).to_csv(file, index=False)
     copy.change(impressions={"path": "logs/{ds}.csv"})
 
-    assert f"storm of clicks hit {ad} (3,0" in copy.run(UNRUN, *UP_TO_SCORE).warnings[0]
+    assert f"spike of clicks hit {ad} (3,0" in copy.run(UNRUN, *UP_TO_SCORE).warnings[0]
     before = {row["ad_id"]: np.array(row["embedding"]) for row in finished.published(THIRD)}
     moved = np.linalg.norm(dict(copy.rows("vectors", UNRUN, "ad_id", "embedding"))[ad] - before[ad])
     assert moved < np.linalg.norm(np.std([*before.values()], axis=0))

@@ -308,11 +308,11 @@ def test_a_storm_of_clicks_moves_neither_its_ad_nor_the_siblings(day, evening, t
     moved = (stormy.click_rate - expected.click_rate).abs()
     assert moved.a180 < 0.02 and moved.drop("a180").max() < 0.003
     assert stormy.click_rate_sd.a160 == pytest.approx(expected.click_rate_sd.a160, rel=0.05)  # it keeps its own past
-    assert "storm of clicks hit a180" in day.output
+    assert "spike of clicks hit a180" in day.output
 
 
 def test_only_blocks_that_changed_are_rewritten_and_prune_drops_the_old_ones(day, monkeypatch):
-    monkeypatch.setattr(stored, "BLOCK_ADS", 20)
+    monkeypatch.setattr(stored, "ADS_PER_FILE", 20)
     monkeypatch.setattr(advancing, "FEWEST_MOVED", 2)
     day.run(NIGHT, "score", "publish")
     path = day.warehouse / "feature_store/current"

@@ -63,7 +63,7 @@ def test_a_commit_that_dies_before_any_change_is_finished_or_dropped(s3, second_
                 raise InterruptedError
 
         warehouse.storage = Bucket("s3", "gme")
-        warehouse.storage.require_turn = die
+        warehouse.storage.require_leases = die
         return Staging(warehouse, "step")
 
     outcomes = []

@@ -30,8 +30,8 @@ def table(project, name, ds):
 
 
 def test_a_night_and_its_refresh_are_the_drivers(finished, tmp_path, monkeypatch):
-    for module in (stored, spark_blocks):
-        monkeypatch.setattr(module, "BLOCK_ADS", 16)
+    monkeypatch.setattr(stored, "ADS_PER_FILE", 16)
+    monkeypatch.setattr(spark_blocks, "BLOCK_ADS", 16)
     monkeypatch.setattr(opening, "IDLE_HOURS", 2)  # so that there are ads of both kinds
     driver, executors = finished.copy(tmp_path / "driver"), finished.copy(tmp_path / "executors", spark=EVERYTHING)
     for project in (driver, executors):

@@ -27,7 +27,7 @@ from gme_pipeline.jobs.frames import literal_paths
 from gme_pipeline.jobs.graph.edges import earlier_ads, learn_similarity, neighbor_edges, with_evidence
 from gme_pipeline.jobs.graph.rule import GraphRule
 from gme_pipeline.jobs.runtime.spark import spark_session
-from gme_pipeline.jobs.sources.mapping import Mapping, catalog_mapping, log_mapping, users_mapping
+from gme_pipeline.jobs.sources.mapping import ColumnMapping, catalog_mapping, log_mapping, users_mapping
 from gme_pipeline.jobs.sources.reading import read_source
 from gme_pipeline.schemas.settings import Graph
 
@@ -111,7 +111,7 @@ class Tables:
 
         return self._cached_file(f"{self.protocol.name}-split", make)
 
-    def _read_source(self, mapping: Mapping, name: str, id_column: str, *columns: str) -> pa.Table:
+    def _read_source(self, mapping: ColumnMapping, name: str, id_column: str, *columns: str) -> pa.Table:
         frame = read_source(self._spark(), mapping, [str(self.data.absolute() / name)])
         if frame is None:
             raise PipelineError(f"{self.data / name} is empty.")

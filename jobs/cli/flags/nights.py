@@ -15,7 +15,7 @@ from gme_pipeline.jobs.cli.flags.options import (
     ds_of,
     night_or_latest,
     settings_from,
-    start_spark_beside,
+    start_spark_while_importing,
 )
 from gme_pipeline.jobs.days import days_between, shift_day
 from gme_pipeline.jobs.errors import PipelineError, one_line
@@ -114,7 +114,7 @@ def predict(
         raise PipelineError("--output is the input file, which would be lost.")
     candidates = Source(path=str(input)), night.settings.ads, night.settings.users
     sources = [source for source in candidates if source and source.path]
-    start_spark_beside(night.settings, sources, "gme_pipeline.jobs.cli.predict")
+    start_spark_while_importing(night.settings, sources, "gme_pipeline.jobs.cli.predict")
     from gme_pipeline.jobs.cli.predict import predict_file
 
     predict_file(night, input, output, current)

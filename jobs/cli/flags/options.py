@@ -54,7 +54,7 @@ def night_or_latest(config: Path | None, day: datetime | None) -> "Night":
     return Night(settings, nights[-1])
 
 
-def start_spark_beside(settings: "Settings", sources: "list[Source]", *modules: str) -> None:
+def start_spark_while_importing(settings: "Settings", sources: "list[Source]", *modules: str) -> None:
     """Start a local Spark while the `modules` load, so that the command need not wait for one after the other."""
     from gme_pipeline.jobs.runtime import startup
     from gme_pipeline.jobs.runtime.spark import spark_session

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gme_pipeline.jobs.cli.flags.options import Config, day_option, ds_of, settings_from, start_spark_beside
+from gme_pipeline.jobs.cli.flags.options import Config, day_option, ds_of, settings_from, start_spark_while_importing
 
 
 def demo(
@@ -54,7 +54,9 @@ def check(
     from gme_pipeline.jobs.runtime.startup import sources_of
 
     settings = settings_from(config)
-    start_spark_beside(settings, sources_of(settings), "gme_pipeline.jobs.cli.onboarding.check", "sklearn.metrics")
+    start_spark_while_importing(
+        settings, sources_of(settings), "gme_pipeline.jobs.cli.onboarding.check", "sklearn.metrics"
+    )
     from gme_pipeline.jobs.cli.onboarding.check import check_settings
 
     check_settings(settings, ds_of(date) if date else None)

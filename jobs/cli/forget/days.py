@@ -14,7 +14,7 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import new_draft
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.steps.ingest.labels import stage_labels
-from gme_pipeline.jobs.steps.ingest.stored import DayChange, Stored, events_in, of_days, origins_in, stage_days
+from gme_pipeline.jobs.steps.ingest.stored import DayChange, StreamFiles, events_in, of_days, origins_in, stage_days
 from gme_pipeline.jobs.warehouse.files import INGEST
 from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.jobs.warehouse.history import REPLACED
@@ -25,7 +25,7 @@ from gme_pipeline.jobs.warehouse.staging import Staging
 def days_of(night: Night, traces: Traces) -> dict[str, int]:
     """Return how many stored impressions the users have on each day that has any."""
     stream = Stream(night.settings)
-    events = events_in(night, stream, Stored.find(night.warehouse, stream).events)
+    events = events_in(night, stream, StreamFiles.find(night.warehouse, stream).events)
     kept = _without_users(night, events, traces)
     before = _rows_by_day(events)
     after = _rows_by_day(kept)
@@ -44,7 +44,7 @@ def erase_days(night: Night, traces: Traces, days: list[str]) -> None:
     if not days:
         return
     draft = new_draft(night, "ingest", staging, Flags())
-    log = Stored.find(warehouse, Stream(night.settings))
+    log = StreamFiles.find(warehouse, Stream(night.settings))
     events = events_in(night, log.stream, of_days(log.events, days))
     gone = events.join(_without_users(night, events, traces), "draw", "anti").persist()
     log = _stage_without(night, draft, log, gone, days)
@@ -55,10 +55,10 @@ def erase_days(night: Night, traces: Traces, days: list[str]) -> None:
     gone.unpersist()
 
 
-def _erase_clicks(night: Night, draft: Draft, event_ids: DataFrame, first: str) -> Stored:
+def _erase_clicks(night: Night, draft: Draft, event_ids: DataFrame, first: str) -> StreamFiles:
     """Stage the clicks from the day `first` on without those of these events, and record them as forgotten."""
     warehouse = night.warehouse
-    stored = Stored.find(warehouse, ClickStream(night.settings))
+    stored = StreamFiles.find(warehouse, ClickStream(night.settings))
     clicks = events_in(night, stored.stream, [part for part in stored.events if part.day >= first])
     gone = clicks.join(event_ids, "event_id", "semi")
     # In the copies that `gme restore` would bring back, a click is known only by its event ID.
@@ -71,7 +71,7 @@ def _erase_clicks(night: Night, draft: Draft, event_ids: DataFrame, first: str) 
     return _stage_without(night, draft, stored, gone, sorted({day for _, day in found})) if found else stored
 
 
-def _stage_without(night: Night, draft: Draft, stored: Stored, gone: DataFrame, days: list[str]) -> Stored:
+def _stage_without(night: Night, draft: Draft, stored: StreamFiles, gone: DataFrame, days: list[str]) -> StreamFiles:
     """Stage those days of a stream without the rows that are `gone`, and its ledger."""
     warehouse = night.warehouse
     stream = stored.stream

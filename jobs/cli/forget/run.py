@@ -18,7 +18,7 @@ from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.migrations import migrate
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.step_list import STEPS
-from gme_pipeline.jobs.sources.mapping import STAND_INS
+from gme_pipeline.jobs.sources.mapping import TRANSCODED_FOLDER
 from gme_pipeline.jobs.steps.report.page import page_path, render_page
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import INGEST, MODELS, REFRESH, STORE, Warehouse
@@ -63,7 +63,7 @@ def forget_users(settings: Settings, ids: list[str], file: Path | None, feature:
             forgotten.models = sorted({*forgotten.models, *_models_since(warehouse, first_day)})
             forgotten.write(warehouse)
             erase_days(reader, traces, sorted(rows_by_day))
-            warehouse.storage.delete(warehouse.path(STAND_INS))
+            warehouse.storage.delete(warehouse.path(TRANSCODED_FOLDER))
         nights = {*night.manifests.nights(), *warehouse.days(SCORED)}  # `prune` leaves one night only its state
         files = sum(_erase_night(Night(settings, ds), traces, first_day) for ds in sorted(nights))
         tainted_models = _retire_models(night, traces, first_day)

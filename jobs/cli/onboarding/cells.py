@@ -18,9 +18,9 @@ from gme_pipeline.jobs.runtime.spark import spark_session
 from gme_pipeline.jobs.sources.dialect import decimal_mark
 from gme_pipeline.jobs.sources.formats import open_cells
 from gme_pipeline.jobs.sources.listing import list_files
-from gme_pipeline.jobs.sources.mapping import Mapping
+from gme_pipeline.jobs.sources.mapping import ColumnMapping
 from gme_pipeline.jobs.sources.matching import ANY_DAY
-from gme_pipeline.jobs.sources.misreads import damage_named
+from gme_pipeline.jobs.sources.misreads import name_damaged_file
 from gme_pipeline.jobs.sources.reading import by_dialect
 from gme_pipeline.schemas.addresses import address_in
 from gme_pipeline.schemas.settings import Spark
@@ -59,7 +59,7 @@ def sample_source(
     if is_snapshot:
         newest = max((file.ds or "" for file in files), default="")
         files = [file for file in files if (file.ds or "") == newest]
-    groups = by_dialect(Mapping("", source, anchor or "", {}), newest_files(files))
+    groups = by_dialect(ColumnMapping("", source, anchor or "", {}), newest_files(files))
     if not groups:
         raise PipelineError(f"{path} matches no file with content.")
     dialect, chosen = next(iter(groups.items()))
@@ -67,7 +67,7 @@ def sample_source(
     named_fields = [field for field in cells.own_fields if not re.fullmatch(r"_c\d+", field.name)]
     names = _flat_names(T.StructType(named_fields))
     texts = cells.frame.select([cells.text(cells.column(name), name, "keep")[0].alias(name) for name in names])
-    with damage_named():
+    with name_damaged_file():
         texts = texts.limit(MOST_ROWS).persist()
         rows = sample_for_guesses(texts, texts.count()).toArrow().to_pandas()
     if rows.empty:

@@ -23,8 +23,8 @@ from gme_pipeline.jobs.models.recipe import recipe_of
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.formats import open_cells
 from gme_pipeline.jobs.sources.listing import list_files, snapshot_files
-from gme_pipeline.jobs.sources.mapping import Mapping, catalog_mapping, clicks_mapping, log_mapping, users_mapping
-from gme_pipeline.jobs.sources.misreads import damage_named
+from gme_pipeline.jobs.sources.mapping import ColumnMapping, catalog_mapping, clicks_mapping, log_mapping, users_mapping
+from gme_pipeline.jobs.sources.misreads import name_damaged_file
 from gme_pipeline.jobs.sources.reading import by_dialect, read_source
 from gme_pipeline.jobs.sources.snapshots import parse_snapshot
 from gme_pipeline.jobs.warehouse.files import Warehouse
@@ -138,7 +138,7 @@ def _with_clicks(night: Night, events: DataFrame, results: CheckResults) -> Data
     if rows is None:
         raise PipelineError(f"clicks.path matches no file with content up to {night.ds}: {mapping.source.path}")
     rows = rows.where("_passes").limit(MOST_ROWS).persist()
-    with damage_named():
+    with name_damaged_file():
         [(count, faulty, example)] = rows.agg(F.count("*"), F.count("_problem"), F.min("_problem")).collect()
     clicked = rows.where("_problem IS NULL").select(F.col("_id").alias("event_id"), F.lit(1).alias("label")).distinct()
     events = events.drop("label").join(clicked, "event_id", "left").fillna({"label": 0}).persist()
@@ -175,7 +175,7 @@ def _check_totals(night: Night, results: CheckResults) -> None:
         )
 
 
-def _read_snapshot(night: Night, mapping: Mapping, logged_ids: DataFrame, results: CheckResults) -> DataFrame:
+def _read_snapshot(night: Night, mapping: ColumnMapping, logged_ids: DataFrame, results: CheckResults) -> DataFrame:
     """Check the catalog or the users' file against the log's IDs, and return its own IDs."""
     rows, tallies, warnings, _ = parse_snapshot(
         night.spark, mapping, snapshot_files(mapping.source, mapping.name, night.ds), night.ds

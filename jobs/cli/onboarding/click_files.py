@@ -8,7 +8,7 @@ from gme_pipeline.jobs.cli.onboarding import guesses
 from gme_pipeline.jobs.cli.onboarding.cells import SourceSample
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.frames import literal_column
-from gme_pipeline.jobs.sources.dialect import plain
+from gme_pipeline.jobs.sources.dialect import fold_name
 
 # An event ID may repeat, where rows were delivered twice or one request showed several ads.
 LEAST_DISTINCT = 0.5
@@ -32,7 +32,7 @@ class ClickFiles:
         time = guesses.first_named(times, ("click|conver", *guesses.TIME_NAMES)) or next(iter(times), None)
         if not time:
             raise PipelineError(f"No column of the clicks holds a time; they have {', '.join(clicks.rows)[:500]}.")
-        given = [name for name in log.rows if plain(name) == plain(id_in_log or "")]
+        given = [name for name in log.rows if fold_name(name) == fold_name(id_in_log or "")]
         ids_by_column = {}
         matches = {}
         for click_column in _possible_ids(clicks.rows.drop(columns=time)):
@@ -65,4 +65,10 @@ def _event_id_rank(click_column: str, logged: pd.Series) -> tuple[float, ...]:
     is_user = bool(guesses.first_named([log_column], [guesses.USER_NAMES]))
     distinct_share = round(logged.nunique() / len(logged), 1)
     names_event = bool(guesses.first_named([click_column, log_column], [r"imp|event"]))
-    return not is_user, distinct_share, names_event, guesses.is_id(log_column), plain(click_column) == plain(log_column)
+    return (
+        not is_user,
+        distinct_share,
+        names_event,
+        guesses.is_id(log_column),
+        fold_name(click_column) == fold_name(log_column),
+    )

@@ -7,7 +7,7 @@ import pandas as pd
 
 from gme_pipeline.jobs.cli.onboarding import guesses
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.sources.dialect import plain
+from gme_pipeline.jobs.sources.dialect import fold_name
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def roles_in(rows: pd.DataFrame, catalog: pd.DataFrame | None, given: Roles, has
 
 def _find_column(rows: pd.DataFrame, role: str, name: str | None) -> str | None:
     """Return the log's own spelling of a column that the user named for a role."""
-    found = next((column for column in rows if name and plain(column) == plain(name)), None)
+    found = next((column for column in rows if name and fold_name(column) == fold_name(name)), None)
     if name and not found:
         raise PipelineError(
             f"--{role.replace('_', '-')}: the log has no column '{name}'; it has {', '.join(rows)[:500]}."

@@ -23,7 +23,7 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import new_draft
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.sources.listing import SourceFile, list_files
-from gme_pipeline.jobs.steps.ingest.stored import DayChange, Stored, events_in, stage_slices
+from gme_pipeline.jobs.steps.ingest.stored import DayChange, StreamFiles, events_in, stage_slices
 from gme_pipeline.jobs.warehouse.ledger import Content, Ledger, Part, Sighting
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.schemas import Settings
@@ -52,7 +52,7 @@ def stage_origins(night: Night, staging: Staging, old: OldLedger) -> Ledger:
     """Stage the table `origins`, and return the ledger that describes it."""
     night = replace(night, settings=_settings_of_stored_rows(night, old))
     ledger = Ledger(**old.model_dump(exclude={"files", "loads"}), loads=old.loads + 1)
-    stored = Stored.find(night.warehouse, Stream(night.settings))
+    stored = StreamFiles.find(night.warehouse, Stream(night.settings))
     files = _log_files(night, old, ledger)
     events = _stored_events(night, stored)
     claims, seen = _claim_stored_rows(night, files, events)
@@ -109,7 +109,7 @@ def _log_files(night: Night, old: OldLedger, ledger: Ledger) -> list[LogFile]:
     return list(distinct.values())
 
 
-def _stored_events(night: Night, stored: Stored) -> DataFrame:
+def _stored_events(night: Night, stored: StreamFiles) -> DataFrame:
     """Return the stored rows, each with its `_place` among the `_equals` rows that are the same as it."""
     delivery = F.col("arrived_ds") if night.settings.impressions.is_dated else F.lit("")
     events = events_in(night, stored.stream, stored.events).withColumn("_delivery", delivery)

@@ -10,7 +10,7 @@ from gme_pipeline.jobs.gates.daily import counts_of
 from gme_pipeline.jobs.gates.hourly import count_hours
 from gme_pipeline.jobs.gates.usual import LOOK_BACK
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.steps.ingest.stored import Stored, of_days
+from gme_pipeline.jobs.steps.ingest.stored import StreamFiles, of_days
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.history import paths_of
 from gme_pipeline.jobs.warehouse.ledger import CLICK_LEDGER, LEDGER, Ledger, read_ledger
@@ -27,7 +27,7 @@ def upgrade_ledgers(night: Night) -> None:
     storage = night.warehouse.storage
     ledger = read_ledger(warehouse)
     if ledger:  # `ingest` rebuilds a lost ledger
-        stored = Stored.find(warehouse, Stream(night.settings))
+        stored = StreamFiles.find(warehouse, Stream(night.settings))
         _add_times(night, ledger, stored)
         if night.settings.impressions.whole_numbers and _has_decimal_ids(night, stored):
             ledger.mapping_key = ""  # `101.0` is now the ID `101`, so the log is read again
@@ -36,7 +36,7 @@ def upgrade_ledgers(night: Night) -> None:
         storage.write_text(warehouse.path(LEDGER), ledger.model_dump_json())
 
 
-def _add_times(night: Night, ledger: Ledger, stored: Stored) -> None:
+def _add_times(night: Night, ledger: Ledger, stored: StreamFiles) -> None:
     """Record in the ledger each part's first and last event time, and the hourly counts of recent days."""
     warehouse = night.warehouse
     parts = {part.key: part for content in ledger.contents.values() for part in content.parts.values()}
@@ -56,7 +56,7 @@ def _add_times(night: Night, ledger: Ledger, stored: Stored) -> None:
             ledger.days[day].hours = hours.get(day, {})
 
 
-def _has_decimal_ids(night: Night, stored: Stored) -> bool:
+def _has_decimal_ids(night: Night, stored: StreamFiles) -> bool:
     is_decimal = pc.match_substring_regex(pc.field("ad_id"), r"^-?\d+\.0$")
     return bool(counts_of(night.warehouse, stored.counts).head(1, filter=is_decimal))
 
@@ -66,7 +66,7 @@ def _click_ledger(night: Night, log_ledger: Ledger) -> Ledger:
 
     It lists no file, so the next `ingest` reads every click file again, and each claims its stored clicks.
     """
-    stored = Stored.find(night.warehouse, ClickStream(night.settings))
+    stored = StreamFiles.find(night.warehouse, ClickStream(night.settings))
     old = json.loads(night.warehouse.storage.read_text(night.warehouse.path(LEDGER)) or "{}")
     loads = max((part.load for part in stored.events), default=0)
     days = stored.describe(night.warehouse, stored.listings())

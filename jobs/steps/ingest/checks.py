@@ -65,7 +65,7 @@ def check_days(
     days, spikes = traffic_since(counts_of(night.warehouse, as_of(after.counts + labels, horizon)), settings, first)
     spikes = [spike for spike in spikes if spike.day in checked_days]
     if spikes:
-        draft.findings.warn(f"A storm of clicks hit {describe_spikes(spikes)}. No model learns from those rows.")
+        draft.findings.warn(f"A spike of clicks hit {describe_spikes(spikes)}. No model learns from those rows.")
     accepted = read_accepted(night.warehouse)
 
     def hour_limits(log: LogDays, day: str) -> list[Limit]:

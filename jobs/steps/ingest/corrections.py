@@ -3,8 +3,8 @@
 from gme_pipeline.jobs.gates.changes import change_limits
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.steps.ingest.intake import Intake
-from gme_pipeline.jobs.steps.ingest.stored import Stored, of_days
+from gme_pipeline.jobs.steps.ingest.intake import StreamLoad
+from gme_pipeline.jobs.steps.ingest.stored import StreamFiles, of_days
 from gme_pipeline.jobs.warehouse.history import RECORD, REPLACED, Correction
 from gme_pipeline.jobs.warehouse.ledger import StoredDay
 from gme_pipeline.jobs.warehouse.staging import Staging
@@ -12,7 +12,7 @@ from gme_pipeline.jobs.warehouse.staging import Staging
 SHOWN_LIMITS = 6  # the most limits that are reported, the failed ones first
 
 
-def record_changes(night: Night, draft: Draft, intake: Intake) -> set[str]:
+def record_changes(night: Night, draft: Draft, intake: StreamLoad) -> set[str]:
     """Update the ledger's days, check each change to a stored day, and return the days whose rows differ."""
     load = intake.load
     stream = intake.before.stream
@@ -62,7 +62,7 @@ def record_changes(night: Night, draft: Draft, intake: Intake) -> set[str]:
     return changed
 
 
-def keep_replaced(staging: Staging, stored: Stored, day: str, correction: Correction) -> None:
+def keep_replaced(staging: Staging, stored: StreamFiles, day: str, correction: Correction) -> None:
     """Stage a copy of the day's stored events, with the correction's record, for `gme restore`.
 
     The day's folders are numbered in the order of its corrections, to impressions and clicks alike.

@@ -24,7 +24,7 @@ MOST_SPLIT_BYTES = 2**27
 LARGEST_BYTES = 2**28  # a source file that Spark cannot split must not become one huge stored file
 
 
-class Cutting(Enum):
+class FileLayout(Enum):
     """The ways in which a load's rows can be grouped into files."""
 
     SHUFFLED = auto()
@@ -32,7 +32,7 @@ class Cutting(Enum):
     ON_DRIVER = auto()  # Spark takes longer to open a file than to fill it with a thin day
 
 
-def cutting_for(load: Load, driver_rows: int, cores: int, is_first: bool) -> Cutting:
+def file_layout_for(load: Load, driver_rows: int, cores: int, is_first: bool) -> FileLayout:
     """Return the cheapest way to group this load's rows into files of a good size."""
     deliveries = load.plan.deliveries
     rows = load.rows
@@ -40,23 +40,25 @@ def cutting_for(load: Load, driver_rows: int, cores: int, is_first: bool) -> Cut
     read_bytes = sum(file.bytes for file in {delivery.file for delivery in deliveries})
     is_as_read = not load.removed and load.repeated_keys <= MOST_BROADCAST_KEYS
     if is_first and days >= MANY_DAYS and rows <= min(days * THIN_DAY_ROWS, driver_rows) and read_bytes <= THIN_BYTES:
-        return Cutting.ON_DRIVER
+        return FileLayout.ON_DRIVER
     sizes = [delivery.file.bytes for delivery in deliveries]
     split_bytes = min(max(read_bytes / cores, LEAST_SPLIT_BYTES), MOST_SPLIT_BYTES)
     splits = sum(math.ceil(size / split_bytes) for size in sizes)
     are_splits_full = rows >= FULL_FILE_ROWS * splits
     if is_as_read and are_splits_full and max(sizes, default=0) <= LARGEST_BYTES:
-        return Cutting.AS_READ
-    return Cutting.SHUFFLED
+        return FileLayout.AS_READ
+    return FileLayout.SHUFFLED
 
 
-def cut(staging: Staging, table: Table, rows: DataFrame, cutting: Cutting, path_for: Callable[[str, str], str]) -> None:
+def write_day_files(
+    staging: Staging, table: Table, rows: DataFrame, cutting: FileLayout, path_for: Callable[[str, str], str]
+) -> None:
     """Write the rows as files that each hold one event day and one night of arrival.
 
     `rows` have the table's columns, `ds` and `_arrived`. `path_for(ds, arrived)` returns the path of a new file.
     """
     warehouse = staging.warehouse
-    if cutting is Cutting.ON_DRIVER:
+    if cutting is FileLayout.ON_DRIVER:
         ordered = rows.toArrow().sort_by([("ds", "ascending"), ("_arrived", "ascending")])
         keys = zip(ordered["ds"].to_pylist(), ordered["_arrived"].to_pylist(), strict=True)
         start = 0
@@ -65,7 +67,7 @@ def cut(staging: Staging, table: Table, rows: DataFrame, cutting: Cutting, path_
             warehouse.write(table, path_for(day, arrived), [part])
             start += len(part)
         return
-    if cutting is not Cutting.AS_READ:
+    if cutting is not FileLayout.AS_READ:
         rows = rows.hint("rebalance", "ds", "_arrived")
     scratch = staging.scratch(table.name)
     rows.write.partitionBy("ds", "_arrived").parquet(hadoop_path(scratch))

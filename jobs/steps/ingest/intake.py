@@ -17,26 +17,26 @@ from gme_pipeline.jobs.frames import cast_to_table
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.steps.ingest.cutting import cutting_for
+from gme_pipeline.jobs.steps.ingest.cutting import file_layout_for
 from gme_pipeline.jobs.steps.ingest.opening import select_files
 from gme_pipeline.jobs.steps.ingest.refusals import new_refusals, quarantine_rows, refused_earlier_tonight
-from gme_pipeline.jobs.steps.ingest.stored import DayChange, Stored, events_in, of_days, origins_in, stage_days
+from gme_pipeline.jobs.steps.ingest.stored import DayChange, StreamFiles, events_in, of_days, origins_in, stage_days
 
 QUIET_MEGABYTES = 5  # a smaller load takes seconds, so it prints no progress
 
 
 @dataclass
-class Intake:
+class StreamLoad:
     """One stream's load, with the stored files before and after it."""
 
     load: Load
-    before: Stored
-    after: Stored  # as it will be after the commit, at paths that can be read now
+    before: StreamFiles
+    after: StreamFiles  # as it will be after the commit, at paths that can be read now
     counts: Counter[str]  # of the rows that were read, by what became of them
     refused: list[DataFrame]  # the night's quarantine, as far as it comes from this stream
 
 
-def take_in(night: Night, draft: Draft, stored: Stored) -> Intake:
+def load_stream(night: Night, draft: Draft, stored: StreamFiles) -> StreamLoad:
     """Read the stream's new files, decide what becomes of each row, and stage the rows that are kept."""
     stream = stored.stream
     selection = select_files(night, draft, stored)
@@ -68,7 +68,7 @@ def take_in(night: Night, draft: Draft, stored: Stored) -> Intake:
     load = load_rows(engine, selection, survey, open_days)
     counts = Counter(filtered=survey.filtered, future=load.plan.future_rows, read_before=load.plan.skipped_rows)
     counts["read"] = counts.total() + load.rows
-    intake = Intake(load, stored, stored, counts, refused_earlier_tonight(night, selection))
+    intake = StreamLoad(load, stored, stored, counts, refused_earlier_tonight(night, selection))
     _record_mapping(draft, intake, retyped)
     if load.has_rows:
         _count_fates(night, draft, intake, engine.frame("SELECT * FROM {judged}"))
@@ -77,7 +77,7 @@ def take_in(night: Night, draft: Draft, stored: Stored) -> Intake:
     return intake
 
 
-def _count_fates(night: Night, draft: Draft, intake: Intake, classified: DataFrame) -> None:
+def _count_fates(night: Night, draft: Draft, intake: StreamLoad, classified: DataFrame) -> None:
     """Count the rows by what became of them, collect the refused ones, and require that none is unaccounted for."""
     fates = Counter[str]()
     for fate, rows, cut_rows in classified.groupBy("_fate").agg(F.count("*"), F.count("_cut")).collect():
@@ -97,7 +97,7 @@ def _count_fates(night: Night, draft: Draft, intake: Intake, classified: DataFra
     draft.gate.require(intake.before.stream.table, Limit.exactly("rows accounted for", accounted, intake.load.rows))
 
 
-def _stage_load(night: Night, draft: Draft, intake: Intake, engine: SparkEngine, retyped: Set[str]) -> None:
+def _stage_load(night: Night, draft: Draft, intake: StreamLoad, engine: SparkEngine, retyped: Set[str]) -> None:
     """Stage the load's events, daily counts and origins, and require that the expected number of rows is written."""
     load = intake.load
     stored = intake.before
@@ -124,14 +124,14 @@ def _stage_load(night: Night, draft: Draft, intake: Intake, engine: SparkEngine,
         with_stored_rows({*load.removed}),
         with_stored_rows({*load.removed} | untracked),
         DayChange(origins, rewritten | untracked),
-        cutting_for(load, night.settings.spark.driver_rows, cores, is_first=not stored.events),
+        file_layout_for(load, night.settings.spark.driver_rows, cores, is_first=not stored.events),
     )
     carried = night.warehouse.row_count([part.path for part in of_days(stored.events, load.removed)])
     expected = intake.counts["kept"] + carried - load.removed.total()
     draft.gate.require(table, Limit.exactly("rows written", draft.findings.rows[table.name], expected))
 
 
-def _record_mapping(draft: Draft, intake: Intake, retyped: Set[str]) -> None:
+def _record_mapping(draft: Draft, intake: StreamLoad, retyped: Set[str]) -> None:
     """Record the stream's mapping in the ledger. Warn or fail if it changed and some days cannot be read again."""
     load = intake.load
     stream = intake.before.stream

@@ -7,13 +7,13 @@ from gme_pipeline.jobs.events.selection import Selection, request_for
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import list_files
-from gme_pipeline.jobs.steps.ingest.stored import Stored
+from gme_pipeline.jobs.steps.ingest.stored import StreamFiles
 from gme_pipeline.jobs.warehouse.ledger import Ledger, read_ledger
 from gme_pipeline.jobs.warehouse.retention import pruned_before
 from gme_pipeline.schemas import Settings
 
 
-def select_files(night: Night, draft: Draft, stored: Stored) -> Selection:
+def select_files(night: Night, draft: Draft, stored: StreamFiles) -> Selection:
     """Return the selection of the stream's source files that this night must read."""
     settings = night.settings
     warehouse = night.warehouse
@@ -42,7 +42,7 @@ def select_files(night: Night, draft: Draft, stored: Stored) -> Selection:
     return Selection(ledger, files, request)
 
 
-def _rebuild_ledger(night: Night, draft: Draft, stored: Stored) -> Ledger:
+def _rebuild_ledger(night: Night, draft: Draft, stored: StreamFiles) -> Ledger:
     """Return a ledger that lists no file and no day, so that every file is read again and claims its stored rows."""
     stream = stored.stream
     slices = stored.events + stored.counts + stored.origins

@@ -15,7 +15,7 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.landing import usual_gap
 from gme_pipeline.jobs.sources.listing import SourceFile, list_files, snapshot_files
-from gme_pipeline.jobs.sources.mapping import Mapping
+from gme_pipeline.jobs.sources.mapping import ColumnMapping
 from gme_pipeline.jobs.sources.snapshots import TALLIES, parse_snapshot
 from gme_pipeline.jobs.steps.ingest.refusals import quarantine_rows
 from gme_pipeline.jobs.warehouse.manifests import InputFile, Manifest, SourceSnapshot
@@ -37,7 +37,7 @@ NONDETERMINISTIC_SQL = re.compile(
 def stage_snapshot(
     night: Night,
     draft: Draft,
-    mapping: Mapping,
+    mapping: ColumnMapping,
     table: Table,
     shaped: Callable[[DataFrame], DataFrame] = lambda rows: rows,
 ) -> tuple[list[str], list[DataFrame]]:
@@ -70,7 +70,7 @@ def stage_snapshot(
     return files, [quarantine_rows(rows.where(F.col("_problem").isNotNull()))]
 
 
-def _require_recent(night: Night, draft: Draft, mapping: Mapping, table: Table, taken: str | None) -> None:
+def _require_recent(night: Night, draft: Draft, mapping: ColumnMapping, table: Table, taken: str | None) -> None:
     """Fail a gate if the dated snapshots have stopped coming. `taken` is the day of the night's snapshot."""
     if not taken:
         return
@@ -83,7 +83,7 @@ def _require_recent(night: Night, draft: Draft, mapping: Mapping, table: Table, 
     draft.gate.require(table, limit, advice=f" If no more snapshots will come, write {taken} in place of {{ds}}.")
 
 
-def _snapshot_key(night: Night, mapping: Mapping, table: Table, sources: list[SourceFile]) -> str:
+def _snapshot_key(night: Night, mapping: ColumnMapping, table: Table, sources: list[SourceFile]) -> str:
     """Return a fingerprint of the source files and of everything that decides how they are read."""
     files = [(file.path, file.stat) for file in sources]
     forgotten = mapping.forgotten and mapping.forgotten.digests

@@ -19,10 +19,10 @@ from gme_pipeline.jobs.sources.mapping import catalog_mapping, users_mapping
 from gme_pipeline.jobs.steps.ingest.checks import LogDays, check_catalog, check_days
 from gme_pipeline.jobs.steps.ingest.content import with_content
 from gme_pipeline.jobs.steps.ingest.corrections import record_changes
-from gme_pipeline.jobs.steps.ingest.intake import Intake, take_in
+from gme_pipeline.jobs.steps.ingest.intake import StreamLoad, load_stream
 from gme_pipeline.jobs.steps.ingest.labels import stage_labels
 from gme_pipeline.jobs.steps.ingest.snapshots import stage_snapshot
-from gme_pipeline.jobs.steps.ingest.stored import Stored
+from gme_pipeline.jobs.steps.ingest.stored import StreamFiles
 from gme_pipeline.jobs.warehouse.compaction import stage_compacted_files
 from gme_pipeline.jobs.warehouse.history import Slice, as_of, digest_of, stored_slices
 from gme_pipeline.jobs.warehouse.manifests import InputFile
@@ -37,12 +37,12 @@ CLICK_COUNTS = "clicks", "labels", "clicks_late", "clicks_unmatched", "clicks_qu
 def run(night: Night, draft: Draft) -> None:
     settings = night.settings
     warehouse = night.warehouse
-    log_store, *click_stores = (Stored.find(warehouse, stream) for stream in streams_of(settings))
-    intake = take_in(night, draft, log_store)
+    log_store, *click_stores = (StreamFiles.find(warehouse, stream) for stream in streams_of(settings))
+    intake = load_stream(night, draft, log_store)
     _check_rows(night, draft, intake)
     changed = record_changes(night, draft, intake)
     _record_counts(draft, intake)
-    clicks = take_in(night, draft, click_stores[0]) if click_stores else None
+    clicks = load_stream(night, draft, click_stores[0]) if click_stores else None
     labels = _label_impressions(night, draft, intake, clicks, changed) if clicks else []
     intakes = [intake, clicks] if clicks else [intake]
 
@@ -70,7 +70,7 @@ def run(night: Night, draft: Draft) -> None:
         warehouse.storage.write_text(draft.staging.stage(target), taken.load.ledger.model_dump_json())
 
 
-def _record_counts(draft: Draft, intake: Intake) -> None:
+def _record_counts(draft: Draft, intake: StreamLoad) -> None:
     """Record in the findings which files were read, and what became of their rows."""
     findings = draft.findings
     previous = draft.previous
@@ -87,7 +87,9 @@ def _record_counts(draft: Draft, intake: Intake) -> None:
         findings.rows = previous.rows | findings.rows
 
 
-def _label_impressions(night: Night, draft: Draft, log: Intake, clicks: Intake, changed: set[str]) -> list[Slice]:
+def _label_impressions(
+    night: Night, draft: Draft, log: StreamLoad, clicks: StreamLoad, changed: set[str]
+) -> list[Slice]:
     """Stage the impressions' labels, and return the slices of `labels` as they will be after the commit.
 
     `changed` has the days whose impressions this load changed.
@@ -123,13 +125,13 @@ def _label_impressions(night: Night, draft: Draft, log: Intake, clicks: Intake, 
     return labels
 
 
-def _refusal_example(intake: Intake) -> str:
+def _refusal_example(intake: StreamLoad) -> str:
     """Return the end of a sentence that names one refused row's file and reason, or nothing if there is none."""
     example = reduce(DataFrame.unionByName, intake.refused).orderBy("reason").first()
     return f"such as in {example['source_file']}: {example['reason']}." if example else ""
 
 
-def _stage_catalog(night: Night, draft: Draft, intake: Intake) -> list[DataFrame]:
+def _stage_catalog(night: Night, draft: Draft, intake: StreamLoad) -> list[DataFrame]:
     """Stage and check the night's `ads` table, and return any rows for quarantine."""
     settings = night.settings
     table = ADS.with_fields(settings.ads.stored)
@@ -155,7 +157,7 @@ def _stage_catalog(night: Night, draft: Draft, intake: Intake) -> list[DataFrame
     return refused
 
 
-def _check_rows(night: Night, draft: Draft, intake: Intake) -> None:
+def _check_rows(night: Night, draft: Draft, intake: StreamLoad) -> None:
     """Warn of refused rows, and fail if the night's day is empty or too many rows were quarantined."""
     log = night.settings.impressions
     gates = night.settings.gates

@@ -16,7 +16,7 @@ from gme_pipeline.jobs.frames import cast_to_table
 from gme_pipeline.jobs.gates.hourly import count_hours
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.steps.ingest.cutting import Cutting, cut
+from gme_pipeline.jobs.steps.ingest.cutting import FileLayout, write_day_files
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of, slice_name, stored_slices
 from gme_pipeline.jobs.warehouse.ledger import Ledger, StoredDay
@@ -25,7 +25,7 @@ from gme_pipeline.schemas.tables import DAILY_COUNTS, ORIGINS
 
 
 @dataclass(frozen=True)
-class Stored:
+class StreamFiles:
     """The stored files of one stream: its events, their daily counts and their origins."""
 
     stream: Stream
@@ -34,7 +34,7 @@ class Stored:
     origins: list[Slice]
 
     @classmethod
-    def find(cls, warehouse: Warehouse, stream: Stream) -> "Stored":
+    def find(cls, warehouse: Warehouse, stream: Stream) -> "StreamFiles":
         counts = [] if isinstance(stream, ClickStream) else stored_slices(warehouse, DAILY_COUNTS)
         return cls(stream, stored_slices(warehouse, stream.table), counts, stored_slices(warehouse, stream.origins))
 
@@ -104,13 +104,13 @@ class DayChange:
 
 def stage_days(
     draft: Draft,
-    stored: Stored,
+    stored: StreamFiles,
     load: int,
     events: DayChange,
     counted: DayChange,
     origins: DayChange,
-    cutting: Cutting = Cutting.SHUFFLED,
-) -> Stored:
+    cutting: FileLayout = FileLayout.SHUFFLED,
+) -> StreamFiles:
     """Stage a stream's events, daily counts and origins, and return its files at paths that last until the commit.
 
     `counted` holds the events whose daily counts are written.
@@ -121,17 +121,22 @@ def stage_days(
     if not isinstance(stream, ClickStream):
         attributes = stream.settings.logged_attributes
         counts = DayChange(daily_counts(counted.rows, attributes), counted.rewritten)
-        counts_cutting = Cutting.SHUFFLED if cutting is Cutting.AS_READ else cutting
+        counts_cutting = FileLayout.SHUFFLED if cutting is FileLayout.AS_READ else cutting
         staged_counts = stage_slices(
             draft, DAILY_COUNTS.with_fields(attributes), counts, stored.counts, load, counts_cutting
         )
     origins = DayChange(origins.rows.withColumn("arrived_ds", F.col("ds")), origins.rewritten)
     staged_origins = stage_slices(draft, stream.origins, origins, stored.origins, load, cutting)
-    return Stored(stream, staged_events, staged_counts, staged_origins)
+    return StreamFiles(stream, staged_events, staged_counts, staged_origins)
 
 
 def stage_slices(
-    draft: Draft, table: Table, change: DayChange, stored: list[Slice], load: int, cutting: Cutting = Cutting.SHUFFLED
+    draft: Draft,
+    table: Table,
+    change: DayChange,
+    stored: list[Slice],
+    load: int,
+    cutting: FileLayout = FileLayout.SHUFFLED,
 ) -> list[Slice]:
     """Stage a whole new partition for each day that changes, and return all of the table's slices."""
     warehouse = draft.staging.warehouse
@@ -147,7 +152,7 @@ def stage_slices(
         return added[-1].path
 
     rows = cast_to_table(change.rows.withColumn("_arrived", F.col("arrived_ds")), table, "ds", "_arrived")
-    cut(draft.staging, table, rows, cutting, next_path)
+    write_day_files(draft.staging, table, rows, cutting, next_path)
     sizes = storage.sizes(draft.staging.staged(warehouse.path(table.name)))
     added = [replace(part, bytes=sizes[part.path]) for part in added]
     draft.gate.audit(table, paths_of(added))

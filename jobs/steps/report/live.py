@@ -12,7 +12,7 @@ from gme_core.metrics import mean_interval, row_losses
 from gme_core.online.keys import KeyLists
 from gme_core.online.weights import FADING_VARIANCE, VARIANCE
 from gme_pipeline.jobs.features.delays import labelled_share
-from gme_pipeline.jobs.features.shown import left_join, own_day, shown_rows
+from gme_pipeline.jobs.features.shown import left_join, own_day, sample_impressions
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import attributes_of, positions, with_row_numbers
 from gme_pipeline.jobs.runtime.night import Night
@@ -67,7 +67,7 @@ def replay_day(night: Night, eve: Night, model: LoadedModel, published: pa.Table
         "random": model.core.baseline_vectors("random", len(ids)),
     }
     parts = []
-    for rows in shown_rows(night, own_day(night), with_row_numbers(ids), MOST_ROWS, users_of=eve):
+    for rows in sample_impressions(night, own_day(night), with_row_numbers(ids), MOST_ROWS, users_of=eve):
         ad = torch.tensor(rows["_row"].to_numpy())
         predicted = [predict(model, online, rows, matrix[ad], attributes[ad]).numpy() for matrix in vectors.values()]
         parts.append([ad.numpy(), rows["label"].to_numpy(), scores_in(rows), *predicted])

@@ -6,7 +6,7 @@ from scipy.special import expit, logit
 
 from gme_core.metrics import mean_interval, row_losses
 from gme_pipeline.jobs.days import shift_day
-from gme_pipeline.jobs.features.shown import own_day, shown_rows
+from gme_pipeline.jobs.features.shown import own_day, sample_impressions
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.offset import scores_in
 from gme_pipeline.jobs.steps.report.live import MOST_ROWS
@@ -29,7 +29,7 @@ def measure_offset(night: Night) -> Change | None:
     start = settings.end_of_day(shift_day(night.ds, -1))
     files = History(night.warehouse).files_between(start, settings.end_of_day(night.ds))
     ads = night.warehouse.read(IMPRESSIONS.only("ad_id"), paths_of(own_day(night)))["ad_id"].unique()
-    shown = list(shown_rows(night, own_day(night), pa.table({"ad_id": ads}), MOST_ROWS))
+    shown = list(sample_impressions(night, own_day(night), pa.table({"ad_id": ads}), MOST_ROWS))
     if not shown:
         return None
     with duck.connect() as connection:

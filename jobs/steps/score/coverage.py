@@ -39,5 +39,5 @@ def warn_of_spikes(night: Night, draft: Draft) -> None:
     spikes = [spike for spike in click_spikes_of(night) if spike.day == night.ds]
     if spikes:
         draft.findings.warn(
-            f"A storm of clicks hit {describe_spikes(spikes)}. Those ads' rows of that day do not count."
+            f"A spike of clicks hit {describe_spikes(spikes)}. Those ads' rows of that day do not count."
         )

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 from scipy.special import expit, logit
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.features.shown import some_ads
+from gme_pipeline.jobs.features.shown import sample_ad_ids
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.usual import FEWEST_CASES
 from gme_pipeline.jobs.models.loaded import LoadedModel, load_model
@@ -35,7 +35,7 @@ def check_drift(night: Night, draft: Draft, model: LoadedModel, files: list[str]
         return
     staged = night.warehouse.dataset(VECTORS, files)
     names = ["ad_id", "embedding", "model_version"]
-    ids = some_ads(staged, 1 + draft.findings.rows[VECTORS.name] // (10 * MOST_ADS))
+    ids = sample_ad_ids(staged, 1 + draft.findings.rows[VECTORS.name] // (10 * MOST_ADS))
     vectors = rows_of_ads(staged, names, ids)
     published = rows_of_ads(store.dataset(), names, ids, pc.field("ds") == ds)
     ids = ids.filter(pc.is_in(ids, published["ad_id"].combine_chunks().cast(pa.string())))

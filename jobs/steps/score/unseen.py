@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gme_pipeline.jobs.features.shown import some_ads
+from gme_pipeline.jobs.features.shown import sample_ad_ids
 from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, MISSING, UNSEEN, Role, Vocabulary
 from gme_pipeline.jobs.gates.usual import share_limit, share_limits
 from gme_pipeline.jobs.models.loaded import LoadedModel
@@ -38,8 +38,8 @@ def check_attributes(night: Night, draft: Draft, model: LoadedModel) -> None:
     if any(stored.get(name, {}).get("type") != attribute.type for name, attribute in attributes.items()):
         return  # that catalog was read with other settings
     one_in = 1 + finished_manifest(night, "ingest").rows[ADS.name] // MOST_ADS
-    ids = some_ads(night.dataset(ADS), one_in)
-    earlier_ids = some_ads(training_night.dataset(ADS), one_in)
+    ids = sample_ad_ids(night.dataset(ADS), one_in)
+    earlier_ids = sample_ad_ids(training_night.dataset(ADS), one_in)
     ids = ids.filter(pc.is_in(ids, earlier_ids))
     if not len(ids):
         return
