@@ -32,23 +32,23 @@ def archive(tmp_path, monkeypatch):
 
 
 def test_without_data_it_is_downloaded_once(archive):
-    folder = movielens.located(None)
+    folder = movielens.locate_data(None)
     assert (folder / "ratings.dat").read_text() == "synthetic ratings.dat"
     archive.unlink()
-    assert movielens.located(None) == folder
+    assert movielens.locate_data(None) == folder
 
 
 def test_a_download_with_another_checksum_is_not_kept(archive):
     archive.write_bytes(archive.read_bytes() + b"x")
     with pytest.raises(PipelineError, match="does not have the checksum"):
-        movielens.located(None)
+        movielens.locate_data(None)
     assert not [path for path in (archive.parent / "cache").rglob("*") if path.is_file()]
 
 
 def test_a_failed_download_says_what_to_do(archive):
     archive.unlink()
     with pytest.raises(PipelineError, match=r"404.*pass its folder as --data"):
-        movielens.located(None)
+        movielens.locate_data(None)
 
 
 def test_the_benchmark_reads_the_files_as_the_example_settings_do(tmp_path, monkeypatch):

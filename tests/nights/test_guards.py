@@ -75,8 +75,8 @@ def test_a_retyped_column_is_not_encoded_as_missing():
 
 
 def test_predictions_that_leap_from_last_nights_are_not_published(copy, monkeypatch):
-    steered = record.steered
-    monkeypatch.setattr(record, "project_shift", lambda *arguments: steered(*arguments) + torch.eye(10)[0] * 1.5)
+    project_shift = record.project_shift
+    monkeypatch.setattr(record, "project_shift", lambda *arguments: project_shift(*arguments) + torch.eye(10)[0] * 1.5)
     with pytest.raises(GateFailed, match="mean predicted click rate"):
         copy.run(SECOND, "score")
 

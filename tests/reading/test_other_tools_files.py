@@ -19,7 +19,7 @@ from gme_pipeline.jobs.sources.listing import list_files
 from gme_pipeline.jobs.sources.mapping import log_mapping
 from gme_pipeline.jobs.sources.misreads import path_of
 from gme_pipeline.jobs.sources.reading import by_dialect
-from gme_pipeline.jobs.state.embedder import _value
+from gme_pipeline.jobs.state.embedder import _parse_value
 
 TIME = datetime(2024, 3, 4, 10, tzinfo=UTC)
 ROWS = [{"ad": "7", "ts": "2024-03-04T10:00:00Z", "click": 1}, {"ad": "8", "ts": "2024-03-04T10:00:00Z", "click": 0}]
@@ -120,7 +120,7 @@ def test_values_that_look_the_same_are_one_value_in_spark_and_in_a_server(projec
     log = project.settings.impressions
     for (value, _), given, row in zip(expected, rows, read(project), strict=True):
         assert (row["_id"], row["x"], row["xs"]) == (value, value, value and [value])
-        assert all(_value(given[name], feature, log) == row[name] for name, feature in log.features.items())
+        assert all(_parse_value(given[name], feature, log) == row[name] for name, feature in log.features.items())
 
 
 def test_a_time_without_a_zone_is_the_settings_own_wherever_it_stands(project):
