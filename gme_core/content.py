@@ -55,13 +55,13 @@ def click_effect(data: TrainingData, is_training: Tensor) -> Tensor:
 
     The attribute values are regressed on too, so that the variants of one campaign do not count as many ads.
     """
-    ads = (is_training & (data.impressions > 0)).nonzero()[:, 0]
+    recency = torch.ones(len(data.ads)) if data.recency is None else data.recency
+    ads = (is_training & (data.impressions > 0) & (recency > 0)).nonzero()[:, 0]
     _, scale, parts = standardize(data.ads.content[ads], data.layout.content)
     if data.values is None:
         values = indicators(data.ads.attributes[ads], data.layout.attributes)
     else:
         values = data.values[ads.numpy()]
-    recency = np.ones(len(ads)) if data.recency is None else data.recency[ads].numpy()
-    observed = observe(data.impressions[ads].numpy(), data.clicks[ads].numpy(), recency)
+    observed = observe(data.impressions[ads].numpy(), data.clicks[ads].numpy(), recency[ads].numpy())
     _, *effects = fit_effects([values, *(part.numpy() for part in parts)], observed)
     return torch.from_numpy(np.concatenate(effects)).float() * scale

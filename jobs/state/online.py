@@ -11,7 +11,7 @@ from scipy.special import expit
 from torch import Tensor
 
 from gme_core.online.keys import AD, AdKeys, KeyLists, family_of
-from gme_core.online.weights import Weights, predictive_shift
+from gme_core.online.weights import LOADING, Weights, predictive_shift
 from gme_core.projection import adds_first_number, project_shift, shift_directions, typical_logits
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import positions
@@ -112,6 +112,8 @@ class OnlineModel:
         if not self.offset:
             return np.full(len(ads.own), np.nan)
         neighbor_logit, _ = self.weights.neighbor_prior(ads)
+        # The offset is not trained with that term, so it must give way as the ad's own clicks come in.
+        neighbor_logit *= self.weights.at(ads.own, self.serving_hour)[:, LOADING]
         keys = self.offset.keys_for(ads._replace(prior_logit=ads.prior_logit + neighbor_logit))
         mean, variance = self.offset.weights.ad_logits(keys, self.hour, self.period_hours)
         mean += self.offset.weights.bias(self.serving_hour)

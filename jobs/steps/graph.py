@@ -4,6 +4,7 @@ import pyarrow.dataset as pads
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from gme_pipeline.jobs.features.click_spikes import click_spikes_of
 from gme_pipeline.jobs.features.counts import logged_ads
 from gme_pipeline.jobs.frames import day_of, literal_column
 from gme_pipeline.jobs.gates.limit import Limit
@@ -30,7 +31,10 @@ def run(night: Night, draft: Draft) -> None:
     if is_paper_recipe:
         shown = shown.where(F.col("_impressions") > settings.split.threshold)
     shown = with_evidence(shown).persist()
-    rule = GraphRule(learn_similarity(shown, attributes), settings.graph, settings.model.seed, is_paper_recipe)
+    is_spiked = F.col("ad_id").isin([spike.ad_id for spike in click_spikes_of(night)])
+    rule = GraphRule(
+        learn_similarity(shown.where(~is_spiked), attributes), settings.graph, settings.model.seed, is_paper_recipe
+    )
     draft.write_batches(ATTRIBUTE_WEIGHTS, [rule.similarity.to_table()])
     earlier_files = draft.write_frame(EARLIER_ADS, earlier_ads(shown, rule.similarity))
     earlier = night.warehouse.dataset(EARLIER_ADS, earlier_files)

@@ -1,10 +1,15 @@
 """Variance components and the regression on content, on synthetic ads whose true effects are known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import torch
 from scipy import sparse
 from scipy.special import expit
+from synthetic_log import make_log
 
+from gme_core import Field, Recipe, train
 from gme_core.ad_effects import fit_effects, observe, variance_components
 
 ADS, CAMPAIGNS, WIDTH = 4000, 800, 32
@@ -41,3 +46,28 @@ def test_recent_ads_count_for_more():
     clicks = 200 * expit(-2 + content[:, 0] * np.where(is_recent, 0.5, -0.5))
     [[effect]] = fit_effects([content], observe(np.full(200, 200), clicks, np.where(is_recent, 1, 0.01)))
     assert effect > 0.3
+
+
+@pytest.mark.parametrize("recency", [1.0, 0.0])
+def test_a_generator_learns_content_from_ads_under_the_threshold_unless_they_have_no_weight(recency):
+    """Only those ads have content, so the old ads' vectors say nothing of it."""
+    data = make_log(young=300).data
+    is_young = (data.ads.slot < 0) & (data.impressions > 0)
+    rate = (data.clicks + 1) / (data.impressions + 2)
+    signal = torch.where(is_young, rate.logit() - rate[is_young].logit().mean(), 0)
+    content = torch.column_stack([signal, torch.randn(len(signal), generator=torch.Generator().manual_seed(0))])
+    data = replace(
+        data,
+        layout=replace(data.layout, content=(Field("image", 3, 2),)),
+        ads=replace(data.ads, content=content),
+        recency=torch.where(is_young, recency, 1.0),
+    )
+    model = train(data, Recipe(passes=1, meta_steps=5))
+    first = torch.arange(50)
+    context = data.tasks.context[first]
+
+    def logits(value):
+        ads = replace(data.ads, content=torch.tensor([value, 0.0]).expand(len(signal), 2))
+        return model.logits(model.generate(ads, first), data.ads.attributes[first], context)
+
+    assert float((logits(0.5) - logits(-0.5)).mean()) == pytest.approx(recency * 0.9, abs=0.25)

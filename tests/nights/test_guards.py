@@ -107,7 +107,7 @@ def test_a_model_that_passes_its_baselines_but_loses_to_the_serving_one_is_rejec
 
 
 @pytest.mark.slow
-def test_a_storm_neither_moves_its_ad_nor_teaches_a_model(finished, copy):
+def test_a_click_spike_neither_moves_its_ad_nor_trains_a_model(finished, copy):
     ad = next(row["ad_id"] for row in finished.published(THIRD) if 0 < row["impressions"] < 20)
     shutil.copytree(Path(copy.given["impressions"]["path"]).parent, copy.folder / "logs")
     rows = pd.read_csv(file := copy.folder / f"logs/{UNRUN}.csv")
