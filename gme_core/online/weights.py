@@ -32,6 +32,8 @@ FORGOTTEN_AFTER_HALF_LIVES = 5
 AGES_IN_A_PERIOD = 4
 # Neighbors of this total weight count as much as the prior does, for an ad's mean and for its variance.
 PRIOR_NEIGHBORS = 10.0
+# However alike earlier ads have been, the next one may differ from them by this variance.
+LEAST_OWN_VARIANCE = 0.1 / 3
 
 
 def families_in_use(priors: np.ndarray) -> np.ndarray:
@@ -149,7 +151,9 @@ class Weights:
         support = PRIOR_NEIGHBORS + neighbors.sums(weight * evidence)
         mean = neighbors.sums(weight * effect) / support
         disagreement = neighbors.sums(weight * (effect - evidence * mean[neighbors.owners]) ** 2)
-        return mean, (PRIOR_NEIGHBORS + disagreement / self.priors[AD, LASTING_PRIOR]) / support
+        usual_variance = self.priors[AD, LASTING_PRIOR]
+        ratio = (PRIOR_NEIGHBORS + disagreement / usual_variance) / support
+        return mean, np.maximum(ratio, min(LEAST_OWN_VARIANCE / usual_variance, 1))
 
     def age_logits(self, first_hour: np.ndarray, hour: float, period_hours: float) -> np.ndarray:
         """Return the mean weight of the ads' ages in the coming period. An ad that was never shown starts at 0."""

@@ -6,6 +6,7 @@ from gme_pipeline.jobs.days import days_between
 from gme_pipeline.jobs.fingerprint import fingerprint, model_key, step_key
 from gme_pipeline.jobs.models.own_ranker import own_ranker_digest
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.files import FORMAT_VERSION
 from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.jobs.warehouse.manifests import Choice
 from gme_pipeline.jobs.warehouse.models import ModelRecord, Models
@@ -68,6 +69,8 @@ def choose_model(night: Night, retrain: bool = False, recorded: Choice | None = 
         due = f"model {serving.version} learned from users who have since been forgotten"
     elif serving.version == kept:
         due = None
+    elif serving.format_version < FORMAT_VERSION:  # its generator would get neighbors unlike those that it knows
+        due = f"model {serving.version} was trained by an earlier release"
     elif serving.model_key != key:
         due = "the features or model settings have changed"
     else:

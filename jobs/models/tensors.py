@@ -94,8 +94,9 @@ def _contents(night: Night, ids: pa.Array) -> pa.Table:
 
 
 def ads_of(night: Night, vocabulary: Vocabulary, ids: pa.Array, trained_ids: pa.Array, content: Sequence[Field]) -> Ads:
-    """Return the ads `ids`, in that order, with the night's edges to the trained ones among them."""
+    """Return the ads `ids`, in that order, with the night's edges to the old or trained ones among them."""
     slots = positions(ids, trained_ids)
+    is_old = ((slots >= 0) | (positions(ids, old_ids(night)) >= 0)).numpy()
     neighbors = np.full((len(ids), night.settings.graph.neighbors), -1, np.int32)
     with duck.connect() as connection:
         connection.register("ids", with_row_numbers(ids))
@@ -106,7 +107,7 @@ def ads_of(night: Night, vocabulary: Vocabulary, ids: pa.Array, trained_ids: pa.
         )
         for batch in edges.to_arrow_reader(BATCH_ROWS):
             ad, rank, neighbor = (column.to_numpy() for column in batch.columns)
-            neighbors[ad, rank] = np.where(slots.numpy()[neighbor] >= 0, neighbor, -1)
+            neighbors[ad, rank] = np.where(is_old[neighbor], neighbor, -1)
     codes = attributes_of(night, vocabulary, ids)
     return Ads(codes, torch.from_numpy(neighbors), slots, content_in(_contents(night, ids), content))
 

@@ -12,7 +12,7 @@ from gme_core import Ads, Rows
 from gme_core.projection import shift_directions, typical_logits
 from gme_pipeline.jobs.columns import list_column, ragged_column
 from gme_pipeline.jobs.models.loaded import LoadedModel
-from gme_pipeline.jobs.models.tensors import content_in, positions, tensor_of
+from gme_pipeline.jobs.models.tensors import content_in, old_ids, positions, tensor_of
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.files import rows_of_ads
 from gme_pipeline.schemas.tables import ADS
@@ -28,17 +28,18 @@ class VectorMaker:
 
     model: LoadedModel
     contexts: Tensor
-    # The trained ads in the night's catalog, which are the neighbors that the generator can read.
-    trained_ids: pa.Array
-    trained_codes: Tensor
-    trained_slots: Tensor
+    # The old or trained ads in the night's catalog, which are the neighbors that the generator reads.
+    old_ids: pa.Array
+    old_codes: Tensor
+    old_slots: Tensor
 
     @classmethod
     def of_night(cls, night: Night, model: LoadedModel, contexts: Tensor) -> "VectorMaker":
         table = ADS.with_fields(night.settings.ads.coded)
-        trained = rows_of_ads(night.dataset(table), table.arrow_schema.names, model.ad_ids)
-        ids = trained["ad_id"].combine_chunks()
-        codes = torch.from_numpy(model.vocabulary.encode("attribute", trained))
+        wanted = pa.concat_arrays([model.ad_ids, old_ids(night)])
+        old = rows_of_ads(night.dataset(table), table.arrow_schema.names, wanted)
+        ids = old["ad_id"].combine_chunks()
+        codes = torch.from_numpy(model.vocabulary.encode("attribute", old))
         return cls(model, contexts, ids, codes, positions(ids, model.ad_ids))
 
     def embed(self, ads: pa.Table, warm_up_rows: pa.Table | None = None) -> pa.Table:
@@ -52,7 +53,7 @@ class VectorMaker:
         ids = ads["ad_id"].combine_chunks()
         codes = torch.from_numpy(model.vocabulary.encode("attribute", ads))
         slots = positions(ids, model.ad_ids)
-        generated = core.generate(self._with_trained_neighbors(ads, codes, slots), torch.arange(len(ads)))
+        generated = core.generate(self._with_old_neighbors(ads, codes, slots), torch.arange(len(ads)))
         vectors = torch.where(slots[:, None] >= 0, core.ad_vectors[slots], generated)
         warm_up_counts = torch.zeros(len(ads), dtype=torch.int64)
         rows = None
@@ -85,21 +86,21 @@ class VectorMaker:
             ads = ads.append_column(f"_{name}", column)
         return ads
 
-    def _with_trained_neighbors(self, ads: pa.Table, codes: Tensor, slots: Tensor) -> Ads:
-        """Return the generator's input: the ads, followed by their trained neighbors."""
+    def _with_old_neighbors(self, ads: pa.Table, codes: Tensor, slots: Tensor) -> Ads:
+        """Return the generator's input: the ads, followed by their old neighbors."""
         neighbor_lists = ads["_neighbor_ids"].combine_chunks()
         ad = pc.list_parent_indices(neighbor_lists).to_numpy()
         rank = np.arange(len(ad)) - np.searchsorted(ad, ad)
-        trained_row = positions(neighbor_lists.flatten(), self.trained_ids).numpy()
-        is_trained = trained_row >= 0
-        linked, linked_row = np.unique(trained_row[is_trained], return_inverse=True)
+        old_row = positions(neighbor_lists.flatten(), self.old_ids).numpy()
+        is_old = old_row >= 0
+        linked, linked_row = np.unique(old_row[is_old], return_inverse=True)
         neighbors = np.full((len(ads) + len(linked), rank.max(initial=0) + 1), -1, np.int32)
-        neighbors[ad[is_trained], rank[is_trained]] = len(ads) + linked_row
+        neighbors[ad[is_old], rank[is_old]] = len(ads) + linked_row
         content = content_in(ads, self.model.core.layout.content)
         return Ads(
-            torch.cat([codes, self.trained_codes[linked]]),
+            torch.cat([codes, self.old_codes[linked]]),
             torch.from_numpy(neighbors),
-            torch.cat([slots, self.trained_slots[linked]]),
+            torch.cat([slots, self.old_slots[linked]]),
             torch.cat([content, torch.zeros(len(linked), content.shape[1])]),
         )
 

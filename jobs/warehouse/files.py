@@ -17,7 +17,7 @@ from gme_pipeline.jobs.warehouse.objects import require_access
 from gme_pipeline.schemas.addresses import address_in, is_address
 from gme_pipeline.schemas.declaration import Table
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 FORMAT_FILE = "format.json"
 # The locks on what all nights share. Each also names the staging folder of the lock's owner.
 INGEST = "ingest"

@@ -46,7 +46,7 @@ def test_a_model_is_reused_until_it_is_due(finished):
 
 def test_tables_have_few_files_and_a_format_version(finished):
     assert all(len(list(folder.iterdir())) <= 2 for name in NIGHTLY for folder in (finished.warehouse / name).iterdir())
-    assert json.loads((finished.warehouse / "format.json").read_text()) == {"format_version": 4}
+    assert json.loads((finished.warehouse / "format.json").read_text()) == {"format_version": 5}
 
 
 def test_a_later_format_is_refused(copy):

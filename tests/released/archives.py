@@ -49,13 +49,20 @@ def assert_same_vectors(rows, expected, atol=1e-3):
     np.testing.assert_allclose([row["embedding"] for row in rows], np.stack(expected.embedding), atol=atol)
 
 
-def assert_same_but_for_the_online_model(rows, expected, moved_numbers):
-    """Compare a later night with the release's. Another learner now moves the first `moved_numbers` of a vector."""
-    expected = expected.sort_values("ad_id")
-    names = ["ad_id", "source", "impressions", "model_version"]
-    assert [[row[name] for name in names] for row in rows] == expected[names].to_numpy().tolist()
-    vectors = np.array([row["embedding"] for row in rows])
-    np.testing.assert_allclose(vectors[:, moved_numbers:], np.stack(expected.embedding)[:, moved_numbers:], atol=0.02)
+def assert_scores_as_it_did(project, ds, moved_numbers):
+    """Score a stored night again, with its stored graph. Another learner now moves the first `moved_numbers`."""
+    project.gme("score", "--date", ds)
+    ours, theirs = (
+        sorted(rows, key=lambda row: row["ad_id"]) for rows in (project.rows("vectors", ds), project.published(ds))
+    )
+    vectors = (np.array([row["embedding"][moved_numbers:] for row in rows]) for rows in (ours, theirs))
+    np.testing.assert_allclose(*vectors, atol=0.02 if moved_numbers else 1e-3)
+
+
+def assert_has_retrained(project, ds):
+    """The stored generator knows another graph, so the first night after the upgrade replaces it."""
+    assert "trained by an earlier release" in project.manifest(ds, "samples").choice.due
+    assert {row["model_version"][:10] for row in project.published(ds)} == {ds}
 
 
 def impressions_by_day(project):

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 import gme_core
-from gme_pipeline.jobs.api import read_current, read_vectors
+from gme_pipeline.jobs.api import read_current
 from gme_pipeline.jobs.cli.demo.run import write_demo
 from gme_pipeline.jobs.cli.demo.synthetic import Size
 
@@ -91,8 +91,6 @@ def write_expectations(name):
     gme(name, "refresh", "--as-of", NEXT_REFRESH)
     refreshed = read_current(warehouse).drop_columns("covariance")
     refreshed.to_pandas().to_parquet(expected / f"{name}-refreshed.parquet")
-    gme(name, "run", "--date", TODAY)
-    read_vectors(warehouse).to_pandas().to_parquet(expected / f"{name}-next.parquet")
     shutil.rmtree(warehouse)
     aside.rename(warehouse)
 

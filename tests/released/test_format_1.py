@@ -7,7 +7,15 @@ from functools import partial
 
 import pandas as pd
 import pytest
-from archives import assert_every_table_opens, assert_same_predictions, assert_same_vectors, impressions_by_day, unpack
+from archives import (
+    assert_every_table_opens,
+    assert_has_retrained,
+    assert_same_predictions,
+    assert_same_vectors,
+    assert_scores_as_it_did,
+    impressions_by_day,
+    unpack,
+)
 from project import DAYS, SECOND, THIRD, UNRUN
 
 from gme_pipeline.jobs.api import PipelineError, read_vectors
@@ -36,8 +44,9 @@ def test_it_opens_whole_predicts_the_same_and_runs_its_next_night(released, name
     project.gme("refresh")
     assert project.current().impressions.sum() == 7 * DAILY_ROWS
 
+    assert_scores_as_it_did(project, THIRD, moved_numbers=0)
     project.gme("run", "--date", UNRUN)
-    assert_same_vectors(project.published(UNRUN), pd.read_parquet(project.folder / f"{name}-next.parquet"))
+    assert_has_retrained(project, UNRUN)
     assert project.published()[: len(served)] == served
     assert impressions_by_day(project) == [DAILY_ROWS] * 7
 

@@ -9,8 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 from archives import (
     assert_every_table_opens,
-    assert_same_but_for_the_online_model,
+    assert_has_retrained,
     assert_same_predictions,
+    assert_scores_as_it_did,
     impressions_by_day,
     unpack,
 )
@@ -67,10 +68,9 @@ def test_it_opens_whole_predicts_the_same_and_goes_on_with_a_refresh_and_a_night
     assert ((project.current().click_rate - refreshed.click_rate).abs() < refreshed.click_rate_sd).all()
     check_feast(project)
 
+    assert_scores_as_it_did(project, LAST_NIGHT, moved_numbers=1 if name == "ours" else len(served[0]["embedding"]))
     project.gme("run", "--date", TODAY)
-    theirs = pd.read_parquet(expected / f"{name}-next.parquet")
-    moved_numbers = 1 if name == "ours" else len(theirs.embedding[0])
-    assert_same_but_for_the_online_model(project.published(TODAY), theirs, moved_numbers)
+    assert_has_retrained(project, TODAY)
     rates = project.current().click_rate
     assert rates.corr(refreshed.click_rate) > 0.8
     assert rates.mean() == pytest.approx(refreshed.click_rate.mean(), rel=0.2)

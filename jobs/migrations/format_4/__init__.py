@@ -1,0 +1,38 @@
+"""Upgrades format 4 to format 5, whose nights store what a refresh needs to find a new ad's neighbors."""
+
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.features.shown import left_join
+from gme_pipeline.jobs.graph.similarity import Similarity
+from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
+from gme_pipeline.jobs.warehouse.files import FORMAT_FILE, format_stamp
+from gme_pipeline.jobs.warehouse.staging import Staging
+from gme_pipeline.schemas.tables import AD_SPLIT, ADS, ATTRIBUTE_WEIGHTS, EARLIER_ADS
+
+
+def upgrade(night: Night, staging: Staging) -> None:
+    """Add two tables to the night that serves. A night that is damaged, or has other attributes, is left as it is."""
+    for ds in FeatureStore(night.warehouse).nights()[-1:]:
+        with suppress(PipelineError, pa.ArrowException):
+            _write_earlier_ads(Night(night.settings, ds))
+    night.warehouse.storage.write_text(night.warehouse.path(FORMAT_FILE), format_stamp(5))
+
+
+def _write_earlier_ads(night: Night) -> None:
+    """Only old ads are written, since those are the neighbors that the night's generator was trained with."""
+    attributes = night.settings.ads.coded | night.settings.ads.contents
+    old = night.read(AD_SPLIT).filter(pc.field("status") == "old").sort_by("ad_id")
+    ones = np.ones(len(old))
+    counts = {"ad_id": old["ad_id"], "_impressions": old["impressions"], "_clicks": old["clicks"], "_recency": ones}
+    ads = left_join(pa.table(counts), "ad_id", night.read(ADS.with_fields(attributes)), "ad_id")
+    similarity = Similarity.learn(attributes, ads)
+    earlier = similarity.describe(ads).append_column("evidence", [ones]).append_column("recency", [ones])
+    warehouse = night.warehouse
+    for table, rows in ((ATTRIBUTE_WEIGHTS, similarity.to_table()), (EARLIER_ADS, earlier)):
+        warehouse.write(table, f"{warehouse.partition(table.name, night.ds)}/part-00000.parquet", [rows])
