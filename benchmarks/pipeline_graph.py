@@ -19,7 +19,7 @@ from gme_pipeline.jobs.graph.similarity import Similarity, distinct_values, valu
 from gme_pipeline.schemas.settings import Graph
 from gme_pipeline.schemas.sources import Feature, Features
 
-ASKING_ADS, CHECKED_ADS = 5_000, 200
+ASKING_ADS, CHECKED_ADS = 2_000, 200
 WIDTH, TOPICS, TOPIC_DIMENSIONS = 384, 2000, 24
 VALUES = dict.fromkeys(SKEWED_ATTRIBUTES, Feature(type="category"))
 VECTORS = {"image": Feature(type="vector")}
@@ -56,13 +56,13 @@ def recall(earlier: pa.Table, edges: pa.Table) -> tuple[float, float]:
     return hits / best.size, sum(map(sum, ours)) / best.sum()
 
 
-def measure(name: str, ads: pa.Table, attributes: Features, is_papers: bool = False, builds_index: bool = True) -> None:
+def measure(name: str, ads: pa.Table, attributes: Features, is_papers: bool = False) -> None:
     rule = GraphRule(Similarity.learn(attributes, ads[:LEARNING_ADS]), Graph(), 0, is_papers)
     information = 0.03 * ads["_impressions"].to_numpy()
     earlier = rule.similarity.describe(ads).append_column("recency", ads["_recency"])
     earlier = earlier.append_column("evidence", [information / (information + HALF_EVIDENCE)])
     started = time.monotonic()
-    search = rule.search(earlier, builds_index)
+    search = rule.search(earlier)
     built = time.monotonic()
     edges = search.edges(earlier[:ASKING_ADS])
     each = 1e6 * (time.monotonic() - built) / ASKING_ADS
@@ -79,5 +79,4 @@ if __name__ == "__main__":
             measure("the paper's graph", ads, VALUES, is_papers=True)
             measure("values", ads, VALUES)
             measure("vectors", ads, VECTORS)
-            measure("vectors without an index", ads, VECTORS, builds_index=False)
             measure("values and vectors", ads, VALUES | VECTORS)

@@ -76,7 +76,7 @@ def _describe_partition(similarity: Similarity, batches: Iterable[pa.Table]) -> 
 
 
 def _search_partition(rule: GraphRule, block: "Broadcast[pa.Table]", batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    search = rule.search(block.value, builds_index=True)
+    search = rule.search(block.value)
     for ads in batches:
         yield search.edges(rule.similarity.describe(ads))
 

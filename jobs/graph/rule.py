@@ -43,11 +43,11 @@ class GraphRule:
         for block in range(count):
             yield rows_of_ads(earlier, EARLIER_ADS.arrow_schema.names, ids[block::count])
 
-    def search(self, block: pa.Table, builds_index: bool) -> Search:
-        """Return a search over one block of earlier ads. `builds_index` pays only if many ads will be searched for."""
+    def search(self, block: pa.Table) -> Search:
+        """Return a search over one block of earlier ads."""
         if self.is_papers:
             return PaperSearch(block, self.graph, self.seed)
-        return WeightedSearch(block, self.graph, self.seed, builds_index)
+        return WeightedSearch(block, self.graph, self.seed)
 
 
 def earlier_ads_of(night: Night) -> pads.Dataset:
@@ -61,7 +61,7 @@ class LocalGraph:
     def __init__(self, night: Night) -> None:
         self.rule = GraphRule.of_night(night)
         blocks = self.rule.blocks(earlier_ads_of(night))
-        self.searches = [self.rule.search(block, builds_index=False) for block in blocks]
+        self.searches = [self.rule.search(block) for block in blocks]
 
     def edges(self, ads: pa.Table) -> pa.Table:
         """Return rows of the table `neighbors` for these rows of a catalog."""

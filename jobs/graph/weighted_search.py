@@ -16,20 +16,12 @@ from gme_pipeline.jobs.graph.similarity import value_matrix, vector_matrix
 from gme_pipeline.schemas.settings import Graph
 
 CANDIDATES_PER_NEIGHBOR = 4
-# Up to this many vectors, comparing with all of them is as fast as an index.
-MOST_COMPARED_VECTORS = 20_000
-PROBED_CLUSTERS = 32
-TRAINING_VECTORS_PER_CLUSTER = 40
 PAIRS_AT_ONCE = 20_000
 
 
 class WeightedSearch(Search):
-    def __init__(self, earlier: pa.Table, graph: Graph, seed: int, builds_index: bool = True) -> None:
-        """Index a block of earlier ads.
-
-        An approximate index of the vectors does not pay for a few searches. Without `builds_index`, an ad is
-        therefore compared with every vector.
-        """
+    def __init__(self, earlier: pa.Table, graph: Graph, seed: int) -> None:
+        """Index a block of earlier ads."""
         super().__init__(earlier, graph, seed)
         self.trust = self.earlier["evidence"].to_numpy() * self.earlier["recency"].to_numpy()
         trust = self.trust.astype(np.float32)
@@ -37,7 +29,7 @@ class WeightedSearch(Search):
         self.is_rare = np.diff(posting_lists.indptr) <= graph.max_holders
         self.posting_lists = _truncate_posting_lists(posting_lists, graph.max_holders)
         self.vectors = vector_matrix(self.earlier)
-        self.index = _vector_index(trust[:, None] * self.vectors, builds_index) if self.vectors.size else None
+        self.index = _vector_index(trust[:, None] * self.vectors) if self.vectors.size else None
 
     def edges(self, ads: pa.Table) -> pa.Table:
         ad_values = value_matrix(ads, self.values)
@@ -85,16 +77,10 @@ def _truncate_posting_lists(posting_lists: sparse.csr_array, most: int) -> spars
     return sparse.csr_matrix(posting_lists)
 
 
-def _vector_index(vectors: np.ndarray, builds_index: bool) -> Any:
-    """Return a Faiss index for inner products, which is approximate only with `builds_index` and many vectors."""
+def _vector_index(vectors: np.ndarray) -> Any:
+    """Return an exact Faiss index. Within one block, an approximate one saves little time and misses neighbors."""
     import faiss  # here, since most catalogs have no vectors
 
-    count, width = vectors.shape
-    index: Any = faiss.IndexFlatIP(width)
-    if builds_index and count > MOST_COMPARED_VECTORS:
-        index = faiss.IndexIVFFlat(index, width, int(count**0.5), faiss.METRIC_INNER_PRODUCT)
-        index.nprobe = PROBED_CLUSTERS
-        index.cp.max_points_per_centroid = TRAINING_VECTORS_PER_CLUSTER
-        index.train(vectors)
+    index = faiss.IndexFlatIP(vectors.shape[1])
     index.add(vectors)
     return index

@@ -13,7 +13,6 @@ from project import THIRD
 from scipy.special import expit
 
 from gme_pipeline.jobs.columns import list_column
-from gme_pipeline.jobs.graph import weighted_search
 from gme_pipeline.jobs.graph.edges import earlier_ads, learn_similarity, neighbor_edges, with_evidence
 from gme_pipeline.jobs.graph.rule import GraphRule, LocalGraph
 from gme_pipeline.jobs.graph.similarity import Similarity
@@ -108,11 +107,11 @@ def described(ads, similarity):
     return similarity.describe(ads).append_column("evidence", ones).append_column("recency", ones)
 
 
-def local_edges(ads, attributes, is_papers=False, seed=0, builds_index=True, **graph):
+def local_edges(ads, attributes, is_papers=False, seed=0, **graph):
     ads = pa.Table.from_pylist(ads) if isinstance(ads, list) else ads
     shown = ads.filter(ads["_impressions"].to_numpy() > 0)
     rule = GraphRule(Similarity.learn(attributes, shown), Graph(**graph), seed, is_papers)
-    return rule.search(described(shown, rule.similarity), builds_index).edges(rule.similarity.describe(ads)).to_pylist()
+    return rule.search(described(shown, rule.similarity)).edges(rule.similarity.describe(ads)).to_pylist()
 
 
 def test_in_the_papers_graph_a_popular_value_still_counts():
@@ -153,9 +152,7 @@ def test_attributes_are_weighted_by_what_they_say_about_clicks():
     assert [attribute.weight for attribute in similarity.attributes] == pytest.approx([0.8, 0.2, 0], abs=0.07)
 
 
-def test_the_vector_index_finds_nearly_all_of_the_true_neighbors(monkeypatch):
-    monkeypatch.setattr(weighted_search, "MOST_COMPARED_VECTORS", 100)
-    monkeypatch.setattr(weighted_search, "PROBED_CLUSTERS", 4)
+def test_the_vector_index_finds_the_true_neighbors():
     draw = np.random.default_rng(0)
     vectors = (draw.normal(size=(40, 24))[draw.integers(40, size=3000)] + draw.normal(size=(3000, 24))).astype("f4")
     ads = counted(np.full(3000, -3), image=list_column(vectors))
@@ -163,12 +160,8 @@ def test_the_vector_index_finds_nearly_all_of_the_true_neighbors(monkeypatch):
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     nearest = (directions @ directions.T).argsort(1)[:, -11:-1]
     truth = {(str(ad), str(other)) for ad, others in enumerate(nearest) for other in others}
-
-    def recall(builds_index):
-        edges = local_edges(ads, {"image": Feature(type="vector")}, builds_index=builds_index)
-        return len(truth & {(edge["ad_id"], edge["neighbor_id"]) for edge in edges}) / len(truth)
-
-    assert 0.9 < recall(builds_index=True) < 0.999 < recall(builds_index=False)
+    edges = local_edges(ads, {"image": Feature(type="vector")})
+    assert len(truth & {(edge["ad_id"], edge["neighbor_id"]) for edge in edges}) > 0.999 * len(truth)
 
 
 def test_numbers_match_by_quantile_bucket():
