@@ -39,9 +39,10 @@ def test_raw_files_lead_to_a_verdict_a_training_set_and_a_served_offset(spark, t
     settings = load_settings(tmp_path / "gme.yml")
     assert (settings.impressions.score, settings.clicks.event_id) == ("pctr", "impression_id")
     assert settings.ads.path.endswith("{ds}.csv") and {*settings.impressions.features} == {"position", "device"}
-    assert "Your ranker with our help: Use the offset" in printed
     results = pd.read_parquet("backtest/results.parquet").query("by == 'all'").set_index(["metric", "method"])
-    assert results.change_high["logloss", "logged+gme"] < 0
+    ways_in = {"logged+gme": "offset", "trees+gme": "features"}
+    assert (results.change_high["logloss"][[*ways_in]] < 0).all()
+    assert f"Your ranker with our help: Use the {ways_in[results.value['logloss'][[*ways_in]].idxmin()]}" in printed
     assert results.value["calibration", "logged+gme"] == pytest.approx(1, abs=0.1)
     assert len(found["rows"]) == (found["log"].ts >= "2024-03-04").sum()
     assert found["auc"]["with"] > found["auc"]["without"] + 0.02
