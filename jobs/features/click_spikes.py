@@ -1,5 +1,7 @@
 """The click spikes in the days that a night learns from."""
 
+import pyarrow as pa
+
 from gme_pipeline.jobs.gates.daily import ClickSpike, click_spikes_in, counts_of
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.history import as_of
@@ -10,3 +12,8 @@ def click_spikes_of(night: Night) -> list[ClickSpike]:
     slices = as_of(night.history(DAILY_COUNTS), night.ds, night.settings.split.window_days)
     counts = counts_of(night.warehouse, slices)
     return click_spikes_in(counts, night.settings.gates.max_ad_odds_ratio, bool(night.settings.impressions.weight))
+
+
+def spiked_ad_ids(night: Night) -> pa.Array:
+    """Return the ID of each click spike's ad."""
+    return pa.array([spike.ad_id for spike in click_spikes_of(night)], pa.string())

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from gme_core.evaluation import has_enough_evidence, is_clearly_worse
 from gme_core.metrics import row_losses
 from gme_pipeline.jobs.days import shift_day
-from gme_pipeline.jobs.features.click_spikes import click_spikes_of
+from gme_pipeline.jobs.features.click_spikes import spiked_ad_ids
 from gme_pipeline.jobs.features.shown import sample_impressions
 from gme_pipeline.jobs.gates.usual import LOOK_BACK
 from gme_pipeline.jobs.models.loaded import TEST_ADS_FILE, LoadedModel, load_model, model_in
@@ -31,7 +31,7 @@ def rejection_reason(night: Night, folder: str, serving: str) -> str | None:
     shown = night.dataset(AD_SPLIT).to_table(["ad_id"], pc.field("impressions") > 0)[0].combine_chunks().sort()
     test_ads = _test_ad_ids(night, folder)
     ads = with_row_numbers(shown).filter(~pc.field("ad_id").isin(old.ad_ids))
-    spiking_ids = pa.array([spike.ad_id for spike in click_spikes_of(night)], pa.string())
+    spiking_ids = spiked_ad_ids(night)
     ads = ads.filter(~pc.field("ad_id").isin(spiking_ids))
     since = max(serving[:10], shift_day(night.ds, -LOOK_BACK))
     if since == night.ds:  # the serving model has seen every day, so only its own test ads are new to it

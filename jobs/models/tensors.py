@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gme_core import Ads, Field, Layout, Rows, TrainingData
-from gme_pipeline.jobs.features.click_spikes import click_spikes_of
+from gme_pipeline.jobs.features.click_spikes import spiked_ad_ids
 from gme_pipeline.jobs.features.content import matrix_of
 from gme_pipeline.jobs.features.delays import labelled_share
 from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Role, Vocabulary
@@ -154,7 +154,7 @@ def training_data(night: Night, vocabulary: Vocabulary) -> tuple[TrainingData, p
     if content:
         earlier = rows_of_ads(earlier_ads_of(night), ["ad_id", "recency", "values", "scales"], ids)
         earlier = earlier.take(pc.index_in(ids, earlier["ad_id"].combine_chunks()))
-        spiked = pa.array([spike.ad_id for spike in click_spikes_of(night)], pa.string())
+        spiked = spiked_ad_ids(night)
         recency = tensor_of(earlier["recency"].fill_null(1)).masked_fill(positions(ids, spiked) >= 0, 0)
         data = replace(data, values=value_matrix(earlier), recency=recency)
     return data, ids

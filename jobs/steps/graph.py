@@ -4,7 +4,7 @@ import pyarrow.dataset as pads
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from gme_pipeline.jobs.features.click_spikes import click_spikes_of
+from gme_pipeline.jobs.features.click_spikes import spiked_ad_ids
 from gme_pipeline.jobs.features.counts import logged_ads
 from gme_pipeline.jobs.frames import day_of, literal_column
 from gme_pipeline.jobs.gates.limit import Limit
@@ -31,7 +31,7 @@ def run(night: Night, draft: Draft) -> None:
     if is_paper_recipe:
         shown = shown.where(F.col("_impressions") > settings.split.threshold)
     shown = with_evidence(shown).persist()
-    is_spiked = F.col("ad_id").isin([spike.ad_id for spike in click_spikes_of(night)])
+    is_spiked = F.col("ad_id").isin(spiked_ad_ids(night).to_pylist())
     rule = GraphRule(
         learn_similarity(shown.where(~is_spiked), attributes), settings.graph, settings.model.seed, is_paper_recipe
     )

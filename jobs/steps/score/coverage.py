@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.features.click_spikes import click_spikes_of
+from gme_pipeline.jobs.features.click_spikes import click_spikes_of, spiked_ad_ids
 from gme_pipeline.jobs.gates.daily import describe_spikes
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.runtime.draft import Draft
@@ -22,7 +22,7 @@ def require_coverage(night: Night, model: LoadedModel, new_ads: pa.Table) -> Non
     """
     settings = night.settings
     # An ad's rows of a day are left out if it had a click spike.
-    spiked_ids = pa.array([spike.ad_id for spike in click_spikes_of(night)], pa.string())
+    spiked_ids = spiked_ad_ids(night)
     ads = new_ads.filter(~pc.field("ad_id").isin(spiked_ids))
     warm_up_rows = ads["_warm_up_rows"].to_numpy()
     if settings.clicks or settings.impressions.totals:  # young non-clicks are thinned, and weights rounded by chance
