@@ -43,6 +43,8 @@ def launch_conf(spark: Spark, addresses: Collection[str] = (), input_bytes: floa
         OURS: "true",
         "spark.driver.memory": "2g",
         JAVA_OPTIONS: f"-Dlog4j2.configurationFile={log_config} -XX:+UseParallelGC {HUGE_METHODS}",
+        # Java keeps every object of a stream until it is reset, and those of a cache on disk are whole batches.
+        "spark.serializer.objectStreamReset": "1",
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": str(sys.stderr.isatty()).lower(),
         "spark.python.sql.dataFrameDebugging.enabled": "false",
