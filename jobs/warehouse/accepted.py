@@ -9,10 +9,7 @@ ACCEPTED = "accepted.json"
 
 def read_accepted(warehouse: Warehouse) -> set[str]:
     """Return the limits' names, which include their day. If the file is damaged, the operator is asked again."""
-    try:
-        return set(json.loads(warehouse.storage.read_text(warehouse.path(ACCEPTED)) or "[]"))
-    except ValueError:
-        return set()
+    return warehouse.storage.read_json(warehouse.path(ACCEPTED), set[str]) or set()
 
 
 def add_accepted(warehouse: Warehouse, names: set[str]) -> None:

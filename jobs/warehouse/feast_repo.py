@@ -76,10 +76,7 @@ class FeastRepo:
         storage = self.warehouse.storage
         files = self.store.files()
         digests_path = f"{self.folder}/exported.json"
-        try:
-            exported = json.loads(storage.read_text(digests_path) or "")
-        except ValueError:  # absent or damaged: every night is exported
-            exported = {}
+        exported = storage.read_json(digests_path, dict[str, str]) or {}  # if damaged, every night is exported
         wanted = {ds: fingerprint(files.get(ds), files.get(previous)) for previous, ds in pairwise(["", *nights])}
         still_valid = dict(exported.items() & wanted.items())
         storage.write_text(digests_path, json.dumps(still_valid))

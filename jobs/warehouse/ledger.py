@@ -81,7 +81,4 @@ class Ledger(BaseModel):
 
 
 def read_ledger(warehouse: Warehouse, name: str = LEDGER) -> Ledger | None:
-    try:
-        return Ledger.model_validate_json(warehouse.storage.read_text(warehouse.path(name)) or "")
-    except ValueError:
-        return None
+    return warehouse.storage.read_json(warehouse.path(name), Ledger)

@@ -1,7 +1,7 @@
 """What each step of each night did. A step is finished when its manifest exists; a damaged one counts as absent."""
 
 from datetime import datetime
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -10,7 +10,6 @@ from gme_pipeline.jobs.warehouse.files import FORMAT_VERSION, Warehouse
 from gme_pipeline.schemas.secrets import mask_secrets
 
 MANIFESTS = "manifests"
-Record = TypeVar("Record", bound=BaseModel)
 
 
 class InputFile(BaseModel):
@@ -111,10 +110,10 @@ class Manifests:
         return self.warehouse.days(MANIFESTS)
 
     def get(self, ds: str, step: str) -> Manifest | None:
-        return self._read(Manifest, ds, step)
+        return self.warehouse.storage.read_json(self.path(ds, step), Manifest)
 
     def failure(self, ds: str) -> Failure | None:
-        return self._read(Failure, ds, "failure")
+        return self.warehouse.storage.read_json(self.path(ds, "failure"), Failure)
 
     def clear_failure(self, ds: str, step: str) -> None:
         """Delete the night's failure record if it is this step's. A damaged one goes when the last step passes."""
@@ -123,7 +122,7 @@ class Manifests:
             self.warehouse.storage.delete(self.path(ds, "failure"))
 
     def is_damaged(self, ds: str, name: str) -> bool:
-        parsed = self._read(Failure if name == "failure" else Manifest, ds, name)
+        parsed = self.failure(ds) if name == "failure" else self.get(ds, name)
         return not parsed and self.warehouse.storage.exists(self.path(ds, name))
 
     def before(self, ds: str, step: str, most: int) -> list[Manifest]:
@@ -131,9 +130,3 @@ class Manifests:
         nights = [night for night in self.nights() if night < ds][-most:]
         manifests = (self.get(night, step) for night in nights)
         return [manifest for manifest in manifests if manifest]
-
-    def _read(self, kind: type[Record], ds: str, name: str) -> Record | None:
-        try:
-            return kind.model_validate_json(self.warehouse.storage.read_text(self.path(ds, name)) or "")
-        except ValueError:
-            return None

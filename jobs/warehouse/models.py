@@ -44,11 +44,7 @@ class Models:
         return self.warehouse.storage.names(self.warehouse.path(MODELS))
 
     def record(self, version: str) -> ModelRecord | None:
-        try:
-            text = self.warehouse.storage.read_text(f"{self.folder(version)}/{RECORD}")
-            return ModelRecord.model_validate_json(text or "")
-        except ValueError:
-            return None
+        return self.warehouse.storage.read_json(f"{self.folder(version)}/{RECORD}", ModelRecord)
 
     def description(self, folder: str) -> dict[str, Any]:
         """Return gme_core's description of the model in `folder`, without loading torch."""

@@ -8,6 +8,8 @@ and the lock's next owner writes an empty journal there before it drops the work
 import json
 import re
 
+from pydantic import TypeAdapter
+
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.ledger import CLICK_LEDGER, LEDGER
 
@@ -80,7 +82,7 @@ class Staging:
         staged = f"{folder}/new"
         try:
             text = storage.read_text(f"{folder}/{JOURNAL}")
-            return [] if text is None else json.loads(text)
+            return [] if text is None else TypeAdapter(list[str]).validate_json(text)
         except ValueError:
             files = [file.removeprefix(f"{staged}/") for file in storage.sizes(staged)]
             # `install` leaves what it replaced under a hidden name.

@@ -9,12 +9,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import pyarrow as pa
 from filelock import FileLock, Timeout
 from pyarrow.fs import FileSelector, FileSystem, FileType, LocalFileSystem
+from pydantic import TypeAdapter
 
 from gme_pipeline.jobs.console import say
+
+Parsed = TypeVar("Parsed")
 
 
 class Storage(ABC):
@@ -99,6 +103,13 @@ class Storage(ABC):
         with suppress(FileNotFoundError, NotADirectoryError), self.fs.open_input_stream(path) as stream:
             return stream.read().decode()
         return None
+
+    def read_json(self, path: str, shape: type[Parsed]) -> Parsed | None:
+        """Return the file's JSON as that type, or None if the file is missing, damaged or of another shape."""
+        try:
+            return TypeAdapter(shape).validate_json(self.read_text(path) or "")
+        except ValueError:
+            return None
 
     def create(self, path: str) -> pa.NativeFile:
         """Open a file for writing. This is not atomic, so nobody may read the file until it is installed."""

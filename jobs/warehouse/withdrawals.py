@@ -4,8 +4,6 @@ The record says which nights and models are out now. Beside it lies every set of
 night, since a rerun can make the same ones under any token.
 """
 
-from contextlib import suppress
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -108,9 +106,7 @@ def _was_written(warehouse: Warehouse) -> bool:
 
 
 def _read_record(warehouse: Warehouse, name: str) -> Withdrawals | None:
-    with suppress(ValueError):
-        return Withdrawals.model_validate_json(warehouse.storage.read_text(warehouse.path(name)) or "")
-    return None
+    return warehouse.storage.read_json(warehouse.path(name), Withdrawals)
 
 
 def _infer_withdrawals(warehouse: Warehouse) -> Withdrawals:

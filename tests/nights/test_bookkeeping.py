@@ -8,13 +8,19 @@ from project import FIRST, SECOND, THIRD, Project
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.runtime.step_list import STEPS
+from gme_pipeline.jobs.warehouse.accepted import add_accepted, read_accepted
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.retention import pruned_before
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.jobs.warehouse.storage import Disk
 from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals, repair_withdrawals
 
-DAMAGES = {"empty": lambda _: b"", "cut": lambda text: text[: len(text) // 2], "rubbish": lambda _: b"\xff\0"}
+DAMAGES = {
+    "empty": lambda _: b"",
+    "cut": lambda text: text[: len(text) // 2],
+    "rubbish": lambda _: b"\xff\0",
+    "other-json": lambda _: b"[[1]]",
+}
 
 
 @pytest.fixture(params=DAMAGES)
@@ -73,6 +79,14 @@ def test_the_stamp_is_rebuilt_from_the_manifests(tmp_path, damage):
     manifest.write_text('{"format_version": 99}')
     with pytest.raises(PipelineError, match="format version 99"):
         Warehouse(project.warehouse)
+
+
+def test_a_damaged_list_of_accepted_limits_accepts_none(tmp_path, damage):
+    warehouse = Warehouse(tmp_path)
+    add_accepted(warehouse, {"volume"})
+    assert read_accepted(warehouse) == {"volume"}
+    damage(tmp_path / "accepted.json")
+    assert read_accepted(warehouse) == set()
 
 
 def test_what_was_pruned_is_rebuilt_from_what_is_left(tmp_path, damage):

@@ -87,6 +87,7 @@ def test_a_damaged_repository_is_rebuilt_and_opens_from_another_path(finished, c
     assert online_vectors(FeatureStore(repo_path=str(repo)), ads) == expected
     cut("registry.db", "online.db")
     (repo / f"offline/{SECOND}.parquet").unlink()
+    (repo / "exported.json").write_text("[1]")
     copy.run(SECOND, "publish")
 
     mount = shutil.move(repo, tmp_path / "mount")

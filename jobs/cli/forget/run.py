@@ -75,10 +75,7 @@ def forget_users(settings: Settings, ids: list[str], file: Path | None, feature:
 def _note_unfinished(warehouse: Warehouse, private: dict[str, set[str]], rows_by_day: dict[str, int]) -> Unfinished:
     """Merge these findings with those that an interrupted run has left, and store and return the result."""
     path = warehouse.path(UNFINISHED)
-    try:
-        unfinished = Unfinished.model_validate_json(warehouse.storage.read_text(path) or "")
-    except ValueError:
-        unfinished = Unfinished()
+    unfinished = warehouse.storage.read_json(path, Unfinished) or Unfinished()
     unfinished.rows_by_day |= rows_by_day
     for name, values in private.items():
         unfinished.private.setdefault(name, set()).update(values)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -63,9 +64,8 @@ class Traces:
 
     def erase_from_messages(self, path: str) -> bool:
         """Erase the users from a manifest, whose warnings quote faulty values, and return whether it changed."""
-        try:
-            record = json.loads(self.warehouse.storage.read_text(path) or "")
-        except ValueError:
+        record = self.warehouse.storage.read_json(path, dict[str, Any])
+        if record is None:
             self.warehouse.storage.delete(path)  # it counts as absent anyway
             return True
         cleaned: dict[str, object] = {"warnings": [*map(self.unquoted, record.get("warnings", []))]}

@@ -1,6 +1,6 @@
 """Upgrades format 1 to format 2, which knows the source file of every stored row. No stored row changes."""
 
-from gme_pipeline.jobs.migrations.format_1.ledger import read_old_ledger
+from gme_pipeline.jobs.migrations.format_1.ledger import OldLedger
 from gme_pipeline.jobs.migrations.format_1.origins import stage_origins
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.files import FORMAT_FILE, STORE, format_stamp
@@ -15,7 +15,7 @@ def upgrade(night: Night, staging: Staging) -> None:
     with night.lock(STORE):
         # This copies the withdrawn vectors aside, before a rerun can overwrite them.
         repair_withdrawals(warehouse)
-    old = read_old_ledger(warehouse)
+    old = storage.read_json(warehouse.path(LEDGER), OldLedger)
     if old is None:  # `ingest` rebuilds a lost ledger
         storage.write_text(warehouse.path(FORMAT_FILE), format_stamp(2))
         return

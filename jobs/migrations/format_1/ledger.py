@@ -3,8 +3,6 @@
 from pydantic import BaseModel
 
 from gme_pipeline.jobs.sources.listing import SourceFile
-from gme_pipeline.jobs.warehouse.files import Warehouse
-from gme_pipeline.jobs.warehouse.ledger import LEDGER
 
 
 class OldFile(BaseModel):
@@ -28,11 +26,3 @@ class OldLedger(BaseModel):
         if file.path in self.files:
             return file.path
         return next((path for path in self.files if path.endswith(f"/{file.name}")), None)
-
-
-def read_old_ledger(warehouse: Warehouse) -> OldLedger | None:
-    """Return the ledger of format 1, or None if it is missing or damaged."""
-    try:
-        return OldLedger.model_validate_json(warehouse.storage.read_text(warehouse.path(LEDGER)) or "")
-    except ValueError:
-        return None
