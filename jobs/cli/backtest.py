@@ -1,6 +1,5 @@
 """`gme backtest`: replay past days, and write each method's predictions, its metrics and a page about them."""
 
-import tempfile
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,6 +10,7 @@ from gme_pipeline.jobs.backtest.page import render_page
 from gme_pipeline.jobs.backtest.replay import BacktestSpec, Replay
 from gme_pipeline.jobs.backtest.results import Sample
 from gme_pipeline.jobs.backtest.verdict import advice_of, verdict_of
+from gme_pipeline.jobs.cli.output_file import scratch_folder_in
 from gme_pipeline.jobs.cli.printing import print_table
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.schemas.tables import IMPRESSIONS
@@ -22,10 +22,8 @@ PREDICTIONS = pa.schema([*EVENT, ("method", pa.string()), ("probability", pa.flo
 def run_backtest(spec: BacktestSpec, out: Path) -> None:
     settings = spec.settings
     spec.check()
-    out.mkdir(parents=True, exist_ok=True)
     sample = Sample([*settings.ads.coded, *settings.context_features])
-    with tempfile.TemporaryDirectory(dir=out.absolute(), prefix=".gme-") as name:
-        scratch = Path(name)
+    with scratch_folder_in(out) as scratch:
         replay = Replay(spec, scratch)
         with pq.ParquetWriter(scratch / "predictions.parquet", PREDICTIONS) as writer:
             for period in Comparison(replay, scratch / "earlier").periods():

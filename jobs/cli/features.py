@@ -1,7 +1,6 @@
 """`gme features`: write past impressions with the features that the pipeline would have served for them."""
 
 import math
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ import pyarrow.parquet as pq
 
 from gme_pipeline.jobs.backtest.replay import OURS, BacktestSpec, Replay
 from gme_pipeline.jobs.cli.backtest import print_refusals
+from gme_pipeline.jobs.cli.output_file import scratch_folder_in
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse.published import feature_names
@@ -32,10 +32,8 @@ def write_features(spec: BacktestSpec, out: Path) -> None:
     # The first night must have landed before the first impression.
     lag_days = math.ceil(spec.lag_minutes / (24 * 60))
     early = replace(spec, first=shift_day(spec.first, -lag_days))
-    out.mkdir(parents=True, exist_ok=True)
     count = 0
-    with tempfile.TemporaryDirectory(dir=out.absolute(), prefix=".gme-") as name:
-        scratch = Path(name)
+    with scratch_folder_in(out) as scratch:
         replay = Replay(early, scratch)
         with pq.ParquetWriter(scratch / FILE, schema) as writer:
             for rows in _row_groups(replay, spec.first, schema):

@@ -1,7 +1,10 @@
-"""Writing a table in the format that a file's name says."""
+"""Writing a command's output: in a scratch folder first, and in the format that the file's name says."""
 
 import glob
 import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import duckdb
@@ -15,6 +18,14 @@ NOT_WRITTEN = (".arrow", ".avro", ".bz2", ".feather", ".lz4", ".orc", ".txt", ".
 # A spreadsheet would run a cell that starts like a formula, unless it is a signed number or a sign alone.
 FORMULA = r"\s*[=+@-]"
 SIGNED_NUMBER = r"\s*[+-][0-9., ]*([eE][+-]?[0-9]+)?%?"
+
+
+@contextmanager
+def scratch_folder_in(folder: Path) -> Iterator[Path]:
+    """Yield a temporary folder inside `folder`, from which a finished file moves into place atomically."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.absolute(), prefix=".gme-") as name:
+        yield Path(name)
 
 
 def text_format(output: Path) -> str | None:

@@ -1,6 +1,5 @@
 """`gme predict`: add a click probability to each row of a file."""
 
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyspark.sql import functions as F
 
-from gme_pipeline.jobs.cli.output_file import convert_output, text_format
+from gme_pipeline.jobs.cli.output_file import convert_output, scratch_folder_in, text_format
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.catalog import ads_since, no_ads, with_ended
@@ -69,14 +68,13 @@ def predict_file(night: Night, input: Path, output: Path, is_current: bool = Fal
     text_options = text_format(output)
     served = Served.by_current(night) if is_current else Served.by_night(night)
     describe = Describer(night, served)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=output.absolute().parent, prefix=".gme-") as folder:
-        parts = _parse(night, input.resolve(), Path(folder) / "parsed")
+    with scratch_folder_in(output.parent) as scratch:
+        parts = _parse(night, input.resolve(), scratch / "parsed")
         original = pa.schema(pq.read_schema(parts[0]).field("_original").type)
         if "probability" in original.names:
             raise PipelineError(f"{input} has a column named probability already.")
         schema = original.append(pa.field("probability", pa.float32()))
-        finished = Path(folder) / "scored"
+        finished = scratch / "scored"
         count = 0
         with pq.ParquetWriter(finished, schema) as writer:
             for rows in _batches(parts):

@@ -123,21 +123,19 @@ class FeastRepo:
         feast.write_to_online_store(view, rows.to_pandas(integer_object_nulls=True))
 
     def _night_rows(self, ds: str | None, earlier_ids: pa.ChunkedArray) -> pa.Table:
+        """Return the night's rows, plus a retired row for each earlier ad that they lack."""
         valid_from = self.settings.end_of_day(ds) if ds else datetime.now(UTC)
         rows = self.store.read(ds or "").drop_columns("ds")
-        return _with_retired(rows, earlier_ids, "event_timestamp", valid_from)
+        gone = earlier_ids.filter(pc.invert(pc.is_in(earlier_ids, rows["ad_id"].combine_chunks())))
+        retired = {
+            "ad_id": gone,
+            "source": pa.repeat(RETIRED, len(gone)),
+            "event_timestamp": pa.repeat(valid_from, len(gone)),
+        }
+        return pa.concat_tables([rows, pa.table(retired)], promote_options="permissive")
 
     def _replace_file(self, table: Table, name: str, rows: pa.Table) -> None:
-        draft = f"{self.folder}/.draft"
-        self.warehouse.write(table, draft, [rows])
-        self.warehouse.storage.move(draft, f"{self.folder}/{name}")
-
-
-def _with_retired(rows: pa.Table, earlier_ids: pa.ChunkedArray, time: str, since: datetime) -> pa.Table:
-    """Return the rows, plus a retired row for each earlier ad that they lack."""
-    gone = earlier_ids.filter(pc.invert(pc.is_in(earlier_ids, rows["ad_id"].combine_chunks())))
-    retired = {"ad_id": gone, "source": pa.repeat(RETIRED, len(gone)), time: pa.repeat(since, len(gone))}
-    return pa.concat_tables([rows, pa.table(retired)], promote_options="permissive")
+        self.warehouse.replace_file(table, f"{self.folder}/{name}", [rows])
 
 
 def _destination_of(feast: Feast) -> str:

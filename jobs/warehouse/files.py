@@ -115,6 +115,12 @@ class Warehouse:
             for batch in batches:
                 file.write_table(batch.select(schema.names).cast(schema))
 
+    def replace_file(self, table: Table, path: str, batches: Iterable[pa.Table]) -> None:
+        """Write the file so that readers never see a part of it. The caller must hold a lock on its folder."""
+        draft = f"{path.rpartition('/')[0]}/.draft"
+        self.write(table, draft, batches)
+        self.storage.move(draft, path)
+
     def night_lock(self, ds: str, wait: bool = True) -> AbstractContextManager:
         return self.lock(f"night-{ds}", wait)
 

@@ -53,9 +53,7 @@ class WithdrawnVectors:
 
     def add(self, rows: pa.Table) -> None:
         if not self.include(rows):
-            draft = f"{self.folder}/.draft"
-            self.warehouse.write(VECTORS, draft, [rows])
-            self.warehouse.storage.move(draft, f"{self.folder}/part-{len(self.files()):05}.parquet")
+            self.warehouse.replace_file(VECTORS, f"{self.folder}/part-{len(self.files()):05}.parquet", [rows])
 
     def include(self, rows: pa.Table) -> bool:
         """Return whether these vectors equal a withdrawn set, up to rounding."""
