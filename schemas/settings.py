@@ -11,7 +11,7 @@ from gme_pipeline.schemas.addresses import address_in, is_address
 from gme_pipeline.schemas.redis_address import connection_string, options_of
 from gme_pipeline.schemas.secrets import MASK, SECRET_NAME, cloud_secrets, passwords_in, remember, without_passwords
 from gme_pipeline.schemas.sources import RESERVED_NAMES, Catalog, Clicks, Feature, Features, Impressions, Users
-from gme_pipeline.schemas.strict import Section
+from gme_pipeline.schemas.strict import Section, settings_folder
 
 IMPORT_PATH = r"^[\w.]+:\w+$"
 
@@ -183,10 +183,7 @@ class Feast(Section):
     @field_validator("repo")
     @classmethod
     def _resolve_path(cls, path: Path | None, info: ValidationInfo) -> Path | None:
-        if path is None:
-            return None
-        folder = (info.context or {}).get("folder", Path.cwd())
-        return folder / path.expanduser()
+        return settings_folder(info.context) / path.expanduser() if path else None
 
     @model_validator(mode="after")
     def _has_one_online_store(self) -> Self:
@@ -224,7 +221,7 @@ class Settings(Section):
     _from_environment: list[str] = PrivateAttr()  # what `${NAME}` put into spark.conf, notify and feast
 
     def model_post_init(self, context: Any) -> None:
-        self._folder = (context or {}).get("folder", Path.cwd())
+        self._folder = settings_folder(context)
         self._from_environment = (context or {}).get("secrets", [])
         remember(self.secrets())
 
@@ -236,10 +233,7 @@ class Settings(Section):
     @field_validator("warehouse")
     @classmethod
     def _resolve_path(cls, path: Path | str, info: ValidationInfo) -> Path | str:
-        if address := address_in(str(path)):
-            return address
-        folder = (info.context or {}).get("folder", Path.cwd())
-        return folder / Path(path).expanduser()
+        return address_in(str(path)) or settings_folder(info.context) / Path(path).expanduser()
 
     @field_validator("timezone")
     @classmethod

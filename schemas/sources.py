@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationInfo, field_validator, model_validator
 
 from gme_pipeline.schemas.addresses import address_in
-from gme_pipeline.schemas.strict import Section
+from gme_pipeline.schemas.strict import Section, settings_folder
 
 FeatureType = Literal["category", "text", "list", "number", "vector"]
 Overlap = Literal["add", "merge", "replace"]
@@ -137,7 +137,7 @@ class Source(Section):
             return None
         if address := address_in(path):
             return address
-        folder = (info.context or {}).get("folder", Path.cwd())
+        folder = settings_folder(info.context)
         given = Path(path).expanduser()
         if (folder / given).exists():
             return glob.escape(str(folder / given))
@@ -230,7 +230,7 @@ class Catalog(Source):
     """What describes an ad, by name. Without `path` they are read from the log."""
 
     @model_validator(mode="after")
-    def _created_needs_catalog(self) -> Self:
+    def _catalog_keys_need_path(self) -> Self:
         if self.created and not self.path:
             raise ValueError("`created` is a column of the catalog, so it needs `path`")
         if self.version and not self.path:

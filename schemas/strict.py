@@ -1,9 +1,15 @@
 """The base of every settings section."""
 
 import difflib
+from pathlib import Path
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
+
+
+def settings_folder(context: dict[str, Any] | None) -> Path:
+    """Return the folder at which relative paths start: the settings file's, or without one the working directory."""
+    return (context or {}).get("folder", Path.cwd())
 
 
 class Section(BaseModel):
