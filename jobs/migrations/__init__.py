@@ -4,7 +4,7 @@ import importlib
 
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.files import FORMAT_VERSION, INGEST
+from gme_pipeline.jobs.warehouse.files import FORMAT_FILE, FORMAT_VERSION, INGEST, format_stamp
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.schemas import Settings
 
@@ -12,7 +12,7 @@ from gme_pipeline.schemas import Settings
 def migrate(settings: Settings) -> None:
     """Bring the warehouse to the current format, one version at a time.
 
-    The folder `format_N` upgrades from version N. It writes the new version number last.
+    The folder `format_N` upgrades from version N, and the new version number is written last.
     So a migration that is killed is either finished or started again by the next call.
     """
     night = Night(settings, "")
@@ -26,9 +26,10 @@ def migrate(settings: Settings) -> None:
             say(f"Upgrading {warehouse.root} from format {version} to format {version + 1}.")
             migration = importlib.import_module(f"{__name__}.format_{version}")
             try:
-                migration.upgrade(night, staging)
+                migration.upgrade(night)
             finally:
                 staging.recover()
+            warehouse.storage.write_text(warehouse.path(FORMAT_FILE), format_stamp(version + 1))
 
 
 def migrate_states(settings: Settings) -> None:

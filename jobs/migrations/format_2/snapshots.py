@@ -42,6 +42,8 @@ class Converter:
 
         A damaged state is returned as it is. Whoever opens it is told to run its night again, as before.
         """
+        if old.weights:  # a migration that was cut short has converted it
+            return old
         if old.id not in self.snapshots:
             try:
                 self.snapshots[old.id] = self._convert_snapshot(old)

@@ -3,47 +3,23 @@
 An ad's effects are null until a refresh moves the ad, or the next night is published.
 """
 
-from contextlib import suppress
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gme_pipeline.jobs.columns import list_column
-from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.shown import left_join
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.state.record import COLUMNS
 from gme_pipeline.jobs.warehouse.current_history import Commit
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.models import VOCABULARY_FILE, Models
-from gme_pipeline.jobs.warehouse.states import PUBLISHED, SCORED, SCORED_SNAPSHOT, Snapshot, StateFolder, new_name
+from gme_pipeline.jobs.warehouse.states import PUBLISHED, Snapshot, StateFolder, new_name
 from gme_pipeline.schemas.tables import AD_SPLIT, HISTORY, VOCABULARY
 
 
-def upgrade_states(warehouse: Warehouse) -> None:
-    """Add the columns of the ads' effects to every published and scored state.
-
-    A damaged state is left as it is. Whoever opens it is told to run its night again, as before.
-    """
-    for ds in warehouse.days(PUBLISHED):
-        folder = StateFolder(warehouse, ds)
-        with suppress(PipelineError, FileNotFoundError):
-            if record := folder.record():
-                night, latest = _with_effects(folder, [record.night, record.latest])
-                folder.commit(night, latest, folder.folder)
-    for ds in warehouse.days(SCORED):
-        folder = StateFolder(warehouse, ds, warehouse.partition(SCORED, ds))
-        with suppress(PipelineError, FileNotFoundError):
-            if old := folder.scored_snapshot():
-                [new] = _with_effects(folder, [old])
-                warehouse.storage.write_text(folder.path(SCORED_SNAPSHOT), new.model_dump_json())
-                for name in old.files - new.files:
-                    warehouse.storage.delete(folder.path(name))
-
-
-def _with_effects(folder: StateFolder, snapshots: list[Snapshot]) -> list[Snapshot]:
-    """Convert snapshots of one model, which may share blocks."""
+def add_effects(folder: StateFolder, snapshots: list[Snapshot]) -> list[Snapshot]:
+    """Return snapshots of one model, which may share blocks, with the columns of the ads' effects added."""
     warehouse = folder.warehouse
     model_folder = Models(warehouse).folder(snapshots[0].model_version)
     vocabulary = Vocabulary.from_table(warehouse.read(VOCABULARY, [f"{model_folder}/{VOCABULARY_FILE}"]))

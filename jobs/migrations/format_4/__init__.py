@@ -11,17 +11,14 @@ from gme_pipeline.jobs.features.shown import left_join
 from gme_pipeline.jobs.graph.similarity import Similarity
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
-from gme_pipeline.jobs.warehouse.files import FORMAT_FILE, format_stamp
-from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, ATTRIBUTE_WEIGHTS, EARLIER_ADS
 
 
-def upgrade(night: Night, staging: Staging) -> None:
+def upgrade(night: Night) -> None:
     """Add two tables to the night that serves. A night that is damaged, or has other attributes, is left as it is."""
     for ds in FeatureStore(night.warehouse).nights()[-1:]:
         with suppress(PipelineError, pa.ArrowException):
             _write_earlier_ads(Night(night.settings, ds))
-    night.warehouse.storage.write_text(night.warehouse.path(FORMAT_FILE), format_stamp(5))
 
 
 def _write_earlier_ads(night: Night) -> None:

@@ -1,0 +1,29 @@
+"""What the upgrades of stored states have in common."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.jobs.warehouse.states import PUBLISHED, SCORED, SCORED_SNAPSHOT, Snapshot, StateFolder
+
+
+def convert_states(warehouse: Warehouse, convert: Callable[[StateFolder, list[Snapshot]], list[Snapshot]]) -> None:
+    """Convert every published and scored state, one folder at a time. Writing a state's record commits it.
+
+    A damaged state is left as it is. Whoever opens it is told to run its night again, as before.
+    """
+    for ds in warehouse.days(PUBLISHED):
+        folder = StateFolder(warehouse, ds)
+        with suppress(PipelineError, FileNotFoundError):
+            if record := folder.record():
+                night, latest = convert(folder, [record.night, record.latest])
+                folder.commit(night, latest, folder.folder)
+    for ds in warehouse.days(SCORED):
+        folder = StateFolder(warehouse, ds, warehouse.partition(SCORED, ds))
+        with suppress(PipelineError, FileNotFoundError):
+            if old := folder.scored_snapshot():
+                [new] = convert(folder, [old])
+                warehouse.storage.write_text(folder.path(SCORED_SNAPSHOT), new.model_dump_json())
+                for name in old.files - new.files:
+                    warehouse.storage.delete(folder.path(name))
