@@ -34,7 +34,7 @@ class Table:
     row: str  # what one row stands for, for the docs
     columns: tuple[Column, ...]
     key: tuple[str, ...] = ()
-    also: str = ""  # which of the user's fields follow the declared columns
+    extras: str = ""  # which of the user's fields follow the declared columns
 
     def with_fields(self, fields: Features) -> "Table":
         added = (Column(name, FEATURE_TYPES[field.type], "", required=False) for name, field in fields.items())

@@ -32,7 +32,7 @@ IMPRESSIONS = Table(
         DRAW,
     ),
     key=("ad_id", "event_time", "draw"),
-    also=f"{LOG_FEATURES}, any `_score`, and for a row of totals or with a weight its `_impressions` and `_clicks`",
+    extras=f"{LOG_FEATURES}, any `_score`, and for a row of totals or with a weight its `_impressions` and `_clicks`",
 )
 EVENT_ID = Column("event_id", TEXT, "The impression's event ID.")
 CLICKS = Table(
@@ -95,7 +95,7 @@ DAILY_COUNTS = Table(
         replace(CLICK_COUNT, name="_clicks"),
         Column("event_time", INSTANT, "The latest of them."),
     ),
-    also="the ad's attributes at that time, when there is no catalog",
+    extras="the ad's attributes at that time, when there is no catalog",
 )
 ADS = Table(
     "ads",
@@ -103,7 +103,7 @@ ADS = Table(
     "ad of the night's catalog",
     (AD_ID,),
     key=("ad_id",),
-    also="the attributes, and where ads end `_is_active` and `_created`",
+    extras="the attributes, and where ads end `_is_active` and `_created`",
 )
 LIFE = (
     Column("_is_active", pa.bool_(), "Whether it meets `ads.active`.", required=False),
@@ -115,7 +115,7 @@ USERS = Table(
     "user of the night's users file",
     (Column("_id", TEXT, "The user's ID, as the source spells it."),),
     key=("_id",),
-    also="the users' features",
+    extras="the users' features",
 )
 AD_SPLIT = Table(
     "ad_split",
@@ -183,7 +183,7 @@ WARMUP = Table(
     "samples",
     "impression kept to warm up an ad that was new lately; at most `model.rows_per_ad` an ad",
     (AD_ID, LABEL, DRAW),
-    also="the log's and the users' features",
+    extras="the log's and the users' features",
 )
 VOCABULARY = Table(
     "samples/vocabulary",
@@ -214,7 +214,7 @@ ENDED_SPLIT = replace(
     row="ended ad that has impressions to train on, on nights that train",
 )
 ENDED_ADS = replace(
-    ADS, name="samples/ended_ads", step="samples", row="such ad, without a catalog", also="the attributes"
+    ADS, name="samples/ended_ads", step="samples", row="such ad, without a catalog", extras="the attributes"
 )
 ENDED_NEIGHBORS = replace(
     NEIGHBORS, name="samples/ended_neighbors", step="samples", row="edge from one of those to an earlier ad"
@@ -273,7 +273,7 @@ CURRENT = Table(
         Column("logit_offset", REAL, "With `impressions.score`: what to add to that score's logit.", required=False),
     ),
     key=("ad_id",),
-    also="`effect_NAME` for each attribute: its part in the logit of `prior_click_rate`, beyond the generator's",
+    extras="`effect_NAME` for each attribute: its part in the logit of `prior_click_rate`, beyond the generator's",
 )
 WEIGHTS = Table(
     "feature_store/weights",

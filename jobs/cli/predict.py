@@ -31,7 +31,7 @@ from gme_pipeline.jobs.state.serving import Served
 GIVEN = "_given "  # the prefix of an ad attribute that was read from the input file
 
 
-class Describer:
+class AttributeLookup:
     """A look-up of the attributes of ads without a vector: from the input file, or else from the catalog."""
 
     def __init__(self, night: Night, served: Served) -> None:
@@ -67,7 +67,7 @@ def predict_file(night: Night, input: Path, output: Path, is_current: bool = Fal
     night = Night(night.settings.on_this_host(), night.ds)
     text_options = text_format(output)
     served = Served.by_current(night) if is_current else Served.by_night(night)
-    describe = Describer(night, served)
+    attributes_of = AttributeLookup(night, served)
     with scratch_folder_in(output.parent) as scratch:
         parts = _parse(night, input.resolve(), scratch / "parsed")
         original = pa.schema(pq.read_schema(parts[0]).field("_original").type)
@@ -79,14 +79,14 @@ def predict_file(night: Night, input: Path, output: Path, is_current: bool = Fal
         with pq.ParquetWriter(finished, schema) as writer:
             for rows in _batches(parts):
                 columns = [pc.struct_field(rows["_original"], index) for index in range(len(original))]
-                columns.append(served.probabilities(rows, describe(rows)).numpy())
+                columns.append(served.probabilities(rows, attributes_of(rows)).numpy())
                 writer.write_table(pa.table(columns, schema=schema))
                 count += len(rows)
         if text_options:
             finished = convert_output(finished, text_options)
         finished.replace(output)
-    if describe.unknown_rows:
-        say(f"Rows of ads without a published vector got a generated one: {describe.unknown_rows:,} of them.")
+    if attributes_of.unknown_rows:
+        say(f"Rows of ads without a published vector got a generated one: {attributes_of.unknown_rows:,} of them.")
     say(f"Wrote {count:,} rows to {output}, by model {served.model.version}.")
 
 

@@ -133,7 +133,7 @@ def _restore_model(store: FeatureStore, withdrawn: Withdrawals, version: str | N
         if not published or published.model_version != version:
             continue
         files = warehouse.files(VECTORS, night)
-        if night in withdrawn.nights or WithdrawnVectors(warehouse, night).include(warehouse.read(VECTORS, files)):
+        if night in withdrawn.nights or WithdrawnVectors(warehouse, night).contains(warehouse.read(VECTORS, files)):
             print(f"Night {night} stays out: it was withdrawn both as a night and with its model.")
         elif not scored or scored.token != published.after:
             print(f"Night {night} has been scored anew since. Run `gme publish --date {night}`.")

@@ -18,11 +18,12 @@ from gme_pipeline.jobs.warehouse.withdrawals import FILE, Withdrawals, is_damage
 from gme_pipeline.schemas import Settings
 
 MISSED_REFRESHES = 3
+NightState = Literal["published", "failed", "withdrawn", "unfinished"]
 
 
 class NightStatus(BaseModel):
     ds: str
-    state: Literal["published", "failed", "withdrawn", "unfinished"]
+    state: NightState
     vectors: int | None
     model_version: str | None
     seconds: float
@@ -133,7 +134,7 @@ def _night_status(night: Night, is_published: bool, withdrawn: Withdrawals) -> N
         for name in (*(step.name for step in STEPS), "failure")
         if name not in steps and night.manifests.is_damaged(night.ds, name)
     ]
-    state: Literal["published", "failed", "withdrawn", "unfinished"] = "published" if is_published else "unfinished"
+    state: NightState = "published" if is_published else "unfinished"
     if failure:
         still = " The night's published vectors still stand." if is_published else ""
         state = "failed"

@@ -141,7 +141,7 @@ class Refresher:
         `gme forget` shortens that file in place, after which the state in memory must not serve.
         """
         folder = StateFolder(self.undated_night.warehouse, snapshot.ds)
-        weights_path = folder.storage.inner(folder.path(snapshot.weights))
+        weights_path = folder.storage.arrow_path(folder.path(snapshot.weights))
         return snapshot.id, folder.storage.fs.get_file_info(weights_path).size
 
     def _staged_folder(self, night: Night) -> StateFolder:

@@ -51,7 +51,7 @@ class Draft:
 
     def _place_and_audit(self, table: Table, files: list[str], place: Callable[[str, str], None]) -> list[str]:
         folder = self._stage_partition(table)
-        process_suffix = self.staging.warehouse.storage.holder
+        process_suffix = self.staging.warehouse.storage.process_suffix
         for part, file in enumerate(files):
             # The first file is always overwritten. The others may be deleted, so a later owner of the lease must not
             # use their names.

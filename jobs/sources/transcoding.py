@@ -85,7 +85,7 @@ def _link_or_copy_if_needed(path: str, source: Source, dialect: Dialect, shared:
     dialect = replace(dialect, encoding=source.encoding)
     suffix = Path(path).suffix
     codec_suffix = suffix if suffix.lower() in (".gz", ".gzip", ".bz2", ".zst", ".zstd") else ""
-    if ":" in storage_of(path).inner(path) or (is_text and codec_suffix != SPARK_SUFFIXES[codec]):
+    if ":" in storage_of(path).arrow_path(path) or (is_text and codec_suffix != SPARK_SUFFIXES[codec]):
         target = _prepare_copy_path(path, shared).with_suffix(SPARK_SUFFIXES[codec])
         _link(path, target)
         return str(target), replace(dialect, stands_in=True)

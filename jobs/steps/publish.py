@@ -92,7 +92,7 @@ def _refusal_reason(night: Night, scored: Manifest, withdrawn: Withdrawals) -> s
         )
     withdrawn_vectors = WithdrawnVectors(night.warehouse, night.ds)
     if withdrawn_vectors.files():
-        are_withdrawn = withdrawn_vectors.include(night.read(VECTORS))
+        are_withdrawn = withdrawn_vectors.contains(night.read(VECTORS))
     else:
         are_withdrawn = withdrawn.nights.get(night.ds) == scored.token
     if are_withdrawn:

@@ -31,7 +31,7 @@ def storage_of(path: str) -> Storage:
 class Bucket(Storage):
     def __init__(self, scheme: str, name: str) -> None:
         self.prefix = f"{scheme}://"
-        self.holder = f"~{uuid.uuid4().hex[:12]}"
+        self.process_suffix = f"~{uuid.uuid4().hex[:12]}"
         options = objects.options(self.prefix + name)
         if scheme == "s3":
             retries = fs.AwsStandardS3RetryStrategy(objects.RETRIES)
@@ -84,11 +84,11 @@ class Bucket(Storage):
 
     def create(self, path: str) -> pa.NativeFile:
         self.require_leases()
-        return self.fs.open_output_stream(self.inner(path), compression=None)
+        return self.fs.open_output_stream(self.arrow_path(path), compression=None)
 
     def copy(self, source: str, target: str) -> None:
         self.require_leases()
-        self.fs.copy_file(self.inner(source), self.inner(target))
+        self.fs.copy_file(self.arrow_path(source), self.arrow_path(target))
 
     install_copy = copy
 
@@ -108,13 +108,13 @@ class Bucket(Storage):
                 list(pool.map(lambda name: self.copy(source + name, target + name), group))
 
     def delete(self, path: str) -> None:
-        kind = self.fs.get_file_info(self.inner(path)).type
+        kind = self.fs.get_file_info(self.arrow_path(path)).type
         self.require_leases()
         if kind == fs.FileType.File:
             objects.delete(path)
         elif kind == fs.FileType.Directory:  # Arrow also deletes the marks that Hadoop leaves for folders
             with suppress(FileNotFoundError):
-                self.fs.delete_dir(self.inner(path))
+                self.fs.delete_dir(self.arrow_path(path))
 
     @contextmanager
     def on_disk(self, folder: str, *only: str, changing: bool = False) -> Iterator[Path]:

@@ -17,29 +17,29 @@ from gme_pipeline.schemas.declaration import Column
 from gme_pipeline.schemas.sources import Features
 from gme_pipeline.schemas.tables import DAILY_COUNTS, LABELS, TEXT
 
-PACKS = "_packs"  # the folder of the compacted files
+COMPACTED = "_packs"  # the folder of these files
 DAY = "_day"
 GROUP_ROWS = 500_000  # since each row group costs its reader a request
 # This many recent days stay uncompacted, since some readers leave out the last two weeks. A new compacted file is
 # written once as many older days have piled up.
-LOOSE_DAYS = 16
+UNCOMPACTED_DAYS = 16
 
 
 def compacted_slices(warehouse: Warehouse, slices: list[Slice], attributes: Features | None = None) -> list[Slice]:
     """Return slices with the same rows in fewer files. A compacted one has an empty `day`, and the column `DAY`."""
-    if len(slices) < LOOSE_DAYS:
+    if len(slices) < UNCOMPACTED_DAYS:
         return slices
-    newest_first = warehouse.storage.names(warehouse.path(PACKS))[::-1]
+    newest_first = warehouse.storage.names(warehouse.path(COMPACTED))[::-1]
     result = []
     for kind, kind_slices in _group_by_kind(slices).items():
         for name in newest_first:
             if not name.startswith(f"{kind}."):
                 continue
-            _, through, digest, attributes_digest, _ = name.split(".")
-            covered = as_of(kind_slices, through)
+            _, last_day, digest, attributes_digest, _ = name.split(".")
+            covered = as_of(kind_slices, last_day)
             if _digest(covered) == digest and (not attributes or attributes_digest == fingerprint(attributes)):
                 uncovered = sorted(set(kind_slices) - set(covered), key=lambda part: part.path)
-                kind_slices = [Slice("", name, warehouse.path(PACKS, name)), *uncovered]
+                kind_slices = [Slice("", name, warehouse.path(COMPACTED, name)), *uncovered]
                 break
         result += kind_slices
     return result
@@ -48,7 +48,7 @@ def compacted_slices(warehouse: Warehouse, slices: list[Slice], attributes: Feat
 def stage_compacted_files(staging: Staging, slices: list[Slice], ds: str, attributes: Features) -> None:
     """Stage a new compacted file for each kind of slice that has enough uncompacted old days."""
     warehouse = staging.warehouse
-    through = shift_day(ds, -LOOSE_DAYS)
+    last_day = shift_day(ds, -UNCOMPACTED_DAYS)
     table = DAILY_COUNTS.with_fields(attributes)
     table_with_day = table.with_columns(Column(DAY, TEXT, ""))
 
@@ -67,16 +67,16 @@ def stage_compacted_files(staging: Staging, slices: list[Slice], ds: str, attrib
         if pending:
             yield pa.concat_tables(pending)
 
-    for kind, kind_slices in _group_by_kind(as_of(slices, through)).items():
+    for kind, kind_slices in _group_by_kind(as_of(slices, last_day)).items():
         parts = compacted_slices(warehouse, kind_slices, attributes)
         uncompacted_days = {part.day for part in parts if part.day}
-        if len(uncompacted_days) < LOOSE_DAYS:
+        if len(uncompacted_days) < UNCOMPACTED_DAYS:
             continue
-        earlier = [name for name in warehouse.storage.names(warehouse.path(PACKS)) if name.startswith(f"{kind}.")]
-        new_name = f"{kind}.{through}.{_digest(kind_slices)}.{fingerprint(attributes)}.parquet"
-        warehouse.write(table_with_day, staging.stage(warehouse.path(PACKS, new_name)), row_groups(parts))
+        earlier = [name for name in warehouse.storage.names(warehouse.path(COMPACTED)) if name.startswith(f"{kind}.")]
+        new_name = f"{kind}.{last_day}.{_digest(kind_slices)}.{fingerprint(attributes)}.parquet"
+        warehouse.write(table_with_day, staging.stage(warehouse.path(COMPACTED, new_name)), row_groups(parts))
         for name in earlier[:-1]:  # a concurrent night may be reading the last one
-            warehouse.storage.delete(warehouse.path(PACKS, name))
+            warehouse.storage.delete(warehouse.path(COMPACTED, name))
 
 
 def _group_by_kind(slices: list[Slice]) -> dict[str, list[Slice]]:

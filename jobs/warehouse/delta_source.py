@@ -24,15 +24,15 @@ def delta_files(root: str) -> list[TableFile]:
         table = DeltaTable(root, storage_options=delta_options(root))
         if table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
             raise PipelineError(f"The Delta table {root} maps its columns, which is not read. Export it as parquet.")
-        snapshot = _Snapshot(root, table)
+        version = _TableVersion(root, table)
         actions = pa.table(table.get_add_actions(flatten=False))
     except DeltaError as error:
         raise PipelineError(f"The Delta table {root} cannot be read: {error}") from None
     needed = [name for name in ("path", "partition", "deletion_vector") if name in actions.column_names]
-    return [_DeltaFile(snapshot, action) for action in actions.select(needed).to_pylist()]
+    return [_DeltaFile(version, action) for action in actions.select(needed).to_pylist()]
 
 
-class _Snapshot:
+class _TableVersion:
     def __init__(self, root: str, table: DeltaTable) -> None:
         self.root = root
         self.table = table
@@ -55,24 +55,24 @@ class _Snapshot:
 
 
 class _DeltaFile(TableFile):
-    def __init__(self, snapshot: _Snapshot, action: dict[str, Any]) -> None:
-        self.snapshot = snapshot
+    def __init__(self, version: _TableVersion, action: dict[str, Any]) -> None:
+        self.version = version
         self.partition = action.get("partition") or {}
-        self.path = snapshot.path_of(action["path"])
-        self.columns = snapshot.schema.names
+        self.path = version.path_of(action["path"])
+        self.columns = version.schema.names
         vector = action.get("deletion_vector")
         self.deletes = fingerprint(repr(vector)) if vector else ""
 
     def read(self) -> pa.RecordBatchReader:
-        return pa.RecordBatchReader.from_batches(self.snapshot.schema, self._batches())
+        return pa.RecordBatchReader.from_batches(self.version.schema, self._batches())
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
-        schema = self.snapshot.schema
+        schema = self.version.schema
         parquet = pads.ParquetFileFormat(coerce_int96_timestamp_unit="us")
         fragment = parquet.make_fragment(storage_of(self.path).open(self.path))
         is_kept = np.ones(fragment.count_rows(), bool)
         if self.deletes:
-            mask = self.snapshot.kept_rows[self.path]
+            mask = self.version.kept_rows[self.path]
             is_kept[: len(mask)] = mask.to_numpy(zero_copy_only=False)
         columns = {name: pads.field(name) for name in schema.names}
         for name, value in self.partition.items():

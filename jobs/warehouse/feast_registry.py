@@ -85,7 +85,7 @@ def _source_and_fields(view: Any) -> tuple:
 def _view_spec(warehouse: Warehouse, view: str, table: Table, time: str) -> dict[str, Any]:
     """Return one view as `feast_views.define` takes it. `time` names its timestamp column."""
     storage = warehouse.storage
-    path = storage.prefix + os.path.normpath(f"{storage.inner(warehouse.path(FOLDER))}/{OFFLINE_FILES[view]}")
+    path = storage.prefix + os.path.normpath(f"{storage.arrow_path(warehouse.path(FOLDER))}/{OFFLINE_FILES[view]}")
     columns = [(column.name, str(column.type), column.meaning) for column in table.columns if column.name != time]
     return {"path": path, "time": time, "columns": columns}
 

@@ -92,12 +92,12 @@ class Warehouse:
 
     def files_as(self, schema: pa.Schema, files: list[str], known: list[pads.Expression] | None = None) -> pads.Dataset:
         """Return the files as a dataset. `known` has an expression for each file that is true of all its rows."""
-        paths = [self.storage.inner(file) for file in files]
+        paths = [self.storage.arrow_path(file) for file in files]
         return pads.FileSystemDataset.from_paths(paths, schema, pads.ParquetFileFormat(), self.storage.fs, known)
 
     def parquet(self, file: str) -> pq.ParquetFile:
         """Open a parquet file without `pre_buffer`, which would keep all of it in memory when read in batches."""
-        return pq.ParquetFile(self.storage.inner(file), filesystem=self.storage.fs, pre_buffer=False)
+        return pq.ParquetFile(self.storage.arrow_path(file), filesystem=self.storage.fs, pre_buffer=False)
 
     def row_count(self, files: list[str]) -> int:
         return self.files_as(pa.schema([]), files).count_rows()

@@ -72,7 +72,7 @@ class _FileIO(PyArrowFileIO):
 
     def new_input(self, location: str) -> PyArrowFile:
         path = self.path_of(location)
-        return PyArrowFile(location, storage_of(path).inner(path), storage_of(path).fs)
+        return PyArrowFile(location, storage_of(path).arrow_path(path), storage_of(path).fs)
 
 
 class _IcebergFile(TableFile):

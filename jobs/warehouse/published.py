@@ -6,12 +6,12 @@ import pyarrow as pa
 from gme_pipeline.schemas.tables import HISTORY, effect_column, with_effects
 
 # These describe a row, and are no use to a ranker.
-LABELS_OF_A_ROW = ("ad_id", "source", "model_version", "as_of")
+METADATA_COLUMNS = ("ad_id", "source", "model_version", "as_of")
 
 
 def feature_names(attributes: list[str]) -> list[str]:
     """Return the published columns that hold one number for each ad."""
-    numbers = HISTORY.without("embedding", *LABELS_OF_A_ROW)
+    numbers = HISTORY.without("embedding", *METADATA_COLUMNS)
     return with_effects(numbers, attributes).arrow_schema.names
 
 

@@ -24,7 +24,7 @@ class Staging:
         """Open the staging area `name`. The caller must hold a lock that keeps others from using that name."""
         self.warehouse = warehouse
         self.name = name
-        self.folder = warehouse.path(STAGING, name + warehouse.storage.holder)
+        self.folder = warehouse.path(STAGING, name + warehouse.storage.process_suffix)
         self._targets: set[str] = set()
 
     def stage(self, target: str) -> str:

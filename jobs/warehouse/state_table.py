@@ -106,7 +106,7 @@ class StateTable(ABC):
         """Flush a newly written file to disk, and return the Delta action that adds it to the table."""
         storage = self.warehouse.storage
         storage.sync(path)
-        size = storage.fs.get_file_info(storage.inner(path)).size
+        size = storage.fs.get_file_info(storage.arrow_path(path)).size
         return AddAction(path.rpartition("/")[2], size, {}, _now_milliseconds(), True, json.dumps({"numRecords": rows}))
 
 

@@ -26,7 +26,7 @@ class Storage(ABC):
 
     fs: FileSystem
     prefix = ""  # the scheme that our paths start with, and Arrow's paths lack
-    holder = ""  # a suffix that tells this process's staged work from that of a process that may only be paused
+    process_suffix = ""  # tells this process's staged work from that of a process that may only be paused
 
     @abstractmethod
     def write_text(self, path: str, text: str) -> None:
@@ -79,25 +79,25 @@ class Storage(ABC):
         """
         yield Path(folder)
 
-    def inner(self, path: str) -> str:
+    def arrow_path(self, path: str) -> str:
         """Return the path as Arrow's file system takes it, without a scheme."""
         return path.removeprefix(self.prefix)
 
     def names(self, folder: str) -> list[str]:
         """Return the sorted names of the files and folders directly in the folder, which may be absent."""
-        entries = self.fs.get_file_info(FileSelector(self.inner(folder), allow_not_found=True))
+        entries = self.fs.get_file_info(FileSelector(self.arrow_path(folder), allow_not_found=True))
         return sorted({entry.base_name for entry in entries})
 
     def sizes(self, folder: str) -> dict[str, int]:
         """Return the size of every file below the folder, by path."""
-        entries = self.fs.get_file_info(FileSelector(self.inner(folder), allow_not_found=True, recursive=True))
+        entries = self.fs.get_file_info(FileSelector(self.arrow_path(folder), allow_not_found=True, recursive=True))
         return dict(sorted((self.prefix + entry.path, entry.size) for entry in entries if entry.is_file))
 
     def exists(self, path: str) -> bool:
-        return self.fs.get_file_info(self.inner(path)).type != FileType.NotFound
+        return self.fs.get_file_info(self.arrow_path(path)).type != FileType.NotFound
 
     def open(self, path: str) -> pa.NativeFile:
-        return self.fs.open_input_file(self.inner(path))
+        return self.fs.open_input_file(self.arrow_path(path))
 
     def read_text(self, path: str) -> str | None:
         with suppress(FileNotFoundError, NotADirectoryError), self.fs.open_input_stream(path) as stream:

@@ -52,10 +52,10 @@ class WithdrawnVectors:
         return self.warehouse.parquet_files(self.folder)
 
     def add(self, rows: pa.Table) -> None:
-        if not self.include(rows):
+        if not self.contains(rows):
             self.warehouse.replace_file(VECTORS, f"{self.folder}/part-{len(self.files()):05}.parquet", [rows])
 
-    def include(self, rows: pa.Table) -> bool:
+    def contains(self, rows: pa.Table) -> bool:
         """Return whether these vectors equal a withdrawn set, up to rounding."""
         return any(_are_same(self.read(file), rows) for file in self.files())
 

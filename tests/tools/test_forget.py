@@ -213,6 +213,5 @@ def test_only_values_that_nobody_else_has_are_erased_and_under_each_of_their_nam
     assert traces.erase_below(str(weights.parent)) == 1
     assert pq.read_table(weights)["weight"].to_pylist() == [0, 2, 4, 5]
     assert (
-        traces.unquoted("The ad's column 'x' holds 'own', not 'b'.")
-        == "The ad's column 'x' holds (forgotten), not 'b'."
+        traces.redact("The ad's column 'x' holds 'own', not 'b'.") == "The ad's column 'x' holds (forgotten), not 'b'."
     )

@@ -68,11 +68,11 @@ def test_sets_are_the_same_in_any_order_and_differ_by_an_ad(copy):
     warehouse = copy.night(THIRD).warehouse
     rows, kept = FeatureStore(warehouse).read(THIRD), WithdrawnVectors(warehouse, THIRD)
     kept.add(rows)
-    assert kept.include(rows.sort_by([("ad_id", "descending")])) and not kept.include(rows[1:])
-    assert not kept.include(rows.set_column(0, "ad_id", pc.utf8_upper(rows["ad_id"])))
+    assert kept.contains(rows.sort_by([("ad_id", "descending")])) and not kept.contains(rows[1:])
+    assert not kept.contains(rows.set_column(0, "ad_id", pc.utf8_upper(rows["ad_id"])))
     copy.write(kept.files()[0], "")
     with pytest.raises(PipelineError, match=r"part-00000.parquet is damaged.*--undo"):
-        kept.include(rows)
+        kept.contains(rows)
 
 
 def test_a_retry_after_half_a_publish_and_a_rollback_is_refused(copy, monkeypatch):

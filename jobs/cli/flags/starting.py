@@ -39,11 +39,11 @@ def init(
 ) -> None:
     """Write a commented settings file, guessed from a sample of your files."""
     from gme_pipeline.jobs.cli.onboarding.init import write_settings
-    from gme_pipeline.jobs.cli.onboarding.roles import Roles
+    from gme_pipeline.jobs.cli.onboarding.log_columns import LogColumns
 
     paths = {"impressions": log, "clicks": clicks, "ads": ads, "users": users}
-    roles = Roles(time, label, ad_id, count, event_id, weight, score)
-    write_settings(config, {name: path for name, path in paths.items() if path}, encoding, roles)
+    columns = LogColumns(time, label, ad_id, count, event_id, weight, score)
+    write_settings(config, {name: path for name, path in paths.items() if path}, encoding, columns)
 
 
 def check(

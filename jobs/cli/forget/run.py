@@ -149,7 +149,7 @@ def _erase_published(night: Night, traces: Traces) -> int:
         record = store.state(store.nights())
         WeightsTable(warehouse).rewrite(record.latest if record else None)
         if failure := warehouse.storage.read_text(warehouse.path(REFRESH_FAILURE)):
-            warehouse.storage.write_text(warehouse.path(REFRESH_FAILURE), traces.unquoted(failure))
+            warehouse.storage.write_text(warehouse.path(REFRESH_FAILURE), traces.redact(failure))
     return files
 
 

@@ -68,15 +68,15 @@ class Traces:
         if record is None:
             self.warehouse.storage.delete(path)  # it counts as absent anyway
             return True
-        cleaned: dict[str, object] = {"warnings": [*map(self.unquoted, record.get("warnings", []))]}
+        cleaned: dict[str, object] = {"warnings": [*map(self.redact, record.get("warnings", []))]}
         if "message" in record:  # of a failure
-            cleaned = {"message": self.unquoted(record["message"])}
+            cleaned = {"message": self.redact(record["message"])}
         changed = record | cleaned != record
         if changed:
             self.warehouse.storage.write_text(path, json.dumps(record | cleaned, indent=2))
         return changed
 
-    def unquoted(self, message: str) -> str:
+    def redact(self, message: str) -> str:
         """Return the message with `ERASED` in place of each quotation that holds an ID or a private value."""
         return QUOTATION.sub(lambda quote: ERASED if self._any_value.find(quote[1]) else quote[0], message)
 

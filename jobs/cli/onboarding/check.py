@@ -9,8 +9,8 @@ from pyspark.sql import functions as F
 
 from gme_core.evaluation import FEWEST_ADS, FEWEST_CLICKS
 from gme_pipeline.jobs.cli.onboarding import guesses
-from gme_pipeline.jobs.cli.onboarding.sample import MOST_ROWS, newest_files, sample_for_guesses
-from gme_pipeline.jobs.cli.onboarding.suspects import catalog_suspicion, suspicion
+from gme_pipeline.jobs.cli.onboarding.flaws import catalog_leak, feature_flaw
+from gme_pipeline.jobs.cli.onboarding.sampling import MOST_ROWS, newest_files, sample_for_guesses
 from gme_pipeline.jobs.cli.printing import print_table
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.errors import PipelineError
@@ -76,7 +76,7 @@ def check_settings(settings: Settings, ds: str | None) -> None:
     if settings.ads.path:
         known = _read_snapshot(night, catalog_mapping(settings), events.select("ad_id"), results).toDF("ad_id")
         for name, attribute in settings.ads.attributes.items():
-            flaw = catalog_suspicion(attribute.column or name) if attribute.type == "number" else None
+            flaw = catalog_leak(attribute.column or name) if attribute.type == "number" else None
             if flaw:
                 results.warn(f"The attribute '{name}' {flaw}.")
     if settings.users:
@@ -207,7 +207,7 @@ def _check_features(settings: Settings, sample: DataFrame, results: CheckResults
     for name, feature in fields.items():
         if not rows[name].count():
             results.warn(f"The feature '{name}' is empty in every row that was examined.")
-        elif flaw := suspicion(rows[name], label, feature.type == "number"):
+        elif flaw := feature_flaw(rows[name], label, feature.type == "number"):
             results.warn(f"The feature '{name}' {flaw}.")
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from gme_pipeline.jobs.cli.onboarding import guesses
-from gme_pipeline.jobs.cli.onboarding.cells import SourceSample
+from gme_pipeline.jobs.cli.onboarding.sampling import SourceSample
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.sources.dialect import fold_name

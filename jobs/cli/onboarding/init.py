@@ -10,10 +10,10 @@ import pandas as pd
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.cli.onboarding import guesses
-from gme_pipeline.jobs.cli.onboarding.cells import SourceSample, sample_source, source_at
 from gme_pipeline.jobs.cli.onboarding.click_files import ClickFiles
-from gme_pipeline.jobs.cli.onboarding.roles import Roles, roles_in
-from gme_pipeline.jobs.cli.onboarding.suspects import catalog_suspicion, suspicion
+from gme_pipeline.jobs.cli.onboarding.flaws import catalog_leak, feature_flaw
+from gme_pipeline.jobs.cli.onboarding.log_columns import LogColumns, guess_log_columns
+from gme_pipeline.jobs.cli.onboarding.sampling import SourceSample, sample_source, source_at
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.runtime import startup
@@ -29,7 +29,7 @@ warehouse: warehouse
 timezone: UTC  # guess: the zone of the day boundary, and of times written without an offset"""
 
 
-def write_settings(config: Path | None, paths: dict[str, str], encoding: str, given: Roles) -> None:
+def write_settings(config: Path | None, paths: dict[str, str], encoding: str, given: LogColumns) -> None:
     """Write the settings file. `paths` holds those of `impressions`, `clicks`, `ads` and `users` that were given."""
     target = settings_path(config)
     if target.exists():
@@ -40,7 +40,7 @@ def write_settings(config: Path | None, paths: dict[str, str], encoding: str, gi
     startup.expect([source_at(path, encoding) for path in paths.values()], "sklearn.metrics")
     samples = {}
     for name, path in paths.items():
-        anchor = next(iter(given.columns), None) if name == "impressions" else None
+        anchor = next(iter(given.names), None) if name == "impressions" else None
         samples[name] = sample_source(path, encoding, target.parent, addresses, anchor, name in ("ads", "users"))
     lines = [HEAD, *SettingsGuess(samples, given).lines()]
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -51,7 +51,7 @@ def write_settings(config: Path | None, paths: dict[str, str], encoding: str, gi
 class SettingsGuess:
     """The settings that the samples suggest, as lines of YAML."""
 
-    def __init__(self, samples: dict[str, SourceSample], given: Roles) -> None:
+    def __init__(self, samples: dict[str, SourceSample], given: LogColumns) -> None:
         self.log = samples["impressions"]
         self.ads = samples.get("ads")
         self.users = samples.get("users")
@@ -60,14 +60,16 @@ class SettingsGuess:
         if clicks := samples.get("clicks"):
             self.clicks = ClickFiles.guess(self.log, clicks, given.event_id)
             given = replace(given, event_id=self.clicks.id_in_log)
-        self.roles = roles_in(self.log.rows, self.ads.rows if self.ads else None, given, has_label=not clicks)
+        self.columns = guess_log_columns(
+            self.log.rows, self.ads.rows if self.ads else None, given, has_label=not clicks
+        )
         self.taken_names = set(RESERVED_NAMES)
-        self.ad_id = self.roles.ad_id
-        self.others = [name for name in self.log.rows if name not in self.roles.columns]
+        self.ad_id = self.columns.ad_id
+        self.others = [name for name in self.log.rows if name not in self.columns.names]
 
     def lines(self) -> list[str]:
         rows = self.log.rows
-        roles = self.roles
+        columns = self.columns
         label: str | None = None
         clicks: pd.Series | None
         if self.clicks:
@@ -77,12 +79,14 @@ class SettingsGuess:
         attributes = [] if self.ads else [name for name in self.others if self._describes_ad(name)]
         features = rows[[name for name in self.others if name not in attributes]]
         user_lines = self._user_lines()
-        if roles.count:
-            print(f"The rows are totals: '{roles.count}' counts their impressions, and '{roles.label}' their clicks.")
+        if columns.count:
+            print(
+                f"The rows are totals: '{columns.count}' counts their impressions, and '{columns.label}' their clicks."
+            )
         return [
             "impressions:",
             *_source_lines(self.log),
-            *self._role_lines(label),
+            *self._column_lines(label),
             *self._feature_lines("features", features, clicks),
             *self._click_lines(),
             "ads:",
@@ -91,33 +95,33 @@ class SettingsGuess:
             *self._split_lines(),
         ]
 
-    def _role_lines(self, label: str | None) -> list[str]:
-        roles = self.roles
+    def _column_lines(self, label: str | None) -> list[str]:
+        columns = self.columns
         guess_mark = "" if self.given.ad_id else "  # guess"
-        lines = [f"  ad_id: {_yaml(self.ad_id)}{guess_mark}", _time_line("time", self.log.rows[roles.time])]
+        lines = [f"  ad_id: {_yaml(self.ad_id)}{guess_mark}", _time_line("time", self.log.rows[columns.time])]
         if label:
             lines.append(f"  label: {label}")
-        if roles.count:
-            lines.append(f"  count: {_yaml(roles.count)}  # guess: rows are totals, and the label counts clicks")
-        if roles.weight:
-            lines.append(f"  weight: {_yaml(roles.weight)}  # guess: each row stands for so many impressions")
-        if roles.event_id:
-            lines.append(f"  event_id: {_yaml(roles.event_id)}  # guess: rows that repeat it are dropped")
-        if roles.score:
-            lines.append(f"  score: {_yaml(roles.score)}  # guess: your ranker's probability, before any offset")
+        if columns.count:
+            lines.append(f"  count: {_yaml(columns.count)}  # guess: rows are totals, and the label counts clicks")
+        if columns.weight:
+            lines.append(f"  weight: {_yaml(columns.weight)}  # guess: each row stands for so many impressions")
+        if columns.event_id:
+            lines.append(f"  event_id: {_yaml(columns.event_id)}  # guess: rows that repeat it are dropped")
+        if columns.score:
+            lines.append(f"  score: {_yaml(columns.score)}  # guess: your ranker's probability, before any offset")
         return lines
 
     def _guess_label(self) -> tuple[str, pd.Series | None]:
         """Return the label's setting, and the sample's labels unless its rows are totals."""
-        values = self.log.rows[self.roles.label]
-        column = _yaml(self.roles.label)
-        if self.roles.count or guesses.is_binary(values):
+        values = self.log.rows[self.columns.label]
+        column = _yaml(self.columns.label)
+        if self.columns.count or guesses.is_binary(values):
             guess_mark = "" if self.given.label else "  # guess"
-            labels = None if self.roles.count else guesses.as_label(values)
+            labels = None if self.columns.count else guesses.as_label(values)
             return column + guess_mark, labels
         if not guesses.mostly(values, guesses.NUMBER):
             raise PipelineError(
-                f"'{self.roles.label}' holds neither flags nor numbers. Name another with --label, or write the "
+                f"'{self.columns.label}' holds neither flags nor numbers. Name another with --label, or write the "
                 """settings by hand, with `label: {sql: "event = 'click'"}`."""
             )
         numbers = guesses.as_number(values)
@@ -209,19 +213,19 @@ class SettingsGuess:
             return "is a time"
         if kind == "vector" and not is_catalog:
             return "is a vector, as only an attribute from a catalog may be"
-        if self.roles.count and not is_catalog and guesses.first_named([column], [guesses.OUTCOMES]):
+        if self.columns.count and not is_catalog and guesses.first_named([column], [guesses.OUTCOMES]):
             return "probably follows from the row's impressions and clicks"
-        if is_catalog and guesses.mostly(values, guesses.NUMBER) and catalog_suspicion(column):
-            return catalog_suspicion(column)
+        if is_catalog and guesses.mostly(values, guesses.NUMBER) and catalog_leak(column):
+            return catalog_leak(column)
         if kind in ("category", "number"):
-            return suspicion(guesses.as_number(texts) if kind == "number" else texts, clicks, kind == "number")
+            return feature_flaw(guesses.as_number(texts) if kind == "number" else texts, clicks, kind == "number")
         return None
 
     def _split_lines(self) -> list[str]:
         count = F.lit(1)
-        if self.roles.count:
+        if self.columns.count:
             # Drop the decimals and the thousands separators.
-            count = F.regexp_replace(literal_column(self.roles.count), r"[.,](?!\d{3}(\D|$))\d*$|\D", "").cast("long")
+            count = F.regexp_replace(literal_column(self.columns.count), r"[.,](?!\d{3}(\D|$))\d*$|\D", "").cast("long")
         by_ad = self.log.texts.groupBy(literal_column(str(self.ad_id)).alias("ad")).agg(
             F.sum(count).alias("impressions")
         )

@@ -11,7 +11,7 @@ FEWEST_SET_ROWS = 10
 SET_ROWS_CLICKED = 0.95  # below 1, since a label may have been lost
 
 
-def catalog_suspicion(name: str) -> str | None:
+def catalog_leak(name: str) -> str | None:
     """Return why a catalog column of this name would leak the label, or None.
 
     A catalog is exported after the impressions that it describes, so a running total in it has counted them.
@@ -21,7 +21,7 @@ def catalog_suspicion(name: str) -> str | None:
     return None
 
 
-def suspicion(values: pd.Series, label: pd.Series | None, is_number: bool) -> str | None:
+def feature_flaw(values: pd.Series, label: pd.Series | None, is_number: bool) -> str | None:
     """Return why the column would harm a model, or None. `values` are texts or numbers, with nulls if missing."""
     present = values.count()
     if not is_number and present >= FEWEST_ROWS and values.nunique() > 0.98 * present > len(values) / 2:

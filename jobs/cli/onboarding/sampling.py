@@ -1,4 +1,4 @@
-"""Sampling a source that has no settings yet, with every field read as text."""
+"""The samples of a source that `gme init` and `gme check` read."""
 
 import glob
 import os
@@ -12,12 +12,11 @@ from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
 from gme_pipeline.jobs.cli.onboarding import guesses
-from gme_pipeline.jobs.cli.onboarding.sample import MOST_ROWS, newest_files, sample_for_guesses
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.runtime.spark import spark_session
 from gme_pipeline.jobs.sources.dialect import decimal_mark
 from gme_pipeline.jobs.sources.formats import open_cells
-from gme_pipeline.jobs.sources.listing import list_files
+from gme_pipeline.jobs.sources.listing import SourceFile, list_files
 from gme_pipeline.jobs.sources.mapping import ColumnMapping
 from gme_pipeline.jobs.sources.matching import ANY_DAY
 from gme_pipeline.jobs.sources.misreads import name_damaged_file
@@ -26,12 +25,33 @@ from gme_pipeline.schemas.addresses import address_in
 from gme_pipeline.schemas.settings import Spark
 from gme_pipeline.schemas.sources import Source
 
+MOST_BYTES = 128 * 2**20
+MOST_ROWS = 2_000_000  # the rows that are counted
+EXAMINED_ROWS = 50_000  # the rows whose values are examined
+
 
 @dataclass(frozen=True)
 class SourceSample:
     found: dict[str, str]  # the detected settings: its path, and how to read it
     texts: DataFrame  # all the rows that were read
     rows: pd.DataFrame  # a sample of those, to guess from
+
+
+def newest_files(files: list[SourceFile]) -> list[str]:
+    """Return the newest file, and as many of the next newest as fit in `MOST_BYTES`."""
+    chosen: list[str] = []
+    size = 0
+    for file in sorted(files, key=lambda file: (file.ds or "", file.path), reverse=True):
+        size += file.bytes
+        if chosen and size > MOST_BYTES:
+            break
+        chosen.append(file.path)
+    return chosen
+
+
+def sample_for_guesses(rows: DataFrame, count: int) -> DataFrame:
+    """Return a random sample of about `EXAMINED_ROWS` rows, given that there are `count`."""
+    return rows.sample(fraction=min(1.0, EXAMINED_ROWS / max(count, 1)), seed=0)
 
 
 def source_at(path: str, encoding: str) -> Source:
@@ -44,7 +64,7 @@ def source_at(path: str, encoding: str) -> Source:
 def sample_source(
     path: str, encoding: str, folder: Path, addresses: list[str], anchor: str | None = None, is_snapshot: bool = False
 ) -> SourceSample:
-    """Read a sample of the source at `path`, and detect how its files are to be read.
+    """Read a sample of a source that has no settings yet, with every field as text, and detect how to read its files.
 
     `folder` is the settings file's folder, and `addresses` are all the sources in buckets. The header is the row that
     has the column `anchor`. Of daily snapshots, only the newest is read.

@@ -11,7 +11,7 @@ from gme_pipeline.jobs.sources.dialect import fold_name
 
 
 @dataclass(frozen=True)
-class Roles:
+class LogColumns:
     """The log's column for each role. Each field is named after its flag of `gme init`."""
 
     time: str | None = None
@@ -23,15 +23,17 @@ class Roles:
     score: str | None = None
 
     @property
-    def columns(self) -> list[str]:
+    def names(self) -> list[str]:
         return [column for column in vars(self).values() if column]
 
 
-def roles_in(rows: pd.DataFrame, catalog: pd.DataFrame | None, given: Roles, has_label: bool = True) -> Roles:
+def guess_log_columns(
+    rows: pd.DataFrame, catalog: pd.DataFrame | None, given: LogColumns, has_label: bool = True
+) -> LogColumns:
     """Return the `given` roles, completed by guesses. Without `has_label`, the clicks come in files of their own."""
-    spelled = {role.name: _find_column(rows, role.name, getattr(given, role.name)) for role in fields(Roles)}
-    given = Roles(**spelled)
-    free = [name for name in rows if name not in given.columns]
+    spelled = {role.name: _find_column(rows, role.name, getattr(given, role.name)) for role in fields(LogColumns)}
+    given = LogColumns(**spelled)
+    free = [name for name in rows if name not in given.names]
 
     times = [name for name in free if guesses.is_time(rows[name])]
     time = given.time or guesses.first_named(times, guesses.TIME_NAMES) or _only(times)
@@ -72,10 +74,10 @@ def roles_in(rows: pd.DataFrame, catalog: pd.DataFrame | None, given: Roles, has
     ad_id = given.ad_id or guesses.first_named(others, guesses.AD_NAMES)
     ad_id = ad_id or _only(name for name in ids if name in joining) or _only(joining) or _only(ids)
 
-    roles = {"--time": ("time", time), "--label": ("label", label), "--ad-id": ("ad's ID", ad_id)}
+    required = {"--time": ("time", time), "--label": ("label", label), "--ad-id": ("ad's ID", ad_id)}
     if not has_label:
-        del roles["--label"]
-    unknown = {flag: role for flag, (role, column) in roles.items() if not column}
+        del required["--label"]
+    unknown = {flag: role for flag, (role, column) in required.items() if not column}
     if unknown:
         clicks_advice = " For clicks in files of their own, give --clicks." if "--label" in unknown else ""
         raise PipelineError(
@@ -83,7 +85,7 @@ def roles_in(rows: pd.DataFrame, catalog: pd.DataFrame | None, given: Roles, has
             f"{', '.join(rows)[:500]}. Name it with {' and '.join(unknown)}. For a file without a header, write the "
             f"settings by hand, as examples/movielens.yml does.{clicks_advice}"
         )
-    return Roles(time, label, ad_id, count, event_id, weight, score)
+    return LogColumns(time, label, ad_id, count, event_id, weight, score)
 
 
 def _find_column(rows: pd.DataFrame, role: str, name: str | None) -> str | None:
