@@ -1,6 +1,8 @@
 """Notifications of failures, rejected models and sources that have gone quiet."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 from gme_pipeline.jobs.console import say
@@ -39,19 +41,20 @@ def notify(settings: Settings, event: Event, ds: str, step: str, message: str) -
         "message": message,
         "text": f"gme night {ds}, step {step}, {event.replace('_', ' ')}: {_as_inert_text(message)}",
     }
+    if settings.notify.webhook:
+        with _warn_on_failure():
+            post(settings.notify, record)
+    if settings.notify.function:
+        with _warn_on_failure():
+            user_function("notify.function", settings.notify.function, settings.folder)(record)
 
-    def post_to_webhook(_: str) -> None:
-        post(settings.notify, record)
 
-    def call_user_function(name: str) -> None:
-        user_function("notify.function", name, settings.folder)(record)
-
-    for send, target in ((post_to_webhook, settings.notify.webhook), (call_user_function, settings.notify.function)):
-        try:
-            if target:
-                send(target)
-        except Exception as error:
-            say(f"  WARNING: a notification was not delivered: {one_line(error)}")
+@contextmanager
+def _warn_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        say(f"  WARNING: a notification was not delivered: {one_line(error)}")
 
 
 def _as_inert_text(message: str) -> str:
