@@ -16,7 +16,7 @@ from airflow.sdk.exceptions import AirflowException, AirflowFailException
 from airflow.sdk.log import mask_secret
 
 from gme_pipeline.jobs.days import shift_day
-from gme_pipeline.jobs.errors import CAUSE_VARIABLE, PERMANENT_EXIT_CODE, PipelineError
+from gme_pipeline.jobs.errors import CAUSE_VARIABLE, NOTIFIED, PERMANENT_EXIT_CODE, PipelineError
 from gme_pipeline.jobs.runtime.notify import notify
 from gme_pipeline.jobs.sources.landing import awaited_sources
 from gme_pipeline.schemas import load_settings
@@ -153,9 +153,9 @@ class RefreshStep(PythonStep):
         try:
             super().execute(context)
         except AirflowException as error:
-            if str(error).startswith("Exit code 1. "):  # the command has sent its own notification
-                raise StepRefused(str(error)) from None
-            raise error from None
+            # The exit code cannot tell: the command may fail before it is able to notify, as on an import.
+            kind = StepRefused if str(error).endswith(NOTIFIED) else AirflowException
+            raise kind(str(error)) from None
 
 
 def step_arguments(step: str, context: Context) -> list[str]:

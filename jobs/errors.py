@@ -4,6 +4,8 @@
 PERMANENT_EXIT_CODE = 65
 # Names the file that gets the cause of a failure. The DAG reads it there, since a JVM may write the log's last line.
 CAUSE_VARIABLE = "GME_CAUSE_FILE"
+# A note on the error of a refresh. It ends the cause in that file, so that the DAG does not notify a second time.
+NOTIFIED = "The refresh has seen to its own notification."
 
 
 class PipelineError(Exception):

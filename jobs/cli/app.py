@@ -13,7 +13,7 @@ import typer
 
 from gme_pipeline.jobs.cli.flags import looking, measuring, nights, operating, starting
 from gme_pipeline.jobs.console import say
-from gme_pipeline.jobs.errors import CAUSE_VARIABLE, PERMANENT_EXIT_CODE, PipelineError, one_line
+from gme_pipeline.jobs.errors import CAUSE_VARIABLE, NOTIFIED, PERMANENT_EXIT_CODE, PipelineError, one_line
 from gme_pipeline.jobs.runtime.step_list import STEPS
 from gme_pipeline.jobs.runtime.threads import share_cores
 
@@ -53,6 +53,7 @@ def main() -> None:
         if not wants_traceback and not is_permanent:
             say("For the traceback, set GME_TRACEBACK=1.")
         if file := os.environ.get(CAUSE_VARIABLE):
+            note = f" {NOTIFIED}" if NOTIFIED in getattr(error, "__notes__", ()) else ""
             with suppress(OSError):
-                Path(file).write_text(one_line(error), "utf-8", "replace")
+                Path(file).write_text(one_line(error) + note, "utf-8", "replace")
         sys.exit(PERMANENT_EXIT_CODE if is_permanent else 1)

@@ -6,7 +6,7 @@ from datetime import datetime
 from zoneinfo import ZoneInfo
 
 from gme_pipeline.jobs.console import say
-from gme_pipeline.jobs.errors import PipelineError, one_line
+from gme_pipeline.jobs.errors import NOTIFIED, PipelineError, one_line
 from gme_pipeline.jobs.migrations import migrate
 from gme_pipeline.jobs.refresh.refresher import Refresher
 from gme_pipeline.jobs.runtime.notify import notify
@@ -56,6 +56,7 @@ def _refresh_and_notify(refresher: Refresher, as_of: datetime | None) -> None:
     except BaseException as error:  # a panic in Rust is no `Exception`
         if not warehouse.storage.exists(failure_file):
             notify(settings, "failed", settings.today().isoformat(), "refresh", one_line(error))
+        error.add_note(NOTIFIED)
         with suppress(OSError):
             warehouse.storage.write_text(failure_file, one_line(error))
         raise

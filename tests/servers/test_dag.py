@@ -180,6 +180,21 @@ def test_the_alert_of_a_jvm_fault_names_its_cause(operators, tmp_path, webhook):
     assert operators.cause_in(JAVA_STACK) == "Caused by: java.io.IOException: No space left on device"
 
 
+@pytest.mark.parametrize("script", ["raise ImportError('no torch')", "raise SystemExit(65)"])
+def test_a_refresh_that_fails_before_it_can_notify_is_notified_by_the_dag(operators, tmp_path, webhook, script):
+    project = Project(tmp_path, notify={"webhook": webhook.url}, airflow={"python": str(tmp_path / "python")})
+    project.write("python", f"#!{sys.executable}\n{script}").chmod(0o755)
+    _, message = alert_of(operators, operators.RefreshStep(task_id="refresh"), webhook)
+    assert message.startswith("Exit code")
+
+
+def test_a_refresh_that_has_notified_its_fault_is_not_notified_again(operators, tmp_path, webhook):
+    project = Project(tmp_path, notify={"webhook": webhook.url})
+    project.write("warehouse/_staging/refresh/journal.json/in the way", "")
+    error, message = alert_of(operators, operators.RefreshStep(task_id="refresh"), webhook)
+    assert str(error).startswith("Exit code 1.") and "Exit code" not in message and not webhook.received
+
+
 @pytest.mark.long
 def test_spark_submit_hands_on_the_exit_code_and_the_cause_but_no_secret(operators, tmp_path, webhook, monkeypatch):
     from airflow.sdk._shared.secrets_masker import redact
