@@ -45,7 +45,7 @@ def train_backbone(
     counts = count_features(shards, device)
     trainer = Trainer(data, recipe, counts, device)
 
-    unseen = holdout.fit.subsample(PROBE_ROWS)
+    unseen = holdout.training.subsample(PROBE_ROWS)
     validates = recipe.cold_aware and recipe.unseen_ads and unseen.rarer_outcome() >= FEWEST_CLICKS_TO_VALIDATE
     passes = recipe.passes
     batch_size = recipe.batch_size
@@ -75,7 +75,7 @@ def train_backbone(
                 step(batch)
             if validates and trainer.penalties:
                 # Rank 0 decides, so that rounding cannot set the ranks on different courses.
-                loss, pressure = probe(trainer.ranker, trainer.lift(unseen.ads), unseen)
+                loss, pressure = probe(trainer.ranker, trainer.popularity_effect(unseen.ads), unseen)
                 loss = all_gather(loss[None], device)[0]
                 pressure = all_gather(pressure[None], device)[0]
                 trainer.penalties.adapt(pressure)

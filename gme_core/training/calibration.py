@@ -32,7 +32,7 @@ def calibrating_offset(ranker: Ranker, vectors: Tensor, tasks: Tasks, threshold:
     target = click_rate.logit().to(device)
     rows = tasks.subsample(SAMPLE_ROWS).rows
     share = (weight[rows.ad] / weight[rows.ad].sum()).to(device)
-    inputs = (vectors + tasks.lift)[rows.ad], tasks.attributes[rows.ad], rows.context
+    inputs = (vectors + tasks.popularity_effect)[rows.ad], tasks.attributes[rows.ad], rows.context
     start, attributes, context = (part.to(device) for part in inputs)
     for _ in range(STEPS):
         logits, slopes = logits_and_slopes(ranker, start + offset, attributes, context)

@@ -120,7 +120,7 @@ class FusedSteps:
         sums = np.empty((len(ad), len(trend)), np.float32)
         kernels.embed(net, trend, ad, context, shown, self.rows[part], inputs, sums, slopes)
         hidden = inputs @ first.T
-        kernels.rectify(hidden.ravel())
+        kernels.relu(hidden.ravel())
         last = hidden @ second.T
         kernels.loss_gradient(net, output[0], ad, label, last, slopes, output_gradient[0])
         np.matmul(last.T, hidden, second_gradient)
@@ -128,7 +128,7 @@ class FusedSteps:
         kernels.relu_backward(hidden_gradient.ravel(), hidden.ravel())
         np.matmul(hidden_gradient.T, inputs, first_gradient)
         np.matmul(hidden_gradient, first, back)
-        kernels.finish(net, ad, inputs, sums, slopes, back, trend_gradient)
+        kernels.embed_backward(net, ad, inputs, sums, slopes, back, trend_gradient)
 
     def _update_dense(self, step: int, rate: float) -> None:
         for values, parts, moments in zip(self.dense, self.gradients, self.dense_moments, strict=True):

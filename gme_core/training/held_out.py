@@ -31,8 +31,10 @@ def warm_scores(model: Model, prior: Tensor, tasks: Tasks) -> dict[str, Scores]:
         return {}
     results = {}
     for count in WARM_ROWS:
-        warmed = model.warm_up(prior + tasks.lift, tasks.attributes, tasks.rows[chosen & (position < count)])
-        predicted = probabilities(model.ranker, warmed - tasks.lift, later)
+        warmed = model.warm_up(
+            prior + tasks.popularity_effect, tasks.attributes, tasks.rows[chosen & (position < count)]
+        )
+        predicted = probabilities(model.ranker, warmed - tasks.popularity_effect, later)
         if np.isfinite(predicted).all():
             results[str(count)] = scores(later.rows.label.numpy(), predicted)
     return results

@@ -53,11 +53,11 @@ def embed(
                 code = ad[n] + FIRST_CODE if shown[n] else PADDING
             rows[n, column] = -1 if code == PADDING else code + net.offsets[column]
         logit = net.bias
-        lift = net.popularity[ad[n]]
+        popularity = net.popularity[ad[n]]
         for position in range(inputs.shape[1]):
             inputs[n, position] = 0
         for k in range(dim):
-            inputs[n, k] = lift * trend[k]
+            inputs[n, k] = popularity * trend[k]
             sums[n, k] = 0
         for column in range(rows.shape[1]):
             row = rows[n, column]
@@ -81,16 +81,16 @@ def embed(
 
 
 @compiled
-def rectify(values: np.ndarray) -> None:
+def relu(values: np.ndarray) -> None:
     """Apply ReLU in place."""
     for k in range(len(values)):
         values[k] = np.maximum(values[k], np.float32(0))
 
 
 @compiled
-def relu_backward(slopes: np.ndarray, rectified: np.ndarray) -> None:
+def relu_backward(slopes: np.ndarray, activations: np.ndarray) -> None:
     for k in range(len(slopes)):
-        slopes[k] *= np.float32(rectified[k] > 0)
+        slopes[k] *= np.float32(activations[k] > 0)
 
 
 @compiled
@@ -119,7 +119,7 @@ def loss_gradient(
 
 
 @compiled
-def finish(
+def embed_backward(
     net: Network, ad: np.ndarray, inputs: np.ndarray, sums: np.ndarray, slopes: np.ndarray, back: np.ndarray,
     trend: np.ndarray,
 ) -> None:  # fmt: skip

@@ -59,7 +59,7 @@ def meta_train(generator: Generator, ranker: Ranker, ads: Ads, tasks: Tasks, rec
 
     for step, chosen in enumerate(order.split(size)[:steps]):
         first, second = two_batches(tasks.rows, starts[chosen], counts[chosen], recipe.task_size, random)
-        vectors = generator(neighborhood(ranker, ads, tasks.ads[chosen])) + tasks.lift[chosen].to(device)
+        vectors = generator(neighborhood(ranker, ads, tasks.ads[chosen])) + tasks.popularity_effect[chosen].to(device)
         attributes = tasks.attributes[chosen].to(device)
         loss = meta_loss(ranker, vectors, attributes, first.to(device), second.to(device), recipe.beta, recipe.eta)
         optimizer.zero_grad()

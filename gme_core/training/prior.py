@@ -32,7 +32,7 @@ def scale_covariance(covariance: Tensor, ranker: Ranker, prior: Tensor, tasks: T
     if tasks.rarer_outcome() < FEWEST_CLICKS:
         return covariance
     rows = tasks.rows
-    prior = prior + tasks.lift
+    prior = prior + tasks.popularity_effect
     warm_rows = math.ceil(WARM_CLICKS * len(rows) / tasks.rarer_outcome())
     position = rows.positions()
     warm_count = (rows.ad.bincount() // 2).clamp(max=warm_rows)[rows.ad]

@@ -52,29 +52,29 @@ def fit_generator_model(trained: TrainedBackbone, recipe: Recipe, progress: Call
     """
     generators = {}
     ranker = trained.ranker
-    fit = trained.fit
+    training = trained.training
     names = list(GENERATORS) if recipe.generator == "auto" else [recipe.generator]
     for name in names:
-        progress(f"generator {name}: fitting on {len(fit):,} ads")
+        progress(f"generator {name}: fitting on {len(training):,} ads")
         generators[name] = _fit_generator(trained, name, recipe)
-    served, training_tasks, test_tasks = _select_generator(trained, generators)
+    served, seen_tasks, test_tasks = _select_generator(trained, generators)
     generator = generators[served]
     covariance = trained.covariance
-    prior = trained.generate(generator, fit)
+    prior = trained.generate(generator, training)
     if recipe.warm_up == "bayesian" and covariance.isfinite().all():
         # Old ads are the survivors, more alike than new ones, so their clicks may not narrow the prior.
-        may_narrow = bool((fit.ads >= len(trained.known)).all())
-        covariance = scale_covariance(covariance, ranker, prior, trained.with_mean_popularity(fit), may_narrow)
+        may_narrow = bool((training.ads >= len(trained.known)).all())
+        covariance = scale_covariance(covariance, ranker, prior, trained.with_mean_popularity(training), may_narrow)
 
     # Now that the generator is chosen, it may learn from all ads but the test ads.
     is_trainable = bool(list(generator.parameters()))
-    if recipe.unseen_ads and is_trainable and len(training_tasks) > len(fit):
-        _calibrate(trained, generator, training_tasks)
+    if recipe.unseen_ads and is_trainable and len(seen_tasks) > len(training):
+        _calibrate(trained, generator, seen_tasks)
     if not trained.known.all():
         is_old_test_ad = torch.isin(torch.arange(len(trained.known)), test_tasks.ads)
         _fit_closed_form(trained, generator, ~is_old_test_ad)
     is_test_ad = torch.isin(torch.arange(len(trained.data.ads)), test_tasks.ads)
-    learns_content = bool(trained.data.layout.content and recipe.unseen_ads and is_trainable and fit)
+    learns_content = bool(trained.data.layout.content and recipe.unseen_ads and is_trainable and training)
     if learns_content:
         _learn_content(trained, generator, ~is_test_ad)
 
@@ -82,7 +82,7 @@ def fit_generator_model(trained: TrainedBackbone, recipe: Recipe, progress: Call
     evaluation = _evaluate_generators(trained, generators, served, test_sample)
     layout = trained.data.layout
     model = Model(
-        layout, recipe, ranker, served, generator, covariance, evaluation, trained.trains_ranker, test_sample.ads
+        layout, recipe, ranker, served, generator, covariance, evaluation, trained.stores_ranker, test_sample.ads
     )
     if not all(tensor.isfinite().all() for tensor in (*model.weights().values(), prior)):
         rejection = Evaluation(
@@ -100,7 +100,7 @@ def fit_generator_model(trained: TrainedBackbone, recipe: Recipe, progress: Call
 def _fit_generator(trained: TrainedBackbone, name: str, recipe: Recipe) -> Generator:
     """Build the named generator, meta-train it, and calibrate it on unseen ads if the recipe says so."""
     ranker = trained.ranker
-    fit = trained.fit
+    training = trained.training
     center = trained.center
     generator = build_generator(name, ranker, trained.data.layout, recipe)
     if not list(generator.parameters()):
@@ -110,16 +110,16 @@ def _fit_generator(trained: TrainedBackbone, name: str, recipe: Recipe) -> Gener
     if recipe.unseen_ads:
         start = generate(generator, ranker, trained.ads, trained.known.nonzero()[:1000, 0]).mean(0)
         generator.offset += (center - start).to(generator.offset)
-        _calibrate(trained, generator, fit)
-    meta_train(generator, ranker, trained.ads, fit, recipe)
+        _calibrate(trained, generator, training)
+    meta_train(generator, ranker, trained.ads, training, recipe)
     if recipe.unseen_ads:
-        _calibrate(trained, generator, fit)
-        plain = center + _calibration_offset(trained, center.expand(len(fit), -1), fit).cpu()
-        scale = trusted_scale(ranker, trained.generate(generator, fit), plain, fit)
+        _calibrate(trained, generator, training)
+        plain = center + _calibration_offset(trained, center.expand(len(training), -1), training).cpu()
+        scale = trusted_scale(ranker, trained.generate(generator, training), plain, training)
         if scale < 1:
             generator.scale.fill_(scale)
             generator.offset.lerp_(plain.to(generator.offset), 1 - scale)
-            _calibrate(trained, generator, fit)
+            _calibrate(trained, generator, training)
     return generator.requires_grad_(False)
 
 
@@ -128,8 +128,8 @@ def _learn_content(trained: TrainedBackbone, generator: Generator, is_training: 
 
     The rest of its effect, which says whom the content appeals to, still comes from the old ads' vectors.
     """
-    rows = trained.fit.subsample(SLOPE_ROWS).rows
-    inputs = trained.generate(generator, trained.fit)[rows.ad], trained.fit.attributes[rows.ad], rows.context
+    rows = trained.training.subsample(SLOPE_ROWS).rows
+    inputs = trained.generate(generator, trained.training)[rows.ad], trained.training.attributes[rows.ad], rows.context
     _, slopes = logits_and_slopes(trained.ranker, *(part.to(generator.offset.device) for part in inputs))
     slope = slopes.mean(0)
     # This direction raises the logit, and by the most alike amounts in all rows.
@@ -138,29 +138,29 @@ def _learn_content(trained: TrainedBackbone, generator: Generator, is_training: 
     direction /= (direction @ slope).clamp(min=1e-4)
     wanted = click_effect(trained.data, is_training).to(slope) / generator.scale
     generator.content_effect += torch.outer(wanted - generator.content_effect @ slope, direction)
-    _calibrate(trained, generator, trained.fit)
+    _calibrate(trained, generator, trained.training)
 
 
 def _select_generator(trained: TrainedBackbone, generators: dict[str, Generator]) -> tuple[str, Tasks, Tasks]:
     """Return the name of the generator to serve, the ads that trained or selected it, and the test ads."""
     # A random vector is not calibrated, so it could win only by the luck of the validation ads' click rate.
     fitted = [name for name, generator in generators.items() if list(generator.parameters())]
-    is_validation = torch.arange(len(trained.judge)) % 2 == 0
-    validation = trained.judge.only(is_validation)
-    test = trained.judge.only(~is_validation)
+    is_validation = torch.arange(len(trained.test)) % 2 == 0
+    validation = trained.test.only(is_validation)
+    test = trained.test.only(~is_validation)
     can_compare = len(fitted) >= 2 and all(
         has_enough_evidence(tasks.rows.label.numpy(), tasks.rows.ad.numpy()) for tasks in (validation, test)
     )
     if not can_compare:
         served = SAFEST_GENERATOR if SAFEST_GENERATOR in generators else next(iter(generators))
-        return served, trained.fit, trained.judge
+        return served, trained.training, trained.test
     sample = trained.with_mean_popularity(validation).subsample(MOST_EVALUATED_ROWS)
 
     def loss(name: str) -> float:
         predicted = probabilities(trained.ranker, trained.generate(generators[name], sample), sample)
         return np.nan_to_num(row_losses(sample.rows.label.numpy(), predicted).mean(), nan=np.inf)
 
-    return min(fitted, key=loss), trained.fit + validation, test
+    return min(fitted, key=loss), trained.training + validation, test
 
 
 def _evaluate_generators(
@@ -174,7 +174,7 @@ def _evaluate_generators(
         name: probabilities(ranker, trained.generate(generator, test), test) for name, generator in generators.items()
     }
     mean = ranker.ad_vectors.detach().cpu()[trained.known].mean(0)
-    training_labels = trained.fit.rows.label
+    training_labels = trained.training.rows.label
     vectors = torch.where((test.ads < len(trained.known))[:, None], trained.center, mean)
     predictions["constant"] = np.full(len(label), (float(training_labels.sum()) + 0.5) / (len(training_labels) + 1))
     predictions["mean-vector"] = probabilities(ranker, vectors, test)
@@ -187,7 +187,7 @@ def _fit_closed_form(trained: TrainedBackbone, generator: Generator, known: Tens
     That gives the vectors as they would be had the ads only just crossed the threshold. The content's effect is removed
     too, since the generator adds it separately.
     """
-    vectors = trained.ranker.ad_vectors.detach().cpu() - trained.lift
+    vectors = trained.ranker.ad_vectors.detach().cpu() - trained.popularity_effect
     vectors = vectors - generator.of_content(trained.data.ads.content[: len(known)]).cpu()
     generator.study(trained.data.ads.attributes[: len(known)], vectors, known)
 

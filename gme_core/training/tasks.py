@@ -22,13 +22,13 @@ class Tasks:
     """The rows of T ads, each of which is one meta-learning task.
 
     `ads` [T] holds their rows in `Ads`, and `attributes` [T, W] their codes. `rows` is grouped by ad, and its `ad`
-    indexes the T ads. `lift` [T, k] is the popularity effect of an old ad, which is added to any vector that is tried
-    for it.
+    indexes the T ads. `popularity_effect` [T, k] is what an old ad's vector owes to its popularity, and is added to
+    any vector that is tried for it.
     """
 
     ads: Tensor
     attributes: Tensor
-    lift: Tensor
+    popularity_effect: Tensor
     rows: Rows
 
     @classmethod
@@ -51,7 +51,7 @@ class Tasks:
         return Tasks(
             torch.cat([self.ads, other.ads]),
             torch.cat([self.attributes, other.attributes]),
-            torch.cat([self.lift, other.lift]),
+            torch.cat([self.popularity_effect, other.popularity_effect]),
             rows,
         )
 
@@ -59,7 +59,7 @@ class Tasks:
         """Return the tasks of the ads marked in `chosen` [T]."""
         rows = self.rows[chosen[self.rows.ad]]
         rows = replace(rows, ad=chosen.cumsum(0)[rows.ad] - 1)
-        return Tasks(self.ads[chosen], self.attributes[chosen], self.lift[chosen], rows)
+        return Tasks(self.ads[chosen], self.attributes[chosen], self.popularity_effect[chosen], rows)
 
     def subsample(self, most_rows: int) -> "Tasks":
         """Keep at most `most_rows` rows, evenly spaced, so that each ad keeps its share of them."""
@@ -68,7 +68,9 @@ class Tasks:
 
     def logits(self, ranker: Ranker, vectors: Tensor) -> Tensor:
         """Return the logit of each row, given the ads' `vectors` [T, k] without their popularity effect."""
-        return batched_logits(ranker, vectors + self.lift, self.attributes, self.rows.ad, self.rows.context)
+        return batched_logits(
+            ranker, vectors + self.popularity_effect, self.attributes, self.rows.ad, self.rows.context
+        )
 
     def rarer_outcome(self) -> int:
         """Return the number of clicks or of non-clicks, whichever is less, as a measure of the evidence."""
@@ -80,13 +82,13 @@ class Tasks:
 class Holdout:
     """The split of the ads for training.
 
-    `known` [old ads] marks those that the backbone may learn from. `fit` trains the generator and `judge` tests it, and
-    the two share no ad.
+    `known` [old ads] marks those that the backbone may learn from. The generator learns from `training` and is
+    evaluated on `test`, and the two share no ad.
     """
 
     known: Tensor
-    fit: Tasks
-    judge: Tasks
+    training: Tasks
+    test: Tasks
 
 
 def hold_out(data: TrainingData, recipe: Recipe, dim: int) -> Holdout:

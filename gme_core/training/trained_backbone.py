@@ -28,14 +28,14 @@ class TrainedBackbone:
 
     data: TrainingData
     ranker: Ranker
-    trains_ranker: bool  # False for a ranker that the user supplied
+    stores_ranker: bool  # False for a ranker that the user supplied
     known: Tensor  # [old ads]: marks those that the ranker learned from
     ads: Ads  # here held-out ads have no slot, so that they are no one's trained neighbors
-    lift: Tensor  # [old ads, k]: the popularity effect in each vector
+    popularity_effect: Tensor  # [old ads, k]: what each vector owes to its ad's popularity
     center: Tensor  # the known ads' mean vector, without the popularity effect
     covariance: Tensor  # the warm-up's prior, before it is scaled
-    fit: Tasks  # the generator's training ads
-    judge: Tasks  # the test ads
+    training: Tasks  # the generator's training ads
+    test: Tasks  # the test ads
     content: tuple[Tensor, Tensor]  # the content's center and its effect, for every generator
 
     def generate(self, generator: Generator, tasks: Tasks) -> Tensor:
@@ -48,8 +48,8 @@ class TrainedBackbone:
         """
         is_old = tasks.ads < len(self.known)
         rows = tasks.rows.ad.bincount(minlength=len(tasks))[is_old]
-        mean_lift = (rows / rows.sum()) @ self.lift[tasks.ads[is_old]]
-        return replace(tasks, lift=is_old[:, None] * mean_lift)
+        mean_effect = (rows / rows.sum()) @ self.popularity_effect[tasks.ads[is_old]]
+        return replace(tasks, popularity_effect=is_old[:, None] * mean_effect)
 
 
 def prepare_backbone(
@@ -68,19 +68,23 @@ def prepare_backbone(
     ad_popularity = popularity(data, recipe)
     trained_vectors = ranker.ad_vectors.detach().cpu()
     ads = replace(data.ads, slot=torch.where(known[data.ads.slot], data.ads.slot, -1))
-    lifts = ad_popularity[:, None] * trend(trained_vectors[known], ad_popularity[: len(known)][known])
-    fit, test = (replace(tasks, lift=lifts[tasks.ads]) for tasks in (holdout.fit, holdout.judge))
-    lift = lifts[: len(known)]
+    effects = ad_popularity[:, None] * trend(trained_vectors[known], ad_popularity[: len(known)][known])
+    training, test = (
+        replace(tasks, popularity_effect=effects[tasks.ads]) for tasks in (holdout.training, holdout.test)
+    )
+    old_effects = effects[: len(known)]
     # The spread includes popularity: nobody knows yet how popular a new ad will be.
-    center = (trained_vectors - lift)[known].mean(0)
+    center = (trained_vectors - old_effects)[known].mean(0)
     covariance = WIDENING * vector_covariance(trained_vectors[known])
     if own is None and covariance.isfinite().all():
         # The backbone never saw the held-out old ads, so they get their vectors by warm-up.
         held = Tasks.of(data, (data.ads.slot >= 0) & (ads.slot < 0), len(center))
-        vectors = bayesian_warm_up(ranker, center + lift[held.ads], held.attributes, held.rows, covariance)
+        vectors = bayesian_warm_up(ranker, center + old_effects[held.ads], held.attributes, held.rows, covariance)
         ranker.ad_vectors[held.ads] = vectors.to(ranker.ad_vectors)
-    content = content_effect(data.ads, data.layout, trained_vectors - lift, known)
-    return TrainedBackbone(data, ranker, own is None, known, ads, lift, center, covariance, fit, test, content)
+    content = content_effect(data.ads, data.layout, trained_vectors - old_effects, known)
+    return TrainedBackbone(
+        data, ranker, own is None, known, ads, old_effects, center, covariance, training, test, content
+    )
 
 
 def _require_evidence(data: TrainingData) -> None:

@@ -64,7 +64,7 @@ class Trainer:
         self.dense = torch.optim.Adam(self.parameters, self.learning_rate, fused=True, capturable=on_gpu)
         self.sparse = SparseAdam(self.embeddings.table, fixed_shapes=on_gpu)
 
-    def lift(self, ad: Tensor) -> Tensor:
+    def popularity_effect(self, ad: Tensor) -> Tensor:
         """Return the popularity effect in the ads' vectors."""
         return self.popularity[ad, None] * self.trend
 
@@ -75,7 +75,7 @@ class Trainer:
         fields = self.embeddings(codes).requires_grad_()
         ad_field, others = fields.split([1, fields.shape[1] - 1], 1)
         with torch.autocast(self.device.type, torch.bfloat16, self.bfloat16, cache_enabled=False):
-            logits = self.ranker(ad_field[:, 0, :-1] + self.lift(batch.ad), others)
+            logits = self.ranker(ad_field[:, 0, :-1] + self.popularity_effect(batch.ad), others)
         loss = binary_cross_entropy_with_logits(
             logits.float() + self.sampling_logit, batch.label, self.weight[batch.ad], reduction="sum"
         )
@@ -102,7 +102,7 @@ class Trainer:
         """Return a frozen copy of the ranker, with the popularity effect folded into its vectors."""
         ranker = copy.deepcopy(self.ranker).requires_grad_(False)
         ranker.zero_grad()
-        ranker.ad_vectors = ranker.ad_vectors + self.lift(torch.arange(len(ranker.ad_vectors)))
+        ranker.ad_vectors = ranker.ad_vectors + self.popularity_effect(torch.arange(len(ranker.ad_vectors)))
         for embeddings in (ranker.attributes, ranker.context):
             embeddings.table = embeddings.table.clone()  # safetensors refuses views of one storage
         return ranker

@@ -18,13 +18,13 @@ RECIPE = Recipe(generator="gme-a", passes=1, meta_steps=3)
 
 
 @pytest.fixture(scope="module")
-def groundwork():
+def trained_backbone():
     return prepare_backbone(DATA, RECIPE, None, print, None)
 
 
 @pytest.fixture(scope="module")
-def model(groundwork):
-    return fit_generator_model(groundwork, RECIPE, print)
+def model(trained_backbone):
+    return fit_generator_model(trained_backbone, RECIPE, print)
 
 
 def outputs(model):
@@ -34,8 +34,8 @@ def outputs(model):
 
 
 @pytest.mark.parametrize("generator", GENERATORS)
-def test_a_loaded_model_gives_the_same_answers(groundwork, generator, tmp_path):
-    model = fit_generator_model(groundwork, replace(RECIPE, generator=generator), print)
+def test_a_loaded_model_gives_the_same_answers(trained_backbone, generator, tmp_path):
+    model = fit_generator_model(trained_backbone, replace(RECIPE, generator=generator), print)
     model.save(tmp_path)
     loaded = Model.load(tmp_path, "cpu")
     torch.testing.assert_close(outputs(loaded), outputs(model), rtol=0, atol=0)
@@ -66,9 +66,12 @@ def test_a_vector_does_not_depend_on_the_other_ads_asked_for(model):
     assert model.generate(ADS, LOG.new[:0]).shape == (0, 10)
 
 
-def test_attention_is_given_by_generators_that_have_it(groundwork, model):
+def test_attention_is_given_by_generators_that_have_it(trained_backbone, model):
     torch.testing.assert_close(model.attention(ADS, LOG.new).sum(1), torch.ones(len(LOG.new)))
-    assert fit_generator_model(groundwork, replace(RECIPE, generator="meta-emb"), print).attention(ADS, LOG.new) is None
+    assert (
+        fit_generator_model(trained_backbone, replace(RECIPE, generator="meta-emb"), print).attention(ADS, LOG.new)
+        is None
+    )
 
 
 def test_baseline_vectors(model):

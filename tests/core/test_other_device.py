@@ -30,7 +30,7 @@ with Construction(), Arrival():
                 warmed = each.warm_up(each.generate(log.data.ads, log.new), attributes, log.rows)
                 answers.append(each.predict(warmed[log.rows.ad], attributes[log.rows.ad], log.rows.context))
         torch.testing.assert_close(*answers, atol=2e-3, rtol=0)
-    Trainer.lift = lambda self, ad: torch.zeros(len(ad), 1) * self.trend
+    Trainer.popularity_effect = lambda self, ad: torch.zeros(len(ad), 1) * self.trend
     with pytest.raises(RuntimeError, match="two devices"):
         train(log.data, recipes[0], str(DEVICE))
 print(len(recipes))

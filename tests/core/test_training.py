@@ -48,7 +48,7 @@ class BlindRanker:
 
 
 @cache
-def blind_groundwork():
+def blind_backbone():
     return prepare_backbone(planted().data, Recipe(), None, print, BlindRanker(planted().data))
 
 
@@ -59,38 +59,38 @@ def test_a_generator_that_is_mostly_noise_is_drawn_to_the_mean():
     model = train(log.data, Recipe(generator="meta-emb", meta_steps=1), ranker=ranker)
     assert model.generator.scale < 1 and model.evaluation.verdict == "passed"
     assert log.score(model).calibration == pytest.approx(1, abs=0.1)
-    assert fit_generator_model(blind_groundwork(), Recipe(generator="gme-r"), print).generator.scale == 1
+    assert fit_generator_model(blind_backbone(), Recipe(generator="gme-r"), print).generator.scale == 1
 
 
 @pytest.mark.parametrize("generator", GENERATORS)
 def test_each_generator_but_the_random_one_learns_the_planted_signal(generator):
-    model = fit_generator_model(blind_groundwork(), Recipe(generator=generator, meta_learning_rate=0.03), print)
+    model = fit_generator_model(blind_backbone(), Recipe(generator=generator, meta_learning_rate=0.03), print)
     assert model.generator_name == generator
     auc = planted().score(model).auc
     assert auc < 0.56 if generator == "rnd-emb" else auc > 0.64
 
 
 def test_auto_picks_on_some_held_out_ads_and_the_others_judge_just_what_serves():
-    ground, recipe = blind_groundwork(), Recipe(generator="auto", meta_steps=5)
-    model = fit_generator_model(ground, recipe, print)
+    trained, recipe = blind_backbone(), Recipe(generator="auto", meta_steps=5)
+    model = fit_generator_model(trained, recipe, print)
     losses = {name: model.evaluation.cold[name].logloss for name in GENERATORS}
     assert losses[model.generator_name] < statistics.median(losses.values())
 
-    is_judge = torch.isin(ground.judge.ads, model.judges)
-    judges = ground.with_mean_popularity(ground.judge.only(is_judge))
-    predicted = judges.logits(model.ranker, model.generate(ground.ads, judges.ads)).sigmoid()
+    is_judge = torch.isin(trained.test.ads, model.judges)
+    judges = trained.with_mean_popularity(trained.test.only(is_judge))
+    predicted = judges.logits(model.ranker, model.generate(trained.ads, judges.ads)).sigmoid()
     assert scores(judges.rows.label.numpy(), predicted.numpy()) == model.evaluation.cold[model.generator_name]
 
-    rows = ground.judge.rows
+    rows = trained.test.rows
     flipped = replace(rows, label=torch.where(is_judge[rows.ad], 1 - rows.label, rows.label))
-    other = fit_generator_model(replace(ground, judge=replace(ground.judge, rows=flipped)), recipe, print)
+    other = fit_generator_model(replace(trained, test=replace(trained.test, rows=flipped)), recipe, print)
     torch.testing.assert_close(other.weights(), model.weights(), rtol=0, atol=0)
     assert (model.evaluation.verdict, other.evaluation.verdict) == ("passed", "rejected")
 
 
 def test_auto_does_not_serve_random_vectors_when_the_judges_happen_to_suit_them():
     data = make_log(young=120, signal=0, quality=0).data
-    fit = torch.isin(data.tasks.ad, hold_out(data, Recipe(), 4).fit.ads)
+    fit = torch.isin(data.tasks.ad, hold_out(data, Recipe(), 4).training.ads)
     unlucky = replace(data, tasks=replace(data.tasks, label=data.tasks.label * ~(fit & (data.tasks.positions() > 25))))
     model = train(unlucky, Recipe(generator="auto", meta_steps=2), ranker=BlindRanker(data))
     assert min(GENERATORS, key=lambda name: model.evaluation.cold[name].logloss) == "rnd-emb" != model.generator_name
@@ -158,7 +158,7 @@ def test_old_ads_are_held_out_unless_enough_new_ones_come_near_the_threshold(you
     data = make_log(old=200, young=young).data
     impressions = torch.where(data.ads.slot < 0, int(100 * reach), data.impressions)
     holdout = hold_out(replace(data, impressions=impressions), Recipe(), 10)
-    fit, judge = set(holdout.fit.ads.tolist()), set(holdout.judge.ads.tolist())
+    fit, judge = set(holdout.training.ads.tolist()), set(holdout.test.ads.tolist())
     assert (~holdout.known).sum() == held
     assert len(fit) == len(judge) == len(fit | judge) / 2 == (held + young) / 2
     assert not (fit | judge) & set(holdout.known.nonzero()[:, 0].tolist())
