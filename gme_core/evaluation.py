@@ -9,7 +9,7 @@ from gme_core.metrics import Scores, mean_interval, row_losses, scores
 
 BASELINES = ("constant", "mean-vector")
 FEWEST_ADS = 5
-FEWEST_CLICKS = 30
+FEWEST_CLICKS = 30  # with fewer clicks or non-clicks, held-out rows decide nothing, here or in training
 # A model is clearly worse if, in 99% of the resamples of the ads, its log loss is over 0.5% above a baseline's.
 CONFIDENCE = 0.99
 TOLERANCE = 0.005

@@ -1,14 +1,10 @@
 from torch import Tensor
 
-from gme_core.backbones.layers import MLP, Backbone
+from gme_core.backbones.dnn import DNN
 
 
-class WideDeep(Backbone):
+class WideDeep(DNN):
     """A linear term plus an MLP (Cheng et al., 2016)."""
-
-    def __init__(self, field_count: int, dim: int) -> None:
-        super().__init__()
-        self.mlp = MLP(field_count * dim)
 
     def forward(self, fields: Tensor, linear: Tensor) -> Tensor:
         return linear + self.mlp(fields)

@@ -8,6 +8,7 @@ from itertools import chain, islice, repeat
 import torch
 
 from gme_core.data import TrainingData
+from gme_core.evaluation import FEWEST_CLICKS
 from gme_core.ranker import BackboneRanker
 from gme_core.recipe import Recipe
 from gme_core.training.cuda_graph import CudaGraphStep
@@ -25,7 +26,6 @@ FEWEST_ROWS_TO_FUSE = 800_000  # counted over all passes; fewer rows do not repa
 
 # Cold-aware training only.
 FEWEST_STEPS_PER_PASS = 100
-FEWEST_CLICKS_TO_VALIDATE = 30
 PROBE_ROWS = 100_000
 ROWS_IN_ALL_PASSES = 20_000_000
 
@@ -46,7 +46,7 @@ def train_backbone(
     trainer = Trainer(data, recipe, counts, device)
 
     unseen = holdout.training.subsample(PROBE_ROWS)
-    validates = recipe.cold_aware and recipe.unseen_ads and unseen.rarer_outcome() >= FEWEST_CLICKS_TO_VALIDATE
+    validates = recipe.cold_aware and recipe.unseen_ads and unseen.rarer_outcome() >= FEWEST_CLICKS
     passes = recipe.passes
     batch_size = recipe.batch_size
     if recipe.cold_aware:

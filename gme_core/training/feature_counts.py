@@ -28,7 +28,7 @@ class FeatureCounts:
 def count_features(shards: Shards, device: torch.device) -> FeatureCounts:
     """Count the rows of all ranks' shards. Raise TooLittleData unless they hold both clicks and non-clicks."""
     data = shards.data
-    layout = shards.data.layout
+    layout = data.layout
     ads = torch.zeros(data.old_ads, dtype=torch.int64)
     clicks = torch.zeros(1, dtype=torch.int64)
     attributes, context = (

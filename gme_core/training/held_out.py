@@ -8,16 +8,10 @@ from torch import Tensor
 
 from gme_core.metrics import Scores, scores
 from gme_core.model import Model
-from gme_core.ranker import Ranker
 from gme_core.training.tasks import Tasks
 
 WARM_ROWS = (0, 20, 40, 60)
 MOST_WARM_ADS = 200
-
-
-def probabilities(ranker: Ranker, vectors: Tensor, tasks: Tasks) -> np.ndarray:
-    """Return the click probability of each of the tasks' rows, given a vector for each ad."""
-    return tasks.logits(ranker, vectors).sigmoid().numpy()
 
 
 def warm_scores(model: Model, prior: Tensor, tasks: Tasks) -> dict[str, Scores]:
@@ -34,7 +28,7 @@ def warm_scores(model: Model, prior: Tensor, tasks: Tasks) -> dict[str, Scores]:
         warmed = model.warm_up(
             prior + tasks.popularity_effect, tasks.attributes, tasks.rows[chosen & (position < count)]
         )
-        predicted = probabilities(model.ranker, warmed - tasks.popularity_effect, later)
+        predicted = later.probabilities(model.ranker, warmed - tasks.popularity_effect)
         if np.isfinite(predicted).all():
             results[str(count)] = scores(later.rows.label.numpy(), predicted)
     return results

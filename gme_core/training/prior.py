@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from gme_core.evaluation import FEWEST_CLICKS
 from gme_core.ranker import Ranker, batched_logits
 from gme_core.training.tasks import Tasks
 from gme_core.warmup.bayesian import bayesian_warm_up
 
 FACTOR = 3.0
 MOST_MOVES = 5
-FEWEST_CLICKS = 30
 # Ads warm up on as many rows as hold this many of the rarer outcome, or on half of theirs.
 WARM_CLICKS = 10
 MOST_ROWS = 40_000

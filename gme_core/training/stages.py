@@ -18,7 +18,7 @@ from gme_core.model import Model, build_generator
 from gme_core.ranker import Ranker, logits_and_slopes
 from gme_core.recipe import Recipe
 from gme_core.training.calibration import calibrating_offset, trusted_scale
-from gme_core.training.held_out import probabilities, warm_scores
+from gme_core.training.held_out import warm_scores
 from gme_core.training.meta import meta_train
 from gme_core.training.prior import scale_covariance
 from gme_core.training.tasks import Tasks
@@ -157,7 +157,7 @@ def _select_generator(trained: TrainedBackbone, generators: dict[str, Generator]
     sample = trained.with_mean_popularity(validation).subsample(MOST_EVALUATED_ROWS)
 
     def loss(name: str) -> float:
-        predicted = probabilities(trained.ranker, trained.generate(generators[name], sample), sample)
+        predicted = sample.probabilities(trained.ranker, trained.generate(generators[name], sample))
         return np.nan_to_num(row_losses(sample.rows.label.numpy(), predicted).mean(), nan=np.inf)
 
     return min(fitted, key=loss), trained.training + validation, test
@@ -171,13 +171,13 @@ def _evaluate_generators(
     label = test.rows.label.numpy()
     ad = test.rows.ad.numpy()
     predictions = {
-        name: probabilities(ranker, trained.generate(generator, test), test) for name, generator in generators.items()
+        name: test.probabilities(ranker, trained.generate(generator, test)) for name, generator in generators.items()
     }
     mean = ranker.ad_vectors.detach().cpu()[trained.known].mean(0)
     training_labels = trained.training.rows.label
     vectors = torch.where((test.ads < len(trained.known))[:, None], trained.center, mean)
     predictions["constant"] = np.full(len(label), (float(training_labels.sum()) + 0.5) / (len(training_labels) + 1))
-    predictions["mean-vector"] = probabilities(ranker, vectors, test)
+    predictions["mean-vector"] = test.probabilities(ranker, vectors)
     return evaluate(label, ad, predictions, served)
 
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -71,6 +72,9 @@ class Tasks:
         return batched_logits(
             ranker, vectors + self.popularity_effect, self.attributes, self.rows.ad, self.rows.context
         )
+
+    def probabilities(self, ranker: Ranker, vectors: Tensor) -> np.ndarray:
+        return self.logits(ranker, vectors).sigmoid().numpy()
 
     def rarer_outcome(self) -> int:
         """Return the number of clicks or of non-clicks, whichever is less, as a measure of the evidence."""
