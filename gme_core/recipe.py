@@ -31,7 +31,7 @@ class Recipe:
 
     # Generator
     unseen_ads: bool = True  # fit and calibrate on ads that the backbone has not seen, not on old ads
-    gamma: float = 1.0  # bound on EG's output
+    gamma: float = 1.0  # bound on each number that the embedding generator (EG) outputs
     attention: bool = True  # False pools neighbors by average
     beta: float = 0.1  # weight of the loss before the inner step
     eta: float = 0.1  # size of the inner step

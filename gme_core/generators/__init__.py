@@ -1,4 +1,8 @@
-"""The networks that give a new ad its ID vector, by name."""
+"""The networks that give a new ad its ID vector, by name.
+
+Each one's docstring is its equation. Index 0 is the ad and 1..N are its neighbors. z is an ad's concatenated attribute
+embeddings, and p its trained ID vector. EG, the embedding generator, and GAT, graph attention, are in `layers.py`.
+"""
 
 from collections.abc import Callable
 

@@ -10,7 +10,12 @@ from gme_core.data import Field
 
 @dataclass(frozen=True)
 class Blueprint:
-    """The sizes and settings that a generator is built from."""
+    """The configuration that a generator is built from.
+
+    `attribute_dim` is the length D of an ad's concatenated attribute embeddings, and `dim` the length k of an ID
+    vector. `gamma` bounds each number that the embedding generator `EG` outputs. Without `attention`, neighbors are
+    pooled by their average.
+    """
 
     attributes: tuple[Field, ...]
     attribute_dim: int
@@ -29,8 +34,10 @@ class Neighborhood:
     `ad` [m] holds the ads' rows in `Ads`.
     `codes` [m, 1 + N, W] holds the attribute codes, and `z` [m, 1 + N, D] their embeddings.
     `present` [m, N] says whether each neighbor exists.
-    `slot` [m, N] is the neighbor's slot, or -1 if it has no trained vector, and `p` [m, N, k] is that vector.
+    `slot` [m, N] is the neighbor's slot, or -1 if it has no trained ID vector, and `p` [m, N, k] is that vector.
     `content` [m, d] holds the ads' own content vectors.
+
+    The letters `z` and `p` are those of Ouyang et al., SIGIR 2021.
     """
 
     ad: Tensor
@@ -71,10 +78,10 @@ class Generator(nn.Module):
         raise NotImplementedError
 
     def forward(self, ads: Neighborhood) -> Tensor:
-        from_content = 0 if ads.content is None else self.of_content(ads.content)
+        from_content = 0 if ads.content is None else self.content_term(ads.content)
         return self.scale * (self.equation(ads) + from_content) + self.offset
 
-    def of_content(self, content: Tensor) -> Tensor:
+    def content_term(self, content: Tensor) -> Tensor:
         """Return what the ads' content [m, d] adds to their vectors [m, k]."""
         return (content.to(self.offset) - self.content_center).nan_to_num() @ self.content_effect
 

@@ -8,7 +8,7 @@ from gme_core.backbones.layers import glorot
 
 
 class EG(nn.Module):
-    """The embedding generator: EG(x) = gamma * tanh(W x)"""
+    """The embedding generator: EG(x) = gamma * tanh(W x). Each number of its output lies within `gamma` of zero."""
 
     def __init__(self, inputs: int, outputs: int, gamma: float) -> None:
         super().__init__()

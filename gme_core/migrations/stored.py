@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from gme_core.data import Layout
-from gme_core.migrations.linear_half import PREFIX, BlendedRanker
+from gme_core.migrations.wide_component import PREFIX, BlendedRanker
 from gme_core.ranker import BackboneRanker
 from gme_core.recipe import Recipe
 

@@ -36,9 +36,9 @@ def calibrating_offset(ranker: Ranker, vectors: Tensor, tasks: Tasks, threshold:
     start, attributes, context = (part.to(device) for part in inputs)
     for _ in range(STEPS):
         logits, slopes = logits_and_slopes(ranker, start + offset, attributes, context)
-        p = logits.sigmoid()
-        mean = (share @ p).clamp(1e-6, 1 - 1e-6)
-        gradient = (share * p * (1 - p)) @ slopes / (mean * (1 - mean))
+        probability = logits.sigmoid()
+        mean = (share @ probability).clamp(1e-6, 1 - 1e-6)
+        gradient = (share * probability * (1 - probability)) @ slopes / (mean * (1 - mean))
         offset += (target - mean.logit()) * gradient / (gradient.square().sum() + 1e-4)
     noise = 1 / tasks.rarer_outcome() + SPREAD_OF_ADS**2 / len(tasks)
     return offset * EXPECTED_ERROR**2 / (EXPECTED_ERROR**2 + noise)

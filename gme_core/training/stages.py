@@ -188,7 +188,7 @@ def _fit_closed_form(trained: TrainedBackbone, generator: Generator, known: Tens
     too, since the generator adds it separately.
     """
     vectors = trained.ranker.ad_vectors.detach().cpu() - trained.popularity_effect
-    vectors = vectors - generator.of_content(trained.data.ads.content[: len(known)]).cpu()
+    vectors = vectors - generator.content_term(trained.data.ads.content[: len(known)]).cpu()
     generator.study(trained.data.ads.attributes[: len(known)], vectors, known)
 
 

@@ -52,11 +52,11 @@ def _most_probable_vectors(
             batch = rows[part]
             logits, slopes = logits_and_slopes(ranker, vectors[batch.ad], attributes[batch.ad], batch.context)
             losses = binary_cross_entropy_with_logits(logits, batch.label, reduction="none")
-            p = logits.double().sigmoid()[:, None]
+            probability = logits.double().sigmoid()[:, None]
             slopes = (slopes @ root.T).double()
             loss.index_add_(0, batch.ad, losses.double())
-            gradient.index_add_(0, batch.ad, (p - batch.label[:, None]) * slopes)
-            hessian.index_add_(0, batch.ad, (p * (1 - p) * slopes)[:, :, None] * slopes[:, None, :])
+            gradient.index_add_(0, batch.ad, (probability - batch.label[:, None]) * slopes)
+            hessian.index_add_(0, batch.ad, (probability * (1 - probability) * slopes)[:, :, None] * slopes[:, None, :])
         step = -torch.linalg.solve(hessian, gradient)
         step *= (LONGEST_STEP / step.norm(dim=1, keepdim=True)).clamp(max=1)
         return Posterior(loss, step.float(), -(gradient * step).sum(1) / 2)
