@@ -14,21 +14,23 @@ from scipy.special import expit
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.traffic import FEWEST_DAYS, VOLUME, Count
-from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK, robust_deviation
+from gme_pipeline.jobs.gates.usual import FEWEST_CASES, nearby_days, noise_inflation, robust_deviation
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.ledger import Hour, Hours, StoredDay
 from gme_pipeline.schemas import Settings
 
 CHANCE = 1e-6  # the chance of a false alarm is this low because every refresh checks each hour again
 STEADY_SPREAD = 0.5  # of the logarithm of an hour's rows, from day to day
-HITS = 5  # so many ads of an hour, or half of them, may do far better than usual without holding up the others
+# So many ads of an hour, or half of them, may do far better than usual without holding up the others, the calm ones.
+MOST_SPIKES = 5
 BY_HOUR = f"""
 WITH ads AS (
     SELECT (epoch_ms(time) // 1000 - $offset) // 3600 AS hour, ad, count(*) AS n,
         sum(shown) AS shown, sum(clicked) AS clicked
     FROM events GROUP BY ALL
 ), marked AS (
-    SELECT *, row_number() OVER (PARTITION BY hour ORDER BY excess DESC, ad) > least({HITS}, ceil(ads / 2)) AS is_calm
+    SELECT *,
+        row_number() OVER (PARTITION BY hour ORDER BY excess DESC, ad) > least({MOST_SPIKES}, ceil(ads / 2)) AS is_calm
     FROM (
         SELECT *, clicked - shown * sum(clicked) OVER whole / sum(shown) OVER whole AS excess,
             count(*) OVER whole AS ads
@@ -82,7 +84,7 @@ def click_limits(days: dict[str, Hours], day: str, settings: Settings, until: in
     """Return the broken limits on the click rate of each hour before `until`, and of each run without a click."""
     from scipy.stats import binom
 
-    earlier = _earlier_days(days, day)
+    earlier = nearby_days(days, day)
     hours = {hour: counts for hour, counts in days.get(day, {}).items() if hour < until}
     if not earlier or not hours:
         return []
@@ -91,9 +93,7 @@ def click_limits(days: dict[str, Hours], day: str, settings: Settings, until: in
     # Only hours that should have several clicks say how much the rate varies.
     busy_hours = [_count_of(hour) for other in earlier for hour in other.values() if hour.impressions * usual >= 5]
     deviation = robust_deviation([hour.log_odds - center for hour in busy_hours])
-    # Rows come in clumps, such as one user's session, so an hour has fewer independent trials than rows.
-    standardized = [(hour.log_odds - center) / hour.noise for hour in busy_hours]
-    overdispersion = max(robust_deviation(standardized), 1) ** 2
+    overdispersion = noise_inflation((hour.log_odds - center, hour.noise) for hour in busy_hours) ** 2
     gates = settings.gates
     width = max(math.log(gates.max_refresh_odds_ratio), gates.max_deviations * deviation)
 
@@ -119,7 +119,7 @@ def click_limits(days: dict[str, Hours], day: str, settings: Settings, until: in
 
 def missing_hours(days: dict[str, Hours], day: str, settings: Settings, until: int = 25) -> list[Limit]:
     """Return a broken limit for each run of hours without impressions, if every earlier day had many in them."""
-    earlier = _earlier_days(days, day)
+    earlier = nearby_days(days, day)
     hours = days.get(day)
     if len(earlier) < FEWEST_DAYS or not hours:
         return []
@@ -135,18 +135,13 @@ def missing_hours(days: dict[str, Hours], day: str, settings: Settings, until: i
 
 def is_steady(days: dict[str, Hours], day: str) -> bool:
     """Tell whether each hour had about as many rows on every earlier day. In a log of bursts, a gap proves nothing."""
-    earlier = _earlier_days(days, day)
+    earlier = nearby_days(days, day)
     deviations = []
     for hour in range(24):
         sizes = [math.log(other.get(hour, Hour()).rows + 1) for other in earlier]
         if any(sizes):
             deviations += [size - median(sizes) for size in sizes]
     return robust_deviation(deviations) < STEADY_SPREAD
-
-
-def _earlier_days(days: dict[str, Hours], day: str) -> list[Hours]:
-    recent = (shift_day(day, -back) for back in range(1, LOOK_BACK + 1))
-    return [days[other] for other in recent if other in days]
 
 
 def _runs(hours: list[int], belongs: Callable[[int], bool]) -> Iterator[list[int]]:

@@ -1,14 +1,14 @@
 """The limits on one day of the log, drawn from other days of it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
 from scipy.special import expit
 
-from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.gates.limit import Limit
-from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK, robust_deviation
+from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK, nearby_days, noise_inflation, robust_deviation
 from gme_pipeline.schemas.settings import Gates
 
 FEWEST_DAYS = 3  # before anything counts as usual
@@ -42,17 +42,12 @@ class Traffic(Count):
 
 def day_limits(days: dict[str, Traffic], day: str, gates: Gates) -> list[Limit]:
     """Return the limits on one of `days`, drawn from the days before it, or from later ones too if those are few."""
-
-    def days_at(offsets: range) -> list[Traffic]:
-        others = (shift_day(day, offset) for offset in offsets)
-        return [days[other] for other in others if other in days]
-
     today = days.get(day, Traffic())
-    earlier = days_at(range(-LOOK_BACK, 0))
+    earlier = nearby_days(days, day)
     if len(earlier) >= FEWEST_DAYS or not today.impressions:
         return traffic_limits(today, earlier, gates)
     # A log's first days are often partial, so the later ones speak for their click rate only.
-    return _rate_limits("click rate", today, [*earlier, *days_at(range(1, LOOK_BACK))], gates)
+    return _rate_limits("click rate", today, [*earlier, *nearby_days(days, day, range(1, LOOK_BACK))], gates)
 
 
 def traffic_limits(today: Traffic, earlier: list[Traffic], gates: Gates) -> list[Limit]:
@@ -61,7 +56,7 @@ def traffic_limits(today: Traffic, earlier: list[Traffic], gates: Gates) -> list
         return []
     return [
         _volume_limit(today.impressions, [day.impressions for day in earlier], gates),
-        *_rate_limits("click rate", today, [*earlier], gates),
+        *_rate_limits("click rate", today, earlier, gates),
         *_rate_limits("click rate of new ads", today.new, [day.new for day in earlier], gates),
         *_order_limits(today, earlier, gates),
     ]
@@ -91,7 +86,7 @@ def _volume_limit(seen: int, earlier: list[int], gates: Gates) -> Limit:
     return Limit(VOLUME, seen, fewest, max(most, usual + 5 * FEWEST_CASES), usual)
 
 
-def _rate_limits(name: str, today: Count, earlier: list[Count], gates: Gates) -> list[Limit]:
+def _rate_limits(name: str, today: Count, earlier: Sequence[Count], gates: Gates) -> list[Limit]:
     """Return the limit on a click rate. It is set in odds, so that a high rate too has a meaningful ceiling."""
     from scipy.stats import binom
 
@@ -139,8 +134,6 @@ def _order_limits(today: Traffic, earlier: list[Traffic], gates: Gates) -> list[
 def _expected_deviation(earlier: list[tuple[float, float]], noise: float) -> float:
     """Return the standard deviation to expect of a day whose sampling noise is `noise`.
 
-    `earlier` has each earlier day's deviation and sampling noise. Rows come in clumps, so small days stray further than
-    their noise alone explains.
+    `earlier` has each earlier day's deviation and sampling noise.
     """
-    overdispersion = robust_deviation([deviation / own_noise for deviation, own_noise in earlier])
-    return max(robust_deviation([deviation for deviation, _ in earlier]), noise * max(1, overdispersion))
+    return max(robust_deviation([deviation for deviation, _ in earlier]), noise * noise_inflation(earlier))

@@ -1,10 +1,12 @@
 """Limits drawn from earlier nights, and from how much they varied."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from statistics import median
+from typing import TypeVar
 
+from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.warehouse.manifests import Findings, Manifest
 from gme_pipeline.schemas.settings import Gates
@@ -12,6 +14,7 @@ from gme_pipeline.schemas.settings import Gates
 LOOK_BACK = 14  # days, or nights
 FEWEST_CASES = 20  # fewer than this many odd rows or ads are never a jump
 LOOSEST_DEFAULT_JUMP = 0.25
+T = TypeVar("T")
 
 
 def robust_deviation(deviations: Sequence[float]) -> float:
@@ -22,6 +25,21 @@ def robust_deviation(deviations: Sequence[float]) -> float:
     # Three quarters of a normal variable's values are within 1.15 standard deviations.
     third_quartile = sizes[(3 * len(sizes) - 1) // 4]
     return third_quartile / 1.15 * (1 + 1 / len(sizes))
+
+
+def noise_inflation(deviations: Iterable[tuple[float, float]]) -> float:
+    """Return how many times their sampling noise some figures stray, from each one's deviation and noise.
+
+    This is the square root of the overdispersion, and at least 1. Rows come in clumps, such as one user's session, so
+    they hold fewer independent trials than their number.
+    """
+    return max(robust_deviation([deviation / noise for deviation, noise in deviations]), 1)
+
+
+def nearby_days(days: Mapping[str, T], day: str, offsets: range = range(-LOOK_BACK, 0)) -> list[T]:
+    """Return the entries that `days` has at these offsets from `day`, by default those of the days before it."""
+    others = (shift_day(day, offset) for offset in offsets)
+    return [days[other] for other in others if other in days]
 
 
 def share_limit(name: str, cases: int, total: int, usual: float, jump: float) -> Limit:
