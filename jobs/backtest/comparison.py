@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from scipy.special import expit, logit
 
+from gme_pipeline.jobs.backtest.baselines.counters import AD_AGE_HOURS, AD_IMPRESSIONS
 from gme_pipeline.jobs.backtest.baselines.suite import Baselines
 from gme_pipeline.jobs.backtest.baselines.waiting import AWAITED_SHARE, WaitingRoom
 from gme_pipeline.jobs.backtest.ours import Pipeline
@@ -79,7 +80,7 @@ class Comparison:
                 probabilities[WITH_OFFSET] = expit(logit(scores) + served["logit_offset"].to_numpy())
             # The first night could not have been published before its day had landed.
             if spec.frozen or now >= replay.midnight(spec.first) + spec.lag_minutes / 60:
-                yield Period(rows, impressions=features[:, 1], age_hours=features[:, 3], probabilities=probabilities)
+                yield Period(rows, features[:, AD_IMPRESSIONS], features[:, AD_AGE_HOURS], probabilities)
             if not spec.frozen:
                 on_time = is_on_time(rows, day)
                 if on_time.any():

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gme_core.metrics import FIGURES, bootstrap, resampled_scores, scores
+from gme_pipeline.jobs.backtest.baselines.keys import flatten_lists
 from gme_pipeline.jobs.backtest.baselines.suite import TREES, WITH_FEATURES
 from gme_pipeline.jobs.backtest.comparison import LOGGED, WITH_OFFSET, Period
 from gme_pipeline.jobs.backtest.replay import OURS
@@ -89,11 +90,7 @@ class Sample:
             for index, name in enumerate(limits):
                 yield by, name, bucket == index
         for name in self.features:
-            column = rows[f"by {name}"].combine_chunks()
-            row_of_value = np.arange(len(rows))
-            if pa.types.is_list(column.type):
-                row_of_value = pc.list_parent_indices(column).to_numpy()
-                column = column.flatten()
+            row_of_value, column = flatten_lists(rows[f"by {name}"])
             values = column.to_pandas()
             if values.dtype.kind == "f" and values.nunique() > MOST_VALUES:
                 values = pd.qcut(values, 4, duplicates="drop")

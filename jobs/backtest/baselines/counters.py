@@ -1,10 +1,9 @@
 """Click counters for each feature of an impression. They are a baseline themselves, and the trees' input."""
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from gme_pipeline.jobs.backtest.baselines.keys import KeyIndex, cross_keys, hash_column
 from gme_pipeline.jobs.features.shown import hours
 from gme_pipeline.schemas import Settings
 
@@ -12,34 +11,21 @@ PRIOR_CLICKS = 3  # smooths the trees' click rates; they also get the counts, to
 RECENT_HOURS = 6  # the half-life of the recent counts, or the time between refreshes if that is longer
 # The columns of `Counter.counts`. The recent counts have been decayed up to the hour in DECAYED_UNTIL.
 IMPRESSIONS, CLICKS, RECENT_IMPRESSIONS, RECENT_CLICKS, DECAYED_UNTIL, FIRST_HOUR = range(6)
+# The first columns of `Counters.features`.
+OVERALL_RATE, AD_IMPRESSIONS, AD_CLICKS, AD_AGE_HOURS = range(4)
 
 
-def keys_of(column: pa.ChunkedArray | pa.Array) -> np.ndarray:
-    """Hash each value to a key. A whole list is one key, and numbers are bucketed to one or two digits' precision."""
-    if pa.types.is_list(column.type):
-        column = pc.binary_join(column, " ")
-    if pa.types.is_floating(column.type):
-        return pd.util.hash_array(np.round(2 * np.arcsinh(100 * column.to_numpy(zero_copy_only=False))))
-    encoded = pa.chunked_array(column).fill_null("").combine_chunks().dictionary_encode()
-    return pd.util.hash_array(encoded.dictionary.to_numpy(zero_copy_only=False))[encoded.indices.to_numpy()]
-
-
-class Slots:
-    """A numbering of keys, in the order in which they are first seen."""
-
-    def __init__(self) -> None:
-        self.known: dict[int, int] = {}
-
-    def __call__(self, keys: np.ndarray) -> np.ndarray:
-        distinct, inverse = np.unique(keys, return_inverse=True)
-        return np.array([self.known.setdefault(key, len(self.known)) for key in distinct.tolist()], np.int64)[inverse]
+def smoothed_rate(impressions: np.ndarray, clicks: np.ndarray, overall: np.ndarray, prior_clicks: float) -> np.ndarray:
+    """Return the click rates, shrunk toward the `overall` rate by a prior that weighs as much as `prior_clicks`."""
+    weight = prior_clicks / np.minimum(overall, 1 - overall)
+    return (clicks + weight * overall) / (impressions + weight)
 
 
 class Counter:
     """Total and recent counts of impressions and clicks, by key."""
 
     def __init__(self, half_life: float) -> None:
-        self.slots = Slots()
+        self.slots = KeyIndex()
         self.half_life = half_life
         self.counts = np.zeros((0, 6))
 
@@ -83,12 +69,11 @@ class Counters:
         """Return the overall click rate, the ad's impressions, clicks and age in hours, then each counter's figures."""
         everything, ad, *rest = (counter.look_up(keys, now)[1] for counter, keys in self._keys_by_counter(rows))
         rate = (everything[:, CLICKS] + 0.5) / (everything[:, IMPRESSIONS] + 1)
-        prior = PRIOR_CLICKS / np.minimum(rate, 1 - rate)
         age_hours = np.where(ad[:, IMPRESSIONS] > 0, now - ad[:, FIRST_HOUR], 0)
         columns = [rate, ad[:, IMPRESSIONS], ad[:, CLICKS], age_hours]
         for found in (everything, ad, *rest):
             for impressions, clicks in ((IMPRESSIONS, CLICKS), (RECENT_IMPRESSIONS, RECENT_CLICKS)):
-                columns.append((found[:, clicks] + prior * rate) / (found[:, impressions] + prior))
+                columns.append(smoothed_rate(found[:, impressions], found[:, clicks], rate, PRIOR_CLICKS))
         columns += [found[:, IMPRESSIONS] for found in rest]
         columns += [rows[name].to_numpy() for name in self.numbers]
         return np.stack(columns, 1, dtype=np.float32)
@@ -98,9 +83,8 @@ class Counters:
             counter.add(keys, rows["label"].to_numpy(), hours(rows))
 
     def _keys_by_counter(self, rows: pa.Table) -> list[tuple[Counter, np.ndarray]]:
-        keys = {name: keys_of(rows[name]) for name in {name for family in self.counters for name in family}}
-        zeros = np.zeros(len(rows), np.uint64)
+        keys = {name: hash_column(rows[name]) for name in {name for family in self.counters for name in family}}
         return [
-            (counter, sum((keys[name] * np.uint64(2 * index + 1) for index, name in enumerate(family)), zeros))
+            (counter, cross_keys([keys[name] for name in family], len(rows)))
             for family, counter in self.counters.items()
         ]

@@ -4,14 +4,13 @@ import warnings
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from scipy import sparse
 from scipy.special import expit
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
 from gme_core.metrics import row_losses
-from gme_pipeline.jobs.backtest.baselines.counters import Slots, keys_of
+from gme_pipeline.jobs.backtest.baselines.keys import KeyIndex, cross_keys, flatten_lists, hash_column
 from gme_pipeline.schemas import Settings
 
 STRENGTHS = (0.01, 0.03, 0.1, 0.3)  # scikit-learn's C
@@ -28,12 +27,12 @@ class Logistic:
 
         The first time, the last fifth of the rows picks the penalty.
         """
-        self.slots = Slots()
+        self.slots = KeyIndex()
         self.sums_by_ad = dict[int, np.ndarray]()
         label = rows["label"].to_numpy()
         is_validation = np.arange(len(rows)) >= 0.8 * len(rows)
         # Equal rows are fitted once, with a weight.
-        feature_key = sum(keys_of(rows[name]) * np.uint64(2 * index + 1) for index, name in enumerate(self.names))
+        feature_key = cross_keys([hash_column(rows[name]) for name in self.names], len(rows))
         row_key = feature_key + (2 * label + is_validation).astype(np.uint64)
         _, first, weight = np.unique(row_key, return_index=True, return_counts=True)
         inputs = self._design_matrix(rows.take(first))
@@ -55,14 +54,14 @@ class Logistic:
         self.model = fit_on(self.strength, np.ones(len(label), bool))
 
     def predict(self, rows: pa.Table) -> np.ndarray:
-        ads, inverse = np.unique(keys_of(rows["ad_id"]), return_inverse=True)
+        ads, inverse = np.unique(hash_column(rows["ad_id"]), return_inverse=True)
         residual, information = np.array([self.sums_by_ad.get(ad, (0, 0)) for ad in ads.tolist()]).T
         offsets = residual / (information + 1 / OFFSET_VARIANCE)
         return expit(self._logits(rows) + offsets[inverse])
 
     def observe(self, rows: pa.Table) -> None:
         """Add the rows to each ad's sums of residuals and of Fisher information, which give its offset."""
-        ads, inverse = np.unique(keys_of(rows["ad_id"]), return_inverse=True)
+        ads, inverse = np.unique(hash_column(rows["ad_id"]), return_inverse=True)
         probability = expit(self._logits(rows))
         residual = np.bincount(inverse, rows["label"].to_numpy() - probability)
         information = np.bincount(inverse, probability * (1 - probability))
@@ -78,13 +77,9 @@ class Logistic:
         keys = []
         values = []
         for index, name in enumerate(self.names):
-            column = rows[name].combine_chunks()
-            row_of_value = np.arange(len(rows))
-            if pa.types.is_list(column.type):
-                row_of_value = pc.list_parent_indices(column).to_numpy()
-                column = column.flatten()
+            row_of_value, column = flatten_lists(rows[name])
             row_numbers.append(row_of_value)
-            keys.append(keys_of(column) + np.uint64(index))
+            keys.append(hash_column(column) + np.uint64(index))
             values.append(np.bincount(row_of_value)[row_of_value] ** -0.5)
         coordinates = np.concatenate(row_numbers).astype(np.int32), self.slots(np.concatenate(keys)).astype(np.int32)
         return sparse.csr_array((np.concatenate(values), coordinates), shape=(len(rows), len(self.slots.known)))

@@ -7,7 +7,13 @@ import pyarrow as pa
 from scipy.special import logit
 
 from gme_core.metrics import row_losses
-from gme_pipeline.jobs.backtest.baselines.counters import Counters
+from gme_pipeline.jobs.backtest.baselines.counters import (
+    AD_CLICKS,
+    AD_IMPRESSIONS,
+    OVERALL_RATE,
+    Counters,
+    smoothed_rate,
+)
 from gme_pipeline.jobs.backtest.baselines.logistic import Logistic
 from gme_pipeline.jobs.backtest.baselines.trees import Trees
 from gme_pipeline.schemas import Settings
@@ -42,9 +48,7 @@ class Baselines:
         rows = pa.concat_tables(batch for batch, _ in self.past)
         features = np.concatenate([batch_features for _, batch_features in self.past])
         label = rows["label"].to_numpy()
-        self.prior = min(
-            PRIOR_CLICKS, key=lambda prior: row_losses(label, _smoothed_click_rate(features, prior)).mean()
-        )
+        self.prior = min(PRIOR_CLICKS, key=lambda prior: row_losses(label, _ad_click_rates(features, prior)).mean())
         self.mean_logit = logit((label.sum() + 0.5) / (len(label) + 1))
         self.trees = Trees(features[:, self.counter_columns], label, np.full(len(label), self.mean_logit), self.seed)
         served = ~np.isnan(features[:, self.click_rate_column])
@@ -54,8 +58,8 @@ class Baselines:
 
     def predict(self, rows: pa.Table, features: np.ndarray) -> dict[str, np.ndarray]:
         return {
-            "constant": features[:, 0],
-            "counters": _smoothed_click_rate(features, self.prior),
+            "constant": features[:, OVERALL_RATE],
+            "counters": _ad_click_rates(features, self.prior),
             "logistic": self.logistic.predict(rows),
             TREES: self.trees.predict(features[:, self.counter_columns], self.mean_logit),
             WITH_FEATURES: self.trees_with_ours.predict(features, self._our_logit(features)),
@@ -65,8 +69,6 @@ class Baselines:
         return logit(features[:, self.click_rate_column].astype(float).clip(1e-6, 1 - 1e-6))
 
 
-def _smoothed_click_rate(features: np.ndarray, prior_clicks: float) -> np.ndarray:
+def _ad_click_rates(features: np.ndarray, prior_clicks: float) -> np.ndarray:
     """Return each ad's click rate, shrunk toward the overall rate."""
-    rate, impressions, clicks = features[:, :3].T
-    weight = prior_clicks / np.minimum(rate, 1 - rate)
-    return (clicks + weight * rate) / (impressions + weight)
+    return smoothed_rate(features[:, AD_IMPRESSIONS], features[:, AD_CLICKS], features[:, OVERALL_RATE], prior_clicks)

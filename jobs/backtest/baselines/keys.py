@@ -1,0 +1,40 @@
+"""Feature values as hashed keys, by which the baselines count and index them."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+
+def flatten_lists(column: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
+    """Return the row of each value, and the values. A column that holds no lists has one value in each row."""
+    values = column.combine_chunks()
+    if pa.types.is_list(values.type):
+        return pc.list_parent_indices(values).to_numpy(), values.flatten()
+    return np.arange(len(values)), values
+
+
+def hash_column(column: pa.ChunkedArray | pa.Array) -> np.ndarray:
+    """Hash each value to a key. A whole list is one key, and numbers are bucketed to one or two digits' precision."""
+    if pa.types.is_list(column.type):
+        column = pc.binary_join(column, " ")
+    if pa.types.is_floating(column.type):
+        return pd.util.hash_array(np.round(2 * np.arcsinh(100 * column.to_numpy(zero_copy_only=False))))
+    encoded = pa.chunked_array(column).fill_null("").combine_chunks().dictionary_encode()
+    return pd.util.hash_array(encoded.dictionary.to_numpy(zero_copy_only=False))[encoded.indices.to_numpy()]
+
+
+def cross_keys(columns: list[np.ndarray], rows: int) -> np.ndarray:
+    """Combine each row's keys from several columns into one key. Without columns, all rows get the same key."""
+    return sum((keys * np.uint64(2 * index + 1) for index, keys in enumerate(columns)), np.zeros(rows, np.uint64))
+
+
+class KeyIndex:
+    """A numbering of keys, in the order in which they are first seen."""
+
+    def __init__(self) -> None:
+        self.known: dict[int, int] = {}
+
+    def __call__(self, keys: np.ndarray) -> np.ndarray:
+        distinct, inverse = np.unique(keys, return_inverse=True)
+        return np.array([self.known.setdefault(key, len(self.known)) for key in distinct.tolist()], np.int64)[inverse]
