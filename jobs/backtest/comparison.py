@@ -43,7 +43,7 @@ class Comparison:
     def __init__(self, replay: Replay, folder: Path) -> None:
         self.replay = replay
         self.folder = folder
-        spec = replay.question
+        spec = replay.spec
         self.our_features = [name for name in feature_names([*spec.settings.ads.coded]) if name != "logit_offset"]
         self.baselines = Baselines(spec.settings, spec.period_hours, self.our_features)
         self.history_days = days_between(min(part.day for part in replay.log.slices), spec.first)
@@ -52,13 +52,13 @@ class Comparison:
         self.waiting_room = WaitingRoom(self.baselines, wait_hours, spec.lag_minutes / 60)
         # The rows that the baselines have yet to learn, by the night on which they arrive and by their own day.
         self.pending_slices = defaultdict[tuple[str, str], list[Slice]](list)
-        for part in replay.judged.slices:
+        for part in replay.evaluated_log.slices:
             if part.day < max(spec.first, part.arrived):
                 self.pending_slices[max(part.day, part.arrived), part.day].append(part)
 
     def periods(self) -> Iterator[Period]:
         replay = self.replay
-        spec = replay.question
+        spec = replay.spec
         say("The baselines count the history.")
         self._start_day(spec.first, self._earlier_pipeline())
         today = spec.first
@@ -96,9 +96,9 @@ class Comparison:
         if not days:
             return None
         try:
-            first_night = shift_day(replay.question.first, -days - 1)
+            first_night = shift_day(replay.spec.first, -days - 1)
             log = replay.log.copy(self.folder)
-            return Pipeline(log, first_night, refreshes=True, columns={}, lag=replay.question.lag)
+            return Pipeline(log, first_night, refreshes=True, columns={}, lag=replay.spec.lag)
         except PipelineError as error:
             say(f"  The trees get our features only from the first judged day on. {error}")
             return None
@@ -118,8 +118,8 @@ class Comparison:
         replay = self.replay
         if pipeline:
             pipeline.start_day(day)
-        rows = replay.describe(replay.judged.rows(slices), replay.pipelines[OURS].serving)
-        for now, period in replay.cut(day, rows):
+        rows = replay.with_features(replay.evaluated_log.rows(slices), replay.pipelines[OURS].serving)
+        for now, period in replay.split_into_periods(day, rows):
             if not len(period):
                 continue
             self.waiting_room.release(now)

@@ -6,7 +6,7 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 from gme_pipeline.jobs.backtest.replay import OURS, Replay
 from gme_pipeline.jobs.backtest.results import AGE, WITHOUT_US, Sample
-from gme_pipeline.jobs.backtest.verdict import WAYS_IN, advice_of, verdict_of
+from gme_pipeline.jobs.backtest.verdict import INTEGRATIONS, advice_of, verdict_of
 
 
 def render_page(replay: Replay, results: pd.DataFrame, sample: Sample) -> str:
@@ -23,10 +23,12 @@ def render_page(replay: Replay, results: pd.DataFrame, sample: Sample) -> str:
     [overall] = slices.pop("all")
     gaps = results.query("by == 'all' and metric == 'logloss'")[["difference", "difference_low", "difference_high"]]
     return environment.get_template("backtest.html").render(
-        question=replay.question,
+        spec=replay.spec,
         overall=overall,
         advice=advice_of(results[results.by == "all"]),
-        ways_in={method: (way, WITHOUT_US[method]) for method, way in WAYS_IN.items() if method in overall["methods"]},
+        integrations=[
+            (method, name, WITHOUT_US[method]) for method, name in INTEGRATIONS.items() if method in overall["methods"]
+        ],
         by_age=[overall, *slices[AGE]],
         slices=slices,
         ours=OURS,

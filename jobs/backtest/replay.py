@@ -60,10 +60,10 @@ class Replay:
     """The pipeline, and any other settings to compare it with, run over past days in scratch warehouses."""
 
     def __init__(self, spec: BacktestSpec, folder: Path) -> None:
-        self.question = spec
+        self.spec = spec
         settings = spec.settings
         self.log = Log(settings, folder / OURS, spec.last)
-        self.judged = self.log  # the log whose rows are evaluated; it may gain the other settings' columns
+        self.evaluated_log = self.log  # it may gain the other settings' columns
         if not any(part.day >= spec.first for part in self.log.slices):
             raise PipelineError(f"The log has no impressions from {spec.first} to {spec.last}.")
         first_night = shift_day(spec.first, -1)
@@ -78,7 +78,7 @@ class Replay:
 
     def served_periods(self) -> Iterator[tuple[pa.Table, float]]:
         """Yield each period's impressions and the hour at which it starts, with the pipelines as they were then."""
-        spec = self.question
+        spec = self.spec
         days = days_between(spec.first, spec.last) + 1
         for offset in range(days):
             day = shift_day(spec.first, offset)
@@ -88,15 +88,15 @@ class Replay:
                 for pipeline in self.pipelines.values():
                     pipeline.end_day(day)
 
-    def describe(self, rows: pa.Table, catalog_night: str) -> pa.Table:
+    def with_features(self, rows: pa.Table, catalog_night: str) -> pa.Table:
         """Return the rows with the ads' attributes and the users' features."""
         if self.log.settings.ads.path:
             rows = left_join(rows, "ad_id", self.log.catalog(catalog_night), "ad_id")
         return self.log.with_users(rows, self.pipelines[OURS].serving)
 
-    def cut(self, day: str, rows: pa.Table) -> Iterator[tuple[float, pa.Table]]:
+    def split_into_periods(self, day: str, rows: pa.Table) -> Iterator[tuple[float, pa.Table]]:
         """Yield the hour of each of the day's refreshes, with the rows from then until the next."""
-        spec = self.question
+        spec = self.spec
         midnight = self.midnight(day)
         starts = np.arange(midnight, self.midnight(shift_day(day, 1)) - 1e-6, spec.period_hours)
         if not spec.every_minutes:  # the night is published once its day has landed
@@ -107,16 +107,16 @@ class Replay:
 
     def midnight(self, day: str) -> float:
         """Return the hour at which the day starts."""
-        return self.question.settings.end_of_day(shift_day(day, -1)).timestamp() / 3600
+        return self.spec.settings.end_of_day(shift_day(day, -1)).timestamp() / 3600
 
     def _serve_day(self, day: str) -> Iterator[tuple[pa.Table, float]]:
-        frozen = self.question.frozen
+        frozen = self.spec.frozen
         catalogs = {}
         for name, pipeline in self.pipelines.items():
             catalogs[name] = pipeline.log.night(self.log.last) if frozen else pipeline.take_in(day)
             pipeline.start_day(self.log.last if frozen else day)
-        rows = self.judged.rows(part for part in self.judged.slices if part.day == day)
-        for now, period in self.cut(day, self.describe(rows, catalogs[OURS].ds)):
+        rows = self.evaluated_log.rows(part for part in self.evaluated_log.slices if part.day == day)
+        for now, period in self.split_into_periods(day, self.with_features(rows, catalogs[OURS].ds)):
             for pipeline in self.pipelines.values():
                 pipeline.refresh(time_at(now))
             if len(period):
@@ -130,7 +130,7 @@ class Replay:
 
     def _read_columns_of(self, other: Settings, folder: Path) -> dict[str, str]:
         """Read the columns that only the other settings use, into a warehouse of their own, and return their names."""
-        settings = self.question.settings
+        settings = self.spec.settings
         columns = {}
         extra = {}
         for name, feature in (other.logged_attributes | other.row_fields).items():
@@ -140,7 +140,7 @@ class Replay:
                 extra[columns[name]] = feature.model_copy(update={"column": source_column})
         if extra:
             log = settings.impressions.model_copy(update={"features": settings.impressions.features | extra})
-            self.judged = Log(settings.model_copy(update={"impressions": log}), folder, self.question.last)
+            self.evaluated_log = Log(settings.model_copy(update={"impressions": log}), folder, self.spec.last)
         return columns
 
 

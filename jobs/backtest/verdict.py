@@ -16,7 +16,8 @@ from gme_pipeline.jobs.backtest.results import WITHOUT_US
 FEWEST_CLICKS = 100
 FEWEST_ADS = 10
 MOST_MISCALIBRATION = 0.1
-WAYS_IN = {WITH_OFFSET: "the offset", WITH_FEATURES: "the features"}
+# The methods in which a ranker takes the pipeline's help, and what it takes in each.
+INTEGRATIONS = {WITH_OFFSET: "the offset", WITH_FEATURES: "the features"}
 
 
 class BacktestVerdict(NamedTuple):
@@ -31,14 +32,14 @@ def advice_of(results: pd.DataFrame) -> BacktestVerdict:
         return too_few
     losses = results[results.metric == "logloss"].set_index("method")
     aucs = results[results.metric == "auc"].set_index("method").value
-    ways = [method for method in WAYS_IN if method in losses.index]
+    measured = [method for method in INTEGRATIONS if method in losses.index]
     reasons = [
-        f"With {WAYS_IN[method]}, the log loss of {WITHOUT_US[method]} changes by {losses.change[method]:+.5f} "
+        f"With {INTEGRATIONS[method]}, the log loss of {WITHOUT_US[method]} changes by {losses.change[method]:+.5f} "
         f"({losses.change_low[method]:+.5f} to {losses.change_high[method]:+.5f}), "
         f"and its AUC from {aucs[WITHOUT_US[method]]:.3f} to {aucs[method]:.3f}."
-        for method in ways
+        for method in measured
     ]
-    helping = [method for method in ways if losses.change_high[method] < 0]
+    helping = [method for method in measured if losses.change_high[method] < 0]
     if LOGGED not in losses.index:
         reasons.append("To judge the offset, log your ranker's score and set impressions.score.")
     elif WITH_FEATURES in helping and losses.value[WITH_FEATURES] >= losses.value[LOGGED]:
@@ -46,7 +47,7 @@ def advice_of(results: pd.DataFrame) -> BacktestVerdict:
         reasons.append("Your ranker is better than those trees even so, and may gain nothing from the features.")
     if not helping:
         return BacktestVerdict("warn", "Neither way in clearly helps", " ".join(reasons))
-    return BacktestVerdict("good", f"Use {WAYS_IN[losses.value[helping].idxmin()]}", " ".join(reasons))
+    return BacktestVerdict("good", f"Use {INTEGRATIONS[losses.value[helping].idxmin()]}", " ".join(reasons))
 
 
 def _too_few_rows(results: pd.DataFrame) -> BacktestVerdict | None:
