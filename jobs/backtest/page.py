@@ -1,18 +1,14 @@
 """The backtest's HTML page."""
 
-import numpy as np
 import pandas as pd
-from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 from gme_pipeline.jobs.backtest.replay import OURS, Replay
 from gme_pipeline.jobs.backtest.results import AGE, WITHOUT_US, Sample
 from gme_pipeline.jobs.backtest.verdict import INTEGRATIONS, advice_of, verdict_of
+from gme_pipeline.jobs.steps.report.templating import load_template
 
 
 def render_page(replay: Replay, results: pd.DataFrame, sample: Sample) -> str:
-    loaders = [PackageLoader(f"gme_pipeline.jobs.{name}") for name in ("backtest", "steps.report")]
-    environment = Environment(loader=ChoiceLoader(loaders), autoescape=True, undefined=StrictUndefined)
-    environment.filters |= {"count": "{:,}".format, "figure": _format_figure}
     slices: dict[str, list] = {}
     for (by, name), rows in results.groupby(["by", "slice"], sort=False):
         figures = {
@@ -22,7 +18,7 @@ def render_page(replay: Replay, results: pd.DataFrame, sample: Sample) -> str:
         slices.setdefault(by, []).append({"name": name, "verdict": verdict_of(rows), "methods": figures})
     [overall] = slices.pop("all")
     gaps = results.query("by == 'all' and metric == 'logloss'")[["difference", "difference_low", "difference_high"]]
-    return environment.get_template("backtest.html").render(
+    return load_template("backtest.html", "gme_pipeline.jobs.backtest").render(
         spec=replay.spec,
         overall=overall,
         advice=advice_of(results[results.by == "all"]),
@@ -37,7 +33,3 @@ def render_page(replay: Replay, results: pd.DataFrame, sample: Sample) -> str:
         refused_refreshes={name: pipeline.refused_refreshes for name, pipeline in replay.pipelines.items()},
         sample=sample,
     )
-
-
-def _format_figure(value: float, digits: int, sign: str = "") -> str:
-    return "n/a" if np.isnan(value) else f"{value:{sign}.{digits}f}"

@@ -44,20 +44,20 @@ class Outcomes:
     probabilities: dict[str, np.ndarray]
 
 
-def replay_day(night: Night, eve: Night, model: LoadedModel, published: pa.Table) -> Outcomes | None:
+def replay_day(night: Night, last_night: Night, model: LoadedModel, published: pa.Table) -> Outcomes | None:
     """Predict the day's impressions of new ads with each method. Return None if only trained ads were shown.
 
-    An ad without a vector gets the one that the embedder gives it. Other ads and users are as the night before, `eve`,
-    knew them, because tonight's tables may already reflect the day's clicks.
+    An ad without a vector gets the one that the embedder gives it. Other ads and users are as `last_night` knew
+    them, because tonight's tables may already reflect the day's clicks.
     """
     shown = night.warehouse.read(IMPRESSIONS.only("ad_id"), paths_of(own_day(night)))
     known = pa.concat_arrays([published["ad_id"].combine_chunks(), model.ad_ids])
     unknown = pc.unique(shown.filter(~pc.field("ad_id").isin(known))["ad_id"]).sort()
     ids = pa.concat_arrays([known[: len(published)], unknown])
     unknown_ads = _catalog_rows(night, unknown)
-    online = nights_online_model(eve, model)
+    online = nights_online_model(last_night, model)
     unknown_vectors, unknown_codes = online.unknown_ads(unknown_ads) if online else model.generated_alone(unknown_ads)
-    attributes = torch.cat([attributes_of(eve, model.vocabulary, known[: len(published)]), unknown_codes])
+    attributes = torch.cat([attributes_of(last_night, model.vocabulary, known[: len(published)]), unknown_codes])
     group = np.arange(len(ids))
     if online and len(unknown):
         group[len(published) :] = len(published) + _error_groups(online, unknown_ads)
@@ -67,7 +67,7 @@ def replay_day(night: Night, eve: Night, model: LoadedModel, published: pa.Table
         "random": model.core.baseline_vectors("random", len(ids)),
     }
     parts = []
-    for rows in sample_impressions(night, own_day(night), with_row_numbers(ids), MOST_ROWS, users_of=eve):
+    for rows in sample_impressions(night, own_day(night), with_row_numbers(ids), MOST_ROWS, users_of=last_night):
         ad = torch.tensor(rows["_row"].to_numpy())
         predicted = [predict(model, online, rows, matrix[ad], attributes[ad]).numpy() for matrix in vectors.values()]
         parts.append([ad.numpy(), rows["label"].to_numpy(), scores_in(rows), *predicted])
@@ -75,7 +75,8 @@ def replay_day(night: Night, eve: Night, model: LoadedModel, published: pa.Table
         return None
     row_ads, label, logged, *probabilities = map(np.concatenate, zip(*parts, strict=True))
     impressions = np.concatenate([published["impressions"].to_numpy(), np.full(len(unknown), NO_VECTOR)])
-    methods = dict(zip(vectors, probabilities, strict=True)) | {"counters": _smoothed_click_rates(eve, ids)[row_ads]}
+    methods = dict(zip(vectors, probabilities, strict=True))
+    methods["counters"] = _smoothed_click_rates(last_night, ids)[row_ads]
     if not np.isnan(logged).all():  # a row without a score counts for neither side
         methods[LOGGED] = np.where(np.isnan(logged), methods["published"], logged)
     return Outcomes(row_ads, group[row_ads], impressions[row_ads], label, methods)
@@ -102,11 +103,11 @@ def _catalog_rows(night: Night, ids: pa.Array) -> pa.Table:
     return left_join(pa.table({"ad_id": ids}), "ad_id", listed, "ad_id")
 
 
-def _smoothed_click_rates(eve: Night, ids: pa.Array) -> np.ndarray:
+def _smoothed_click_rates(last_night: Night, ids: pa.Array) -> np.ndarray:
     """Return each ad's click rate so far, shrunk toward the overall rate by as much as the ads' rates are alike."""
-    split = eve.read(AD_SPLIT)
+    split = last_night.read(AD_SPLIT)
     impressions, clicks = (split[name].to_numpy() for name in ("impressions", "clicks"))
-    clicks = np.minimum(clicks / labelled_share(eve), impressions)
+    clicks = np.minimum(clicks / labelled_share(last_night), impressions)
     rate = (clicks.sum() + 0.5) / (impressions.sum() + 1)
     # By the method of moments: what the ads' rates vary by, beyond what chance alone would give.
     shown = impressions > 0
@@ -122,14 +123,14 @@ def metric_rows(outcomes: Outcomes, model_version: str) -> pa.Table:
     rows = []
     for bucket, (fewest, most) in BUCKETS.items():
         in_bucket = (fewest <= outcomes.impressions) & (outcomes.impressions <= most)
+        if not in_bucket.any():
+            continue
         ad = outcomes.ad[in_bucket]
         group = outcomes.group[in_bucket]
         label = outcomes.label[in_bucket]
         groups = len(np.unique(group))
         has_intervals = groups >= FEWEST_ADS or groups == len(np.unique(ad))
         size = {"ads": len(np.unique(ad)), "impressions": len(ad), "clicks": int(label.sum())}
-        if not len(ad):
-            continue
         for name, probabilities in outcomes.probabilities.items():
             probability = probabilities[in_bucket]
             values = asdict(scores(label, probability))

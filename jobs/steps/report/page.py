@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.step_list import STEPS
 from gme_pipeline.jobs.steps.report import charts, verdicts
+from gme_pipeline.jobs.steps.report.templating import load_template
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.manifests import Findings
 from gme_pipeline.jobs.warehouse.models import Models
@@ -38,11 +38,7 @@ def render_page(night: Night, report: Findings | None = None, metrics: pa.Table 
     gates = [gate for findings in (*steps.values(), failure) if findings for gate in findings.gates]
     earlier = _earlier_metrics(night)
     tonight = [row | {"ds": night.ds} for row in metrics.to_pylist()] if metrics else []
-    environment = Environment(
-        loader=PackageLoader("gme_pipeline.jobs.steps.report"), autoescape=True, undefined=StrictUndefined
-    )
-    environment.filters |= {"count": "{:,}".format, "figure": _format_figure}
-    return environment.get_template("page.html").render(
+    return load_template("page.html").render(
         ds=night.ds,
         settings=night.settings,
         steps=steps,
@@ -57,10 +53,6 @@ def render_page(night: Night, report: Findings | None = None, metrics: pa.Table 
         graph=_graph_section(night, steps),
         model=_model_section(night, steps["train"]) if "train" in steps else None,
     )
-
-
-def _format_figure(value: float | None, digits: int = 4) -> str:
-    return "n/a" if value is None else f"{value:.{digits}f}"
 
 
 def _earlier_metrics(night: Night) -> list[verdicts.Row]:
