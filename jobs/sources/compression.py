@@ -14,8 +14,8 @@ from gme_pipeline.jobs.warehouse.bucket import storage_of
 from gme_pipeline.schemas.addresses import is_address
 
 # Codecs and formats are recognized by their magic bytes.
-CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bz2", b"\x04\x22\x4d\x18": "lz4"}
-CODECS |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 9)}
+CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4"}
+CODECS |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 10)}
 UNSUPPORTED_FORMATS = {b"\xfd7zXZ": "xz", b"PK\x03\x04": "a spreadsheet or zip file", b"ARROW1": "Arrow"}
 PARQUET, ORC, AVRO = b"PAR1", b"ORC", b"Obj\x01"
 HADOOP_SUFFIXES = (".snappy", ".lz4", ".deflate", ".lzo")  # these codecs have no magic bytes

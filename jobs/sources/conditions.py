@@ -11,53 +11,53 @@ from pyspark.sql import types as T
 
 from gme_pipeline.jobs.errors import PipelineError, one_line
 from gme_pipeline.jobs.frames import literal_column
-from gme_pipeline.jobs.sources.cells import Cells, as_seen
 from gme_pipeline.jobs.sources.dialect import fold_name
+from gme_pipeline.jobs.sources.raw_rows import RawRows, as_seen
 from gme_pipeline.schemas.sources import Sql
 
 # The SQL of an ID sees these as text, so that 7.0 and 7 give one ID whatever the format.
 ID_PARTS = T.StringType, T.FractionalType
-MOST_FLAGS = 4
+MOST_BOOLEANS = 4
 COMPARED = r"\s*(?:[<>!=]=?|<>|between\s)\s*"
 
 
-def with_sql(cells: Cells, target: str, sql: str, setting: str) -> Cells:
+def with_sql(raw: RawRows, target: str, sql: str, setting: str) -> RawRows:
     """Evaluate a condition or a label's SQL, and add the result as the column `target`.
 
     A text column is cast to a number where it is compared with one, and to a boolean where the SQL needs one. Without
     these casts, Spark finds '0.5' > 0 false, and NOT 'true' an error.
     """
-    used = [field for field in cells.own_fields if _is_mentioned(field.name, sql)]
+    used = [field for field in raw.own_fields if _is_mentioned(field.name, sql)]
     columns: dict[str, Column] = {}
     for name in (field.name for field in used if isinstance(field.dataType, T.StringType)):
-        columns[name] = F.when(~literal_column(name).isin(*cells.source.nulls), as_seen(literal_column(name)))
+        columns[name] = F.when(~literal_column(name).isin(*raw.source.nulls), as_seen(literal_column(name)))
         if _is_mentioned(name, sql, after=rf"{COMPARED}-?\d") or _is_mentioned(name, sql, before=rf"\d{COMPARED}"):
             columns[name] = columns[name].cast("decimal(38,9)")
     candidates = [field.name for field in used if isinstance(field.dataType, T.StringType | T.NumericType)]
     errors = []
     # Only Spark's analyzer knows which columns must be booleans, so try each set of them, the smallest first.
-    flag_sets = (subset for count in range(MOST_FLAGS + 1) for subset in combinations(candidates, count))
-    for flags in flag_sets:
-        typed = columns | {name: columns.get(name, literal_column(name)).cast("boolean") for name in flags}
+    subsets = (subset for count in range(MOST_BOOLEANS + 1) for subset in combinations(candidates, count))
+    for booleans in subsets:
+        typed = columns | {name: columns.get(name, literal_column(name)).cast("boolean") for name in booleans}
         try:
-            return _evaluate(cells, target, sql, typed)
+            return _evaluate(raw, target, sql, typed)
         except (AnalysisException, ParseException) as error:
             errors.append(error)
             if "DATATYPE_MISMATCH" not in str(error):
                 break
-    raise PipelineError(f"{cells.path}: {setting} fails: {one_line(errors[0])}")
+    raise PipelineError(f"{raw.path}: {setting} fails: {one_line(errors[0])}")
 
 
-def with_computed(cells: Cells, target: str, sql: str, name: str, kinds: tuple[type, ...]) -> Cells:
+def with_computed(raw: RawRows, target: str, sql: str, name: str, kinds: tuple[type, ...]) -> RawRows:
     """Add an ID, time or feature as the column `target`. The SQL sees columns of these `kinds` as normalized text."""
     used = [
-        field.name for field in cells.own_fields if isinstance(field.dataType, kinds) and _is_mentioned(field.name, sql)
+        field.name for field in raw.own_fields if isinstance(field.dataType, kinds) and _is_mentioned(field.name, sql)
     ]
     try:
-        texts = {column: cells.text(literal_column(column), column).cell for column in used}
-        return _evaluate(cells, target, sql, texts)
+        texts = {column: raw.text(literal_column(column), column).cell for column in used}
+        return _evaluate(raw, target, sql, texts)
     except (AnalysisException, ParseException) as error:
-        raise PipelineError(f"{cells.path}: the sql of '{name}' fails: {one_line(error)}") from None
+        raise PipelineError(f"{raw.path}: the sql of '{name}' fails: {one_line(error)}") from None
 
 
 def is_used(column: str, origin: str | Sql) -> bool:
@@ -72,9 +72,9 @@ def _is_mentioned(name: str, sql: str, before: str = "", after: str = "") -> boo
     return bool(name and re.search(pattern, without_literals, re.IGNORECASE))
 
 
-def _evaluate(cells: Cells, target: str, sql: str, inputs: dict[str, Column]) -> Cells:
+def _evaluate(raw: RawRows, target: str, sql: str, inputs: dict[str, Column]) -> RawRows:
     """Add the SQL's value as the column `target`. For the SQL alone, `inputs` replace the columns of those names."""
-    rows = cells.frame.withColumn("_row", F.struct("*")).withColumns(inputs)
+    rows = raw.frame.withColumn("_row", F.struct("*")).withColumns(inputs)
     # Inside another function, Spark refuses `explode`, which would multiply or drop rows.
     value = F.coalesce(F.expr(sql))
-    return replace(cells, frame=rows.select("_row.*", value.alias(target)))
+    return replace(raw, frame=rows.select("_row.*", value.alias(target)))

@@ -48,7 +48,7 @@ class Dialect:
     decimal: str | None = None
     line_end: str = "\n"  # a CR before it is trailing white space, so one file may mix both kinds
     encoding: str = "utf-8"  # of the file that Spark reads
-    stands_in: bool = False  # whether Spark reads a link or a transcoded copy instead of the file itself
+    is_copy: bool = False  # whether Spark reads a link or a transcoded copy instead of the file itself
 
 
 def fold_name(name: str) -> str:
@@ -56,10 +56,12 @@ def fold_name(name: str) -> str:
     return normalize(name, whole_numbers=False).strip().casefold()
 
 
-def dialect_of(path: str, source: Source, anchor: Sequence[str] = (), numbers: Collection[str] = ()) -> Dialect | None:
+def dialect_of(
+    path: str, source: Source, expected: Sequence[str] = (), numbers: Collection[str] = ()
+) -> Dialect | None:
     """Detect the file's dialect, or return None if it has only blank lines.
 
-    A CSV file's header is the first row that holds the most of the column names in `anchor`. Its decimal mark is
+    A CSV file's header is the first row that holds the most of the column names in `expected`. Its decimal mark is
     inferred from the columns in `numbers`.
     """
     keys = tuple(part.partition("=")[0] for part in Path(path).parent.parts if "=" in part)
@@ -86,7 +88,7 @@ def dialect_of(path: str, source: Source, anchor: Sequence[str] = (), numbers: C
         return None
     if JSON_START.match(text) or JSON_NAME.search(path):
         return Dialect("json", _first_json_keys(lines), keys, decimal=source.decimal)
-    dialect = _csv_dialect(lines, source, anchor, numbers, keys)
+    dialect = _csv_dialect(lines, source, expected, numbers, keys)
     return replace(dialect, line_end="\n" if "\n" in text else "\r")
 
 
@@ -98,7 +100,7 @@ def _first_json_keys(lines: list[str]) -> tuple[str, ...]:
 
 
 def _csv_dialect(
-    lines: list[str], source: Source, anchor: Sequence[str], numbers: Collection[str], keys: tuple[str, ...]
+    lines: list[str], source: Source, expected: Sequence[str], numbers: Collection[str], keys: tuple[str, ...]
 ) -> Dialect:
     if source.columns:  # the file has no header
         delimiter = source.delimiter or _sniff_delimiter("".join(lines))
@@ -106,7 +108,7 @@ def _csv_dialect(
         columns = tuple(source.columns)
         body = lines
     else:
-        header_line = _header_line(lines, source, anchor)
+        header_line = _header_line(lines, source, expected)
         delimiter = source.delimiter or _sniff_delimiter("".join(lines[header_line : header_line + 1]))
         top_rows = _parse_rows(lines[: header_line + 1], delimiter)
         columns = top_rows[-1] if top_rows else ()
@@ -124,13 +126,13 @@ def _csv_dialect(
     return Dialect("csv", columns, keys, delimiter=delimiter, top_rows=tuple(top_rows), decimal=decimal)
 
 
-def _header_line(lines: list[str], source: Source, anchor: Sequence[str]) -> int:
-    """Return the index of the first line with the most names of `anchor`, or else of the widest of the top lines."""
+def _header_line(lines: list[str], source: Source, expected: Sequence[str]) -> int:
+    """Return the index of the first line with the most names of `expected`, or else of the widest of the top lines."""
 
     def cells(line: str) -> tuple[str, ...]:
         return next(iter(_parse_rows([line], source.delimiter or _sniff_delimiter(line))), ())
 
-    wanted = {*map(fold_name, anchor)}
+    wanted = {*map(fold_name, expected)}
     best_index = None
     most_matches = 0
     candidates = [(index, line) for index, line in enumerate(lines[:MOST_TITLE_LINES]) if line.strip()]

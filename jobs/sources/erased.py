@@ -7,47 +7,47 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.sources.cells import MALFORMED, Cells, NoColumn, as_text
 from gme_pipeline.jobs.sources.conditions import ID_PARTS, with_computed
+from gme_pipeline.jobs.sources.raw_rows import MALFORMED, NoColumn, RawRows, as_text
 from gme_pipeline.jobs.warehouse.forgotten import DIGITS, JAVA_TOKEN, Forgotten
 from gme_pipeline.schemas.sources import Sql
 
 IS_ERASED = "_is_erased"
 
 
-def mark_erased(cells: Cells, forgotten: Forgotten | None) -> Cells:
+def mark_erased(raw: RawRows, forgotten: Forgotten | None) -> RawRows:
     """Add the column `IS_ERASED`, which is true for the rows that hold an erased ID."""
-    cells = _with_column(cells, IS_ERASED, F.lit(False))
+    raw = _with_column(raw, IS_ERASED, F.lit(False))
     if not forgotten or not any(forgotten.digests.values()):
-        return cells
+        return raw
     for field, digests in forgotten.digests.items():
         for origin in forgotten.origins[field]:
             # SQL sees raw columns as a feature and normalized ones as `users.id`, and it may have been either.
             variants = [(), ID_PARTS] if isinstance(origin, Sql) else [()]
             for text_types in variants:
-                if with_ids := _with_ids(cells, origin, text_types):
+                if with_ids := _with_ids(raw, origin, text_types):
                     is_named = F.expr(f"exists(_ids, id -> {_is_listed('id', forgotten.salt, digests)})")
-                    cells = _mark_rows(with_ids, F.col(MALFORMED).isNull() & is_named)
-    return _mark_rows(cells, _malformed_row_has_id(forgotten))
+                    raw = _mark_rows(with_ids, F.col(MALFORMED).isNull() & is_named)
+    return _mark_rows(raw, _malformed_row_has_id(forgotten))
 
 
-def _with_ids(cells: Cells, origin: str | Sql, text_types: tuple[type, ...]) -> Cells | None:
+def _with_ids(raw: RawRows, origin: str | Sql, text_types: tuple[type, ...]) -> RawRows | None:
     """Add the array `_ids`, with the ID as it is stored and as it is written. Return None if the files lack it."""
     if isinstance(origin, Sql):
         try:
-            cells = with_computed(cells, "_computed_id", origin.sql, str(origin), text_types)
+            raw = with_computed(raw, "_computed_id", origin.sql, str(origin), text_types)
         except PipelineError:
             return None
         cell = F.col("_computed_id")
     else:
         try:
-            cell = cells.column(origin)
+            cell = raw.column(origin)
         except NoColumn:
             return None
-    text = cells.text(cell, str(origin))
+    text = raw.text(cell, str(origin))
     # The written one still matches if the ID was erased before a setting or a release changed how it is stored.
     written = F.trim(as_text(cell, text.kind))
-    return _with_column(cells, "_ids", F.array_distinct(F.array(text.cell, written)))
+    return _with_column(raw, "_ids", F.array_distinct(F.array(text.cell, written)))
 
 
 def _malformed_row_has_id(forgotten: Forgotten) -> Column:
@@ -70,10 +70,10 @@ def _is_listed(value: str, salt: str, digests: list[str]) -> str:
     return f"left(sha2('{salt}' || {value}, 256), {DIGITS}) IN ('{listed}')"
 
 
-def _mark_rows(cells: Cells, is_erased: Column) -> Cells:
-    frame = cells.frame.withColumn(IS_ERASED, F.col(IS_ERASED) | F.coalesce(is_erased, F.lit(False)))
-    return replace(cells, frame=frame.drop("_computed_id", "_ids"))
+def _mark_rows(raw: RawRows, is_erased: Column) -> RawRows:
+    frame = raw.frame.withColumn(IS_ERASED, F.col(IS_ERASED) | F.coalesce(is_erased, F.lit(False)))
+    return replace(raw, frame=frame.drop("_computed_id", "_ids"))
 
 
-def _with_column(cells: Cells, name: str, column: Column) -> Cells:
-    return replace(cells, frame=cells.frame.withColumn(name, column))
+def _with_column(raw: RawRows, name: str, column: Column) -> RawRows:
+    return replace(raw, frame=raw.frame.withColumn(name, column))

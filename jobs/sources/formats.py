@@ -8,15 +8,15 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from gme_pipeline.jobs.frames import literal_column, literal_paths
-from gme_pipeline.jobs.sources.cells import MALFORMED, Cells
 from gme_pipeline.jobs.sources.dialect import Dialect, fold_name
+from gme_pipeline.jobs.sources.raw_rows import MALFORMED, UNIT_SEPARATOR, RawRows
 from gme_pipeline.jobs.sources.transcoding import ORIGINAL
 from gme_pipeline.schemas.sources import Source
 
 CASE_SENSITIVE = "spark.sql.caseSensitive"
 
 
-def open_cells(spark: SparkSession, source: Source, dialect: Dialect, files: dict[str, str]) -> Cells:
+def open_raw_rows(spark: SparkSession, source: Source, dialect: Dialect, files: dict[str, str]) -> RawRows:
     """Open files of one dialect as unparsed rows.
 
     `files` maps each file's path to the path that Spark reads for it, which may be a link or a transcoded copy.
@@ -24,32 +24,32 @@ def open_cells(spark: SparkSession, source: Source, dialect: Dialect, files: dic
     reader = spark.read.options(recursiveFileLookup=True, columnNameOfCorruptRecord=MALFORMED)
     paths = literal_paths(files.values())
     names = [fold_name(name) for name in dialect.columns]
-    twins = {name for name in names if names.count(name) > 1}
+    ambiguous_names = {name for name in names if names.count(name) > 1}
     if dialect.format == "csv":
         frame = _read_csv(reader, source, dialect, paths)
     elif dialect.format == "json":
         reader = reader.options(primitivesAsString=True, encoding=dialect.encoding.replace("utf-8", "") or None)
-        schema = _drop_ambiguous_fields(_json_schema(spark, reader, paths), twins)
+        schema = _drop_ambiguous_fields(_json_schema(spark, reader, paths), ambiguous_names)
         frame = reader.json(paths, schema).select("*", *_file_position_columns())
     else:
         frame = _convert_nanosecond_times(
             reader.load(paths, dialect.format).select("*", *_file_position_columns()), dialect
         )
-    if dialect.stands_in:
+    if dialect.is_copy:
         # A copy's path contains the original's, which is the one that rows must report.
-        original = decode_bytes(F.regexp_extract("_uri", ORIGINAL, 1))
+        original = percent_decode(F.regexp_extract("_uri", ORIGINAL, 1))
         with_bucket_scheme = F.regexp_replace(original, "^/(s3|gs|az)%3A/", "$1://")
         frame = frame.withColumn("_uri", F.regexp_replace(with_bucket_scheme, "^/", "file:/"))
     if MALFORMED not in frame.columns:
         frame = frame.withColumn(MALFORMED, F.lit(None).cast("string"))
     for key in {*dialect.folder_keys}:
         if fold_name(key) not in map(fold_name, frame.columns):
-            value = decode_bytes(F.regexp_extract(decode_bytes(F.col("_uri")), rf".*/\Q{key}\E=([^/]*)/", 1))
+            value = percent_decode(F.regexp_extract(percent_decode(F.col("_uri")), rf".*/\Q{key}\E=([^/]*)/", 1))
             frame = frame.withColumn(key, F.nullif(value, F.lit("__HIVE_DEFAULT_PARTITION__")))
-    return Cells(frame, source, dialect, next(iter(files)), twins)
+    return RawRows(frame, source, dialect, next(iter(files)), ambiguous_names)
 
 
-def decode_bytes(text: Column) -> Column:
+def percent_decode(text: Column) -> Column:
     """Decode percent escapes, keeping `+` as it is. Text that cannot be decoded is returned unchanged."""
     return F.coalesce(F.try_url_decode(F.replace(text, F.lit("+"), F.lit("%2B"))), text)
 
@@ -74,10 +74,10 @@ def _read_csv(reader: DataFrameReader, source: Source, dialect: Dialect, paths: 
     ).select("*", *_file_position_columns())
     # Drop blank rows, titles and headers. Testing the first cell spares most rows the full comparison.
     cells = [F.nullif(F.trim(literal_column(name)), F.lit("")) for name in names]
-    not_data = {"\x1f".join(filter(None, row[: len(names)])) for row in ((), *dialect.top_rows)}
+    not_data = {UNIT_SEPARATOR.join(filter(None, row[: len(names)])) for row in ((), *dialect.top_rows)}
     first_cells = {"", *(row[0] for row in dialect.top_rows)}
     suspect = cells[0].isNull() | F.replace(cells[0], F.lit("\ufeff")).isin(*first_cells)
-    joined = F.replace(F.concat_ws("\x1f", *cells), F.lit("\ufeff"))
+    joined = F.replace(F.concat_ws(UNIT_SEPARATOR, *cells), F.lit("\ufeff"))
     return frame.where(~(suspect & joined.isin(*not_data)))
 
 
@@ -90,16 +90,16 @@ def _json_schema(spark: SparkSession, reader: DataFrameReader, paths: list[str])
         spark.conf.set(CASE_SENSITIVE, previous)
 
 
-def _drop_ambiguous_fields(fields: T.StructType, twins: set[str]) -> T.StructType:
-    """Drop the fields, at any depth, whose names differ only in case or spacing, and add their names to `twins`."""
+def _drop_ambiguous_fields(fields: T.StructType, ambiguous_names: set[str]) -> T.StructType:
+    """Drop the fields, at any depth, whose names differ only in case or spacing. Record them in `ambiguous_names`."""
 
     def drop_nested(kind: T.DataType) -> T.DataType:
         if isinstance(kind, T.ArrayType):
             return T.ArrayType(drop_nested(kind.elementType))
-        return _drop_ambiguous_fields(kind, twins) if isinstance(kind, T.StructType) else kind
+        return _drop_ambiguous_fields(kind, ambiguous_names) if isinstance(kind, T.StructType) else kind
 
     counts = Counter(map(fold_name, fields.names))
-    twins |= {name for name, count in counts.items() if count > 1}
+    ambiguous_names |= {name for name, count in counts.items() if count > 1}
     unique = [field for field in fields if counts[fold_name(field.name)] == 1]
     return T.StructType([T.StructField(field.name, drop_nested(field.dataType)) for field in unique])
 

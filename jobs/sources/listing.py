@@ -16,9 +16,9 @@ _table_files: dict[str, TableFile] = {}
 def list_files(source: Source, since: str = "") -> list[SourceFile]:
     """Return the source's data files; of a table, only those of its snapshot. `since` is the first `{ds}` to list."""
     matches = matching_files(source, since)
-    if not matches.marks:
+    if not matches.metadata_folders:
         return matches.files
-    snapshots = {folder.rpartition("/")[0]: _read_table_snapshot(folder) for folder in sorted(matches.marks)}
+    snapshots = {folder.rpartition("/")[0]: _read_table_snapshot(folder) for folder in sorted(matches.metadata_folders)}
     # A writer may have committed since the first listing. Its files are there before its commit is.
     matches = matching_files(source, since)
     roots = tuple(f"{root}/" for root in snapshots)

@@ -1,6 +1,6 @@
 """The mapping from each source's columns to the pipeline's."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass
 
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.forgotten import Forgotten
@@ -21,11 +21,12 @@ class ColumnMapping:
     time: Time | None = None  # becomes `event_time`
     label: Label | None = None
     event_id: str | Sql | None = None
-    time_is_optional: bool = field(default=False, kw_only=True)
-    version: Time | None = field(default=None, kw_only=True)  # becomes `_version`
-    where: str | None = field(default=None, kw_only=True)  # becomes `_passes`
-    shared_folder: str | None = field(default=None, kw_only=True)  # for copies that remote executors must read
-    forgotten: Forgotten | None = field(default=None, kw_only=True)  # erased users, whose rows are filtered out
+    _: KW_ONLY
+    time_is_optional: bool = False
+    version: Time | None = None  # becomes `_version`
+    where: str | None = None  # becomes `_passes`
+    shared_folder: str | None = None  # for copies that remote executors must read
+    forgotten: Forgotten | None = None  # erased users, whose rows are filtered out
 
     @property
     def columns(self) -> list[str]:

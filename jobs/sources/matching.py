@@ -14,7 +14,7 @@ COMPACT_DAY = "[12][09][0-9][0-9][0-1][0-9][0-3][0-9]"
 ANY_DAY = rf"{DAY}|(?<!\d)(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])"
 WILDCARD = re.compile(r"(?<!\[)[*?]|\{ds\}")
 DELTA, ICEBERG, HUDI = "_delta_log", "metadata", ".hoodie"
-TABLE_MARKS = DELTA, ICEBERG, HUDI
+TABLE_METADATA = DELTA, ICEBERG, HUDI
 HIDDEN = re.compile(r"\.|_[^=]*$")  # other tools' markers and unfinished work, but not a partition such as _day=1
 NOT_DATA = re.compile(
     r"\.(md|tmp|part|partial|crdownload|inprogress|_COPYING_|crc|md5|sha\d+|metadata|done|ok)$|~$|^~\$"
@@ -44,7 +44,7 @@ class SourceFile:
 class Matches(NamedTuple):
     files: list[SourceFile]
     folders: dict[str, str | None]  # the folders that the pattern itself matches, with what `{ds}` matched
-    marks: set[str]  # the metadata folders of the tables that hold any of those files or folders
+    metadata_folders: set[str]  # of the tables that hold any of those files or folders
 
 
 def days_in(path: str) -> list[str]:
@@ -76,7 +76,7 @@ def matching_files(source: Source, since: str = "") -> Matches:
                     name = "/".join(name_parts)
                     found[file.path] = SourceFile(file.path, file.bytes, file.modified_ns, ds, name, file.change)
     parents = {path.rpartition("/")[0] for path in found} | folders.keys()
-    candidates = {f"{folder}/{name}" for parent in parents for folder in upward(parent) for name in TABLE_MARKS}
+    candidates = {f"{folder}/{name}" for parent in parents for folder in upward(parent) for name in TABLE_METADATA}
     return Matches(in_order(found), folders, {path for path in candidates if _is_table_metadata(tree, path)})
 
 

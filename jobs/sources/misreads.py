@@ -19,7 +19,7 @@ from gme_pipeline.jobs.sources.compression import (
     open_raw,
     open_text,
 )
-from gme_pipeline.jobs.sources.formats import decode_bytes
+from gme_pipeline.jobs.sources.formats import percent_decode
 from gme_pipeline.jobs.sources.mapping import ColumnMapping
 
 NOTES = ("ambiguity", "garbled", "doubt")
@@ -34,7 +34,7 @@ def misread_aggregates() -> list[Column]:
 def refuse_misread(mapping: ColumnMapping, by_file: Iterable[Row | dict]) -> list[str]:
     """Raise an error if reading on would be a guess, and otherwise return at most one warning of a lesser doubt.
 
-    Each row of `by_file` holds `_uri` and the aggregates of `findings`.
+    Each row of `by_file` holds `_uri` and the columns of `misread_aggregates`.
     """
     garbled = {}
     doubts = []
@@ -80,7 +80,7 @@ def path_of(uri: str) -> str:
 
 def source_file() -> Column:
     """Return the column `source_file`, which is `path_of` applied to `_uri` in Spark."""
-    return decode_bytes(F.regexp_replace(F.regexp_replace("_uri", LOCAL, "/"), AZURE, "az://$1")).alias("source_file")
+    return percent_decode(F.regexp_replace(F.regexp_replace("_uri", LOCAL, "/"), AZURE, "az://$1")).alias("source_file")
 
 
 def _starts_with(path: str, *magic_bytes: bytes) -> bool:

@@ -1,4 +1,4 @@
-"""Text normalization, so that values that look the same on screen are equal. `cells.py` does the same in Spark."""
+"""Text normalization, so that values that look the same on screen are equal. `raw_rows.py` does it in Spark."""
 
 import re
 import unicodedata

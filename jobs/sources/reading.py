@@ -14,12 +14,12 @@ from pyspark.sql import types as T
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.sources import values
-from gme_pipeline.jobs.sources.cells import MALFORMED, TIMES, Cells, IfArray, NoColumn, Text, as_text
 from gme_pipeline.jobs.sources.conditions import ID_PARTS, with_computed, with_sql
 from gme_pipeline.jobs.sources.dialect import Dialect, dialect_of
 from gme_pipeline.jobs.sources.erased import IS_ERASED, mark_erased
-from gme_pipeline.jobs.sources.formats import open_cells
+from gme_pipeline.jobs.sources.formats import open_raw_rows
 from gme_pipeline.jobs.sources.mapping import ColumnMapping
+from gme_pipeline.jobs.sources.raw_rows import MALFORMED, TIMES, IfArray, NoColumn, RawRows, Text, as_text
 from gme_pipeline.jobs.sources.transcoding import for_spark
 from gme_pipeline.jobs.sources.values import Parsed
 from gme_pipeline.schemas.sources import COMPUTED_USER_ID, SCORE, Sql, Time
@@ -33,11 +33,11 @@ def read_source(
     """Read the files into the mapped columns, or return None if they hold only blank lines.
 
     The result also has `_uri`, `_passes`, `_problem`, `_raw`, `_cut` and the columns that `misreads.findings` reads.
-    `keep_original` adds the columns of `Cells.original`.
+    `keep_original` adds the columns of `RawRows.original`.
     """
     _require_time_format(spark, mapping.time, _time_setting(mapping))
     _require_time_format(spark, mapping.version, f"{mapping.name}.version")
-    groups = [open_cells(spark, mapping.source, *group) for group in by_dialect(mapping, paths).items()]
+    groups = [open_raw_rows(spark, mapping.source, *group) for group in by_dialect(mapping, paths).items()]
     lacking = [_absent_features(cells, mapping) for cells in groups]
     frames = [
         _parse_columns(cells, mapping, keep_original, absent) for cells, absent in zip(groups, lacking, strict=True)
@@ -95,7 +95,7 @@ def _require_time_format(spark: SparkSession, time: Time | None, setting: str) -
             ) from None
 
 
-def _absent_features(cells: Cells, mapping: ColumnMapping) -> set[str]:
+def _absent_features(cells: RawRows, mapping: ColumnMapping) -> set[str]:
     """Return the features that these files lack and are allowed to lack.
 
     JSON writers leave out a key whose value is missing. A log's older files may be from before its score was logged.
@@ -121,7 +121,7 @@ def _decimal_mark_for(dialect: Dialect, kind: T.DataType) -> str | None:
 class _Texts:
     """A collector of the columns that a mapping names. They get their own projection, so that each is computed once."""
 
-    def __init__(self, cells: Cells) -> None:
+    def __init__(self, cells: RawRows) -> None:
         self.cells = cells
         self.columns: list[Column] = []
         self.times: list[Column] = []  # computed from `columns`, in a later projection
@@ -201,7 +201,7 @@ def _parse_feature(texts: _Texts, mapping: ColumnMapping, name: str, is_absent: 
     return parsed
 
 
-def _parse_columns(cells: Cells, mapping: ColumnMapping, keep_original: bool, absent: set[str]) -> DataFrame:
+def _parse_columns(cells: RawRows, mapping: ColumnMapping, keep_original: bool, absent: set[str]) -> DataFrame:
     """Parse the raw rows of one dialect into the mapped columns and their diagnostics."""
     original = cells.original() if keep_original else {}
     dialect = cells.dialect

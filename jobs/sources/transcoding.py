@@ -49,7 +49,7 @@ def for_spark(path: str, mapping: ColumnMapping, dialect: Dialect) -> tuple[str,
             readable, dialect = _transcode(path, None, dialect, folder)
         else:
             readable, dialect = _link_or_copy_if_needed(path, mapping.source, dialect, folder)
-    if not (shared and is_address(shared) and dialect.stands_in):
+    if not (shared and is_address(shared) and dialect.is_copy):
         return readable, dialect
     target = _temporary_bucket_folder(shared) + readable.removeprefix(_temporary_folder(None))
     transfer(readable, target)
@@ -80,7 +80,7 @@ def _link_or_copy_if_needed(path: str, source: Source, dialect: Dialect, shared:
                 shutil.copyfileobj(text, out)
         if needs_json_lines:
             target = _as_json_lines(path, target)
-        return str(target), replace(dialect, stands_in=True)
+        return str(target), replace(dialect, is_copy=True)
 
     dialect = replace(dialect, encoding=source.encoding)
     suffix = Path(path).suffix
@@ -88,7 +88,7 @@ def _link_or_copy_if_needed(path: str, source: Source, dialect: Dialect, shared:
     if ":" in storage_of(path).arrow_path(path) or (is_text and codec_suffix != SPARK_SUFFIXES[codec]):
         target = _prepare_copy_path(path, shared).with_suffix(SPARK_SUFFIXES[codec])
         _link(path, target)
-        return str(target), replace(dialect, stands_in=True)
+        return str(target), replace(dialect, is_copy=True)
     return path, dialect
 
 
@@ -181,7 +181,7 @@ def _transcode(
     else:
         draft.rename(target)
     schema = pq.read_schema(target).remove_metadata()
-    copy = Dialect("parquet", tuple(schema.names), dialect.folder_keys, schema, decimal=dialect.decimal, stands_in=True)
+    copy = Dialect("parquet", tuple(schema.names), dialect.folder_keys, schema, decimal=dialect.decimal, is_copy=True)
     return str(target), copy
 
 

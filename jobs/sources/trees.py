@@ -34,9 +34,6 @@ def upward(path: str) -> Iterator[str]:
 class DiskTree:
     """A local file system, which is queried on demand."""
 
-    def __init__(self, pattern: str) -> None:
-        """Ignore the pattern, since nothing is listed in advance."""
-
     def matches(self, pattern: str) -> Iterable[str]:
         return glob.glob(pattern, recursive=True)  # noqa: PTH207
 
@@ -102,7 +99,7 @@ Tree = DiskTree | BucketTree
 
 
 def tree_of(pattern: str) -> Tree:
-    return BucketTree(pattern) if is_address(pattern) else DiskTree(pattern)
+    return BucketTree(pattern) if is_address(pattern) else DiskTree()
 
 
 def _matches_glob(names: list[str], parts: list[str]) -> bool:

@@ -10,7 +10,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from gme_pipeline.jobs.sources import patterns
-from gme_pipeline.jobs.sources.cells import TIMES, without_padding
+from gme_pipeline.jobs.sources.raw_rows import TIMES, without_padding
 from gme_pipeline.schemas.sources import LONGEST_VALUE, Feature, Label, Time
 
 LONGEST_ID = 1_000

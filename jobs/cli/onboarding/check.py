@@ -21,7 +21,7 @@ from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.models.own_ranker import own_ranker, rankers_vocabulary
 from gme_pipeline.jobs.models.recipe import recipe_of
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.sources.formats import open_cells
+from gme_pipeline.jobs.sources.formats import open_raw_rows
 from gme_pipeline.jobs.sources.listing import list_files, snapshot_files
 from gme_pipeline.jobs.sources.mapping import ColumnMapping, catalog_mapping, clicks_mapping, log_mapping, users_mapping
 from gme_pipeline.jobs.sources.misreads import name_damaged_file
@@ -161,7 +161,7 @@ def _check_totals(night: Night, results: CheckResults) -> None:
     count = guesses.first_named(dialect.columns, guesses.COUNT_NAMES)
     if not count:
         return
-    cells = open_cells(night.spark, log, dialect, files)
+    cells = open_raw_rows(night.spark, log, dialect, files)
     texts = [
         cells.text(cells.column(name), name).cell.alias(f"_{index}")
         for index, name in enumerate((count, log.label.column))

@@ -15,7 +15,7 @@ from gme_pipeline.jobs.cli.onboarding import guesses
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.runtime.spark import spark_session
 from gme_pipeline.jobs.sources.dialect import decimal_mark
-from gme_pipeline.jobs.sources.formats import open_cells
+from gme_pipeline.jobs.sources.formats import open_raw_rows
 from gme_pipeline.jobs.sources.listing import SourceFile, list_files
 from gme_pipeline.jobs.sources.mapping import ColumnMapping
 from gme_pipeline.jobs.sources.matching import ANY_DAY
@@ -83,7 +83,7 @@ def sample_source(
     if not groups:
         raise PipelineError(f"{path} matches no file with content.")
     dialect, chosen = next(iter(groups.items()))
-    cells = open_cells(spark_session(Spark(), addresses=addresses), source, dialect, chosen)
+    cells = open_raw_rows(spark_session(Spark(), addresses=addresses), source, dialect, chosen)
     named_fields = [field for field in cells.own_fields if not re.fullmatch(r"_c\d+", field.name)]
     names = _flat_names(T.StructType(named_fields))
     texts = cells.frame.select([cells.text(cells.column(name), name, "keep")[0].alias(name) for name in names])

@@ -18,7 +18,7 @@ from gme_pipeline.jobs.sources.dialect import Dialect, fold_name
 from gme_pipeline.schemas.sources import Source
 
 MALFORMED = "_malformed"
-BETWEEN_VALUES = "\x1f"
+UNIT_SEPARATOR = "\x1f"  # joins values, since text does not hold this control character
 DEEPEST_NESTING = 8
 TIMES = T.TimestampType, T.TimestampNTZType, T.DateType
 IfArray = Literal["refuse", "keep", "join"]
@@ -26,8 +26,6 @@ IfArray = Literal["refuse", "keep", "join"]
 
 class NoColumn(PipelineError):
     """The error for a column that the settings name and the files lack."""
-
-    pass
 
 
 class Text(NamedTuple):
@@ -39,14 +37,14 @@ class Text(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cells:
+class RawRows:
     """The unparsed rows of a group of files that share a dialect."""
 
     frame: DataFrame  # the source's columns, `_uri`, `_block`, and MALFORMED with the text of a ragged row
     source: Source
     dialect: Dialect
     path: str  # the first of the files, for messages
-    twins: set[str]  # ambiguous names, which several columns share
+    ambiguous_names: set[str]  # those that several columns share
 
     @property
     def own_fields(self) -> list[T.StructField]:
@@ -66,11 +64,11 @@ class Cells:
         if self.dialect.format != "csv" or self.source.columns or len(names) < 2:
             return F.lit(False)
         cells = map(literal_column, self.frame.columns[: len(names)])
-        row = F.lower(F.concat_ws("\x1f", *cells))
+        row = F.lower(F.concat_ws(UNIT_SEPARATOR, *cells))
         header = F.lit(names)
         is_suspect = reduce(or_, (_is_among(literal_column(name), names) for name in self.frame.columns[:2]))
-        shared_names = F.size(F.array_intersect(F.split(row, "\x1f"), header))
-        is_same = (row == "\x1f".join(filter(None, names))) & F.col(MALFORMED).isNull()
+        shared_names = F.size(F.array_intersect(F.split(row, UNIT_SEPARATOR), header))
+        is_same = (row == UNIT_SEPARATOR.join(filter(None, names))) & F.col(MALFORMED).isNull()
         return F.when(is_suspect, (shared_names >= max(2, len(names) / 2)) & ~is_same)
 
     def column(self, name: str) -> Column:
@@ -151,7 +149,7 @@ class Cells:
 
     def _find_field(self, fields: T.StructType, name: str) -> str | None:
         matches = [candidate for candidate in fields.names if fold_name(candidate) == fold_name(name)]
-        if len(matches) > 1 or fold_name(name) in self.twins:
+        if len(matches) > 1 or fold_name(name) in self.ambiguous_names:
             raise PipelineError(f"{self.path} has more than one column named '{name}'.")
         return matches[0] if matches else None
 
@@ -203,8 +201,8 @@ def _to_nfc(text: Column) -> Column:
 
 
 def _array_to_nfc(texts: Column) -> Column:
-    joined = F.array_join(texts, BETWEEN_VALUES)
-    return F.when(~_is_ascii(joined), F.split(_to_nfc(joined), BETWEEN_VALUES)).otherwise(texts)
+    joined = F.array_join(texts, UNIT_SEPARATOR)
+    return F.when(~_is_ascii(joined), F.split(_to_nfc(joined), UNIT_SEPARATOR)).otherwise(texts)
 
 
 def _without_escapes(text: Column) -> Column:
