@@ -1,6 +1,6 @@
 """A synthetic log of any size, with a known click rate for every ad.
 
-There is an ad for every 100 impressions, and a user for every 10. The attributes have the same values at every size.
+The attributes have the same values at every size.
 """
 
 import json

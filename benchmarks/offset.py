@@ -20,7 +20,8 @@ from gme_pipeline.jobs.backtest.baselines.suite import MOST_ROWS
 from gme_pipeline.jobs.backtest.baselines.trees import Trees
 from gme_pipeline.jobs.backtest.log import Log
 from gme_pipeline.jobs.backtest.replay import OURS, BacktestSpec, Replay
-from gme_pipeline.jobs.features.shown import hours, left_join
+from gme_pipeline.jobs.columns import left_join
+from gme_pipeline.jobs.features.shown import hours
 from gme_pipeline.jobs.runtime.threads import share_cores
 from gme_pipeline.jobs.state.offset import scores_in
 from gme_pipeline.schemas import Settings, load_settings

@@ -17,7 +17,7 @@ from typing import Any
 from unittest.mock import patch
 
 import pandas as pd
-from pipeline_runs import LAST_DAY, Run, first_release, made_log, run_gme, run_python
+from pipeline_runs import LAST_DAY, Run, earlier_release, made_log, run_gme, run_python
 
 from gme_pipeline.jobs.cli.demo.run import write_demo
 from gme_pipeline.jobs.cli.demo.synthetic import Size
@@ -84,7 +84,7 @@ def history(folder: Path) -> tuple[Side, Side]:
     return loading(folder / "long", 220_000, 3000), loading(folder / "short", 220_000, 10)
 
 
-def beside_first_release(folder: Path, *arguments: str) -> tuple[Side, Side]:
+def beside_earlier_release(folder: Path, *arguments: str) -> tuple[Side, Side]:
     def side(run: Callable[..., Run], project: Path) -> Side:
         if arguments[0] == "predict":
             run(project, "run", "--date", DS)
@@ -96,7 +96,7 @@ def beside_first_release(folder: Path, *arguments: str) -> tuple[Side, Side]:
 
         return once
 
-    return side(run_gme, small_project(folder / "now")), side(first_release(folder), small_project(folder / "then"))
+    return side(run_gme, small_project(folder / "now")), side(earlier_release(folder), small_project(folder / "then"))
 
 
 def demo(folder: Path) -> tuple[Side, Side]:
@@ -104,11 +104,11 @@ def demo(folder: Path) -> tuple[Side, Side]:
         shutil.rmtree(folder / "demo", ignore_errors=True)
         return run(folder, "demo")
 
-    return partial(once, run_gme), partial(once, first_release(folder))
+    return partial(once, run_gme), partial(once, earlier_release(folder))
 
 
 def command(line: str) -> Callable[[Path], tuple[Side, Side]]:
-    return lambda folder: beside_first_release(folder, *line.split())
+    return lambda folder: beside_earlier_release(folder, *line.split())
 
 
 COMPARISONS = {each.__name__: each for each in (ingest, night, titles, features, history, demo)} | {

@@ -21,7 +21,7 @@ from ruamel.yaml import YAML
 from gme_pipeline.jobs.cli.demo.run import SETTINGS
 from gme_pipeline.jobs.cli.demo.synthetic import AdServer, Size
 
-FIRST_RELEASE = "3e9efa5"
+EARLIER_RELEASE = "bc60031"
 LAST_DAY = date(2024, 3, 31)
 SKEWED_ATTRIBUTES = dict.fromkeys(("format", "category", "brand", "advertiser", "campaign"), "category")
 
@@ -31,40 +31,44 @@ class Run:
     seconds: float
     python_mb: float  # peaks of resident memory
     java_mb: float
+    worker_mb: float  # of the largest of Spark's Python workers
     core_seconds: float  # of the command and all that it starts
 
     @property
     def memory(self) -> str:
-        return f"Python {self.python_mb:.0f} MB, JVM {self.java_mb:.0f} MB"
+        return f"Python {self.python_mb:.0f} MB, JVM {self.java_mb:.0f} MB, worker {self.worker_mb:.0f} MB"
 
 
 def run_gme(folder: Path, *arguments: str) -> Run:
     return run_python(folder, "-m", "gme_pipeline.jobs", *arguments)
 
 
-def first_release(folder: Path) -> Callable[..., Run]:
-    """Unpacks it there, and returns its `run_gme`."""
+def earlier_release(folder: Path) -> Callable[..., Run]:
+    """Unpack the commit `EARLIER_RELEASE` into the folder, and return a function like `run_gme` that runs it."""
     code, archive = folder / "code", folder / "code.tar"
-    subprocess.run(["git", "archive", "-o", archive, FIRST_RELEASE], cwd=Path(__file__).parent.parent, check=True)
+    subprocess.run(["git", "archive", "-o", archive, EARLIER_RELEASE], cwd=Path(__file__).parent.parent, check=True)
     shutil.unpack_archive(archive, code, filter="data")
-    return lambda project, *arguments: run_python(project, "-m", "jobs", *arguments, path=code)
+    return lambda project, *arguments: run_python(project, "-m", "gme_pipeline.jobs", *arguments, path=code / "src")
 
 
 def run_python(folder: Path, *arguments: str, path: Path | None = None) -> Run:
-    """`path` is where it imports from first."""
+    """Run Python in the folder, and measure it and all that it starts. It imports from `path` first."""
     env = os.environ | ({"PYTHONPATH": str(path)} if path else {})
-    started, peak = time.monotonic(), {"python": 0, "java": 0}
-    used: dict[int, float] = {}
-    with psutil.Popen([sys.executable, *arguments], cwd=folder, env=env) as process:
-        while process.poll() is None:
+    started = time.monotonic()
+    peak_mb = dict.fromkeys(("python", "java", "worker"), 0.0)
+    core_seconds: dict[int, float] = {}
+    with psutil.Popen([sys.executable, *arguments], cwd=folder, env=env) as command:
+        while command.poll() is None:
             with suppress(psutil.Error):
-                peak["python"] = max(peak["python"], process.memory_info().rss)
-                peak["java"] = max([peak["java"], *(child.memory_info().rss for child in process.children())])
-                used |= {each.pid: sum(each.cpu_times()[:2]) for each in (process, *process.children(recursive=True))}
+                for process in (command, *command.children(recursive=True)):
+                    kind = "java" if process.name() == "java" else "worker"
+                    kind = "python" if process is command else kind
+                    peak_mb[kind] = max(peak_mb[kind], process.memory_info().rss / 1e6)
+                    core_seconds[process.pid] = sum(process.cpu_times()[:2])
             time.sleep(0.2)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, arguments)
-    return Run(time.monotonic() - started, peak["python"] / 1e6, peak["java"] / 1e6, sum(used.values()))
+    if command.returncode:
+        raise subprocess.CalledProcessError(command.returncode, arguments)
+    return Run(time.monotonic() - started, *peak_mb.values(), sum(core_seconds.values()))
 
 
 def manifests(folder: Path, ds: str) -> dict[str, dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""A whole first night beside the first release's: `pipeline_volume.py [IMPRESSIONS]`.
+"""A whole first night beside an earlier release's: `pipeline_volume.py [IMPRESSIONS]`.
 
 Each step is a process of its own, as under Airflow. The two releases take turns at them.
 """
@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from pipeline_runs import LAST_DAY, first_release, run_gme, write_project
+from pipeline_runs import LAST_DAY, earlier_release, run_gme, write_project
 
 from gme_pipeline.jobs.cli.demo.synthetic import Size
 from gme_pipeline.jobs.runtime.step_list import STEPS
@@ -20,7 +20,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         now, then = Path(name, "now"), Path(name, "then")
         write_project(now, Size(DAYS, impressions // DAYS, first_ads=4000, daily_ads=400, users=100_000))
-        sides, totals = {now: run_gme, shutil.copytree(now, then): first_release(Path(name))}, {now: 0.0, then: 0.0}
+        sides, totals = {now: run_gme, shutil.copytree(now, then): earlier_release(Path(name))}, {now: 0.0, then: 0.0}
         for step in STEPS:
             for folder, gme in sides.items():
                 run = gme(folder, step.name, "--date", str(LAST_DAY))

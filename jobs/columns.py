@@ -1,7 +1,8 @@
-"""Matrices and ragged arrays as Arrow columns."""
+"""Arrow's columns as matrices and ragged arrays, and look-ups in them."""
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 
 def list_column(matrix: np.ndarray) -> pa.Array:
@@ -12,3 +13,28 @@ def list_column(matrix: np.ndarray) -> pa.Array:
 def ragged_column(lengths: np.ndarray, values: np.ndarray | pa.Array) -> pa.Array:
     """Return a column that cuts the values into lists of these lengths."""
     return pa.ListArray.from_arrays(np.append(0, lengths.cumsum()).astype(np.int32), values)
+
+
+def array_of(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """Return a writable copy of a column. A column of equally long lists becomes a matrix."""
+    if not pa.types.is_list(column.type):
+        return np.array(column.to_numpy(zero_copy_only=False))
+    values = np.array(pc.list_flatten(column).to_numpy())
+    return values.reshape(len(column), len(values) // max(len(column), 1))
+
+
+def indices_in(values: pa.Array | pa.ChunkedArray, among: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """Return the first index of each of the `values` in `among`, or -1 for one that is not there."""
+    if len(among) <= 2 * len(values):
+        return np.array(pc.index_in(values, among).fill_null(-1), np.int64)
+    # Arrow builds a hash table of the second list, which takes far longer than probing one. So that list is kept short.
+    candidates = np.flatnonzero(pc.is_in(among, values))
+    found = pc.index_in(values, among.take(candidates)).fill_null(-1).to_numpy()
+    return np.append(candidates, -1)[found]
+
+
+def left_join(rows: pa.Table, key: str, table: pa.Table, its_key: str) -> pa.Table:
+    """Left-join `table` to `rows`. Unlike Arrow's own join, this keeps the order and takes columns of lists."""
+    index = indices_in(rows[key], table[its_key])
+    matches = table.drop_columns(its_key).take(pa.array(index, mask=index < 0))
+    return pa.table({name: side[name] for side in (rows, matches) for name in side.column_names})

@@ -58,10 +58,11 @@ def step_key(settings: Settings, step: str) -> str:
     Later steps inherit it through the chain of manifests.
     """
     optional = filter(None, (clicks_key(settings), settings.ads.active, settings.split.retire_after_days))
+    papers_graph = ["paper"] if settings.model.is_papers else []
     relevant = {
         "ingest": (mapping_key(settings), settings.ads.attributes, settings.user_features, *optional),
         "split": settings.split,
-        "graph": (settings.graph, settings.model.seed),
+        "graph": (settings.graph, settings.model.seed, *papers_graph),
         "samples": (model_key(settings), settings.row_fields),
         "train": model_key(settings),
         "score": settings.gates.model_dump(include={"max_ad_odds_ratio"}, exclude_defaults=True) or None,

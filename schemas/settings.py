@@ -31,7 +31,7 @@ class Graph(Section):
     max_holders: int = Field(default=2000, ge=1)
     """A value that more ads hold is popular: only this many of them, the best known, are candidates by that value."""
     block_size: int = Field(default=250_000, ge=1)
-    """The most earlier ads in one index. More are searched in several blocks."""
+    """The most earlier ads in one index. More are searched in several. Unset: four times this, without vectors."""
 
 
 class ModelSettings(Section):
@@ -73,6 +73,10 @@ class ModelSettings(Section):
     """Arguments such as `[--standalone, --nproc-per-node=2]`, to train on several devices or hosts."""
     ranker: str | None = Field(default=None, pattern=IMPORT_PATH)
     """`module:function` that returns a frozen ranker of your own. No backbone is then trained."""
+
+    @property
+    def is_papers(self) -> bool:
+        return self.recipe == "paper"
 
 
 class Gates(Section):

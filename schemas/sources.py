@@ -255,6 +255,11 @@ class Catalog(Source):
         return dict.fromkeys(names, Feature(type="vector"))
 
     @property
+    def model_inputs(self) -> Features:
+        """Return the stored columns that the generator and the graph read."""
+        return self.coded | self.contents
+
+    @property
     def parsed(self) -> Features:
         """Return the columns to parse: the attributes, and the untokenized text of each one that has an encoder."""
         texts = {}

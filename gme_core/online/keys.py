@@ -42,12 +42,12 @@ def hash_pairs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 BIAS_KEY = keys_of(BIAS, hash_numbers(np.zeros(1)))
 # A user who has had at least 2 ** n impressions, and fewer than twice that, also has the n-th of these keys.
 ACTIVITY_KEYS = keys_of(ACTIVITY, hash_numbers(np.arange(16)))
+AGE_KEYS = keys_of(AGE, hash_numbers(np.arange(len(AGE_EDGES) + 1)))
 
 
-def age_keys(age_hours: np.ndarray) -> np.ndarray:
-    """Return the key of the bucket in which each age falls."""
-    buckets = keys_of(AGE, hash_numbers(np.arange(len(AGE_EDGES) + 1)))
-    return buckets[np.searchsorted(AGE_EDGES, age_hours, side="right")]
+def age_buckets(age_hours: np.ndarray) -> np.ndarray:
+    """Return the index in `AGE_KEYS` of the bucket in which each age falls."""
+    return np.searchsorted(AGE_EDGES, age_hours, side="right")
 
 
 class KeyLists(NamedTuple):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gme_core.online.kernels import EMPTY, SlotBatch, assign_slots, learn_rows
-from gme_core.online.keys import ACTIVITY_KEYS, BIAS_KEY, USER, Events, age_keys, family_of
+from gme_core.online.keys import ACTIVITY_KEYS, AGE_KEYS, BIAS_KEY, USER, Events, age_buckets, family_of
 from gme_core.online.memory import aligned_zeros
 from gme_core.online.weights import FIRST_HOUR, Weights, prior_rows
 
@@ -53,7 +53,7 @@ class Learner:
             clicks=np.array(events.clicks, float),
             context_logit=np.array(events.context_logit, float),
             bias_slot=int(self._slots_of(BIAS_KEY)[0]),
-            age_slots=self._slots_of(age_keys(events.hour - first_hour[events.ad])),
+            age_slots=self._slots_of(AGE_KEYS[age_buckets(events.hour - first_hour[events.ad])]),
             activity_slots=self._slots_of(ACTIVITY_KEYS if has_users else ACTIVITY_KEYS[:0]),
             context_starts=np.array(events.context.starts, np.int64),
             context_slots=context_slots,

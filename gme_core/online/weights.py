@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gme_core.online.keys import ACTIVITY_KEYS, AD, BIAS_KEY, USER, AdKeys, KeyLists, age_keys, family_of
+from gme_core.online.keys import ACTIVITY_KEYS, AD, AGE_KEYS, BIAS_KEY, USER, AdKeys, KeyLists, age_buckets, family_of
 
 # The columns of the priors, which have a row for each family. The half-life is the fading part's, in hours.
 LASTING_PRIOR, FADING_PRIOR, HALF_LIFE = range(3)
@@ -77,6 +77,8 @@ class Weights:
         return cls(priors, keys, prior_rows(priors, keys))
 
     def where(self, is_kept: np.ndarray) -> "Weights":
+        if is_kept.all():  # a copy may take gigabytes
+            return self
         return Weights(self.priors, self.keys[is_kept], self.posterior[is_kept])
 
     def without(self, keys: np.ndarray) -> "Weights":
@@ -92,10 +94,8 @@ class Weights:
     def at(self, keys: np.ndarray, hour: float) -> np.ndarray:
         """Return the posterior of any `keys` as it will be at the `hour`."""
         rows = prior_rows(self.priors, keys)
-        if len(self.keys):
-            place = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
-            is_known = self.keys[place] == keys
-            rows[is_known] = self._faded_rows(place[is_known], hour)
+        place, is_known = self._find(keys)
+        rows[is_known] = self._faded_rows(place[is_known], hour)
         return rows
 
     def means(self, keys: np.ndarray, hour: float) -> np.ndarray:
@@ -113,7 +113,8 @@ class Weights:
 
     def context_logits(self, context: KeyLists, hour: float) -> np.ndarray:
         """Return what each row's context keys add to its logit at the `hour`."""
-        return context.sums(context.scales * self.means(context.keys, hour))
+        distinct, place = np.unique(context.keys, return_inverse=True)
+        return context.sums(context.scales * self.means(distinct, hour)[place])
 
     def ad_logits(self, ads: AdKeys, hour: float, period_hours: float) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and the variance of each ad's logit, without the global bias, in the coming period."""
@@ -143,8 +144,8 @@ class Weights:
         neighbors = ads.neighbors
         if not (len(neighbors.keys) and len(self.keys) and self.priors[AD, LASTING_PRIOR]):
             return np.zeros(len(ads.own)), np.ones(len(ads.own))
-        place = np.searchsorted(self.keys, neighbors.keys).clip(max=len(self.keys) - 1)
-        weight = neighbors.scales * (self.keys[place] == neighbors.keys)
+        place, is_known = self._find(neighbors.keys)
+        weight = neighbors.scales * is_known
         # A neighbor's effect has been shrunk by this factor, which is also the share of the usual variance it shows.
         evidence = 1 - self.posterior[place, LOADING]
         effect = self.posterior[place, OWN_EFFECT]
@@ -159,17 +160,25 @@ class Weights:
         """Return the mean weight of the ads' ages in the coming period. An ad that was never shown starts at 0."""
         ahead = (np.arange(AGES_IN_A_PERIOD) + 0.5) / AGES_IN_A_PERIOD * period_hours
         ages = np.maximum(hour - first_hour, 0)[:, None] + ahead
-        distinct, place = np.unique(age_keys(ages), return_inverse=True)
-        return self.means(distinct, hour + period_hours / 2)[place.reshape(ages.shape)].mean(1)
+        return self.means(AGE_KEYS, hour + period_hours / 2)[age_buckets(ages)].mean(1)
+
+    def _find(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each key's row, and whether it has one. For a key that has none, the row is another key's."""
+        if not len(self.keys):
+            return np.zeros(len(keys), np.int64), np.zeros(len(keys), bool)
+        order = keys.argsort()  # in order, the searches stay within the processor's cache
+        place = np.empty(len(keys), np.int64)
+        place[order] = np.searchsorted(self.keys, keys[order]).clip(max=len(self.keys) - 1)
+        return place, self.keys[place] == keys
 
     def _faded_rows(self, place: np.ndarray, hour: float) -> np.ndarray:
         """Return the posterior rows at `place`, decayed toward their priors until the `hour`."""
         rows = self.posterior[place]
         priors = self.priors[family_of(self.keys[place])]
         last_hour = rows[:, LAST_HOUR]
-        midnights = np.maximum(hour // 24 - last_hour // 24, 0)
-        lasting = 0.5 ** (midnights / LASTING_HALF_LIFE_DAYS)
-        fading = 0.5 ** (np.maximum(hour - last_hour, 0) / priors[:, HALF_LIFE])
+        midnights = np.maximum(hour // 24 - np.floor(last_hour / 24), 0)
+        lasting = np.exp2(-midnights / LASTING_HALF_LIFE_DAYS)
+        fading = np.exp2(-np.maximum(hour - last_hour, 0) / priors[:, HALF_LIFE])
         rows[:, MEAN] *= lasting
         rows[:, VARIANCE] += (1 - lasting**2) * (priors[:, LASTING_PRIOR] - rows[:, VARIANCE])
         rows[:, LOADING] += (1 - lasting) * (1 - rows[:, LOADING])

@@ -14,8 +14,8 @@ from gme_core.warmup.blocks import by_block, most_matrices
 STEPS = 5
 # In prior standard deviations. A rare click makes the plain Newton step enormous.
 LONGEST_STEP = 4.0
-# In nats. An ad whose next step promises less has converged, and its rows are not read again.
-SMALLEST_GAIN = 1e-4
+# In nats. A step that promises less is so short that it is taken unchecked, and the ad's rows are not read again.
+SMALLEST_GAIN = 0.05
 
 
 class Posterior(NamedTuple):
@@ -31,7 +31,7 @@ def bayesian_warm_up(
 ) -> Tensor:
     """Minimize, for each ad, its rows' summed log loss + (r - prior)' covariance^-1 (r - prior) / 2.
 
-    Steps are damped Gauss-Newton, batched over ads. An ad takes one only if it lowers that ad's objective.
+    Steps are damped Gauss-Newton, batched over ads. An ad takes a long one only if it lowers that ad's objective.
     """
     device = ranker.ad_vectors.device
     variances, axes = torch.linalg.eigh(covariance.double())
@@ -70,9 +70,11 @@ def _most_probable_vectors(
         trial = posterior(u + best.step, rows[unconverged[rows.ad]])
         better = unconverged & (trial.loss < best.loss)
         u = torch.where(better[:, None], u + best.step, u)
+        shortening = torch.where(unconverged, 3, 1)  # of a step that was tried and failed
         best = Posterior(
             torch.where(better, trial.loss, best.loss),
-            torch.where(better[:, None], trial.step, best.step / 3),
-            torch.where(better, trial.gain, best.gain / 3),
+            torch.where(better[:, None], trial.step, best.step / shortening[:, None]),
+            torch.where(better, trial.gain, best.gain / shortening),
         )
+    u += best.step * (best.gain <= SMALLEST_GAIN)[:, None]
     return prior + u @ root

@@ -10,10 +10,11 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gme_pipeline.jobs.columns import left_join
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.events.streams import streams_of
-from gme_pipeline.jobs.features.shown import expand_totals, left_join, weights_of
+from gme_pipeline.jobs.features.shown import expand_totals, weights_of
 from gme_pipeline.jobs.gates.hourly import hours_by_day
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import run_step

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gme_pipeline.jobs.backtest.log import INGEST, LEARNING, Log, with_label
+from gme_pipeline.jobs.columns import left_join
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.catalog import ads_since, no_ads, with_ended
 from gme_pipeline.jobs.features.encoder import with_vectors
-from gme_pipeline.jobs.features.shown import left_join
 from gme_pipeline.jobs.gates.hourly import click_limits
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import snapshot_files

@@ -11,10 +11,11 @@ import pyarrow.compute as pc
 
 from gme_pipeline.jobs.backtest.log import Log
 from gme_pipeline.jobs.backtest.ours import Pipeline
+from gme_pipeline.jobs.columns import left_join
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.days import days_between, shift_day
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.features.shown import hours, left_join
+from gme_pipeline.jobs.features.shown import hours
 from gme_pipeline.jobs.models.recipe import recipe_of
 from gme_pipeline.schemas import Settings
 

@@ -11,11 +11,11 @@ import pyarrow.parquet as pq
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.cli.output_file import convert_output, scratch_folder_in, text_format
+from gme_pipeline.jobs.columns import left_join
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.catalog import ads_since, no_ads, with_ended
 from gme_pipeline.jobs.features.joins import with_users
-from gme_pipeline.jobs.features.shown import left_join
 from gme_pipeline.jobs.frames import hadoop_path
 from gme_pipeline.jobs.models.tensors import BATCH_ROWS
 from gme_pipeline.jobs.runtime.night import Night

@@ -7,6 +7,7 @@ from gme_pipeline.jobs.events.engines import Engine
 from gme_pipeline.jobs.events.plan import Plan
 
 MOST_BROADCAST_KEYS = 500_000
+KEYS_PER_TASK = 500_000  # Spark's own partitions hold so many keys that their hash table spills
 DELIVERED = """
 SELECT r.*, d._arrived, d._part, d._version, d._cohort, d._too_late, d._read_before,
     CASE WHEN r._has_key THEN -1 ELSE d._batch END AS _batch
@@ -17,7 +18,7 @@ STORED_WITH_SAME_KEY = "SELECT s.* FROM {stored} s SEMI JOIN {delivered} d ON s.
 # reused, and then identifies an event only within each day.
 REPEATED = """
 SELECT _key, max(_day) - min(_day) > %(reach)d AS _is_reused, bool_or(is_stored) AS _is_known FROM (
-    SELECT /*+ REPARTITION(_key) */ * FROM (
+    SELECT /*+ REPARTITION(%(tasks)d, _key) */ * FROM (
         SELECT _key, _day, false AS is_stored FROM {delivered} WHERE _key IS NOT NULL
         UNION ALL
         SELECT _key, _day, true FROM {met}
@@ -144,7 +145,8 @@ def classify_rows(engine: Engine, plan: Plan, has_stored_rows: bool) -> int:
     engine.define("delivered", DELIVERED)
     # An engine drops the joins with a view that it can see to be empty, which it cannot if the view is kept.
     engine.define("met", STORED_WITH_SAME_KEY, keep=has_stored_rows)
-    engine.define("repeated", REPEATED % {"reach": request.reach_days}, keep=True)
+    tasks = 1 + sum(delivery.part.rows for delivery in plan.deliveries) // KEYS_PER_TASK
+    engine.define("repeated", REPEATED % {"reach": request.reach_days, "tasks": tasks}, keep=True)
     [(repeated,)] = engine.fetch("SELECT count(*) FROM {repeated}")
     if not repeated and not plan.withdrawn:
         engine.define("judged", uncontested)

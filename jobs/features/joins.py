@@ -1,11 +1,22 @@
-"""Giving ads their attributes, and impressions their users' features."""
+"""The joins of impressions with ads and users, in Spark."""
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.frames import literal_column
+from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.schemas.tables import USERS
+from gme_pipeline.schemas.tables import AD_SPLIT, USERS
+
+MOST_BROADCAST_ADS = 2_000_000
+
+
+def of_ads(night: Night, rows: DataFrame, ads: DataFrame) -> DataFrame:
+    """Return the rows of these ads. Spark cannot tell how few the ads are, and would shuffle all the rows."""
+    ids = ads.select("ad_id")
+    if finished_manifest(night, "split").rows[AD_SPLIT.name] <= MOST_BROADCAST_ADS:
+        ids = F.broadcast(ids)
+    return rows.join(ids, "ad_id", "left_semi")
 
 
 def with_attributes(split: DataFrame, catalog: DataFrame) -> DataFrame:

@@ -16,7 +16,7 @@ from gme_pipeline.jobs.warehouse.files import stream_batches
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of
 from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS, USERS
 
-BATCH_ROWS = 100_000
+BATCH_ROWS = 250_000
 
 
 def sample_stored_rows(
@@ -60,7 +60,7 @@ def stored_rows(
 
 def row_hashes(rows: pa.Table) -> np.ndarray:
     """Return a number for each row, which is equal for equal rows."""
-    with duck.connect() as connection:
+    with duck.shared_cursor() as connection:
         return connection.from_arrow(rows).select("hash(*COLUMNS(*))").to_arrow_table()[0].to_numpy()
 
 
@@ -128,9 +128,3 @@ def hours(rows: pa.Table, column: str = "event_time") -> np.ndarray:
 def own_day(night: Night) -> list[Slice]:
     """Return the slices of impressions of the night's own day."""
     return [part for part in night.history(IMPRESSIONS) if part.day == night.ds]
-
-
-def left_join(rows: pa.Table, key: str, table: pa.Table, its_key: str) -> pa.Table:
-    """Left-join `table` to `rows`. Unlike Arrow's own join, this keeps the order and takes columns of lists."""
-    matches = table.drop_columns(its_key).take(pc.index_in(rows[key], table[its_key].combine_chunks()))
-    return pa.table({name: side[name] for side in (rows, matches) for name in side.column_names})

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from gme_pipeline.jobs.columns import indices_in
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.schemas.declaration import FEATURE_TYPES
 from gme_pipeline.schemas.tables import VOCABULARY
@@ -50,10 +51,10 @@ class Coding:
             position = np.zeros(len(row), np.int64)
         if self.type == "number":
             index = np.searchsorted(self.values.to_numpy(), values.to_numpy(), side="right") - 1
-        elif len(rows) == 1:  # Arrow would hash the whole vocabulary on every call
+        elif len(rows) == 1:  # Arrow would scan the whole vocabulary on every call
             index = np.array([self._places.get(value, -1) for value in values.to_pylist()], np.int64)
         else:
-            index = pc.index_in(values, self.values).fill_null(-1).to_numpy()
+            index = indices_in(values, self.values)
         fits = position < self.width
         codes[row[fits], position[fits]] = index[fits] + FIRST_CODE  # not found is -1, which gives UNSEEN
         return codes

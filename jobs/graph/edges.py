@@ -21,6 +21,7 @@ from gme_pipeline.schemas.tables import EARLIER_ADS
 LEARNING_ADS = 20_000
 # An ad with this many clicks, or non-clicks if those are rarer, counts half as much as one whose rate is known.
 HALF_EVIDENCE = 5
+ADS_AT_ONCE = 10_000  # each has about a hundred candidate edges in memory
 
 
 def with_evidence(shown: DataFrame) -> DataFrame:
@@ -78,7 +79,8 @@ def _describe_partition(similarity: Similarity, batches: Iterable[pa.Table]) -> 
 def _search_partition(rule: GraphRule, block: "Broadcast[pa.Table]", batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
     search = rule.search(block.value)
     for ads in batches:
-        yield search.edges(rule.similarity.describe(ads))
+        for start in range(0, len(ads), ADS_AT_ONCE):
+            yield search.edges(rule.similarity.describe(ads.slice(start, ADS_AT_ONCE)))
 
 
 def _map_tables(

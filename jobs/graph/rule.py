@@ -15,8 +15,10 @@ from gme_pipeline.jobs.graph.similarity import Similarity
 from gme_pipeline.jobs.graph.weighted_search import WeightedSearch
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.files import rows_of_ads
-from gme_pipeline.schemas.settings import Graph
+from gme_pipeline.schemas.settings import Graph, Settings
 from gme_pipeline.schemas.tables import ATTRIBUTE_WEIGHTS, EARLIER_ADS
+
+ADS_PER_AD_WITH_VECTOR = 4  # this many ads without a vector take the memory of one that has one
 
 
 @dataclass(frozen=True)
@@ -31,15 +33,25 @@ class GraphRule:
     @classmethod
     def of_night(cls, night: Night) -> "GraphRule":
         """Return the rule with the attribute weights that the night's `graph` step has stored."""
-        settings = night.settings
         weights = night.warehouse.read(ATTRIBUTE_WEIGHTS, night.warehouse.files(ATTRIBUTE_WEIGHTS, night.ds))
-        is_papers = settings.model.recipe == "paper"
-        return cls(Similarity.from_table(weights), settings.graph, settings.model.seed, is_papers)
+        return cls.of_settings(Similarity.from_table(weights), night.settings)
+
+    @classmethod
+    def of_settings(cls, similarity: Similarity, settings: Settings) -> "GraphRule":
+        return cls(similarity, settings.graph, settings.model.seed, settings.model.is_papers)
+
+    @property
+    def block_size(self) -> int:
+        """Return the most earlier ads in one index. Every ad is searched for in each, so few blocks are best."""
+        has_vectors = any(attribute.type == "vector" for attribute in self.similarity.attributes)
+        if has_vectors or "block_size" in self.graph.model_fields_set:
+            return self.graph.block_size
+        return ADS_PER_AD_WITH_VECTOR * self.graph.block_size
 
     def blocks(self, earlier: pads.Dataset) -> Iterator[pa.Table]:
         """Cut the table `earlier_ads` into blocks that do not depend on the order of its rows."""
         ids = earlier.to_table(["ad_id"])[0].combine_chunks().sort()
-        count = math.ceil(len(ids) / self.graph.block_size) if self.graph.neighbors else 0
+        count = math.ceil(len(ids) / self.block_size) if self.graph.neighbors else 0
         for block in range(count):
             yield rows_of_ads(earlier, EARLIER_ADS.arrow_schema.names, ids[block::count])
 

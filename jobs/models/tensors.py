@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gme_core import Ads, Field, Layout, Rows, TrainingData
+from gme_pipeline.jobs.columns import array_of, indices_in
 from gme_pipeline.jobs.features.click_spikes import spiked_ad_ids
 from gme_pipeline.jobs.features.content import matrix_of
 from gme_pipeline.jobs.features.delays import labelled_share
@@ -21,7 +22,7 @@ from gme_pipeline.jobs.models.own_ranker import own_ranker
 from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.files import rows_of_ads
+from gme_pipeline.jobs.warehouse.files import rows_in_order
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, ENDED_ADS, ENDED_NEIGHBORS, ENDED_SPLIT, NEIGHBORS, SHARDS, TASKS
 
@@ -45,15 +46,12 @@ class TrainingNight(Night):
 
 def positions(ids: pa.Array | pa.ChunkedArray, among: pa.Array) -> Tensor:
     """Return the index of each of the `ids` in `among`, or -1 for one that is not there."""
-    return torch.from_numpy(np.array(pc.index_in(ids, among).fill_null(-1), np.int64))
+    return torch.from_numpy(indices_in(ids, among))
 
 
 def tensor_of(column: pa.ChunkedArray) -> Tensor:
     """Return a column as a tensor. A column of lists becomes a matrix."""
-    if not pa.types.is_list(column.type):
-        return torch.tensor(column.to_numpy())
-    values = torch.tensor(pc.list_flatten(column).to_numpy())
-    return values.reshape(len(column), len(values) // max(len(column), 1))
+    return torch.from_numpy(array_of(column))
 
 
 def with_row_numbers(ids: pa.Array) -> pa.Table:
@@ -72,9 +70,7 @@ def layout_of(vocabulary: Vocabulary) -> Layout:
 
 def attributes_of(night: Night, vocabulary: Vocabulary, ids: pa.Array) -> Tensor:
     """Return the ads' attribute codes, [ads, columns]. An ad outside the catalog has every attribute missing."""
-    table = ADS.with_fields(night.settings.ads.coded)
-    listed = rows_of_ads(night.dataset(table), table.arrow_schema.names, ids)
-    ads = listed.take(pc.index_in(ids, listed["ad_id"].combine_chunks()))
+    ads = rows_in_order(night.dataset(ADS.with_fields(night.settings.ads.coded)), ids)
     return torch.from_numpy(vocabulary.encode("attribute", ads))
 
 
@@ -86,11 +82,7 @@ def content_in(ads: pa.Table, fields: Sequence[Field]) -> Tensor:
 
 def _contents(night: Night, ids: pa.Array) -> pa.Table:
     """Return the catalog's content vectors of the ads `ids`, in that order."""
-    names = night.settings.ads.contents
-    if not names:
-        return with_row_numbers(ids).select(["ad_id"])
-    stored = night.dataset(ADS.with_fields(names), ids).to_table()
-    return stored.take(pc.index_in(ids, stored["ad_id"].combine_chunks()))
+    return rows_in_order(night.dataset(ADS.with_fields(night.settings.ads.contents)), ids)
 
 
 def ads_of(night: Night, vocabulary: Vocabulary, ids: pa.Array, trained_ids: pa.Array, content: Sequence[Field]) -> Ads:
@@ -100,7 +92,7 @@ def ads_of(night: Night, vocabulary: Vocabulary, ids: pa.Array, trained_ids: pa.
     neighbors = np.full((len(ids), night.settings.graph.neighbors), -1, np.int32)
     with duck.connect() as connection:
         connection.register("ids", with_row_numbers(ids))
-        connection.register("edges", night.dataset(NEIGHBORS, ids))
+        connection.register("edges", night.dataset(NEIGHBORS))
         edges = connection.sql(
             "SELECT ad._row, rank - 1, neighbor._row FROM edges "
             "JOIN ids ad ON ad.ad_id = edges.ad_id JOIN ids neighbor ON neighbor.ad_id = neighbor_id"
@@ -129,8 +121,7 @@ def training_data(night: Night, vocabulary: Vocabulary) -> tuple[TrainingData, p
     shown = pc.unique(tasks["ad_id"]).sort()
     new = _shuffle(shown.filter(pc.invert(pc.is_in(shown, old))), settings.model.seed)
     ids = pa.concat_arrays([old, new])
-    split = night.dataset(AD_SPLIT, ids).to_table()
-    counts = split.take(pc.index_in(ids, split["ad_id"].combine_chunks()))
+    counts = rows_in_order(night.dataset(AD_SPLIT), ids)
     impressions, clicks = (torch.tensor(counts[name].fill_null(0).to_numpy()) for name in ("impressions", "clicks"))
     if settings.clicks:
         clicks = (clicks / labelled_share(night)).round().long().minimum(impressions)
@@ -152,8 +143,7 @@ def training_data(night: Night, vocabulary: Vocabulary) -> tuple[TrainingData, p
         finished_manifest(night, "samples").shares.get(NEGATIVE_RATE, settings.model.negative_rate),
     )
     if content:
-        earlier = rows_of_ads(earlier_ads_of(night), ["ad_id", "recency", "values", "scales"], ids)
-        earlier = earlier.take(pc.index_in(ids, earlier["ad_id"].combine_chunks()))
+        earlier = rows_in_order(earlier_ads_of(night), ids, "recency", "values", "scales")
         spiked = spiked_ad_ids(night)
         recency = tensor_of(earlier["recency"].fill_null(1)).masked_fill(positions(ids, spiked) >= 0, 0)
         data = replace(data, values=value_matrix(earlier), recency=recency)

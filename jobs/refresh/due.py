@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as pads
 
+from gme_pipeline.jobs.columns import left_join
 from gme_pipeline.jobs.events.engines import DuckEngine
 from gme_pipeline.jobs.events.labels import ADVICE, ambiguity_limit, count_new_clicks, join_clicks, unmatched_limit
-from gme_pipeline.jobs.features.shown import left_join
 from gme_pipeline.jobs.refresh.inbox import BATCH_ROWS, Arrivals, micros
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.warehouse import duck

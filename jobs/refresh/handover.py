@@ -43,7 +43,7 @@ def hand_over(night: Night, scored: StateFolder, start: Snapshot, served: Snapsh
     watermark = max(min(clicks.watermark, until), start.as_of) if clicks else start.as_of
 
     state = load_state(night, start, scored)
-    listed = scored.rows(start.listed) if start.listed else None
+    listed = scored.rows(start.listed, ["ad_id"]) if start.listed else None
     catalog = _later_ads(night, inbox, staged, listed)
     labels = _later_labels(night, inbox, staged) if until > start.as_of else None
     advance = advance_state(state, AdAdmitter(night, state), served.as_of, catalog, events, labels, watermark)

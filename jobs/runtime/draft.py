@@ -28,14 +28,14 @@ class Draft:
     previous: Manifest | None  # the manifest of the step's last run for this night
     digests: dict[str, str] = field(default_factory=dict)  # of the tables that later steps read
 
-    def write_frame(self, table: Table, frame: "DataFrame", files: int | None = None) -> list[str]:
-        """Stage and audit the night's partition, in well-sized files unless their number is given."""
+    def write_frame(self, table: Table, frame: "DataFrame", rebalance: bool = True) -> list[str]:
+        """Stage and audit the night's partition: in well-sized files, or else in one for each of the frame's tasks."""
         from gme_pipeline.jobs.frames import cast_to_table, hadoop_path
 
         warehouse = self.staging.warehouse
         scratch = self.staging.scratch(table.name)
         rows = cast_to_table(frame, table)
-        partitioned = rows.repartition(files, "draw") if files else rows.hint("rebalance")
+        partitioned = rows.hint("rebalance") if rebalance else rows
         partitioned.write.parquet(hadoop_path(scratch))
         return self._place_and_audit(table, warehouse.parquet_files(scratch), warehouse.storage.install)
 

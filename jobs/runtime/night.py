@@ -71,10 +71,9 @@ class Night:
     def read(self, table: Table) -> pa.Table:
         return self.warehouse.read(table, self.files(table))
 
-    def dataset(self, table: Table, ads: pa.Array | None = None) -> pads.Dataset:
-        """Return the night's partition of a table as an Arrow dataset, limited to `ads` if they are given."""
-        rows = self.warehouse.dataset(table, self.files(table))
-        return rows if ads is None else rows.filter(pads.field("ad_id").isin(ads))
+    def dataset(self, table: Table) -> pads.Dataset:
+        """Return the night's partition of a table as an Arrow dataset."""
+        return self.warehouse.dataset(table, self.files(table))
 
     def history(self, table: Table) -> list[Slice]:
         """Return the slices that the night may see of `impressions`, `labels` or `daily_counts`.

@@ -19,6 +19,7 @@ HUGE_METHODS = "-XX:-DontCompileHugeMethods"  # the code that Spark writes to pa
 # Below these sizes, compiling costs more than it saves: first the JVM's optimizing compiler, then Spark's own.
 SMALL_BYTES = 50e6
 TINY_BYTES = 5e6
+LARGE_BYTES = 2e9  # above this size, a few partitions of a shuffle would each outgrow the heap
 QUICK_START = (  # the first option shrinks the code cache, which Spark would fill
     "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m "
     "-XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
@@ -54,6 +55,7 @@ def launch_conf(spark: Spark, addresses: Collection[str] = (), input_bytes: floa
         "spark.sql.optimizer.canChangeCachedPlanOutputPartitioning": "true",
         "spark.sql.inMemoryColumnarStorage.compressed": "false",  # a cache is read a few times, and soon dropped
         "spark.sql.constraintPropagation.enabled": "false",  # it takes long to plan over many features
+        "spark.sql.adaptive.maxShuffledHashJoinLocalMapThreshold": "64MB",  # so that the join of users needs no sort
         "spark.sql.maxConcurrentOutputFileWriters": "4",  # so that a task with few days does not sort its rows
         # A value that does not parse becomes null, and its row goes to quarantine.
         "spark.sql.ansi.enabled": "false",
@@ -80,6 +82,8 @@ def launch_conf(spark: Spark, addresses: Collection[str] = (), input_bytes: floa
         if os.access(archive, os.R_OK):  # the JVM ignores a damaged or outdated archive
             option = shlex.quote(f"-XX:SharedArchiveFile={archive}")
             conf[JAVA_OPTIONS] += f" {option} -XX:+VerifySharedSpaces -Xlog:cds*=off"
+        if LARGE_BYTES < input_bytes < math.inf:
+            conf["spark.sql.shuffle.partitions"] = "128"
         if input_bytes < TINY_BYTES:
             conf |= INTERPRETED
     conf |= connector_conf(() if spark.own_connectors else addresses)

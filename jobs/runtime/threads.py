@@ -1,6 +1,14 @@
-"""How torch's threads behave on a worker that other steps share."""
+"""How a step uses its worker's cores."""
 
 import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+MOST_THREADS = 4  # more would mostly wait for Python's interpreter lock
 
 
 def share_cores() -> None:
@@ -15,3 +23,19 @@ def share_cores() -> None:
     if os.cpu_count() == 2:
         # A sleeping thread is woken for each operation, which one extra thread never repays. Arrow ignores MKL_*.
         os.environ.setdefault("MKL_NUM_THREADS", "1")
+
+
+def map_ahead(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Yield the function's results in order, while threads work on the next few items.
+
+    An executor's own `map` would read all the items at once.
+    """
+    threads = min(os.cpu_count() or 1, MOST_THREADS)
+    started = deque[Future[Result]]()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            started.append(pool.submit(function, item))
+            if len(started) > threads:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()

@@ -73,7 +73,8 @@ def advance_state(
         rows = rows.filter(~pc.field("ad_id").isin(_spiking_ids(state, settings)))
         if not len(rows):
             continue
-        ads = state.ads.select(["ad_id", "attributes", "generated", *AD_KEYS.names])
+        ads = state.ads.select(["ad_id", "attributes", "generated", "start", "logit", *AD_KEYS.names])
+        ads = state.online.with_references(ads.filter(pc.is_in(ads["ad_id"], rows["ad_id"].unique())))
         batch = online_batch(state.online, rows, *weights_of(rows), ads)
         if pending:
             shown.append(batch.totals())

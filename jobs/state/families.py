@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gme_core.online.keys import AD, KeyLists, hash_numbers, hash_pairs, keys_of
+from gme_core.online.keys import AD, KeyLists, family_of, hash_numbers, hash_pairs, keys_of
 from gme_core.online.weights import families_in_use
+from gme_pipeline.jobs.columns import indices_in
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.state.values import Block, Values, hash_texts
 
@@ -156,15 +156,17 @@ class ContextKeys:
             self.blocks[number] = keys_of(number, hashes), scales
         self.lists = KeyLists.from_blocks(count, [*self.blocks.values()])
 
-    def names(self) -> list[pa.Table]:
-        """Return tables of each distinct `key`, with its `value` and its `crossed_value`."""
+    def names_of(self, wanted: np.ndarray) -> list[pa.Table]:
+        """Return tables of each `wanted` key that these impressions have, with its `value` and `crossed_value`."""
         tables = []
-        for number, (keys, scales) in self.blocks.items():
+        wanted_family = family_of(wanted)
+        for number in self.blocks.keys() & np.unique(wanted_family).tolist():
             family = self.families[number]
+            keys, scales = self.blocks[number]
             row, column = scales.nonzero()
-            is_first = ~pd.Series(keys[row, column]).duplicated().to_numpy()
-            row = row[is_first]
-            column = column[is_first]
+            first = indices_in(pa.array(wanted[wanted_family == number]), pa.array(keys[row, column]))
+            row = row[first]
+            column = column[first]
             field = self.values[family.field]
             if crossed := self.values.get(family.crossed_name):
                 labels = field.labels.take(field.places[row, 0]), crossed.labels.take(crossed.places[row, column])

@@ -10,7 +10,6 @@ from scipy.special import expit
 
 from gme_core.online.keys import AdKeys, Events, KeyLists
 from gme_core.online.learning import Learner
-from gme_core.projection import typical_logits
 from gme_core.ranker import batched_logits
 from gme_pipeline.jobs.features.shown import hours, row_hashes
 from gme_pipeline.jobs.models.tensors import positions, tensor_of
@@ -18,9 +17,6 @@ from gme_pipeline.jobs.state.families import ContextKeys
 from gme_pipeline.jobs.state.offset import scored_totals, scores_in
 from gme_pipeline.jobs.state.online import NAMES, OnlineModel, ad_keys_in
 from gme_pipeline.jobs.state.pending import Totals
-
-# The names of new keys are gathered until there are this many, and only then cleared of repeats.
-MOST_LOOSE_NAMES = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -46,7 +42,7 @@ def online_batch(
 ) -> OnlineBatch:
     """Return the `rows` as a training batch. Each row stands for so many `impressions` and `clicks`.
 
-    `ads` has the `ad_id`, the `attributes`, the `generated` vector and the `AD_KEYS` of at least the rows' ads.
+    `ads` has the `ad_id`, `attributes` and `AD_KEYS` of at least the rows' ads, and what `with_references` adds.
     """
     model = online.model
     fields = [field.name for field in model.vocabulary.fields("context") if field.name in rows.column_names]
@@ -57,9 +53,9 @@ def online_batch(
     order = np.lexsort((row_hash, hour))
     is_first = np.append(True, (np.diff(hour[order]) != 0) | (np.diff(row_hash[order]) != 0))
     starts = np.flatnonzero(is_first)
-    ads = ads.filter(pc.is_in(ads["ad_id"], rows["ad_id"].unique()))
+    shown, ad = positions(rows["ad_id"], ads["ad_id"]).unique(return_inverse=True)
+    ads = ads.take(shown.numpy())
     ids = ads["ad_id"].combine_chunks()
-    ad = positions(rows["ad_id"], ids)
 
     scored = Totals.concatenate()
     scored_rows = Totals.concatenate()
@@ -76,8 +72,8 @@ def online_batch(
     rows = rows.select(["ad_id", *fields]).take(chosen)
     ad = ad[torch.from_numpy(chosen)]
     codes = tensor_of(ads["attributes"])
-    vectors = online.reference_vectors(ids, tensor_of(ads["generated"]))
-    reference_logit = typical_logits(model.core, vectors, codes, online.contexts)
+    vectors = tensor_of(ads["reference"])
+    reference_logit = tensor_of(ads["reference_logit"])
     _, distinct, place = np.unique(row_hash[chosen], return_index=True, return_inverse=True)
     distinct_ad = ad[torch.from_numpy(distinct)]
     logits = batched_logits(model.core.ranker, vectors, codes, distinct_ad, model.context(rows.take(distinct)))
@@ -116,15 +112,13 @@ class OnlineTrainer:
         self.start = online
         self.learner = Learner(online.weights)
         self.offset_learner = Learner(online.offset.weights) if online.offset else None
-        self.names = online.names
-        self.loose_names: list[pa.Table] = []
+        self.names = [online.names]
 
     def learn(self, batch: OnlineBatch) -> None:
+        known = self.learner.count
         self.learner.learn(batch.events)
+        self.names += batch.context.names_of(self.learner.keys[known : self.learner.count])
         self.learn_scored(batch.scored, batch.events.ads)
-        self.loose_names += batch.context.names()
-        if sum(map(len, self.loose_names)) > max(MOST_LOOSE_NAMES, len(self.names)):
-            self._gather_names()
 
     def learn_totals(self, totals: Totals, ads: pa.Table) -> None:
         self.learner.learn(events_of_totals(totals, keys_of_shown(totals, ads)))
@@ -136,18 +130,9 @@ class OnlineTrainer:
 
     def online_model(self, hour: float, period_hours: float) -> OnlineModel:
         """Return the model as trained so far, dated `hour`, to serve for `period_hours`."""
-        self._gather_names()
         offset = self.start.offset
         if offset and self.offset_learner:
             offset = replace(offset, weights=self.offset_learner.weights())
         weights = self.learner.weights()
-        return replace(
-            self.start, weights=weights, names=self.names, offset=offset, hour=hour, period_hours=period_hours
-        )
-
-    def _gather_names(self) -> None:
-        """Merge the names of the keys that recent batches had into `names`, without repeats."""
-        names = pa.concat_tables([self.names, *(table.cast(NAMES) for table in self.loose_names)])
-        _, first = np.unique(names["key"].to_numpy(), return_index=True)
-        self.names = names.take(first)
-        self.loose_names = []
+        names = pa.concat_tables(table.cast(NAMES) for table in self.names).combine_chunks()
+        return replace(self.start, weights=weights, names=names, offset=offset, hour=hour, period_hours=period_hours)

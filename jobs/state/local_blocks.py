@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from gme_pipeline.jobs.features.shown import left_join
+from gme_pipeline.jobs.columns import left_join
 from gme_pipeline.jobs.models.tensors import BATCH_ROWS, with_row_numbers
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.vectors import BLOCK_ADS, BLOCK_ROWS, VectorMaker, with_edges
@@ -19,7 +19,7 @@ def embed_locally(night: Night, maker: VectorMaker) -> Iterator[pa.Table]:
     settings = night.settings
     counts = night.read(AD_SPLIT.only("ad_id", "impressions", "clicks")).sort_by("ad_id")
     counts = counts.rename_columns({"impressions": "_impressions", "clicks": "_clicks"})
-    catalog = night.read(ADS.with_fields(settings.ads.coded | settings.ads.contents))
+    catalog = night.read(ADS.with_fields(settings.ads.model_inputs))
     edges = night.read(NEIGHBORS.without("score", "shared"))
     ads = with_edges(left_join(counts, "ad_id", catalog, "ad_id"), edges)
 

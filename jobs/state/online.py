@@ -13,8 +13,9 @@ from torch import Tensor
 from gme_core.online.keys import AD, AdKeys, KeyLists, family_of
 from gme_core.online.weights import LOADING, Weights, predictive_shift
 from gme_core.projection import adds_first_number, project_shift, shift_directions, typical_logits
+from gme_pipeline.jobs.columns import array_of, indices_in, list_column
 from gme_pipeline.jobs.models.loaded import LoadedModel
-from gme_pipeline.jobs.models.tensors import positions
+from gme_pipeline.jobs.models.tensors import tensor_of
 from gme_pipeline.jobs.state.families import Family, KeyMaker, own_keys
 from gme_pipeline.jobs.state.offset import OffsetModel
 from gme_pipeline.jobs.state.pending import Pending
@@ -98,9 +99,7 @@ class OnlineModel:
         }
 
     def is_trained(self, ids: pa.Array) -> np.ndarray:
-        trained = self.model.ad_ids
-        # Arrow hashes the second list, which for a single ad would take far longer than the search.
-        return pc.is_in(ids, trained.filter(pc.is_in(trained, ids))).to_numpy(zero_copy_only=False)
+        return indices_in(ids, self.model.ad_ids) >= 0
 
     def ad_logits(self, ads: AdKeys) -> tuple[np.ndarray, np.ndarray]:
         """Return the typical logit that gives each ad its expected click rate, and that logit's variance."""
@@ -148,15 +147,25 @@ class OnlineModel:
         prior_logit = typical_logits(self.model.core, vectors, codes, self.contexts)
         return ad_keys_in(pa.table(self.key_columns(ads, prior_logit.numpy())))
 
-    def reference_vectors(self, ids: pa.Array, generated: Tensor) -> Tensor:
-        """Return the vectors from which the ranker tells how an ad fares in one context rather than another.
+    def with_references(self, ads: pa.Table) -> pa.Table:
+        """Add each ad's `reference` vector and its typical logit, the `reference_logit`.
 
-        A new ad gets its `generated` one, which is what it is served with at first.
-        Its warmed one would depend on the rows to be learned.
+        From that vector the ranker tells how the ad fares in one context rather than another. A new ad gets its
+        `generated` one, which it is served with at first. Its warmed one would depend on the rows to be learned.
+        `ads` have their `attributes` and `prior_logit`, and the rows of a state also their `start` and its `logit`.
         """
-        trained = self.model.core.ad_vectors
-        slots = positions(ids, self.model.ad_ids)
-        return torch.where(slots[:, None] >= 0, trained[slots], generated)
+        core = self.model.core
+        slots = indices_in(ads["ad_id"], self.model.ad_ids)
+        is_trained = slots >= 0
+        vectors = array_of(ads["generated"])
+        vectors[is_trained] = core.ad_vectors.numpy()[slots[is_trained]]
+        logits = array_of(ads["prior_logit"])
+        if "start" in ads.column_names:  # a state has that logit already, which saves a pass through the ranker
+            logits = np.where((vectors == array_of(ads["start"])).all(1), ads["logit"].to_numpy(), logits)
+        else:
+            codes = tensor_of(ads["attributes"].filter(is_trained))
+            logits[is_trained] = typical_logits(core, torch.from_numpy(vectors[is_trained]), codes, self.contexts)
+        return ads.append_column("reference", list_column(vectors)).append_column("reference_logit", [logits])
 
 
 def ad_keys_in(ads: pa.Table) -> AdKeys:

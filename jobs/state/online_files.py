@@ -1,6 +1,7 @@
 """An online model as two files of a state's folder: its weights, and everything else."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -10,8 +11,8 @@ import torch
 
 from gme_core.online.keys import BIAS, family_of
 from gme_core.online.weights import Weights
+from gme_pipeline.jobs.columns import left_join
 from gme_pipeline.jobs.features.delay_curve import Delay
-from gme_pipeline.jobs.features.shown import left_join
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.state.families import Family
 from gme_pipeline.jobs.state.offset import OffsetModel
@@ -20,6 +21,7 @@ from gme_pipeline.jobs.state.pending import Pending, Totals
 from gme_pipeline.jobs.warehouse.states import StateFolder
 
 POSTERIOR = ["mean", "variance", "fading_mean", "fading_variance", "last_hour", "loading", "first_hour", "impressions"]
+KEYS_AT_ONCE = 1_000_000
 
 
 def write_weights(folder: StateFolder, online: OnlineModel) -> str:
@@ -27,26 +29,35 @@ def write_weights(folder: StateFolder, online: OnlineModel) -> str:
 
     A key that is published in the table `weights` has that table's columns too.
     """
-    weights = online.weights
-    family_of_key = family_of(weights.keys)
-    is_of_context = np.array([family.is_of_context for family in online.families])[family_of_key]
-    weight = np.where(family_of_key == BIAS, online.published_bias, weights.means(weights.keys, online.serving_hour))
+    return folder.write_rows(_weight_rows(online))
+
+
+def _weight_rows(online: OnlineModel) -> Iterator[pa.Table]:
+    """Yield the rows of the file of weights in parts, since all at once would take several times their memory."""
+    is_of_context = np.array([family.is_of_context for family in online.families])
     fields = pa.array([family.field if family.is_of_context else None for family in online.families], pa.string())
     crossed_fields = pa.array([family.crossed_name or None for family in online.families], pa.string())
-    columns = {
-        "key": weights.keys,
-        **dict(zip(POSTERIOR, weights.posterior.T, strict=True)),
-        "field": fields.take(family_of_key),
-        "crossed_field": crossed_fields.take(family_of_key),
-        "weight": pa.array(weight, mask=~is_of_context & (family_of_key != BIAS)),
-    }
-    rows = left_join(pa.table(columns), "key", online.names, "key")
+    weights = online.weights
+    for start in range(0, max(len(weights.keys), 1), KEYS_AT_ONCE):
+        part = slice(start, start + KEYS_AT_ONCE)
+        keys = weights.keys[part]
+        family = family_of(keys)
+        weight = np.where(family == BIAS, online.published_bias, weights.means(keys, online.serving_hour))
+        columns = {
+            "key": keys,
+            **dict(zip(POSTERIOR, weights.posterior[part].T, strict=True)),
+            "field": fields.take(family),
+            "crossed_field": crossed_fields.take(family),
+            "weight": pa.array(weight, mask=~is_of_context[family] & (family != BIAS)),
+            "is_offset": pa.nulls(len(keys), pa.bool_()),
+        }
+        rows = left_join(pa.table(columns), "key", online.names, "key")
+        yield rows
     if offset := online.offset:
         posterior = dict(zip(POSTERIOR, offset.weights.posterior.T, strict=True))
         is_offset = np.ones(len(offset.weights.keys), bool)
         offset_rows = pa.table({"key": offset.weights.keys, **posterior, "is_offset": is_offset})
-        rows = pa.concat_tables([rows, offset_rows], promote_options="default")
-    return folder.write_rows(rows)
+        yield pa.concat_tables([rows.schema.empty_table(), offset_rows], promote_options="default")
 
 
 def write_parameters(folder: StateFolder, online: OnlineModel) -> str:
@@ -78,35 +89,36 @@ def read_online_model(folder: StateFolder, model: LoadedModel, parameters: str, 
     """Read the two files that `write_parameters` and `write_weights` have named."""
     arrays = folder.arrays(parameters)
     described = json.loads(arrays["described"].tobytes())
-    rows = folder.rows(weights)
+    rows = folder.rows(weights, NAMES.names)
+    posterior = np.empty((len(rows), len(POSTERIOR)))
+    for column, name in enumerate(POSTERIOR):  # one at a time, so that no second copy of all is in memory
+        posterior[:, column] = folder.rows(weights, [name])[0].to_numpy()
+    all_weights = Weights(arrays["priors"], rows["key"].to_numpy(), posterior)
     pending = None
     if "delay_shares" in arrays:
         delay = Delay(arrays["delay_shares"], described["rate"])
         pending = Pending(delay, _waiting_in(arrays, "waiting"), described["counted_until"])
     offset = None
     if "offset_priors" in arrays:
-        offset_weights = _weights_in(rows.filter(pc.field("is_offset")), arrays["offset_priors"])
+        is_offset = folder.rows(weights, ["is_offset"])[0].is_valid().to_numpy()
+        offset_weights = replace(all_weights.where(is_offset), priors=arrays["offset_priors"])
+        all_weights = all_weights.where(~is_offset)
         scored_pending = None
         if pending:
             scored_pending = replace(pending, waiting=_waiting_in(arrays, "scored_waiting"), are_scored=True)
         offset = OffsetModel(offset_weights, described["mean_prior_logit"], scored_pending)
-        rows = rows.filter(pc.field("is_offset").is_null())
     return OnlineModel(
         model=model,
         contexts=torch.tensor(arrays["contexts"]),
         families=[Family(*family) for family in described["families"]],
-        weights=_weights_in(rows, arrays["priors"]),
-        names=rows.select(NAMES.names).filter(pc.field("value").is_valid()),
+        weights=all_weights,
+        names=rows.filter(pc.field("value").is_valid()),
         hour=described["hour"],
         period_hours=described["period_hours"],
         intercepts=Intercepts(**described["offsets"]),
         pending=pending,
         offset=offset,
     )
-
-
-def _weights_in(rows: pa.Table, priors: np.ndarray) -> Weights:
-    return Weights(priors, rows["key"].to_numpy(), np.column_stack([rows[name].to_numpy() for name in POSTERIOR]))
 
 
 def _waiting_arrays(prefix: str, pending: Pending) -> dict[str, np.ndarray]:

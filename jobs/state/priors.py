@@ -16,7 +16,7 @@ from gme_core.online.keys import AdKeys, Events, KeyLists
 from gme_core.online.tuning import SearchSpace, priors_at, tune_priors
 from gme_core.online.weights import LASTING_PRIOR, Weights, families_in_use
 from gme_pipeline.jobs.features.delays import delay_of
-from gme_pipeline.jobs.features.shown import hours, left_join, stored_rows, weights_of
+from gme_pipeline.jobs.features.shown import hours, stored_rows, weights_of
 from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Vocabulary
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import positions
@@ -25,7 +25,7 @@ from gme_pipeline.jobs.state.families import Family, KeyMaker, families_for, own
 from gme_pipeline.jobs.state.offset import OffsetModel, scores_in
 from gme_pipeline.jobs.state.online import OnlineModel
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.files import rows_of_ads
+from gme_pipeline.jobs.warehouse.files import rows_in_order
 from gme_pipeline.jobs.warehouse.history import Slice
 from gme_pipeline.schemas.tables import ADS
 
@@ -115,10 +115,7 @@ def tuning_events(
 
 def _sample_events(night: Night, vocabulary: Vocabulary, families: list[Family], rows: pa.Table) -> Events:
     """Return the sample of `_tuning_rows` as events, in which each row is weighted by what it stands for."""
-    catalog = ADS.with_fields(night.settings.ads.coded)
-    ids = rows["ad_id"].unique()
-    listed = rows_of_ads(night.dataset(catalog), catalog.arrow_schema.names, ids)
-    ads = left_join(pa.table({"ad_id": ids}), "ad_id", listed, "ad_id")
+    ads = rows_in_order(night.dataset(ADS.with_fields(night.settings.ads.coded)), rows["ad_id"].unique())
     midnight = night.settings.end_of_day(night.ds).timestamp() / 3600
     impressions, clicks = weights_of(rows, delay_of(night), midnight)
     impressions = impressions * rows["_stands_for"].to_numpy()

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from gme_core.projection import ShiftDirections, project_shift
-from gme_pipeline.jobs.columns import list_column
-from gme_pipeline.jobs.models.tensors import positions
+from gme_pipeline.jobs.columns import array_of, indices_in, list_column
 from gme_pipeline.jobs.state.effects import effects_of
 from gme_pipeline.jobs.state.online import AD_KEYS, OnlineModel, ad_keys_in
 from gme_pipeline.jobs.warehouse.published import published_rows
@@ -45,21 +44,14 @@ class State:
 
     def column(self, name: str, which: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Return a copy of the rows `which` of a column. A column of lists becomes a matrix."""
-        column = self.ads[name].combine_chunks()
-        if pa.types.is_list(column.type):
-            values = column.flatten().to_numpy()
-            return values.reshape(len(column), len(values) // max(len(column), 1))[which].copy()
-        return column.to_numpy(zero_copy_only=False)[which].copy()
+        return array_of(self.ads[name])[which]
 
     def tensor(self, name: str, which: np.ndarray) -> Tensor:
         return torch.from_numpy(self.column(name, which))
 
     def places(self, ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
         """Return the row of each of these ads, or -1 for one that the state lacks."""
-        own = self.ads["ad_id"].combine_chunks()
-        rows = pc.indices_nonzero(pc.is_in(own, pc.unique(ids)))  # hashes the few rather than the many
-        rows_or_missing = np.append(rows.to_numpy().astype(np.int64), -1)
-        return rows_or_missing[positions(ids, own.take(rows)).numpy()]
+        return indices_in(ids, self.ads["ad_id"])
 
     def with_values(self, which: np.ndarray, **values: np.ndarray | pa.Array) -> "State":
         """Return a state in which the rows `which` of the named columns have these values."""

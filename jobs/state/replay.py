@@ -6,6 +6,7 @@ It then takes the days long before the model from the daily counts, so that its 
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -18,15 +19,16 @@ from torch import Tensor
 from gme_core.online.keys import AGE, family_of
 from gme_core.online.weights import FADING_PRIOR, LASTING_PRIOR, Weights
 from gme_core.projection import typical_logits
-from gme_pipeline.jobs.columns import list_column
+from gme_pipeline.jobs.columns import left_join, list_column
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.features.click_spikes import click_spikes_of
 from gme_pipeline.jobs.features.delays import delay_of
-from gme_pipeline.jobs.features.shown import BATCH_ROWS, left_join, rows_in_time, sample_stored_rows, weights_of
+from gme_pipeline.jobs.features.shown import BATCH_ROWS, rows_in_time, sample_stored_rows, weights_of
 from gme_pipeline.jobs.gates.daily import counts_of, register_counts, spike_table
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.runtime.threads import map_ahead
 from gme_pipeline.jobs.state.checkpoints import all_reused_ids, latest_checkpoint, night_of
 from gme_pipeline.jobs.state.families import AD_ID, own_keys
 from gme_pipeline.jobs.state.learning import OnlineBatch, OnlineTrainer, expected_clicks, online_batch
@@ -34,7 +36,7 @@ from gme_pipeline.jobs.state.online import NIGHT_HOURS, Intercepts, OnlineModel
 from gme_pipeline.jobs.state.pending import Pending, Totals
 from gme_pipeline.jobs.state.priors import tuned_online_model
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.files import rows_of_ads
+from gme_pipeline.jobs.warehouse.files import rows_in_order
 from gme_pipeline.jobs.warehouse.history import Slice
 from gme_pipeline.schemas.tables import ADS, DAILY_COUNTS, IMPRESSIONS
 
@@ -121,7 +123,7 @@ class NightReplay:
         return self.reused.filter(pc.field("last_day") >= day)["reused_id"].combine_chunks()
 
     def _describe_ads(self, online: OnlineModel, slices: list[Slice], counts: list[Slice]) -> pa.Table:
-        """Return the `ad_id`, `attributes`, `generated` vector and `AD_KEYS` of the ads that those slices hold."""
+        """Return the ads that those slices hold, as `online_batch` takes them."""
         night = self.night
         days = {part.day for part in slices}
         with duck.connect() as connection:
@@ -129,9 +131,7 @@ class NightReplay:
             register_counts(connection, counts_of(night.warehouse, counts + of_days))
             ids = connection.sql("SELECT DISTINCT ad_id FROM counts ORDER BY 1").to_arrow_table()[0]
         ids = ids.cast(pa.string()).combine_chunks()
-        catalog = ADS.with_fields(night.settings.ads.coded | night.settings.ads.contents)
-        listed = rows_of_ads(night.dataset(catalog), catalog.arrow_schema.names, ids)
-        ads = left_join(pa.table({"ad_id": ids}), "ad_id", listed, "ad_id")
+        ads = rows_in_order(night.dataset(ADS.with_fields(night.settings.ads.model_inputs)), ids)
         priors = left_join(ads.select(["ad_id"]), "ad_id", self.priors, "ad_id")
         prior_logit = priors["prior_logit"].to_numpy().copy()
         generated = np.empty((len(ids), self.model.core.ad_vectors.shape[1]), np.float32)
@@ -146,7 +146,7 @@ class NightReplay:
             "attributes": list_column(self.model.vocabulary.encode("attribute", ads)),
             "generated": list_column(generated),
         }
-        return pa.table({"ad_id": ids, **columns, **online.key_columns(ads, prior_logit)})
+        return online.with_references(pa.table({"ad_id": ids, **columns, **online.key_columns(ads, prior_logit)}))
 
     def _learn_counts(self, online: OnlineModel, counts: list[Slice]) -> OnlineModel:
         """Learn each ad's daily totals. They say when it was first shown, but not how it fared at which age."""
@@ -172,21 +172,27 @@ class NightReplay:
         trainer = OnlineTrainer(online)
         pending = Pending(self.delay, Totals.concatenate(), self.midnight) if self.delay else None
         scored_pending = replace(pending, are_scored=True) if pending else None
-        in_order = sorted(slices, key=lambda part: (night_of(part), part.day))
-        for (_, day), parts in groupby(in_order, key=lambda part: (night_of(part), part.day)):
-            for rows in self._without_excluded_ads(day, rows_in_time(self.night, [*parts])):
-                training_batch = self._training_batch(online, rows)
-                trainer.learn(training_batch)
-                if pending and scored_pending:
-                    pending = pending.add(training_batch.totals()._replace(impressions=training_batch.rows))
-                    scored_pending = scored_pending.add(training_batch.scored_rows)
+        # Preparing a batch takes far longer than learning it, and does not depend on what has been learned.
+        for batch in map_ahead(partial(self._training_batch, online), self._rows_by_night(slices)):
+            trainer.learn(batch)
+            if pending and scored_pending:
+                pending = pending.add(batch.totals()._replace(impressions=batch.rows))
+                scored_pending = scored_pending.add(batch.scored_rows)
         online = trainer.online_model(self.midnight, NIGHT_HOURS)
         weights = online.weights.without_faded(self.midnight)
-        names = online.names.filter(np.isin(online.names["key"].to_numpy(), weights.keys))
         offset = online.offset
         if offset:
             offset = replace(offset, weights=offset.weights.without_faded(self.midnight), pending=scored_pending)
-        return replace(online, weights=weights, names=names, pending=pending, offset=offset)
+        return replace(online, weights=weights, pending=pending, offset=offset)
+
+    def _rows_by_night(self, slices: list[Slice]) -> Iterator[pa.Table]:
+        """Yield the slices' rows in batches: by the night that first saw them, and within it by time."""
+
+        def night_and_day(part: Slice) -> tuple[str, str]:
+            return night_of(part), part.day
+
+        for (_, day), parts in groupby(sorted(slices, key=night_and_day), key=night_and_day):
+            yield from self._without_excluded_ads(day, rows_in_time(self.night, [*parts]))
 
     def _training_batch(self, online: OnlineModel, rows: pa.Table) -> OnlineBatch:
         return online_batch(online, rows, *weights_of(rows, self.delay, self.midnight), self.ads)
@@ -223,6 +229,8 @@ class NightReplay:
 
 def _without_ads(online: OnlineModel, ids: pa.Array) -> OnlineModel:
     """Drop these ads' own keys and their crosses with the context."""
+    if not len(ids):
+        return online
     named = online.names.filter(pc.field("crossed_value").isin(ids))["key"].to_numpy()
     is_cross_with_ad = np.array([family.crossed_name == AD_ID for family in online.families])
     dropped = np.append(own_keys(ids), named[is_cross_with_ad[family_of(named)]])

@@ -26,7 +26,8 @@ def save_night(night: Night, folder: StateFolder, replayed: Replayed, ads: Itera
     blocks = [folder.write_block(block.combine_chunks()) for block in _whole_blocks(ads)]
     snapshot = _write_snapshot(folder, replayed.online, night.settings.end_of_day(night.ds), blocks)
     is_active = pc.field("_is_active").is_null() | pc.field("_is_active")
-    snapshot.listed = folder.write_rows(night.dataset(ADS.with_columns(*LIFE)).to_table(["ad_id"], filter=is_active))
+    listed = night.dataset(ADS.with_columns(*LIFE)).to_table(["ad_id"], filter=is_active)
+    snapshot.listed = folder.write_rows([listed])
     weights = write_weights(folder, replayed.checkpoint) if replayed.online.pending else snapshot.weights
     history = history_digest(night, replayed.checkpoint_night)
     snapshot.checkpoint = Checkpoint(

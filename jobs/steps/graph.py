@@ -24,17 +24,14 @@ FEWEST_NAMED_VALUES = 5
 
 def run(night: Night, draft: Draft) -> None:
     settings = night.settings
-    attributes = settings.ads.coded | settings.ads.contents
+    attributes = settings.ads.model_inputs
     catalog = night.frame(ADS.with_fields(attributes))
-    is_paper_recipe = settings.model.recipe == "paper"
     shown = _shown_ads(night, catalog)
-    if is_paper_recipe:
+    if settings.model.is_papers:
         shown = shown.where(F.col("_impressions") > settings.split.threshold)
     shown = with_evidence(shown).persist()
     is_spiked = F.col("ad_id").isin(spiked_ad_ids(night).to_pylist())
-    rule = GraphRule(
-        learn_similarity(shown.where(~is_spiked), attributes), settings.graph, settings.model.seed, is_paper_recipe
-    )
+    rule = GraphRule.of_settings(learn_similarity(shown.where(~is_spiked), attributes), settings)
     draft.write_batches(ATTRIBUTE_WEIGHTS, [rule.similarity.to_table()])
     earlier_files = draft.write_frame(EARLIER_ADS, earlier_ads(shown, rule.similarity))
     earlier = night.warehouse.dataset(EARLIER_ADS, earlier_files)

@@ -24,6 +24,14 @@ def connect(spill_folder: str | None = None) -> duckdb.DuckDBPyConnection:
     return connection
 
 
+def shared_cursor() -> duckdb.DuckDBPyConnection:
+    """Return a connection for a query that defines nothing. It opens far sooner than a database of its own."""
+    return _shared_database().cursor()
+
+
+_shared_database = cache(connect)
+
+
 @cache
 def _thread_count() -> int:
     """Return how many threads fit in a sixth of DuckDB's default memory limit, up to its default thread count.

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.dataset as pads
 import pyarrow.parquet as pq
 
+from gme_pipeline.jobs.columns import left_join
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse.bucket import storage_of
 from gme_pipeline.jobs.warehouse.objects import require_access
@@ -149,3 +150,9 @@ def rows_of_ads(
     matches = [batch.filter(pc.is_in(batch["ad_id"], ids)) for batch in batches]
     empty = pa.schema(map(rows.schema.field, columns)).empty_table()
     return pa.concat_tables([empty, *matches], promote_options="default")
+
+
+def rows_in_order(rows: pads.Dataset, ids: pa.Array, *columns: str) -> pa.Table:
+    """Return a row for each of the ads `ids`, with these columns or else all. They are null for an unknown ad."""
+    found = rows_of_ads(rows, ["ad_id", *columns] if columns else rows.schema.names, ids)
+    return left_join(pa.table({"ad_id": ids}), "ad_id", found, "ad_id")

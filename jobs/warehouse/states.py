@@ -5,8 +5,9 @@ Whoever reads or changes them must hold the lock `STORE`.
 """
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -169,17 +170,21 @@ class StateFolder:
             except (FileNotFoundError, pa.ArrowInvalid):
                 raise self._damage_error(name) from None
 
-    def write_rows(self, rows: pa.Table) -> str:
-        """Write the rows as parquet, in which `gme forget` can find a user, and return the file's name."""
+    def write_rows(self, parts: Iterable[pa.Table]) -> str:
+        """Write one or more tables as a parquet file, in which `gme forget` can find a user, and return its name."""
         name = new_name(".parquet")
-        with self.storage.create(self.path(name)) as stream:
-            pq.write_table(rows, stream, write_statistics=False, use_dictionary=["field", "crossed_field"])
+        parts = iter(parts)
+        first = next(parts)
+        options = {"write_statistics": False, "use_dictionary": ["field", "crossed_field"]}
+        with self.storage.create(self.path(name)) as stream, pq.ParquetWriter(stream, first.schema, **options) as file:
+            for rows in chain([first], parts):
+                file.write_table(rows)
         return name
 
-    def rows(self, name: str) -> pa.Table:
+    def rows(self, name: str, columns: list[str]) -> pa.Table:
         try:
             with self.warehouse.parquet(self.path(name)) as file:
-                return file.read()
+                return file.read(columns)
         except (OSError, pa.ArrowInvalid):
             raise self._damage_error(name) from None
 

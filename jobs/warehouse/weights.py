@@ -37,7 +37,8 @@ class WeightsTable(StateTable):
 def published_weights(folder: StateFolder, snapshot: Snapshot) -> pa.Table:
     """Return the snapshot's weights as rows of the table `weights`."""
     schema = WEIGHTS.arrow_schema
-    rows = folder.rows(snapshot.weights).filter(pc.field("weight").is_valid())
+    stored_names = WEIGHTS.without("model_version", "as_of").arrow_schema.names
+    rows = folder.rows(snapshot.weights, stored_names).filter(pc.field("weight").is_valid())
     rows = rows.append_column("model_version", pa.repeat(snapshot.model_version, len(rows)))
     rows = rows.append_column("as_of", pa.repeat(snapshot.as_of, len(rows)))
     return rows.select(schema.names).cast(schema)

@@ -9,7 +9,7 @@ from project import csv_of
 from rows_read import read
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.steps.samples.rows import cap_rows_per_ad, downsample
+from gme_pipeline.jobs.steps.samples.rows import cap_totals, downsample
 
 DS = "2024-03-04"
 
@@ -53,7 +53,7 @@ def test_impressions_drawn_from_totals_have_their_number_and_rate(spark):
         assert len({row.draw for row in found}) == len(found)
         return Counter((row.ad_id, row.label) for row in found)
 
-    assert drawn(cap_rows_per_ad(rows, 100)) == {("few", 0): 8, ("few", 1): 2, ("many", 0): 80, ("many", 1): 20}
+    assert drawn(cap_totals(rows, 100)) == {("few", 0): 8, ("few", 1): 2, ("many", 0): 80, ("many", 1): 20}
     assert drawn(downsample(rows.where("ad_id = 'many'"), 1e-7, 0.5, 0)) == {("many", 0): 200, ("many", 1): 100}
 
 

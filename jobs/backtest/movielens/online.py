@@ -55,7 +55,7 @@ class OnlineTrial:
         generated = model.generate(fold.data.ads, torch.arange(len(ids)))
         keys = online.key_columns(fold.movies, typical_logits(model, generated, codes, contexts).numpy())
         matrices = {"attributes": list_column(codes.numpy()), "generated": list_column(generated.numpy())}
-        self.ads = pa.table({"ad_id": ids, **matrices, **keys})
+        self.ads = online.with_references(pa.table({"ad_id": ids, **matrices, **keys}))
         self.online = self._learn(online, fold.seen_ratings)
 
     def added_logits(self, vectors: Tensor, is_warm: Tensor) -> Tensor:

@@ -83,7 +83,7 @@ class Converter:
         changes = {
             "blocks": [self.blocks[name] for name in old.blocks],
             "outlook": self.folder.write_arrays(parameters),
-            "weights": self.folder.write_rows(_convert_weights(arrays, ads, hour)),
+            "weights": self.folder.write_rows([_convert_weights(arrays, ads, hour)]),
             "serves_trained_vectors": True,
         }
         return old.model_copy(update=changes)

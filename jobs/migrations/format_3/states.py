@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gme_pipeline.jobs.columns import list_column
-from gme_pipeline.jobs.features.shown import left_join
+from gme_pipeline.jobs.columns import left_join, list_column
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.state.record import COLUMNS
 from gme_pipeline.jobs.warehouse.current_history import Commit

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gme_pipeline.jobs.columns import left_join
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.features.shown import left_join
 from gme_pipeline.jobs.graph.similarity import Similarity
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
@@ -23,7 +23,7 @@ def upgrade(night: Night) -> None:
 
 def _write_earlier_ads(night: Night) -> None:
     """Only old ads are written, since those are the neighbors that the night's generator was trained with."""
-    attributes = night.settings.ads.coded | night.settings.ads.contents
+    attributes = night.settings.ads.model_inputs
     old = night.read(AD_SPLIT).filter(pc.field("status") == "old").sort_by("ad_id")
     ones = np.ones(len(old))
     counts = {"ad_id": old["ad_id"], "_impressions": old["impressions"], "_clicks": old["clicks"], "_recency": ones}

@@ -12,7 +12,7 @@ from gme_core.metrics import mean_interval, row_losses
 from gme_core.online.keys import KeyLists
 from gme_core.online.weights import FADING_VARIANCE, VARIANCE
 from gme_pipeline.jobs.features.delays import labelled_share
-from gme_pipeline.jobs.features.shown import left_join, own_day, sample_impressions
+from gme_pipeline.jobs.features.shown import own_day, sample_impressions
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import attributes_of, positions, with_row_numbers
 from gme_pipeline.jobs.runtime.night import Night
@@ -21,9 +21,9 @@ from gme_pipeline.jobs.state.online import OnlineModel, ad_keys_in
 from gme_pipeline.jobs.state.serving import predict
 from gme_pipeline.jobs.state.stored import nights_online_model
 from gme_pipeline.jobs.steps.report.verdicts import FEWEST_ADS, LOGGED
-from gme_pipeline.jobs.warehouse.files import rows_of_ads
+from gme_pipeline.jobs.warehouse.files import rows_in_order
 from gme_pipeline.jobs.warehouse.history import paths_of
-from gme_pipeline.schemas.tables import AD_SPLIT, ADS, IMPRESSIONS, METRICS
+from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, METRICS
 
 MOST_ROWS = 1_000_000  # of a busier day, a uniform sample is measured
 BUCKETS = {"all": (0, np.inf), "0": (0, 0), "1-19": (1, 19), "20-99": (20, 99), "100+": (100, np.inf)}
@@ -50,11 +50,12 @@ def replay_day(night: Night, last_night: Night, model: LoadedModel, published: p
     An ad without a vector gets the one that the embedder gives it. Other ads and users are as `last_night` knew
     them, because tonight's tables may already reflect the day's clicks.
     """
-    shown = night.warehouse.read(IMPRESSIONS.only("ad_id"), paths_of(own_day(night)))
+    counts_of_day = [part for part in night.history(DAILY_COUNTS) if part.day == night.ds]
+    shown = night.warehouse.read(DAILY_COUNTS.only("ad_id"), paths_of(counts_of_day))
     known = pa.concat_arrays([published["ad_id"].combine_chunks(), model.ad_ids])
     unknown = pc.unique(shown.filter(~pc.field("ad_id").isin(known))["ad_id"]).sort()
     ids = pa.concat_arrays([known[: len(published)], unknown])
-    unknown_ads = _catalog_rows(night, unknown)
+    unknown_ads = rows_in_order(night.dataset(ADS.with_fields(night.settings.ads.model_inputs)), unknown)
     online = nights_online_model(last_night, model)
     unknown_vectors, unknown_codes = online.unknown_ads(unknown_ads) if online else model.generated_alone(unknown_ads)
     attributes = torch.cat([attributes_of(last_night, model.vocabulary, known[: len(published)]), unknown_codes])
@@ -95,12 +96,6 @@ def _error_groups(online: OnlineModel, ads: pa.Table) -> np.ndarray:
     by_ad_and_variance = np.lexsort((-variance, lists.owners))
     least_certain = lists.keys[by_ad_and_variance[lists.starts[:-1]]]
     return np.unique(least_certain, return_inverse=True)[1]
-
-
-def _catalog_rows(night: Night, ids: pa.Array) -> pa.Table:
-    catalog = ADS.with_fields(night.settings.ads.coded | night.settings.ads.contents)
-    listed = rows_of_ads(night.dataset(catalog), catalog.arrow_schema.names, ids)
-    return left_join(pa.table({"ad_id": ids}), "ad_id", listed, "ad_id")
 
 
 def _smoothed_click_rates(last_night: Night, ids: pa.Array) -> np.ndarray:

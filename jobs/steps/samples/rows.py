@@ -7,6 +7,7 @@ from pyspark.sql import functions as F
 from gme_pipeline.jobs.features.counts import with_counts
 from gme_pipeline.jobs.features.delay_curve import STEPS_PER_DOUBLING, hours_at
 from gme_pipeline.jobs.features.delays import delay_of
+from gme_pipeline.jobs.features.joins import of_ads
 from gme_pipeline.jobs.features.shown import labels_of
 from gme_pipeline.jobs.frames import day_of
 from gme_pipeline.jobs.gates.daily import ClickSpike, spike_table
@@ -49,17 +50,27 @@ def without_spikes(night: Night, rows: DataFrame, spikes: list[ClickSpike]) -> D
     return by_day.join(F.broadcast(spiked), ["_day", "ad_id"], "left_anti").drop("_day")
 
 
-def cap_rows_per_ad(rows: DataFrame, rows_per_ad: int) -> DataFrame:
-    """Return a uniform sample of at most `rows_per_ad` of each ad's impressions.
+def capped_rows(night: Night, rows: DataFrame, ads: DataFrame) -> DataFrame:
+    """Return a uniform sample of at most `model.rows_per_ad` impressions of each of the `ads`.
 
-    For single impressions, capping an earlier sample plus the new rows gives the same as capping all rows.
+    `ads` have their number of `impressions`. For single impressions, capping an earlier sample plus the new rows gives
+    the same as capping all rows.
     """
+    rows_per_ad = night.settings.model.rows_per_ad
+    if "_impressions" in rows.columns:
+        return cap_totals(of_ads(night, rows, ads), rows_per_ad)
+    # Most ads are under the cap, and their rows need no sort.
+    is_over = F.col("impressions") > rows_per_ad
+    place = F.row_number().over(Window.partitionBy("ad_id").orderBy("draw"))
+    numbered = of_ads(night, rows, ads.where(is_over)).withColumn("_place", place)
+    capped = numbered.where(F.col("_place") <= rows_per_ad).drop("_place")
+    return of_ads(night, rows, ads.where(~is_over)).union(capped)
+
+
+def cap_totals(totals: DataFrame, rows_per_ad: int) -> DataFrame:
+    """Return evenly spaced picks along each ad's impressions, so that their number and their click rate are right."""
+    rows = _split_by_label(totals)
     by_ad = Window.partitionBy("ad_id")
-    if "_impressions" not in rows.columns:
-        place = F.row_number().over(by_ad.orderBy("draw"))
-        return rows.withColumn("_place", place).where(F.col("_place") <= rows_per_ad).drop("_place")
-    # Evenly spaced picks along the ad's impressions, so that both their number and their click rate are right.
-    rows = _split_by_label(rows)
     total = F.sum("_count").over(by_ad)
     end = F.sum("_count").over(by_ad.orderBy("label", "draw").rowsBetween(Window.unboundedPreceding, 0))
     offset = F.pmod(F.xxhash64("ad_id"), total)

@@ -9,7 +9,7 @@ from pyspark.sql import functions as F
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.click_spikes import click_spikes_of
 from gme_pipeline.jobs.features.codings import fit_codings
-from gme_pipeline.jobs.features.joins import with_attributes, with_users
+from gme_pipeline.jobs.features.joins import of_ads, with_attributes, with_users
 from gme_pipeline.jobs.features.vocabulary import Coding, Vocabulary
 from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.gates.limit import Limit
@@ -20,7 +20,7 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.samples.encoding import encode_rows
 from gme_pipeline.jobs.steps.samples.ended import training_ads
-from gme_pipeline.jobs.steps.samples.rows import by_chance, cap_rows_per_ad, downsample, without_spikes
+from gme_pipeline.jobs.steps.samples.rows import by_chance, capped_rows, downsample, without_spikes
 from gme_pipeline.schemas.tables import SHARDS, TASKS, VOCABULARY
 
 SHARD_ROWS = 500_000  # the trainer holds one shard at a time
@@ -66,7 +66,7 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
         share, negative_rate = _sampling_rates(clicks, impressions_in_all - clicks, most, negative_rate)
         draft.findings.shares[NEGATIVE_RATE] = negative_rate
     kept = downsample(impressions, share, negative_rate, model.seed)
-    rows = kept.join(split.where("status = 'old'"), "ad_id", "left_semi")
+    rows = of_ads(night, kept, split.where("status = 'old'"))
     if ranker:
         vocabulary = rankers_vocabulary(ranker, settings)
         rows = rows.limit(0)  # no backbone is trained
@@ -87,7 +87,8 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
     shared_vocabulary = night.spark.sparkContext.broadcast(vocabulary)
     expected = share * (old["clicks"] + (old["impressions"] - old["clicks"]) * negative_rate)
     shard_count = 1 if ranker else math.ceil(expected / SHARD_ROWS)
-    draft.write_frame(SHARDS, encode_rows(columns_to_encode(rows), shared_vocabulary), shard_count)
+    shards = encode_rows(columns_to_encode(rows), shared_vocabulary).repartition(shard_count, "draw")
+    draft.write_frame(SHARDS, shards, rebalance=False)
     if not ranker:
         if negative_rate == 1 and not settings.clicks:
             fewest = old["impressions"]
@@ -104,7 +105,7 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
     for status, total in totals.items():
         allowance = max(TASK_ROWS / 2, TASK_ROWS - (all_capped - total["capped"]))
         is_task |= (F.col("status") == status) & by_chance("ad_id", allowance / max(total["capped"], 1), model.seed)
-    tasks = cap_rows_per_ad(impressions.join(split.where(is_task), "ad_id", "left_semi"), model.rows_per_ad)
+    tasks = capped_rows(night, impressions, split.where(is_task))
     draft.write_frame(TASKS, encode_rows(columns_to_encode(tasks), shared_vocabulary))
     shared_vocabulary.destroy()
     written = draft.findings.rows

@@ -7,16 +7,19 @@ from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.features.click_spikes import click_spikes_of
-from gme_pipeline.jobs.features.joins import with_users
+from gme_pipeline.jobs.features.joins import of_ads, with_users
 from gme_pipeline.jobs.fingerprint import step_key
 from gme_pipeline.jobs.frames import day_of, literal_column
 from gme_pipeline.jobs.gates.daily import ClickSpike
+from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.steps.samples.rows import cap_rows_per_ad, impressions_in, without_spikes
+from gme_pipeline.jobs.steps.samples.rows import capped_rows, impressions_in, without_spikes
 from gme_pipeline.jobs.warehouse.history import Slice, as_of, digest_of
 from gme_pipeline.jobs.warehouse.models import AD_IDS, Models
 from gme_pipeline.schemas.tables import AD_SPLIT, DAILY_COUNTS, WARMUP
+
+MANY_ADS = 50_000  # with more, each task has enough rows for a file of its own
 
 
 def write_warmup_rows(night: Night, draft: Draft, history: list[Slice], serving: str | None) -> None:
@@ -37,14 +40,15 @@ def write_warmup_rows(night: Night, draft: Draft, history: list[Slice], serving:
             rows = carried.unionByName(
                 without_spikes(night, arrived, spikes).select(*map(literal_column, carried.columns))
             )
-        rows = with_users(night, cap_rows_per_ad(rows.join(ads, "ad_id", "left_semi"), settings.model.rows_per_ad))
-        draft.write_frame(table.with_fields(settings.user_features), rows)
+        rows = with_users(night, capped_rows(night, rows, ads))
+        is_large = finished_manifest(night, "split").rows[AD_SPLIT.name] > MANY_ADS
+        draft.write_frame(table.with_fields(settings.user_features), rows, rebalance=not is_large)
     draft.findings.counts |= {"warmup_rows": draft.findings.rows[WARMUP.name]}
     draft.findings.counts["warmup_rows_from_history"] = 0 if carried is not None else draft.findings.rows[WARMUP.name]
 
 
 def _ads_to_warm(night: Night, serving: str | None, spikes: list[ClickSpike]) -> DataFrame:
-    """Return the ads that may need a warm-up, with their impressions as of the night before in `last_night`.
+    """Return the ads that may need a warm-up, with their `impressions`, and those as of `last_night`.
 
     An ad is left out only if every model that may serve has a trained vector for it. The model is not chosen yet:
     tonight's may be rejected, and a night that runs beside this one may supply it.
@@ -58,7 +62,9 @@ def _ads_to_warm(night: Night, serving: str | None, spikes: list[ClickSpike]) ->
         return F.sum(F.when(is_known, F.col("_impressions")).otherwise(0))
 
     was_old_long_ago = impressions(settings.model.retrain_every_days) > settings.split.threshold
-    ads = counts.groupBy("ad_id").agg(impressions(1).alias("last_night"), was_old_long_ago.alias("is_trained"))
+    ads = counts.groupBy("ad_id").agg(
+        impressions(0).alias("impressions"), impressions(1).alias("last_night"), was_old_long_ago.alias("is_trained")
+    )
     if settings.ads_end:
         ads = ads.join(night.frame(AD_SPLIT), "ad_id", "left_semi")
     if serving:
@@ -85,6 +91,6 @@ def _last_nights_rows(night: Night, history: list[Slice], ads: DataFrame, stack:
         return None
     rows = night.frame(WARMUP.with_fields(night.settings.row_fields), files)
     expected = ads.select(F.least("last_night", F.lit(night.settings.model.rows_per_ad)).alias("rows"))
-    present = rows.join(ads, "ad_id", "left_semi").select(F.lit(-1).alias("rows"))
+    present = of_ads(night, rows, ads).select(F.lit(-1).alias("rows"))
     [(shortfall,)] = expected.unionByName(present).agg(F.sum("rows")).collect()
     return None if shortfall else rows

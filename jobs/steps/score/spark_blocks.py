@@ -13,6 +13,7 @@ from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.opening import Blocks
 from gme_pipeline.jobs.state.vectors import BLOCK_ADS, BLOCK_ROWS, VectorMaker
+from gme_pipeline.jobs.warehouse.models import AD_IDS, Models
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, NEIGHBORS, WARMUP
 
 MOST_TASKS_PER_CORE = 64
@@ -34,7 +35,7 @@ def embed_on_executors(night: Night, maker: VectorMaker, folder: str) -> Blocks:
     block = F.pmod(F.xxhash64("ad_id"), F.lit(block_count)).alias("block")
     ads, rows = (
         frame.select(block, F.struct(*map(literal_column, frame.columns)).alias("row")).repartition(tasks, "block")
-        for frame in (_ads_to_embed(night), night.frame(WARMUP.with_fields(night.settings.context_features)))
+        for frame in (_ads_to_embed(night), _warm_up_rows(night, maker))
     )
     shared = context.broadcast(maker)
     pairs = ads.groupBy("block").cogroup(rows.groupBy("block"))
@@ -55,11 +56,18 @@ def embed_on_executors(night: Night, maker: VectorMaker, folder: str) -> Blocks:
 def _ads_to_embed(night: Night) -> DataFrame:
     """Return the live ads with their counts, their attributes and their neighbors in order of rank."""
     counts = night.frame(AD_SPLIT).selectExpr("ad_id", "impressions AS _impressions", "clicks AS _clicks")
-    catalog = night.frame(ADS.with_fields(night.settings.ads.coded | night.settings.ads.contents))
+    catalog = night.frame(ADS.with_fields(night.settings.ads.model_inputs))
     ranked = F.sort_array(F.collect_list(F.struct("rank", "neighbor_id", "weight")))
     edges = night.frame(NEIGHBORS).groupBy("ad_id").agg(ranked.alias("edges"))
     edges = edges.selectExpr("ad_id", "edges.neighbor_id AS _neighbor_ids", "edges.weight AS _edge_weights")
     return counts.join(catalog, "ad_id", "left").join(edges, "ad_id", "left")
+
+
+def _warm_up_rows(night: Night, maker: VectorMaker) -> DataFrame:
+    """Return the warm-up rows, without those of the ads that the model has a trained vector for."""
+    rows = night.frame(WARMUP.only("ad_id", "label", "draw").with_fields(night.settings.context_features))
+    trained = night.frame(AD_IDS.only("ad_id"), [Models(night.warehouse).ad_ids_file(maker.model.version)])
+    return rows.join(trained, "ad_id", "left_anti")
 
 
 def _embed_block(maker: "Broadcast[VectorMaker]", ads: pa.Table, rows: pa.Table) -> pa.Table:

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gme_pipeline.jobs.columns import indices_in
 from gme_pipeline.jobs.features.shown import own_day, sample_impressions
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.vectors import vector_limits
@@ -107,9 +108,7 @@ def _new_ads(folder: StateFolder, snapshot: Snapshot) -> Iterator[pa.Table]:
 
 def _vector_rows(night: Night, model: LoadedModel, ads: pa.Table, warmed_ids: pa.Array) -> pa.Table:
     """Return the rows of the table `vectors` for these rows of the state."""
-    # Arrow hashes the second list, so that is kept short.
-    warmed_in_block = warmed_ids.filter(pc.is_in(warmed_ids, ads["ad_id"].combine_chunks()))
-    is_warmed = pc.is_in(ads["ad_id"], warmed_in_block)
+    is_warmed = indices_in(ads["ad_id"], warmed_ids) >= 0
     columns = {
         **{name: ads[name] for name in ("ad_id", "embedding", "impressions")},
         "neighbor_count": np.diff(ad_keys_in(ads).neighbors.starts),
