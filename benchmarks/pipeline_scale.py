@@ -35,6 +35,7 @@ def errors(folder: Path) -> pd.DataFrame:
     ads = pd.read_parquet(folder / "truth.parquet")
     rate = ads.clicked.sum() / ads.shown.sum()
     smoothed = [(ads.clicked + prior * rate) / (ads.shown + prior) for prior in PRIOR_IMPRESSIONS]
+    published = read_current(folder / "warehouse").select(["ad_id", "click_rate"])
     estimates = {
         "gme": read_current(folder / "warehouse")
         .select(["ad_id", "click_rate"])
