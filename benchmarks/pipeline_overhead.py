@@ -1,7 +1,7 @@
 """What commands cost beside plain Spark, an easier input, or an earlier commit: `pipeline_overhead.py [NAME ...]`.
 
-Each side is a whole process on synthetic data. The two take turns, `RUNS` times. A comparison of short
-commands has a third side: ours after `gme precompile`.
+Each side is a whole process, on synthetic data except in the backtest. The two take turns, `RUNS` times.
+The small night has a third side: ours after `gme precompile`.
 """
 
 import os
@@ -16,8 +16,7 @@ from statistics import median
 from typing import Any
 from unittest.mock import patch
 
-import pandas as pd
-from pipeline_runs import LAST_DAY, Run, earlier_release, made_log, run_gme, run_python
+from pipeline_runs import LAST_DAY, Run, made_log, run_gme, run_python, unpack_earlier_release
 
 from gme_pipeline.jobs.cli.demo.run import write_demo
 from gme_pipeline.jobs.cli.demo.synthetic import Size
@@ -84,40 +83,15 @@ def history(folder: Path) -> tuple[Side, Side]:
     return loading(folder / "long", 220_000, 3000), loading(folder / "short", 220_000, 10)
 
 
-def beside_earlier_release(folder: Path, *arguments: str) -> tuple[Side, Side]:
-    def side(run: Callable[..., Run], project: Path) -> Side:
-        if arguments[0] == "predict":
-            run(project, "run", "--date", DS)
-            pd.read_csv(project / f"logs/{DS}.csv", nrows=5).to_csv(project / "few.csv", index=False)
-
-        def once() -> Run:
-            (project / "guessed.yml").unlink(missing_ok=True)
-            return run(project, *arguments)
-
-        return once
-
-    return side(run_gme, small_project(folder / "now")), side(earlier_release(folder), small_project(folder / "then"))
+def backtest(folder: Path) -> tuple[Side, Side]:
+    """Fourteen hourly days of Upworthy, whose files must be in the folder that `GME_DATA` names."""
+    shutil.copy(Path(__file__).parent.parent / "examples/upworthy.yml", folder / "gme.yml")
+    arguments = ["backtest", "--from", "2014-10-18", "--until", "2014-10-31", "--every", "60", "--out", "out"]
+    ours = partial(run_gme, folder, *arguments)
+    return ours, partial(ours, path=unpack_earlier_release(folder))
 
 
-def demo(folder: Path) -> tuple[Side, Side]:
-    def once(run: Callable[..., Run]) -> Run:
-        shutil.rmtree(folder / "demo", ignore_errors=True)
-        return run(folder, "demo")
-
-    return partial(once, run_gme), partial(once, earlier_release(folder))
-
-
-def command(line: str) -> Callable[[Path], tuple[Side, Side]]:
-    return lambda folder: beside_earlier_release(folder, *line.split())
-
-
-COMPARISONS = {each.__name__: each for each in (ingest, night, titles, features, history, demo)} | {
-    "predict": command(f"predict --date {DS} --input few.csv --output scored.parquet"),
-    "init": command("init logs --ads ads.csv --users users.csv -c guessed.yml"),
-    "check": command("check"),
-}
-
-SHORT = "night", "predict", "init", "check"
+COMPARISONS = {comparison.__name__: comparison for comparison in (ingest, night, backtest, titles, features, history)}
 
 
 def precompiled(side: Side, archive: Path) -> Run:
@@ -143,7 +117,8 @@ if __name__ == "__main__":
         for name in sys.argv[1:] or COMPARISONS:
             with tempfile.TemporaryDirectory() as scratch:
                 sides = [*COMPARISONS[name](Path(scratch))]
-                sides += [partial(precompiled, sides[0], Path(kept, "classes.jsa"))] * (name in SHORT)
+                if name == "night":
+                    sides.append(partial(precompiled, sides[0], Path(kept, "classes.jsa")))
                 ours, others, *quicker = zip(*([side() for side in sides] for _ in range(RUNS)), strict=True)
             tell(name, ours, others)
             for runs in quicker:

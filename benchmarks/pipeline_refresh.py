@@ -1,29 +1,31 @@
-"""A refresh of the loop with 100,000 new events and 100 new ads, over 100,000 live ads and over a million. Synthetic.
+"""A refresh of a million events over a million ads, beside one of 100,000 events in an earlier release. Synthetic.
 
-Also the time of one vector from the embedder.
+Each refresh also brings 100 new ads. The script times one vector from the embedder too.
 """
 
 import json
-import resource
+import shutil
+import sys
 import tempfile
 import time
 import timeit
-from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
-from multiprocessing import get_context
+from importlib import import_module
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import pandas as pd
-from pipeline_runs import LAST_DAY, SKEWED_ATTRIBUTES, run_gme, skewed_ads
+from pipeline_runs import LAST_DAY, SKEWED_ATTRIBUTES, run_gme, run_python, skewed_ads, unpack_earlier_release
 
 from gme_pipeline.jobs.api import load_embedder
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.runtime.threads import share_cores
 from gme_pipeline.schemas import load_settings
 
-SIZES, OLD, EVENTS, NEW_ADS, RUNS = (100_000, 1_000_000), 10_000, 100_000, 100, 3
+ADS = 1_000_000
+OLD = 10_000
+NEW_ADS = 100
+RUNS = 2
 TRAFFIC = ["first", *["Zipf", "uniform"] * RUNS]  # the first refresh starts Spark, and loads the state and the catalog
 EVERY = timedelta(minutes=15)
 
@@ -36,12 +38,10 @@ def events(ads: pd.DataFrame, shown: np.ndarray, start: pd.Timestamp, seconds: i
     return pd.DataFrame({"ad_id": shown, "ts": times, "slot": slots, "click": random.random(len(shown)) < rate})
 
 
-def run_night(folder: Path, count: int) -> None:
-    """A tenth of the ads, beside the old ones, have been shown."""
-    ads, shown = (
-        skewed_ads(OLD, count - OLD),
-        np.r_[np.arange(OLD).repeat(10), np.arange(OLD, OLD + count // 10).repeat(2)],
-    )
+def write_night(folder: Path) -> None:
+    """Write a project in which a tenth of the ads, beside the old ones, have been shown."""
+    ads = skewed_ads(OLD, ADS - OLD)
+    shown = np.r_[np.arange(OLD).repeat(10), np.arange(OLD, OLD + ADS // 10).repeat(2)]
     for name in ("logs", "ads"):
         (folder / name).mkdir(parents=True)
     events(ads, shown, pd.Timestamp(LAST_DAY), 86_400).to_parquet(folder / "logs/night.parquet")
@@ -50,48 +50,64 @@ def run_night(folder: Path, count: int) -> None:
     catalog = {"path": "ads", "attributes": SKEWED_ATTRIBUTES}
     settings = {"impressions": impressions, "ads": catalog, "split": {"threshold": 9}, "model": {"generator": "gme-r"}}
     (folder / "gme.yml").write_text(json.dumps(settings))
-    run_gme(folder, "run", "--date", str(LAST_DAY))
 
 
 def write_day(folder: Path, count: int) -> None:
-    """Each refresh's files, beside the folders that they will be dropped into."""
-    ads, random = pd.read_parquet(folder / "ads/night.parquet"), np.random.default_rng(0)
-    skewed, midnight = 1 / np.arange(10, count + 10), pd.Timestamp(LAST_DAY + timedelta(days=1), tz="UTC")
+    """Write each refresh's `count` events and its new ads, beside the folders that they will be moved into."""
+    ads = pd.read_parquet(folder / "ads/night.parquet")
+    random = np.random.default_rng(0)
+    skewed = 1 / np.arange(10, ADS + 10)
+    midnight = pd.Timestamp(LAST_DAY + timedelta(days=1), tz="UTC")
     for number, traffic in enumerate(TRAFFIC):
-        shown = random.choice(count, EVENTS, p=None if traffic == "uniform" else skewed / skewed.sum())
+        shown = random.choice(ADS, count, p=None if traffic == "uniform" else skewed / skewed.sum())
         events(ads, shown, midnight + number * EVERY, EVERY.seconds).to_parquet(folder / f"logs-{number}")
         ads[:NEW_ADS].assign(ad_id=f"new-{number}-" + ads.ad_id[:NEW_ADS]).to_parquet(folder / f"ads-{number}")
 
 
-def loop(folder: Path) -> dict[str, float]:
+def loop(folder: Path, refresher_module: str) -> None:
+    """Run the refreshes in this process, and write each one's seconds into the folder."""
     share_cores()
-    from gme_pipeline.jobs.refresh.refresher import Refresher
-
-    settings, seconds = load_settings(folder / "gme.yml"), {}
-    refresher, now = Refresher(settings, Flags()), settings.end_of_day(str(LAST_DAY))
-    for number, traffic in enumerate(TRAFFIC):
+    settings = load_settings(folder / "gme.yml")
+    refresher = import_module(refresher_module).Refresher(settings, Flags())
+    seconds = []
+    for number in range(len(TRAFFIC)):
         for source in ("logs", "ads"):
             (folder / f"{source}-{number}").rename(folder / f"{source}/{number}.parquet")
         started = time.monotonic()
-        refresher.refresh(now := now + EVERY)
-        seconds.setdefault(f"{traffic}, s", []).append(time.monotonic() - started)
-    found = {name: median(each) for name, each in seconds.items()}
-    found["Python's peak, MB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
-    embedder, ad = load_embedder(settings), pd.read_parquet(folder / "ads/0.parquet").iloc[0].drop("ad_id").to_dict()
+        refresher.refresh(settings.end_of_day(str(LAST_DAY)) + (number + 1) * EVERY)
+        seconds.append(time.monotonic() - started)
+    (folder / "seconds.json").write_text(json.dumps(seconds))
+
+
+def time_embedder(folder: Path) -> None:
+    embedder = load_embedder(load_settings(folder / "gme.yml"))
+    ad = pd.read_parquet(folder / "ads/0.parquet").iloc[0].drop("ad_id").to_dict()
     calls = np.array(timeit.repeat(lambda: embedder.vector(ad), number=1, repeat=1000)) * 1e3
-    return found | {"embedder's median, ms": np.median(calls), "embedder's 99%, ms": np.quantile(calls, 0.99)}
+    print(f"== embedder: median {np.median(calls):.2f} ms, 99% within {np.quantile(calls, 0.99):.2f} ms")
+
+
+def compare(scratch: Path) -> None:
+    now = scratch / "now"
+    write_night(now)
+    sides = {
+        shutil.copytree(now, scratch / "then"): (100_000, unpack_earlier_release(scratch), "steps.refresh.step"),
+        now: (1_000_000, None, "refresh.refresher"),
+    }
+    seconds = {}
+    for folder, (count, code, module) in sides.items():
+        night = run_gme(folder, "run", "--date", str(LAST_DAY), path=code)
+        write_day(folder, count)
+        run = run_python(folder, __file__, f"gme_pipeline.jobs.{module}", path=code)
+        print(f"== {folder.name}: night {night.seconds:.0f} s; refreshes of {count:,} events: {run.memory}", flush=True)
+        seconds[folder.name] = json.loads((folder / "seconds.json").read_text())
+    table = pd.DataFrame(seconds).groupby(TRAFFIC).mean()
+    print(table.assign(ratio=table.now / table.then).round(2))
+    time_embedder(now)
 
 
 if __name__ == "__main__":
-    results = {}
-    with (
-        tempfile.TemporaryDirectory() as name,
-        ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool,
-    ):
-        for size in SIZES:
-            pool.submit(run_night, Path(name, str(size)), size).result()
-            pool.submit(write_day, Path(name, str(size)), size).result()
-        for size in SIZES:
-            results[size] = pool.submit(loop, Path(name, str(size))).result()
-    table = pd.DataFrame(results)
-    print(table.assign(ratio=table[SIZES[1]] / table[SIZES[0]]).round(2))
+    if sys.argv[1:]:
+        loop(Path.cwd(), sys.argv[1])
+    else:
+        with tempfile.TemporaryDirectory() as name:
+            compare(Path(name))

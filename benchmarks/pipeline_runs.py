@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
@@ -39,16 +38,16 @@ class Run:
         return f"Python {self.python_mb:.0f} MB, JVM {self.java_mb:.0f} MB, worker {self.worker_mb:.0f} MB"
 
 
-def run_gme(folder: Path, *arguments: str) -> Run:
-    return run_python(folder, "-m", "gme_pipeline.jobs", *arguments)
+def run_gme(folder: Path, *arguments: str, path: Path | None = None) -> Run:
+    return run_python(folder, "-m", "gme_pipeline.jobs", *arguments, path=path)
 
 
-def earlier_release(folder: Path) -> Callable[..., Run]:
-    """Unpack the commit `EARLIER_RELEASE` into the folder, and return a function like `run_gme` that runs it."""
-    code, archive = folder / "code", folder / "code.tar"
+def unpack_earlier_release(folder: Path) -> Path:
+    """Unpack the commit `EARLIER_RELEASE` into the folder, and return the `path` with which `run_gme` runs it."""
+    archive = folder / "code.tar"
     subprocess.run(["git", "archive", "-o", archive, EARLIER_RELEASE], cwd=Path(__file__).parent.parent, check=True)
-    shutil.unpack_archive(archive, code, filter="data")
-    return lambda project, *arguments: run_python(project, "-m", "gme_pipeline.jobs", *arguments, path=code / "src")
+    shutil.unpack_archive(archive, folder / "code", filter="data")
+    return folder / "code/src"
 
 
 def run_python(folder: Path, *arguments: str, path: Path | None = None) -> Run:

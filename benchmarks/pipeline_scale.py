@@ -25,9 +25,8 @@ def run_nights(folder: Path) -> None:
         for step in STEPS:
             if step.name not in manifests(folder, ds):
                 run = run_gme(folder, step.name, "--date", ds)
-                print(
-                    f"== {ds} {step.name}: {run.seconds:.0f} s, {run.core_seconds:.0f} core-s, {run.memory}", flush=True
-                )
+                cost = f"{run.seconds:.0f} s, {run.core_seconds:.0f} core-seconds, {run.memory}"
+                print(f"== {ds} {step.name}: {cost}", flush=True)
 
 
 def errors(folder: Path) -> pd.DataFrame:
@@ -37,11 +36,7 @@ def errors(folder: Path) -> pd.DataFrame:
     smoothed = [(ads.clicked + prior * rate) / (ads.shown + prior) for prior in PRIOR_IMPRESSIONS]
     published = read_current(folder / "warehouse").select(["ad_id", "click_rate"])
     estimates = {
-        "gme": read_current(folder / "warehouse")
-        .select(["ad_id", "click_rate"])
-        .to_pandas()
-        .set_index("ad_id")
-        .click_rate,
+        "gme": published.to_pandas().set_index("ad_id").click_rate,
         "counters": min(smoothed, key=lambda estimate: ((estimate - ads.truth) ** 2).mean()),
     }
     squares = pd.DataFrame(estimates).sub(ads.truth, axis=0) ** 2

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from pipeline_runs import LAST_DAY, earlier_release, run_gme, write_project
+from pipeline_runs import LAST_DAY, run_gme, unpack_earlier_release, write_project
 
 from gme_pipeline.jobs.cli.demo.synthetic import Size
 from gme_pipeline.jobs.runtime.step_list import STEPS
@@ -20,10 +20,11 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         now, then = Path(name, "now"), Path(name, "then")
         write_project(now, Size(DAYS, impressions // DAYS, first_ads=4000, daily_ads=400, users=100_000))
-        sides, totals = {now: run_gme, shutil.copytree(now, then): earlier_release(Path(name))}, {now: 0.0, then: 0.0}
+        sides = {now: None, shutil.copytree(now, then): unpack_earlier_release(Path(name))}
+        totals = dict.fromkeys(sides, 0.0)
         for step in STEPS:
-            for folder, gme in sides.items():
-                run = gme(folder, step.name, "--date", str(LAST_DAY))
+            for folder, code in sides.items():
+                run = run_gme(folder, step.name, "--date", str(LAST_DAY), path=code)
                 totals[folder] += run.seconds
                 print(f"== {step.name} {folder.name}: {run.seconds:.0f} s, {run.memory}", flush=True)
     print(f"== {totals[now]:.0f} s, and then {totals[then]:.0f} s: {totals[then] / totals[now]:.2f}x as fast")

@@ -18,8 +18,8 @@ def ragged_column(lengths: np.ndarray, values: np.ndarray | pa.Array) -> pa.Arra
 def array_of(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """Return a writable copy of a column. A column of equally long lists becomes a matrix."""
     if not pa.types.is_list(column.type):
-        return np.array(column.to_numpy(zero_copy_only=False))
-    values = np.array(pc.list_flatten(column).to_numpy())
+        return np.require(column.to_numpy(zero_copy_only=False), requirements="W")
+    values = array_of(pc.list_flatten(column))
     return values.reshape(len(column), len(values) // max(len(column), 1))
 
 

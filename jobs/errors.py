@@ -1,5 +1,7 @@
 """Errors that a retry cannot fix, and a one-line description of any error."""
 
+import traceback
+
 # sysexits' EX_DATAERR. The DAG retries a task after any other exit code.
 PERMANENT_EXIT_CODE = 65
 # Names the file that gets the cause of a failure. The DAG reads it there, since a JVM may write the log's last line.
@@ -23,6 +25,8 @@ def one_line(error: BaseException) -> str:
     text = mask_secrets(str(error))
     if isinstance(error, PipelineError):
         return text
+    if isinstance(error, ConnectionError) and "py4j" in "".join(traceback.format_tb(error.__traceback__)):
+        return "Spark's JVM has ended. It may have run out of memory, so raise spark.driver.memory in `spark.conf`."
     lines = [line.strip() for line in text.split("JVM stacktrace:")[0].splitlines() if line.strip()]
     causes = [line for line in lines if line.startswith(("Caused by: ", ": "))]
     if type(error).__name__ == "PythonException":  # a worker's traceback, with its error last

@@ -1,12 +1,15 @@
 """The `gme` process: its help and its errors."""
 
 import os
+import socket
 import subprocess
 import sys
 
 import pytest
 from project import FIRST, ROOT, Project, csv_of
+from py4j.clientserver import ClientServer, JavaParameters, PythonParameters
 
+from gme_pipeline.jobs.errors import one_line
 from gme_pipeline.jobs.runtime.threads import share_cores
 
 
@@ -60,3 +63,13 @@ def test_the_demo_leaves_a_folder_with_other_files_alone(tmp_path):
     (tmp_path / "gme.yml").write_text("mine")
     assert "holds other files" in gme("demo", "--dir", tmp_path).stderr
     assert os.listdir(tmp_path) == ["gme.yml"]
+
+
+def test_a_jvm_that_has_ended_is_named():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        gateway = ClientServer(JavaParameters(port=unused.getsockname()[1]), PythonParameters(port=0, eager_load=False))
+        with pytest.raises(ConnectionError) as raised:
+            gateway.jvm.java.lang.System.nanoTime()
+    assert "spark.driver.memory" in one_line(raised.value)
+    assert one_line(ConnectionError("the store is down")) == "ConnectionError: the store is down"

@@ -119,6 +119,12 @@ class Log:
             return rows
         return left_join(rows, users.id, self.night(ds).read(USERS.with_fields(users.features)), "_id")
 
+    def has_one_catalog(self) -> bool:
+        """Tell whether every day reads the same catalog, and the same row of it for each ad."""
+        ads = self.settings.ads
+        ingested = self.night(self.last).manifests.get(self.last, "ingest")
+        return bool(ads.path and not ads.is_dated and ingested and not ingested.counts["ads_repeated"])
+
     def catalog(self, ds: str) -> pa.Table:
         return self.night(ds).read(ADS.with_fields(self.settings.ads.coded))
 

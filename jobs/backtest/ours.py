@@ -53,16 +53,26 @@ class Pipeline:
         if refusal := log.try_steps(first_night, LEARNING):
             raise PipelineError(f"The first night, {first_night}, gave nothing to serve. {refusal}")
         self.serve(first_night)
+        self.all_later_ads = self._read_later_ads(log.last) if log.has_one_catalog() else None
 
     def start_day(self, day: str) -> None:
-        """Read the ads that are created by the end of the `day`."""
+        """Find the ads that are created after the serving night, and by the end of the `day`."""
         settings = self.log.settings
         self.today = day
-        self.catalog = no_ads(settings)
+        if self.all_later_ads is None:
+            self.catalog = self._read_later_ads(day)
+        else:
+            created = pc.field("_created")
+            is_due = (created >= settings.end_of_day(self.serving)) & (created < settings.end_of_day(day))
+            self.catalog = self.all_later_ads.filter(is_due)
+
+    def _read_later_ads(self, day: str) -> pa.Table:
+        settings = self.log.settings
         if settings.ads.path:
             with suppress(PipelineError):  # that day's night is refused for it too
                 ads = ads_since(self.log.night(self.serving), snapshot_files(settings.ads, "ads", day), day)
-                self.catalog = with_vectors(settings, ads)
+                return with_vectors(settings, ads)
+        return no_ads(settings)
 
     def take_in(self, day: str) -> Night:
         """Run the first step of the day's night. Return the night whose catalog has the day's ads."""

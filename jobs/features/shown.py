@@ -14,7 +14,7 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.files import stream_batches
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of
-from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS, USERS
+from gme_pipeline.schemas.tables import DAILY_COUNTS, IMPRESSIONS, LABELS, USERS
 
 BATCH_ROWS = 250_000
 
@@ -27,24 +27,23 @@ def sample_stored_rows(
     If there are more than `most`, yield a uniform sample. Rows that are totals stay totals.
     """
     with duck.connect() as connection:
-        rows = stored_rows(connection, night, slices, users_of).join(connection.from_arrow(ads), "ad_id")
+        rows = stored_rows(connection, night, slices).join(connection.from_arrow(ads), "ad_id")
         [(count,)] = rows.count("*").fetchall()
         if count > most:
             rows = rows.filter(f"(draw & {2**32 - 1}) < {2**32 * most // count}")
+        rows = join_users(connection, rows, users_of or night)
         yield from map(pa.table, rows.order("draw").to_arrow_reader(BATCH_ROWS))
 
 
 def rows_in_time(night: Night, slices: list[Slice]) -> Iterator[pa.Table]:
     """Yield all the stored rows of these slices, in order of time."""
     with duck.connect() as connection:
-        rows = stored_rows(connection, night, slices)
+        rows = join_users(connection, stored_rows(connection, night, slices), night)
         yield from map(pa.table, rows.order("event_time, draw").to_arrow_reader(BATCH_ROWS))
 
 
-def stored_rows(
-    connection: DuckDBPyConnection, night: Night, slices: list[Slice], users_of: Night | None = None
-) -> DuckDBPyRelation:
-    """Return the impressions of these slices, with their users' features and their labels as of the night."""
+def stored_rows(connection: DuckDBPyConnection, night: Night, slices: list[Slice]) -> DuckDBPyRelation:
+    """Return the impressions of these slices, with their labels as of the night."""
     table = IMPRESSIONS.with_fields(night.settings.row_fields | night.settings.impressions.measures)
     rows = connection.from_arrow(night.warehouse.dataset(table, paths_of(slices)))
     if night.settings.clicks:
@@ -52,10 +51,16 @@ def stored_rows(
         clicked = connection.from_arrow(labels).select("event_id, event_time, _clicks AS _label")
         rows = rows.join(clicked, "event_id, event_time", how="left")
         rows = rows.select("* EXCLUDE (_label, label), coalesce(_label::INTEGER, label) AS label")
-    if users := night.settings.users:  # as `joins` does in Spark
-        stored = connection.from_arrow((users_of or night).dataset(USERS.with_fields(users.features)))
-        rows = rows.join(stored, f"{duck.quoted(users.id)} = _id", how="left")
     return rows
+
+
+def join_users(connection: DuckDBPyConnection, rows: DuckDBPyRelation, night: Night) -> DuckDBPyRelation:
+    """Return the rows with their users' features as of the night, as `joins.with_users` does in Spark."""
+    users = night.settings.users
+    if not users:
+        return rows
+    stored = connection.from_arrow(night.dataset(USERS.with_fields(users.features)))
+    return rows.join(stored, f"{duck.quoted(users.id)} = _id", how="left")
 
 
 def row_hashes(rows: pa.Table) -> np.ndarray:
@@ -128,3 +133,9 @@ def hours(rows: pa.Table, column: str = "event_time") -> np.ndarray:
 def own_day(night: Night) -> list[Slice]:
     """Return the slices of impressions of the night's own day."""
     return [part for part in night.history(IMPRESSIONS) if part.day == night.ds]
+
+
+def ads_of_own_day(night: Night) -> pa.Array:
+    """Return the sorted IDs of the ads that were shown on the night's own day."""
+    counts = [part for part in night.history(DAILY_COUNTS) if part.day == night.ds]
+    return night.warehouse.read(DAILY_COUNTS.only("ad_id"), paths_of(counts))["ad_id"].unique().sort()

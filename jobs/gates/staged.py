@@ -61,8 +61,11 @@ class Staged:
             keys = frame.selectExpr(*map(self.quoted, self.table.key)).distinct().count() if key else self.rows
             return str(digest), keys
         with self._relation() as rows:
-            hashes = f"count(DISTINCT hash({key}))" if key else "count(*)"
-            [(digest, keys)] = rows.aggregate(f"sum(hash({columns})), {hashes}").fetchall()
+            [(digest,)] = rows.aggregate(f"sum(hash({columns}))").fetchall()
+            if not key:
+                return str(digest), self.rows
+            # Unlike this query, `count(DISTINCT ...)` runs out of memory instead of spilling.
+            [(keys,)] = rows.select(f"hash({key})").distinct().count("*").fetchall()
             if keys < self.rows:  # two keys may only share their hash
                 [(keys,)] = rows.select(key).distinct().count("*").fetchall()
             return str(digest), keys

@@ -47,7 +47,7 @@ def learn_similarity(earlier: DataFrame, attributes: Features) -> Similarity:
 
 def earlier_ads(earlier: DataFrame, similarity: Similarity) -> DataFrame:
     """Return the table `earlier_ads`, which describes every ad that can be a neighbor."""
-    return _map_tables(earlier, partial(_describe_partition, similarity), EARLIER_ADS.arrow_schema)
+    return _map_tables(earlier, partial(map, partial(describe_earlier, similarity)), EARLIER_ADS.arrow_schema)
 
 
 def neighbor_edges(ads: DataFrame, earlier: pads.Dataset, rule: GraphRule) -> DataFrame:
@@ -67,13 +67,10 @@ def neighbor_edges(ads: DataFrame, earlier: pads.Dataset, rule: GraphRule) -> Da
     return edges.drop("tie")
 
 
-def _describe_partition(similarity: Similarity, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    for ads in batches:
-        yield (
-            similarity.describe(ads)
-            .append_column("evidence", ads["_evidence"])
-            .append_column("recency", ads["_recency"])
-        )
+def describe_earlier(similarity: Similarity, ads: pa.Table) -> pa.Table:
+    """Return the rows of the table `earlier_ads` for these ads, which have their `_evidence` and `_recency`."""
+    described = similarity.describe(ads)
+    return described.append_column("evidence", ads["_evidence"]).append_column("recency", ads["_recency"])
 
 
 def _search_partition(rule: GraphRule, block: "Broadcast[pa.Table]", batches: Iterable[pa.Table]) -> Iterator[pa.Table]:

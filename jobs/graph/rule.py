@@ -68,12 +68,11 @@ def earlier_ads_of(night: Night) -> pads.Dataset:
 
 
 class LocalGraph:
-    """A search, without Spark, for the neighbors of the few ads that came after the night."""
+    """A search without Spark, for the neighbors of a small catalog, or of the few ads that came after the night."""
 
-    def __init__(self, night: Night) -> None:
-        self.rule = GraphRule.of_night(night)
-        blocks = self.rule.blocks(earlier_ads_of(night))
-        self.searches = [self.rule.search(block) for block in blocks]
+    def __init__(self, rule: GraphRule, earlier: pads.Dataset) -> None:
+        self.rule = rule
+        self.searches = [rule.search(block) for block in rule.blocks(earlier)]
 
     def edges(self, ads: pa.Table) -> pa.Table:
         """Return rows of the table `neighbors` for these rows of a catalog."""

@@ -10,7 +10,8 @@ import pyarrow.dataset as pads
 from gme_pipeline.jobs.columns import left_join
 from gme_pipeline.jobs.events.engines import DuckEngine
 from gme_pipeline.jobs.events.labels import ADVICE, ambiguity_limit, count_new_clicks, join_clicks, unmatched_limit
-from gme_pipeline.jobs.refresh.inbox import BATCH_ROWS, Arrivals, micros
+from gme_pipeline.jobs.features.shown import BATCH_ROWS
+from gme_pipeline.jobs.refresh.inbox import Arrivals, micros
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.history import as_of, paths_of, stored_slices

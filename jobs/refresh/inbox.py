@@ -18,6 +18,7 @@ from gme_pipeline.jobs.events.load import KEPT, NEW_ORIGINS, STANDING_ORIGINS, L
 from gme_pipeline.jobs.events.selection import Selection, request_for
 from gme_pipeline.jobs.events.streams import KEY_COLUMNS, NO_DAY, ClickStream, Stream
 from gme_pipeline.jobs.events.survey import NOTHING_SEEN, Survey, parse_files
+from gme_pipeline.jobs.features.shown import BATCH_ROWS
 from gme_pipeline.jobs.frames import cast_to_table, hadoop_path
 from gme_pipeline.jobs.gates.usual import LOOK_BACK
 from gme_pipeline.jobs.runtime.draft import Draft
@@ -31,7 +32,6 @@ from gme_pipeline.jobs.warehouse.states import EventFile, StateFolder, StreamInb
 from gme_pipeline.schemas.declaration import Column, Table
 from gme_pipeline.schemas.tables import COUNT, CURRENT, ORIGINS, TEXT
 
-BATCH_ROWS = 500_000
 PAST = "past"  # the content of every file that has only rows which the night has
 RETRY_SPAN = timedelta(hours=1)  # on either side of midnight, in which a retry of the night's event is looked for
 DAY = Column("ds", TEXT, "")

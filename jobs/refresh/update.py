@@ -142,6 +142,6 @@ class Update:
         if len(changed):
             table = with_effects(HISTORY, snapshot.attributes)
             snapshot.changes = new_name(".parquet")
-            self.night.warehouse.write(table, self.staged.path(snapshot.changes), [state.published(changed)])
+            self.night.warehouse.write(table, self.staged.path(snapshot.changes), state.published(changed))
             self.draft.gate.audit(table, [self.staged.path(snapshot.changes)])
         return snapshot

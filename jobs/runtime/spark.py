@@ -5,8 +5,7 @@ import os
 import shutil
 import sys
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
-from threading import Thread
+from contextlib import contextmanager
 
 from pyspark.errors import PySparkRuntimeError
 from pyspark.logger import PySparkLogger
@@ -45,8 +44,6 @@ def spark_session(spark: Spark, timezone: str = "UTC", addresses: Collection[str
         try:
             with importing_meanwhile():
                 session = builder.getOrCreate()
-                if spark.is_in_process:
-                    Thread(target=_load_case_tables, args=[session], daemon=True).start()
         except PySparkRuntimeError as error:
             raise PipelineError(f"Spark did not start; check `spark.conf`. {INSTALL_JAVA}") from error
     session.conf.set(TIME_ZONE, timezone)
@@ -66,12 +63,6 @@ def _set_secrets(session: SparkSession, secrets: dict[str, str], pattern: str) -
         session.conf.set(SQL_REDACTION, f"{current_pattern}|{pattern}")
     for key, value in secrets.items():
         session.conf.set(key, value)
-
-
-def _load_case_tables(session: SparkSession) -> None:
-    """Run a first `lower`, which takes seconds, on another core while the first real query is built."""
-    with suppress(Exception):
-        session.sql("SELECT lower('A')").collect()
 
 
 def free_cores() -> None:

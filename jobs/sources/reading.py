@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import reduce
+from functools import cache, reduce
+from threading import Thread
 
 from py4j.protocol import Py4JJavaError
 from pyspark.errors import PySparkException
@@ -32,15 +34,17 @@ def read_source(
 ) -> DataFrame | None:
     """Read the files into the mapped columns, or return None if they hold only blank lines.
 
-    The result also has `_uri`, `_passes`, `_problem`, `_raw`, `_cut` and the columns that `misreads.findings` reads.
+    The result also has `_uri`, `_passes`, `_problem`, `_raw`, `_cut` and the columns that `misread_aggregates` reads.
     `keep_original` adds the columns of `RawRows.original`.
     """
+    _load_case_tables(spark)
     _require_time_format(spark, mapping.time, _time_setting(mapping))
     _require_time_format(spark, mapping.version, f"{mapping.name}.version")
     groups = [open_raw_rows(spark, mapping.source, *group) for group in by_dialect(mapping, paths).items()]
-    lacking = [_absent_features(cells, mapping) for cells in groups]
+    lacking = [_absent_features(raw_rows, mapping) for raw_rows in groups]
     frames = [
-        _parse_columns(cells, mapping, keep_original, absent) for cells, absent in zip(groups, lacking, strict=True)
+        _parse_columns(raw_rows, mapping, keep_original, absent)
+        for raw_rows, absent in zip(groups, lacking, strict=True)
     ]
     if not frames:
         return None
@@ -79,6 +83,17 @@ def content_hash(names: list[str]) -> Column:
     return F.xxhash64(*(part for name in names for part in (literal_column(name).isNull(), literal_column(name))))
 
 
+@cache
+def _load_case_tables(spark: SparkSession) -> None:
+    """Run the session's first `lower`, which takes seconds, on another core while the first real query is built."""
+
+    def lower_a_letter() -> None:
+        with suppress(Exception):  # the session may have ended meanwhile
+            spark.sql("SELECT lower('A')").collect()
+
+    Thread(target=lower_a_letter, daemon=True).start()
+
+
 def _time_setting(mapping: ColumnMapping) -> str:
     return f"{mapping.name}.{'created' if mapping.time_is_optional else 'time'}"
 
@@ -95,7 +110,7 @@ def _require_time_format(spark: SparkSession, time: Time | None, setting: str) -
             ) from None
 
 
-def _absent_features(cells: RawRows, mapping: ColumnMapping) -> set[str]:
+def _absent_features(raw_rows: RawRows, mapping: ColumnMapping) -> set[str]:
     """Return the features that these files lack and are allowed to lack.
 
     JSON writers leave out a key whose value is missing. A log's older files may be from before its score was logged.
@@ -103,8 +118,8 @@ def _absent_features(cells: RawRows, mapping: ColumnMapping) -> set[str]:
     lacking = set()
     for name, feature in mapping.features.items():
         try:
-            if not feature.sql and (cells.dialect.format == "json" or name == SCORE):
-                cells.column(feature.column or name)
+            if not feature.sql and (raw_rows.dialect.format == "json" or name == SCORE):
+                raw_rows.column(feature.column or name)
         except NoColumn:
             lacking.add(name)
     return lacking
@@ -121,8 +136,8 @@ def _decimal_mark_for(dialect: Dialect, kind: T.DataType) -> str | None:
 class _Texts:
     """A collector of the columns that a mapping names. They get their own projection, so that each is computed once."""
 
-    def __init__(self, cells: RawRows) -> None:
-        self.cells = cells
+    def __init__(self, raw_rows: RawRows) -> None:
+        self.raw_rows = raw_rows
         self.columns: list[Column] = []
         self.times: list[Column] = []  # computed from `columns`, in a later projection
         self.shown: dict[str, Column] = {}  # the text to show in messages, by the user's name for the column
@@ -131,14 +146,14 @@ class _Texts:
     def find(self, origin: str | Sql, name: str, text_types: tuple[type, ...]) -> Column:
         """Return the source column that `origin` names, or a new column that computes its SQL."""
         if isinstance(origin, str):
-            return self.cells.column(origin)
+            return self.raw_rows.column(origin)
         target = f"_computed{len(self.columns)}"
-        self.cells = with_computed(self.cells, target, origin.sql, name, text_types)
+        self.raw_rows = with_computed(self.raw_rows, target, origin.sql, name, text_types)
         return F.col(target)
 
     def add(self, cell: Column, name: str, if_array: IfArray = "refuse") -> Text:
         """Add the cell's normalized text to the projection, and return a reference to it."""
-        text = self.cells.text(cell, name, if_array)
+        text = self.raw_rows.text(cell, name, if_array)
         self.shown[name] = self._project(text.cell)
         self.written.append(name)
         return text._replace(cell=self.shown[name])
@@ -150,14 +165,14 @@ class _Texts:
         """Return the cell's text, and the time that it stands for."""
         name = str(time.origin)
         cell = self.find(time.origin, name, (T.StringType,))
-        kind = self.cells.text(cell, name).kind
-        may_be_null = any(text[:1].isdigit() for text in self.cells.source.nulls)
+        kind = self.raw_rows.text(cell, name).kind
+        may_be_null = any(text[:1].isdigit() for text in self.raw_rows.source.nulls)
         if isinstance(kind, TIMES) and not may_be_null:
             cell = self._project(cell)
             self.shown[name] = as_text(cell, kind)  # computed only for a message
             value = cell.cast("timestamp")
         else:
-            zone = self.cells.frame.sparkSession.conf.get("spark.sql.session.timeZone") or "UTC"
+            zone = self.raw_rows.frame.sparkSession.conf.get("spark.sql.session.timeZone") or "UTC"
             value = values.time_in(self.add(cell, name).cell, time, kind, zone)
         alias = f"_time{len(self.times)}"
         self.times.append(value.alias(alias))
@@ -186,8 +201,8 @@ def _parse_feature(texts: _Texts, mapping: ColumnMapping, name: str, is_absent: 
     else:
         if_array = "refuse"
     text = texts.add(cell, column, if_array)
-    decimal = _decimal_mark_for(texts.cells.dialect, text.kind)
-    is_json = texts.cells.dialect.format == "json"
+    decimal = _decimal_mark_for(texts.raw_rows.dialect, text.kind)
+    is_json = texts.raw_rows.dialect.format == "json"
     if name == SCORE:
         return values.parse_score(text.cell, feature.column or "score.sql", decimal)
     if name in ("_impressions", "_clicks") and mapping.has_weights:
@@ -201,11 +216,11 @@ def _parse_feature(texts: _Texts, mapping: ColumnMapping, name: str, is_absent: 
     return parsed
 
 
-def _parse_columns(cells: RawRows, mapping: ColumnMapping, keep_original: bool, absent: set[str]) -> DataFrame:
+def _parse_columns(raw_rows: RawRows, mapping: ColumnMapping, keep_original: bool, absent: set[str]) -> DataFrame:
     """Parse the raw rows of one dialect into the mapped columns and their diagnostics."""
-    original = cells.original() if keep_original else {}
-    dialect = cells.dialect
-    texts = _Texts(cells)
+    original = raw_rows.original() if keep_original else {}
+    dialect = raw_rows.dialect
+    texts = _Texts(raw_rows)
     text = texts.add_id(mapping.id)
     parsed = {"_id": values.parse_id(text.cell, str(mapping.id), text.kind)}
     if mapping.time:
@@ -217,15 +232,15 @@ def _parse_columns(cells: RawRows, mapping: ColumnMapping, keep_original: bool, 
         parsed["_version"] = values.parse_version(*texts.add_time(mapping.version), mapping.version)
     if label := mapping.label:
         if label.sql:
-            texts.cells = with_sql(texts.cells, "_label", label.sql, "impressions.label.sql")
-        text = texts.add(F.col("_label") if label.sql else cells.column(label.column), label.column or "label")
+            texts.raw_rows = with_sql(texts.raw_rows, "_label", label.sql, "impressions.label.sql")
+        text = texts.add(F.col("_label") if label.sql else raw_rows.column(label.column), label.column or "label")
         parsed["label"] = values.parse_label(text.cell, label, _decimal_mark_for(dialect, text.kind))
     if mapping.event_id:
         parsed["event_id"] = Parsed(texts.add_id(mapping.event_id).cell)
     for name in mapping.features:
         parsed[name] = _parse_feature(texts, mapping, name, name in absent)
 
-    cells = texts.cells
+    raw_rows = texts.raw_rows
     passes = F.lit(True)
     is_counted = F.lit(True)  # false for a row of totals that are all zero
     if mapping.has_totals:
@@ -238,12 +253,12 @@ def _parse_columns(cells: RawRows, mapping: ColumnMapping, keep_original: bool, 
     elif mapping.name == "impressions" and mapping.time and not mapping.label:
         parsed["label"] = Parsed(F.lit(0))  # until a click comes
     if mapping.where:
-        cells = with_sql(cells, "_where", mapping.where, f"the condition under `{mapping.name}`")
+        raw_rows = with_sql(raw_rows, "_where", mapping.where, f"the condition under `{mapping.name}`")
         passes = F.coalesce(F.col("_where").cast("boolean"), F.lit(False)) | F.col(MALFORMED).isNotNull()
-    cells = mark_erased(cells, mapping.forgotten)
-    flags = [(passes & ~F.col(IS_ERASED)).alias("_passes"), cells.is_another_header().alias("_is_header")]
+    raw_rows = mark_erased(raw_rows, mapping.forgotten)
+    flags = [(passes & ~F.col(IS_ERASED)).alias("_passes"), raw_rows.is_another_header().alias("_is_header")]
     original_columns = (cell.alias(name) for name, cell in original.items())
-    rows = cells.frame.select("_uri", MALFORMED, IS_ERASED, *flags, *texts.columns, *original_columns)
+    rows = raw_rows.frame.select("_uri", MALFORMED, IS_ERASED, *flags, *texts.columns, *original_columns)
     columns = {name: result.value for name, result in parsed.items()}
     columns |= _diagnostic_columns(dialect, parsed, texts.shown, texts.written)
     rows = rows.select("*", *texts.times)

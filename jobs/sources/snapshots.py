@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from pyspark import StorageLevel
 from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
@@ -53,7 +54,7 @@ def parse_snapshot(spark: SparkSession, mapping: ColumnMapping, files: list[Sour
         raise PipelineError(f"{files[0].path} is empty.")
     if mapping.forgotten:
         rows = rows.where("_passes")
-    rows = one_row_each(_reject_total_rows(rows, mapping), mapping, ds).persist()
+    rows = one_row_each(_reject_total_rows(rows, mapping), mapping, ds).persist(StorageLevel.DISK_ONLY)
     figures = F.count_if("_repeat"), F.count("_problem"), F.count(F.when(F.col("_chosen"), F.col("_cut")))
     tallies = [figure.alias(name) for figure, name in zip(figures, TALLIES, strict=True)]
     tie = F.when(F.col("_tied_with").isNotNull(), F.struct("_id", "_tied_with"))

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from gme_pipeline.jobs.features.catalog import catalog_rows
 from gme_pipeline.jobs.features.encoder import with_vectors
-from gme_pipeline.jobs.graph.rule import LocalGraph
+from gme_pipeline.jobs.graph.rule import GraphRule, LocalGraph, earlier_ads_of
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.record import State, ad_rows, hour_of
 from gme_pipeline.jobs.state.vectors import BLOCK_ADS, VectorMaker, with_edges
@@ -67,7 +67,7 @@ class AdAdmitter:
 
     @cached_property
     def _graph(self) -> LocalGraph:
-        return LocalGraph(self.night)
+        return LocalGraph(GraphRule.of_night(self.night), earlier_ads_of(self.night))
 
 
 def rows_to_admit(state: State, catalog: pa.Table) -> pa.Table:

@@ -15,18 +15,19 @@ from gme_pipeline.jobs.features.shown import hours, weights_of
 from gme_pipeline.jobs.gates.daily import ClickSpike, click_spikes_in, may_have_spike
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.usual import FEWEST_CASES
+from gme_pipeline.jobs.runtime.threads import map_ahead
 from gme_pipeline.jobs.state.admission import AdAdmitter, first_rows, rows_to_admit
 from gme_pipeline.jobs.state.learning import OnlineTrainer, keys_of_shown, online_batch
 from gme_pipeline.jobs.state.online import AD_KEYS, REFRESH_HOURS, ad_keys_in
 from gme_pipeline.jobs.state.pending import Totals
-from gme_pipeline.jobs.state.record import State, count_not_finite, hour_of
+from gme_pipeline.jobs.state.record import Block, State, count_not_finite, hour_of
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.settings import Gates
 
 # An ad without events gets a new vector only once it has drifted by this much, in logits.
 WORTH_MOVING = 0.01
 # A refresh moves at most as many ads without events as with, but that cap is never lower than this.
-FEWEST_MOVED = 10_000
+LEAST_CAP_ON_MOVED = 10_000
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ def advance_state(
     if offset and online.offset:
         online = replace(online, offset=replace(online.offset, pending=offset.pending))
     state, changed = _move_ads(replace(state, online=online), is_touched)
-    not_finite = count_not_finite(state.ads.take(changed), bool(offset))
+    not_finite = sum(count_not_finite(block.state.ads, bool(offset)) for block in state.blocks(changed))
     limits = [Limit.exactly("numbers that are not finite", not_finite, 0)]
     spikes = _click_spikes(state, settings)
     earlier_spike_ids = {spike.ad_id for spike in _click_spikes(before, settings)} if spikes else set()
@@ -187,19 +188,26 @@ def _count_clicks(state: State, labels: pa.Table | None, midnight: float) -> tup
 
 def _move_ads(state: State, is_touched: np.ndarray) -> tuple[State, np.ndarray]:
     """Move the touched ads' vectors, and those of the others that have drifted furthest. Return their rows too."""
+    blocks = state.blocks(np.flatnonzero(is_touched))
+    mean, variance, drift = np.hstack([*map_ahead(_logits_and_drift, blocks)])
+    drifted = np.flatnonzero((drift > WORTH_MOVING) & ~is_touched)
+    most_moved = max(is_touched.sum(), LEAST_CAP_ON_MOVED)
+    furthest = drifted[(-drift[drifted]).argsort(stable=True)[:most_moved]]
+    changed = np.union1d(np.flatnonzero(is_touched), furthest)
+    return state.move_vectors(changed, mean, variance), changed
+
+
+def _logits_and_drift(block: Block) -> np.ndarray:
+    """Return three rows: the ads' logits, their variances, and how far what serves has drifted from those."""
+    state = block.state
     online = state.online
     ads = ad_keys_in(state.ads)
     mean, variance = online.ad_logits(ads)
     drift = np.abs(mean - state.column("level")) + np.abs(np.sqrt(variance) - np.sqrt(state.column("variance")))
     drift = np.maximum(drift, np.abs(logit(state.click_rates(mean)) - logit(state.column("click_rate"))))
     if online.offset:
-        offsets = online.logit_offsets(ads)
-        drift = np.maximum(drift, np.abs(offsets - state.column("logit_offset")))
-    drifted = np.flatnonzero((drift > WORTH_MOVING) & ~is_touched)
-    most_moved = max(is_touched.sum(), FEWEST_MOVED)
-    furthest = drifted[(-drift[drifted]).argsort(stable=True)[:most_moved]]
-    changed = np.union1d(np.flatnonzero(is_touched), furthest)
-    return state.move_vectors(changed, mean, variance), changed
+        drift = np.maximum(drift, np.abs(online.logit_offsets(ads) - state.column("logit_offset")))
+    return np.stack([mean, variance, drift])
 
 
 def _click_spikes(state: State, settings: Settings) -> list[ClickSpike]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gme_core.online.weights import LAST_HOUR
 from gme_pipeline.jobs.features.shown import own_day, sample_stored_rows
-from gme_pipeline.jobs.models.loaded import TYPICAL_CONTEXTS, LoadedModel, served_vectors
+from gme_pipeline.jobs.models.loaded import TYPICAL_CONTEXTS, LoadedModel, load_model
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.families import own_keys
 from gme_pipeline.jobs.state.local_blocks import embed_locally
@@ -19,6 +19,7 @@ from gme_pipeline.jobs.state.record import State, ad_rows
 from gme_pipeline.jobs.state.replay import NightReplay
 from gme_pipeline.jobs.state.stored import save_night
 from gme_pipeline.jobs.state.vectors import VectorMaker
+from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.states import Snapshot, StateFolder
 from gme_pipeline.schemas.tables import AD_SPLIT
 
@@ -41,7 +42,7 @@ def write_state(night: Night, maker: VectorMaker, blocks: Blocks, folder: StateF
 
 def rebuild_state(night: Night, folder: StateFolder) -> Snapshot:
     """Write the state of a published night whose own is lost, or was never written."""
-    model, _ = served_vectors(night)
+    model = load_model(night, FeatureStore(night.warehouse).model_version(night.ds))
     maker = VectorMaker.of_night(night, model, typical_contexts(night, model))
     blocks = [*embed_locally(night, maker)]
     return write_state(night, maker, lambda: blocks, folder)

@@ -16,7 +16,7 @@ from gme_core.online.keys import AdKeys, Events, KeyLists
 from gme_core.online.tuning import SearchSpace, priors_at, tune_priors
 from gme_core.online.weights import LASTING_PRIOR, Weights, families_in_use
 from gme_pipeline.jobs.features.delays import delay_of
-from gme_pipeline.jobs.features.shown import hours, stored_rows, weights_of
+from gme_pipeline.jobs.features.shown import hours, join_users, stored_rows, weights_of
 from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Vocabulary
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import positions
@@ -169,5 +169,5 @@ def _tuning_rows(
         rows = rows.filter(f"label = 1 OR (draw & {2**32 - 1}) < {non_click_share * 2**32}")
         rows = rows.filter(f"hash({duck.quoted(unit)}, 'tuning') % {2**32} < {unit_share * 2**32}")
         rows = rows.select(f"*, if(label = 1, 1, {1 / non_click_share})::DOUBLE AS _stands_for")
-        sample = rows.order("event_time, draw").to_arrow_table()
+        sample = join_users(connection, rows, night).order("event_time, draw").to_arrow_table()
     return user, sample.filter(~pc.field("ad_id").isin(click_spikes["ad_id"].combine_chunks()))

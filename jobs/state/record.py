@@ -1,7 +1,9 @@
 """The record `State`, which holds the online model and a row for each live ad."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +13,12 @@ from torch import Tensor
 
 from gme_core.projection import ShiftDirections, project_shift
 from gme_pipeline.jobs.columns import array_of, indices_in, list_column
+from gme_pipeline.jobs.runtime.threads import map_ahead
 from gme_pipeline.jobs.state.effects import effects_of
 from gme_pipeline.jobs.state.online import AD_KEYS, OnlineModel, ad_keys_in
 from gme_pipeline.jobs.warehouse.published import published_rows
 from gme_pipeline.schemas.declaration import FLOATS, WORDS
-from gme_pipeline.schemas.tables import CURRENT, REAL
+from gme_pipeline.schemas.tables import CURRENT, HISTORY, REAL
 
 COLUMNS = pa.schema(
     [
@@ -32,6 +35,8 @@ COLUMNS = pa.schema(
         ("awaits_catalog", pa.bool_()),  # whether the ad is known only from the log so far
     ]
 )
+# Work on all ads is done in blocks, since it takes several times the memory of the ads' own rows.
+BLOCK_ADS = 50_000
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,13 @@ class State:
 
     def tensor(self, name: str, which: np.ndarray) -> Tensor:
         return torch.from_numpy(self.column(name, which))
+
+    def blocks(self, which: np.ndarray) -> Iterator["Block"]:
+        """Cut the state into blocks of ads, and share out the rows `which`, which must be sorted."""
+        for start in range(0, len(self.ads), BLOCK_ADS):
+            rows = slice(start, start + BLOCK_ADS)
+            first, last = np.searchsorted(which, [rows.start, rows.stop])
+            yield Block(replace(self, ads=self.ads[rows]), rows, which[first:last] - start)
 
     def places(self, ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
         """Return the row of each of these ads, or -1 for one that the state lacks."""
@@ -74,10 +86,19 @@ class State:
         return self.online.click_rates(ad_logit if self.online.model.core.recipe.levels else self.column("logit"))
 
     def move_vectors(self, which: np.ndarray, ad_logit: np.ndarray, variance: np.ndarray) -> "State":
-        """Return a state in which the vectors of the rows `which` are moved to their `ad_logit`.
+        """Return a state in which the vectors of the sorted rows `which` are moved to their `ad_logit`.
 
         `ad_logit` and its `variance` have an entry for every ad of the state.
         """
+
+        def move(block: Block) -> pa.Table:
+            if not len(block.which):
+                return block.state.ads
+            return block.state._move_block(block.which, ad_logit[block.rows], variance[block.rows]).ads
+
+        return replace(self, ads=pa.concat_tables([self.ads[:0], *map_ahead(move, self.blocks(which))]))
+
+    def _move_block(self, which: np.ndarray, ad_logit: np.ndarray, variance: np.ndarray) -> "State":
         core = self.online.model.core
         directions = ShiftDirections(*(self.tensor(name, which) for name in ShiftDirections._fields))
         vectors = directions.start
@@ -97,9 +118,19 @@ class State:
             as_of=pa.repeat(self.as_of, len(which)).cast(COLUMNS.field("as_of").type),
         )
 
-    def published(self, which: np.ndarray) -> pa.Table:
-        """Return these ads' rows of `history`."""
-        return published_rows(self.ads.take(which), self.online.model.version, self.online.attribute_names)
+    def published(self, which: np.ndarray) -> Iterator[pa.Table]:
+        """Yield the rows of `history` for the sorted rows `which`, in blocks."""
+        for block in self.blocks(which):
+            ads = block.state.ads.select([*HISTORY.without("model_version").arrow_schema.names, "attribute_effects"])
+            yield published_rows(ads.take(block.which), self.online.model.version, self.online.attribute_names)
+
+
+class Block(NamedTuple):
+    """Some consecutive ads of a state."""
+
+    state: State  # with only these ads
+    rows: slice  # their rows in the whole state
+    which: np.ndarray  # the chosen ones among them, numbered from the block's start
 
 
 def count_not_finite(ads: pa.Table, has_offset: bool) -> int:

@@ -103,7 +103,7 @@ def features_at(settings: Settings, state: State, described: pa.Table) -> pa.Tab
     ad = state.places(described["ad_id"])
     is_known = ad >= 0
     known, place = np.unique(ad[is_known], return_inverse=True)
-    rows = state.published(known)
+    rows = pa.concat_tables(state.published(known))
     ad[is_known] = place
     if not is_known.all():
         ads, place = _distinct_ads(settings, described.filter(~is_known))

@@ -8,8 +8,8 @@ from gme_pipeline.jobs.features.click_spikes import spiked_ad_ids
 from gme_pipeline.jobs.features.counts import logged_ads
 from gme_pipeline.jobs.frames import day_of, literal_column
 from gme_pipeline.jobs.gates.limit import Limit
-from gme_pipeline.jobs.graph.edges import earlier_ads, learn_similarity, neighbor_edges, with_evidence
-from gme_pipeline.jobs.graph.rule import GraphRule
+from gme_pipeline.jobs.graph.edges import describe_earlier, earlier_ads, learn_similarity, neighbor_edges, with_evidence
+from gme_pipeline.jobs.graph.rule import GraphRule, LocalGraph
 from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
@@ -18,6 +18,7 @@ from gme_pipeline.jobs.warehouse.history import as_of
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, ATTRIBUTE_WEIGHTS, DAILY_COUNTS, EARLIER_ADS, NEIGHBORS
 
 RECENCY_HALF_LIFE_DAYS = 90
+FEW_ADS = 10_000  # these are searched in less time than Spark takes to start its Python workers
 MOST_NAMED_VALUES = 50
 FEWEST_NAMED_VALUES = 5
 
@@ -33,15 +34,13 @@ def run(night: Night, draft: Draft) -> None:
     is_spiked = F.col("ad_id").isin(spiked_ad_ids(night).to_pylist())
     rule = GraphRule.of_settings(learn_similarity(shown.where(~is_spiked), attributes), settings)
     draft.write_batches(ATTRIBUTE_WEIGHTS, [rule.similarity.to_table()])
-    earlier_files = draft.write_frame(EARLIER_ADS, earlier_ads(shown, rule.similarity))
-    earlier = night.warehouse.dataset(EARLIER_ADS, earlier_files)
     live = catalog.join(night.frame(AD_SPLIT), "ad_id", "left_semi")
-    files = draft.write_frame(NEIGHBORS, neighbor_edges(live, earlier, rule))
+    total = finished_manifest(night, "split").rows[AD_SPLIT.name]
+    earlier, files = _write_graph(night, draft, rule, shown, live, total)
 
     draft.findings.popular_values = _popular_values(earlier, settings.graph.max_holders)
     figures = "count(CASE WHEN rank = 1 THEN 1 END)", "count(CASE WHEN ad_id = neighbor_id THEN 1 END)", "max(rank)"
     connected, self_edges, highest_rank = draft.gate.staged(NEIGHBORS, files).figures(*figures)
-    total = finished_manifest(night, "split").rows[AD_SPLIT.name]
     isolated = total - connected
     draft.findings.counts = {"edges": draft.findings.rows[NEIGHBORS.name], "ads_without_neighbors": isolated}
     draft.gate.require(
@@ -51,6 +50,20 @@ def run(night: Night, draft: Draft) -> None:
     )
     jump = settings.gates.max_no_neighbor_jump
     draft.gate.require_usual_share(NEIGHBORS, "share of ads without neighbors", isolated, total, jump)
+
+
+def _write_graph(
+    night: Night, draft: Draft, rule: GraphRule, shown: DataFrame, live: DataFrame, live_count: int
+) -> tuple[pads.Dataset, list[str]]:
+    """Write the tables `earlier_ads` and `neighbors`, and return the first one's rows and the second one's files."""
+    if max(live_count, shown.count()) > min(FEW_ADS, night.settings.spark.driver_rows):
+        earlier_files = draft.write_frame(EARLIER_ADS, earlier_ads(shown, rule.similarity))
+        earlier = night.warehouse.dataset(EARLIER_ADS, earlier_files)
+        return earlier, draft.write_frame(NEIGHBORS, neighbor_edges(live, earlier, rule))
+    earlier_files = draft.write_batches(EARLIER_ADS, [describe_earlier(rule.similarity, shown.toArrow())])
+    earlier = night.warehouse.dataset(EARLIER_ADS, earlier_files)
+    ads = live.toArrow()
+    return earlier, draft.write_batches(NEIGHBORS, [LocalGraph(rule, earlier).edges(ads)] if ads else [])
 
 
 def _shown_ads(night: Night, catalog: DataFrame) -> DataFrame:

@@ -121,16 +121,10 @@ class StateFolder:
         return f"{self.folder}/{name}"
 
     def record(self) -> Record | None:
-        try:
-            return Record.model_validate_json(self.storage.read_text(self.path(RECORD)) or "")
-        except ValueError:
-            return None
+        return self.storage.read_json(self.path(RECORD), Record)
 
     def scored_snapshot(self) -> Snapshot | None:
-        try:
-            return Snapshot.model_validate_json(self.storage.read_text(self.path(SCORED_SNAPSHOT)) or "")
-        except ValueError:
-            return None
+        return self.storage.read_json(self.path(SCORED_SNAPSHOT), Snapshot)
 
     def commit(self, night: Snapshot, latest: Snapshot, *sources: str) -> None:
         """Commit a new record: copy missing files from the folders `sources`, write it, and delete unlisted files."""

@@ -311,9 +311,23 @@ def test_a_storm_of_clicks_moves_neither_its_ad_nor_the_siblings(day, evening, t
     assert "spike of clicks hit a180" in day.output
 
 
+def test_small_blocks_of_ads_and_of_keys_give_the_same_refresh(day, evening, tmp_path, monkeypatch):
+    whole = evening.copy(tmp_path / "whole")
+    for project in (whole, day):
+        project.drop("1.csv", between(0, 4))
+    expected = whole.refresh(4)
+    monkeypatch.setattr("gme_pipeline.jobs.state.record.BLOCK_ADS", 7)
+    monkeypatch.setattr("gme_pipeline.jobs.state.online_files.KEYS_AT_ONCE", 11)
+    found = day.refresh(4)
+    assert (found.as_of > at(0)).sum() > 7
+    pd.testing.assert_frame_equal(found, expected)
+    tables = [DeltaTable(project.warehouse / "feature_store/weights").to_pandas() for project in (whole, day)]
+    pd.testing.assert_frame_equal(*tables)
+
+
 def test_only_blocks_that_changed_are_rewritten_and_prune_drops_the_old_ones(day, monkeypatch):
     monkeypatch.setattr(stored, "ADS_PER_FILE", 20)
-    monkeypatch.setattr(advancing, "FEWEST_MOVED", 2)
+    monkeypatch.setattr(advancing, "LEAST_CAP_ON_MOVED", 2)
     day.run(NIGHT, "score", "publish")
     path = day.warehouse / "feature_store/current"
     before, files = day.current(), {*DeltaTable(path).file_uris()}

@@ -14,8 +14,8 @@ from scipy.special import expit
 
 from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.graph.edges import earlier_ads, learn_similarity, neighbor_edges, with_evidence
-from gme_pipeline.jobs.graph.rule import GraphRule, LocalGraph
-from gme_pipeline.jobs.graph.similarity import Similarity
+from gme_pipeline.jobs.graph.rule import GraphRule, LocalGraph, earlier_ads_of
+from gme_pipeline.jobs.graph.similarity import Attribute, Similarity
 from gme_pipeline.schemas.settings import Graph
 from gme_pipeline.schemas.sources import Feature
 from gme_pipeline.schemas.tables import ADS
@@ -175,10 +175,13 @@ def test_numbers_match_by_quantile_bucket():
     ]
 
 
-def test_a_refresh_finds_the_neighbors_that_the_night_does_and_they_include_new_ads(finished):
+def test_a_refresh_finds_the_neighbors_that_the_executors_do_and_they_include_new_ads(finished, tmp_path):
+    on_executors = finished.copy(tmp_path / "copy", spark={"driver_rows": 0})
+    on_executors.run(THIRD, "graph")
+    edges = on_executors.rows("neighbors", THIRD, "ad_id", "rank", "neighbor_id", "weight")
     night = finished.night(THIRD)
-    edges = finished.rows("neighbors", THIRD, "ad_id", "rank", "neighbor_id", "weight")
-    found = LocalGraph(night).edges(night.read(ADS.with_fields(night.settings.ads.coded))).to_pylist()
+    graph = LocalGraph(GraphRule.of_night(night), earlier_ads_of(night))
+    found = graph.edges(night.read(ADS.with_fields(night.settings.ads.coded))).to_pylist()
     assert sorted((edge["ad_id"], edge["rank"], edge["neighbor_id"], edge["weight"]) for edge in found) == sorted(edges)
     status = dict(finished.rows("ad_split", THIRD, "ad_id", "status"))
     assert {status[neighbor] for _, _, neighbor, _ in edges} == {"old", "new"}
@@ -188,3 +191,11 @@ def test_the_most_widely_held_value_is_named(finished):
     holders = Counter(value for ad in finished.rows("earlier_ads", THIRD) for value in ad["values"])
     value, count = next(iter(finished.manifest(THIRD, "graph").popular_values.items()))
     assert holders[value] == count == max(holders.values())
+
+
+@pytest.mark.parametrize(
+    ("kind", "graph", "expected"),
+    [("category", {}, 1_000_000), ("vector", {}, 250_000), ("category", {"block_size": 9}, 9)],
+)
+def test_a_block_holds_more_ads_without_vectors_unless_its_size_is_set(kind, graph, expected):
+    assert GraphRule(Similarity([Attribute("look", kind)]), Graph(**graph), 0, False).block_size == expected

@@ -1,8 +1,10 @@
 """A stream's stored days: their files as found, and as a load leaves them."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
+from operator import attrgetter
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
@@ -19,9 +21,11 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.ingest.cutting import FileLayout, write_day_files
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.history import Slice, paths_of, slice_name, stored_slices
-from gme_pipeline.jobs.warehouse.ledger import Ledger, StoredDay
+from gme_pipeline.jobs.warehouse.ledger import Hours, Ledger, StoredDay
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.tables import DAILY_COUNTS, ORIGINS
+
+BYTES_AT_ONCE = 50e6  # of stored events whose hours are counted in one query, which would otherwise spill
 
 
 @dataclass(frozen=True)
@@ -62,8 +66,9 @@ class StreamFiles:
 
     def describe(self, warehouse: Warehouse, days: Collection[str]) -> dict[str, StoredDay]:
         """Return the ledger's entry for each of these days that has any file."""
-        rows = warehouse.dataset(self.stream.table, paths_of(of_days(self.events, days)))
-        hours = count_hours(rows, self.stream.settings) if days else {}
+        hours: dict[str, Hours] = {}
+        for slices in _whole_days(of_days(self.events, days)):
+            hours |= count_hours(warehouse.dataset(self.stream.table, paths_of(slices)), self.stream.settings)
         listings = self.listings()
         return {day: StoredDay.from_hours(hours.get(day, {}), listings[day]) for day in days if day in listings}
 
@@ -75,6 +80,18 @@ class StreamFiles:
 
 def of_days(slices: list[Slice], days: Collection[str]) -> list[Slice]:
     return [part for part in slices if part.day in days]
+
+
+def _whole_days(slices: list[Slice]) -> Iterator[list[Slice]]:
+    """Yield the slices in groups of whole days, each of which ends once it has `BYTES_AT_ONCE`."""
+    group: list[Slice] = []
+    for _, parts in groupby(sorted(slices, key=attrgetter("day")), attrgetter("day")):
+        group += parts
+        if sum(part.bytes for part in group) >= BYTES_AT_ONCE:
+            yield group
+            group = []
+    if group:
+        yield group
 
 
 def events_in(night: Night, stream: Stream, slices: list[Slice], retyped: Collection[str] = ()) -> DataFrame:

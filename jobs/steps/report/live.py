@@ -4,15 +4,15 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 
 from gme_core import intervals, scores
 from gme_core.metrics import mean_interval, row_losses
 from gme_core.online.keys import KeyLists
 from gme_core.online.weights import FADING_VARIANCE, VARIANCE
+from gme_pipeline.jobs.columns import indices_in
 from gme_pipeline.jobs.features.delays import labelled_share
-from gme_pipeline.jobs.features.shown import own_day, sample_impressions
+from gme_pipeline.jobs.features.shown import ads_of_own_day, own_day, sample_impressions
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import attributes_of, positions, with_row_numbers
 from gme_pipeline.jobs.runtime.night import Night
@@ -22,8 +22,7 @@ from gme_pipeline.jobs.state.serving import predict
 from gme_pipeline.jobs.state.stored import nights_online_model
 from gme_pipeline.jobs.steps.report.verdicts import FEWEST_ADS, LOGGED
 from gme_pipeline.jobs.warehouse.files import rows_in_order
-from gme_pipeline.jobs.warehouse.history import paths_of
-from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, METRICS
+from gme_pipeline.schemas.tables import AD_SPLIT, ADS, METRICS
 
 MOST_ROWS = 1_000_000  # of a busier day, a uniform sample is measured
 BUCKETS = {"all": (0, np.inf), "0": (0, 0), "1-19": (1, 19), "20-99": (20, 99), "100+": (100, np.inf)}
@@ -50,10 +49,9 @@ def replay_day(night: Night, last_night: Night, model: LoadedModel, published: p
     An ad without a vector gets the one that the embedder gives it. Other ads and users are as `last_night` knew
     them, because tonight's tables may already reflect the day's clicks.
     """
-    counts_of_day = [part for part in night.history(DAILY_COUNTS) if part.day == night.ds]
-    shown = night.warehouse.read(DAILY_COUNTS.only("ad_id"), paths_of(counts_of_day))
+    shown = ads_of_own_day(night)
     known = pa.concat_arrays([published["ad_id"].combine_chunks(), model.ad_ids])
-    unknown = pc.unique(shown.filter(~pc.field("ad_id").isin(known))["ad_id"]).sort()
+    unknown = shown.filter(indices_in(shown, known) < 0)
     ids = pa.concat_arrays([known[: len(published)], unknown])
     unknown_ads = rows_in_order(night.dataset(ADS.with_fields(night.settings.ads.model_inputs)), unknown)
     online = nights_online_model(last_night, model)

@@ -6,16 +6,15 @@ from scipy.special import expit, logit
 
 from gme_core.metrics import mean_interval, row_losses
 from gme_pipeline.jobs.days import shift_day
-from gme_pipeline.jobs.features.shown import own_day, sample_impressions
+from gme_pipeline.jobs.features.shown import ads_of_own_day, own_day, sample_impressions
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.offset import scores_in
 from gme_pipeline.jobs.steps.report.live import MOST_ROWS
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.current_history import History
-from gme_pipeline.jobs.warehouse.history import paths_of
 from gme_pipeline.jobs.warehouse.manifests import Change
 from gme_pipeline.schemas.sources import SCORE
-from gme_pipeline.schemas.tables import HISTORY, IMPRESSIONS
+from gme_pipeline.schemas.tables import HISTORY
 
 AS_SERVED = f"""
 SELECT r.ad_id, label, {SCORE}, logit_offset FROM shown r ASOF JOIN history h
@@ -28,7 +27,7 @@ def measure_offset(night: Night) -> Change | None:
     settings = night.settings
     start = settings.end_of_day(shift_day(night.ds, -1))
     files = History(night.warehouse).files_between(start, settings.end_of_day(night.ds))
-    ads = night.warehouse.read(IMPRESSIONS.only("ad_id"), paths_of(own_day(night)))["ad_id"].unique()
+    ads = ads_of_own_day(night)
     shown = list(sample_impressions(night, own_day(night), pa.table({"ad_id": ads}), MOST_ROWS))
     if not shown:
         return None
