@@ -74,7 +74,7 @@ def compare(ads: pd.DataFrame, earlier: pd.DataFrame, ours: Pipeline, seed: int)
         return lambda test: random.beta(clicks + test.clicked, others + test.shown - test.clicked, (DRAWS, len(test)))
 
     def places(test: pd.DataFrame) -> np.ndarray:
-        return ours.state.places(pa.array(test.ad_id))
+        return ours.state.rows_of(pa.array(test.ad_id))
 
     def independent_draws(test: pd.DataFrame) -> np.ndarray:
         rate, deviation = (ours.state.column(name, places(test)) for name in ("click_rate", "click_rate_sd"))

@@ -65,7 +65,7 @@ class Backtest:
             rows = period.rows.select(["ad_id", "event_time", "label"]).to_pandas().assign(**period.probabilities)
             if self.has_totals:
                 state = replay.pipelines[OURS].state
-                ad = state.places(period.rows["ad_id"])
+                ad = state.rows_of(period.rows["ad_id"])
                 rows[RATES] = np.column_stack([np.where(ad < 0, np.nan, state.column(name, ad)) for name in RATES])
             periods.append(rows)
         rows = pd.concat(periods)

@@ -19,8 +19,8 @@ from gme_pipeline.jobs.days import days_between, shift_day
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.delays import delay_of
 from gme_pipeline.jobs.state.offset import scores_in
-from gme_pipeline.jobs.warehouse.history import Slice
 from gme_pipeline.jobs.warehouse.published import feature_names
+from gme_pipeline.jobs.warehouse.slices import Slice
 
 LOGGED = "logged"
 WITH_OFFSET = "logged+gme"

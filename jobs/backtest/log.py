@@ -21,8 +21,8 @@ from gme_pipeline.jobs.runtime.runner import run_step
 from gme_pipeline.jobs.runtime.step_list import STEPS, Flags, Step
 from gme_pipeline.jobs.warehouse.files import MODELS, Warehouse
 from gme_pipeline.jobs.warehouse.forgotten import Forgotten
-from gme_pipeline.jobs.warehouse.history import Slice, paths_of, stored_slices
 from gme_pipeline.jobs.warehouse.ledger import read_ledger
+from gme_pipeline.jobs.warehouse.slices import Slice, paths_of, stored_slices
 from gme_pipeline.jobs.warehouse.states import SCORED
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.settings import Notify, Publish
@@ -45,7 +45,7 @@ class Log:
         window_days = settings.clicks.window_days if settings.clicks else 0
         final = min(shift_day(last, window_days), f"{settings.today()}")
         for ds in dict.fromkeys([max(final, last), last]):
-            self.take_in(ds)
+            self.ingest(ds)
         self.last = last
         self.slices = self.night(last).history(IMPRESSIONS)
         self.label_slices = self.night(final).history(LABELS)
@@ -63,7 +63,7 @@ class Log:
     def night(self, ds: str) -> Night:
         return Night(self.settings, ds)
 
-    def take_in(self, ds: str) -> None:
+    def ingest(self, ds: str) -> None:
         """Ingest the day, even if it is empty or a gate would find it unusual."""
         lenient = self.settings.impressions.model_copy(update={"allow_empty_days": True})
         night = Night(self.settings.model_copy(update={"impressions": lenient}), ds)

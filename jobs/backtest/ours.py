@@ -49,7 +49,7 @@ class Pipeline:
         self.unread: list[pa.Table] = []  # the impressions that no successful refresh has read yet
         self.passed_days: set[str] = set()  # the days all of whose hours have passed the gates
         self.today = first_night
-        log.take_in(first_night)
+        log.ingest(first_night)
         if refusal := log.try_steps(first_night, LEARNING):
             raise PipelineError(f"The first night, {first_night}, gave nothing to serve. {refusal}")
         self.serve(first_night)
@@ -74,7 +74,7 @@ class Pipeline:
                 return with_vectors(settings, ads)
         return no_ads(settings)
 
-    def take_in(self, day: str) -> Night:
+    def ingest(self, day: str) -> Night:
         """Run the first step of the day's night. Return the night whose catalog has the day's ads."""
         if refusal := self.log.try_steps(day, [INGEST]):
             self.refusals[day] = refusal
@@ -118,7 +118,7 @@ class Pipeline:
     def features(self, rows: pa.Table) -> pa.Table:
         """Return the row of `current` for each impression, or what the embedder gives for an ad that it lacks."""
         rows = self._own_columns(rows)
-        unknown = rows["ad_id"].filter(self.state.places(rows["ad_id"]) < 0)
+        unknown = rows["ad_id"].filter(self.state.rows_of(rows["ad_id"]) < 0)
         return features_at(self.log.settings, self.state, self._ad_attributes(rows, unknown))
 
     def observe(self, rows: pa.Table) -> None:

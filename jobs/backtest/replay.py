@@ -114,7 +114,7 @@ class Replay:
         frozen = self.spec.frozen
         catalogs = {}
         for name, pipeline in self.pipelines.items():
-            catalogs[name] = pipeline.log.night(self.log.last) if frozen else pipeline.take_in(day)
+            catalogs[name] = pipeline.log.night(self.log.last) if frozen else pipeline.ingest(day)
             pipeline.start_day(self.log.last if frozen else day)
         rows = self.evaluated_log.rows(part for part in self.evaluated_log.slices if part.day == day)
         for now, period in self.split_into_periods(day, self.with_features(rows, catalogs[OURS].ds)):

@@ -30,7 +30,7 @@ def explain_day(night: Night, ad_id: str) -> bool:
         state = load_state(night, record.latest) if record else None
     if not state:
         return False
-    ad = int(state.places(pa.array([ad_id]))[0])
+    ad = int(state.rows_of(pa.array([ad_id]))[0])
     if ad < 0:
         return False
     neighbors = state.ads["neighbors"][ad].as_py()

@@ -16,8 +16,8 @@ from gme_pipeline.jobs.steps.ingest.corrections import keep_replaced
 from gme_pipeline.jobs.steps.ingest.labels import stage_labels
 from gme_pipeline.jobs.steps.ingest.stored import DayChange, StreamFiles, events_in, of_days, origins_in, stage_days
 from gme_pipeline.jobs.warehouse.files import INGEST
-from gme_pipeline.jobs.warehouse.history import RECORD, REPLACED, Correction, Slice
 from gme_pipeline.jobs.warehouse.ledger import read_ledger
+from gme_pipeline.jobs.warehouse.slices import RECORD, REPLACED, Correction, Slice
 from gme_pipeline.jobs.warehouse.staging import Staging
 
 

@@ -14,7 +14,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from gme_pipeline.jobs.warehouse import duck
 
-TEXT, NUMBER, FLAG = pa.string(), pa.int64(), pa.bool_()
+NUMBER, FLAG = pa.int64(), pa.bool_()
 
 
 class Engine(ABC):

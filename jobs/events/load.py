@@ -5,7 +5,7 @@ from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 
 from gme_pipeline.jobs.days import shift_day
-from gme_pipeline.jobs.events.engines import FLAG, NUMBER, TEXT, Engine
+from gme_pipeline.jobs.events.engines import FLAG, NUMBER, Engine
 from gme_pipeline.jobs.events.key_checks import require_distinct_ids, require_ordered_totals
 from gme_pipeline.jobs.events.overlap import OverlapQuery, Pair, compare_files
 from gme_pipeline.jobs.events.plan import Plan, is_too_late, plan_load
@@ -17,6 +17,7 @@ from gme_pipeline.jobs.events.survey import Survey
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.usual import FEWEST_CASES
 from gme_pipeline.jobs.warehouse.ledger import Ledger
+from gme_pipeline.schemas.tables import TEXT
 
 FATES = "kept", "duplicate", "outdated", "late", "quarantined", "read_before"
 MOST_FAULTY = 0.5

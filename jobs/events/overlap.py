@@ -3,7 +3,8 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from gme_pipeline.jobs.events.engines import FLAG, NUMBER, TEXT, Engine
+from gme_pipeline.jobs.events.engines import FLAG, NUMBER, Engine
+from gme_pipeline.schemas.tables import TEXT
 
 # Fewer rows in common may be chance. It takes more to call a file a corrected version of another.
 FEWEST_COPIED, FEWEST_RESTATED = 5, 20

@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from gme_pipeline.jobs.gates.daily import ClickSpike, click_spikes_in, counts_of
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.history import as_of
+from gme_pipeline.jobs.warehouse.slices import as_of
 from gme_pipeline.schemas.tables import DAILY_COUNTS
 
 

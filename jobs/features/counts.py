@@ -6,7 +6,7 @@ from pyspark.sql import functions as F
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.frames import day_of, literal_column
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.history import Slice
+from gme_pipeline.jobs.warehouse.slices import Slice
 from gme_pipeline.schemas.sources import Features
 
 

@@ -9,7 +9,7 @@ from gme_pipeline.jobs.features.delay_curve import STEPS_PER_DOUBLING, Delay
 from gme_pipeline.jobs.gates.daily import counts_of, register_counts
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.history import as_of, paths_of
+from gme_pipeline.jobs.warehouse.slices import as_of, paths_of
 from gme_pipeline.schemas.tables import DAILY_COUNTS, LABELS
 
 MATURE_DAYS = 28  # the delay is learned from the click window plus this many days

@@ -13,7 +13,7 @@ from gme_pipeline.jobs.features.delays import delay_of
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.files import stream_batches
-from gme_pipeline.jobs.warehouse.history import Slice, paths_of
+from gme_pipeline.jobs.warehouse.slices import Slice, paths_of
 from gme_pipeline.schemas.tables import DAILY_COUNTS, IMPRESSIONS, LABELS, USERS
 
 BATCH_ROWS = 250_000

@@ -23,7 +23,7 @@ BUCKETS = 10
 
 
 @dataclass(frozen=True)
-class Coding:
+class FieldVocabulary:
     """The vocabulary of one field. Its `values` have the codes from 3 on; a number's are its buckets' lower ends."""
 
     role: Role
@@ -79,30 +79,32 @@ class Coding:
 
 
 class Vocabulary:
-    def __init__(self, codings: Sequence[Coding]) -> None:
-        self.codings = sorted(codings, key=lambda coding: (coding.role, coding.name))
+    def __init__(self, fields: Sequence[FieldVocabulary]) -> None:
+        self.all_fields = sorted(fields, key=lambda field: (field.role, field.name))
 
     @classmethod
     def from_table(cls, table: pa.Table) -> Self:
-        codings = []
+        fields = []
         for field in table.filter(pc.field("code") == 0).to_pylist():
             is_field = (pc.field("role") == field["role"]) & (pc.field("field") == field["field"])
             rows = table.filter(is_field).sort_by("code").slice(FIRST_CODE)
             values = rows["lower" if field["type"] == "number" else "value"].combine_chunks()
-            codings.append(Coding(field["role"], field["field"], field["type"], field["width"], values))
-        return cls(codings)
+            fields.append(FieldVocabulary(field["role"], field["field"], field["type"], field["width"], values))
+        return cls(fields)
 
     def to_table(self) -> pa.Table:
-        return pa.concat_tables([VOCABULARY.arrow_schema.empty_table(), *map(Coding.to_table, self.codings)])
+        return pa.concat_tables(
+            [VOCABULARY.arrow_schema.empty_table(), *map(FieldVocabulary.to_table, self.all_fields)]
+        )
 
-    def fields(self, role: Role) -> list[Coding]:
+    def fields(self, role: Role) -> list[FieldVocabulary]:
         """Return the role's fields in the order of their code columns, which is by name."""
-        return [coding for coding in self.codings if coding.role == role]
+        return [field for field in self.all_fields if field.role == role]
 
     def encode(self, role: Role, rows: pa.Table) -> NDArray[np.int32]:
         """Return the codes of the role's fields side by side, in the shape [rows, the sum of their widths]."""
         no_columns = np.empty((len(rows), 0), np.int32)  # the result if the role has no field
-        return np.hstack([no_columns, *(coding.encode(rows) for coding in self.fields(role))])
+        return np.hstack([no_columns, *(field.encode(rows) for field in self.fields(role))])
 
 
 def quantile_edges(values: np.ndarray) -> list[float]:

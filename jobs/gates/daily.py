@@ -14,7 +14,7 @@ from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.compaction import DAY, compacted_slices
 from gme_pipeline.jobs.warehouse.files import Warehouse
-from gme_pipeline.jobs.warehouse.history import Slice, paths_of
+from gme_pipeline.jobs.warehouse.slices import Slice, paths_of
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import DAILY_COUNTS
 

@@ -84,10 +84,10 @@ def _encoding(night: Night, model: LoadedModel) -> dict[str, object]:
         ("context", "context", night.settings.context_features),
     ):
         described[name] = [
-            {"field": coding.name, "type": coding.type, "width": coding.width}
-            | (_source_settings(features[coding.name]) if coding.name in features else {})
-            for coding in model.vocabulary.codings
-            if coding.role == role
+            {"field": field.name, "type": field.type, "width": field.width}
+            | (_source_settings(features[field.name]) if field.name in features else {})
+            for field in model.vocabulary.all_fields
+            if field.role == role
         ]
     described["content"] = [{"field": field.name, "width": field.width} for field in model.core.layout.content]
     described["user_id"] = night.settings.users.id if night.settings.users else None

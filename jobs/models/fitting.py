@@ -48,7 +48,7 @@ def fit(night: Night, folder: str | None, device: str | None) -> None:
                 save_copy(ranker, vocabulary, local)
         warehouse.write(VOCABULARY, f"{folder}/{VOCABULARY_FILE}", [vocabulary.to_table()])
         warehouse.write(AD_IDS, f"{folder}/{AD_IDS_FILE}", [with_row_numbers(ids[: data.old_ads])])
-        contexts = typical_contexts(data)
+        contexts = sample_contexts(data)
         if len(contexts):
             context_rows = pa.table({"context": list_column(contexts.numpy())})
             warehouse.write(CONTEXTS, f"{folder}/{CONTEXTS_FILE}", [context_rows])
@@ -56,7 +56,7 @@ def fit(night: Night, folder: str | None, device: str | None) -> None:
             warehouse.write(AD_IDS, f"{folder}/{TEST_ADS_FILE}", [with_row_numbers(ids.take(model.judges.numpy()))])
 
 
-def typical_contexts(data: TrainingData) -> torch.Tensor:
+def sample_contexts(data: TrainingData) -> torch.Tensor:
     """Return the contexts of a few training rows.
 
     They are stored with the model, so that an ad whose inputs do not change needs no new pass through the ranker.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 import pyarrow as pa
 
 from gme_pipeline.jobs.errors import PipelineError, one_line
-from gme_pipeline.jobs.features.vocabulary import Coding, Role, Vocabulary
+from gme_pipeline.jobs.features.vocabulary import FieldVocabulary, Role, Vocabulary
 from gme_pipeline.jobs.fingerprint import fingerprint
 from gme_pipeline.jobs.runtime.user_code import user_function
 from gme_pipeline.schemas.settings import Settings
@@ -79,7 +79,7 @@ def rankers_vocabulary(ranker: OwnRanker, settings: Settings) -> Vocabulary:
         )
     return Vocabulary(
         [
-            Coding(
+            FieldVocabulary(
                 role,
                 name,
                 feature.type,

@@ -66,7 +66,7 @@ def _probe_logits(ranker: Ranker, vocabulary: Vocabulary) -> Tensor:
     vectors = ranker.ad_vectors
 
     def codes(role: Role) -> Tensor:
-        sizes = [FIRST_CODE + len(coding.values) for coding in vocabulary.fields(role) for _ in range(coding.width)]
+        sizes = [FIRST_CODE + len(field.values) for field in vocabulary.fields(role) for _ in range(field.width)]
         spread = (row + 1) * (7919 + 2 * torch.arange(len(sizes)))
         return (1 + spread % (torch.tensor(sizes, dtype=torch.int64) - 1)).int().to(vectors.device)
 

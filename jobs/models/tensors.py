@@ -62,7 +62,7 @@ def with_row_numbers(ids: pa.Array) -> pa.Table:
 def layout_of(vocabulary: Vocabulary) -> Layout:
     def fields(role: Role) -> tuple[Field, ...]:
         return tuple(
-            Field(coding.name, FIRST_CODE + len(coding.values), coding.width) for coding in vocabulary.fields(role)
+            Field(field.name, FIRST_CODE + len(field.values), field.width) for field in vocabulary.fields(role)
         )
 
     return Layout(fields("attribute"), fields("context"))

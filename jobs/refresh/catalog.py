@@ -32,7 +32,7 @@ def read_later_ads(
     if not unread:
         return earlier, False
     found = ads_since(night, unread, day)
-    has_vector = state.places(earlier["ad_id"]) >= 0
+    has_vector = state.rows_of(earlier["ad_id"]) >= 0
     is_found = pc.is_in(earlier["ad_id"], found["ad_id"].combine_chunks()).to_numpy()
     # Only a night ends an ad, so one that has a vector stays although the catalog no longer lists it.
     stays = ~is_found & (has_vector | (len(unread) < len(files)))

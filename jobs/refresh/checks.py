@@ -20,8 +20,8 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.accepted import read_accepted
-from gme_pipeline.jobs.warehouse.history import as_of, stored_slices
 from gme_pipeline.jobs.warehouse.ledger import StoredDay
+from gme_pipeline.jobs.warehouse.slices import as_of, stored_slices
 from gme_pipeline.schemas.tables import DAILY_COUNTS, LABELS
 
 HOUR = timedelta(hours=1)

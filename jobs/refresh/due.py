@@ -14,7 +14,7 @@ from gme_pipeline.jobs.features.shown import BATCH_ROWS
 from gme_pipeline.jobs.refresh.inbox import Arrivals, micros
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.history import as_of, paths_of, stored_slices
+from gme_pipeline.jobs.warehouse.slices import as_of, paths_of, stored_slices
 from gme_pipeline.schemas.declaration import Column, Table
 from gme_pipeline.schemas.sources import SCORE
 from gme_pipeline.schemas.tables import CURRENT, IMPRESSIONS, LABELS, USERS

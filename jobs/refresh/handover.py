@@ -17,7 +17,7 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.admission import AdAdmitter
 from gme_pipeline.jobs.state.advancing import advance_state
 from gme_pipeline.jobs.state.stored import load_state, save_refresh
-from gme_pipeline.jobs.warehouse.history import as_of, paths_of, stored_slices
+from gme_pipeline.jobs.warehouse.slices import as_of, paths_of, stored_slices
 from gme_pipeline.jobs.warehouse.states import Inbox, Snapshot, StateFolder
 from gme_pipeline.schemas.tables import LABELS
 

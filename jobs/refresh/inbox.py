@@ -26,8 +26,8 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import list_files
 from gme_pipeline.jobs.sources.misreads import path_of
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.history import as_of, paths_of, stored_slices
 from gme_pipeline.jobs.warehouse.ledger import Content, Ledger, read_ledger
+from gme_pipeline.jobs.warehouse.slices import as_of, paths_of, stored_slices
 from gme_pipeline.jobs.warehouse.states import EventFile, StateFolder, StreamInbox, new_name
 from gme_pipeline.schemas.declaration import Column, Table
 from gme_pipeline.schemas.tables import COUNT, CURRENT, ORIGINS, TEXT
@@ -106,7 +106,7 @@ class Arrivals:
             (pc.field("_time") >= start) & (pc.field("_time") < end)
         )
 
-    def take_in(self, draft: Draft, now: datetime) -> None:
+    def read_new_files(self, draft: Draft, now: datetime) -> None:
         """Read the files that are new or have changed. `draft.ds` is the refresh's day."""
         request = replace(request_for(self.stream, draft.ds), lateness_days=None)
         selection = Selection(self.inbox.ledger, list_files(self.stream.source, self.night.ds), request)

@@ -16,7 +16,7 @@ from gme_pipeline.jobs.runtime.notify import notify
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.sources.transcoding import discard_transcoded_copies
 from gme_pipeline.jobs.state.admission import AdAdmitter
-from gme_pipeline.jobs.state.opening import rebuild_state
+from gme_pipeline.jobs.state.nightly import rebuild_state
 from gme_pipeline.jobs.state.record import State
 from gme_pipeline.jobs.state.stored import load_state
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore

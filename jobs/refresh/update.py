@@ -63,7 +63,7 @@ class Update:
         inbox = self.inbox
         settings = self.night.settings
         for arrivals in self.streams:
-            arrivals.take_in(draft, self.now)
+            arrivals.read_new_files(draft, self.now)
         until, refused = self._check_traffic()
         catalog, has_edited_ads = read_later_ads(self.night, draft.ds, last, inbox, self.stored, self.staged)
         # The online model cannot unlearn. So after a correction, it learns everything since the night again.
@@ -94,7 +94,7 @@ class Update:
 
         state, changed = self._with_reverted_ads(advance, last) if is_replay else (advance.state, advance.changed)
         snapshot = self._save(state, changed, self.record.night if is_replay else self.record.latest)
-        snapshot.drops_ads = is_replay and bool((state.places(last.ads["ad_id"]) < 0).any())
+        snapshot.drops_ads = is_replay and bool((state.rows_of(last.ads["ad_id"]) < 0).any())
         events = round(state.column("shown").sum() - last.column("shown").sum())
         return RefreshResult(state, snapshot, events, len(changed), refused)
 
@@ -129,7 +129,7 @@ class Update:
         An ad that earlier refreshes moved has changed too, even if the replay leaves it as the night had it.
         """
         state = advance.state
-        moved = state.places(last.ads.filter(pc.field("as_of") > self.record.night.as_of)["ad_id"])
+        moved = state.rows_of(last.ads.filter(pc.field("as_of") > self.record.night.as_of)["ad_id"])
         reverted = np.setdiff1d(moved[moved >= 0], advance.changed)
         if len(reverted):
             state = state.move_vectors(reverted, state.column("level"), state.column("variance"))

@@ -12,8 +12,8 @@ import pyarrow.dataset as pads
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse.compaction import compacted_slices
 from gme_pipeline.jobs.warehouse.files import INGEST, Warehouse
-from gme_pipeline.jobs.warehouse.history import Slice, as_of, paths_of, stored_slices
 from gme_pipeline.jobs.warehouse.manifests import Manifests
+from gme_pipeline.jobs.warehouse.slices import Slice, as_of, paths_of, stored_slices
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.settings import Settings

@@ -45,7 +45,7 @@ class AdAdmitter:
             awaits = np.full(len(block), awaits_catalog)
             blocks.append(ad_rows(state.online, block, neighbors=block["_neighbor_ids"], awaits_catalog=awaits))
         rows = pa.concat_tables(blocks)
-        place = state.places(ids)
+        place = state.rows_of(ids)
         known = (place >= 0).nonzero()[0]
         if len(known):
             known_rows = rows.take(known)
@@ -57,7 +57,7 @@ class AdAdmitter:
         """Drop the rows of ads that `ads.active` has ended, so that one more impression does not bring an ad back."""
         if not self.settings.ads.active:
             return rows
-        unknown_ids = rows["ad_id"].filter(state.places(rows["ad_id"]) < 0)
+        unknown_ids = rows["ad_id"].filter(state.rows_of(rows["ad_id"]) < 0)
         inactive = catalog_rows(self.night, unknown_ids, catalog).filter(~pc.field("_is_active"))
         return rows.filter(~pc.field("ad_id").isin(inactive["ad_id"].combine_chunks()))
 
@@ -73,7 +73,7 @@ class AdAdmitter:
 def rows_to_admit(state: State, catalog: pa.Table) -> pa.Table:
     """Return the catalog's rows of the ads that the state does not know, or knows only from the log."""
     is_wanted = np.append(state.column("awaits_catalog"), True)  # an unknown ad's row of -1 picks the last entry
-    return catalog.filter(is_wanted[state.places(catalog["ad_id"])])
+    return catalog.filter(is_wanted[state.rows_of(catalog["ad_id"])])
 
 
 def first_rows(rows: pa.Table) -> pa.Table:

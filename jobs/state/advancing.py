@@ -20,7 +20,7 @@ from gme_pipeline.jobs.state.admission import AdAdmitter, first_rows, rows_to_ad
 from gme_pipeline.jobs.state.learning import OnlineTrainer, keys_of_shown, online_batch
 from gme_pipeline.jobs.state.online import AD_KEYS, REFRESH_HOURS, ad_keys_in
 from gme_pipeline.jobs.state.pending import Totals
-from gme_pipeline.jobs.state.record import Block, State, count_not_finite, hour_of
+from gme_pipeline.jobs.state.record import State, StateBlock, count_not_finite, hour_of
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.settings import Gates
 
@@ -122,7 +122,7 @@ def ads_limit(state: State, catalog: pa.Table, shown: pa.Array, now: datetime, g
     ids = pa.chunked_array([*listed.chunks, shown], pa.string()).unique()
     known = len(state.ads)
     most = known * gates.max_catalog_ratio + FEWEST_CASES
-    added = int((state.places(ids) < 0).sum())
+    added = int((state.rows_of(ids) < 0).sum())
     return Limit("ads", known + added, maximum=most, usual=known)
 
 
@@ -139,7 +139,7 @@ def _exists_at(now: datetime) -> pc.Expression:
 def _count_impressions(state: State, admitter: AdAdmitter, catalog: pa.Table, rows: pa.Table) -> State:
     """Add the rows to their ads' counts, after admitting any ad that the state lacks."""
     settings = admitter.settings
-    ad = state.places(rows["ad_id"])
+    ad = state.rows_of(rows["ad_id"])
     if (ad < 0).any():  # an ad that is shown exists, whatever the catalog says
         unknown = first_rows(rows.filter(ad < 0))
         listed = catalog.filter(pc.is_in(catalog["ad_id"], unknown["ad_id"].combine_chunks()))
@@ -148,7 +148,7 @@ def _count_impressions(state: State, admitter: AdAdmitter, catalog: pa.Table, ro
         others = others.select(["ad_id", *settings.logged_attributes])
         state = admitter.admit(state, listed)
         state = admitter.admit(state, others, awaits_catalog=bool(settings.ads.path))
-        ad = state.places(rows["ad_id"])
+        ad = state.rows_of(rows["ad_id"])
     shown_ads, group = np.unique(ad, return_inverse=True)
     impressions, clicks = weights_of(rows)
     shown_earlier = state.column("shown", shown_ads)
@@ -171,10 +171,10 @@ def _count_clicks(state: State, labels: pa.Table | None, midnight: float) -> tup
     Return the state, the clicks, each as an impression in an average context, and which of them had a score.
     """
     if labels is not None:
-        labels = labels.filter(state.places(labels["ad_id"]) >= 0)
+        labels = labels.filter(state.rows_of(labels["ad_id"]) >= 0)
     if labels is None or not len(labels):
         return state, Totals.concatenate(), np.zeros(0, bool)
-    ad = state.places(labels["ad_id"])
+    ad = state.rows_of(labels["ad_id"])
     hour = hours(labels)
     clicked_ads, clicks = np.unique(ad, return_counts=True)
     state = state.with_values(clicked_ads, clicks=state.column("clicks", clicked_ads) + clicks)
@@ -197,7 +197,7 @@ def _move_ads(state: State, is_touched: np.ndarray) -> tuple[State, np.ndarray]:
     return state.move_vectors(changed, mean, variance), changed
 
 
-def _logits_and_drift(block: Block) -> np.ndarray:
+def _logits_and_drift(block: StateBlock) -> np.ndarray:
     """Return three rows: the ads' logits, their variances, and how far what serves has drifted from those."""
     state = block.state
     online = state.online

@@ -11,7 +11,7 @@ from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.online import OnlineModel
 from gme_pipeline.jobs.state.online_files import read_online_model
-from gme_pipeline.jobs.warehouse.history import Slice, digest_of
+from gme_pipeline.jobs.warehouse.slices import Slice, digest_of
 from gme_pipeline.jobs.warehouse.states import SCORED, Checkpoint, Snapshot, StateFolder
 from gme_pipeline.schemas.tables import DAILY_COUNTS, LABELS
 
@@ -28,11 +28,11 @@ def night_of(part: Slice) -> str:
     return max(part.day, part.arrived)
 
 
-def history_digest(night: Night, through: str) -> str:
-    """Return a digest that changes whenever the rows or labels up to the night `through` do."""
+def history_digest(night: Night, last_night: str) -> str:
+    """Return a digest that changes whenever the rows or labels up to the `last_night` do."""
     labels = {*night.history(LABELS)}
     counts = [
-        part for part in night.history(DAILY_COUNTS) if (part.day if part in labels else night_of(part)) <= through
+        part for part in night.history(DAILY_COUNTS) if (part.day if part in labels else night_of(part)) <= last_night
     ]
     return fingerprint(digest_of(counts), mapping_key(night.settings), step_key(night.settings, "score"))
 

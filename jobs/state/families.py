@@ -11,7 +11,7 @@ from gme_core.online.keys import AD, KeyLists, family_of, hash_numbers, hash_pai
 from gme_core.online.weights import families_in_use
 from gme_pipeline.jobs.columns import indices_in
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
-from gme_pipeline.jobs.state.values import Block, Values, hash_texts
+from gme_pipeline.jobs.state.values import KeyBlock, Values, hash_texts
 
 AD_ID = "ad_id"
 ATTRIBUTE_PREFIX = "ad."
@@ -146,7 +146,7 @@ class ContextKeys:
         self.families = families
         self.values = values
         hashed = {name: field.hashes_and_scales() for name, field in values.items()}
-        self.blocks: dict[int, Block] = {}
+        self.blocks: dict[int, KeyBlock] = {}
         for number, family in families.items():
             hashes, scales = hashed[family.field]
             if family.is_cross:  # the first field of a cross has a single value per row
@@ -169,8 +169,8 @@ class ContextKeys:
             column = column[first]
             field = self.values[family.field]
             if crossed := self.values.get(family.crossed_name):
-                labels = field.labels.take(field.places[row, 0]), crossed.labels.take(crossed.places[row, column])
+                labels = field.labels.take(field.indices[row, 0]), crossed.labels.take(crossed.indices[row, column])
             else:
-                labels = field.labels.take(field.places[row, column]), pa.nulls(len(row), pa.string())
+                labels = field.labels.take(field.indices[row, column]), pa.nulls(len(row), pa.string())
             tables.append(pa.table([keys[row, column], *labels], names=["key", "value", "crossed_value"]))
         return tables

@@ -26,7 +26,7 @@ from gme_pipeline.jobs.state.offset import OffsetModel, scores_in
 from gme_pipeline.jobs.state.online import OnlineModel
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.files import rows_in_order
-from gme_pipeline.jobs.warehouse.history import Slice
+from gme_pipeline.jobs.warehouse.slices import Slice
 from gme_pipeline.schemas.tables import ADS
 
 # A few dozen priors are chosen on about this many rows. The weights themselves learn from every row.

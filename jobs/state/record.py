@@ -54,14 +54,14 @@ class State:
     def tensor(self, name: str, which: np.ndarray) -> Tensor:
         return torch.from_numpy(self.column(name, which))
 
-    def blocks(self, which: np.ndarray) -> Iterator["Block"]:
+    def blocks(self, which: np.ndarray) -> Iterator["StateBlock"]:
         """Cut the state into blocks of ads, and share out the rows `which`, which must be sorted."""
         for start in range(0, len(self.ads), BLOCK_ADS):
             rows = slice(start, start + BLOCK_ADS)
             first, last = np.searchsorted(which, [rows.start, rows.stop])
-            yield Block(replace(self, ads=self.ads[rows]), rows, which[first:last] - start)
+            yield StateBlock(replace(self, ads=self.ads[rows]), rows, which[first:last] - start)
 
-    def places(self, ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    def rows_of(self, ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
         """Return the row of each of these ads, or -1 for one that the state lacks."""
         return indices_in(ids, self.ads["ad_id"])
 
@@ -91,7 +91,7 @@ class State:
         `ad_logit` and its `variance` have an entry for every ad of the state.
         """
 
-        def move(block: Block) -> pa.Table:
+        def move(block: StateBlock) -> pa.Table:
             if not len(block.which):
                 return block.state.ads
             return block.state._move_block(block.which, ad_logit[block.rows], variance[block.rows]).ads
@@ -125,7 +125,7 @@ class State:
             yield published_rows(ads.take(block.which), self.online.model.version, self.online.attribute_names)
 
 
-class Block(NamedTuple):
+class StateBlock(NamedTuple):
     """Some consecutive ads of a state."""
 
     state: State  # with only these ads

@@ -37,7 +37,7 @@ from gme_pipeline.jobs.state.pending import Pending, Totals
 from gme_pipeline.jobs.state.priors import tuned_online_model
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.files import rows_in_order
-from gme_pipeline.jobs.warehouse.history import Slice
+from gme_pipeline.jobs.warehouse.slices import Slice
 from gme_pipeline.schemas.tables import ADS, DAILY_COUNTS, IMPRESSIONS
 
 # The days up to a model's training that are replayed row by row.

@@ -100,7 +100,7 @@ def predict(model: LoadedModel, online: OnlineModel | None, rows: pa.Table, vect
 
 def features_at(settings: Settings, state: State, described: pa.Table) -> pa.Table:
     """Return a row of `history` for each `ad_id`. Its attributes count only for an ad that the state lacks."""
-    ad = state.places(described["ad_id"])
+    ad = state.rows_of(described["ad_id"])
     is_known = ad >= 0
     known, place = np.unique(ad[is_known], return_inverse=True)
     rows = pa.concat_tables(state.published(known))

@@ -7,21 +7,21 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Coding, bucket_labels
+from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, FieldVocabulary, bucket_labels
 
 # Stands for an attribute that an ad lacks. No stored value is blank.
 NO_VALUE = ""
 
 # Hashes or keys, and their scales. Both have the shape [rows, width].
-Block = tuple[np.ndarray, np.ndarray]
+KeyBlock = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Values:
-    """One field of some rows. `places` has the shape [rows, width], indexes `labels`, and is padded with -1."""
+    """One field of some rows. `indices` has the shape [rows, width], indexes `labels`, and is padded with -1."""
 
     labels: pa.Array
-    places: np.ndarray
+    indices: np.ndarray
 
     @classmethod
     def of_column(cls, column: pa.Array) -> "Values":
@@ -32,22 +32,22 @@ class Values:
         encoded = column.flatten().dictionary_encode()
         row = pc.list_parent_indices(column).to_numpy()
         position = np.arange(len(row)) - np.searchsorted(row, row)
-        places = np.full((len(column), position.max(initial=0) + 1), -1)
-        places[row, position] = encoded.indices.to_numpy()
-        return cls(encoded.dictionary, places)
+        indices = np.full((len(column), position.max(initial=0) + 1), -1)
+        indices[row, position] = encoded.indices.to_numpy()
+        return cls(encoded.dictionary, indices)
 
     @classmethod
-    def of_codes(cls, field: Coding, codes: np.ndarray) -> "Values":
+    def of_codes(cls, field: FieldVocabulary, codes: np.ndarray) -> "Values":
         """Return the values behind a field's columns of the ranker's codes. One outside the vocabulary has no key."""
         labels = field.values
         if field.type == "number":
             labels = pa.array(bucket_labels(field.values.to_pylist()), pa.string())
-        used, places = np.unique(np.maximum(codes - FIRST_CODE, -1), return_inverse=True)
+        used, indices = np.unique(np.maximum(codes - FIRST_CODE, -1), return_inverse=True)
         unused = int((used < 0).sum())
-        return cls(labels.take(used[unused:]), places.reshape(codes.shape) - unused)
+        return cls(labels.take(used[unused:]), indices.reshape(codes.shape) - unused)
 
     @classmethod
-    def of_field(cls, field: Coding, rows: pa.Table) -> "Values":
+    def of_field(cls, field: FieldVocabulary, rows: pa.Table) -> "Values":
         """Return a field's values as the rows have them. A number stands for its bucket."""
         if field.type == "number" or field.name not in rows.column_names:
             return cls.of_codes(field, field.encode(rows))
@@ -55,18 +55,18 @@ class Values:
 
     def or_no_value(self) -> "Values":
         """Return these values with `NO_VALUE` in each row that has none."""
-        places = self.places.copy()
-        places[places[:, 0] < 0, 0] = len(self.labels)
-        return Values(pa.concat_arrays([self.labels, pa.array([NO_VALUE])]), places)
+        indices = self.indices.copy()
+        indices[indices[:, 0] < 0, 0] = len(self.labels)
+        return Values(pa.concat_arrays([self.labels, pa.array([NO_VALUE])]), indices)
 
-    def hashes_and_scales(self) -> Block:
-        """Return each value's hash and scale, in the shape of `places`.
+    def hashes_and_scales(self) -> KeyBlock:
+        """Return each value's hash and scale, in the shape of `indices`.
 
         A row's scales have a sum of squares of 1, so that a long list weighs no more than a short one.
         """
-        is_value = self.places >= 0
+        is_value = self.indices >= 0
         scales = is_value / np.sqrt(np.maximum(is_value.sum(1, keepdims=True), 1))
-        return np.append(hash_texts(self.labels), np.uint64(0))[self.places], scales
+        return np.append(hash_texts(self.labels), np.uint64(0))[self.indices], scales
 
 
 def hash_texts(texts: pa.Array) -> np.ndarray:

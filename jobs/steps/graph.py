@@ -14,7 +14,7 @@ from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.history import as_of
+from gme_pipeline.jobs.warehouse.slices import as_of
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, ATTRIBUTE_WEIGHTS, DAILY_COUNTS, EARLIER_ADS, NEIGHBORS
 
 RECENCY_HALF_LIFE_DAYS = 90

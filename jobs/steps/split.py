@@ -9,7 +9,7 @@ from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.history import as_of
+from gme_pipeline.jobs.warehouse.slices import as_of
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, LIFE
 
 # The share of the catalog that has ended may rise this far above the usual. More is likelier a renamed status.

@@ -11,7 +11,7 @@ import pyarrow as pa
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.fingerprint import fingerprint
 from gme_pipeline.jobs.warehouse.files import Warehouse
-from gme_pipeline.jobs.warehouse.history import Slice, as_of
+from gme_pipeline.jobs.warehouse.slices import Slice, as_of
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.schemas.declaration import Column
 from gme_pipeline.schemas.sources import Features

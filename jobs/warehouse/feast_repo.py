@@ -17,10 +17,10 @@ from google.protobuf.message import DecodeError
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.fingerprint import fingerprint
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.current_history import History
 from gme_pipeline.jobs.warehouse.feast_mount import CURRENT_VIEW, VIEW
 from gme_pipeline.jobs.warehouse.feast_registry import FOLDER, ONLINE, REGISTRY, open_feast
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
+from gme_pipeline.jobs.warehouse.history import History
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.tables import RETIRED, VECTORS

@@ -10,9 +10,9 @@ from deltalake import DeltaTable, write_deltalake
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse.current import Current
-from gme_pipeline.jobs.warehouse.current_history import History
 from gme_pipeline.jobs.warehouse.delta import bar_late_commits, fenced_commit_properties, open_table
 from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.jobs.warehouse.history import History
 from gme_pipeline.jobs.warehouse.manifests import Manifests
 from gme_pipeline.jobs.warehouse.objects import delta_options
 from gme_pipeline.jobs.warehouse.states import Record, Snapshot, StateFolder

@@ -1,73 +1,133 @@
-"""Slices: the files of `impressions`, `daily_counts` and `origins`.
+"""The table `history`: every row that `current` has had, from the time at which it became visible.
 
-Each holds rows of one day that arrived together, and never changes.
+Each commit of `current` appends one file, and no stored value ever changes. The writer holds the lock `STORE`.
 """
 
-import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
-from pydantic import BaseModel
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from gme_pipeline.jobs.days import shift_day
-from gme_pipeline.jobs.fingerprint import fingerprint
 from gme_pipeline.jobs.warehouse.files import Warehouse
-from gme_pipeline.schemas.declaration import Table
+from gme_pipeline.jobs.warehouse.published import published_rows
+from gme_pipeline.jobs.warehouse.states import PUBLISHED, Snapshot, StateFolder
+from gme_pipeline.schemas.declaration import Column, Table
+from gme_pipeline.schemas.tables import HISTORY, REAL, RETIRED, with_effects
 
-SLICE_PATH = re.compile(r"/ds=([\d-]{10})/(arrived-[\d-]{10}-load-\d+-part-\d+\.parquet)$")
-REPLACED = "replaced"  # the folder of the rows that corrections took out of stored days
-RECORD = "correction.json"
-FIRST_DAY_FILE = "pruned_before.txt"  # the day before which `gme prune` has deleted impressions
+# A store whose first states are older than this is replaying the past. They are dated as they would have been then.
+PAST_AFTER = timedelta(days=2)
+NO_SNAPSHOT = "none"  # the snapshot ID of a commit that left `current` empty
+END_OF_TIME = datetime.max.replace(tzinfo=UTC)
+TIME_FORMAT = "%Y%m%dT%H%M%S%f"
 
 
-@dataclass(frozen=True)
-class Slice:
-    day: str
-    name: str
-    path: str
-    bytes: int = field(default=0, compare=False)
+class Commit(NamedTuple):
+    """One file of the table. Its name holds all these fields, so a listing is enough to continue the table."""
+
+    visible_at: datetime
+    snapshot: str
+    has_all_ads: bool  # or else only those that changed
+    is_live: bool  # whether `visible_at` is wall-clock time, rather than a replayed past
+    folder: str
+
+    @classmethod
+    def of_path(cls, path: str) -> "Commit":
+        folder, _, name = path.removesuffix(".parquet").rpartition("/")
+        time, snapshot, extent, clock = name.split("-")
+        visible_at = datetime.strptime(time, TIME_FORMAT).replace(tzinfo=UTC)
+        return cls(visible_at, snapshot, extent == "all", clock == "live", folder)
 
     @property
-    def arrived(self) -> str:
-        return self.name.removeprefix("arrived-")[:10]
-
-    @property
-    def load(self) -> int:
-        return int(self.name.split("-")[5])
+    def path(self) -> str:
+        extent = "all" if self.has_all_ads else "changes"
+        clock = "live" if self.is_live else "past"
+        return f"{self.folder}/{self.visible_at.astimezone(UTC):{TIME_FORMAT}}-{self.snapshot}-{extent}-{clock}.parquet"
 
 
-class Correction(BaseModel):
-    """The record of one correction, stored with the rows that it took out in a folder of `replaced/`."""
+class History:
+    def __init__(self, warehouse: Warehouse) -> None:
+        self.warehouse = warehouse
+        self.commits = sorted(map(Commit.of_path, warehouse.parquet_files(warehouse.path(HISTORY.name))))
 
-    night: str  # the newest night that had run
-    mapping_key: str
-    ledger: int  # the ledger's `since`
-    parts: dict[int, int]  # its values are the keys of the parts that took the rows' place
-    stream: str = "impressions"
+    def ends_with(self, snapshot: Snapshot | None) -> bool:
+        """Return whether the newest commit is of this snapshot."""
+        last = self.commits[-1].snapshot if self.commits else NO_SNAPSHOT
+        return last == (snapshot.id if snapshot else NO_SNAPSHOT)
+
+    def declaration(self) -> Table:
+        """Return the columns that every file has: the declared ones, and the effects of all attributes so far."""
+        effects = (name for name in self._stored_columns() if name not in HISTORY.arrow_schema.names)
+        return HISTORY.with_columns(*(Column(name, REAL, "An attribute's effect.", False) for name in effects))
+
+    def files_between(self, start: datetime, end: datetime) -> list[str]:
+        """Return the files that hold every row that `current` had at some time of this span."""
+        commits = [commit for commit in self.commits if commit.visible_at < end]
+        full_commits = (
+            index for index, commit in enumerate(commits) if commit.has_all_ads and commit.visible_at <= start
+        )
+        first_needed = max(full_commits, default=0)
+        return [commit.path for commit in commits[first_needed:]]
+
+    def append(self, snapshot: Snapshot | None, committed_at: datetime) -> None:
+        """Add the snapshot's rows, which `current` has had since `committed_at`. Without one, all ads have left."""
+        commit = self._next_commit(snapshot, committed_at)
+        table = self._widen_for(snapshot.attributes if snapshot else [])
+        if snapshot and not commit.has_all_ads:
+            folder = StateFolder(self.warehouse, snapshot.ds)
+            batches = self.warehouse.batches(table, [folder.path(snapshot.changes)] if snapshot.changes else [])
+        else:
+            batches = self._all_rows(snapshot)
+        self._write(table, commit.path, (_with_as_of(rows, commit.visible_at) for rows in batches))
+        self.commits.append(commit)
+
+    def _next_commit(self, snapshot: Snapshot | None, committed_at: datetime) -> Commit:
+        last = self.commits[-1] if self.commits else None
+        earliest = last.visible_at + timedelta(microseconds=1) if last else datetime.fromtimestamp(0, UTC)
+        as_of = snapshot.as_of if snapshot else earliest
+        is_live = bool(last and last.is_live) or committed_at - as_of < PAST_AFTER
+        visible_at = max(earliest, as_of, committed_at if is_live else as_of)
+        if not snapshot:
+            return Commit(visible_at, NO_SNAPSHOT, True, is_live, self.commits[-1].folder)
+        has_all_ads = not last or last.snapshot != snapshot.parent or snapshot.drops_ads
+        folder = self.warehouse.partition(HISTORY.name, snapshot.ds)
+        return Commit(visible_at, snapshot.id, has_all_ads, is_live, folder)
+
+    def _stored_columns(self) -> list[str]:
+        return self.warehouse.parquet(self.commits[-1].path).schema_arrow.names if self.commits else []
+
+    def _all_rows(self, snapshot: Snapshot | None) -> Iterator[pa.Table]:
+        """Yield every ad's row, and then a row for each ad that has left."""
+        ids = []
+        if snapshot:
+            for ads in StateFolder(self.warehouse, snapshot.ds).blocks(snapshot.blocks):
+                ids += ads["ad_id"].chunks
+                yield published_rows(ads, snapshot.model_version, snapshot.attributes)
+        earlier = self.warehouse.dataset(HISTORY, self.files_between(END_OF_TIME, END_OF_TIME))
+        served = earlier.to_table(["ad_id"], filter=pc.field("source") != RETIRED)["ad_id"].unique()
+        gone = served.filter(pc.invert(pc.is_in(served, pa.chunked_array(ids, pa.string()))))
+        yield pa.table({"ad_id": gone, "source": pa.repeat(RETIRED, len(gone))})
+
+    def _widen_for(self, attributes: list[str]) -> Table:
+        """Give the older files any new column, as nulls, since pandas and Feast take the columns from one file."""
+        table = self.declaration()
+        added = with_effects(HISTORY, attributes).without(*table.arrow_schema.names)
+        table = table.with_columns(*added.columns)
+        # The newest file goes last, so that it tells whether all are done.
+        if self._stored_columns() != table.arrow_schema.names:
+            for commit in self.commits:
+                self._write(table, commit.path, self.warehouse.batches(table, [commit.path]))
+        return table
+
+    def _write(self, table: Table, path: str, batches: Iterable[pa.Table]) -> None:
+        empty = table.arrow_schema.empty_table()
+        filled = (pa.concat_tables([empty, rows], promote_options="permissive") for rows in batches)
+        draft = self.warehouse.path(PUBLISHED, "history.draft")
+        self.warehouse.write(table, draft, filled)
+        self.warehouse.storage.move(draft, path)
 
 
-def slice_name(arrived: str, load: int, part: int) -> str:
-    return f"arrived-{arrived}-load-{load}-part-{part}.parquet"
-
-
-def stored_slices(warehouse: Warehouse, table: Table) -> list[Slice]:
-    sizes = warehouse.storage.sizes(warehouse.path(table.name))
-    slices = []
-    for path, size in sizes.items():
-        if match := SLICE_PATH.search(path):
-            slices.append(Slice(day=match[1], name=match[2], path=path, bytes=size))
-    return slices
-
-
-def as_of(slices: Iterable[Slice], ds: str, window_days: int | None = None) -> list[Slice]:
-    """Return the slices that night `ds` may see, optionally only those of its last `window_days` days."""
-    before = shift_day(ds, -window_days) if window_days else ""
-    return [part for part in slices if before < part.day <= ds and part.arrived <= ds]
-
-
-def paths_of(slices: Iterable[Slice]) -> list[str]:
-    return [part.path for part in slices]
-
-
-def digest_of(slices: Iterable[Slice]) -> str:
-    return fingerprint(sorted((part.day, part.name) for part in slices))
+def _with_as_of(rows: pa.Table, time: datetime) -> pa.Table:
+    undated = rows.select([name for name in rows.column_names if name != "as_of"])
+    return undated.append_column("as_of", pa.repeat(time.astimezone(UTC), len(rows)))

@@ -3,7 +3,7 @@
 from datetime import date
 
 from gme_pipeline.jobs.warehouse.files import Warehouse
-from gme_pipeline.jobs.warehouse.history import FIRST_DAY_FILE
+from gme_pipeline.jobs.warehouse.slices import FIRST_DAY_FILE
 from gme_pipeline.schemas.tables import IMPRESSIONS
 
 

@@ -13,7 +13,7 @@ from project import DAYS, FIRST, SECOND, THIRD, UNRUN
 
 import gme_core
 from gme_pipeline.jobs.errors import GateFailed, PipelineError
-from gme_pipeline.jobs.features.vocabulary import Coding, Vocabulary
+from gme_pipeline.jobs.features.vocabulary import FieldVocabulary, Vocabulary
 from gme_pipeline.jobs.models import fitting
 from gme_pipeline.jobs.models.choice import choose_model
 from gme_pipeline.jobs.models.loaded import load_model
@@ -71,7 +71,7 @@ def test_a_model_never_serves_with_another_id_column_or_without_one_of_its_featu
 
 def test_a_retyped_column_is_not_encoded_as_missing():
     with pytest.raises(PipelineError, match="reads 'price' as a number"):
-        Coding("attribute", "price", "number", 1, pa.array([0.0])).encode(pa.table({"price": ["3"]}))
+        FieldVocabulary("attribute", "price", "number", 1, pa.array([0.0])).encode(pa.table({"price": ["3"]}))
 
 
 def test_predictions_that_leap_from_last_nights_are_not_published(copy, monkeypatch):
@@ -160,7 +160,7 @@ def test_a_ranker_that_is_retrained_daily_is_measured_with_the_weights_that_serv
 
 def test_earlier_weights_are_used_only_if_they_answer_as_they_did_and_never_touch_todays(tmp_path):
     exec(RANKER.format(ads=30), found := {})
-    vocabulary = Vocabulary([Coding("attribute", "brand", "category", 1, pa.array(["a"]))])
+    vocabulary = Vocabulary([FieldVocabulary("attribute", "brand", "category", 1, pa.array(["a"]))])
     save_copy(found["Ranker"](30), vocabulary, tmp_path)
     today = found["Ranker"](36)
     assert len(restore_ranker(today, vocabulary, tmp_path).ad_vectors) == 30

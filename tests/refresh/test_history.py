@@ -9,7 +9,7 @@ from day import NIGHT, at, between
 from project import THIRD
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.warehouse import current_history
+from gme_pipeline.jobs.warehouse.history import History
 
 
 def history_of(project):
@@ -38,7 +38,7 @@ def test_an_ad_that_a_halted_rerun_has_ingested_still_gets_its_vector(day):
 
 
 def test_a_live_store_dates_rows_by_the_clock_and_retires_the_ads_that_leave(copy, monkeypatch):
-    monkeypatch.setattr(current_history, "PAST_AFTER", pd.Timedelta(days=50_000))
+    monkeypatch.setattr("gme_pipeline.jobs.warehouse.history.PAST_AFTER", pd.Timedelta(days=50_000))
     before, start = copy.current(), datetime.now(UTC)
     copy.gme("rollback", "--date", THIRD)
     monkeypatch.undo()
@@ -65,7 +65,7 @@ def test_a_new_attribute_is_null_in_the_earlier_rows(copy):
     pd.testing.assert_frame_equal(history[: len(earlier)][earlier.columns], earlier)
     assert history.effect_sales_region.notna().equals(pd.Series(history.index >= len(earlier)))
     assert "effect_sales_region" in copy.current() and "effect_brand" not in copy.current()
-    assert "effect_brand" in current_history.History(warehouse).declaration().arrow_schema.names
+    assert "effect_brand" in History(warehouse).declaration().arrow_schema.names
 
 
 def test_a_feast_repository_that_does_not_fit_is_refused(copy):

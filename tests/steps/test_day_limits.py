@@ -16,7 +16,7 @@ from gme_pipeline.jobs.gates.usual import share_limit, size_limits
 from gme_pipeline.jobs.runtime import runner
 from gme_pipeline.jobs.runtime.step_list import STEPS, Flags
 from gme_pipeline.jobs.steps.ingest.checks import LogDays, check_days
-from gme_pipeline.jobs.warehouse.history import Slice
+from gme_pipeline.jobs.warehouse.slices import Slice
 from gme_pipeline.schemas.settings import Gates
 from gme_pipeline.schemas.tables import DAILY_COUNTS
 

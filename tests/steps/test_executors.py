@@ -6,7 +6,7 @@ import pytest
 from project import THIRD, UNRUN
 
 from gme_pipeline.jobs.errors import GateFailed
-from gme_pipeline.jobs.state import opening, stored
+from gme_pipeline.jobs.state import nightly, stored
 from gme_pipeline.jobs.steps.score import spark_blocks, step
 
 pytestmark = pytest.mark.slow
@@ -32,7 +32,7 @@ def table(project, name, ds):
 def test_a_night_and_its_refresh_are_the_drivers(finished, tmp_path, monkeypatch):
     monkeypatch.setattr(stored, "ADS_PER_FILE", 16)
     monkeypatch.setattr(spark_blocks, "BLOCK_ADS", 16)
-    monkeypatch.setattr(opening, "IDLE_HOURS", 2)  # so that there are ads of both kinds
+    monkeypatch.setattr(nightly, "IDLE_HOURS", 2)  # so that there are ads of both kinds
     driver, executors = finished.copy(tmp_path / "driver"), finished.copy(tmp_path / "executors", spark=EVERYTHING)
     for project in (driver, executors):
         project.run(THIRD, "score", "publish", accept_unusual=True)

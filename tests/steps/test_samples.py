@@ -7,7 +7,7 @@ from project import DAYS, FIRST, SECOND, THIRD, csv_of
 import gme_core
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features import vocabulary as codes
-from gme_pipeline.jobs.features.codings import fit_codings
+from gme_pipeline.jobs.features.fit_vocabulary import fit_vocabularies
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.schemas.sources import Feature
 
@@ -25,7 +25,7 @@ def test_missing_unseen_and_padding_stay_apart(spark):
         "price": [1.0, 1.0, 9.0, 9.0],
         "tags": [["x", "y"], ["y"], None, ["x"]],
     }
-    fitted = Vocabulary(fit_codings(spark.createDataFrame(pa.table(trained)), "attribute", FEATURES, 1, 100))
+    fitted = Vocabulary(fit_vocabularies(spark.createDataFrame(pa.table(trained)), "attribute", FEATURES, 1, 100))
     vocabulary = Vocabulary.from_table(fitted.to_table())
     new = pa.table({"brand": ["4", None, "5"], "price": [-5.0, None, 99.0], "tags": [["y"], None, ["z", "x", "y"]]})
     assert vocabulary.encode("attribute", new).tolist() == [[2, 3, 4, 0], [1, 1, 1, 0], [6, 4, 2, 3]]
@@ -37,7 +37,7 @@ def test_the_vocabulary_keeps_the_commonest_values(spark):
     rows = spark.createDataFrame(pa.table({"brand": list("zzzzbbbccd")}))
 
     def kept(fewest_rows, most_values):
-        [coding] = fit_codings(rows, "context", {"brand": FEATURES["brand"]}, fewest_rows, most_values)
+        [coding] = fit_vocabularies(rows, "context", {"brand": FEATURES["brand"]}, fewest_rows, most_values)
         return coding.values.to_pylist()
 
     assert (kept(2, 10), kept(1, 2)) == (["b", "c", "z"], ["b", "z"])
@@ -46,7 +46,7 @@ def test_the_vocabulary_keeps_the_commonest_values(spark):
 def test_a_row_that_stands_for_several_counts_as_those(spark):
     users = {"brand": list("aabc"), "tags": [["x"], None, ["x", "y"], ["z"]], "_rows": [1, 1, 3, 2]}
     fields = {name: FEATURES[name] for name in ("brand", "tags")}
-    codings = fit_codings(spark.createDataFrame(pa.table(users)), "context", fields, 3, 10)
+    codings = fit_vocabularies(spark.createDataFrame(pa.table(users)), "context", fields, 3, 10)
     assert [(each.values.to_pylist(), each.width) for each in codings] == [(["b"], 1), (["x", "y"], 2)]
 
 

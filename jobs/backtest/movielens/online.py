@@ -12,7 +12,7 @@ from gme_core.online.weights import FADING_PRIOR, LASTING_PRIOR, Weights
 from gme_core.projection import typical_logits
 from gme_pipeline.jobs.backtest.movielens.fold import Fold
 from gme_pipeline.jobs.columns import list_column
-from gme_pipeline.jobs.models.fitting import typical_contexts
+from gme_pipeline.jobs.models.fitting import sample_contexts
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.state.families import Family, families_for
 from gme_pipeline.jobs.state.learning import OnlineTrainer, online_batch
@@ -48,7 +48,7 @@ class OnlineTrial:
     def __init__(self, fold: Fold, model: Model, families: list[Family], priors: np.ndarray) -> None:
         self.fold = fold
         ids = fold.movies["ad_id"].combine_chunks()
-        contexts = typical_contexts(fold.data)
+        contexts = sample_contexts(fold.data)
         loaded = LoadedModel("", model, fold.vocabulary, ids[: fold.data.old_ads], contexts)
         online = OnlineModel(loaded, contexts, families, Weights.untrained(priors), period_hours=0)
         codes = fold.data.ads.attributes

@@ -18,8 +18,8 @@ from gme_core import Recipe
 from gme_pipeline.jobs.backtest.movielens.source import FILES, Protocol, settings_of
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.features.codings import fit_codings
 from gme_pipeline.jobs.features.counts import split_ads
+from gme_pipeline.jobs.features.fit_vocabulary import fit_vocabularies
 from gme_pipeline.jobs.features.joins import join_users
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.fingerprint import fingerprint
@@ -78,8 +78,8 @@ class Tables:
             old = self._read_frame(self._ads_file()).where("_status = 'old'")
             rows = self._read_frame(self._ratings_file()).join(old, "ad_id", "left_semi")
             most_values = settings.model.max_vocabulary
-            attributes = fit_codings(old, "attribute", settings.ads.attributes, fewest_ads, most_values)
-            context = fit_codings(rows, "context", settings.context_features, fewest_rows, most_values)
+            attributes = fit_vocabularies(old, "attribute", settings.ads.attributes, fewest_ads, most_values)
+            context = fit_vocabularies(rows, "context", settings.context_features, fewest_rows, most_values)
             return Vocabulary(attributes + context).to_table()
 
         name = f"{self.protocol.name}-vocabulary-{fewest_ads}-{fewest_rows}"

@@ -17,8 +17,8 @@ from gme_pipeline.jobs.steps.ingest.labels import stage_labels
 from gme_pipeline.jobs.steps.ingest.stored import DayChange, StreamFiles, events_in, of_days, origins_in, stage_days
 from gme_pipeline.jobs.warehouse.files import INGEST
 from gme_pipeline.jobs.warehouse.forgotten import Forgotten
-from gme_pipeline.jobs.warehouse.history import REPLACED
 from gme_pipeline.jobs.warehouse.ledger import read_ledger
+from gme_pipeline.jobs.warehouse.slices import REPLACED
 from gme_pipeline.jobs.warehouse.staging import Staging
 
 

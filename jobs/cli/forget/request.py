@@ -7,7 +7,7 @@ from gme_pipeline.jobs.cli.forget.traces import USER_ID, Traces
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.normal_form import normalize
-from gme_pipeline.jobs.warehouse.history import stored_slices
+from gme_pipeline.jobs.warehouse.slices import stored_slices
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.sources import Feature
 from gme_pipeline.schemas.tables import IMPRESSIONS

@@ -12,8 +12,8 @@ from gme_pipeline.jobs.gates.usual import LOOK_BACK
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.ingest.stored import StreamFiles, of_days
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.history import paths_of
 from gme_pipeline.jobs.warehouse.ledger import CLICK_LEDGER, LEDGER, Ledger, read_ledger
+from gme_pipeline.jobs.warehouse.slices import paths_of
 from gme_pipeline.schemas.tables import IMPRESSIONS, ORIGINS
 
 SPANS = """

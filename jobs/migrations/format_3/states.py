@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from gme_pipeline.jobs.columns import left_join, list_column
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.state.record import COLUMNS
-from gme_pipeline.jobs.warehouse.current_history import Commit
 from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.jobs.warehouse.history import Commit
 from gme_pipeline.jobs.warehouse.models import VOCABULARY_FILE, Models
 from gme_pipeline.jobs.warehouse.states import PUBLISHED, Snapshot, StateFolder, new_name
 from gme_pipeline.schemas.tables import AD_SPLIT, HISTORY, VOCABULARY

@@ -12,8 +12,8 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.ingest.stored import of_days
 from gme_pipeline.jobs.warehouse.accepted import read_accepted
-from gme_pipeline.jobs.warehouse.history import Slice, as_of
 from gme_pipeline.jobs.warehouse.ledger import Hours
+from gme_pipeline.jobs.warehouse.slices import Slice, as_of
 from gme_pipeline.schemas.tables import ADS, IMPRESSIONS
 
 MOST_NAMED = 10  # the most broken limits of other days that a message names; any one of them stops the night

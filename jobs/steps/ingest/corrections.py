@@ -5,8 +5,8 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.ingest.intake import StreamLoad
 from gme_pipeline.jobs.steps.ingest.stored import StreamFiles, of_days
-from gme_pipeline.jobs.warehouse.history import RECORD, REPLACED, Correction
 from gme_pipeline.jobs.warehouse.ledger import StoredDay
+from gme_pipeline.jobs.warehouse.slices import RECORD, REPLACED, Correction
 from gme_pipeline.jobs.warehouse.staging import Staging
 
 SHOWN_LIMITS = 6  # the most limits that are reported, the failed ones first

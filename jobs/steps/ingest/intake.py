@@ -18,7 +18,7 @@ from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.ingest.cutting import file_layout_for
-from gme_pipeline.jobs.steps.ingest.opening import select_files
+from gme_pipeline.jobs.steps.ingest.new_files import select_files
 from gme_pipeline.jobs.steps.ingest.refusals import new_refusals, quarantine_rows, refused_earlier_tonight
 from gme_pipeline.jobs.steps.ingest.stored import DayChange, StreamFiles, events_in, of_days, origins_in, stage_days
 

@@ -17,8 +17,8 @@ from gme_pipeline.jobs.frames import day_of
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.ingest.stored import DayChange, stage_slices
-from gme_pipeline.jobs.warehouse.history import Slice, paths_of, stored_slices
 from gme_pipeline.jobs.warehouse.retention import pruned_before
+from gme_pipeline.jobs.warehouse.slices import Slice, paths_of, stored_slices
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.tables import CLICKS, IMPRESSIONS, LABELS
 

@@ -24,8 +24,8 @@ from gme_pipeline.jobs.steps.ingest.labels import stage_labels
 from gme_pipeline.jobs.steps.ingest.snapshots import stage_snapshot
 from gme_pipeline.jobs.steps.ingest.stored import StreamFiles
 from gme_pipeline.jobs.warehouse.compaction import stage_compacted_files
-from gme_pipeline.jobs.warehouse.history import Slice, as_of, digest_of, stored_slices
 from gme_pipeline.jobs.warehouse.manifests import InputFile
+from gme_pipeline.jobs.warehouse.slices import Slice, as_of, digest_of, stored_slices
 from gme_pipeline.schemas.tables import ADS, LABELS, LIFE, QUARANTINE, USERS
 
 # A click's impression is looked for this many days past the window, to tell late clicks from unmatched ones.

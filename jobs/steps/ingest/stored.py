@@ -20,8 +20,8 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.ingest.cutting import FileLayout, write_day_files
 from gme_pipeline.jobs.warehouse.files import Warehouse
-from gme_pipeline.jobs.warehouse.history import Slice, paths_of, slice_name, stored_slices
 from gme_pipeline.jobs.warehouse.ledger import Hours, Ledger, StoredDay
+from gme_pipeline.jobs.warehouse.slices import Slice, paths_of, slice_name, stored_slices
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.tables import DAILY_COUNTS, ORIGINS
 

@@ -11,7 +11,7 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.offset import scores_in
 from gme_pipeline.jobs.steps.report.live import MOST_ROWS
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.current_history import History
+from gme_pipeline.jobs.warehouse.history import History
 from gme_pipeline.jobs.warehouse.manifests import Change
 from gme_pipeline.schemas.sources import SCORE
 from gme_pipeline.schemas.tables import HISTORY

@@ -7,7 +7,7 @@ from gme_pipeline.jobs.graph.edges import neighbor_edges
 from gme_pipeline.jobs.graph.rule import GraphRule, earlier_ads_of
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.history import as_of
+from gme_pipeline.jobs.warehouse.slices import as_of
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, ENDED_ADS, ENDED_NEIGHBORS, ENDED_SPLIT
 
 

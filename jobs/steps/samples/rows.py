@@ -12,7 +12,7 @@ from gme_pipeline.jobs.features.shown import labels_of
 from gme_pipeline.jobs.frames import day_of
 from gme_pipeline.jobs.gates.daily import ClickSpike, spike_table
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.history import Slice, paths_of
+from gme_pipeline.jobs.warehouse.slices import Slice, paths_of
 from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS
 
 # These are negative, so that no model.seed can equal them.

@@ -9,7 +9,7 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.samples.rows import impressions_in
 from gme_pipeline.jobs.steps.samples.warmup import write_warmup_rows
-from gme_pipeline.jobs.warehouse.history import as_of, digest_of
+from gme_pipeline.jobs.warehouse.slices import as_of, digest_of
 from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS, WARMUP
 
 

@@ -8,9 +8,9 @@ from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.click_spikes import click_spikes_of
-from gme_pipeline.jobs.features.codings import fit_codings
+from gme_pipeline.jobs.features.fit_vocabulary import fit_vocabularies
 from gme_pipeline.jobs.features.joins import of_ads, with_attributes, with_users
-from gme_pipeline.jobs.features.vocabulary import Coding, Vocabulary
+from gme_pipeline.jobs.features.vocabulary import FieldVocabulary, Vocabulary
 from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.models.own_ranker import own_ranker, rankers_vocabulary, require_gradients
@@ -74,13 +74,13 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
     else:
         ads = with_attributes(split, catalog).where("_status = 'old'")
         vocabulary = Vocabulary(
-            fit_codings(ads, "attribute", settings.ads.coded, recipe.min_ads_per_value, model.max_vocabulary)
-            + _context_codings(night, rows, recipe.min_rows_per_value)
+            fit_vocabularies(ads, "attribute", settings.ads.coded, recipe.min_ads_per_value, model.max_vocabulary)
+            + _context_vocabularies(night, rows, recipe.min_rows_per_value)
         )
-    for coding in vocabulary.codings:
-        if len(coding.values) == model.max_vocabulary:
+    for field in vocabulary.all_fields:
+        if len(field.values) == model.max_vocabulary:
             draft.findings.warn(
-                f"'{coding.name}' has filled model.max_vocabulary; any rarer values share one embedding."
+                f"'{field.name}' has filled model.max_vocabulary; any rarer values share one embedding."
             )
     draft.write_batches(VOCABULARY, [vocabulary.to_table()])
 
@@ -112,16 +112,16 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
     draft.findings.counts |= {"training_rows": written[SHARDS.name], "task_rows": written[TASKS.name]}
 
 
-def _context_codings(night: Night, rows: DataFrame, fewest_rows: int) -> list[Coding]:
+def _context_vocabularies(night: Night, rows: DataFrame, fewest_rows: int) -> list[FieldVocabulary]:
     settings = night.settings
-    fit = partial(fit_codings, role="context", fewest_rows=fewest_rows, most_values=settings.model.max_vocabulary)
-    codings = fit(rows, features=settings.impressions.features)
+    fit = partial(fit_vocabularies, role="context", fewest_rows=fewest_rows, most_values=settings.model.max_vocabulary)
+    fitted = fit(rows, features=settings.impressions.features)
     if users := settings.users:
         numbers = {name: feature for name, feature in users.features.items() if feature.type == "number"}
         others = {name: feature for name, feature in users.features.items() if name not in numbers}
         by_user = rows.groupBy(literal_column(users.id)).agg(F.count("*").alias("_rows"))  # far fewer to join
-        codings += fit(with_users(night, rows), features=numbers) + fit(with_users(night, by_user), features=others)
-    return codings
+        fitted += fit(with_users(night, rows), features=numbers) + fit(with_users(night, by_user), features=others)
+    return fitted
 
 
 def _sampling_rates(clicks: int, non_clicks: int, most: int, negative_rate: float) -> tuple[float, float]:

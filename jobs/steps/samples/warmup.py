@@ -15,8 +15,8 @@ from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.samples.rows import capped_rows, impressions_in, without_spikes
-from gme_pipeline.jobs.warehouse.history import Slice, as_of, digest_of
 from gme_pipeline.jobs.warehouse.models import AD_IDS, Models
+from gme_pipeline.jobs.warehouse.slices import Slice, as_of, digest_of
 from gme_pipeline.schemas.tables import AD_SPLIT, DAILY_COUNTS, WARMUP
 
 MANY_ADS = 50_000  # with more, each task has enough rows for a file of its own

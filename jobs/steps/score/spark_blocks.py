@@ -11,7 +11,7 @@ from pyspark.sql import functions as F
 from gme_pipeline.jobs.frames import hadoop_path, literal_column
 from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.state.opening import Blocks
+from gme_pipeline.jobs.state.nightly import Blocks
 from gme_pipeline.jobs.state.vectors import BLOCK_ADS, BLOCK_ROWS, VectorMaker
 from gme_pipeline.jobs.warehouse.models import AD_IDS, Models
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, NEIGHBORS, WARMUP

@@ -15,8 +15,8 @@ from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.local_blocks import embed_locally
+from gme_pipeline.jobs.state.nightly import Blocks, typical_contexts, write_state
 from gme_pipeline.jobs.state.online import ad_keys_in
-from gme_pipeline.jobs.state.opening import Blocks, typical_contexts, write_state
 from gme_pipeline.jobs.state.record import count_not_finite
 from gme_pipeline.jobs.state.vectors import VectorMaker
 from gme_pipeline.jobs.steps.score.coverage import require_coverage, warn_of_spikes

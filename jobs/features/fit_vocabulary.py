@@ -7,27 +7,29 @@ import pyarrow.compute as pc
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
-from gme_pipeline.jobs.features.vocabulary import Coding, Role, quantile_edges
+from gme_pipeline.jobs.features.vocabulary import FieldVocabulary, Role, quantile_edges
 from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.schemas.sources import Features
 
 SAMPLE_ROWS = 100_000
 
 
-def fit_codings(rows: DataFrame, role: Role, features: Features, fewest_rows: int, most_values: int) -> list[Coding]:
-    """Return each feature's coding: a number's buckets, or else its `most_values` commonest values.
+def fit_vocabularies(
+    rows: DataFrame, role: Role, features: Features, fewest_rows: int, most_values: int
+) -> list[FieldVocabulary]:
+    """Return each feature's vocabulary: a number's buckets, or else its `most_values` commonest values.
 
     A value must occur in `fewest_rows` of `rows`. Those are old ads or impressions, or each stands for `_rows` of them.
     """
     key = "ad_id" if role == "attribute" else "draw"
-    codings = [
-        Coding(role, name, "number", 1, pa.array(bucket_edges(rows, name, key), pa.float64()))
+    fitted = [
+        FieldVocabulary(role, name, "number", 1, pa.array(bucket_edges(rows, name, key), pa.float64()))
         for name, feature in features.items()
         if feature.type == "number"
     ]
     categorical = [name for name, feature in features.items() if feature.type != "number"]
     if not categorical:
-        return codings
+        return fitted
     weight = (F.col("_rows") if "_rows" in rows.columns else F.lit(1)).alias("rows")
     parts = []
     # Each field is named by its index. All are stacked into rows of (field, value), so that one pass counts them.
@@ -56,8 +58,8 @@ def fit_codings(rows: DataFrame, role: Role, features: Features, fewest_rows: in
     for index, name in enumerate(categorical):
         field = kept.filter(pc.field("field") == str(index))
         width = pc.max(field["width"]).as_py() or 1
-        codings.append(Coding(role, name, features[name].type, width, field["value"].combine_chunks()))
-    return codings
+        fitted.append(FieldVocabulary(role, name, features[name].type, width, field["value"].combine_chunks()))
+    return fitted
 
 
 def bucket_edges(rows: DataFrame, name: str, key: str) -> list[float]:

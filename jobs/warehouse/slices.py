@@ -1,0 +1,73 @@
+"""Slices: the files of `impressions`, `daily_counts` and `origins`.
+
+Each holds rows of one day that arrived together, and never changes.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel
+
+from gme_pipeline.jobs.days import shift_day
+from gme_pipeline.jobs.fingerprint import fingerprint
+from gme_pipeline.jobs.warehouse.files import Warehouse
+from gme_pipeline.schemas.declaration import Table
+
+SLICE_PATH = re.compile(r"/ds=([\d-]{10})/(arrived-[\d-]{10}-load-\d+-part-\d+\.parquet)$")
+REPLACED = "replaced"  # the folder of the rows that corrections took out of stored days
+RECORD = "correction.json"
+FIRST_DAY_FILE = "pruned_before.txt"  # the day before which `gme prune` has deleted impressions
+
+
+@dataclass(frozen=True)
+class Slice:
+    day: str
+    name: str
+    path: str
+    bytes: int = field(default=0, compare=False)
+
+    @property
+    def arrived(self) -> str:
+        return self.name.removeprefix("arrived-")[:10]
+
+    @property
+    def load(self) -> int:
+        return int(self.name.split("-")[5])
+
+
+class Correction(BaseModel):
+    """The record of one correction, stored with the rows that it took out in a folder of `replaced/`."""
+
+    night: str  # the newest night that had run
+    mapping_key: str
+    ledger: int  # the ledger's `since`
+    parts: dict[int, int]  # its values are the keys of the parts that took the rows' place
+    stream: str = "impressions"
+
+
+def slice_name(arrived: str, load: int, part: int) -> str:
+    return f"arrived-{arrived}-load-{load}-part-{part}.parquet"
+
+
+def stored_slices(warehouse: Warehouse, table: Table) -> list[Slice]:
+    sizes = warehouse.storage.sizes(warehouse.path(table.name))
+    slices = []
+    for path, size in sizes.items():
+        if match := SLICE_PATH.search(path):
+            slices.append(Slice(day=match[1], name=match[2], path=path, bytes=size))
+    return slices
+
+
+def as_of(slices: Iterable[Slice], ds: str, window_days: int | None = None) -> list[Slice]:
+    """Return the slices that night `ds` may see, optionally only those of its last `window_days` days."""
+    before = shift_day(ds, -window_days) if window_days else ""
+    return [part for part in slices if before < part.day <= ds and part.arrived <= ds]
+
+
+def paths_of(slices: Iterable[Slice]) -> list[str]:
+    return [part.path for part in slices]
+
+
+def digest_of(slices: Iterable[Slice]) -> str:
+    return fingerprint(sorted((part.day, part.name) for part in slices))
