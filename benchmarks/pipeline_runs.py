@@ -60,8 +60,11 @@ def run_python(folder: Path, *arguments: str, path: Path | None = None) -> Run:
         while command.poll() is None:
             with suppress(psutil.Error):
                 for process in (command, *command.children(recursive=True)):
-                    kind = "java" if process.name() == "java" else "worker"
-                    kind = "python" if process is command else kind
+                    kind = "python"  # which includes a copy that has been forked to start a program
+                    if process.name() == "java":
+                        kind = "java"
+                    elif "pyspark.daemon" in process.cmdline():
+                        kind = "worker"
                     peak_mb[kind] = max(peak_mb[kind], process.memory_info().rss / 1e6)
                     core_seconds[process.pid] = sum(process.cpu_times()[:2])
             time.sleep(0.2)

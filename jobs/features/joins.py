@@ -14,7 +14,9 @@ MOST_BROADCAST_ADS = 2_000_000
 def of_ads(night: Night, rows: DataFrame, ads: DataFrame) -> DataFrame:
     """Return the rows of these ads. Spark cannot tell how few the ads are, and would shuffle all the rows."""
     ids = ads.select("ad_id")
-    if finished_manifest(night, "split").rows[AD_SPLIT.name] <= MOST_BROADCAST_ADS:
+    # The split has only the live ads, and training takes the ended ones too.
+    most_ads = ids.count() if night.settings.ads_end else finished_manifest(night, "split").rows[AD_SPLIT.name]
+    if most_ads <= MOST_BROADCAST_ADS:
         ids = F.broadcast(ids)
     return rows.join(ids, "ad_id", "left_semi")
 

@@ -19,7 +19,7 @@ from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.ledger import Hour, Hours, StoredDay
 from gme_pipeline.schemas import Settings
 
-CHANCE = 1e-6  # the chance of a false alarm is this low because every refresh checks each hour again
+FALSE_ALARM_RATE = 1e-6  # the chance of a false alarm is this low because every refresh checks each hour again
 STEADY_SPREAD = 0.5  # of the logarithm of an hour's rows, from day to day
 # So many ads of an hour, or half of them, may do far better than usual without holding up the others, the calm ones.
 MOST_SPIKES = 5
@@ -108,11 +108,11 @@ def click_limits(days: dict[str, Hours], day: str, settings: Settings, until: in
         trials_per_impression = rows_per_impression / overdispersion
         trials = math.ceil(total.impressions * trials_per_impression)
         if total.clicks < expit(center - width) * total.impressions:
-            lowest = min(expit(center - width), binom.ppf(CHANCE, trials, usual) / trials)
+            lowest = min(expit(center - width), binom.ppf(FALSE_ALARM_RATE, trials, usual) / trials)
             limits.append(Limit(name, total.clicks / total.impressions, minimum=float(lowest), usual=usual))
         if total.calm_impressions and total.calm_clicks > expit(center + width) * total.calm_impressions:
             trials = math.ceil(total.calm_impressions * trials_per_impression)
-            highest = max(expit(center + width), binom.isf(CHANCE, trials, usual) / trials)
+            highest = max(expit(center + width), binom.isf(FALSE_ALARM_RATE, trials, usual) / trials)
             limits.append(Limit(name, total.calm_clicks / total.calm_impressions, maximum=float(highest), usual=usual))
     return [limit for limit in limits if not limit.holds]
 

@@ -31,7 +31,7 @@ class Attribute:
     bucket_edges: list[float] = field(default_factory=list)
     center: list[float] = field(default_factory=list)
     common_values: list[str] = field(default_factory=list)
-    rarities: list[float] = field(default_factory=list)
+    rarities: list[float] = field(default_factory=list)  # the inverse document frequency of each of those
 
     @classmethod
     def of_sample(cls, name: str, type: str, ads: pa.Table) -> "Attribute":

@@ -1,5 +1,6 @@
 """A stored model, ready to score."""
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -17,6 +18,7 @@ from gme_pipeline.jobs.models.own_ranker import own_ranker, own_ranker_digest
 from gme_pipeline.jobs.models.ranker_copy import COPY_FILE, restore_ranker
 from gme_pipeline.jobs.models.tensors import ads_of, content_in
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.runtime.threads import Item, Result, map_ahead
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.models import AD_IDS, AD_IDS_FILE, VOCABULARY_FILE, Models
 from gme_pipeline.jobs.warehouse.states import Snapshot, StateFolder
@@ -51,6 +53,13 @@ class LoadedModel:
         no_neighbors = no_slots[:, None].int()
         alone = Ads(codes, no_neighbors, no_slots, content_in(ads, self.core.layout.content))
         return self.core.generate(alone, torch.arange(len(ads))), codes
+
+    def map_blocks(self, function: Callable[[Item], Result], blocks: Iterable[Item]) -> Iterator[Result]:
+        """Apply a function that calls the ranker to each block, on several threads unless the ranker is the user's.
+
+        Nothing requires a user's ranker to be safe for threads.
+        """
+        return map_ahead(function, blocks) if self.core.stores_ranker else map(function, blocks)
 
     def vectors_in(self, rows: pa.Table) -> Tensor:
         """Return the column `embedding` as a matrix, [rows, k]."""

@@ -157,7 +157,7 @@ class OnlineModel:
         core = self.model.core
         slots = indices_in(ads["ad_id"], self.model.ad_ids)
         is_trained = slots >= 0
-        vectors = array_of(ads["generated"])
+        vectors = array_of(ads["generated"]).reshape(len(ads), core.ad_vectors.shape[1])
         vectors[is_trained] = core.ad_vectors.numpy()[slots[is_trained]]
         logits = array_of(ads["prior_logit"])
         if "start" in ads.column_names:  # a state has that logit already, which saves a pass through the ranker

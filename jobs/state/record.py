@@ -13,7 +13,6 @@ from torch import Tensor
 
 from gme_core.projection import ShiftDirections, project_shift
 from gme_pipeline.jobs.columns import array_of, indices_in, list_column
-from gme_pipeline.jobs.runtime.threads import map_ahead
 from gme_pipeline.jobs.state.effects import effects_of
 from gme_pipeline.jobs.state.online import AD_KEYS, OnlineModel, ad_keys_in
 from gme_pipeline.jobs.warehouse.published import published_rows
@@ -96,7 +95,8 @@ class State:
                 return block.state.ads
             return block.state._move_block(block.which, ad_logit[block.rows], variance[block.rows]).ads
 
-        return replace(self, ads=pa.concat_tables([self.ads[:0], *map_ahead(move, self.blocks(which))]))
+        moved = self.online.model.map_blocks(move, self.blocks(which))
+        return replace(self, ads=pa.concat_tables([self.ads[:0], *moved]))
 
     def _move_block(self, which: np.ndarray, ad_logit: np.ndarray, variance: np.ndarray) -> "State":
         core = self.online.model.core

@@ -28,7 +28,6 @@ from gme_pipeline.jobs.features.shown import BATCH_ROWS, rows_in_time, sample_st
 from gme_pipeline.jobs.gates.daily import counts_of, register_counts, spike_table
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.runtime.threads import map_ahead
 from gme_pipeline.jobs.state.checkpoints import all_reused_ids, latest_checkpoint, night_of
 from gme_pipeline.jobs.state.families import AD_ID, own_keys
 from gme_pipeline.jobs.state.learning import OnlineBatch, OnlineTrainer, expected_clicks, online_batch
@@ -173,7 +172,7 @@ class NightReplay:
         pending = Pending(self.delay, Totals.concatenate(), self.midnight) if self.delay else None
         scored_pending = replace(pending, are_scored=True) if pending else None
         # Preparing a batch takes far longer than learning it, and does not depend on what has been learned.
-        for batch in map_ahead(partial(self._training_batch, online), self._rows_by_night(slices)):
+        for batch in self.model.map_blocks(partial(self._training_batch, online), self._rows_by_night(slices)):
             trainer.learn(batch)
             if pending and scored_pending:
                 pending = pending.add(batch.totals()._replace(impressions=batch.rows))

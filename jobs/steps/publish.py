@@ -49,8 +49,8 @@ def _publish_state(night: Night, draft: Draft, store: FeatureStore) -> None:
     """Publish the state that `score` left, continued with the hours that have been served since the night's end."""
     warehouse = night.warehouse
     published = StateFolder(warehouse, night.ds)
-    scored = StateFolder(warehouse, night.ds, warehouse.partition(SCORED, night.ds))
-    snapshot = scored.scored_snapshot()
+    scored_folder = StateFolder(warehouse, night.ds, warehouse.partition(SCORED, night.ds))
+    snapshot = scored_folder.scored_snapshot()
     if not snapshot:
         warehouse.storage.delete(published.folder)
         return
@@ -61,10 +61,10 @@ def _publish_state(night: Night, draft: Draft, store: FeatureStore) -> None:
         from gme_pipeline.jobs.refresh.handover import hand_over  # which loads torch
 
         try:
-            latest = hand_over(night, scored, snapshot, served, staged)
+            latest = hand_over(night, scored_folder, snapshot, served, staged)
         except PipelineError as error:  # the night may be the rerun that mends a damaged state
             draft.findings.warn(f"The ads and clicks since midnight wait for the next refresh. {error}")
-    published.commit(snapshot, latest, staged.folder, scored.folder)
+    published.commit(snapshot, latest, staged.folder, scored_folder.folder)
 
 
 def _served_since(snapshot: Snapshot, store: FeatureStore) -> Snapshot | None:

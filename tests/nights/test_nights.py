@@ -116,3 +116,15 @@ def test_bare_ads_get_vectors_and_a_night_without_new_ads_has_no_rows(project):
     assert "serves unproven. Too few rows to judge" in project.manifest(FIRST, "train").warnings[0]
     page = (project.warehouse / f"reports/ds={SECOND}/index.html").read_text()
     assert "a.b=&lt;script&gt;alert(1)" in page and "<script" not in page
+
+
+def test_a_day_without_impressions_keeps_every_ad_served(copy):
+    logged_days = copy.given["impressions"]["path"]
+    for ds in (FIRST, SECOND, THIRD):
+        copy.write(f"logs/{ds}.csv", Path(logged_days.format(ds=ds)).read_text())
+    copy.change(impressions={"path": "logs/{ds}.csv", "allow_empty_days": True})
+    before = copy.current()
+    copy.run(UNRUN, accept_unusual=True)
+    after = copy.current().loc[before.index]
+    assert (after.impressions == before.impressions).all()
+    assert after.click_rate.corr(before.click_rate) > 0.95
