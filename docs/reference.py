@@ -56,7 +56,7 @@ def _settings() -> Iterator[str]:
 def _tables() -> Iterator[str]:
     for table in TABLES:
         key = f" Key: {', '.join(f'`{name}`' for name in table.key)}." if table.key else ""
-        also = f" Further columns: {table.extras}." if table.extra_columns else ""
+        also = f" Further columns: {table.extras}." if table.extras else ""
         yield f"## `{table.name}`"
         yield f"One row per {table.row}. Written by `{table.step}`.{key}{also}"
         rows = [(f"`{each.name}`", f"`{each.type}`", each.meaning, _expectations(each)) for each in table.columns]

@@ -70,6 +70,11 @@ class SearchSpace(NamedTuple):
         search.lowest[[BIAS, AD], FADING_PRIOR] = TINY, LEAST
         return search
 
+    def only(self, is_searched: np.ndarray) -> "SearchSpace":
+        """Return a search of these families, in which the others keep their starting priors."""
+        lowest, highest = (np.where(is_searched[:, None], bound, self.start) for bound in (self.lowest, self.highest))
+        return SearchSpace(self.start, lowest, highest)
+
 
 def priors_at(places: np.ndarray) -> np.ndarray:
     """Return the priors that the `places` in the grids stand for."""

@@ -45,6 +45,9 @@ class Family(NamedTuple):
         """Return whether its keys depend on the impression, so that their weights cannot go into an ad's vector."""
         return self.kind == "context" or self.is_cross
 
+    def is_keyed_by(self, context_field: str | None) -> bool:
+        return self.is_of_context and self.field == context_field
+
     @property
     def crossed_name(self) -> str:
         """Return the crossed field's name in the table `weights`.

@@ -8,7 +8,6 @@ from collections.abc import Collection
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from scipy.special import logit
 from torch import Tensor
 
@@ -16,7 +15,7 @@ from gme_core.online.keys import AdKeys, Events, KeyLists
 from gme_core.online.tuning import SearchSpace, priors_at, tune_priors
 from gme_core.online.weights import LASTING_PRIOR, Weights, families_in_use
 from gme_pipeline.jobs.features.delays import delay_of
-from gme_pipeline.jobs.features.shown import hours, join_users, stored_rows, weights_of
+from gme_pipeline.jobs.features.shown import hours, weights_of
 from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Vocabulary
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import positions
@@ -24,18 +23,11 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.families import Family, KeyMaker, families_for, own_keys
 from gme_pipeline.jobs.state.offset import OffsetModel, scores_in
 from gme_pipeline.jobs.state.online import OnlineModel
-from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.state.tuning_samples import tuning_samples
 from gme_pipeline.jobs.warehouse.files import rows_in_order
 from gme_pipeline.jobs.warehouse.slices import Slice
 from gme_pipeline.schemas.tables import ADS
 
-# A few dozen priors are chosen on about this many rows. The weights themselves learn from every row.
-TUNING_ROWS = 200_000
-NON_CLICKS_PER_CLICK = 4
-FEWEST_NON_CLICKS = 20_000
-# The user is the category of the log with the most values, if it has this many.
-FEWEST_USERS = 100
-FEWEST_SAMPLED_UNITS = 100
 # The share of a value's variance that the frozen model is taken to explain, if it has learned that value.
 EXPLAINED_BY_RANKER = 0.8
 # The priors of the offset model's weight on the generator's logit.
@@ -52,11 +44,20 @@ def tuned_online_model(
     mean_prior_logit: float,
 ) -> OnlineModel:
     """Return an online model that has its priors, and has learned nothing yet."""
-    user, rows = _tuning_rows(night, model.vocabulary, slices, click_spikes)
-    families = families_for(model.vocabulary, user, {*night.settings.user_features}, model.core.recipe.all_rows)
-    events = _sample_events(night, model.vocabulary, families, rows) if len(rows) else None
+    vocabulary = model.vocabulary
+    samples = tuning_samples(night, vocabulary, slices, click_spikes)
+    user = samples.user
+    rows = samples.by_ad
+    families = families_for(vocabulary, user, {*night.settings.user_features}, model.core.recipe.all_rows)
+    events = _sample_events(night, vocabulary, families, rows) if len(rows) else None
     search = search_for(families)
-    priors = tune_priors(events, np.floor(events.hour), search) if events else priors_at(search.start)
+    if not samples.by_user:
+        priors = _best_priors(events, search)
+    else:
+        is_of_user = np.array([family.kind == "activity" or family.is_keyed_by(user) for family in families])
+        user_events = _sample_events(night, vocabulary, families, samples.by_user)
+        priors = _best_priors(events, search.only(~is_of_user))
+        priors[is_of_user] = _best_priors(user_events, search.only(is_of_user))[is_of_user]
     encoded = [name for name, attribute in night.settings.ads.attributes.items() if attribute.encoder]
     priors = priors_beside_ranker(priors, families, model.vocabulary, rows, encoded)
     offset = None
@@ -82,7 +83,7 @@ def priors_beside_ranker(
         return priors
     for field in vocabulary.fields("context"):
         known_share = (field.encode(rows)[:, 0] >= FIRST_CODE).mean()
-        is_of_field = [family.is_of_context and family.field == field.name for family in families]
+        is_of_field = [family.is_keyed_by(field.name) for family in families]
         priors[is_of_field, LASTING_PRIOR] *= 1 - EXPLAINED_BY_RANKER * known_share
     return priors
 
@@ -113,8 +114,12 @@ def tuning_events(
     return Events(ad_keys, ad, hour, impressions, clicks, np.zeros(len(rows)), context)
 
 
+def _best_priors(events: Events | None, search: SearchSpace) -> np.ndarray:
+    return tune_priors(events, np.floor(events.hour), search) if events else priors_at(search.start)
+
+
 def _sample_events(night: Night, vocabulary: Vocabulary, families: list[Family], rows: pa.Table) -> Events:
-    """Return the sample of `_tuning_rows` as events, in which each row is weighted by what it stands for."""
+    """Return one of the `TuningSamples` as events, in which each row is weighted by what it stands for."""
     ads = rows_in_order(night.dataset(ADS.with_fields(night.settings.ads.coded)), rows["ad_id"].unique())
     midnight = night.settings.end_of_day(night.ds).timestamp() / 3600
     impressions, clicks = weights_of(rows, delay_of(night), midnight)
@@ -133,41 +138,3 @@ def _offset_priors(events: Events | None, scores: np.ndarray, is_shared: np.ndar
     ad, hour, impressions, clicks = columns
     on_scores = Events(ads, ad, hour, impressions, clicks, logit(scores[scored]), KeyLists.from_blocks(len(ad), []))
     return tune_priors(on_scores, np.floor(hour), search)
-
-
-def _tuning_rows(
-    night: Night, vocabulary: Vocabulary, slices: list[Slice], click_spikes: pa.Table
-) -> tuple[str | None, pa.Table]:
-    """Return the field that names the user, and a sample in which each row has the number that it `_stands_for`.
-
-    Rows without a click are thinned first. If too many are left, whole users or ads are dropped,
-    so that the remaining ones keep all their history.
-    """
-    logged = {name for name, feature in night.settings.impressions.features.items() if feature.type == "category"}
-    categories = [field.name for field in vocabulary.fields("context") if field.name in logged]
-    with duck.connect() as connection:
-        rows = stored_rows(connection, night, slices)
-        distinct_counts = [f"approx_count_distinct({duck.quoted(name)})" for name in ("ad_id", *categories)]
-        aggregates = ", ".join(["count(*), count_if(label = 1)", *distinct_counts])
-        [(row_count, click_count, ad_count, *value_counts)] = rows.aggregate(aggregates).fetchall()
-        user_count, user = max(zip(value_counts, categories, strict=True), default=(0, None))
-        if night.settings.users and night.settings.users.id in categories:
-            user = night.settings.users.id
-            user_count = value_counts[categories.index(user)]
-        elif user_count < FEWEST_USERS:
-            user = None
-
-        click_count = click_count or 0
-        non_click_count = row_count - click_count
-        wanted_non_clicks = max(NON_CLICKS_PER_CLICK * click_count, FEWEST_NON_CLICKS)
-        non_click_share = min(wanted_non_clicks / max(non_click_count, 1), 1)
-        thinned_count = click_count + non_click_share * non_click_count
-        unit_share = min(TUNING_ROWS / max(thinned_count, 1), 1)
-        unit, unit_count = (user, user_count) if user else ("ad_id", ad_count)
-        if unit_count * unit_share < FEWEST_SAMPLED_UNITS:  # too few users or ads would be left, so sample rows
-            unit = "draw"
-        rows = rows.filter(f"label = 1 OR (draw & {2**32 - 1}) < {non_click_share * 2**32}")
-        rows = rows.filter(f"hash({duck.quoted(unit)}, 'tuning') % {2**32} < {unit_share * 2**32}")
-        rows = rows.select(f"*, if(label = 1, 1, {1 / non_click_share})::DOUBLE AS _stands_for")
-        sample = join_users(connection, rows, night).order("event_time, draw").to_arrow_table()
-    return user, sample.filter(~pc.field("ad_id").isin(click_spikes["ad_id"].combine_chunks()))

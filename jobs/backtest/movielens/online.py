@@ -17,7 +17,8 @@ from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.state.families import Family, families_for
 from gme_pipeline.jobs.state.learning import OnlineTrainer, online_batch
 from gme_pipeline.jobs.state.online import OnlineModel, ad_keys_in
-from gme_pipeline.jobs.state.priors import TUNING_ROWS, priors_beside_ranker, search_for, tuning_events
+from gme_pipeline.jobs.state.priors import priors_beside_ranker, search_for, tuning_events
+from gme_pipeline.jobs.state.tuning_samples import TUNING_ROWS
 from gme_pipeline.jobs.state.values import hash_texts
 
 USER = "user_id"
