@@ -58,19 +58,29 @@ def run_python(folder: Path, *arguments: str, path: Path | None = None) -> Run:
     core_seconds: dict[int, float] = {}
     with psutil.Popen([sys.executable, *arguments], cwd=folder, env=env) as command:
         while command.poll() is None:
-            with suppress(psutil.Error):
-                for process in (command, *command.children(recursive=True)):
-                    kind = "python"  # which includes a copy that has been forked to start a program
-                    if process.name() == "java":
-                        kind = "java"
-                    elif "pyspark.daemon" in process.cmdline():
-                        kind = "worker"
+            for process in _family(command):
+                with suppress(psutil.NoSuchProcess):
+                    kind = _kind(process)
                     peak_mb[kind] = max(peak_mb[kind], process.memory_info().rss / 1e6)
                     core_seconds[process.pid] = sum(process.cpu_times()[:2])
             time.sleep(0.2)
     if command.returncode:
         raise subprocess.CalledProcessError(command.returncode, arguments)
     return Run(time.monotonic() - started, *peak_mb.values(), sum(core_seconds.values()))
+
+
+def _family(command: psutil.Process) -> list[psutil.Process]:
+    try:
+        return [command, *command.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+
+
+def _kind(process: psutil.Process) -> str:
+    if process.name() == "java":
+        return "java"
+    # "python" includes a copy that has been forked to start a program.
+    return "worker" if "pyspark.daemon" in process.cmdline() else "python"
 
 
 def manifests(folder: Path, ds: str) -> dict[str, dict[str, Any]]:

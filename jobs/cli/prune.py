@@ -106,8 +106,8 @@ def _delete_replaced_files(store: FeatureStore) -> None:
 def _old_corrections(warehouse: Warehouse, first_kept: str) -> list[str]:
     """Return the folders of corrections made before `first_kept` was the newest night, whichever day they corrected."""
     records = [path for path in warehouse.storage.sizes(warehouse.path(REPLACED)) if path.endswith(RECORD)]
-    nights = {path: Correction.model_validate_json(warehouse.storage.read_text(path) or "").night for path in records}
-    return [path.rpartition("/")[0] for path, night in nights.items() if night < first_kept]
+    folders = [path.rpartition("/")[0] for path in records]
+    return [folder for folder in folders if Correction.read(warehouse, folder).night < first_kept]
 
 
 def _first_day_needed(settings: Settings, first_kept: str) -> str:

@@ -17,7 +17,7 @@ from gme_pipeline.jobs.steps.ingest.labels import stage_labels
 from gme_pipeline.jobs.steps.ingest.stored import DayChange, StreamFiles, events_in, of_days, origins_in, stage_days
 from gme_pipeline.jobs.warehouse.files import INGEST
 from gme_pipeline.jobs.warehouse.ledger import read_ledger
-from gme_pipeline.jobs.warehouse.slices import RECORD, REPLACED, Correction, Slice
+from gme_pipeline.jobs.warehouse.slices import REPLACED, Correction, Slice
 from gme_pipeline.jobs.warehouse.staging import Staging
 
 
@@ -32,7 +32,7 @@ def restore_day(night: Night) -> None:
         if not saved:
             raise PipelineError(f"No correction has taken rows from {day}, or `gme prune` has deleted them.")
         folder = f"{warehouse.partition(REPLACED, day)}/{saved[-1]}"
-        correction = Correction.model_validate_json(storage.read_text(f"{folder}/{RECORD}") or "")
+        correction = Correction.read(warehouse, folder)
         stores = {stream.name: StreamFiles.find(warehouse, stream) for stream in streams_of(night.settings)}
         stored = stores.get(correction.stream)
         ledger = read_ledger(warehouse, stored.stream.ledger_file) if stored else None

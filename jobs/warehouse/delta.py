@@ -3,11 +3,27 @@
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.dataset as pads
 from deltalake import CommitProperties, DeltaTable
 
 from gme_pipeline.jobs.warehouse.bucket import storage_of
 from gme_pipeline.jobs.warehouse.objects import delta_options
 from gme_pipeline.schemas.addresses import is_address
+
+
+class LazyDeltaTable:
+    """A Delta table that is created by its first commit, and reads as empty until then."""
+
+    def __init__(self, path: str, schema: pa.Schema) -> None:
+        self.path = path
+        self.schema = schema
+
+    def table(self) -> DeltaTable | None:
+        return open_table(self.path)
+
+    def dataset(self) -> pads.Dataset:
+        table = self.table()
+        return table.to_pyarrow_dataset() if table else pads.dataset(self.schema.empty_table())
 
 
 def open_table(path: str) -> DeltaTable | None:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.dataset as pads
-from deltalake import DeltaTable, write_deltalake
+from deltalake import write_deltalake
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse.current import Current
-from gme_pipeline.jobs.warehouse.delta import bar_late_commits, fenced_commit_properties, open_table
+from gme_pipeline.jobs.warehouse.delta import LazyDeltaTable, bar_late_commits, fenced_commit_properties
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.history import History
 from gme_pipeline.jobs.warehouse.manifests import Manifests
@@ -24,17 +24,10 @@ from gme_pipeline.schemas.tables import AD_EMBEDDINGS, VECTORS
 SCHEMA = AD_EMBEDDINGS.arrow_schema.insert(1, pa.field("ds", pa.string()))
 
 
-class FeatureStore:
+class FeatureStore(LazyDeltaTable):
     def __init__(self, warehouse: Warehouse) -> None:
+        super().__init__(warehouse.path(AD_EMBEDDINGS.name), SCHEMA)
         self.warehouse = warehouse
-        self.path = warehouse.path(AD_EMBEDDINGS.name)
-
-    def table(self) -> DeltaTable | None:
-        return open_table(self.path)
-
-    def dataset(self) -> pads.Dataset:
-        table = self.table()
-        return table.to_pyarrow_dataset() if table else pads.dataset(SCHEMA.empty_table())
 
     def read(self, ds: str) -> pa.Table:
         return self.dataset().to_table(filter=pads.field("ds") == ds).cast(SCHEMA)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pydantic import BaseModel
 
 from gme_pipeline.jobs.days import shift_day
+from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.fingerprint import fingerprint
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.schemas.declaration import Table
@@ -44,6 +45,16 @@ class Correction(BaseModel):
     ledger: int  # the ledger's `since`
     parts: dict[int, int]  # its values are the keys of the parts that took the rows' place
     stream: str = "impressions"
+
+    @classmethod
+    def read(cls, warehouse: Warehouse, folder: str) -> "Correction":
+        correction = warehouse.storage.read_json(f"{folder}/{RECORD}", cls)
+        if not correction:
+            raise PipelineError(
+                f"{folder}/{RECORD} is missing or damaged. The rows that this correction replaced are beside it: "
+                "put back in the log any that you need, and delete the folder."
+            )
+        return correction
 
 
 def slice_name(arrived: str, load: int, part: int) -> str:

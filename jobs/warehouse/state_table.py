@@ -7,11 +7,10 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 
 import pyarrow as pa
-import pyarrow.dataset as pads
 from deltalake import DeltaTable, Schema
 from deltalake.transaction import AddAction, RemoveAction
 
-from gme_pipeline.jobs.warehouse.delta import bar_late_commits, fenced_commit_properties, open_table
+from gme_pipeline.jobs.warehouse.delta import LazyDeltaTable, bar_late_commits, fenced_commit_properties
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.objects import delta_options
 from gme_pipeline.jobs.warehouse.states import Snapshot, new_name
@@ -22,13 +21,12 @@ RETENTION = {"delta.deletedFileRetentionDuration": "interval 1 hours", "delta.lo
 NAME_LENGTH = len(new_name())
 
 
-class StateTable(ABC):
+class StateTable(LazyDeltaTable, ABC):
     declaration: Table
 
     def __init__(self, warehouse: Warehouse) -> None:
+        super().__init__(warehouse.path(self.declaration.name), self.declaration.arrow_schema)
         self.warehouse = warehouse
-        self.path = warehouse.path(self.declaration.name)
-        self.schema = self.declaration.arrow_schema
 
     @abstractmethod
     def sources(self, snapshot: Snapshot) -> list[str]:
@@ -40,13 +38,6 @@ class StateTable(ABC):
 
     def schema_for(self, snapshot: Snapshot) -> pa.Schema:
         return self.schema
-
-    def table(self) -> DeltaTable | None:
-        return open_table(self.path)
-
-    def dataset(self) -> pads.Dataset:
-        table = self.table()
-        return table.to_pyarrow_dataset() if table else pads.dataset(self.schema.empty_table())
 
     def file_names(self) -> list[str]:
         return _file_names(self.table())

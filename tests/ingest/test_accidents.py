@@ -97,6 +97,10 @@ def test_a_day_emptied_by_a_header_is_gated_counted_and_can_be_restored(loaded):
     assert project.rows("impressions", ONE) == before and stored(project, ONE)
     with pytest.raises(PipelineError, match="No correction"):
         project.gme("restore", "--date", TWO)
+    for record in project.folder.glob("warehouse/replaced/*/*/correction.json"):
+        record.write_text("{")
+    with pytest.raises(PipelineError, match=r"correction\.json is missing or damaged"):
+        project.gme("restore", "--date", ONE)
 
 
 @long
