@@ -4,6 +4,7 @@ Each refresh also brings 100 new ads. The script times one vector from the embed
 """
 
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -93,6 +94,7 @@ def compare(scratch: Path) -> None:
         shutil.copytree(now, scratch / "then"): (100_000, unpack_earlier_release(scratch), "steps.refresh.step"),
         now: (1_000_000, None, "refresh.refresher"),
     }
+    os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"  # as the command `gme` sets it in both releases
     seconds = {}
     for folder, (count, code, module) in sides.items():
         night = run_gme(folder, "run", "--date", str(LAST_DAY), path=code)

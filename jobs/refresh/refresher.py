@@ -11,6 +11,7 @@ from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.gates.keeper import Gatekeeper
 from gme_pipeline.jobs.refresh.update import Update
 from gme_pipeline.jobs.runtime.draft import Draft
+from gme_pipeline.jobs.runtime.memory import release_memory
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.notify import notify
 from gme_pipeline.jobs.runtime.step_list import Flags
@@ -56,6 +57,7 @@ class Refresher:
                 finally:
                     self.staging.recover()
                     discard_transcoded_copies()
+                    release_memory()
         raise TimeoutError("the published night kept changing during the refresh")
 
     def _attempt(self, now: datetime) -> bool:

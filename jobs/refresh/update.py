@@ -16,6 +16,7 @@ from gme_pipeline.jobs.refresh.checks import check_traffic, recount_hours
 from gme_pipeline.jobs.refresh.due import COUNTED, due_ads, due_events, due_labels
 from gme_pipeline.jobs.refresh.inbox import Arrivals, open_inbox
 from gme_pipeline.jobs.runtime.draft import Draft
+from gme_pipeline.jobs.runtime.memory import release_memory
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.admission import AdAdmitter
 from gme_pipeline.jobs.state.advancing import Advance, ads_limit, advance_state
@@ -65,6 +66,7 @@ class Update:
         for arrivals in self.streams:
             arrivals.read_new_files(draft, self.now)
         until, refused = self._check_traffic()
+        release_memory()
         catalog, has_edited_ads = read_later_ads(self.night, draft.ds, last, inbox, self.stored, self.staged)
         # The online model cannot unlearn. So after a correction, it learns everything since the night again.
         if refused or has_edited_ads or any(arrivals.has_lost_rows for arrivals in self.streams):
@@ -81,6 +83,7 @@ class Update:
         watermark = min(clicks[0].inbox.watermark, until) if clicks else None
         start = load_state(self.night, self.record.night) if is_replay else last
         advance = advance_state(start, admitter, self.now, catalog, due_events(log, since, until), labels, watermark)
+        release_memory()
         draft.gate.require(CURRENT, *advance.limits)
         if advance.click_spikes:
             draft.findings.warn(

@@ -13,6 +13,7 @@ from gme_pipeline.jobs.gates.vectors import vector_limits
 from gme_pipeline.jobs.models.loaded import LoadedModel, load_model
 from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
+from gme_pipeline.jobs.runtime.memory import release_memory
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.local_blocks import embed_locally
 from gme_pipeline.jobs.state.nightly import Blocks, typical_contexts, write_state
@@ -43,7 +44,7 @@ def run(night: Night, draft: Draft) -> None:
     snapshot = write_state(night, maker, blocks, folder)
     warehouse.storage.write_text(folder.path(SCORED_SNAPSHOT), snapshot.model_dump_json())
     del blocks
-    pa.default_memory_pool().release_unused()
+    release_memory()
     warn_of_spikes(night, draft)
     check_attributes(night, draft, model)
 
