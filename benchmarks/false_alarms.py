@@ -17,7 +17,7 @@ from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.gates.daily import click_spikes_in, traffic_by_day
 from gme_pipeline.jobs.gates.hourly import click_limits, count_hours, is_steady, missing_hours
 from gme_pipeline.jobs.gates.traffic import Count, Traffic, day_limits
-from gme_pipeline.jobs.gates.usual import LOOK_BACK, size_limits
+from gme_pipeline.jobs.gates.usual import BASELINE_DAYS, size_limits
 from gme_pipeline.schemas.settings import Gates, Settings, SplitSettings
 
 RATINGS = "read_csv($data || '/ml-1m/ratings.dat', delim='::', names=['user', 'movie', 'rating', 'second'])"
@@ -63,7 +63,7 @@ def replay(name: str, query: str, data: Path) -> None:
     births = sorted(counts.group_by("ad_id").aggregate([("day", "min")])["day_min"].to_pylist())
     stopped, refreshes, causes, caught = 0, 0, Counter[str](), Counter[str]()
     for day in days:
-        sizes = [size for back in range(LOOK_BACK, -1, -1) if (size := bisect_right(births, shift_day(day, -back)))]
+        sizes = [size for back in range(BASELINE_DAYS, -1, -1) if (size := bisect_right(births, shift_day(day, -back)))]
         so_far = {other: days[other] for other in days if other <= day}
         limits = [*day_limits(so_far, day, GATES), *size_limits("ads in the catalog", sizes[-1], sizes[:-1], GATES)]
         broken = {limit.name for limit in limits if not limit.holds}

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-FIGURES = ("auc", "logloss", "calibration")
+METRIC_NAMES = ("auc", "logloss", "calibration")
 RESAMPLES = 200
 AUC_BINS = 1024
 SMALLEST_PROBABILITY = 1e-7
-Interval = tuple[float, float] | None
+Interval = tuple[float, float] | None  # the lower and the upper bound, or None if they are undefined
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def row_losses(label: np.ndarray, probability: np.ndarray) -> np.ndarray:
 
 def scores(label: np.ndarray, probability: np.ndarray) -> Scores:
     """Return the AUC, log loss and calibration of the predicted probabilities."""
-    from sklearn.metrics import roc_auc_score  # here, so that whoever only scores ads never loads it
+    from sklearn.metrics import roc_auc_score  # imported here, so that inference never loads it
 
     label, probability = _validate_inputs(label, probability)
     clicks = label.sum()
@@ -48,32 +48,34 @@ def scores(label: np.ndarray, probability: np.ndarray) -> Scores:
 def intervals(label: np.ndarray, probability: np.ndarray, group: np.ndarray, seed: int = 0) -> dict[str, Interval]:
     """Return 95% bootstrap intervals that resample whole groups (ads), since one ad's errors are correlated.
 
-    An interval is None with a single group, or when its figure is undefined in over a tenth of the resamples.
+    An interval is None with a single group, or when its metric is undefined in over a tenth of the resamples.
     """
-    names, group = np.unique(group, return_inverse=True)
-    figures = resampled_scores(label, probability, group)
-    return dict(zip(FIGURES, bootstrap(figures, len(names), seed=seed), strict=True))
+    group_ids, group = np.unique(group, return_inverse=True)
+    metrics_of = resample_scorer(label, probability, group)
+    return dict(zip(METRIC_NAMES, bootstrap(metrics_of, len(group_ids), seed=seed), strict=True))
 
 
-def resampled_scores(label: np.ndarray, probability: np.ndarray, group: np.ndarray) -> Callable[[np.ndarray], tuple]:
-    """Return a function that computes the `FIGURES` from how often each group, numbered from 0, is drawn."""
+def resample_scorer(label: np.ndarray, probability: np.ndarray, group: np.ndarray) -> Callable[[np.ndarray], tuple]:
+    """Return a function that computes the metrics from how often each group, numbered from 0, is in a resample."""
     label, probability = _validate_inputs(label, probability)
-    # Counting by quantile of the prediction makes the AUC of a resample one sparse product, with no sort.
+    # The predictions are put in quantile bins, so that a resample needs no sort. Its AUC is therefore approximate.
     edges = np.unique(np.quantile(probability, np.linspace(0, 1, AUC_BINS), method="nearest"))
     bin_and_group = np.searchsorted(edges, probability), group
     clicks = sparse.csr_array((label, bin_and_group), shape=(len(edges), group.max() + 1))
     non_clicks = sparse.csr_array((1 - label, bin_and_group), shape=clicks.shape)
-    sums = np.stack([np.bincount(group, values) for values in (row_losses(label, probability), probability)])
+    group_loss = np.bincount(group, row_losses(label, probability))
+    group_expected_clicks = np.bincount(group, probability)
 
-    def figures(drawn: np.ndarray) -> tuple[float, ...]:
-        bin_clicks = clicks @ drawn
-        bin_non_clicks = non_clicks @ drawn
-        loss, predicted = sums @ drawn
+    def metrics_of(times_sampled: np.ndarray) -> tuple[float, ...]:
+        bin_clicks = clicks @ times_sampled
+        bin_non_clicks = non_clicks @ times_sampled
+        loss = group_loss @ times_sampled
+        expected_clicks = group_expected_clicks @ times_sampled
         non_clicks_below = bin_non_clicks.cumsum() - bin_non_clicks / 2  # a tie counts as half
         auc = bin_clicks @ non_clicks_below / (bin_clicks.sum() * bin_non_clicks.sum())
-        return auc, loss / (bin_clicks.sum() + bin_non_clicks.sum()), predicted / bin_clicks.sum()
+        return auc, loss / (bin_clicks.sum() + bin_non_clicks.sum()), expected_clicks / bin_clicks.sum()
 
-    return figures
+    return metrics_of
 
 
 def mean_interval(values: np.ndarray, group: np.ndarray, tail: float = 0.025) -> Interval:
@@ -81,17 +83,20 @@ def mean_interval(values: np.ndarray, group: np.ndarray, tail: float = 0.025) ->
     group = np.unique(group, return_inverse=True)[1]
     sums = np.bincount(group, values)
     sizes = np.bincount(group)
-    return bootstrap(lambda drawn: (sums @ drawn / (sizes @ drawn),), len(sizes), tail)[0]
+    return bootstrap(lambda times_sampled: (sums @ times_sampled / (sizes @ times_sampled),), len(sizes), tail)[0]
 
 
 def bootstrap(
-    figures: Callable[[np.ndarray], tuple], groups: int, tail: float = 0.025, seed: int = 0
+    metrics_of: Callable[[np.ndarray], tuple], groups: int, tail: float = 0.025, seed: int = 0
 ) -> list[Interval]:
-    """Return an interval for each result of `figures`, a function of how often each group was drawn."""
+    """Return an interval for each result of `metrics_of`, a function of how often each group is in a resample.
+
+    `groups` is their number. `tail` is the share that is cut from each end, so 0.025 gives a 95% interval.
+    """
     random = np.random.default_rng(seed)
-    draws = (np.bincount(random.integers(groups, size=groups), minlength=groups) for _ in range(RESAMPLES))
+    resamples = (np.bincount(random.integers(groups, size=groups), minlength=groups) for _ in range(RESAMPLES))
     with np.errstate(divide="ignore", invalid="ignore"):
-        resampled = np.array([figures(drawn) for drawn in draws])
+        resampled = np.array([metrics_of(times_sampled) for times_sampled in resamples])
     bounds: list[Interval] = []
     for values in resampled.T:
         defined = values[np.isfinite(values)]

@@ -9,7 +9,13 @@ from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_
 
 from gme_pipeline.schemas.addresses import address_in, is_address
 from gme_pipeline.schemas.redis_address import connection_string, options_of
-from gme_pipeline.schemas.secrets import MASK, SECRET_NAME, cloud_secrets, passwords_in, remember, without_passwords
+from gme_pipeline.schemas.secrets import (
+    MASK,
+    SECRET_NAME,
+    cloud_secrets,
+    passwords_in,
+    register_secrets,
+)
 from gme_pipeline.schemas.sources import RESERVED_NAMES, Catalog, Clicks, Feature, Features, Impressions, Users
 from gme_pipeline.schemas.strict import Section, settings_folder
 
@@ -227,7 +233,7 @@ class Settings(Section):
     def model_post_init(self, context: Any) -> None:
         self._folder = settings_folder(context)
         self._from_environment = (context or {}).get("secrets", [])
-        remember(self.secrets())
+        register_secrets(self.secrets())
 
     @property
     def folder(self) -> Path:
@@ -361,7 +367,7 @@ class Settings(Section):
                 return {key: mask_passwords(value) for key, value in node.items()}
             if isinstance(node, list):
                 return list(map(mask_passwords, node))
-            return without_passwords(node) if isinstance(node, str) else node
+            return mask_passwords(node) if isinstance(node, str) else node
 
         resolved = mask_passwords(self.model_dump(mode="json", exclude={"notify", "feast"}))
         secrets = self.secrets()

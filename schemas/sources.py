@@ -240,7 +240,7 @@ class Catalog(Source):
         return self
 
     @property
-    def coded(self) -> Features:
+    def embedded_attributes(self) -> Features:
         """Return the attributes whose values get embeddings."""
         return {name: feature for name, feature in self.attributes.items() if feature.type != "vector"}
 
@@ -257,7 +257,7 @@ class Catalog(Source):
     @property
     def model_inputs(self) -> Features:
         """Return the stored columns that the generator and the graph read."""
-        return self.coded | self.contents
+        return self.embedded_attributes | self.contents
 
     @property
     def parsed(self) -> Features:

@@ -15,7 +15,7 @@ from gme_pipeline.jobs.runtime.spark import SQL_REDACTION, spark_session
 from gme_pipeline.jobs.runtime.spark_conf import REDACTION, launch_conf
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.schemas import SettingsError, load_settings
-from gme_pipeline.schemas.secrets import mask_secrets
+from gme_pipeline.schemas.secrets import mask_secrets, register_secrets
 
 CONF = {
     "spark.harmless": "-Dlogin=${PW}",
@@ -42,6 +42,11 @@ def test_stored_settings_hide_every_kind_and_keep_the_rest(tmp_path):
         "conf": conf,
     }.items() and "s3cr3t" not in str(stored)
     assert mask_secrets("2 rows on 2024-03-02, s3cr3t%20from%20env") == "2 rows on 2024-03-02, ***"
+
+
+def test_a_key_with_a_slash_is_masked_in_a_query():
+    register_secrets(["wJal/rX+Ut nFE"])
+    assert mask_secrets("?a=wJal%2FrX%2BUt%20nFE&b=wJal%2FrX%2BUt+nFE") == "?a=***&b=***"
 
 
 def test_spark_hides_every_secret_that_it_is_given(spark, tmp_path, monkeypatch):

@@ -44,7 +44,9 @@ class Comparison:
         self.replay = replay
         self.folder = folder
         spec = replay.spec
-        self.our_features = [name for name in feature_names([*spec.settings.ads.coded]) if name != "logit_offset"]
+        self.our_features = [
+            name for name in feature_names([*spec.settings.ads.embedded_attributes]) if name != "logit_offset"
+        ]
         self.baselines = Baselines(spec.settings, spec.period_hours, self.our_features)
         self.history_days = days_between(min(part.day for part in replay.log.slices), spec.first)
         delay = delay_of(replay.log.night(shift_day(spec.first, -1)))

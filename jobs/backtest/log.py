@@ -126,7 +126,7 @@ class Log:
         return bool(ads.path and not ads.is_dated and ingested and not ingested.counts["ads_repeated"])
 
     def catalog(self, ds: str) -> pa.Table:
-        return self.night(ds).read(ADS.with_fields(self.settings.ads.coded))
+        return self.night(ds).read(ADS.with_fields(self.settings.ads.embedded_attributes))
 
 
 def with_label(rows: pa.Table, label: pa.Array | pa.ChunkedArray) -> pa.Table:

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gme_core.metrics import FIGURES, bootstrap, resampled_scores, scores
+from gme_core.metrics import METRIC_NAMES, bootstrap, resample_scorer, scores
 from gme_pipeline.jobs.backtest.baselines.keys import flatten_lists
 from gme_pipeline.jobs.backtest.baselines.suite import TREES, WITH_FEATURES
 from gme_pipeline.jobs.backtest.comparison import LOGGED, WITH_OFFSET, Period
@@ -107,7 +107,7 @@ def _figures(label: np.ndarray, ad: np.ndarray, methods: dict[str, np.ndarray]) 
     ads, ad = np.unique(ad, return_inverse=True)
     names = [*methods]
     bases = [names.index(WITHOUT_US.get(name, name)) for name in names]
-    resampled = [resampled_scores(label, probability, ad) for probability in methods.values()]
+    resampled = [resample_scorer(label, probability, ad) for probability in methods.values()]
 
     def with_differences(figures: np.ndarray) -> np.ndarray:
         return np.stack([figures, figures - figures[names.index(OURS)], figures - figures[bases]], 2)
@@ -116,17 +116,19 @@ def _figures(label: np.ndarray, ad: np.ndarray, methods: dict[str, np.ndarray]) 
         return tuple(with_differences(np.array([figures(drawn) for figures in resampled])).flat)
 
     measured = [asdict(scores(label, probability)) for probability in methods.values()]
-    values = with_differences(np.array([[by_metric[metric] for metric in FIGURES] for by_metric in measured], float))
+    values = with_differences(
+        np.array([[by_metric[metric] for metric in METRIC_NAMES] for by_metric in measured], float)
+    )
     intervals = [ends or (np.nan, np.nan) for ends in bootstrap(resampled_figures, len(ads))]
     ranges = np.reshape(intervals, (*values.shape, 2))
     size = {"ads": len(ads), "impressions": len(label), "clicks": int(label.sum())}
-    for method, metric in np.ndindex(len(names), len(FIGURES)):
+    for method, metric in np.ndindex(len(names), len(METRIC_NAMES)):
         figures = np.column_stack([values[method, metric], ranges[method, metric]])
         if names[method] not in WITHOUT_US:
             figures[-1] = np.nan
         yield {
             "method": names[method],
-            "metric": FIGURES[metric],
+            "metric": METRIC_NAMES[metric],
             **dict(zip(COLUMNS, figures.flat, strict=True)),
             **size,
         }

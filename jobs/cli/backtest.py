@@ -22,7 +22,7 @@ PREDICTIONS = pa.schema([*EVENT, ("method", pa.string()), ("probability", pa.flo
 def run_backtest(spec: BacktestSpec, out: Path) -> None:
     settings = spec.settings
     spec.check()
-    sample = Sample([*settings.ads.coded, *settings.context_features])
+    sample = Sample([*settings.ads.embedded_attributes, *settings.context_features])
     with scratch_folder_in(out) as scratch:
         replay = Replay(spec, scratch)
         with pq.ParquetWriter(scratch / "predictions.parquet", PREDICTIONS) as writer:

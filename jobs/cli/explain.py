@@ -41,7 +41,7 @@ def explain_ad(night: Night, ad_id: str) -> None:
         f"Ad {ad_id!r} is {ad['status']} on night {night.ds}: it has {ad['impressions']:,} impressions{span} "
         f"({ad['clicks']:,} clicked), and old takes more than {split.threshold:,}."
     )
-    for described in rows_of(ADS.with_fields(night.settings.ads.coded)):
+    for described in rows_of(ADS.with_fields(night.settings.ads.embedded_attributes)):
         print_table(["attribute", "value"], list(described.items())[1:])
 
     edges = sorted(rows_of(NEIGHBORS), key=lambda edge: edge["rank"])

@@ -25,7 +25,7 @@ ROWS_PER_GROUP = 200_000
 def write_features(spec: BacktestSpec, out: Path) -> None:
     settings = spec.settings
     spec.check()
-    attributes = [*settings.ads.coded]
+    attributes = [*settings.ads.embedded_attributes]
     events = IMPRESSIONS.arrow_schema
     served = with_effects(HISTORY, attributes).without("ad_id", "embedding").arrow_schema
     schema = pa.schema([*map(events.field, ("event_id", "ad_id", "event_time", "label")), *served])

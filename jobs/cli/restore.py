@@ -14,7 +14,14 @@ from gme_pipeline.jobs.runtime.runner import new_draft
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.steps.ingest.corrections import keep_replaced
 from gme_pipeline.jobs.steps.ingest.labels import stage_labels
-from gme_pipeline.jobs.steps.ingest.stored import DayChange, StreamFiles, events_in, of_days, origins_in, stage_days
+from gme_pipeline.jobs.steps.ingest.stored import (
+    DayChange,
+    StreamFiles,
+    events_in,
+    origins_in,
+    slices_of_days,
+    stage_days,
+)
 from gme_pipeline.jobs.warehouse.files import INGEST
 from gme_pipeline.jobs.warehouse.ledger import read_ledger
 from gme_pipeline.jobs.warehouse.slices import REPLACED, Correction, Slice
@@ -39,7 +46,7 @@ def restore_day(night: Night) -> None:
         if (
             not stored
             or not ledger
-            or day in stored.untracked(warehouse, ledger, day)
+            or day in stored.untracked_days(warehouse, ledger, day)
             or not ledger.mapping_key == correction.mapping_key == stored.stream.mapping_key()
             or correction.ledger != ledger.since
         ):
@@ -81,8 +88,8 @@ def _restored_rows(
     day = night.ds
     stream = stored.stream
     earlier_events = events_in(night, stream, earlier)
-    current_events = events_in(night, stream, of_days(stored.events, [day]))
-    origins = origins_in(night, of_days(stored.origins, [day]))
+    current_events = events_in(night, stream, slices_of_days(stored.events, [day]))
+    origins = origins_in(night, slices_of_days(stored.origins, [day]))
     is_correcting = F.col("part").isin(correcting_parts)
     only_in_correction = origins.where(is_correcting).join(origins.where(~is_correcting), "draw", "anti")
     leaving = only_in_correction.join(earlier_events, "draw", "anti")

@@ -3,7 +3,7 @@
 from statistics import median
 
 from gme_pipeline.jobs.gates.limit import Limit
-from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK, nearby_days
+from gme_pipeline.jobs.gates.usual import BASELINE_DAYS, FEWEST_CASES, nearby_days
 from gme_pipeline.jobs.warehouse.ledger import StoredDay
 from gme_pipeline.schemas.settings import Gates
 
@@ -27,7 +27,7 @@ def change_limits(
     clicks = Limit(f"clicks stored for {day}", now.clicks, fewest(was.clicks), usual=was.clicks)
     if stream == "clicks":
         return [clicks]
-    nearby = nearby_days(before, day, range(-LOOK_BACK // 2, LOOK_BACK // 2 + 1))
+    nearby = nearby_days(before, day, range(-BASELINE_DAYS // 2, BASELINE_DAYS // 2 + 1))
     usual = median(other.impressions for other in nearby)
     most = max(MOST_GROWTH * was.impressions, USUAL_MARGIN * usual) + FEWEST_CASES
     # A day may lose all its impressions only if the settings allow all of them to be removed.

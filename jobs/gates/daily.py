@@ -10,7 +10,7 @@ import pyarrow.dataset as pads
 
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.gates.traffic import Count, Traffic
-from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK
+from gme_pipeline.jobs.gates.usual import BASELINE_DAYS, FEWEST_CASES
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.compaction import DAY, compacted_slices
 from gme_pipeline.jobs.warehouse.files import Warehouse
@@ -122,7 +122,7 @@ def traffic_by_day(
 def traffic_since(counts: pads.Dataset, settings: Settings, first: str) -> tuple[dict[str, Traffic], list[ClickSpike]]:
     """Return the traffic of the days from `first` on and of those that they are compared with, and all spikes."""
     spikes = click_spikes_in(counts, settings.gates.max_ad_odds_ratio, bool(settings.impressions.weight))
-    return traffic_by_day(counts, spikes, settings.split.threshold, shift_day(first, -LOOK_BACK - 1)), spikes
+    return traffic_by_day(counts, spikes, settings.split.threshold, shift_day(first, -BASELINE_DAYS - 1)), spikes
 
 
 def spike_table(spikes: list[ClickSpike]) -> pa.Table:

@@ -8,7 +8,7 @@ from statistics import median
 from scipy.special import expit
 
 from gme_pipeline.jobs.gates.limit import Limit
-from gme_pipeline.jobs.gates.usual import FEWEST_CASES, LOOK_BACK, nearby_days, noise_inflation, robust_deviation
+from gme_pipeline.jobs.gates.usual import BASELINE_DAYS, FEWEST_CASES, nearby_days, noise_inflation, robust_deviation
 from gme_pipeline.schemas.settings import Gates
 
 FEWEST_DAYS = 3  # before anything counts as usual
@@ -47,7 +47,7 @@ def day_limits(days: dict[str, Traffic], day: str, gates: Gates) -> list[Limit]:
     if len(earlier) >= FEWEST_DAYS or not today.impressions:
         return traffic_limits(today, earlier, gates)
     # A log's first days are often partial, so the later ones speak for their click rate only.
-    return _rate_limits("click rate", today, [*earlier, *nearby_days(days, day, range(1, LOOK_BACK))], gates)
+    return _rate_limits("click rate", today, [*earlier, *nearby_days(days, day, range(1, BASELINE_DAYS))], gates)
 
 
 def traffic_limits(today: Traffic, earlier: list[Traffic], gates: Gates) -> list[Limit]:

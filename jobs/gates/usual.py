@@ -11,7 +11,7 @@ from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.warehouse.manifests import Findings, Manifest
 from gme_pipeline.schemas.settings import Gates
 
-LOOK_BACK = 14  # days, or nights
+BASELINE_DAYS = 14  # a gate compares a figure with those of this many earlier days, or nights
 FEWEST_CASES = 20  # fewer than this many odd rows or ads are never a jump
 LOOSEST_DEFAULT_JUMP = 0.25
 T = TypeVar("T")
@@ -36,7 +36,7 @@ def noise_inflation(deviations: Iterable[tuple[float, float]]) -> float:
     return max(robust_deviation([deviation / noise for deviation, noise in deviations]), 1)
 
 
-def nearby_days(days: Mapping[str, T], day: str, offsets: range = range(-LOOK_BACK, 0)) -> list[T]:
+def nearby_days(days: Mapping[str, T], day: str, offsets: range = range(-BASELINE_DAYS, 0)) -> list[T]:
     """Return the entries that `days` has at these offsets from `day`, by default those of the days before it."""
     others = (shift_day(day, offset) for offset in offsets)
     return [days[other] for other in others if other in days]

@@ -9,7 +9,7 @@ from gme_core.metrics import row_losses
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.features.click_spikes import spiked_ad_ids
 from gme_pipeline.jobs.features.shown import sample_impressions
-from gme_pipeline.jobs.gates.usual import LOOK_BACK
+from gme_pipeline.jobs.gates.usual import BASELINE_DAYS
 from gme_pipeline.jobs.models.loaded import TEST_ADS_FILE, LoadedModel, load_model, model_in
 from gme_pipeline.jobs.models.own_ranker import own_ranker
 from gme_pipeline.jobs.models.tensors import TrainingNight, old_ids, positions, with_row_numbers
@@ -33,9 +33,9 @@ def rejection_reason(night: Night, folder: str, serving: str) -> str | None:
     ads = with_row_numbers(shown).filter(~pc.field("ad_id").isin(old.ad_ids))
     spiking_ids = spiked_ad_ids(night)
     ads = ads.filter(~pc.field("ad_id").isin(spiking_ids))
-    since = max(serving[:10], shift_day(night.ds, -LOOK_BACK))
+    since = max(serving[:10], shift_day(night.ds, -BASELINE_DAYS))
     if since == night.ds:  # the serving model has seen every day, so only its own test ads are new to it
-        since = shift_day(night.ds, -LOOK_BACK)
+        since = shift_day(night.ds, -BASELINE_DAYS)
         ads = ads.filter(pc.field("ad_id").isin(_test_ad_ids(night, Models(night.warehouse).folder(serving))))
     slices = [part for part in night.history(IMPRESSIONS) if part.day > since]
     # The second comparison includes the ads that trained the new model's generator, which favor that model.

@@ -11,7 +11,7 @@ from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.models.loaded import CONTEXTS, CONTEXTS_FILE, TEST_ADS_FILE, TYPICAL_CONTEXTS
 from gme_pipeline.jobs.models.own_ranker import own_ranker
-from gme_pipeline.jobs.models.ranker_copy import save_copy
+from gme_pipeline.jobs.models.ranker_copy import save_ranker_copy
 from gme_pipeline.jobs.models.recipe import recipe_of
 from gme_pipeline.jobs.models.tensors import training_data, with_row_numbers
 from gme_pipeline.jobs.runtime.night import Night
@@ -20,7 +20,7 @@ from gme_pipeline.schemas.tables import VOCABULARY
 
 
 def device_name(setting: str | None) -> str:
-    """Return the name of the device that would train, such as `cpu` or `cuda (NVIDIA H100)`."""
+    """Return the name of the device that would train, such as `cuda (NVIDIA H100)`. None picks the best one."""
     try:
         device = pick_device(setting)
     except (ValueError, RuntimeError) as error:
@@ -31,7 +31,10 @@ def device_name(setting: str | None) -> str:
 
 
 def fit(night: Night, folder: str | None, device: str | None) -> None:
-    """Train a model and write its files into `folder`. Ranks other than the first get no folder, and keep quiet."""
+    """Train a model and write its files into `folder`.
+
+    In distributed training only the first process gets a folder, and only that one prints its progress.
+    """
     settings = night.settings
     warehouse = night.warehouse
     vocabulary = Vocabulary.from_table(night.read(VOCABULARY))
@@ -44,25 +47,28 @@ def fit(night: Night, folder: str | None, device: str | None) -> None:
     if folder:
         with warehouse.storage.on_disk(folder, changing=True) as local:
             model.save(local)
-            if ranker := own_ranker(settings):
-                save_copy(ranker, vocabulary, local)
+            if user_ranker := own_ranker(settings):
+                save_ranker_copy(user_ranker, vocabulary, local)
         warehouse.write(VOCABULARY, f"{folder}/{VOCABULARY_FILE}", [vocabulary.to_table()])
-        warehouse.write(AD_IDS, f"{folder}/{AD_IDS_FILE}", [with_row_numbers(ids[: data.old_ads])])
+        old_ad_ids = ids[: data.old_ads]  # these come first, in the order of the embedding table's rows
+        warehouse.write(AD_IDS, f"{folder}/{AD_IDS_FILE}", [with_row_numbers(old_ad_ids)])
         contexts = sample_contexts(data)
         if len(contexts):
             context_rows = pa.table({"context": list_column(contexts.numpy())})
             warehouse.write(CONTEXTS, f"{folder}/{CONTEXTS_FILE}", [context_rows])
         if model.judges is not None:
-            warehouse.write(AD_IDS, f"{folder}/{TEST_ADS_FILE}", [with_row_numbers(ids.take(model.judges.numpy()))])
+            test_ad_ids = ids.take(model.judges.numpy())  # the ads that were held out, to test the model on
+            warehouse.write(AD_IDS, f"{folder}/{TEST_ADS_FILE}", [with_row_numbers(test_ad_ids)])
 
 
 def sample_contexts(data: TrainingData) -> torch.Tensor:
-    """Return the contexts of a few training rows.
+    """Return the contexts of a few training rows. A context is an impression's features other than the ad's.
 
-    They are stored with the model, so that an ad whose inputs do not change needs no new pass through the ranker.
+    An ad's typical logit is its mean over these. They are stored with the model, so that they stay the same.
     """
     shards = (read_shard() for read_shard in data.shards)
-    rows = next(filter(len, shards), None) or data.tasks
+    generator_rows = data.tasks
+    rows = next(filter(len, shards), None) or generator_rows
     stride = max(len(rows) // TYPICAL_CONTEXTS, 1)
-    count = TYPICAL_CONTEXTS if data.layout.context else 1
+    count = TYPICAL_CONTEXTS if data.layout.context else 1  # without such features, all contexts are alike
     return rows.context[::stride][:count]

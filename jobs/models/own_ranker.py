@@ -70,7 +70,7 @@ def forget_rankers() -> None:
 
 
 def rankers_vocabulary(ranker: OwnRanker, settings: Settings) -> Vocabulary:
-    roles: dict[Role, Features] = {"attribute": settings.ads.coded, "context": settings.context_features}
+    roles: dict[Role, Features] = {"attribute": settings.ads.embedded_attributes, "context": settings.context_features}
     declared = {name for features in roles.values() for name in features}
     if differing := sorted(declared ^ ranker.vocabulary.keys()):
         raise PipelineError(

@@ -27,7 +27,7 @@ class EarlierRanker:
     logits: Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def save_copy(ranker: OwnRanker, vocabulary: Vocabulary, folder: Path) -> None:
+def save_ranker_copy(ranker: OwnRanker, vocabulary: Vocabulary, folder: Path) -> None:
     """Save the ranker's weights, and its logits on made-up rows, by which a restored copy is checked."""
     tensors = {f"state.{name}": value for name, value in ranker.state_dict().items()}
     tensors |= {"ad_vectors": ranker.ad_vectors, "answers": _probe_logits(ranker, vocabulary)}

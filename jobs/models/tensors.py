@@ -70,7 +70,7 @@ def layout_of(vocabulary: Vocabulary) -> Layout:
 
 def attributes_of(night: Night, vocabulary: Vocabulary, ids: pa.Array) -> Tensor:
     """Return the ads' attribute codes, [ads, columns]. An ad outside the catalog has every attribute missing."""
-    ads = rows_in_order(night.dataset(ADS.with_fields(night.settings.ads.coded)), ids)
+    ads = rows_in_order(night.dataset(ADS.with_fields(night.settings.ads.embedded_attributes)), ids)
     return torch.from_numpy(vocabulary.encode("attribute", ads))
 
 

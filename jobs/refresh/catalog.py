@@ -38,7 +38,7 @@ def read_later_ads(
     stays = ~is_found & (has_vector | (len(unread) < len(files)))
     ads = pa.concat_tables([earlier.filter(stays), found]).combine_chunks()
     inbox.later_ads = staged.write_block(ads) if len(ads) else None
-    compared_columns = ["ad_id", *night.settings.ads.coded]
+    compared_columns = ["ad_id", *night.settings.ads.embedded_attributes]
     served = earlier.filter(is_found & has_vector).select(compared_columns)
     if not len(served):
         return ads, False

@@ -20,7 +20,7 @@ from gme_pipeline.jobs.events.streams import KEY_COLUMNS, NO_DAY, ClickStream, S
 from gme_pipeline.jobs.events.survey import NOTHING_SEEN, Survey, parse_files
 from gme_pipeline.jobs.features.shown import BATCH_ROWS
 from gme_pipeline.jobs.frames import cast_to_table, hadoop_path
-from gme_pipeline.jobs.gates.usual import LOOK_BACK
+from gme_pipeline.jobs.gates.usual import BASELINE_DAYS
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import list_files
@@ -64,7 +64,7 @@ def open_inbox(night: Night, stream: Stream) -> StreamInbox:
         names = {name: sighting for name, sighting in night_ledger.names.items() if sighting.content in past}
         ledger.names = {name: sighting.model_copy(update={"content": PAST}) for name, sighting in names.items()}
         ledger.contents = {PAST: Content(path="", ds=None, rows={}, parts={})}
-        since = shift_day(night.ds, -LOOK_BACK)
+        since = shift_day(night.ds, -BASELINE_DAYS)
         ledger.days = {day: stored_day for day, stored_day in night_ledger.days.items() if since < day <= night.ds}
     return StreamInbox(ledger=ledger, watermark=night.settings.end_of_day(night.ds))
 

@@ -12,7 +12,7 @@ from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.errors import PipelineError, one_line
 from gme_pipeline.jobs.fingerprint import fingerprint, step_key
 from gme_pipeline.jobs.gates.keeper import Gatekeeper
-from gme_pipeline.jobs.gates.usual import LOOK_BACK
+from gme_pipeline.jobs.gates.usual import BASELINE_DAYS
 from gme_pipeline.jobs.runtime.chain import input_token
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
@@ -79,7 +79,7 @@ def run_step(night: Night, step: Step, flags: Flags) -> Manifest:
 def new_draft(night: Night, step: str, staging: Staging, flags: Flags) -> Draft:
     findings = Findings()
     previous = night.manifests.get(night.ds, step)
-    earlier = night.manifests.before(night.ds, step, LOOK_BACK)
+    earlier = night.manifests.before(night.ds, step, BASELINE_DAYS)
     gate = Gatekeeper(
         staging,
         findings,

@@ -52,7 +52,7 @@ class Embedder:
         self._model = self._online.model if self._online else load_model(night, store.model_version(night.ds))
         self.model_version = self._model.version
         # A first call builds the lookup tables, and loads any encoder.
-        self.vector(dict.fromkeys(settings.ads.coded, "0"))
+        self.vector(dict.fromkeys(settings.ads.embedded_attributes, "0"))
 
     def vector(self, attributes: Mapping[str, Any]) -> np.ndarray:
         """Return the vector of an ad with these attributes, by their names in the settings. Any left out is missing."""

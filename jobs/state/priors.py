@@ -120,7 +120,7 @@ def _best_priors(events: Events | None, search: SearchSpace) -> np.ndarray:
 
 def _sample_events(night: Night, vocabulary: Vocabulary, families: list[Family], rows: pa.Table) -> Events:
     """Return one of the `TuningSamples` as events, in which each row is weighted by what it stands for."""
-    ads = rows_in_order(night.dataset(ADS.with_fields(night.settings.ads.coded)), rows["ad_id"].unique())
+    ads = rows_in_order(night.dataset(ADS.with_fields(night.settings.ads.embedded_attributes)), rows["ad_id"].unique())
     midnight = night.settings.end_of_day(night.ds).timestamp() / 3600
     impressions, clicks = weights_of(rows, delay_of(night), midnight)
     impressions = impressions * rows["_stands_for"].to_numpy()

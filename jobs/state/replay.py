@@ -126,8 +126,8 @@ class NightReplay:
         night = self.night
         days = {part.day for part in slices}
         with duck.connect() as connection:
-            of_days = [part for part in night.history(DAILY_COUNTS) if part.day in days]
-            register_counts(connection, counts_of(night.warehouse, counts + of_days))
+            slices_of_days = [part for part in night.history(DAILY_COUNTS) if part.day in days]
+            register_counts(connection, counts_of(night.warehouse, counts + slices_of_days))
             ids = connection.sql("SELECT DISTINCT ad_id FROM counts ORDER BY 1").to_arrow_table()[0]
         ids = ids.cast(pa.string()).combine_chunks()
         ads = rows_in_order(night.dataset(ADS.with_fields(night.settings.ads.model_inputs)), ids)

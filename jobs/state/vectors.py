@@ -35,7 +35,7 @@ class VectorMaker:
 
     @classmethod
     def of_night(cls, night: Night, model: LoadedModel, contexts: Tensor) -> "VectorMaker":
-        table = ADS.with_fields(night.settings.ads.coded)
+        table = ADS.with_fields(night.settings.ads.embedded_attributes)
         wanted = pa.concat_arrays([model.ad_ids, old_ids(night)])
         old = rows_of_ads(night.dataset(table), table.arrow_schema.names, wanted)
         ids = old["ad_id"].combine_chunks()

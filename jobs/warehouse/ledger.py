@@ -65,14 +65,16 @@ class StoredDay(BaseModel):
 
 
 class Ledger(BaseModel):
+    """The record of one event source. A load is one run of `ingest`, or one refresh, that reads some of its files."""
+
     timezone: str
-    mapping_key: str
+    mapping_key: str  # a digest of the settings by which files are parsed; if it differs, all are read again
     field_types: dict[str, str] = {}
-    loads: int = 0
+    loads: int = 0  # the number of the latest load
     since: int = 0  # the load after which the ledger was last rebuilt, and so forgot its parts
     loaded_after: dict[str, str] = {}  # for each night, the newest night that had run before its first run
-    names: dict[str, Sighting] = {}
-    contents: dict[str, Content] = {}
+    names: dict[str, Sighting] = {}  # by path
+    contents: dict[str, Content] = {}  # by the digest of the file's bytes
     days: dict[str, StoredDay] = {}
 
     @property

@@ -13,7 +13,7 @@ from obstore.store import from_url
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.schemas.addresses import is_address, parts_of
-from gme_pipeline.schemas.secrets import cloud_secrets, remember
+from gme_pipeline.schemas.secrets import cloud_secrets, register_secrets
 
 RETRIES = 8
 BACKOFF = {"init_backoff": timedelta(seconds=0.2), "max_backoff": timedelta(seconds=10), "base": 2}
@@ -114,7 +114,7 @@ def require_access(folder: str) -> None:
 
 @cache
 def _store(scheme: str, bucket: str) -> Any:
-    remember(cloud_secrets())
+    register_secrets(cloud_secrets())
     url = f"{scheme}://{bucket}"
     retries = {"max_retries": RETRIES, "backoff": BACKOFF}
     config: Any = {"client_options": {"allow_http": _is_plain_http(url)}, "retry_config": retries, **options(url)}

@@ -17,7 +17,7 @@ from gme_pipeline.jobs.features.vocabulary import FieldVocabulary, Vocabulary
 from gme_pipeline.jobs.models import fitting
 from gme_pipeline.jobs.models.choice import choose_model
 from gme_pipeline.jobs.models.loaded import load_model
-from gme_pipeline.jobs.models.ranker_copy import restore_ranker, save_copy
+from gme_pipeline.jobs.models.ranker_copy import restore_ranker, save_ranker_copy
 from gme_pipeline.jobs.state import record
 
 UP_TO_SCORE = ("ingest", "split", "graph", "samples", "train", "score")
@@ -161,7 +161,7 @@ def test_a_ranker_that_is_retrained_daily_is_measured_with_the_weights_that_serv
 def test_earlier_weights_are_used_only_if_they_answer_as_they_did_and_never_touch_todays(tmp_path):
     exec(RANKER.format(ads=30), found := {})
     vocabulary = Vocabulary([FieldVocabulary("attribute", "brand", "category", 1, pa.array(["a"]))])
-    save_copy(found["Ranker"](30), vocabulary, tmp_path)
+    save_ranker_copy(found["Ranker"](30), vocabulary, tmp_path)
     today = found["Ranker"](36)
     assert len(restore_ranker(today, vocabulary, tmp_path).ad_vectors) == 30
     assert (len(today.ad_vectors), today.bias) == (36, -3)

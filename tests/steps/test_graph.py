@@ -181,7 +181,7 @@ def test_a_refresh_finds_the_neighbors_that_the_executors_do_and_they_include_ne
     edges = on_executors.rows("neighbors", THIRD, "ad_id", "rank", "neighbor_id", "weight")
     night = finished.night(THIRD)
     graph = LocalGraph(GraphRule.of_night(night), earlier_ads_of(night))
-    found = graph.edges(night.read(ADS.with_fields(night.settings.ads.coded))).to_pylist()
+    found = graph.edges(night.read(ADS.with_fields(night.settings.ads.embedded_attributes))).to_pylist()
     assert sorted((edge["ad_id"], edge["rank"], edge["neighbor_id"], edge["weight"]) for edge in found) == sorted(edges)
     status = dict(finished.rows("ad_split", THIRD, "ad_id", "status"))
     assert {status[neighbor] for _, _, neighbor, _ in edges} == {"old", "new"}

@@ -57,10 +57,10 @@ class Counters:
     """
 
     def __init__(self, settings: Settings, period_hours: float) -> None:
-        features = settings.ads.coded | settings.context_features
+        features = settings.ads.embedded_attributes | settings.context_features
         logged = [name for name, feature in settings.impressions.features.items() if feature.type == "category"]
         user = settings.users.id if settings.users else next((name for name in logged if "user" in name.lower()), None)
-        others = [name for name in (*settings.ads.coded, *settings.impressions.features) if name != user]
+        others = [name for name in (*settings.ads.embedded_attributes, *settings.impressions.features) if name != user]
         families = [(), ("ad_id",), *((name,) for name in features), *((user, name) for name in others if user)]
         self.counters = {family: Counter(max(RECENT_HOURS, period_hours)) for family in families}
         self.numbers = [name for name, feature in features.items() if feature.type == "number"]

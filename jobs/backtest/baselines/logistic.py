@@ -19,7 +19,7 @@ OFFSET_VARIANCE = 0.15
 
 class Logistic:
     def __init__(self, settings: Settings) -> None:
-        self.names = ["ad_id", *settings.ads.coded, *settings.context_features]
+        self.names = ["ad_id", *settings.ads.embedded_attributes, *settings.context_features]
         self.strength: float | None = None
 
     def fit(self, rows: pa.Table) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from gme_core.metrics import FIGURES
+from gme_core.metrics import METRIC_NAMES
 from gme_pipeline.jobs.backtest.movielens.studies import Study
 
 
@@ -20,7 +20,7 @@ def by_phase(results: pd.DataFrame) -> str:
     generator_names = results.groupby(run)["generator"].transform(lambda names: " / ".join(names.unique()))
     named = results.assign(generator=generator_names.where(has_one_generator, results["generator"]))
     groups = named.groupby(["recipe", "backbone", "generator", "warm_rows"], sort=False)
-    return _markdown(groups[list(FIGURES)].agg(_mean_and_spread).reset_index())
+    return _markdown(groups[list(METRIC_NAMES)].agg(_mean_and_spread).reset_index())
 
 
 def by_setting(results: pd.DataFrame, study: Study) -> str:

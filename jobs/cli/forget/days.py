@@ -14,7 +14,14 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import new_draft
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.steps.ingest.labels import stage_labels
-from gme_pipeline.jobs.steps.ingest.stored import DayChange, StreamFiles, events_in, of_days, origins_in, stage_days
+from gme_pipeline.jobs.steps.ingest.stored import (
+    DayChange,
+    StreamFiles,
+    events_in,
+    origins_in,
+    slices_of_days,
+    stage_days,
+)
 from gme_pipeline.jobs.warehouse.files import INGEST
 from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.jobs.warehouse.ledger import read_ledger
@@ -45,7 +52,7 @@ def erase_days(night: Night, traces: Traces, days: list[str]) -> None:
         return
     draft = new_draft(night, "ingest", staging, Flags())
     log = StreamFiles.find(warehouse, Stream(night.settings))
-    events = events_in(night, log.stream, of_days(log.events, days))
+    events = events_in(night, log.stream, slices_of_days(log.events, days))
     gone = events.join(_without_users(night, events, traces), "draw", "anti").persist()
     log = _stage_without(night, draft, log, gone, days)
     if night.settings.clicks:
@@ -80,10 +87,10 @@ def _stage_without(night: Night, draft: Draft, stored: StreamFiles, gone: DataFr
         raise PipelineError(
             f"{stream.ledger_file} is missing or damaged. Run `gme ingest` to rebuild it, and then this again."
         )
-    tracked = {*days} - stored.untracked(warehouse, ledger, "")
-    events = events_in(night, stream, of_days(stored.events, days))
+    tracked = {*days} - stored.untracked_days(warehouse, ledger, "")
+    events = events_in(night, stream, slices_of_days(stored.events, days))
     kept = DayChange(events.join(gone.select("draw"), "draw", "anti"), days)
-    origins = origins_in(night, of_days(stored.origins, days)).join(gone.select("draw"), "draw", "anti")
+    origins = origins_in(night, slices_of_days(stored.origins, days)).join(gone.select("draw"), "draw", "anti")
     ledger.loads += 1
     after = stage_days(draft, stored, ledger.loads, kept, kept, DayChange(origins, days))
     after.record(warehouse, ledger, tracked)

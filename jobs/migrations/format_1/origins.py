@@ -64,7 +64,7 @@ def stage_origins(night: Night, staging: Staging, old: OldLedger) -> Ledger:
     draft = new_draft(night, "ingest", staging, Flags())
     slices = stage_slices(draft, ORIGINS, DayChange(origins, ()), [], ledger.loads)
     stored = replace(stored, origins=slices)
-    ledger.days = stored.describe(night.warehouse, stored.listings())
+    ledger.days = stored.ledger_days(night.warehouse, stored.day_digests())
     night.spark.catalog.clearCache()
     return ledger
 

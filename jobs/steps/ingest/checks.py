@@ -10,7 +10,7 @@ from gme_pipeline.jobs.gates.traffic import VOLUME, Traffic, day_limits
 from gme_pipeline.jobs.gates.usual import size_limits
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.steps.ingest.stored import of_days
+from gme_pipeline.jobs.steps.ingest.stored import slices_of_days
 from gme_pipeline.jobs.warehouse.accepted import read_accepted
 from gme_pipeline.jobs.warehouse.ledger import Hours
 from gme_pipeline.jobs.warehouse.slices import Slice, as_of
@@ -79,7 +79,7 @@ def check_days(
     broken = [(day, limit) for day in other_days for limit in broken_limits(days, after, day)]
     stored_traffic: dict[str, Traffic] = {}
     if broken:
-        slices = before.counts + of_days(labels, {part.day for part in before.counts})
+        slices = before.counts + slices_of_days(labels, {part.day for part in before.counts})
         stored_traffic, _ = traffic_since(counts_of(night.warehouse, as_of(slices, horizon)), settings, first)
     refused: list[Limit] = []
     tolerated: list[Limit] = []

@@ -4,7 +4,7 @@ from gme_pipeline.jobs.gates.changes import change_limits
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.ingest.intake import StreamLoad
-from gme_pipeline.jobs.steps.ingest.stored import StreamFiles, of_days
+from gme_pipeline.jobs.steps.ingest.stored import StreamFiles, slices_of_days
 from gme_pipeline.jobs.warehouse.ledger import StoredDay
 from gme_pipeline.jobs.warehouse.slices import RECORD, REPLACED, Correction
 from gme_pipeline.jobs.warehouse.staging import Staging
@@ -19,12 +19,12 @@ def record_changes(night: Night, draft: Draft, intake: StreamLoad) -> set[str]:
     plan = load.plan
     request = plan.selection.request
     before = plan.selection.ledger.days
-    differing_listings = intake.before.listings().items() ^ intake.after.listings().items()
-    touched = {day for day, _ in differing_listings} | request.untracked
+    differing_digests = intake.before.day_digests().items() ^ intake.after.day_digests().items()
+    touched = {day for day, _ in differing_digests} | request.untracked
     intake.after.record(night.warehouse, load.ledger, touched)
     after = load.ledger.days
     # Until the ledger describes a day, its files do.
-    before = intake.before.describe(night.warehouse, request.untracked - before.keys()) | before
+    before = intake.before.ledger_days(night.warehouse, request.untracked - before.keys()) | before
     changed = {day for day in touched if day in load.removed or _totals(before.get(day)) != _totals(after.get(day))}
     limits = [
         limit
@@ -72,7 +72,7 @@ def keep_replaced(staging: Staging, stored: StreamFiles, day: str, correction: C
     names = warehouse.storage.names(partition) + warehouse.storage.names(staging.staged(partition))
     number = max((int(name.removeprefix("load-")) for name in names), default=0) + 1
     folder = staging.stage(f"{partition}/load-{number:08}")
-    for part in of_days(stored.events, [day]):
+    for part in slices_of_days(stored.events, [day]):
         warehouse.storage.copy(part.path, f"{folder}/{stored.stream.name}/{part.name}")
     warehouse.storage.write_text(f"{folder}/{RECORD}", correction.model_dump_json())
 

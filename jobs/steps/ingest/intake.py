@@ -20,7 +20,14 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.ingest.cutting import file_layout_for
 from gme_pipeline.jobs.steps.ingest.new_files import select_files
 from gme_pipeline.jobs.steps.ingest.refusals import new_refusals, quarantine_rows, refused_earlier_tonight
-from gme_pipeline.jobs.steps.ingest.stored import DayChange, StreamFiles, events_in, of_days, origins_in, stage_days
+from gme_pipeline.jobs.steps.ingest.stored import (
+    DayChange,
+    StreamFiles,
+    events_in,
+    origins_in,
+    slices_of_days,
+    stage_days,
+)
 
 QUIET_MEGABYTES = 5  # a smaller load takes seconds, so it prints no progress
 
@@ -57,12 +64,14 @@ def load_stream(night: Night, draft: Draft, stored: StreamFiles) -> StreamLoad:
 
     def open_days(days: Set[str]) -> bool:
         """Register the views `stored` and `origins` for these days, and tell whether they have stored events."""
-        events = events_in(night, stream, of_days(stored.events, days), retyped)
+        events = events_in(night, stream, slices_of_days(stored.events, days), retyped)
         engine.register_frame(
             "stored", events.select("draw", "ds", F.col("arrived_ds").alias("_arrived"), *KEY_COLUMNS)
         )
-        engine.register_frame("origins", origins_in(night, of_days(stored.origins, days - selection.request.untracked)))
-        return bool(of_days(stored.events, days))
+        engine.register_frame(
+            "origins", origins_in(night, slices_of_days(stored.origins, days - selection.request.untracked))
+        )
+        return bool(slices_of_days(stored.events, days))
 
     show_progress("looking for copies and newer versions")
     load = load_rows(engine, selection, survey, open_days)
@@ -110,7 +119,9 @@ def _stage_load(night: Night, draft: Draft, intake: StreamLoad, engine: SparkEng
         """Return the kept rows together with the stored rows that remain on these days, which are rewritten."""
         if not days:
             return DayChange(kept, days)
-        staying = events_in(night, stored.stream, of_days(stored.events, days), retyped).join(removed, "draw", "anti")
+        staying = events_in(night, stored.stream, slices_of_days(stored.events, days), retyped).join(
+            removed, "draw", "anti"
+        )
         return DayChange(kept.unionByName(cast_to_table(staying, table, "ds")), days)
 
     origins = engine.frame(NEW_ORIGINS)
@@ -126,7 +137,7 @@ def _stage_load(night: Night, draft: Draft, intake: StreamLoad, engine: SparkEng
         DayChange(origins, rewritten | untracked),
         file_layout_for(load, night.settings.spark.driver_rows, cores, is_first=not stored.events),
     )
-    carried = night.warehouse.row_count([part.path for part in of_days(stored.events, load.removed)])
+    carried = night.warehouse.row_count([part.path for part in slices_of_days(stored.events, load.removed)])
     expected = intake.counts["kept"] + carried - load.removed.total()
     draft.gate.require(table, Limit.exactly("rows written", draft.findings.rows[table.name], expected))
 

@@ -28,7 +28,7 @@ def select_files(night: Night, draft: Draft, stored: StreamFiles) -> Selection:
     if not files and not stored.events:
         raise PipelineError(f"{stream.name}.path matches no file with content: {stream.source.path}")
     first_day = pruned_before(warehouse) or ""
-    untracked = stored.untracked(warehouse, ledger, first_day)
+    untracked = stored.untracked_days(warehouse, ledger, first_day)
     if damaged := sorted(untracked & ledger.days.keys()):
         draft.findings.warn(f"Stored files of {', '.join(damaged[:10])} were changed, so the log is read again.")
     request = replace(

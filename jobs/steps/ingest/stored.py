@@ -42,7 +42,7 @@ class StreamFiles:
         counts = [] if isinstance(stream, ClickStream) else stored_slices(warehouse, DAILY_COUNTS)
         return cls(stream, stored_slices(warehouse, stream.table), counts, stored_slices(warehouse, stream.origins))
 
-    def listings(self) -> dict[str, str]:
+    def day_digests(self) -> dict[str, str]:
         """Return, for each day, a fingerprint of its files' names and sizes."""
         files = defaultdict(list)
         for table, slices in enumerate((self.events, self.counts, self.origins)):
@@ -50,12 +50,12 @@ class StreamFiles:
                 files[part.day].append((table, part.name, part.bytes))
         return {day: fingerprint(sorted(found)) for day, found in files.items()}
 
-    def untracked(self, warehouse: Warehouse, ledger: Ledger, pruned_before: str) -> set[str]:
+    def untracked_days(self, warehouse: Warehouse, ledger: Ledger, pruned_before: str) -> set[str]:
         """Return the days whose files are not those that the ledger lists."""
-        found = self.listings()
+        found = self.day_digests()
         listed = {day: stored.files for day, stored in ledger.days.items()}
         days = {day for day in found | listed if day >= pruned_before and found.get(day) != listed.get(day)}
-        for part in of_days(self.events, days):
+        for part in slices_of_days(self.events, days):
             try:
                 warehouse.row_count([part.path])
             except pa.ArrowInvalid:
@@ -64,21 +64,21 @@ class StreamFiles:
                 ) from None
         return days
 
-    def describe(self, warehouse: Warehouse, days: Collection[str]) -> dict[str, StoredDay]:
+    def ledger_days(self, warehouse: Warehouse, days: Collection[str]) -> dict[str, StoredDay]:
         """Return the ledger's entry for each of these days that has any file."""
         hours: dict[str, Hours] = {}
-        for slices in _whole_days(of_days(self.events, days)):
+        for slices in _whole_days(slices_of_days(self.events, days)):
             hours |= count_hours(warehouse.dataset(self.stream.table, paths_of(slices)), self.stream.settings)
-        listings = self.listings()
+        listings = self.day_digests()
         return {day: StoredDay.from_hours(hours.get(day, {}), listings[day]) for day in days if day in listings}
 
     def record(self, warehouse: Warehouse, ledger: Ledger, days: Collection[str]) -> None:
         """Replace the ledger's entries for these days with what their files now hold."""
         others = {day: stored for day, stored in ledger.days.items() if day not in days}
-        ledger.days = others | self.describe(warehouse, days)
+        ledger.days = others | self.ledger_days(warehouse, days)
 
 
-def of_days(slices: list[Slice], days: Collection[str]) -> list[Slice]:
+def slices_of_days(slices: list[Slice], days: Collection[str]) -> list[Slice]:
     return [part for part in slices if part.day in days]
 
 
@@ -174,9 +174,9 @@ def stage_slices(
     added = [replace(part, bytes=sizes[part.path]) for part in added]
     draft.gate.audit(table, paths_of(added))
     days = {part.day for part in added}
-    for day in {part.day for part in of_days(stored, change.rewritten)} - days:
+    for day in {part.day for part in slices_of_days(stored, change.rewritten)} - days:
         storage.write_text(f"{folder_of(day)}/_empty", "")
     unchanged = [part for part in stored if part.day not in change.rewritten]
-    for part in of_days(unchanged, days):
+    for part in slices_of_days(unchanged, days):
         storage.copy(part.path, f"{folder_of(part.day)}/{part.name}")
     return unchanged + added

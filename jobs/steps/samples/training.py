@@ -74,7 +74,9 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
     else:
         ads = with_attributes(split, catalog).where("_status = 'old'")
         vocabulary = Vocabulary(
-            fit_vocabularies(ads, "attribute", settings.ads.coded, recipe.min_ads_per_value, model.max_vocabulary)
+            fit_vocabularies(
+                ads, "attribute", settings.ads.embedded_attributes, recipe.min_ads_per_value, model.max_vocabulary
+            )
             + _context_vocabularies(night, rows, recipe.min_rows_per_value)
         )
     for field in vocabulary.all_fields:
