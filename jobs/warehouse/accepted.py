@@ -8,7 +8,7 @@ ACCEPTED = "accepted.json"
 
 
 def read_accepted(warehouse: Warehouse) -> set[str]:
-    """Return the limits' names, which include their day. If the file is damaged, the operator is asked again."""
+    """Return the limits' names, which include their day. A damaged file reads as empty, so nothing stays accepted."""
     return warehouse.storage.read_json(warehouse.path(ACCEPTED), set[str]) or set()
 
 

@@ -1,4 +1,7 @@
-"""An object store as `Storage`. Every change first checks that this process still holds its leases."""
+"""An object store as `Storage`. Every change first checks that this process still holds its leases.
+
+A lease is a lock that expires, so that another process can take over from one that has died or stalled.
+"""
 
 import os
 import shutil
@@ -22,6 +25,7 @@ BLOCK_BYTES = 8 * 2**20
 
 
 def storage_of(path: str) -> Storage:
+    """Return the storage that holds a path: a bucket for an address such as `s3://name/key`, or else the disk."""
     if not is_address(path):
         return Disk()
     scheme, name, _ = parts_of(path)
@@ -58,7 +62,10 @@ class Bucket(Storage):
 
     def read_text(self, path: str) -> str | None:
         found = objects.read(path)
-        return found[0].decode() if found else None
+        if not found:
+            return None
+        content, _ = found
+        return content.decode()
 
     def write_text(self, path: str, text: str) -> None:
         """Replace the object with a conditional write.
@@ -67,20 +74,23 @@ class Bucket(Storage):
         the object meanwhile, our write fails.
         """
         for _ in range(objects.RETRIES):  # a file that no lock guards may be written by two at once
-            found = objects.object_info(path)
+            current_object = objects.object_info(path)
             self.require_leases()
-            if objects.compare_and_swap(path, text.encode(), objects.version_in(found) if found else None):
+            expected = objects.version_in(current_object) if current_object else None
+            if objects.compare_and_swap(path, text.encode(), expected):
                 return
         raise ConnectionError(f"{path} keeps changing, or its store does not take conditional writes.")
 
     def write_first(self, path: str, text: str) -> None:
+        """Create the object, and raise `LeaseLost` if the lease's next owner has already created it with `fence`."""
         self.require_leases()
-        if not objects.compare_and_swap(path, text.encode(), None):
+        if not objects.compare_and_swap(path, text.encode(), expected=None):
             raise leases.LeaseLost(f"This run stood still for so long that another has taken over {path}.")
 
     def fence(self, path: str, text: str) -> None:
+        """Create the object unless it exists, so that a stalled process's `write_first` of it fails."""
         self.require_leases()
-        objects.compare_and_swap(path, text.encode(), None)
+        objects.compare_and_swap(path, text.encode(), expected=None)
 
     def create(self, path: str) -> pa.NativeFile:
         self.require_leases()
@@ -90,22 +100,22 @@ class Bucket(Storage):
         self.require_leases()
         self.fs.copy_file(self.arrow_path(source), self.arrow_path(target))
 
-    install_copy = copy
+    install_copy = copy  # an object appears whole or not at all, so it needs no temporary name
 
     def install(self, source: str, target: str) -> None:
         """Copy a file or folder over `target`. A folder's JSON files come last, since they mark it as complete."""
         if objects.object_info(source):
             self.copy(source, target)
             return
-        names = {path.removeprefix(source) for path in self.sizes(source)}
-        if not names:
+        suffixes = {path.removeprefix(source) for path in self.sizes(source)}
+        if not suffixes:
             raise FileNotFoundError(source)
-        stale = self.sizes(target).keys() - {target + name for name in names}
-        json_names = {name for name in names if name.endswith(".json")}
+        stale = self.sizes(target).keys() - {target + suffix for suffix in suffixes}
+        json_suffixes = {suffix for suffix in suffixes if suffix.endswith(".json")}
         with ThreadPoolExecutor(COPIES_AT_ONCE) as pool:
             list(pool.map(self.delete, stale))
-            for group in (names - json_names, json_names):
-                list(pool.map(lambda name: self.copy(source + name, target + name), group))
+            for group in (suffixes - json_suffixes, json_suffixes):
+                list(pool.map(lambda suffix: self.copy(source + suffix, target + suffix), group))
 
     def delete(self, path: str) -> None:
         kind = self.fs.get_file_info(self.arrow_path(path)).type
@@ -118,6 +128,7 @@ class Bucket(Storage):
 
     @contextmanager
     def on_disk(self, folder: str, *only: str, changing: bool = False) -> Iterator[Path]:
+        """Download the folder, or `only` these files of it, to a temporary one. With `changing`, upload that after."""
         with tempfile.TemporaryDirectory(prefix="gme-") as local_folder:
             paths = filter(self.exists, (f"{folder}/{name}" for name in only)) if only else self.sizes(folder)
             for path in paths:

@@ -1,6 +1,7 @@
 """Compacted files: the older slices of `daily_counts` and `labels` copied into one file, so a night opens few files.
 
-A compacted file is named after the slices that it holds, and is read in place of exactly those. It is safe to delete.
+A compacted file is read in place of exactly the slices that it holds, and is safe to delete. Its name is
+`KIND.LAST_DAY.DIGEST_OF_SLICES.DIGEST_OF_ATTRIBUTES.parquet`, where the kind is as in `_group_by_kind`.
 """
 
 from collections import defaultdict
@@ -18,15 +19,18 @@ from gme_pipeline.schemas.sources import Features
 from gme_pipeline.schemas.tables import DAILY_COUNTS, LABELS, TEXT
 
 COMPACTED = "_packs"  # the folder of these files
-DAY = "_day"
-GROUP_ROWS = 500_000  # since each row group costs its reader a request
+DAY = "_day"  # the column in which a compacted file has each row's day
+GROUP_ROWS = 500_000  # row groups are this large, since each costs its reader a request
 # This many recent days stay uncompacted, since some readers leave out the last two weeks. A new compacted file is
 # written once as many older days have piled up.
 UNCOMPACTED_DAYS = 16
 
 
 def compacted_slices(warehouse: Warehouse, slices: list[Slice], attributes: Features | None = None) -> list[Slice]:
-    """Return slices with the same rows in fewer files. A compacted one has an empty `day`, and the column `DAY`."""
+    """Return slices with the same rows in fewer files. A compacted one has an empty `day`, and the column `DAY`.
+
+    A caller that reads the ads' `attributes` from the rows gets only files that were compacted with the same ones.
+    """
     if len(slices) < UNCOMPACTED_DAYS:
         return slices
     newest_first = warehouse.storage.names(warehouse.path(COMPACTED))[::-1]
@@ -38,8 +42,8 @@ def compacted_slices(warehouse: Warehouse, slices: list[Slice], attributes: Feat
             _, last_day, digest, attributes_digest, _ = name.split(".")
             covered = as_of(kind_slices, last_day)
             if _digest(covered) == digest and (not attributes or attributes_digest == fingerprint(attributes)):
-                uncovered = sorted(set(kind_slices) - set(covered), key=lambda part: part.path)
-                kind_slices = [Slice("", name, warehouse.path(COMPACTED, name)), *uncovered]
+                uncovered = sorted(set(kind_slices) - set(covered), key=lambda slice_: slice_.path)
+                kind_slices = [Slice(day="", name=name, path=warehouse.path(COMPACTED, name)), *uncovered]
                 break
         result += kind_slices
     return result
@@ -50,14 +54,14 @@ def stage_compacted_files(staging: Staging, slices: list[Slice], ds: str, attrib
     warehouse = staging.warehouse
     last_day = shift_day(ds, -UNCOMPACTED_DAYS)
     table = DAILY_COUNTS.with_fields(attributes)
-    table_with_day = table.with_columns(Column(DAY, TEXT, ""))
+    table_with_day = table.with_columns(Column(DAY, TEXT, meaning=""))
 
-    def row_groups(parts: list[Slice]) -> Iterator[pa.Table]:
+    def row_groups(sources: list[Slice]) -> Iterator[pa.Table]:
         pending: list[pa.Table] = []
         pending_rows = 0
-        for part in parts:
-            for batch in warehouse.dataset(table if part.day else table_with_day, [part.path]).to_batches():
-                dated = batch.append_column(DAY, pa.repeat(part.day, len(batch))) if part.day else batch
+        for slice_ in sources:
+            for batch in warehouse.dataset(table if slice_.day else table_with_day, [slice_.path]).to_batches():
+                dated = batch.append_column(DAY, pa.repeat(slice_.day, len(batch))) if slice_.day else batch
                 pending.append(pa.table(dated))
                 pending_rows += len(batch)
                 if pending_rows >= GROUP_ROWS:
@@ -68,26 +72,29 @@ def stage_compacted_files(staging: Staging, slices: list[Slice], ds: str, attrib
             yield pa.concat_tables(pending)
 
     for kind, kind_slices in _group_by_kind(as_of(slices, last_day)).items():
-        parts = compacted_slices(warehouse, kind_slices, attributes)
-        uncompacted_days = {part.day for part in parts if part.day}
+        sources = compacted_slices(warehouse, kind_slices, attributes)
+        uncompacted_days = {slice_.day for slice_ in sources if slice_.day}
         if len(uncompacted_days) < UNCOMPACTED_DAYS:
             continue
-        earlier = [name for name in warehouse.storage.names(warehouse.path(COMPACTED)) if name.startswith(f"{kind}.")]
+        existing = [name for name in warehouse.storage.names(warehouse.path(COMPACTED)) if name.startswith(f"{kind}.")]
         new_name = f"{kind}.{last_day}.{_digest(kind_slices)}.{fingerprint(attributes)}.parquet"
-        warehouse.write(table_with_day, staging.stage(warehouse.path(COMPACTED, new_name)), row_groups(parts))
-        for name in earlier[:-1]:  # a concurrent night may be reading the last one
+        warehouse.write(table_with_day, staging.stage(warehouse.path(COMPACTED, new_name)), row_groups(sources))
+        for name in existing[:-1]:  # a concurrent night may be reading the last one
             warehouse.storage.delete(warehouse.path(COMPACTED, name))
 
 
 def _group_by_kind(slices: list[Slice]) -> dict[str, list[Slice]]:
-    """Group the slices by table, with late labels apart. Each reader takes all the slices of a group, or none."""
+    """Group the slices by kind, which is their table, except that labels that came after their day are a kind apart.
+
+    Each reader takes all the slices of a kind, or none.
+    """
     kinds = defaultdict(list)
-    for part in slices:
-        table = part.path.split("/")[-3]
-        is_late_label = table == LABELS.name and part.arrived > part.day
-        kinds[f"late-{table}" if is_late_label else table].append(part)
+    for slice_ in slices:
+        table = slice_.path.split("/")[-3]  # a path ends in TABLE/ds=DAY/FILE
+        is_late_label = table == LABELS.name and slice_.arrived > slice_.day
+        kinds[f"late-{table}" if is_late_label else table].append(slice_)
     return kinds
 
 
 def _digest(slices: list[Slice]) -> str:
-    return fingerprint(sorted((part.day, part.name, part.bytes) for part in slices))
+    return fingerprint(sorted((slice_.day, slice_.name, slice_.bytes) for slice_ in slices))

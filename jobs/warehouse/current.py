@@ -1,4 +1,8 @@
-"""The Delta table `current`. It has a file for each block of a state, so a commit rewrites only blocks that differ."""
+"""The Delta table `current`.
+
+A state stores its ads in files of consecutive rows, called blocks. The table has a file for each block, so a commit
+rewrites only the blocks that differ.
+"""
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +18,7 @@ from gme_pipeline.jobs.warehouse.state_table import StateTable
 from gme_pipeline.jobs.warehouse.states import Snapshot, StateFolder
 from gme_pipeline.schemas.tables import CURRENT, with_effects
 
-GROUP_NUMBERS = 2**21  # the covariance entries that one row group may hold
+COVARIANCE_ENTRIES_PER_ROW_GROUP = 2**21
 
 
 class Current(StateTable):
@@ -28,7 +32,7 @@ class Current(StateTable):
 
     def write_files(self, snapshot: Snapshot, sources: list[str]) -> Iterable[AddAction]:
         folder = StateFolder(self.warehouse, snapshot.ds)
-        prior = folder.arrays(snapshot.outlook)["covariance"]
+        prior_covariance = folder.arrays(snapshot.outlook)["covariance"]  # `outlook` is the file of shared parameters
         schema = self.schema_for(snapshot)
 
         def write(block: str) -> AddAction:
@@ -36,8 +40,9 @@ class Current(StateTable):
             path = self.new_path(block)
             options = {"use_dictionary": ["source", "model_version", "as_of"], "write_statistics": False}
             with self.warehouse.storage.create(path) as stream, pq.ParquetWriter(stream, schema, **options) as writer:
-                for batch in ads.to_batches(max(GROUP_NUMBERS // prior.size, 1)):
-                    rows = _current_rows(pa.table(batch), prior, snapshot)
+                ads_per_row_group = max(COVARIANCE_ENTRIES_PER_ROW_GROUP // prior_covariance.size, 1)
+                for batch in ads.to_batches(ads_per_row_group):
+                    rows = _current_rows(pa.table(batch), prior_covariance, snapshot)
                     writer.write_table(rows.select(schema.names).cast(schema))
             return self.added(path, len(ads))
 
@@ -45,14 +50,16 @@ class Current(StateTable):
             return [*pool.map(write, sources)]
 
 
-def _current_rows(ads: pa.Table, prior: np.ndarray, snapshot: Snapshot) -> pa.Table:
+def _current_rows(ads: pa.Table, prior_covariance: np.ndarray, snapshot: Snapshot) -> pa.Table:
     """Return the rows of `current` for these ads of a state.
 
     An ad's covariance is the warm-up's prior, adjusted so that the variance of the ad's logit is the one in the state.
+    That is a rank-one update along `direction`, the move of the ad's vector that raises its logit by about 1. It takes
+    the logit's variance from `spread`, which it has under the prior, to the state's `variance`.
     """
-    direction = ads["direction"].combine_chunks().flatten().to_numpy().reshape(len(ads), len(prior))
+    direction = ads["direction"].combine_chunks().flatten().to_numpy().reshape(len(ads), len(prior_covariance))
     variance_change = (ads["variance"].to_numpy() - ads["spread"].to_numpy()).astype(np.float32)
-    covariance = prior + direction[:, :, None] * direction[:, None, :] * variance_change[:, None, None]
+    covariance = prior_covariance + direction[:, :, None] * direction[:, None, :] * variance_change[:, None, None]
     rows = published_rows(ads, snapshot.model_version, snapshot.attributes)
     rows = rows.append_column("covariance", list_column(covariance.reshape(len(ads), -1)))
     return rows.append_column("attributes", ads["attributes"])

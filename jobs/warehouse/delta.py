@@ -32,7 +32,7 @@ def open_table(path: str) -> DeltaTable | None:
 
 
 def fenced_commit_properties(path: str) -> CommitProperties:
-    """Check our leases, and return the properties for a commit to a table that is already open.
+    """Check that this process still holds its locks, and return the properties for a commit to an open table.
 
     The commit fails if another has come since the table was opened, which can happen if this process stalled.
     """
@@ -41,7 +41,11 @@ def fenced_commit_properties(path: str) -> CommitProperties:
 
 
 def bar_late_commits(path: str, schema: pa.Schema, **creation: Any) -> None:
-    """Make an empty commit to a table in a bucket, to take the version that a stalled lease owner's commit needs."""
+    """Make an empty commit to a table in a bucket, so that a stalled process that has lost its lock cannot commit.
+
+    The empty commit takes the version number that the other would need. A table that does not exist is created
+    instead, with the arguments `creation`. On a disk nothing is needed, since a lock never leaves a live process.
+    """
     if not is_address(path):
         return
     if table := open_table(path):

@@ -33,6 +33,8 @@ def delta_files(root: str) -> list[TableFile]:
 
 
 class _TableVersion:
+    """What all the files of one version of a Delta table share."""
+
     def __init__(self, root: str, table: DeltaTable) -> None:
         self.root = root
         self.table = table
@@ -55,18 +57,21 @@ class _TableVersion:
 
 
 class _DeltaFile(TableFile):
+    """One data file, as an `add` action of the table's log describes it."""
+
     def __init__(self, version: _TableVersion, action: dict[str, Any]) -> None:
         self.version = version
         self.partition = action.get("partition") or {}
         self.path = version.path_of(action["path"])
         self.columns = version.schema.names
-        vector = action.get("deletion_vector")
-        self.deletes = fingerprint(repr(vector)) if vector else ""
+        deletion_vector = action.get("deletion_vector")
+        self.deletes = fingerprint(repr(deletion_vector)) if deletion_vector else ""
 
     def read(self) -> pa.RecordBatchReader:
         return pa.RecordBatchReader.from_batches(self.version.schema, self._batches())
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
+        """Yield the rows that are not deleted, with the partition's values, which the file lacks, as columns."""
         schema = self.version.schema
         parquet = pads.ParquetFileFormat(coerce_int96_timestamp_unit="us")
         fragment = parquet.make_fragment(storage_of(self.path).open(self.path))

@@ -11,6 +11,7 @@ MEGABYTES_PER_THREAD = 384
 
 
 def connect(spill_folder: str | None = None) -> duckdb.DuckDBPyConnection:
+    """Open an in-memory database of its own, whose threads and memory leave room for Spark and torch."""
     threads = _thread_count()
     connection = duckdb.connect(
         config={
@@ -25,7 +26,10 @@ def connect(spill_folder: str | None = None) -> duckdb.DuckDBPyConnection:
 
 
 def shared_cursor() -> duckdb.DuckDBPyConnection:
-    """Return a connection for a query that defines nothing. It opens far sooner than a database of its own."""
+    """Return a connection to a database that the whole process shares, which opens far sooner than a new one.
+
+    It is only for queries that create no table or view.
+    """
     return _shared_database().cursor()
 
 

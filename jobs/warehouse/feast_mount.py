@@ -1,6 +1,7 @@
 """Feast's DuckDB offline store, for a reader that has the repository at another path than its writer.
 
-That store takes a relative path from the working directory, so the registry has to hold an absolute one.
+Feast's own store resolves a relative path from the working directory, so the registry has to hold the writer's absolute
+paths. This subclass replaces them with paths under the reader's repository.
 """
 
 import os
@@ -12,6 +13,7 @@ from feast.infra.offline_stores.duckdb import DuckDBOfflineStore, DuckDBOfflineS
 
 VIEW = "ad_embeddings"
 CURRENT_VIEW = "current"
+# Each view's files, relative to the repository's folder.
 OFFLINE_FILES = {VIEW: "offline/*.parquet", CURRENT_VIEW: "../history/*/*.parquet"}
 STORE_TYPE = f"{__name__}.MountedOfflineStore"
 

@@ -30,7 +30,7 @@ VIEWS_FILE = "gme_views.py"
 
 @contextmanager
 def open_feast(settings: Feast, warehouse: Warehouse, history: Table) -> Iterator[FeatureStore]:
-    """Yield the repository, with our views registered in it."""
+    """Yield the repository, with our views registered in it. `history` declares that table's present columns."""
     views = {
         VIEW: _view_spec(warehouse, VIEW, VECTORS, "event_timestamp"),
         CURRENT_VIEW: _view_spec(warehouse, CURRENT_VIEW, history, "as_of"),
@@ -39,14 +39,15 @@ def open_feast(settings: Feast, warehouse: Warehouse, history: Table) -> Iterato
         yield _open_user_repo(settings.repo, settings.project, views)
         return
     folder = warehouse.path(FOLDER)
-    shared = _config(settings.project, settings.redis and _without_passwords(settings.redis))
-    mounted = shared | {"offline_store": {"type": STORE_TYPE}}
-    for name, config in (("feature_store.yaml", shared), ("mounted.yaml", mounted)):
+    # These two files are for readers. `mounted.yaml` is for those who have the folder at another path.
+    for_readers = _config(settings.project, settings.redis and _without_passwords(settings.redis))
+    mounted = for_readers | {"offline_store": {"type": STORE_TYPE}}
+    for name, config in (("feature_store.yaml", for_readers), ("mounted.yaml", mounted)):
         warehouse.storage.write_text(f"{folder}/{name}", json.dumps(config, indent=2))
     with warehouse.storage.on_disk(folder, REGISTRY, ONLINE, changing=True) as local:
         repo_config = RepoConfig(repo_path=local, **_config(settings.project, settings.redis))
         feast = FeatureStore(str(local), config=repo_config)
-        feast.apply(feast_views.define("ad", views))
+        feast.apply(feast_views.define(entity="ad", views=views))
         yield feast
 
 
@@ -58,18 +59,21 @@ def _open_user_repo(repo: Path, project: str, views: dict[str, dict[str, Any]]) 
     if project not in (Feast().project, config.project):
         raise PipelineError(f"feast.project is '{project}', but the project of feast.repo is '{config.project}'.")
     if hasattr(config.online_store, "skip_dedup"):
-        config.online_store.skip_dedup = True
+        config.online_store.skip_dedup = True  # for the reason given in `_config`
     feast = FeatureStore(str(repo), config=config)
     for view in feast.list_all_feature_views():
         if view.name in views and view.tags != feast_views.TAGS:
             raise PipelineError(f"Feast's project {feast.project} has a view of its own that is named '{view.name}'.")
-    # The user's repository may well have an entity that is named `ad`.
+    # Our entity has another name here, since the user's repository may well have one that is named `ad`.
     arguments = ("gme_ad", views)
     definitions = feast_views.define(*arguments)
     # The user's registry may be a file that others write too, so it is written only when a view has changed.
     registered = {view.name: _source_and_fields(view) for view in feast.list_feature_views() if view.name in views}
-    if any(registered.get(view.name) != _source_and_fields(view) for view in definitions[1:]):
+    _entity, *our_views = definitions
+    if any(registered.get(view.name) != _source_and_fields(view) for view in our_views):
         feast.apply(definitions)
+    # The user's `feast apply` deletes views that no file of the repository defines. So ours get a file, which is the
+    # source of `feast_views` followed by the same call of `define`.
     assignment = f"ad, {', '.join(views)} = define{pformat(arguments, sort_dicts=False)}"
     text = f"{inspect.getsource(feast_views)}\n\n{assignment}\n"
     target = repo / VIEWS_FILE

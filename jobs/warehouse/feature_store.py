@@ -1,4 +1,7 @@
-"""The Delta table of each night's published vectors. Whoever changes it must hold the lock `STORE`."""
+"""The Delta table of each night's published vectors, and the sync of the other published tables with the state.
+
+Whoever changes any of them must hold the lock `STORE`.
+"""
 
 from datetime import UTC, datetime
 from importlib.util import find_spec
@@ -40,7 +43,7 @@ class FeatureStore(LazyDeltaTable):
         names_by_night: dict[str, list[str]] = {}
         for uri in sorted(table.file_uris()):
             folder, name = uri.split("/")[-2:]
-            ds = folder[-10:]
+            ds = folder[-len("YYYY-MM-DD") :]
             names_by_night.setdefault(ds, []).append(name)
         return names_by_night
 
@@ -62,7 +65,7 @@ class FeatureStore(LazyDeltaTable):
     def model_version(self, ds: str) -> str | None:
         """Return the version of the model that made a published night's vectors."""
         if rows := self.dataset().head(1, columns=["model_version"], filter=pads.field("ds") == ds):
-            return rows[0][0].as_py()
+            return rows["model_version"][0].as_py()
         published = Manifests(self.warehouse).get(ds, "publish")
         return published.model_version if published else None
 
@@ -93,7 +96,7 @@ class FeatureStore(LazyDeltaTable):
             self._flush_to_disk()
 
     def bar_late_commits(self) -> None:
-        """Make any stalled publish fail to commit. This is for changes that may commit nothing themselves."""
+        """Make any stalled `publish` fail to commit. A command such as a rollback needs this if it commits nothing."""
         bar_late_commits(self.path, SCHEMA, partition_by=["ds"])
         Current(self.warehouse).bar_late_commits()
         WeightsTable(self.warehouse).bar_late_commits()
@@ -104,12 +107,18 @@ class FeatureStore(LazyDeltaTable):
             self.warehouse.storage.sync(folder)
 
     def state(self, nights: list[str]) -> Record | None:
-        """Return the state of the last of the published `nights`, unless that night has none."""
+        """Return the record of the state of the last of the published `nights`.
+
+        Return None if that night has no state, or one of another model than its published vectors.
+        """
         record = StateFolder(self.warehouse, nights[-1]).record() if nights else None
         return record if record and self.model_version(nights[-1]) in (None, record.night.model_version) else None
 
     def sync_with_record(self, settings: Settings, nights: list[str], have_changed: bool = True) -> None:
-        """Bring `weights` and `current`, and Feast if the settings ask for it, to the published `nights`."""
+        """Bring `weights`, `current`, `history` and any Feast store to the latest state of the published `nights`.
+
+        A refresh passes `have_changed=False`, since it changes no night's vectors, and Feast need not get them again.
+        """
         record = self.state(nights)
         snapshot = record.latest if record else None
         # The weights go first, so that a server that follows `current` finds those of its model.

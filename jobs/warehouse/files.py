@@ -34,6 +34,8 @@ def format_stamp(version: int) -> str:
 
 
 class Warehouse:
+    """The folder or bucket prefix that holds all of the pipeline's tables, models and records."""
+
     def __init__(self, root: Path | str) -> None:
         self.root = address_in(str(root)) or str(Path(root).resolve())
         self.storage = storage_of(self.root)
@@ -44,10 +46,10 @@ class Warehouse:
             )
         if is_address(self.root):
             require_access(self.root)
-        found = self.stored_format()
-        if found > FORMAT_VERSION:
+        version = self.stored_format()
+        if version > FORMAT_VERSION:
             raise PipelineError(
-                f"{self.root} has format version {found}, and this release reads up to {FORMAT_VERSION}. Upgrade it."
+                f"{self.root} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade it."
             )
 
     def stored_format(self) -> int:
@@ -92,7 +94,10 @@ class Warehouse:
         return self.files_as(table.arrow_schema, files)
 
     def files_as(self, schema: pa.Schema, files: list[str], known: list[pads.Expression] | None = None) -> pads.Dataset:
-        """Return the files as a dataset. `known` has an expression for each file that is true of all its rows."""
+        """Return the files as a dataset with this schema.
+
+        `known` has an expression for each file that is true of all its rows, such as its partition's value.
+        """
         paths = [self.storage.arrow_path(file) for file in files]
         return pads.FileSystemDataset.from_paths(paths, schema, pads.ParquetFileFormat(), self.storage.fs, known)
 
@@ -111,7 +116,7 @@ class Warehouse:
 
     def write(self, table: Table, path: str, batches: Iterable[pa.Table]) -> None:
         schema = table.arrow_schema
-        # Naming the columns leaves the numbers of a list, which rarely repeat, without a dictionary.
+        # A column's name does not match the elements of a list. So those, which rarely repeat, get no dictionary.
         with self.storage.create(path) as stream, pq.ParquetWriter(stream, schema, use_dictionary=schema.names) as file:
             for batch in batches:
                 file.write_table(batch.select(schema.names).cast(schema))
@@ -134,7 +139,8 @@ def stream_batches(
 ) -> Iterator[pa.Table]:
     """Yield the rows with one batch in memory at a time, whereas Arrow's own scan reads far ahead.
 
-    `files` is a filter on partitions.
+    `files` is a filter on partitions. `batch_rows` can only enlarge the batches. A batch lacks any column that its
+    file lacks.
     """
     for fragment in rows.get_fragments(files):
         with pq.ParquetFile(fragment.open(), pre_buffer=False, buffer_size=2**18) as file:
@@ -146,7 +152,9 @@ def stream_batches(
 def rows_of_ads(
     rows: pads.Dataset, columns: list[str], ids: pa.Array, files: pads.Expression | None = None
 ) -> pa.Table:
-    batches = stream_batches(rows, columns, len(ids), files)
+    """Return these columns of all the rows of the ads `ids`. `files` is a filter on partitions."""
+    # `is_in` hashes all the IDs anew for each batch, so a batch should be at least as long as they are.
+    batches = stream_batches(rows, columns, batch_rows=len(ids), files=files)
     matches = [batch.filter(pc.is_in(batch["ad_id"], ids)) for batch in batches]
     empty = pa.schema(map(rows.schema.field, columns)).empty_table()
     return pa.concat_tables([empty, *matches], promote_options="default")

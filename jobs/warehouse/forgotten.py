@@ -1,4 +1,8 @@
-"""The users whom `gme forget` has erased. They are known by salted digests, so that no ID is kept."""
+"""The users whom `gme forget` has erased. They are known by salted digests, so that no ID is kept.
+
+In this file an origin is the column or the SQL expression of a source that an ID is read from. It has nothing to do
+with the table `origins`.
+"""
 
 import hashlib
 import json
@@ -30,7 +34,7 @@ def origin_of(name: str, feature: Feature) -> str | Sql:
 
 
 def spellings(ids: Iterable[str]) -> set[str]:
-    """Return the IDs as they may stand in a raw row: plain, escaped as CSV and JSON do, decomposed, or as floats."""
+    """Return the IDs as they may stand in a raw row: plain, escaped for CSV or JSON, in Unicode NFD, or as floats."""
     found = set()
     for user in ids:
         found |= {user, user.replace('"', '""'), json.dumps(user)[1:-1], unicodedata.normalize("NFD", user)}
@@ -40,10 +44,13 @@ def spellings(ids: Iterable[str]) -> set[str]:
 
 
 def token_counts(ids: Iterable[str]) -> set[int]:
+    """Return the numbers of `TOKEN`s that these IDs have."""
     return {len(TOKEN.findall(user)) for user in ids}
 
 
 class Forgotten(BaseModel):
+    """The stored list of erased users, by which the readers of the sources drop their rows."""
+
     salt: str = Field(default_factory=secrets.token_hex, pattern="^[0-9a-f]+$")
     digests: dict[str, list[str]] = {}  # by the field that names the user
     origins: dict[str, list[str | Sql]] = {}  # where the log had each field, which outlasts the field's name
@@ -73,8 +80,8 @@ class Forgotten(BaseModel):
         """Return a copy whose `origins` are all the places where the log may have erased users' IDs today."""
         origins = {field: self._origins_of(field, settings) for field in self.digests}
         if settings.users:  # the user key's name and column may both have changed
-            key = origin_of(settings.users.id, settings.row_fields[settings.users.id])
-            origins |= {field: _distinct([*origins[field], key]) for field in self.user_keys}
+            user_id_origin = origin_of(settings.users.id, settings.row_fields[settings.users.id])
+            origins |= {field: _distinct([*origins[field], user_id_origin]) for field in self.user_keys}
         return self.model_copy(update={"origins": origins})
 
     def in_users(self, settings: Settings, origin: str | Sql) -> "Forgotten":
@@ -88,18 +95,20 @@ class Forgotten(BaseModel):
         return self.model_copy(update={"digests": {"_id": self.clicks}, "origins": {"_id": [origin]}})
 
     def _origins_of(self, field: str, settings: Settings) -> list[str | Sql]:
+        """Return the places that a field has been read from: those on record, and the one in today's settings."""
         feature = settings.row_fields.get(field)
         today = [origin_of(field, feature)] if feature and feature.type == "category" else []
         # An earlier release recorded no origin, but most features are named after their column.
         return _distinct([*self.origins.get(field, []), *today]) or [field]
 
     def _is_user_key(self, field: str, settings: Settings) -> bool:
+        """Tell whether a field holds the IDs that the users' file is joined by, or did so when a user was erased."""
         if field in self.user_keys:
             return True
         if not settings.users:
             return False
-        key = settings.users.id
-        return origin_of(key, settings.row_fields[key]) in self._origins_of(field, settings)
+        user_id_field = settings.users.id
+        return origin_of(user_id_field, settings.row_fields[user_id_field]) in self._origins_of(field, settings)
 
     def write(self, warehouse: Warehouse) -> None:
         warehouse.storage.write_text(warehouse.path(FORGOTTEN), self.model_dump_json())

@@ -1,6 +1,7 @@
 """The table `history`: every row that `current` has had, from the time at which it became visible.
 
 Each commit of `current` appends one file, and no stored value ever changes. The writer holds the lock `STORE`.
+A snapshot is one version of the state, as a night or a refresh left it, and `current` always mirrors one.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,7 +17,8 @@ from gme_pipeline.jobs.warehouse.states import PUBLISHED, Snapshot, StateFolder
 from gme_pipeline.schemas.declaration import Column, Table
 from gme_pipeline.schemas.tables import HISTORY, REAL, RETIRED, with_effects
 
-# A store whose first states are older than this is replaying the past. They are dated as they would have been then.
+# A warehouse is being backfilled until it commits a state that is younger than this. Until then a row counts as visible
+# from its state's own time, as if it had been published on time. From then on it counts from its commit.
 PAST_AFTER = timedelta(days=2)
 NO_SNAPSHOT = "none"  # the snapshot ID of a commit that left `current` empty
 END_OF_TIME = datetime.max.replace(tzinfo=UTC)
@@ -27,15 +29,15 @@ class Commit(NamedTuple):
     """One file of the table. Its name holds all these fields, so a listing is enough to continue the table."""
 
     visible_at: datetime
-    snapshot: str
+    snapshot: str  # the ID of the snapshot whose rows it has
     has_all_ads: bool  # or else only those that changed
-    is_live: bool  # whether `visible_at` is wall-clock time, rather than a replayed past
+    is_live: bool  # whether `visible_at` is wall-clock time, rather than the time of a backfilled state
     folder: str
 
     @classmethod
     def of_path(cls, path: str) -> "Commit":
-        folder, _, name = path.removesuffix(".parquet").rpartition("/")
-        time, snapshot, extent, clock = name.split("-")
+        folder, _, file_name = path.removesuffix(".parquet").rpartition("/")
+        time, snapshot, extent, clock = file_name.split("-")
         visible_at = datetime.strptime(time, TIME_FORMAT).replace(tzinfo=UTC)
         return cls(visible_at, snapshot, extent == "all", clock == "live", folder)
 
@@ -57,9 +59,9 @@ class History:
         return last == (snapshot.id if snapshot else NO_SNAPSHOT)
 
     def declaration(self) -> Table:
-        """Return the columns that every file has: the declared ones, and the effects of all attributes so far."""
+        """Return the columns that every file has: the declared ones, and `effect_NAME` for each attribute so far."""
         effects = (name for name in self._stored_columns() if name not in HISTORY.arrow_schema.names)
-        return HISTORY.with_columns(*(Column(name, REAL, "An attribute's effect.", False) for name in effects))
+        return HISTORY.with_columns(*(Column(name, REAL, "An attribute's effect.", required=False) for name in effects))
 
     def files_between(self, start: datetime, end: datetime) -> list[str]:
         """Return the files that hold every row that `current` had at some time of this span."""
@@ -83,13 +85,17 @@ class History:
         self.commits.append(commit)
 
     def _next_commit(self, snapshot: Snapshot | None, committed_at: datetime) -> Commit:
+        """Return the commit that will hold the snapshot. It is visible strictly later than the one before it.
+
+        It has only the changed ads if the snapshot directly follows the last commit's, and no ad has left.
+        """
         last = self.commits[-1] if self.commits else None
         earliest = last.visible_at + timedelta(microseconds=1) if last else datetime.fromtimestamp(0, UTC)
         as_of = snapshot.as_of if snapshot else earliest
         is_live = bool(last and last.is_live) or committed_at - as_of < PAST_AFTER
         visible_at = max(earliest, as_of, committed_at if is_live else as_of)
         if not snapshot:
-            return Commit(visible_at, NO_SNAPSHOT, True, is_live, self.commits[-1].folder)
+            return Commit(visible_at, NO_SNAPSHOT, has_all_ads=True, is_live=is_live, folder=self.commits[-1].folder)
         has_all_ads = not last or last.snapshot != snapshot.parent or snapshot.drops_ads
         folder = self.warehouse.partition(HISTORY.name, snapshot.ds)
         return Commit(visible_at, snapshot.id, has_all_ads, is_live, folder)
@@ -104,13 +110,17 @@ class History:
             for ads in StateFolder(self.warehouse, snapshot.ds).blocks(snapshot.blocks):
                 ids += ads["ad_id"].chunks
                 yield published_rows(ads, snapshot.model_version, snapshot.attributes)
-        earlier = self.warehouse.dataset(HISTORY, self.files_between(END_OF_TIME, END_OF_TIME))
+        files_since_last_full_commit = self.files_between(END_OF_TIME, END_OF_TIME)
+        earlier = self.warehouse.dataset(HISTORY, files_since_last_full_commit)
         served = earlier.to_table(["ad_id"], filter=pc.field("source") != RETIRED)["ad_id"].unique()
         gone = served.filter(pc.invert(pc.is_in(served, pa.chunked_array(ids, pa.string()))))
         yield pa.table({"ad_id": gone, "source": pa.repeat(RETIRED, len(gone))})
 
     def _widen_for(self, attributes: list[str]) -> Table:
-        """Give the older files any new column, as nulls, since pandas and Feast take the columns from one file."""
+        """Return the table's declaration with a column for each of these attributes' effects.
+
+        The older files get any new column, as nulls, since pandas and Feast take the columns from one file.
+        """
         table = self.declaration()
         added = with_effects(HISTORY, attributes).without(*table.arrow_schema.names)
         table = table.with_columns(*added.columns)
@@ -121,6 +131,7 @@ class History:
         return table
 
     def _write(self, table: Table, path: str, batches: Iterable[pa.Table]) -> None:
+        """Write a file atomically, with nulls in any column that a batch lacks."""
         empty = table.arrow_schema.empty_table()
         filled = (pa.concat_tables([empty, rows], promote_options="permissive") for rows in batches)
         draft = self.warehouse.path(PUBLISHED, "history.draft")

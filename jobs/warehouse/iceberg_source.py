@@ -27,7 +27,8 @@ def iceberg_files(root: str) -> list[TableFile]:
     newest = _newest_metadata(root)
     with _as_pipeline_error(root):
         metadata = FromInputFile.table_metadata(io.new_input(newest))
-        io.written_at = metadata.location.rstrip("/")
+        io.original_location = metadata.location.rstrip("/")
+        # PyIceberg needs a name for the table and a catalog, though nothing here uses them.
         table = StaticTable(("source",), metadata, newest, io, NoopCatalog("source"))
         return [_IcebergFile(table, io, task) for task in table.scan().plan_files()]
 
@@ -63,11 +64,11 @@ class _FileIO(PyArrowFileIO):
     def __init__(self, root: str) -> None:
         super().__init__()
         self.root = root
-        self.written_at = root
+        self.original_location = root  # where the table was when its metadata, which has absolute paths, was written
 
     def path_of(self, location: str) -> str:
-        if location.startswith(f"{self.written_at}/"):
-            location = self.root + location.removeprefix(self.written_at)
+        if location.startswith(f"{self.original_location}/"):
+            location = self.root + location.removeprefix(self.original_location)
         return path_named(self.root, location)
 
     def new_input(self, location: str) -> PyArrowFile:

@@ -1,5 +1,6 @@
-"""Locks in a bucket. The owner keeps rewriting an object, and whoever sees it unchanged for a term may take it over.
+"""Leases, which are the locks in a bucket.
 
+The owner keeps rewriting an object. Whoever sees it unchanged for a whole term, a minute by default, may take it over.
 No two machines' clocks are compared. An owner that was paused finds out before its next change to the bucket.
 """
 
@@ -29,7 +30,7 @@ class Lease:
     def __init__(self, path: str) -> None:
         self.path = path
         self.term = float(os.environ.get(TERM_VARIABLE, TERM))
-        self.version: objects.Version | None = None
+        self.version: objects.Version | None = None  # of the object as we last wrote it; None if the lease is not ours
         self.depth = 1  # how many times its thread has taken it
         self.renewed = (0.0, 0.0)  # when the last write began, by the monotonic clock and by the wall clock
         self.writing = threading.RLock()
@@ -45,7 +46,7 @@ class Lease:
             with self.writing, suppress(Exception):  # a lease that cannot be released expires
                 self.ended.set()
                 if self.version:
-                    self.write(0)
+                    self.write(term=0)
 
     def write(self, term: float) -> bool:
         """Claim the lease for `term` seconds, and return whether that succeeded. A term of 0 releases it."""
@@ -68,12 +69,12 @@ class Lease:
     def keep(self) -> None:
         """Keep renewing the lease until it is released or lost."""
         while self.version and not self.ended.wait(self.term / 6):
-            with self.writing, suppress(Exception):  # the owner's next change meets the same fault
+            with self.writing, suppress(Exception):  # the owner's next change will raise the error instead
                 if not self.ended.is_set():
-                    self.require(0)
+                    self.require(fresher_than=0)
 
 
-_held: dict[tuple[str, int], Lease] = {}
+_held: dict[tuple[str, int], Lease] = {}  # by path and thread ID
 
 
 def take(path: str, wait: bool) -> Lease:
@@ -90,8 +91,9 @@ def take(path: str, wait: bool) -> Lease:
         if found != last_seen:
             last_seen = found
             unchanged_since = time.monotonic()
-        if not found or time.monotonic() - unchanged_since >= _term_in(found[0]):
-            lease.version = found[1] if found else None
+        content, version = found or (b"", None)
+        if not found or time.monotonic() - unchanged_since >= _term_in(content):
+            lease.version = version
             if lease.write(lease.term):
                 break
         elif not wait:
@@ -113,6 +115,7 @@ def require_held() -> None:
 
 
 def _term_in(content: bytes) -> float:
+    """Return the seconds for which a lease's object claims it. A damaged one gets the default term."""
     try:
         return float(json.loads(content)["seconds"])
     except (ValueError, KeyError, TypeError):

@@ -18,9 +18,11 @@ class InputFile(BaseModel):
 
 
 class GateResult(BaseModel):
+    """The result of one check. It is `accepted` if it failed, and an operator let it pass."""
+
     table: str
     expectation: str
-    seen: str
+    seen: str  # the observed value, as text
     outcome: Literal["passed", "failed", "accepted"]
 
 
@@ -36,7 +38,7 @@ class Choice(BaseModel):
 class SourceSnapshot(BaseModel):
     """The conditions under which a later night may reuse this night's copy of the catalog, or of the users."""
 
-    key: str  # of the source's files, and of how they were read
+    key: str  # a digest of the source's files, and of how they were read
     digest: str  # of the stored rows
     expires: str  # the first night that may not reuse it
 
@@ -59,7 +61,7 @@ class Findings(BaseModel):
     rows: dict[str, int] = {}  # written, by table
     counts: dict[str, int] = {}
     shares: dict[str, float] = {}  # later nights compare their own shares with these
-    popular_values: dict[str, int] = {}
+    popular_values: dict[str, int] = {}  # the most widely held attribute values, with their numbers of ads
     reliability: list[tuple[float, float]] = []  # predicted and seen click rates
     offset_change: Change | None = None  # what `logit_offset` did to the user's own ranker on the day
     gates: list[GateResult] = []
@@ -68,7 +70,7 @@ class Findings(BaseModel):
     model_version: str | None = None  # the model that serves the night
     trained_version: str | None = None  # differs when the new model was rejected
     vector_length: int = 0
-    snapshots: dict[str, SourceSnapshot] = {}
+    snapshots: dict[str, SourceSnapshot] = {}  # by table
     history: str | None = None  # a digest of the impressions that the step could see
 
     def warn(self, message: str) -> None:
@@ -85,13 +87,15 @@ class Manifest(Findings):
     code_version: str
     host: str
     started_at: datetime
-    settings_key: str
+    settings_key: str  # a digest of the settings that shape this step's output
     after: str | None = None  # the token of the step before
-    token: str  # changes when the output does, which makes the later steps stale
+    token: str  # a digest of the step's input and output; when it changes, the later steps are stale
     settings: dict[str, Any]
 
 
 class Failure(BaseModel):
+    """The record of a step that failed, which stays until that step passes."""
+
     step: str
     ds: str
     at: datetime
@@ -122,6 +126,7 @@ class Manifests:
             self.warehouse.storage.delete(self.path(ds, "failure"))
 
     def is_damaged(self, ds: str, name: str) -> bool:
+        """Tell whether a file exists but cannot be parsed. `name` is that of a step, or "failure"."""
         parsed = self.failure(ds) if name == "failure" else self.get(ds, name)
         return not parsed and self.warehouse.storage.exists(self.path(ds, name))
 

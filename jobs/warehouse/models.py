@@ -19,17 +19,19 @@ AD_IDS = AD_SPLIT.only("ad_id")
 
 
 class ModelRecord(BaseModel):
+    """What is stored beside a model's files: where it came from, and whether it may serve."""
+
     version: str
     format_version: int = FORMAT_VERSION
     ds: str  # trained on data through this night
     created_at: datetime
-    verdict: Literal["passed", "rejected", "too_few_rows"]
-    reason: str
+    verdict: Literal["passed", "rejected", "too_few_rows"]  # with too few rows to evaluate it, it serves all the same
+    reason: str  # for the verdict
     generator: str
-    model_key: str
+    model_key: str  # a digest of the settings that shape a model
     own_ranker: str | None = None  # a digest of the user's ranker, if it was trained for one
     device: str | None = None  # the device that trained it
-    checksums: dict[str, str]
+    checksums: dict[str, str]  # by file name
     settings: dict[str, Any]
 
 
@@ -51,6 +53,7 @@ class Models:
         return json.loads(self.warehouse.storage.read_text(f"{folder}/model.json") or "")
 
     def is_intact(self, record: ModelRecord) -> bool:
+        """Tell whether every file that the record lists is there, with its checksum."""
         return record.checksums.items() <= self.checksums(self.folder(record.version)).items()
 
     def are_same(self, version: str, other: str) -> bool:

@@ -25,6 +25,8 @@ CREDENTIALS = {
 
 
 class Version(NamedTuple):
+    """What identifies one write of an object. A store may give either field, or both."""
+
     e_tag: str | None
     version: str | None
 
@@ -52,6 +54,7 @@ def region_variable(bucket: str) -> str:
 
 
 def delta_options(path: str) -> dict[str, str] | None:
+    """Return the `storage_options` that delta-rs needs for a table at this path."""
     if not is_address(path):
         return None
     return options(path) | {"allow_http": str(_is_plain_http(path)).lower()}
@@ -71,8 +74,9 @@ def list_objects(folder: str) -> Iterator[dict[str, Any]]:
 
 
 def object_info(address: str) -> dict[str, Any] | None:
+    """Return an object's metadata, with its whole address as `path`, or None if there is no such object."""
     with _client(address) as (store, key), suppress(FileNotFoundError):
-        return store.head(key) | {"path": address} if key else None
+        return (store.head(key) | {"path": address}) if key else None
     return None
 
 
@@ -93,8 +97,9 @@ def compare_and_swap(address: str, content: bytes, expected: Version | None) -> 
     mode = {name: value for name, value in expected._asdict().items() if value} if expected else "create"
     with _client(address) as (store, key), suppress(*conflicts):
         return version_in(store.put(key, content, mode=mode))
-    found = read(address)  # if a response was lost, the retry conflicted with our own write
-    return found[1] if found and found[0] == content else None
+    # If a response was lost, the client's retry conflicted with our own write, which has succeeded.
+    stored_content, stored_version = read(address) or (None, None)
+    return stored_version if stored_content == content else None
 
 
 def delete(address: str) -> None:
@@ -109,7 +114,7 @@ def version_in(answer: dict[str, Any]) -> Version:
 @cache
 def require_access(folder: str) -> None:
     """Raise unless the bucket can be listed. Asking for one object cannot tell a wrong bucket from an empty one."""
-    next(list_objects(f"{folder}/_locks/_"), None)
+    next(list_objects(f"{folder}/_locks/_"), None)  # nothing is stored below this prefix, so the listing is quick
 
 
 @cache
@@ -143,7 +148,7 @@ def _client(address: str) -> Iterator[tuple[Any, str]]:
             problem = f"{scheme}://{bucket} is in another region. Set AWS_REGION, or {region_variable(bucket)}."
         elif invalid := re.search('Path "(.*)" contained empty path segment', message):
             problem = f"{address} cannot be listed, since the key {invalid[1]} has '//' in it. Rename that object."
-        elif re.search("/api/token|computeMetadata|oauth2/token", message):
+        elif re.search("/api/token|computeMetadata|oauth2/token", message):  # a request for the host's own credentials
             raise ConnectionError(f"No credentials for {address} were found. Set {CREDENTIALS[scheme]}.") from None
         else:
             raise ConnectionError(f"{address}: {place} failed ({status or message.splitlines()[0]}).") from None

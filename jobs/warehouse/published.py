@@ -20,11 +20,12 @@ def published_rows(ads: pa.Table, model_version: str, attributes: list[str]) -> 
     columns = {name: ads[name] for name in HISTORY.without("model_version").arrow_schema.names}
     columns["model_version"] = pa.repeat(model_version, len(ads))
     effects = ads["attribute_effects"].combine_chunks().flatten().to_numpy().reshape(len(ads), len(attributes))
+    # An attribute's effect is its part in the logit of the ad's prior click rate. Each gets a column of its own.
     for attribute, effect in zip(attributes, effects.T, strict=True):
         name = effect_column(attribute)
         columns[name] = columns.get(name, 0) + effect  # two attributes' names may differ only in punctuation
     schema = with_effects(HISTORY, attributes).arrow_schema
     for field in schema:
-        if pa.types.is_floating(field.type):  # whose NaN becomes null
+        if pa.types.is_floating(field.type):  # `from_pandas` turns NaN into null
             columns[field.name] = pa.array(np.asarray(columns[field.name]), from_pandas=True)
     return pa.table(columns).select(schema.names).cast(schema)

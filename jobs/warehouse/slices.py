@@ -30,20 +30,26 @@ class Slice:
 
     @property
     def arrived(self) -> str:
-        return self.name.removeprefix("arrived-")[:10]
+        """The first night that may use these rows."""
+        return self.name.removeprefix("arrived-")[: len("YYYY-MM-DD")]
 
     @property
     def load(self) -> int:
+        """The number of the load that wrote the file, from its name `arrived-YYYY-MM-DD-load-N-part-M.parquet`."""
         return int(self.name.split("-")[5])
 
 
 class Correction(BaseModel):
-    """The record of one correction, stored with the rows that it took out in a folder of `replaced/`."""
+    """The record of one correction, which is a load that removed or changed stored rows of a day.
+
+    It is stored in a folder of `replaced/`, beside the day's earlier rows, for `gme restore`.
+    """
 
     night: str  # the newest night that had run
+    # The ledger's `mapping_key` and `since` at that time. Once either has changed, the rows cannot be restored.
     mapping_key: str
-    ledger: int  # the ledger's `since`
-    parts: dict[int, int]  # its values are the keys of the parts that took the rows' place
+    ledger: int
+    parts: dict[int, int]  # only its values are read: the ledger's keys of the parts that took the rows' place
     stream: str = "impressions"
 
     @classmethod
@@ -58,6 +64,7 @@ class Correction(BaseModel):
 
 
 def slice_name(arrived: str, load: int, part: int) -> str:
+    """Return a slice's file name. `part` only numbers the files of one load, and is not a part in the ledger."""
     return f"arrived-{arrived}-load-{load}-part-{part}.parquet"
 
 
@@ -72,13 +79,13 @@ def stored_slices(warehouse: Warehouse, table: Table) -> list[Slice]:
 
 def as_of(slices: Iterable[Slice], ds: str, window_days: int | None = None) -> list[Slice]:
     """Return the slices that night `ds` may see, optionally only those of its last `window_days` days."""
-    before = shift_day(ds, -window_days) if window_days else ""
-    return [part for part in slices if before < part.day <= ds and part.arrived <= ds]
+    day_before_window = shift_day(ds, -window_days) if window_days else ""
+    return [slice_ for slice_ in slices if day_before_window < slice_.day <= ds and slice_.arrived <= ds]
 
 
 def paths_of(slices: Iterable[Slice]) -> list[str]:
-    return [part.path for part in slices]
+    return [slice_.path for slice_ in slices]
 
 
 def digest_of(slices: Iterable[Slice]) -> str:
-    return fingerprint(sorted((part.day, part.name) for part in slices))
+    return fingerprint(sorted((slice_.day, slice_.name) for slice_ in slices))

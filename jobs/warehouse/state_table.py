@@ -1,4 +1,7 @@
-"""A Delta table that mirrors a state. Each of its files is made from one file of the state, and named after it."""
+"""A Delta table that mirrors a state. Each of its files is made from one file of the state, and named after it.
+
+A snapshot is one version of the state, as a night or a refresh left it. It lists that version's files.
+"""
 
 import json
 import time
@@ -18,7 +21,7 @@ from gme_pipeline.schemas.declaration import Table
 
 # A refresh replaces files every few minutes, so Delta's own week and month would fill a disk.
 RETENTION = {"delta.deletedFileRetentionDuration": "interval 1 hours", "delta.logRetentionDuration": "interval 1 days"}
-NAME_LENGTH = len(new_name())
+FILE_ID_LENGTH = len(new_name())  # a state's file and the table's file that mirrors it start with the same random ID
 
 
 class StateTable(LazyDeltaTable, ABC):
@@ -50,15 +53,15 @@ class StateTable(LazyDeltaTable, ABC):
         table = self.table()
         schema = self.schema_for(snapshot) if snapshot else self.schema
         has_other_columns = bool(snapshot and table and pa.schema(table.schema().to_arrow()).names != schema.names)
-        existing = {name[:NAME_LENGTH]: name for name in _file_names(table)}
-        wanted = {name[:NAME_LENGTH]: name for name in (self.sources(snapshot) if snapshot else ())}
+        existing = {name[:FILE_ID_LENGTH]: name for name in _file_names(table)}
+        wanted = {name[:FILE_ID_LENGTH]: name for name in (self.sources(snapshot) if snapshot else ())}
         kept = set() if anew or has_other_columns else existing.keys() & wanted.keys()
         actions: list[AddAction | RemoveAction] = [
-            RemoveAction(path=existing[source], data_change=True, deletion_timestamp=_now_milliseconds())
-            for source in existing.keys() - kept
+            RemoveAction(path=existing[file_id], data_change=True, deletion_timestamp=_now_milliseconds())
+            for file_id in existing.keys() - kept
             if not has_other_columns  # since overwriting removes every file
         ]
-        missing = [name for source, name in wanted.items() if source not in kept]
+        missing = [name for file_id, name in wanted.items() if file_id not in kept]
         if snapshot and missing:
             actions += self.write_files(snapshot, missing)
         if actions:
@@ -81,24 +84,33 @@ class StateTable(LazyDeltaTable, ABC):
         return datetime.fromtimestamp(commit["timestamp"] / 1000, UTC)
 
     def vacuum(self) -> None:
+        """Delete the data files and the log entries that have outlived `RETENTION`."""
         if table := self.table():
             table.vacuum(dry_run=False, full=True)
             table.create_checkpoint()
             table.cleanup_metadata()
 
     def bar_late_commits(self) -> None:
+        """Make an empty commit, so that a stalled process that has lost the lock cannot make its own."""
         bar_late_commits(self.path, self.schema, configuration=RETENTION)
 
     def new_path(self, source: str) -> str:
         """Return a new path for the table's file that mirrors the state's file `source`."""
-        return f"{self.path}/{source[:NAME_LENGTH]}-{new_name('.parquet')}"
+        return f"{self.path}/{source[:FILE_ID_LENGTH]}-{new_name('.parquet')}"
 
     def added(self, path: str, rows: int) -> AddAction:
         """Flush a newly written file to disk, and return the Delta action that adds it to the table."""
         storage = self.warehouse.storage
         storage.sync(path)
         size = storage.fs.get_file_info(storage.arrow_path(path)).size
-        return AddAction(path.rpartition("/")[2], size, {}, _now_milliseconds(), True, json.dumps({"numRecords": rows}))
+        return AddAction(
+            path=path.rpartition("/")[2],
+            size=size,
+            partition_values={},
+            modification_time=_now_milliseconds(),
+            data_change=True,
+            stats=json.dumps({"numRecords": rows}),
+        )
 
 
 def _file_names(table: DeltaTable | None) -> list[str]:

@@ -20,12 +20,12 @@ from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.ledger import Ledger
 
-SCORED = "states"
-PUBLISHED = "feature_store/states"
+SCORED = "states"  # the folder of the states as `score` writes them
+PUBLISHED = "feature_store/states"  # the folder that `publish` copies them to, and in which refreshes continue them
 RECORD = "record.json"
 SCORED_SNAPSHOT = "snapshot.json"
 REFRESH_FAILURE = "refresh_failure.txt"  # why the last refresh failed, if it did
-Stat = tuple[int, int, int]
+Stat = tuple[int, int, int]  # a source file's size, and its times of modification and change
 
 
 def new_name(suffix: str = "") -> str:
@@ -43,7 +43,7 @@ class StreamInbox(BaseModel):
 
     ledger: Ledger
     events: list[EventFile] = []  # each event once
-    origins: list[str] = []
+    origins: list[str] = []  # the files that map those events to the source files that they came from
     watermark: datetime  # the time up to which the source is taken to be complete
     heard_at: datetime | None = None  # when it last showed a sign of life
 
@@ -53,11 +53,13 @@ class Inbox(BaseModel):
 
     streams: dict[str, StreamInbox] = {}
     learned_until: datetime | None = None  # the events before it have been counted. Unset: start again from the night.
-    labels: str | None = None  # the impressions whose clicks have been counted
+    labels: str | None = None  # the file of the impressions whose clicks have been counted
+    # The whole days that have passed their gates, with their impressions plus clicks. If that sum changes, the day is
+    # checked again.
     passed_days: dict[str, int] = {}
     quiet: list[str] = []  # the streams that have gone quiet
-    catalogs: dict[str, Stat] = {}
-    later_ads: str | None = None  # the catalog's ads that the night lacks
+    catalogs: dict[str, Stat] = {}  # the catalog's files as they were last read
+    later_ads: str | None = None  # the file of the catalog's ads that the night lacks
     is_inherited: bool = False  # from the state that served before, so that the next refresh reads the sources anew
 
     @property
@@ -71,7 +73,7 @@ class Inbox(BaseModel):
 class Checkpoint(BaseModel):
     """The online weights from which a later night may continue."""
 
-    weights: str
+    weights: str  # the name of their file
     night: str  # the last night whose impressions the weights have learned
     history: str  # a digest of those impressions and their labels
     # The last day of each reused ad ID's earlier creative. It is kept here to outlast the catalogs that showed it.
@@ -82,18 +84,18 @@ class Snapshot(BaseModel):
     """One version of the state, as a night or a refresh left it. It names the files that hold the state."""
 
     id: str = Field(default_factory=new_name)
-    parent: str | None = None
+    parent: str | None = None  # the ID of the snapshot that a refresh made this one from
     ds: str
     as_of: datetime
     model_version: str
     attributes: list[str] = []  # the model's, in the order of the blocks' `attribute_effects`
-    blocks: list[str]  # the ads' rows
-    listed: str | None = None  # of a night: the IDs of the active ads in its catalog, which a rerun may replace
-    outlook: str  # the online model's priors and other parameters
+    blocks: list[str]  # the files of the ads' rows
+    listed: str | None = None  # a night's file of its catalog's active ad IDs, since a rerun may replace the catalog
+    outlook: str  # the file of the online model's priors and other shared parameters
     weights: str = ""  # the online model's weights; empty only until a state of format 2 has been migrated
     checkpoint: Checkpoint | None = None  # of a night; its own file stays in the folder that `score` wrote
     serves_trained_vectors: bool = False  # whether `predict --date` takes the old ads' vectors from the model
-    changes: str | None = None  # the rows that differ from the parent's
+    changes: str | None = None  # the file of the rows that differ from the parent's
     drops_ads: bool = False  # whether the parent has ads that it lacks
     inbox: Inbox = Inbox()
 
@@ -111,6 +113,8 @@ class Record(BaseModel):
 
 
 class StateFolder:
+    """The folder of one night's state files: by default the published one."""
+
     def __init__(self, warehouse: Warehouse, ds: str, folder: str | None = None) -> None:
         self.warehouse = warehouse
         self.storage = warehouse.storage
@@ -139,6 +143,7 @@ class StateFolder:
             self.storage.delete(self.path(name))
 
     def forget_refreshes(self) -> None:
+        """Go back to the night's own snapshot, and delete the files that only refreshes needed."""
         record = self.record()
         if record and record.latest != record.night:
             self.commit(record.night, record.night, self.folder)
@@ -146,7 +151,8 @@ class StateFolder:
     def forget_inbox(self) -> None:
         """Drop the events that refreshes have read. The next one starts again from the night."""
         if record := self.record():
-            inbox = Inbox(later_ads=record.latest.inbox.later_ads, is_inherited=True)  # a handover needs those ads
+            # `publish` needs the later ads, to carry them over to the next night's state.
+            inbox = Inbox(later_ads=record.latest.inbox.later_ads, is_inherited=True)
             self.commit(record.night, record.latest.model_copy(update={"inbox": inbox}), self.folder)
 
     def write_block(self, rows: pa.Table) -> str:
@@ -169,6 +175,7 @@ class StateFolder:
         name = new_name(".parquet")
         parts = iter(parts)
         first = next(parts)
+        # The online model's weights are written this way, and only these two of their columns repeat much.
         options = {"write_statistics": False, "use_dictionary": ["field", "crossed_field"]}
         with self.storage.create(self.path(name)) as stream, pq.ParquetWriter(stream, first.schema, **options) as file:
             for rows in chain([first], parts):

@@ -55,12 +55,16 @@ class Storage(ABC):
         self.write_text(path, text)
 
     def fence(self, path: str, text: str) -> None:  # noqa: B027
-        """Keep an earlier owner of the lease from writing the file, unless it has already done so."""
+        """Create the file with `text` unless it exists, so that a stalled earlier owner's `write_first` fails.
+
+        On a disk this does nothing, since a lock never leaves a live process.
+        """
 
     def sync(self, path: str) -> None:  # noqa: B027
         """Make the file, or all below the folder, survive a power cut. In a bucket, every finished write does."""
 
     def move(self, draft: str, target: str) -> None:
+        """Make a finished file or folder durable, and replace `target` with it."""
         self.sync(draft)
         self.install(draft, target)
         self.delete(draft)
@@ -144,6 +148,7 @@ class Disk(Storage):
         existing_ancestor = next(folder for folder in Path(target).parents if folder.exists())
         self.fs.create_dir(target.rpartition("/")[0])
         self.fs.move(source, target)
+        # The move survives a power cut only once its folder, and each newly made folder above that, is flushed.
         _fsync(folder for folder in Path(target).parents if folder.is_relative_to(existing_ancestor))
 
     def sync(self, path: str) -> None:

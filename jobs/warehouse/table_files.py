@@ -25,8 +25,9 @@ class TableFile(ABC):
 
 
 def path_named(table: str, location: str) -> str:
-    """Return the path or address of an absolute location in a table's metadata."""
-    path = re.sub(r"^abfss?://([^@]+)@[^/]+", r"az://\1", re.sub("^file:/+", "/", location))
+    """Return our path or address for an absolute location in the metadata of the table at `table`."""
+    path = re.sub("^file:/+", "/", location)
+    path = re.sub(r"^abfss?://([^@]+)@[^/]+", r"az://\1", path)  # Hadoop names Azure's as abfss://container@account
     try:
         address = None if path.startswith("/") else address_in(path)
     except ValueError as error:

@@ -1,4 +1,7 @@
-"""The Delta table `weights`: the online model's weights that are not folded into an ad's vector."""
+"""The Delta table `weights`: the online model's weights that are not folded into an ad's vector.
+
+It mirrors one file of a snapshot, which is one version of the state, as a night or a refresh left it.
+"""
 
 from collections.abc import Iterable
 

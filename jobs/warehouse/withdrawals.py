@@ -1,7 +1,8 @@
 """What `gme rollback` has withdrawn. It changes only under the feature store's lock.
 
-The record says which nights and models are out now. Beside it lies every set of vectors that was withdrawn from a
-night, since a rerun can make the same ones under any token.
+The record says which nights and models are withdrawn now. Beside it lies every set of vectors that was withdrawn from a
+night. Their token, the digest in the manifest of `score`, is not enough to know them by: a rerun with other settings
+has another token, but can make the same vectors.
 """
 
 import numpy as np
@@ -19,8 +20,9 @@ from gme_pipeline.schemas.tables import AD_EMBEDDINGS, VECTORS
 FOLDER = "withdrawn"
 FILE = "withdrawn.json"
 SPARE = f"{FOLDER}/spare.json"  # a second copy, in case the first is damaged
-ROUNDING = 1e-5  # another processor, or number of threads, moves the last digits
-MOST_ROUNDING = 0.01  # the search for an ad's logit magnifies that difference for a few ads
+# Two sets of vectors are the same if their numbers differ by at most this much on average, and at the worst.
+MEAN_TOLERANCE = 1e-5  # another processor, or number of threads, moves the last digits
+LARGEST_TOLERANCE = 0.01  # the search that moves a vector to its ad's logit magnifies that for a few ads
 
 
 class Withdrawals(BaseModel):
@@ -117,23 +119,26 @@ def _infer_withdrawals(warehouse: Warehouse) -> Withdrawals:
     nights_with_rows = store.files()
     candidates = (manifests.get(ds, "publish") for ds in manifests.nights() if ds not in nights_with_rows)
     published_without_rows = [manifest for manifest in candidates if manifest]
+    # A night that published rows, and has none in the store now, was rolled back.
     removed_nights = [manifest.ds for manifest in published_without_rows if manifest.rows[AD_EMBEDDINGS.name]]
-    serving = {store.model_version(ds) for ds in nights_with_rows}
-    serving |= {manifest.model_version for manifest in published_without_rows if manifest.ds not in removed_nights}
-    idle_records = [models.record(version) for version in models.versions() if version not in serving]
+    serving_versions = {store.model_version(ds) for ds in nights_with_rows}
+    serving_versions |= {
+        manifest.model_version for manifest in published_without_rows if manifest.ds not in removed_nights
+    }
+    idle_records = [models.record(version) for version in models.versions() if version not in serving_versions]
     withdrawn_nights = {*removed_nights, *warehouse.days(FOLDER)} - nights_with_rows.keys()
     return Withdrawals(
         models=[record.version for record in idle_records if record and record.verdict != "rejected"],
-        nights=dict.fromkeys(sorted(withdrawn_nights), ""),
+        nights=dict.fromkeys(sorted(withdrawn_nights), ""),  # their tokens are not known
     )
 
 
 def _are_same(one: pa.Table, other: pa.Table) -> bool:
     one, other = (rows.select(["ad_id", "embedding"]).sort_by("ad_id") for rows in (one, other))
-    first, second = (pc.list_flatten(rows["embedding"]).to_numpy() for rows in (one, other))
+    numbers, other_numbers = (pc.list_flatten(rows["embedding"]).to_numpy() for rows in (one, other))
     return (
         one["ad_id"].equals(other["ad_id"])
-        and first.shape == second.shape
-        and np.abs(first - second).sum() <= ROUNDING * first.size
-        and np.allclose(first, second, ROUNDING, MOST_ROUNDING)
+        and numbers.shape == other_numbers.shape
+        and np.abs(numbers - other_numbers).sum() <= MEAN_TOLERANCE * numbers.size
+        and np.allclose(numbers, other_numbers, rtol=MEAN_TOLERANCE, atol=LARGEST_TOLERANCE)
     )
