@@ -18,7 +18,8 @@ from gme_pipeline.jobs.warehouse.slices import as_of
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, ATTRIBUTE_WEIGHTS, DAILY_COUNTS, EARLIER_ADS, NEIGHBORS
 
 RECENCY_HALF_LIFE_DAYS = 90
-FEW_ADS = 10_000  # these are searched in less time than Spark takes to start its Python workers
+MOST_ADS_ON_DRIVER = 10_000  # these are searched in less time than Spark takes to start its Python workers
+# The report lists between these numbers of the most widely held attribute values.
 MOST_NAMED_VALUES = 50
 FEWEST_NAMED_VALUES = 5
 
@@ -28,35 +29,39 @@ def run(night: Night, draft: Draft) -> None:
     attributes = settings.ads.model_inputs
     catalog = night.frame(ADS.with_fields(attributes))
     shown = _shown_ads(night, catalog)
-    if settings.model.is_papers:
+    if settings.model.is_papers:  # with the GME paper's recipe, only old ads can be neighbors
         shown = shown.where(F.col("_impressions") > settings.split.threshold)
-    shown = with_evidence(shown).persist()
+    shown = with_evidence(shown).persist()  # an ad with more impressions counts for more as a neighbor
+    # How much each attribute matters is learned from click rates, so ads that had a click spike are left out.
     is_spiked = F.col("ad_id").isin(spiked_ad_ids(night).to_pylist())
     rule = GraphRule.of_settings(learn_similarity(shown.where(~is_spiked), attributes), settings)
     draft.write_batches(ATTRIBUTE_WEIGHTS, [rule.similarity.to_table()])
     live = catalog.join(night.frame(AD_SPLIT), "ad_id", "left_semi")
-    total = finished_manifest(night, "split").rows[AD_SPLIT.name]
-    earlier, files = _write_graph(night, draft, rule, shown, live, total)
+    live_count = finished_manifest(night, "split").rows[AD_SPLIT.name]
+    earlier, neighbor_files = _write_graph(night, draft, rule, shown, live, live_count)
 
     draft.findings.popular_values = _popular_values(earlier, settings.graph.max_holders)
-    figures = "count(CASE WHEN rank = 1 THEN 1 END)", "count(CASE WHEN ad_id = neighbor_id THEN 1 END)", "max(rank)"
-    connected, self_edges, highest_rank = draft.gate.staged(NEIGHBORS, files).figures(*figures)
-    isolated = total - connected
+    aggregates = "count(CASE WHEN rank = 1 THEN 1 END)", "count(CASE WHEN ad_id = neighbor_id THEN 1 END)", "max(rank)"
+    connected, self_edges, highest_rank = draft.gate.staged(NEIGHBORS, neighbor_files).figures(*aggregates)
+    isolated = live_count - connected
     draft.findings.counts = {"edges": draft.findings.rows[NEIGHBORS.name], "ads_without_neighbors": isolated}
     draft.gate.require(
         NEIGHBORS,
         Limit.exactly("edges from an ad to itself", self_edges, 0),
         Limit("highest rank", highest_rank or 0, maximum=settings.graph.neighbors),
     )
-    jump = settings.gates.max_no_neighbor_jump
-    draft.gate.require_usual_share(NEIGHBORS, "share of ads without neighbors", isolated, total, jump)
+    max_rise = settings.gates.max_no_neighbor_jump
+    draft.gate.require_usual_share(NEIGHBORS, "share of ads without neighbors", isolated, live_count, max_rise)
 
 
 def _write_graph(
     night: Night, draft: Draft, rule: GraphRule, shown: DataFrame, live: DataFrame, live_count: int
 ) -> tuple[pads.Dataset, list[str]]:
-    """Write the tables `earlier_ads` and `neighbors`, and return the first one's rows and the second one's files."""
-    if max(live_count, shown.count()) > min(FEW_ADS, night.settings.spark.driver_rows):
+    """Write the tables `earlier_ads` and `neighbors`, and return the first one's rows and the second one's files.
+
+    A large graph is searched on Spark's executors, and a small one on the driver.
+    """
+    if max(live_count, shown.count()) > min(MOST_ADS_ON_DRIVER, night.settings.spark.driver_rows):
         earlier_files = draft.write_frame(EARLIER_ADS, earlier_ads(shown, rule.similarity))
         earlier = night.warehouse.dataset(EARLIER_ADS, earlier_files)
         return earlier, draft.write_frame(NEIGHBORS, neighbor_edges(live, earlier, rule))

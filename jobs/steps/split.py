@@ -12,8 +12,9 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.slices import as_of
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, LIFE
 
-# The share of the catalog that has ended may rise this far above the usual. More is likelier a renamed status.
-MOST_ENDING = 0.5
+# The share of the catalog that has ended may rise this far above the usual. A larger rise more likely means that the
+# catalog has renamed the status that `ads.active` looks for.
+MOST_ENDED_SHARE_RISE = 0.5
 
 
 def _live_ads(night: Night) -> DataFrame:
@@ -22,13 +23,14 @@ def _live_ads(night: Night) -> DataFrame:
     Where a catalog says which ads are active, an ad that it lacks is live only while it is being shown.
     """
     settings = night.settings
-    days = settings.split.retire_after_days
+    retire_after_days = settings.split.retire_after_days
     history = night.counts(night.history(DAILY_COUNTS))
-    shown = history.groupBy("ad_id").agg(F.max("event_time").alias("_shown"))
-    ads = night.frame(ADS.with_columns(*LIFE)).withColumn("_is_listed", F.lit(True)).join(shown, "ad_id", "full")
-    days_if_unlisted = days or (1 if settings.ads.active else None)
-    is_live_if_listed = is_recent(night, F.greatest("_shown", "_created"), days)
-    is_live_if_unlisted = is_recent(night, F.col("_shown"), days_if_unlisted)
+    last_shown = history.groupBy("ad_id").agg(F.max("event_time").alias("_last_shown"))
+    catalog = night.frame(ADS.with_columns(*LIFE))  # `LIFE` is the columns `_is_active` and `_created`
+    ads = catalog.withColumn("_is_listed", F.lit(True)).join(last_shown, "ad_id", "full")
+    days_if_unlisted = retire_after_days or (1 if settings.ads.active else None)
+    is_live_if_listed = is_recent(night, F.greatest("_last_shown", "_created"), retire_after_days)
+    is_live_if_unlisted = is_recent(night, F.col("_last_shown"), days_if_unlisted)
     is_live = F.when(F.col("_is_listed"), is_live_if_listed).otherwise(is_live_if_unlisted)
     return ads.where(is_live & F.coalesce("_is_active", F.lit(True))).select("ad_id", "_is_listed")
 
@@ -37,27 +39,35 @@ def run(night: Night, draft: Draft) -> None:
     split = night.settings.split
     history = night.history(DAILY_COUNTS)
     counts = night.counts(as_of(history, night.ds, split.window_days))
-    known = night.frame(ADS)
+    known_ads = night.frame(ADS)
     if split.window_days:  # an ad last shown before the window still exists
-        known = known.unionByName(night.counts(history).select("ad_id"))
-    ads = split_ads(counts, known, split.threshold)
-    catalog_ads = finished_manifest(night, "ingest").rows[ADS.name]
-    listed = catalog_ads
-    if night.settings.ads_end:
+        known_ads = known_ads.unionByName(night.counts(history).select("ad_id"))
+    ads = split_ads(counts, known_ads, split.threshold)
+    catalog_count = finished_manifest(night, "ingest").rows[ADS.name]
+    listed_count = catalog_count  # of the live ads that are in the catalog
+    if night.settings.ads_end:  # the settings say when an ad ends
         live = _live_ads(night).persist()
         ads = ads.join(live, "ad_id", "left_semi")
-        listed = live.where("_is_listed").count()
+        listed_count = live.where("_is_listed").count()
     files = draft.write_frame(AD_SPLIT, ads)
 
-    total = draft.findings.rows[AD_SPLIT.name]
+    live_count = draft.findings.rows[AD_SPLIT.name]
     gates = night.settings.gates
-    [old] = draft.gate.staged(AD_SPLIT, files).figures("count(CASE WHEN status = 'old' THEN 1 END)")
-    draft.findings.counts = {"old_ads": old, "new_ads": total - old, "not_in_catalog": total - listed}
-    if night.settings.ads_end and not total:
+    [old_count] = draft.gate.staged(AD_SPLIT, files).figures("count(CASE WHEN status = 'old' THEN 1 END)")
+    draft.findings.counts = {
+        "old_ads": old_count,
+        "new_ads": live_count - old_count,
+        "not_in_catalog": live_count - listed_count,
+    }
+    if night.settings.ads_end and not live_count:
         raise PipelineError(f"On {night.ds} every ad has ended. See ads.active and split.retire_after_days.")
-    draft.gate.require(AD_SPLIT, Limit("ads", total, minimum=max(listed, 1)))
-    jump = gates.max_missing_attribute_jump
-    draft.gate.require_usual_share(AD_SPLIT, "share of ads not in the catalog", total - listed, total, jump)
+    draft.gate.require(AD_SPLIT, Limit("ads", live_count, minimum=max(listed_count, 1)))
+    max_rise = gates.max_missing_attribute_jump
+    draft.gate.require_usual_share(
+        AD_SPLIT, "share of ads not in the catalog", live_count - listed_count, live_count, max_rise
+    )
     if night.settings.ads.path and night.settings.ads_end:
-        draft.findings.counts["ended_in_catalog"] = catalog_ads - listed
-        draft.gate.require_usual_share(AD_SPLIT, "share of ended ads", catalog_ads - listed, catalog_ads, MOST_ENDING)
+        draft.findings.counts["ended_in_catalog"] = catalog_count - listed_count
+        draft.gate.require_usual_share(
+            AD_SPLIT, "share of ended ads", catalog_count - listed_count, catalog_count, MOST_ENDED_SHARE_RISE
+        )

@@ -21,16 +21,17 @@ from gme_pipeline.schemas.tables import SHARDS
 def run(night: Night, draft: Draft) -> None:
     findings = draft.findings
     previous = draft.previous
-    samples = finished_manifest(night, "samples")
-    choice = choose_model(night, draft.flags.retrain, samples.choice)
+    samples_manifest = finished_manifest(night, "samples")
+    choice = choose_model(night, draft.flags.retrain, samples_manifest.choice)
     findings.model_version = choice.serving
     if not choice.due and previous and previous.model_version == findings.model_version:
+        # A rerun that trains nothing keeps what the night's earlier run reported of its training.
         findings.trained_version = previous.trained_version
         findings.warnings = previous.warnings
     for version in choice.damaged:
         draft.findings.warn(f"Model {version} is damaged, so it was passed over.")
     if choice.due:
-        if SHARDS.name not in samples.rows:
+        if SHARDS.name not in samples_manifest.rows:
             command = f"gme samples --date {night.ds}"
             if draft.flags.retrain:
                 command += " --retrain"
@@ -41,7 +42,7 @@ def run(night: Night, draft: Draft) -> None:
 
 def _stage_new_model(night: Night, draft: Draft) -> ModelRecord:
     """Train a model, compare it with the serving one, stage its folder, and return its record."""
-    from gme_pipeline.jobs.models.fitting import device_name, fit  # which loads torch
+    from gme_pipeline.jobs.models.fitting import device_name, fit  # imported late, since it loads torch
 
     models = Models(night.warehouse)
     scratch = draft.staging.scratch("model")
@@ -53,32 +54,37 @@ def _stage_new_model(night: Night, draft: Draft) -> ModelRecord:
         fit(night, scratch, night.settings.model.device)
     description = models.description(scratch)
     checksums = models.checksums(scratch)
-    key = model_key(night.settings)
-    ranker = own_ranker_digest(night.settings)
+    settings_digest = model_key(night.settings)
+    ranker_digest = own_ranker_digest(night.settings)
     record = ModelRecord(
-        version=f"{night.ds}-{fingerprint(checksums, key, ranker)[:10]}",
+        version=f"{night.ds}-{fingerprint(checksums, settings_digest, ranker_digest)[:10]}",
         ds=night.ds,
         created_at=datetime.now(UTC),
         verdict=description["evaluation"]["verdict"],
         reason=description["evaluation"]["reason"],
         generator=description["generator"],
-        model_key=key,
-        own_ranker=ranker,
+        model_key=settings_digest,
+        own_ranker=ranker_digest,
         device=device,
         checksums=checksums,
         settings=night.settings.without_secrets(),
     )
-    stored = models.record(record.version)
-    serving = draft.findings.model_version
-    if stored and stored.verdict != "rejected":  # this very model was accepted before
-        record = stored
-    elif record.verdict != "rejected" and serving and serving not in Forgotten.read(night.warehouse).models:
+    stored_record = models.record(record.version)
+    serving_version = draft.findings.model_version
+    if stored_record and stored_record.verdict != "rejected":  # this very model was accepted before
+        record = stored_record
+    elif (
+        record.verdict != "rejected"
+        and serving_version
+        and serving_version not in Forgotten.read(night.warehouse).models
+    ):
+        # The new model is compared with the serving one, unless that has learned from an erased user and must go.
         from gme_pipeline.jobs.models.challenger import rejection_reason
 
-        if reason := rejection_reason(night, scratch, serving):
+        if reason := rejection_reason(night, scratch, serving_version):
             record.verdict = "rejected"
             record.reason = reason
-    if not stored or not models.is_intact(stored) or stored.verdict != record.verdict:
+    if not stored_record or not models.is_intact(stored_record) or stored_record.verdict != record.verdict:
         night.warehouse.storage.write_text(f"{scratch}/{RECORD}", record.model_dump_json(indent=2))
         night.warehouse.storage.install(scratch, draft.staging.stage(models.folder(record.version)))
     return record

@@ -17,7 +17,7 @@ from gme_pipeline.jobs.warehouse.slices import Slice, as_of
 from gme_pipeline.schemas.tables import ADS, IMPRESSIONS
 
 MOST_NAMED = 10  # the most broken limits of other days that a message names; any one of them stops the night
-SAME_FIGURE = 1.1  # a few late rows move a figure by less than this factor
+LATE_ROWS_FACTOR = 1.1  # a few late rows move a day's metric by less than this factor
 
 
 class LogDays(NamedTuple):
@@ -32,43 +32,50 @@ def check_days(
 ) -> None:
     """Check the traffic of the night's own day, of the changed days, and of the days that no night has checked.
 
-    `after` and `labels` are as they will be after the commit. `changed` has the days whose rows differ.
+    `before` is the log as it is stored. `after` and `labels` are as they will be after the commit. `changed` has the
+    days whose rows differ.
+
+    A broken limit stops the night, unless an operator has accepted it. For a day other than the night's own it may be
+    only a warning: in the history that the first load brings, or if this load has not made that day worse.
     """
     # Only labels that arrived on their own day count, so that all days have waited equally long for theirs.
-    labels = [part for part in labels if part.arrived == part.day]
+    labels = [slice_ for slice_ in labels if slice_.arrived == slice_.day]
     ds = night.ds
     settings = night.settings
     manifests = night.manifests
-    begun = {*manifests.nights()}
+    begun_nights = {*manifests.nights()}
 
     def latest_ingested(nights: Iterable[str]) -> str | None:
         exists = night.warehouse.storage.exists
         return next((day for day in sorted(nights, reverse=True) if exists(manifests.path(day, "ingest"))), None)
 
-    previous_night = latest_ingested(day for day in begun if day < ds)
-    newest_night = latest_ingested(day for day in begun if day > ds) or ds
+    previous_night = latest_ingested(day for day in begun_nights if day < ds)
+    newest_night = latest_ingested(day for day in begun_nights if day > ds) or ds
 
     def has_failed(day: str) -> bool:
-        return day in begun and manifests.failure(day) is not None
+        return day in begun_nights and manifests.failure(day) is not None
 
-    # A day stored ahead of its night waits for that night, or for the first one that passes over it.
-    earlier_days = {part.day for part in after.counts if part.day < ds}
+    # A day that was stored ahead of its night is checked by that night. If that night is skipped, the next one does it.
+    earlier_days = {slice_.day for slice_ in after.counts if slice_.day < ds}
     if previous_night:
-        passed_over = {day for day in earlier_days if day > previous_night}
+        skipped_days = {day for day in earlier_days if day > previous_night}
     else:
-        passed_over = {day for day in earlier_days if has_failed(day)}
+        skipped_days = {day for day in earlier_days if has_failed(day)}
     due_days = {day for day in changed if day <= newest_night}
-    other_days = sorted((due_days - {ds}) | passed_over, reverse=True)
-    horizon = newest_night if changed - {ds} else ds
+    other_days = sorted((due_days - {ds}) | skipped_days, reverse=True)
+    # A change to another day may have arrived after this night, so it shows only as of the newest one.
+    as_of_night = newest_night if changed - {ds} else ds
     checked_days = {ds, *other_days}
-    first = min(checked_days)
-    days, spikes = traffic_since(counts_of(night.warehouse, as_of(after.counts + labels, horizon)), settings, first)
+    first_day = min(checked_days)
+    counts = counts_of(night.warehouse, as_of(after.counts + labels, as_of_night))
+    traffic_by_day, spikes = traffic_since(counts, settings, first_day)
     spikes = [spike for spike in spikes if spike.day in checked_days]
     if spikes:
         draft.findings.warn(f"A spike of clicks hit {describe_spikes(spikes)}. No model learns from those rows.")
     accepted = read_accepted(night.warehouse)
 
     def hour_limits(log: LogDays, day: str) -> list[Limit]:
+        """Return the day's broken hourly limits. Empty hours count only in a log whose hourly volume is steady."""
         gaps = missing_hours(log.hours, day, settings) if is_steady(log.hours, day) else []
         return gaps + click_limits(log.hours, day, settings)
 
@@ -76,23 +83,26 @@ def check_days(
         limits = [limit.of_day(day) for limit in day_limits(traffic, day, settings.gates)] + hour_limits(log, day)
         return [limit for limit in limits if not limit.holds and limit.name not in accepted]
 
-    broken = [(day, limit) for day in other_days for limit in broken_limits(days, after, day)]
-    stored_traffic: dict[str, Traffic] = {}
+    broken = [(day, limit) for day in other_days for limit in broken_limits(traffic_by_day, after, day)]
+    stored_traffic: dict[str, Traffic] = {}  # as it was before this load
     if broken:
-        slices = before.counts + slices_of_days(labels, {part.day for part in before.counts})
-        stored_traffic, _ = traffic_since(counts_of(night.warehouse, as_of(slices, horizon)), settings, first)
+        slices = before.counts + slices_of_days(labels, {slice_.day for slice_ in before.counts})
+        stored_traffic, _ = traffic_since(counts_of(night.warehouse, as_of(slices, as_of_night)), settings, first_day)
     refused: list[Limit] = []
     tolerated: list[Limit] = []
     for day, limit in broken:
-        if not before.counts:
+        if not before.counts:  # the first load, which brings the log's history
             is_tolerated = not has_failed(day)
-        elif day in passed_over:
+        elif day in skipped_days:
             is_tolerated = False
         elif day in stored_traffic:
-            old_hours = LogDays([], after.hours | {day: before.hours.get(day, {})})
-            is_tolerated = _is_no_worse(limit, broken_limits(days | {day: stored_traffic[day]}, old_hours, day))
+            with_stored_hours = LogDays(counts=[], hours=after.hours | {day: before.hours.get(day, {})})
+            with_stored_traffic = traffic_by_day | {day: stored_traffic[day]}
+            broken_before = broken_limits(with_stored_traffic, with_stored_hours, day)
+            is_tolerated = _is_no_worse(limit, broken_before)
         else:  # the first few rows of a day that earlier nights went without
-            is_tolerated = limit.name.startswith(VOLUME) and limit.seen < (limit.minimum or 0) and not has_failed(day)
+            has_too_few_rows = limit.name.startswith(VOLUME) and limit.seen < (limit.minimum or 0)
+            is_tolerated = has_too_few_rows and not has_failed(day)
         if is_tolerated:
             tolerated.append(limit)
         else:
@@ -103,7 +113,7 @@ def check_days(
     if not is_steady(after.hours, ds):  # in a steady log, a gap is a broken limit instead
         for gap in missing_hours(after.hours, ds, settings):
             draft.findings.warn(f"The log has no {gap.name}.")
-    own_limits = day_limits({day: traffic for day, traffic in days.items() if day <= ds}, ds, settings.gates)
+    own_limits = day_limits({day: traffic for day, traffic in traffic_by_day.items() if day <= ds}, ds, settings.gates)
     own_limits = [limit for limit in own_limits if limit.of_day(ds).name not in accepted]
     own_limits += [limit for limit in hour_limits(after, ds) if limit.name not in accepted]
     draft.gate.require(IMPRESSIONS, *own_limits, *refused[:MOST_NAMED])
@@ -118,20 +128,22 @@ def check_catalog(night: Night, draft: Draft, files: list[str]) -> None:
         earlier_sizes = [manifest.rows[ADS.name] for manifest in draft.gate.earlier if manifest.settings["ads"]["path"]]
         draft.gate.require(ADS, *size_limits("ads in the catalog", total, earlier_sizes, gates))
     staged = draft.gate.staged(ADS.with_fields(attributes), files)
-    filled = staged.figures(*(f"count({staged.quoted(name)})" for name in attributes)) if attributes else ()
-    for name, count in zip(attributes, filled, strict=True):
-        jump = gates.max_missing_attribute_jump
-        draft.gate.require_usual_share(ADS, f"share of ads without {name}", total - count, total, jump)
+    non_null_counts = staged.figures(*(f"count({staged.quoted(name)})" for name in attributes)) if attributes else ()
+    for name, count in zip(attributes, non_null_counts, strict=True):
+        max_rise = gates.max_missing_attribute_jump
+        draft.gate.require_usual_share(ADS, f"share of ads without {name}", total - count, total, max_rise)
 
 
 def _is_no_worse(broken: Limit, before: list[Limit]) -> bool:
     """Tell whether the stored day, which an earlier night admitted, was already as far outside this limit.
 
-    Any gap in the stored day's hours excuses a gap now, because late rows may cut one in two.
+    `before` has the limits that the stored day broke. Any gap in its hours excuses a gap now, because late rows may cut
+    one in two.
     """
-    if broken.name.startswith(f"{VOLUME} from"):
-        return any(limit.name.startswith(f"{VOLUME} from") for limit in before)
-    figures = [limit.seen for limit in before if limit.name == broken.name]
+    gap_prefix = f"{VOLUME} from"  # a gap's limit is named like "impressions from 02:00 to 05:00 of DAY"
+    if broken.name.startswith(gap_prefix):
+        return any(limit.name.startswith(gap_prefix) for limit in before)
+    earlier_values = [limit.seen for limit in before if limit.name == broken.name]
     if broken.seen < (broken.minimum or 0):
-        return any(figure <= broken.seen * SAME_FIGURE for figure in figures)
-    return any(figure * SAME_FIGURE >= broken.seen for figure in figures)
+        return any(value <= broken.seen * LATE_ROWS_FACTOR for value in earlier_values)
+    return any(value * LATE_ROWS_FACTOR >= broken.seen for value in earlier_values)

@@ -1,4 +1,4 @@
-"""The catalog's vectors: checking the user's own, and encoding texts."""
+"""The catalog's content vectors, which are attributes and not ID embeddings: the user's own, and encoded texts."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -26,6 +26,7 @@ def with_content(night: Night, draft: Draft, ads: DataFrame) -> DataFrame:
         if attribute.encoder:
             ads = _with_text_vectors(night, draft, ads, name, attribute.encoder)
         elif attribute.type == "vector":
+            # Each row has a length, one ad whose vector has that length, and the number of such ads.
             lengths = (
                 ads.where(literal_column(name).isNotNull())
                 .groupBy(F.size(literal_column(name)))
@@ -43,42 +44,44 @@ def with_content(night: Night, draft: Draft, ads: DataFrame) -> DataFrame:
 
 
 def _with_text_vectors(night: Night, draft: Draft, ads: DataFrame, name: str, encoder: str) -> DataFrame:
-    """Return the ads with a vector for the text attribute `name`. A text keeps its vector from a stored catalog."""
+    """Return the ads with a vector for the text attribute `name`. Only texts that stored catalogs lack are encoded."""
     warehouse = night.warehouse
-    text = f"_{name}_text"
-    vector = f"_{name}_vector"
-    pairs = ADS.with_fields(night.settings.ads.stored).only(text, vector)
-    nights = warehouse.days(ADS.name)[::-1]
+    text_column = f"_{name}_text"
+    vector_column = f"_{name}_vector"
+    text_vector_table = ADS.with_fields(night.settings.ads.stored).only(text_column, vector_column)
+    newest_first = warehouse.days(ADS.name)[::-1]
     # Of the catalogs that used this encoder, take the newest of all and the newest up to this night.
-    nearest: set[str] = set()
-    for candidates in (nights, [ds for ds in nights if ds <= night.ds]):
+    catalog_days: set[str] = set()
+    for candidates in (newest_first, [ds for ds in newest_first if ds <= night.ds]):
         with_same_encoder = (ds for ds in candidates if _encoder_of(night, ds, name) == encoder)
-        nearest.update(islice(with_same_encoder, 1))
-    stored = night.frame(pairs, [file for ds in sorted(nearest) for file in warehouse.files(ADS, ds)])
-    lacking = (
-        ads.select(literal_column(text))
-        .where(literal_column(text).isNotNull())
-        .subtract(stored.select(literal_column(text)))
+        catalog_days.update(islice(with_same_encoder, 1))
+    stored = night.frame(text_vector_table, [file for ds in sorted(catalog_days) for file in warehouse.files(ADS, ds)])
+    not_yet_encoded = (
+        ads.select(literal_column(text_column))
+        .where(literal_column(text_column).isNotNull())
+        .subtract(stored.select(literal_column(text_column)))
     )
-    texts = lacking.toArrow()[0].sort().to_pylist()
+    texts = not_yet_encoded.toArrow()[0].sort().to_pylist()
     file = draft.staging.scratch(f"{fingerprint(name)}.parquet")
-    warehouse.write(pairs, file, _encode_in_batches(night, encoder, texts, pairs))
+    warehouse.write(text_vector_table, file, _encode_in_batches(night, encoder, texts, text_vector_table))
     draft.findings.counts[f"{name}_encoded"] = len(texts)
     known = (
-        stored.unionByName(night.frame(pairs, [file]))
-        .groupBy(literal_column(text))
-        .agg(F.min(literal_column(vector)).alias(vector))
+        stored.unionByName(night.frame(text_vector_table, [file]))
+        .groupBy(literal_column(text_column))
+        .agg(F.min(literal_column(vector_column)).alias(vector_column))
     )
-    return ads.join(known, text, "left")
+    return ads.join(known, text_column, "left")
 
 
 def _encoder_of(night: Night, ds: str, name: str) -> str | None:
+    """Return the encoder that night `ds` used for the attribute `name`, if any."""
     ingested = night.manifests.get(ds, "ingest")
     return ingested.settings["ads"]["attributes"].get(name, {}).get("encoder") if ingested else None
 
 
-def _encode_in_batches(night: Night, encoder: str, texts: list[str], pairs: Table) -> Iterator[pa.Table]:
+def _encode_in_batches(night: Night, encoder: str, texts: list[str], text_vector_table: Table) -> Iterator[pa.Table]:
     for start in range(0, len(texts), BATCH_TEXTS):
         say(f"  encoding texts: {start:,} of {len(texts):,}")
         batch = texts[start : start + BATCH_TEXTS]
-        yield pa.table([batch, encode_texts(encoder, night.settings.folder, batch)], schema=pairs.arrow_schema)
+        vectors = encode_texts(encoder, night.settings.folder, batch)
+        yield pa.table([batch, vectors], schema=text_vector_table.arrow_schema)

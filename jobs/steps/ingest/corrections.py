@@ -1,4 +1,4 @@
-"""Recording and gating each change to a stored day, and keeping what it replaces for `gme restore`."""
+"""Corrections, which are loads that change a stored day: their gates, and the copy that `gme restore` needs."""
 
 from gme_pipeline.jobs.gates.changes import change_limits
 from gme_pipeline.jobs.runtime.draft import Draft
@@ -18,31 +18,38 @@ def record_changes(night: Night, draft: Draft, intake: StreamLoad) -> set[str]:
     stream = intake.before.stream
     plan = load.plan
     request = plan.selection.request
-    before = plan.selection.ledger.days
+    days_before = plan.selection.ledger.days
     differing_digests = intake.before.day_digests().items() ^ intake.after.day_digests().items()
+    # An untracked day is one whose stored files are not those that the ledger lists.
     touched = {day for day, _ in differing_digests} | request.untracked
     intake.after.record(night.warehouse, load.ledger, touched)
-    after = load.ledger.days
+    days_after = load.ledger.days
     # Until the ledger describes a day, its files do.
-    before = intake.before.ledger_days(night.warehouse, request.untracked - before.keys()) | before
-    changed = {day for day in touched if day in load.removed or _totals(before.get(day)) != _totals(after.get(day))}
+    days_before = intake.before.ledger_days(night.warehouse, request.untracked - days_before.keys()) | days_before
+    changed = {
+        day for day in touched if day in load.removed or _totals(days_before.get(day)) != _totals(days_after.get(day))
+    }
+    # `remap` means that the settings by which files are parsed have changed, and perhaps what counts as a click.
+    same_labels = not request.remap
+    gates = night.settings.gates
     limits = [
         limit
-        for day in changed & before.keys()
-        for limit in change_limits(stream.name, day, before, after.get(day), night.settings.gates, not request.remap)
+        for day in changed & days_before.keys()
+        for limit in change_limits(stream.name, day, days_before, days_after.get(day), gates, same_labels)
     ]
     limits.sort(key=lambda limit: (limit.holds, limit.name))
     draft.gate.require(stream.table, *limits[:SHOWN_LIMITS])
 
     for day in sorted(load.removed):
         if request.remap and day not in plan.corrected:
-            continue
+            continue  # the new settings changed these rows, and no file did
+        # A delivery is a part that this load takes in.
         replacing_parts = [
             delivery.part.key for delivery in plan.deliveries if delivery.day == day and delivery.corrects
         ]
-        if day in load.superseded:
+        if day in load.superseded:  # any of them may hold the newer version of an event
             replacing_parts = [delivery.part.key for delivery in plan.deliveries if delivery.day == day]
-        # If no file has taken the rows' place, those that a restore brings back get a part that no file has.
+        # A restore attributes the rows to a replacing part. Without one, they get a negative key, which no file has.
         replacing_parts = replacing_parts or [-plan.number]
         correction = Correction(
             night=plan.selection.through,
@@ -69,11 +76,11 @@ def keep_replaced(staging: Staging, stored: StreamFiles, day: str, correction: C
     """
     warehouse = staging.warehouse
     partition = warehouse.partition(REPLACED, day)
-    names = warehouse.storage.names(partition) + warehouse.storage.names(staging.staged(partition))
-    number = max((int(name.removeprefix("load-")) for name in names), default=0) + 1
+    folder_names = warehouse.storage.names(partition) + warehouse.storage.names(staging.staged(partition))
+    number = max((int(name.removeprefix("load-")) for name in folder_names), default=0) + 1
     folder = staging.stage(f"{partition}/load-{number:08}")
-    for part in slices_of_days(stored.events, [day]):
-        warehouse.storage.copy(part.path, f"{folder}/{stored.stream.name}/{part.name}")
+    for slice_ in slices_of_days(stored.events, [day]):
+        warehouse.storage.copy(slice_.path, f"{folder}/{stored.stream.name}/{slice_.name}")
     warehouse.storage.write_text(f"{folder}/{RECORD}", correction.model_dump_json())
 
 

@@ -1,4 +1,9 @@
-"""Loading a night's share of a stream: the rule of `jobs/events/`, run in Spark and staged in the warehouse."""
+"""Loading a night's share of a stream: the deduplication of `jobs/events/`, run in Spark and staged in the warehouse.
+
+Each row that is read gets one of the `FATES`, such as kept, duplicate or late. The view `judged` has it as `_fate`.
+A stream's mapping is the settings by which its files are parsed. If it has changed, the request says `remap`, and every
+file is read again. A stored day is untracked if its files are not those that the ledger lists.
+"""
 
 from collections import Counter
 from collections.abc import Set
@@ -58,6 +63,7 @@ def load_stream(night: Night, draft: Draft, stored: StreamFiles) -> StreamLoad:
     for warning in survey.warnings:
         draft.findings.warn(warning)
     stored_types = selection.ledger.field_types
+    # These features have another type in the settings than in the stored files.
     retyped = {name for name, kind in stream.field_types.items() if stored_types.get(name, kind) != kind}
     engine = SparkEngine(night.spark, stream.name)
     engine.register_frame("parsed", rows)
@@ -77,7 +83,8 @@ def load_stream(night: Night, draft: Draft, stored: StreamFiles) -> StreamLoad:
     load = load_rows(engine, selection, survey, open_days)
     counts = Counter(filtered=survey.filtered, future=load.plan.future_rows, read_before=load.plan.skipped_rows)
     counts["read"] = counts.total() + load.rows
-    intake = StreamLoad(load, stored, stored, counts, refused_earlier_tonight(night, selection))
+    refused = refused_earlier_tonight(night, selection)
+    intake = StreamLoad(load, before=stored, after=stored, counts=counts, refused=refused)
     _record_mapping(draft, intake, retyped)
     if load.has_rows:
         _count_fates(night, draft, intake, engine.frame("SELECT * FROM {judged}"))
@@ -89,14 +96,15 @@ def load_stream(night: Night, draft: Draft, stored: StreamFiles) -> StreamLoad:
 def _count_fates(night: Night, draft: Draft, intake: StreamLoad, classified: DataFrame) -> None:
     """Count the rows by what became of them, collect the refused ones, and require that none is unaccounted for."""
     fates = Counter[str]()
+    # `_cut` is set on a row in which a long text or list was truncated.
     for fate, rows, cut_rows in classified.groupBy("_fate").agg(F.count("*"), F.count("_cut")).collect():
         fates[fate] = rows
         intake.counts["rows_cut"] += cut_rows if fate == "kept" else 0
     if fates["late"] or fates["quarantined"]:
         is_reread = any(delivery.read_before for delivery in intake.load.plan.deliveries)
         refused = new_refusals(night, intake.before.stream, classified, intake.refused if is_reread else None)
-        if is_reread:
-            newly_refused = Counter(dict(map(tuple, refused.groupBy("_fate").count().collect())))
+        if is_reread:  # a row that an earlier load has refused counts as read before
+            newly_refused = Counter({row["_fate"]: row["count"] for row in refused.groupBy("_fate").count().collect()})
             for fate in ("late", "quarantined"):
                 fates["read_before"] += fates[fate] - newly_refused[fate]
                 fates[fate] = newly_refused[fate]
@@ -125,20 +133,22 @@ def _stage_load(night: Night, draft: Draft, intake: StreamLoad, engine: SparkEng
         return DayChange(kept.unionByName(cast_to_table(staying, table, "ds")), days)
 
     origins = engine.frame(NEW_ORIGINS)
-    if rewritten := load.rewritten_origins:
+    if rewritten := load.rewritten_origins:  # a day that loses origins is written anew, with those that remain
         origins = origins.unionByName(engine.frame(STANDING_ORIGINS).where(F.col("ds").isin(*rewritten)))
     cores = night.spark.sparkContext.defaultParallelism
     intake.after = stage_days(
         draft,
         stored,
         load.plan.number,
-        with_stored_rows({*load.removed}),
-        with_stored_rows({*load.removed} | untracked),
-        DayChange(origins, rewritten | untracked),
-        file_layout_for(load, night.settings.spark.driver_rows, cores, is_first=not stored.events),
+        events=with_stored_rows({*load.removed}),
+        counted=with_stored_rows({*load.removed} | untracked),
+        origins=DayChange(origins, rewritten | untracked),
+        cutting=file_layout_for(load, night.settings.spark.driver_rows, cores, is_first=not stored.events),
     )
-    carried = night.warehouse.row_count([part.path for part in slices_of_days(stored.events, load.removed)])
-    expected = intake.counts["kept"] + carried - load.removed.total()
+    rows_of_rewritten_days = night.warehouse.row_count(
+        [slice_.path for slice_ in slices_of_days(stored.events, load.removed)]
+    )
+    expected = intake.counts["kept"] + rows_of_rewritten_days - load.removed.total()
     draft.gate.require(table, Limit.exactly("rows written", draft.findings.rows[table.name], expected))
 
 
@@ -147,12 +157,12 @@ def _record_mapping(draft: Draft, intake: StreamLoad, retyped: Set[str]) -> None
     load = intake.load
     stream = intake.before.stream
     selection = load.plan.selection
-    outdated_days = set()
+    outdated_days = set()  # the days that keep rows which were parsed with the earlier mapping
     if selection.request.remap:
-        gone = load.plan.contents.keys() - selection.present
-        outdated_days = {day for digest in gone for day in load.plan.open_parts(digest)}
+        digests_of_gone_files = load.plan.contents.keys() - selection.present
+        outdated_days = {day for digest in digests_of_gone_files for day in load.plan.open_parts(digest)}
         delivered_days = {delivery.day for delivery in load.plan.deliveries}
-        outdated_days |= {part.day for part in intake.before.events} - delivered_days
+        outdated_days |= {slice_.day for slice_ in intake.before.events} - delivered_days
     if outdated_days and retyped:
         raise PipelineError(
             f"'{min(retyped)}' has a new type, but the files of {len(outdated_days)} stored days are gone, "

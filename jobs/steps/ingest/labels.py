@@ -22,7 +22,7 @@ from gme_pipeline.jobs.warehouse.slices import Slice, paths_of, stored_slices
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.tables import CLICKS, IMPRESSIONS, LABELS
 
-IMPRESSION = ["ad_id", "event_id", "event_time"]
+IMPRESSION_KEY = ["ad_id", "event_id", "event_time"]
 
 
 def stage_labels(
@@ -42,42 +42,48 @@ def stage_labels(
     assert night.settings.clicks
     first = max(first, pruned_before(night.warehouse) or "")
 
-    def rows_since(table: Table, slices: list[Slice], day: str, time: str) -> DataFrame:
-        rows = night.frame(table, paths_of(part for part in slices if part.day >= day))
-        return rows.withColumn("arrived_ds", F.greatest("arrived_ds", day_of(time)))
+    def rows_since(table: Table, slices: list[Slice], day: str, time_column: str) -> DataFrame:
+        """Return the rows from `day` on, with an `arrived_ds` that is no earlier than the row's own day."""
+        rows = night.frame(table, paths_of(slice_ for slice_ in slices if slice_.day >= day))
+        return rows.withColumn("arrived_ds", F.greatest("arrived_ds", day_of(time_column)))
 
     def clicks_in(slices: list[Slice], are_new: bool) -> DataFrame:
+        # A click may precede its impression by up to a day, since some times are only dates.
         return rows_since(CLICKS, slices, shift_day(first, -1), "click_time").withColumn("_is_new", F.lit(are_new))
 
     engine = SparkEngine(night.spark, "labels")
     new_clicks = new_clicks or []
-    older_clicks = sorted({*clicks} - {*new_clicks}, key=lambda part: part.path)
-    engine.register_frame("clicks", clicks_in(new_clicks, True).unionByName(clicks_in(older_clicks, False)))
+    older_clicks = sorted({*clicks} - {*new_clicks}, key=lambda slice_: slice_.path)
+    all_clicks = clicks_in(new_clicks, are_new=True).unionByName(clicks_in(older_clicks, are_new=False))
+    engine.register_frame("clicks", all_clicks)
     engine.register_frame("shown", rows_since(IMPRESSIONS, impressions, first, "event_time"))
-    join_clicks(engine, night.settings.clicks.window_days)
+    join_clicks(engine, night.settings.clicks.window_days)  # defines the view `labels`
     if new_clicks:
         _check_new_clicks(night, draft, count_new_clicks(engine))
 
     stored = stored_slices(night.warehouse, LABELS)
-    known = rows_since(LABELS, stored, first, "event_time").withColumn("ds", day_of("event_time"))
+    stored_labels = rows_since(LABELS, stored, first, "event_time").withColumn("ds", day_of("event_time"))
     wanted = engine.frame("SELECT * FROM {labels}")
-    rewritten = []
+    days_losing_labels = []
     if may_lose:
-        rewritten = [day for (day,) in known.join(wanted, IMPRESSION, "anti").select("ds").distinct().collect()]
+        obsolete = stored_labels.join(wanted, IMPRESSION_KEY, "anti")
+        days_losing_labels = [day for (day,) in obsolete.select("ds").distinct().collect()]
     columns = {
         "ds": day_of("event_time"),
         "known_at": F.greatest("click_time", "event_time", F.to_timestamp("arrived_ds")),
-        "_impressions": F.lit(0),
+        "_impressions": F.lit(0),  # so that labels can be summed with the rows of `daily_counts`
         "_clicks": F.lit(1),
     }
-    added = wanted.join(known.where(~F.col("ds").isin(rewritten)), IMPRESSION, "anti").withColumns(columns)
-    load = max((part.load for part in stored), default=0) + 1
-    return stage_slices(draft, LABELS, DayChange(added, rewritten), stored, load)
+    # A day that loses a label is written anew with all of its labels. Any other day gets only those that it lacks.
+    staying = stored_labels.where(~F.col("ds").isin(days_losing_labels))
+    added = wanted.join(staying, IMPRESSION_KEY, "anti").withColumns(columns)
+    load_number = max((slice_.load for slice_ in stored), default=0) + 1
+    return stage_slices(draft, LABELS, DayChange(added, days_losing_labels), stored, load_number)
 
 
 def _check_new_clicks(night: Night, draft: Draft, counts: dict[str, int]) -> None:
     for name in ("clicks_late", "clicks_unmatched"):
         draft.findings.counts[name] += counts[name]
     draft.gate.require(CLICKS, unmatched_limit(counts), ambiguity_limit(counts), advice=ADVICE)
-    jump = night.settings.gates.max_missing_attribute_jump
-    draft.gate.require_usual_share(CLICKS, UNMATCHED, counts["clicks_unmatched"], counts["clicks"], jump)
+    max_rise = night.settings.gates.max_missing_attribute_jump
+    draft.gate.require_usual_share(CLICKS, UNMATCHED, counts["clicks_unmatched"], counts["clicks"], max_rise)

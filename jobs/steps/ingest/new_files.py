@@ -31,11 +31,12 @@ def select_files(night: Night, draft: Draft, stored: StreamFiles) -> Selection:
     untracked = stored.untracked_days(warehouse, ledger, first_day)
     if damaged := sorted(untracked & ledger.days.keys()):
         draft.findings.warn(f"Stored files of {', '.join(damaged[:10])} were changed, so the log is read again.")
+    has_rows_on_time = any(slice_.day == slice_.arrived == night.ds for slice_ in stored.events)
     request = replace(
         request_for(stream, night.ds),
         reload=draft.flags.reload,
-        remap=ledger.mapping_key != stream.mapping_key(),
-        is_gap=not any(part.day == part.arrived == night.ds for part in stored.events),
+        remap=ledger.mapping_key != stream.mapping_key(),  # the settings by which files are parsed have changed
+        is_gap=not has_rows_on_time,
         untracked=untracked,
         pruned_before=first_day,
     )
@@ -43,7 +44,7 @@ def select_files(night: Night, draft: Draft, stored: StreamFiles) -> Selection:
 
 
 def _rebuild_ledger(night: Night, draft: Draft, stored: StreamFiles) -> Ledger:
-    """Return a ledger that lists no file and no day, so that every file is read again and claims its stored rows."""
+    """Return a ledger that lists no file and no day, so that each file is read again and matched to the stored rows."""
     stream = stored.stream
     slices = stored.events + stored.counts + stored.origins
     if not slices:
@@ -53,15 +54,16 @@ def _rebuild_ledger(night: Night, draft: Draft, stored: StreamFiles) -> Ledger:
     )
     manifests = (night.manifests.get(ds, "ingest") for ds in night.manifests.nights())
     runs = [run for run in manifests if run]
+    # The stored rows were parsed with the last run's settings, which may differ from tonight's.
     if last_run := max(runs, key=lambda run: run.started_at, default=None):
         stream = replace(stream, settings=Settings.model_validate(last_run.settings))
-    loads = max(part.load for part in slices)
-    nights = sorted({run.ds for run in runs} | {part.arrived for part in stored.counts})
+    last_load = max(slice_.load for slice_ in slices)
+    nights = sorted({run.ds for run in runs} | {slice_.arrived for slice_ in stored.counts})
     return Ledger(
         timezone=stream.settings.timezone,
         mapping_key=stream.mapping_key(),
         field_types=stream.field_types,
-        loads=loads,
-        since=loads,
-        loaded_after=dict(zip(nights, ["", *nights], strict=False)),
+        loads=last_load,
+        since=last_load,
+        loaded_after=dict(zip(nights, ["", *nights], strict=False)),  # the nights are assumed to have run in order
     )

@@ -24,6 +24,7 @@ def refused_earlier_tonight(night: Night, selection: Selection) -> list[DataFram
     if not files:
         return []
     ledger = selection.ledger
+    # Every row is checked again in a file with new content, and in all files if the parsing settings have changed.
     checked_again = {
         file.path for file in selection.to_read if selection.request.remap or file.content not in ledger.contents
     }
@@ -34,13 +35,14 @@ def refused_earlier_tonight(night: Night, selection: Selection) -> list[DataFram
 def new_refusals(night: Night, stream: Stream, judged: DataFrame, standing: list[DataFrame] | None) -> DataFrame:
     """Return the late and the quarantined rows, with their reasons.
 
-    If files were read again, `standing` has tonight's earlier refusals, and rows that any night has already quarantined
-    are left out.
+    `judged` has the load's rows, each with its outcome as `_fate`. `standing` is None unless files were read again.
+    Then it has tonight's earlier refusals, and rows that any night has already quarantined are left out.
     """
-    lateness = f"late: an event of %s arrived on %s, past impressions.lateness_days ({stream.lateness_days})"
+    lateness_format = f"late: an event of %s arrived on %s, past impressions.lateness_days ({stream.lateness_days})"
     columns = [literal_column(name) for name in stream.table.arrow_schema.names if name not in ("arrived_ds", "draw")]
+    # Only a faulty row has a `_problem` and its `_raw` text. For a late row, both are made here.
     reasons = {
-        "_problem": F.coalesce("_problem", F.format_string(lateness, "ds", "arrived_ds")),
+        "_problem": F.coalesce("_problem", F.format_string(lateness_format, "ds", "arrived_ds")),
         "_raw": F.coalesce("_raw", F.to_json(F.struct(*columns))),
     }
     refused = judged.where(F.col("_fate").isin("late", "quarantined")).withColumns(reasons)
@@ -51,6 +53,6 @@ def new_refusals(night: Night, stream: Stream, judged: DataFrame, standing: list
     other_nights_files = [
         file for file in warehouse.parquet_files(warehouse.path(QUARANTINE.name)) if not file.startswith(tonight)
     ]
-    known = reduce(DataFrame.unionByName, standing, night.frame(QUARANTINE, other_nights_files))
-    known = known.select(F.xxhash64("source_file", "raw").alias("_refusal"))
-    return refused.withColumn("_refusal", F.xxhash64(source_file(), "_raw")).join(known, "_refusal", "anti")
+    already_refused = reduce(DataFrame.unionByName, standing, night.frame(QUARANTINE, other_nights_files))
+    already_refused = already_refused.select(F.xxhash64("source_file", "raw").alias("_refusal"))
+    return refused.withColumn("_refusal", F.xxhash64(source_file(), "_raw")).join(already_refused, "_refusal", "anti")

@@ -23,7 +23,8 @@ from gme_pipeline.schemas.declaration import Table
 
 # A copy is reused for this many nights at most, so that a change to Spark or the parser reaches every file.
 MOST_NIGHTS = 7
-# A dated snapshot is too old after this many of its source's usual gaps, but never within a week.
+# A source with `{ds}` in its path has dated snapshots. The newest is too old after this many times the usual gap
+# between two of them, but never within a week.
 MOST_GAPS = 3
 ALWAYS_FRESH_DAYS = 7
 ASSUMED_GAP_DAYS = 31  # of a source that has had only one snapshot
@@ -50,6 +51,7 @@ def stage_snapshot(
     _require_recent(night, draft, mapping, table, sources[0].ds)
     findings.inputs += [InputFile(path=file.path, bytes=file.bytes) for file in sources]
     key = _snapshot_key(night, mapping, table, sources)
+    # The tallies count the source's repeated, quarantined and truncated rows.
     count_names = [f"{mapping.name}_{name}" for name in TALLIES]
     if reusable := _reusable_copy(night, draft, table, key):
         earlier, files = reusable
@@ -61,8 +63,9 @@ def stage_snapshot(
     findings.counts |= dict(zip(count_names, tallies.values(), strict=True))
     for warning in warnings:
         findings.warn(warning)
-    files = draft.write_frame(table, shaped(rows.where("_chosen")))
+    files = draft.write_frame(table, shaped(rows.where("_chosen")))  # one row of each ID is chosen
     if not warnings and not any(map(NONDETERMINISTIC_SQL.search, mapping.expressions)):
+        # The copy lacks rows that are created after tonight, so it expires on the day of the first of those.
         expires = min(filter(None, (next_created, shift_day(night.ds, MOST_NIGHTS))))
         findings.snapshots[table.name] = SourceSnapshot(key=key, digest=draft.digests[table.name], expires=expires)
     if not tallies["quarantined"]:
@@ -86,8 +89,8 @@ def _require_recent(night: Night, draft: Draft, mapping: ColumnMapping, table: T
 def _snapshot_key(night: Night, mapping: ColumnMapping, table: Table, sources: list[SourceFile]) -> str:
     """Return a fingerprint of the source files and of everything that decides how they are read."""
     files = [(file.path, file.stat) for file in sources]
-    forgotten = mapping.forgotten and mapping.forgotten.digests
-    reading = mapping.source, mapping.id, forgotten, night.settings.timezone, version("gme-pipeline")
+    erased_users = mapping.forgotten and mapping.forgotten.digests
+    reading = mapping.source, mapping.id, erased_users, night.settings.timezone, version("gme-pipeline")
     return fingerprint(files, reading, table.arrow_schema.names)
 
 
@@ -98,7 +101,7 @@ def _reusable_copy(night: Night, draft: Draft, table: Table, key: str) -> tuple[
     """
     if draft.flags.reload:
         return None
-    for earlier in filter(None, (draft.previous, *draft.gate.earlier[-1:])):
+    for earlier in filter(None, (draft.previous, *draft.gate.earlier[-1:])):  # both are manifests of `ingest`
         snapshot = earlier.snapshots.get(table.name)
         if snapshot and snapshot.key == key and night.ds < snapshot.expires:
             with suppress(Exception):  # however it is damaged, the source is still there

@@ -1,4 +1,8 @@
-"""The `ingest` step."""
+"""The `ingest` step: load the impressions and any clicks, check the days, and copy the catalog and the users.
+
+An intake is one stream's load, with its stored files before and after. Its plan's `deliveries` are the parts that it
+takes in. Its plan's `selection` has the source files, and the ledger as it was before the load.
+"""
 
 from collections import Counter
 from dataclasses import replace
@@ -30,6 +34,8 @@ from gme_pipeline.schemas.tables import ADS, LABELS, LIFE, QUARANTINE, USERS
 
 # A click's impression is looked for this many days past the window, to tell late clicks from unmatched ones.
 FURTHER_DAYS = 14
+# A row's fate is what became of it, such as kept or duplicate. `future` rows wait for a later night, `rows_cut` had a
+# long value truncated, `removed` were stored until a correction, and `files_known` are copies of other files.
 COUNTS = "read", *FATES, "future", "rows_cut", "removed", "files_known"
 CLICK_COUNTS = "clicks", "labels", "clicks_late", "clicks_unmatched", "clicks_quarantined", "clicks_removed"
 
@@ -37,21 +43,21 @@ CLICK_COUNTS = "clicks", "labels", "clicks_late", "clicks_unmatched", "clicks_qu
 def run(night: Night, draft: Draft) -> None:
     settings = night.settings
     warehouse = night.warehouse
-    log_store, *click_stores = (StreamFiles.find(warehouse, stream) for stream in streams_of(settings))
-    intake = load_stream(night, draft, log_store)
+    impression_files, *click_files = (StreamFiles.find(warehouse, stream) for stream in streams_of(settings))
+    intake = load_stream(night, draft, impression_files)
     _check_rows(night, draft, intake)
-    changed = record_changes(night, draft, intake)
+    changed_days = record_changes(night, draft, intake)
     _record_counts(draft, intake)
-    clicks = load_stream(night, draft, click_stores[0]) if click_stores else None
-    labels = _label_impressions(night, draft, intake, clicks, changed) if clicks else []
+    clicks = load_stream(night, draft, click_files[0]) if click_files else None
+    labels = _label_impressions(night, draft, intake, clicks, changed_days) if clicks else []
     intakes = [intake, clicks] if clicks else [intake]
 
-    hours_before = hours_by_day(*(taken.load.plan.selection.ledger.days for taken in intakes))
-    hours_after = hours_by_day(*(taken.load.ledger.days for taken in intakes))
-    before = LogDays(log_store.counts, hours_before)
-    check_days(night, draft, before, LogDays(intake.after.counts, hours_after), labels, changed)
+    hours_before = hours_by_day(*(stream_intake.load.plan.selection.ledger.days for stream_intake in intakes))
+    hours_after = hours_by_day(*(stream_intake.load.ledger.days for stream_intake in intakes))
+    before = LogDays(impression_files.counts, hours_before)
+    check_days(night, draft, before, LogDays(intake.after.counts, hours_after), labels, changed_days)
 
-    refused = [rows for taken in intakes for rows in taken.refused]
+    refused = [rows for stream_intake in intakes for rows in stream_intake.refused]
     refused += _stage_catalog(night, draft, intake)
     if settings.users:
         users_table = USERS.with_fields(settings.user_features)
@@ -62,12 +68,13 @@ def run(night: Night, draft: Draft) -> None:
     else:
         draft.write_batches(QUARANTINE, [])
 
-    if night.ds >= intake.load.plan.selection.ledger.newest_night:
+    is_newest_night = night.ds >= intake.load.plan.selection.ledger.newest_night
+    if is_newest_night:
         stage_compacted_files(draft.staging, intake.after.counts + labels, night.ds, settings.logged_attributes)
     draft.findings.history = digest_of(as_of(intake.after.events + labels, night.ds))
-    for taken in intakes:
-        target = warehouse.path(taken.before.stream.ledger_file)
-        warehouse.storage.write_text(draft.staging.stage(target), taken.load.ledger.model_dump_json())
+    for stream_intake in intakes:
+        target = warehouse.path(stream_intake.before.stream.ledger_file)
+        warehouse.storage.write_text(draft.staging.stage(target), stream_intake.load.ledger.model_dump_json())
 
 
 def _record_counts(draft: Draft, intake: StreamLoad) -> None:
@@ -97,30 +104,35 @@ def _label_impressions(
     assert night.settings.clicks
     counts = draft.findings.counts
     counts |= {name: draft.previous.counts.get(name, 0) if draft.previous else 0 for name in CLICK_COUNTS}
-    if faulty := clicks.counts["quarantined"]:
+    if faulty_count := clicks.counts["quarantined"]:
         example = _refusal_example(clicks)
-        draft.findings.warn(f"{faulty:,} clicks were quarantined, {example}")
-        limit = faulty_share_limit("share of faulty clicks", faulty, clicks.load.rows)
-        if faulty == clicks.load.rows > 1:  # conversions may be so few that no share of them is a jump
+        draft.findings.warn(f"{faulty_count:,} clicks were quarantined, {example}")
+        limit = faulty_share_limit("share of faulty clicks", faulty_count, clicks.load.rows)
+        # That limit lets a few faulty rows pass at any share. But if every one of several is faulty, it must fail.
+        if faulty_count == clicks.load.rows > 1:
             limit = replace(limit, maximum=MOST_FAULTY)
         draft.gate.require(QUARANTINE, limit, advice=f" They are {example}")
     click_days = record_changes(night, draft, clicks)
     counts["clicks"] += clicks.counts["kept"]
-    counts["clicks_quarantined"] += faulty
+    counts["clicks_quarantined"] += faulty_count
     counts["clicks_removed"] += clicks.load.removed.total()
 
+    # Labels are made again from the earliest of these days on.
     first_days = {shift_day(day, -night.settings.clicks.window_days - FURTHER_DAYS) for day in click_days} | changed
     requests = [intake.load.plan.selection.request for intake in (log, clicks)]
+    # Files were read again if the parsing settings had changed, or if the ledger did not match the stored days.
     is_reread = any(request.remap or request.untracked for request in requests)
     if is_reread:
-        first_days |= {part.day for part in log.after.events}
+        first_days |= {slice_.day for slice_ in log.after.events}
     if not first_days:
         return stored_slices(night.warehouse, LABELS)
-    may_lose = is_reread or bool(log.load.removed or clicks.load.removed)
+    may_lose_labels = is_reread or bool(log.load.removed or clicks.load.removed)
     new_clicks = [
-        part for part in {*clicks.after.events} - {*clicks.before.events} if part.day not in clicks.load.removed
+        slice_ for slice_ in {*clicks.after.events} - {*clicks.before.events} if slice_.day not in clicks.load.removed
     ]
-    labels = stage_labels(night, draft, log.after.events, clicks.after.events, min(first_days), may_lose, new_clicks)
+    labels = stage_labels(
+        night, draft, log.after.events, clicks.after.events, min(first_days), may_lose_labels, new_clicks
+    )
     counts["labels"] += draft.findings.rows[LABELS.name]
     return labels
 
@@ -137,18 +149,19 @@ def _stage_catalog(night: Night, draft: Draft, intake: StreamLoad) -> list[DataF
     table = ADS.with_fields(settings.ads.stored)
 
     def to_catalog_rows(ads: DataFrame) -> DataFrame:
+        # The reader names any source's ID `_id` and its time `event_time`. Here `_passes` is the test `ads.active`.
         created = F.col("event_time") if settings.ads.created else F.lit(None)
         ads = ads.withColumnRenamed("_id", "ad_id").withColumns({"_is_active": F.col("_passes"), "_created": created})
         return with_content(night, draft, ads)
 
     if settings.ads.path:
-        life_columns = LIFE if settings.ads_end else ()
-        table = table.with_columns(*life_columns)
+        active_and_created = LIFE if settings.ads_end else ()
+        table = table.with_columns(*active_and_created)
         draft.findings.counts |= {
             f"{name}_encoded": 0 for name, attribute in settings.ads.attributes.items() if attribute.encoder
         }
         files, refused = stage_snapshot(night, draft, catalog_mapping(settings), table, to_catalog_rows)
-    else:
+    else:  # without a catalog, the ads are those of the log, where `_shown` is each one's last impression
         ads = logged_ads(night, as_of(intake.after.counts, night.ds))
         ads = ads.where(is_recent(night, F.col("_shown"), settings.split.retire_after_days))
         files = draft.write_frame(table, ads)
@@ -163,7 +176,7 @@ def _check_rows(night: Night, draft: Draft, intake: StreamLoad) -> None:
     gates = night.settings.gates
     counts = intake.counts
     if draft.previous and not intake.load.plan.deliveries:
-        counts = Counter(draft.previous.counts)
+        counts = Counter(draft.previous.counts)  # a rerun with nothing new is checked by the first run's counts
     refusal = ""
     if intake.refused and (counts["quarantined"] or counts["late"]):
         refusal = f"{counts['quarantined']:,} rows of the log were quarantined and {counts['late']:,} came too late, "
@@ -171,7 +184,7 @@ def _check_rows(night: Night, draft: Draft, intake: StreamLoad) -> None:
         draft.findings.warn(refusal)
     if counts["outdated"]:
         draft.findings.warn(f"{counts['outdated']:,} rows of the log gave way to newer versions of their keys.")
-    has_own_day = any(part.day == night.ds for part in as_of(intake.after.counts, night.ds))
+    has_own_day = any(slice_.day == night.ds for slice_ in as_of(intake.after.counts, night.ds))
     if not has_own_day and not log.allow_empty_days:
         days = [day for content in intake.load.ledger.contents.values() for day in content.rows if day]
         explanation = refusal or (f"Its events run from {min(days)} to {max(days)}." if days else "")
@@ -180,9 +193,11 @@ def _check_rows(night: Night, draft: Draft, intake: StreamLoad) -> None:
             "If the day really had none, set impressions.allow_empty_days."
         )
     newly_read = sum(counts[fate] for fate in FATES if fate != "read_before")
-    name = "share of rows quarantined"
-    draft.gate.require_usual_share(QUARANTINE, name, counts["quarantined"], newly_read, gates.max_quarantined_jump)
-    if newly_read and not intake.before.counts:
+    limit_name = "share of rows quarantined"
+    draft.gate.require_usual_share(
+        QUARANTINE, limit_name, counts["quarantined"], newly_read, gates.max_quarantined_jump
+    )
+    if newly_read and not intake.before.counts:  # the first load has no usual share, so it gets a fixed limit
         draft.gate.require(
-            QUARANTINE, faulty_share_limit(name, counts["quarantined"], newly_read, gates.max_quarantined_jump)
+            QUARANTINE, faulty_share_limit(limit_name, counts["quarantined"], newly_read, gates.max_quarantined_jump)
         )

@@ -45,22 +45,22 @@ class StreamFiles:
     def day_digests(self) -> dict[str, str]:
         """Return, for each day, a fingerprint of its files' names and sizes."""
         files = defaultdict(list)
-        for table, slices in enumerate((self.events, self.counts, self.origins)):
-            for part in slices:
-                files[part.day].append((table, part.name, part.bytes))
-        return {day: fingerprint(sorted(found)) for day, found in files.items()}
+        for table_number, slices in enumerate((self.events, self.counts, self.origins)):
+            for slice_ in slices:
+                files[slice_.day].append((table_number, slice_.name, slice_.bytes))
+        return {day: fingerprint(sorted(day_files)) for day, day_files in files.items()}
 
     def untracked_days(self, warehouse: Warehouse, ledger: Ledger, pruned_before: str) -> set[str]:
-        """Return the days whose files are not those that the ledger lists."""
-        found = self.day_digests()
+        """Return the days from `pruned_before` on whose files are not those that the ledger lists."""
+        actual = self.day_digests()
         listed = {day: stored.files for day, stored in ledger.days.items()}
-        days = {day for day in found | listed if day >= pruned_before and found.get(day) != listed.get(day)}
-        for part in slices_of_days(self.events, days):
+        days = {day for day in actual | listed if day >= pruned_before and actual.get(day) != listed.get(day)}
+        for slice_ in slices_of_days(self.events, days):
             try:
-                warehouse.row_count([part.path])
+                warehouse.row_count([slice_.path])  # only to see whether the file can be read
             except pa.ArrowInvalid:
                 raise PipelineError(
-                    f"{part.path} is damaged. Delete it and run `gme ingest` again, to read that day from the log."
+                    f"{slice_.path} is damaged. Delete it and run `gme ingest` again, to read that day from the log."
                 ) from None
         return days
 
@@ -69,8 +69,8 @@ class StreamFiles:
         hours: dict[str, Hours] = {}
         for slices in _whole_days(slices_of_days(self.events, days)):
             hours |= count_hours(warehouse.dataset(self.stream.table, paths_of(slices)), self.stream.settings)
-        listings = self.day_digests()
-        return {day: StoredDay.from_hours(hours.get(day, {}), listings[day]) for day in days if day in listings}
+        digests = self.day_digests()
+        return {day: StoredDay.from_hours(hours.get(day, {}), digests[day]) for day in days if day in digests}
 
     def record(self, warehouse: Warehouse, ledger: Ledger, days: Collection[str]) -> None:
         """Replace the ledger's entries for these days with what their files now hold."""
@@ -79,15 +79,15 @@ class StreamFiles:
 
 
 def slices_of_days(slices: list[Slice], days: Collection[str]) -> list[Slice]:
-    return [part for part in slices if part.day in days]
+    return [slice_ for slice_ in slices if slice_.day in days]
 
 
 def _whole_days(slices: list[Slice]) -> Iterator[list[Slice]]:
     """Yield the slices in groups of whole days, each of which ends once it has `BYTES_AT_ONCE`."""
     group: list[Slice] = []
-    for _, parts in groupby(sorted(slices, key=attrgetter("day")), attrgetter("day")):
-        group += parts
-        if sum(part.bytes for part in group) >= BYTES_AT_ONCE:
+    for _, day_slices in groupby(sorted(slices, key=attrgetter("day")), attrgetter("day")):
+        group += day_slices
+        if sum(slice_.bytes for slice_ in group) >= BYTES_AT_ONCE:
             yield group
             group = []
     if group:
@@ -95,18 +95,22 @@ def _whole_days(slices: list[Slice]) -> Iterator[list[Slice]]:
 
 
 def events_in(night: Night, stream: Stream, slices: list[Slice], retyped: Collection[str] = ()) -> DataFrame:
-    """Return stored rows with their keys. The `retyped` fields have another type in the files, and read as missing."""
+    """Return stored rows, with the key columns by which they are deduplicated.
+
+    The `retyped` fields have another type in the files than in the settings, and read as missing.
+    """
     table = stream.table
     readable = table.only(*(name for name in table.arrow_schema.names if name not in retyped))
     rows = night.frame(readable, paths_of(slices))
     nulls = {name: F.lit(None).cast(table.spark_schema[name].dataType) for name in retyped}
     rows = stream.with_keys(rows.withColumns(nulls))
+    # Clicks are stored without a draw. Theirs is `_content`, the hash of the row.
     return rows if "draw" in rows.columns else rows.withColumn("draw", F.col("_content"))
 
 
 def origins_in(night: Night, slices: list[Slice]) -> DataFrame:
     """Return the rows of these slices of `origins`, with the `ds` that their paths give."""
-    path = F.col("_metadata.file_path") if slices else F.lit("")
+    path = F.col("_metadata.file_path") if slices else F.lit("")  # a frame of no files has no `_metadata`
     day = F.regexp_extract(path, r".*/ds=([\d-]{10})/", 1)
     return night.frame(ORIGINS, paths_of(slices)).withColumn("ds", day)
 
@@ -130,7 +134,7 @@ def stage_days(
 ) -> StreamFiles:
     """Stage a stream's events, daily counts and origins, and return its files at paths that last until the commit.
 
-    `counted` holds the events whose daily counts are written.
+    `load` is the load's number. `counted` holds the events whose daily counts are written.
     """
     stream = stored.stream
     staged_events = stage_slices(draft, stream.table, events, stored.events, load, cutting)
@@ -138,10 +142,12 @@ def stage_days(
     if not isinstance(stream, ClickStream):
         attributes = stream.settings.logged_attributes
         counts = DayChange(daily_counts(counted.rows, attributes), counted.rewritten)
-        counts_cutting = FileLayout.SHUFFLED if cutting is FileLayout.AS_READ else cutting
+        # The counts are an aggregate, so they are no longer in the tasks that read the events.
+        counts_layout = FileLayout.SHUFFLED if cutting is FileLayout.AS_READ else cutting
         staged_counts = stage_slices(
-            draft, DAILY_COUNTS.with_fields(attributes), counts, stored.counts, load, counts_cutting
+            draft, DAILY_COUNTS.with_fields(attributes), counts, stored.counts, load, counts_layout
         )
+    # A slice's name needs a night of arrival. Origins have none, so their own day stands in.
     origins = DayChange(origins.rows.withColumn("arrived_ds", F.col("ds")), origins.rewritten)
     staged_origins = stage_slices(draft, stream.origins, origins, stored.origins, load, cutting)
     return StreamFiles(stream, staged_events, staged_counts, staged_origins)
@@ -155,7 +161,10 @@ def stage_slices(
     load: int,
     cutting: FileLayout = FileLayout.SHUFFLED,
 ) -> list[Slice]:
-    """Stage a whole new partition for each day that changes, and return all of the table's slices."""
+    """Stage a whole new partition for each day that changes, and return all of the table's slices.
+
+    A commit replaces whole partitions, so a day that only gains rows gets copies of its `stored` slices too.
+    """
     warehouse = draft.staging.warehouse
     storage = warehouse.storage
     added: list[Slice] = []
@@ -171,12 +180,13 @@ def stage_slices(
     rows = cast_to_table(change.rows.withColumn("_arrived", F.col("arrived_ds")), table, "ds", "_arrived")
     write_day_files(draft.staging, table, rows, cutting, next_path)
     sizes = storage.sizes(draft.staging.staged(warehouse.path(table.name)))
-    added = [replace(part, bytes=sizes[part.path]) for part in added]
+    added = [replace(slice_, bytes=sizes[slice_.path]) for slice_ in added]
     draft.gate.audit(table, paths_of(added))
-    days = {part.day for part in added}
-    for day in {part.day for part in slices_of_days(stored, change.rewritten)} - days:
-        storage.write_text(f"{folder_of(day)}/_empty", "")
-    unchanged = [part for part in stored if part.day not in change.rewritten]
-    for part in slices_of_days(unchanged, days):
-        storage.copy(part.path, f"{folder_of(part.day)}/{part.name}")
+    days_with_new_rows = {slice_.day for slice_ in added}
+    emptied_days = {slice_.day for slice_ in slices_of_days(stored, change.rewritten)} - days_with_new_rows
+    for day in emptied_days:
+        storage.write_text(f"{folder_of(day)}/_empty", "")  # a folder needs a file in order to replace the stored one
+    unchanged = [slice_ for slice_ in stored if slice_.day not in change.rewritten]
+    for slice_ in slices_of_days(unchanged, days_with_new_rows):
+        storage.copy(slice_.path, f"{folder_of(slice_.day)}/{slice_.name}")
     return unchanged + added

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator, PercentFormatter
 
-OURS = "#2456d6"
+OURS = "#2456d6"  # the color of the pipeline's own vectors, and of new ads
 MUTED = "#9aa3b2"
 INK = "#475064"
 SERIES = {"published": OURS, "mean-vector": "#d9822b", "counters": "#1f9d74", "random": MUTED}
@@ -39,20 +39,23 @@ def over_nights(rows: list[dict[str, Any]], metric: str) -> Markup:
     """Return a chart of one metric by day and method. `rows` are those of the `metrics` table, with their `ds`."""
     nights = sorted({row["ds"] for row in rows})
     axes = _new_axes("day")
+    # Each method is shifted sideways a little, so that the intervals of one day do not hide each other.
     for shift, (name, color) in zip((0, 0.12, -0.12, 0.24), SERIES.items(), strict=True):
         series = [row for row in rows if (row["vectors"], row["metric"]) == (name, metric)]
         x = [nights.index(row["ds"]) + shift for row in series]
         value, low, high = (np.array([row[key] for row in series], float) for key in ("value", "low", "high"))
         axes.vlines(x, low, high, color=color, alpha=0.35, linewidth=2)
         axes.plot(x, value, "o-", color=color, markersize=4, linewidth=1.6, zorder=4 if color == OURS else 3)
-    labelled = range(len(nights) - 1, -1, -(1 + len(nights) // 7))
-    axes.set_xticks(labelled, [nights[index][5:] for index in labelled])
+    label_every = 1 + len(nights) // 7  # which gives at most seven labels, counted back from the last night
+    labelled = range(len(nights) - 1, -1, -label_every)
+    axes.set_xticks(labelled, [nights[index][len("YYYY-") :] for index in labelled])
     axes.set_xlim(-0.5, len(nights) - 0.5)
     return _to_svg(axes)
 
 
 @rc_context(STYLE)
 def impressions_per_ad(impressions: np.ndarray, threshold: int) -> Markup:
+    """Return a histogram of the ads' impressions, with bins that grow by a factor of 1.6 and end between integers."""
     # One edge falls on the threshold, so that no bar mixes old and new ads. The first bar is never-shown ads.
     edges = (threshold + 0.5) * 1.6 ** np.arange(-40, 60.0)
     upper_bound = 1.6 * max(impressions.max(), threshold + 1) + 2
@@ -76,6 +79,7 @@ def impressions_per_ad(impressions: np.ndarray, threshold: int) -> Markup:
 
 @rc_context(STYLE)
 def neighbors_per_ad(ads_by_count: np.ndarray) -> Markup:
+    """Return a bar chart of how many ads have 0, 1, 2 or more neighbors. The bar of those with none stands out."""
     colors = [SERIES["mean-vector"], *[OURS] * (len(ads_by_count) - 1)]
     axes = _new_axes("neighbors")
     axes.bar(range(len(ads_by_count)), ads_by_count, color=colors)
@@ -86,6 +90,7 @@ def neighbors_per_ad(ads_by_count: np.ndarray) -> Markup:
 
 @rc_context(STYLE)
 def warm_up_curve(auc_by_rows: dict[int, float]) -> Markup:
+    """Return a chart of the AUC by the number of impressions that each ad was warmed up on."""
     axes = _new_axes("the ad's own impressions")
     axes.plot(list(auc_by_rows), list(auc_by_rows.values()), "o-", color=OURS)
     axes.set_xticks(list(auc_by_rows))
@@ -94,6 +99,7 @@ def warm_up_curve(auc_by_rows: dict[int, float]) -> Markup:
 
 @rc_context(STYLE)
 def reliability_curve(points: list[tuple[float, float]]) -> Markup:
+    """Return a chart of `points`, which are pairs of a predicted and an observed click rate."""
     axes = _new_axes("predicted click rate")
     axes.axline((0, 0), slope=1, color=MUTED, linestyle="--", linewidth=1)
     axes.plot(*zip(*points, strict=True), "o-", color=OURS)
@@ -110,7 +116,8 @@ def _new_axes(x_label: str) -> Axes:
 
 def _to_svg(axes: Axes) -> Markup:
     text = io.StringIO()
-    cast(Figure, axes.figure).savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    no_metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))  # None leaves out each of these defaults
+    cast(Figure, axes.figure).savefig(text, format="svg", metadata=no_metadata)
     document = text.getvalue()
     return Markup(document[document.index("<svg") :])
 

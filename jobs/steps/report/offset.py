@@ -16,6 +16,7 @@ from gme_pipeline.jobs.warehouse.manifests import Change
 from gme_pipeline.schemas.sources import SCORE
 from gme_pipeline.schemas.tables import HISTORY
 
+# Each impression that has the user's score, with the offset that its ad had at that moment.
 AS_SERVED = f"""
 SELECT r.ad_id, label, {SCORE}, logit_offset FROM shown r ASOF JOIN history h
 ON r.ad_id = h.ad_id AND r.event_time >= h.as_of WHERE {SCORE} IS NOT NULL AND logit_offset IS NOT NULL
@@ -41,6 +42,6 @@ def measure_offset(night: Night) -> Change | None:
     scores = scores_in(rows)
     with_offset = expit(logit(scores) + rows["logit_offset"].to_numpy())
     changes = row_losses(label, with_offset) - row_losses(label, scores)
-    ad = np.asarray(rows["ad_id"].combine_chunks().dictionary_encode().indices)
-    low, high = mean_interval(changes, ad) or (None, None)
+    ad_numbers = np.asarray(rows["ad_id"].combine_chunks().dictionary_encode().indices)
+    low, high = mean_interval(changes, ad_numbers) or (None, None)
     return Change(value=changes.mean(), low=low, high=high, impressions=len(rows))

@@ -62,6 +62,10 @@ def _earlier_metrics(night: Night) -> list[verdicts.Row]:
 
 
 def _live_section(night: Night, rows: list[verdicts.Row]) -> dict[str, Any] | None:
+    """Return what the page shows of the live metrics: the verdict, charts of the recent days, and tonight's buckets.
+
+    A bucket is the ads with a certain number of earlier impressions. Its figures are keyed by "METHOD METRIC".
+    """
     overall = [row for row in rows if row["bucket"] == "all"]
     if not overall:
         return None
@@ -99,6 +103,7 @@ def _model_section(night: Night, train: Findings) -> dict[str, Any] | None:
     if not record or not models.is_intact(record):
         return None
     evaluation = models.description(models.folder(record.version))["evaluation"]
+    # "warm" has the test ads' metrics by the number of warm-up rows, and "cold" each method's without any.
     curve = {int(rows): scores["auc"] for rows, scores in evaluation["warm"].items() if scores["auc"] is not None}
     return {
         "record": record,

@@ -1,4 +1,4 @@
-"""The `report` step."""
+"""The `report` step, which evaluates last night's vectors on this night's day, and writes the night's page."""
 
 import pyarrow as pa
 
@@ -23,7 +23,7 @@ def run(night: Night, draft: Draft) -> None:
     if night.settings.impressions.score:
         change = measure_offset(night)
         draft.findings.offset_change = change
-        if change and (change.low or 0) > 0:
+        if change and (change.low or 0) > 0:  # the whole 95% interval of the change in log loss is above 0
             draft.findings.warn("The offset clearly raised your ranker's log loss on this day.")
     page = render_page(night, draft.findings, metrics)
     night.warehouse.storage.write_text(draft.staging.stage(page_path(night)), page)
@@ -40,7 +40,8 @@ def _measure(night: Night, draft: Draft) -> pa.Table:
         model = load_model(last_night, store.model_version(last_night.ds), as_it_served=True)
         outcomes = replay_day(night, last_night, model, store.read(last_night.ds).sort_by("ad_id"))
     except PipelineError as error:
-        draft.findings.warn(f"There are no live metrics. {str(error).partition(' Run `')[0]}")
+        reason = str(error).partition(" Run `")[0]  # without the error's advice on which command to run
+        draft.findings.warn(f"There are no live metrics. {reason}")
         return no_metrics
     if not outcomes:
         return no_metrics

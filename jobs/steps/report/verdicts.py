@@ -1,9 +1,14 @@
-"""The conclusions that the live metrics support. Each function takes rows of the `metrics` table."""
+"""The conclusions that the live metrics support. Each function takes rows of the `metrics` table.
+
+A row has one `metric` of one method, which the column `vectors` names: "published" is ours. Its `bucket` is the ads
+with a certain number of earlier impressions. `low` and `high` bound its 95% interval, and a result is called clear if
+that whole interval agrees. Calibration is the ratio of predicted to observed clicks.
+"""
 
 from typing import Any
 
 Row = dict[str, Any]
-LOGGED = "logged"
+LOGGED = "logged"  # the method whose predictions are the scores in the user's log
 BASELINES = {
     "mean-vector": "the old ads' mean vector",
     "random": "a random vector",
@@ -12,8 +17,8 @@ BASELINES = {
 }
 FEWEST_ADS = 10  # resampling fewer gives intervals that are too narrow
 FEWEST_CLICKS = 30
-SOUND = 1.25  # predicted clicks may be this many times too many, or too few
-DOUBTFUL = 1.5  # beyond this, even a ratio that chance could explain is not called sound
+SOUND_RATIO = 1.25  # predicted clicks may be this many times too many, or too few
+DOUBTFUL_RATIO = 1.5  # beyond this, even a ratio that chance could explain is not called sound
 
 
 def has_enough(row: Row) -> bool:
@@ -27,7 +32,7 @@ def faults(rows: list[Row]) -> list[str]:
     for row in _published_rows(rows, "calibration"):
         low = row["low"] or 0
         high = row["high"] or float("inf")
-        if row["ads"] >= FEWEST_ADS and _is_miscalibrated(row, SOUND) and not low <= 1 <= high:
+        if row["ads"] >= FEWEST_ADS and _is_miscalibrated(row, SOUND_RATIO) and not low <= 1 <= high:
             messages.append(
                 f"Clicks on {_describe_bucket(row)} were predicted at {row['value']:.2f} times their number."
             )
@@ -49,13 +54,16 @@ def faults(rows: list[Row]) -> list[str]:
 def doubt(rows: list[Row], earlier: list[Row]) -> str | None:
     """Return why one day's metrics do not show the vectors to be healthy, if they do not.
 
-    A bucket whose ads are a few campaigns has no interval, and is evaluated together with the `earlier` days.
+    A bucket has no interval if its ads fall into a few groups whose errors go together, such as new campaigns. It is
+    then evaluated together with the `earlier` days.
     """
     ratios = _published_rows(rows, "calibration")
     if not any(row["bucket"] == "all" and has_enough(row) for row in ratios):
         return "too few clicks to judge" if ratios else "not yet measured"
     ratios = [row if row["low"] is not None else _pool_ratio(row, earlier) for row in ratios]
-    is_sound = not any(_is_miscalibrated(row, SOUND if row["bucket"] == "all" else DOUBTFUL) for row in ratios)
+    is_sound = not any(
+        _is_miscalibrated(row, SOUND_RATIO if row["bucket"] == "all" else DOUBTFUL_RATIO) for row in ratios
+    )
     return None if is_sound and not faults(rows) else "predictions in doubt"
 
 
@@ -69,28 +77,30 @@ def _pool_ratio(ratio: Row, earlier: list[Row]) -> Row:
 
 def answer(rows: list[Row]) -> dict[str, Any]:
     """Return whether the vectors helped over the recent days, and the counts behind that. Rows need their `ds`."""
-    days = gains(rows)
-    measurable = [row for row in days if has_enough(row)]
+    daily_gains = gains(rows)
+    measurable = [row for row in daily_gains if has_enough(row)]
     better = sum(row["value"] > 0 for row in measurable)
     clearly_better = sum((row["low"] or 0) > 0 for row in measurable)
     clearly_worse = sum((row["high"] or 0) < 0 for row in measurable)
     if not measurable:
-        word = "Too few clicks to tell."
+        verdict = "Too few clicks to tell."
     elif clearly_worse > clearly_better:
-        word = "No."
+        verdict = "No."
     elif not clearly_better or better < len(measurable):
-        word = "Not on every day." if clearly_better else "Too close to tell."
+        verdict = "Not on every day." if clearly_better else "Too close to tell."
     else:
-        last = max(row["ds"] for row in measurable)
-        is_in_doubt = doubt([row for row in rows if row["ds"] == last], [row for row in rows if row["ds"] < last])
-        word = "In doubt: see the calibration." if is_in_doubt else "Yes."
+        last_day = max(row["ds"] for row in measurable)
+        last_days_rows = [row for row in rows if row["ds"] == last_day]
+        earlier_rows = [row for row in rows if row["ds"] < last_day]
+        is_in_doubt = doubt(last_days_rows, earlier_rows)
+        verdict = "In doubt: see the calibration." if is_in_doubt else "Yes."
     counts = {"better": better, "clearly_better": clearly_better, "clearly_worse": clearly_worse}
     baselines = [name for method, name in BASELINES.items() if any(row["vectors"] == method for row in rows)]
     return {
-        "word": word,
+        "word": verdict,
         "baselines": baselines,
         "days": len(measurable),
-        "small_days": len(days) - len(measurable),
+        "small_days": len(daily_gains) - len(measurable),
         **counts,
     }
 

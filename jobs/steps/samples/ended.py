@@ -1,4 +1,4 @@
-"""The ads that have ended. Only a night that trains spends anything on them."""
+"""The ads that have ended. They serve only as training data, so only a night that trains looks at them."""
 
 from pyspark.sql import DataFrame
 
@@ -12,7 +12,10 @@ from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, ENDED_ADS, 
 
 
 def training_ads(night: Night, draft: Draft) -> tuple[DataFrame, DataFrame]:
-    """Return the split and the catalog of the live and the ended ads, and write what `train` needs of the ended."""
+    """Return the rows of `ad_split` and of the catalog for both the live and the ended ads.
+
+    The night's own split and graph have only live ads, so the same tables are staged for the ended ones, for `train`.
+    """
     settings = night.settings
     history = night.history(DAILY_COUNTS)
     split = night.frame(AD_SPLIT)
@@ -20,9 +23,11 @@ def training_ads(night: Night, draft: Draft) -> tuple[DataFrame, DataFrame]:
     if not settings.ads_end:
         return split, ads
     counts = night.counts(as_of(history, night.ds, settings.split.window_days))
-    ended = split_ads(counts.join(split, "ad_id", "left_anti"), split.limit(0), settings.split.threshold)
-    ended = night.frame(ENDED_SPLIT, draft.write_frame(ENDED_SPLIT, ended))
-    if not settings.ads.path:
+    ended_counts = counts.join(split, "ad_id", "left_anti")
+    no_ads = split.limit(0)  # an ended ad without impressions is of no use to training, so none is added
+    ended_files = draft.write_frame(ENDED_SPLIT, split_ads(ended_counts, no_ads, settings.split.threshold))
+    ended = night.frame(ENDED_SPLIT, ended_files)
+    if not settings.ads.path:  # without a catalog, the table `ads` has only the live ones
         table = ENDED_ADS.with_fields(settings.ads.stored)
         files = draft.write_frame(table, logged_ads(night, history).join(ended, "ad_id", "left_semi"))
         ads = ads.unionByName(night.frame(table, files))

@@ -1,4 +1,8 @@
-"""Sampling impressions. Rows that are totals stay so until the end, when only the chosen ones are expanded."""
+"""Sampling impressions.
+
+A log's rows are single impressions, or totals, which stand for several and have `_impressions` and `_clicks`. Totals
+stay so until the end, when only the chosen impressions are expanded to a row each.
+"""
 
 import numpy as np
 from pyspark.sql import Column, DataFrame, Window
@@ -15,7 +19,7 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.slices import Slice, paths_of
 from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS
 
-# These are negative, so that no model.seed can equal them.
+# These seeds are negative, so that no model.seed can equal them.
 DELAY_SEED = -1
 ROUNDING_SEED = -2
 
@@ -34,10 +38,11 @@ def impressions_in(night: Night, slices: list[Slice]) -> DataFrame:
     labels = night.frame(LABELS.only("event_id", "event_time", "_clicks"), paths_of(labels_of(night, slices)))
     rows = rows.join(labels, ["event_id", "event_time"], "left")
     rows = rows.withColumn("label", F.coalesce(F.col("_clicks").cast("int"), "label"))
-    minutes = (F.lit(settings.end_of_day(night.ds).timestamp()) - F.unix_seconds("event_time")) / 60
-    step = F.round(STEPS_PER_DOUBLING * F.log2(F.greatest(minutes, F.lit(1)))).cast("int")
+    age_minutes = (F.lit(settings.end_of_day(night.ds).timestamp()) - F.unix_seconds("event_time")) / 60
+    # The delay curve is tabulated by age in logarithmic steps. An impression that is past its last step weighs 1.
+    age_step = F.round(STEPS_PER_DOUBLING * F.log2(F.greatest(age_minutes, F.lit(1)))).cast("int")
     weight_by_step = delay.weight(hours_at(np.arange(len(delay.shares)))).tolist()
-    weight = F.coalesce(F.get(F.lit(weight_by_step), step), F.lit(1))
+    weight = F.coalesce(F.get(F.lit(weight_by_step), age_step), F.lit(1))
     return rows.where((F.col("label") == 1) | (_uniform_hash("draw", DELAY_SEED) < weight)).drop("_clicks")
 
 
@@ -53,8 +58,8 @@ def without_spikes(night: Night, rows: DataFrame, spikes: list[ClickSpike]) -> D
 def capped_rows(night: Night, rows: DataFrame, ads: DataFrame) -> DataFrame:
     """Return a uniform sample of at most `model.rows_per_ad` impressions of each of the `ads`.
 
-    `ads` have their number of `impressions`. For single impressions, capping an earlier sample plus the new rows gives
-    the same as capping all rows.
+    `ads` have their number of `impressions`. Of single impressions, those with the lowest draws are kept. So capping an
+    earlier sample plus the new rows gives the same as capping all rows.
     """
     rows_per_ad = night.settings.model.rows_per_ad
     if "_impressions" in rows.columns:
@@ -68,17 +73,22 @@ def capped_rows(night: Night, rows: DataFrame, ads: DataFrame) -> DataFrame:
 
 
 def cap_totals(totals: DataFrame, rows_per_ad: int) -> DataFrame:
-    """Return evenly spaced picks along each ad's impressions, so that their number and their click rate are right."""
+    """Return at most `rows_per_ad` single impressions of each ad, by systematic sampling of its totals.
+
+    An ad's impressions are lined up, the non-clicks first, and picked at even distances from a pseudo-random start.
+    That gives the exact number of picks, and keeps the ad's click rate.
+    """
     rows = _split_by_label(totals)
     by_ad = Window.partitionBy("ad_id")
-    total = F.sum("_count").over(by_ad)
-    end = F.sum("_count").over(by_ad.orderBy("label", "draw").rowsBetween(Window.unboundedPreceding, 0))
-    offset = F.pmod(F.xxhash64("ad_id"), total)
+    ad_total = F.sum("_count").over(by_ad)
+    running_total = F.sum("_count").over(by_ad.orderBy("label", "draw").rowsBetween(Window.unboundedPreceding, 0))
+    offset = F.pmod(F.xxhash64("ad_id"), ad_total)
 
     def picks_up_to(position: Column) -> Column:
-        return F.floor((position * F.least(total, F.lit(rows_per_ad)) + offset) / total)
+        return F.floor((position * F.least(ad_total, F.lit(rows_per_ad)) + offset) / ad_total)
 
-    return _expand_counts(rows.withColumn("_count", picks_up_to(end) - picks_up_to(end - F.col("_count"))))
+    picks_in_row = picks_up_to(running_total) - picks_up_to(running_total - F.col("_count"))
+    return _expand_counts(rows.withColumn("_count", picks_in_row))
 
 
 def downsample(rows: DataFrame, share: float, negative_rate: float, seed: int) -> DataFrame:
@@ -89,7 +99,7 @@ def downsample(rows: DataFrame, share: float, negative_rate: float, seed: int) -
     if "_impressions" not in rows.columns:
         return rows.where((F.col("label") == 1) | by_chance("draw", negative_rate, seed))
     kept = F.col("_count") * F.when(F.col("label") == 1, share).otherwise(share * negative_rate)
-    rounded = F.floor(kept + _uniform_hash("draw", ROUNDING_SEED))
+    rounded = F.floor(kept + _uniform_hash("draw", ROUNDING_SEED))  # stochastic rounding, which is right on average
     return _expand_counts(_split_by_label(rows).withColumn("_count", rounded))
 
 

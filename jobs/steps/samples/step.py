@@ -1,4 +1,4 @@
-"""The `samples` step."""
+"""The `samples` step, which writes the warm-up rows, and the training input if a new model is due."""
 
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
@@ -17,25 +17,25 @@ def run(night: Night, draft: Draft) -> None:
     settings = night.settings
     findings = draft.findings
     previous = draft.previous
-    history = night.history(IMPRESSIONS)
-    if digest_of(history + night.history(LABELS)) != finished_manifest(night, "ingest").history:
+    slices = night.history(IMPRESSIONS)
+    if digest_of(slices + night.history(LABELS)) != finished_manifest(night, "ingest").history:
         raise PipelineError(
             f"The stored impressions have changed since this night took them in. Run `gme ingest --date {night.ds}`."
         )
-    history = as_of(history, night.ds, settings.split.window_days)
-    findings.history = digest_of(history)
+    slices = as_of(slices, night.ds, settings.split.window_days)
+    findings.history = digest_of(slices)
     choice = choose_model(night, draft.flags.retrain)
     findings.choice = choice
     if choice.due:
-        from gme_pipeline.jobs.steps.samples.training import write_training_input  # which loads torch
+        from gme_pipeline.jobs.steps.samples.training import write_training_input  # imported late: it loads torch
 
         say(f"  A model is due: {choice.due}.")
-        write_training_input(night, draft, impressions_in(night, history))
+        write_training_input(night, draft, impressions_in(night, slices))
     elif previous and (previous.after, previous.settings_key) == (
         input_token(night, "samples"),
         step_key(settings, "samples"),
     ):
-        # What the night's first run wrote for training still stands.
+        # This is a rerun with the same input and settings, so what the earlier run wrote for training still stands.
         findings.rows |= {name: rows for name, rows in previous.rows.items() if name != WARMUP.name}
         findings.shares = previous.shares
-    write_warmup_rows(night, draft, history, choice.serving)
+    write_warmup_rows(night, draft, slices, choice.serving)

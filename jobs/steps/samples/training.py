@@ -1,4 +1,7 @@
-"""A model's input: the vocabulary, the backbone's shards and the generators' tasks."""
+"""A model's input: the vocabulary, the backbone's shards and the generators' tasks.
+
+A shard is one file of old ads' impressions. A task, as in meta-learning, is a capped sample of one ad's impressions.
+"""
 
 import math
 from functools import partial
@@ -25,10 +28,12 @@ from gme_pipeline.schemas.tables import SHARDS, TASKS, VOCABULARY
 
 SHARD_ROWS = 500_000  # the trainer holds one shard at a time
 TASK_ROWS = 2_000_000  # the trainer holds all the tasks at once
-# Rows that are totals give this many impressions to train on, or this many each if that is more.
+# From a log of aggregated rows, training samples at most the first number of impressions in all, or the second number
+# times the log's rows if that is more.
 DRAWN_FROM_TOTALS = 2_000_000
 DRAWN_FROM_EACH = 10
-# Fractional weights are rounded by chance, so the rows may miss the counts by a few times their square root.
+# Fractional weights are rounded at random, so the rows written may miss the expected count by this many times its
+# square root.
 ROUNDING_SLACK = 5
 
 
@@ -37,7 +42,7 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
     settings = night.settings
     model = settings.model
     recipe = recipe_of(model)
-    ranker = own_ranker(settings)
+    user_ranker = own_ranker(settings)
     split, catalog = training_ads(night, draft)
     totals = {row["status"]: row for row in _totals_by_status(split, model.rows_per_ad).collect()}
     if "old" not in totals:
@@ -53,24 +58,24 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
     def columns_to_encode(rows: DataFrame) -> DataFrame:
         return with_users(night, rows).select("ad_id", "label", "draw", *map(literal_column, settings.context_features))
 
-    old = totals["old"]
-    share = 1.0
+    old_totals = totals["old"]
+    share = 1.0  # of the clicks that are kept; of the non-clicks, `negative_rate` times this share are
     negative_rate = model.negative_rate
-    if settings.impressions.totals:
-        # A weighted row is drawn about once, since copies of it would add no information.
-        most = impressions.count()
+    if settings.impressions.totals:  # the rows are aggregated or weighted
+        # A weighted row is sampled about once, since copies of it would add no information.
+        most_rows = impressions.count()
         if settings.impressions.count:
-            most = max(DRAWN_FROM_TOTALS, DRAWN_FROM_EACH * most)
-        clicks = sum(total["clicks"] for total in totals.values())
-        impressions_in_all = sum(total["impressions"] for total in totals.values())
-        share, negative_rate = _sampling_rates(clicks, impressions_in_all - clicks, most, negative_rate)
+            most_rows = max(DRAWN_FROM_TOTALS, DRAWN_FROM_EACH * most_rows)
+        clicks = sum(status_totals["clicks"] for status_totals in totals.values())
+        impressions_in_all = sum(status_totals["impressions"] for status_totals in totals.values())
+        share, negative_rate = _sampling_rates(clicks, impressions_in_all - clicks, most_rows, negative_rate)
         draft.findings.shares[NEGATIVE_RATE] = negative_rate
     kept = downsample(impressions, share, negative_rate, model.seed)
     rows = of_ads(night, kept, split.where("status = 'old'"))
-    if ranker:
-        vocabulary = rankers_vocabulary(ranker, settings)
+    if user_ranker:
+        vocabulary = rankers_vocabulary(user_ranker, settings)
         rows = rows.limit(0)  # no backbone is trained
-        require_gradients(ranker, vocabulary)
+        require_gradients(user_ranker, vocabulary)
     else:
         ads = with_attributes(split, catalog).where("_status = 'old'")
         vocabulary = Vocabulary(
@@ -87,26 +92,29 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
     draft.write_batches(VOCABULARY, [vocabulary.to_table()])
 
     shared_vocabulary = night.spark.sparkContext.broadcast(vocabulary)
-    expected = share * (old["clicks"] + (old["impressions"] - old["clicks"]) * negative_rate)
-    shard_count = 1 if ranker else math.ceil(expected / SHARD_ROWS)
+    expected_rows = share * (old_totals["clicks"] + (old_totals["impressions"] - old_totals["clicks"]) * negative_rate)
+    shard_count = 1 if user_ranker else math.ceil(expected_rows / SHARD_ROWS)
     shards = encode_rows(columns_to_encode(rows), shared_vocabulary).repartition(shard_count, "draw")
     draft.write_frame(SHARDS, shards, rebalance=False)
-    if not ranker:
+    if not user_ranker:
+        # The shards must have all of the old ads' impressions if none is sampled out, or else at least the clicks if
+        # none of those is. With a stream of clicks, recent non-clicks are always thinned.
         if negative_rate == 1 and not settings.clicks:
-            fewest = old["impressions"]
+            fewest_rows = old_totals["impressions"]
         else:
-            fewest = old["clicks"] if share == 1 else 0
-        fewest -= sum(spike.impressions for spike in spikes)
-        slack = ROUNDING_SLACK * math.sqrt(old["impressions"]) if settings.impressions.totals else 0
-        limit = Limit("rows", draft.findings.rows[SHARDS.name], fewest - slack, old["impressions"] + slack)
+            fewest_rows = old_totals["clicks"] if share == 1 else 0
+        fewest_rows -= sum(spike.impressions for spike in spikes)
+        slack = ROUNDING_SLACK * math.sqrt(old_totals["impressions"]) if settings.impressions.totals else 0
+        limit = Limit("rows", draft.findings.rows[SHARDS.name], fewest_rows - slack, old_totals["impressions"] + slack)
         draft.gate.require(SHARDS, limit)
 
-    # Old and new ads each get half of the rows, and whatever the other kind leaves.
+    # Whole ads are sampled as tasks. Old and new ads each get half of `TASK_ROWS`, and whatever the other kind leaves.
     is_task = F.lit(False)
-    all_capped = sum(total["capped"] for total in totals.values())
-    for status, total in totals.items():
-        allowance = max(TASK_ROWS / 2, TASK_ROWS - (all_capped - total["capped"]))
-        is_task |= (F.col("status") == status) & by_chance("ad_id", allowance / max(total["capped"], 1), model.seed)
+    all_capped = sum(status_totals["capped"] for status_totals in totals.values())
+    for status, status_totals in totals.items():
+        allowed_rows = max(TASK_ROWS / 2, TASK_ROWS - (all_capped - status_totals["capped"]))
+        share_of_ads = allowed_rows / max(status_totals["capped"], 1)
+        is_task |= (F.col("status") == status) & by_chance("ad_id", share_of_ads, model.seed)
     tasks = capped_rows(night, impressions, split.where(is_task))
     draft.write_frame(TASKS, encode_rows(columns_to_encode(tasks), shared_vocabulary))
     shared_vocabulary.destroy()
@@ -115,13 +123,15 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
 
 
 def _context_vocabularies(night: Night, rows: DataFrame, fewest_rows: int) -> list[FieldVocabulary]:
+    """Fit the vocabularies of the log's and the users' features. A value needs `fewest_rows` rows to get a code."""
     settings = night.settings
     fit = partial(fit_vocabularies, role="context", fewest_rows=fewest_rows, most_values=settings.model.max_vocabulary)
     fitted = fit(rows, features=settings.impressions.features)
     if users := settings.users:
         numbers = {name: feature for name, feature in users.features.items() if feature.type == "number"}
         others = {name: feature for name, feature in users.features.items() if name not in numbers}
-        by_user = rows.groupBy(literal_column(users.id)).agg(F.count("*").alias("_rows"))  # far fewer to join
+        # Values can be counted from one row for each user, weighted by `_rows`, which is far fewer rows to join.
+        by_user = rows.groupBy(literal_column(users.id)).agg(F.count("*").alias("_rows"))
         fitted += fit(with_users(night, rows), features=numbers) + fit(with_users(night, by_user), features=others)
     return fitted
 

@@ -19,24 +19,28 @@ from gme_pipeline.jobs.warehouse.models import AD_IDS, Models
 from gme_pipeline.jobs.warehouse.slices import Slice, as_of, digest_of
 from gme_pipeline.schemas.tables import AD_SPLIT, DAILY_COUNTS, WARMUP
 
-MANY_ADS = 50_000  # with more, each task has enough rows for a file of its own
+MANY_ADS = 50_000  # with more, each Spark task has enough rows for a file of its own
 
 
 def write_warmup_rows(night: Night, draft: Draft, history: list[Slice], serving: str | None) -> None:
-    """Write a capped sample of the impressions of each ad that may need a warm-up. `serving` is a model version."""
+    """Write a capped sample of the impressions of each ad that may need a warm-up.
+
+    `history` has the slices of `impressions` to sample from. `serving` is the version of the serving model, if any.
+    """
     settings = night.settings
     spikes = click_spikes_of(night)
     ads = _ads_to_warm(night, serving, spikes).persist()
     table = WARMUP.with_fields(settings.row_fields)
     with ExitStack() as stack:
-        # Last night's rows can be reused only if neither their labels nor their sampling can change.
+        # Last night's rows can be reused only if neither their labels nor their sampling can change. A stream of
+        # clicks changes the labels, and aggregated or weighted rows are sampled anew.
         are_final = not (settings.clicks or settings.impressions.totals)
         carried = _last_nights_rows(night, history, ads, stack) if are_final else None
         if carried is None:
             rows = without_spikes(night, impressions_in(night, history), spikes)
         else:
-            seen = {*as_of(history, shift_day(night.ds, -1))}
-            arrived = impressions_in(night, [part for part in history if part not in seen])
+            known_last_night = {*as_of(history, shift_day(night.ds, -1))}
+            arrived = impressions_in(night, [slice_ for slice_ in history if slice_ not in known_last_night])
             rows = carried.unionByName(
                 without_spikes(night, arrived, spikes).select(*map(literal_column, carried.columns))
             )
@@ -57,13 +61,16 @@ def _ads_to_warm(night: Night, serving: str | None, spikes: list[ClickSpike]) ->
     window = settings.split.window_days
     counts = without_spikes(night, night.counts(as_of(night.history(DAILY_COUNTS), night.ds, window)), spikes)
 
-    def impressions(days_ago: int) -> Column:
+    def impressions_as_of(days_ago: int) -> Column:
         is_known = F.greatest("arrived_ds", day_of("event_time")) <= shift_day(night.ds, -days_ago)
         return F.sum(F.when(is_known, F.col("_impressions")).otherwise(0))
 
-    was_old_long_ago = impressions(settings.model.retrain_every_days) > settings.split.threshold
+    # An ad that was old a whole retraining period ago has a trained vector in any model that is younger than that.
+    was_old_long_ago = impressions_as_of(days_ago=settings.model.retrain_every_days) > settings.split.threshold
     ads = counts.groupBy("ad_id").agg(
-        impressions(0).alias("impressions"), impressions(1).alias("last_night"), was_old_long_ago.alias("is_trained")
+        impressions_as_of(days_ago=0).alias("impressions"),
+        impressions_as_of(days_ago=1).alias("last_night"),
+        was_old_long_ago.alias("is_trained"),
     )
     if settings.ads_end:
         ads = ads.join(night.frame(AD_SPLIT), "ad_id", "left_semi")
@@ -71,6 +78,7 @@ def _ads_to_warm(night: Night, serving: str | None, spikes: list[ClickSpike]) ->
         trained = night.frame(AD_IDS, [Models(night.warehouse).ad_ids_file(serving)])
         ads = ads.join(trained.withColumn("is_served", F.lit(True)), "ad_id", "left")
         return ads.where(~F.col("is_trained") | F.col("is_served").isNull())
+    # Which ads a user's own ranker has vectors for does not follow from their counts.
     return ads if settings.model.ranker else ads.where(~F.col("is_trained"))
 
 
@@ -79,17 +87,19 @@ def _last_nights_rows(night: Night, history: list[Slice], ads: DataFrame, stack:
 
     Last night's lock is held until `stack` closes.
     """
-    last = shift_day(night.ds, -1)
+    last_ds = shift_day(night.ds, -1)
     try:
-        stack.enter_context(night.warehouse.night_lock(last, wait=False))
+        stack.enter_context(night.warehouse.night_lock(last_ds, wait=False))
     except TimeoutError:
         return None
-    manifest = night.manifests.get(last, "samples")
-    files = night.warehouse.files(WARMUP, last)
-    wanted = (step_key(night.settings, "samples"), digest_of(as_of(history, last)))
+    manifest = night.manifests.get(last_ds, "samples")
+    files = night.warehouse.files(WARMUP, last_ds)
+    wanted = (step_key(night.settings, "samples"), digest_of(as_of(history, last_ds)))
     if not files or not manifest or (manifest.settings_key, manifest.history) != wanted:
         return None
     rows = night.frame(WARMUP.with_fields(night.settings.row_fields), files)
+    # Last night may have left out an ad that needs rows tonight. One sum finds that: each ad adds the rows that it
+    # should have, and each row that is there subtracts 1.
     expected = ads.select(F.least("last_night", F.lit(night.settings.model.rows_per_ad)).alias("rows"))
     present = of_ads(night, rows, ads).select(F.lit(-1).alias("rows"))
     [(shortfall,)] = expected.unionByName(present).agg(F.sum("rows")).collect()

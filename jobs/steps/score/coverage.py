@@ -11,7 +11,7 @@ from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 
-# Rounding by chance may leave an ad with this many clicks without any row.
+# Where rows are sampled or rounded at random, an ad with up to this many clicks may be left without any.
 FEW_CLICKS = 20
 
 
@@ -25,7 +25,8 @@ def require_coverage(night: Night, model: LoadedModel, new_ads: pa.Table) -> Non
     spiked_ids = spiked_ad_ids(night)
     ads = new_ads.filter(~pc.field("ad_id").isin(spiked_ids))
     warm_up_rows = ads["_warm_up_rows"].to_numpy()
-    if settings.clicks or settings.impressions.totals:  # young non-clicks are thinned, and weights rounded by chance
+    if settings.clicks or settings.impressions.totals:
+        # No exact count is known: recent non-clicks are thinned for delayed feedback, and weights rounded at random.
         is_covered = (warm_up_rows > 0) | (ads["_clicks"].to_numpy() <= FEW_CLICKS)
     else:
         is_covered = warm_up_rows == np.minimum(ads["_impressions"].to_numpy(), settings.model.rows_per_ad)

@@ -30,35 +30,39 @@ def check_drift(night: Night, draft: Draft, model: LoadedModel, files: list[str]
     are comparable, and is otherwise a warning.
     """
     store = FeatureStore(night.warehouse)
-    ds = max((day for day in store.nights() if day < night.ds), default=None)
-    if not ds:
+    published_ds = max((day for day in store.nights() if day < night.ds), default=None)
+    if not published_ds:
         return
     staged = night.warehouse.dataset(VECTORS, files)
-    names = ["ad_id", "embedding", "model_version"]
-    ids = sample_ad_ids(staged, 1 + draft.findings.rows[VECTORS.name] // (10 * MOST_ADS))
-    vectors = rows_of_ads(staged, names, ids)
-    published = rows_of_ads(store.dataset(), names, ids, pc.field("ds") == ds)
+    columns = ["ad_id", "embedding", "model_version"]
+    # Ten times too many ads are sampled at first, since only those that both nights have can be compared.
+    ids = sample_ad_ids(staged, one_in=1 + draft.findings.rows[VECTORS.name] // (10 * MOST_ADS))
+    vectors = rows_of_ads(staged, columns, ids)
+    published = rows_of_ads(store.dataset(), columns, ids, pc.field("ds") == published_ds)
     ids = ids.filter(pc.is_in(ids, published["ad_id"].combine_chunks().cast(pa.string())))
     if len(ids) < FEWEST_CASES:
         return
-    ids = ids[:: 1 + len(ids) // MOST_ADS]
+    stride = 1 + len(ids) // MOST_ADS
+    ids = ids[::stride]
+    # The impressions supply only contexts, so any ad can take any of them. They repeat if there are too few.
     rows = rows.take(np.arange(len(ids) * ROWS_PER_AD) % len(rows))
     try:
-        version = published["model_version"][0].as_py()
-        earlier_model = model if version == model.version else load_model(night, version, as_it_served=True)
-        before = _mean_predictions(Night(night.settings, ds), earlier_model, published, ids, rows)
+        published_version = published["model_version"][0].as_py()
+        is_same_model = published_version == model.version
+        earlier_model = model if is_same_model else load_model(night, published_version, as_it_served=True)
+        before = _mean_predictions(Night(night.settings, published_ds), earlier_model, published, ids, rows)
     except PipelineError:  # `report` says why that night cannot be replayed
         return
     after = _mean_predictions(night, model, vectors, ids, rows)
-    width = np.log(night.settings.gates.max_prediction_ratio)
+    max_logit_change = np.log(night.settings.gates.max_prediction_ratio)
     usual = float(before.mean())
-    moved_share = float((abs(logit(after) - logit(before)) > width).mean())
-    low, high = expit(logit(usual) + np.array([-width, width])).tolist()
+    moved_share = float((abs(logit(after) - logit(before)) > max_logit_change).mean())
+    low, high = expit(logit(usual) + np.array([-max_logit_change, max_logit_change])).tolist()
     limits = [
         Limit("mean predicted click rate", float(after.mean()), low, high, usual),
         Limit("share of ads whose prediction leapt", moved_share, maximum=MOST_MOVED, usual=0),
     ]
-    if _are_comparable(Models(night.warehouse), model.version, version):
+    if _are_comparable(Models(night.warehouse), model.version, published_version):
         draft.gate.require(VECTORS, *limits)
         return
     for limit in limits:
@@ -69,9 +73,11 @@ def check_drift(night: Night, draft: Draft, model: LoadedModel, files: list[str]
 def _mean_predictions(night: Night, model: LoadedModel, vectors: pa.Table, ids: pa.Array, rows: pa.Table) -> np.ndarray:
     """Return each ad's mean predicted click rate over its share of `rows`."""
     embeddings = model.vectors_in(vectors.take(pc.index_in(ids, vectors["ad_id"].combine_chunks())))
-    ad = np.arange(len(ids)).repeat(ROWS_PER_AD)
-    predicted = model.core.predict(embeddings[ad], attributes_of(night, model.vocabulary, ids)[ad], model.context(rows))
-    return predicted.view(-1, ROWS_PER_AD).mean(1).double().clamp(1e-9, 1 - 1e-9).numpy()
+    ad_of_row = np.arange(len(ids)).repeat(ROWS_PER_AD)
+    attributes = attributes_of(night, model.vocabulary, ids)
+    predicted = model.core.predict(embeddings[ad_of_row], attributes[ad_of_row], model.context(rows))
+    mean_by_ad = predicted.view(-1, ROWS_PER_AD).mean(1).double()
+    return mean_by_ad.clamp(1e-9, 1 - 1e-9).numpy()  # so that its logit is finite
 
 
 def _are_comparable(models: Models, *versions: str) -> bool:

@@ -1,4 +1,7 @@
-"""Embedding a night's ads on Spark's executors."""
+"""Embedding a night's ads on Spark's executors.
+
+The ads and their warm-up rows are hashed into blocks, and one call of `VectorMaker.embed` handles each block.
+"""
 
 import math
 from collections.abc import Iterator
@@ -17,6 +20,7 @@ from gme_pipeline.jobs.warehouse.models import AD_IDS, Models
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, NEIGHBORS, WARMUP
 
 MOST_TASKS_PER_CORE = 64
+# Each row of the output holds one whole block as bytes. These options let the driver read them one at a time.
 ONE_BLOCK_PER_ROW_GROUP = {
     "compression": "none",
     "parquet.enable.dictionary": "false",
@@ -27,28 +31,32 @@ ONE_BLOCK_PER_ROW_GROUP = {
 
 def embed_on_executors(night: Night, maker: VectorMaker, folder: str) -> Blocks:
     """Write the embedded ads into `folder`, and return a function that reads them back one block at a time."""
-    context = night.spark.sparkContext
+    spark_context = night.spark.sparkContext
     ad_count = finished_manifest(night, "split").rows[AD_SPLIT.name]
     row_count = finished_manifest(night, "samples").rows[WARMUP.name]
     block_count = math.ceil(max(ad_count / BLOCK_ADS, row_count / BLOCK_ROWS, 1))
-    tasks = min(block_count, MOST_TASKS_PER_CORE * context.defaultParallelism)
+    tasks = min(block_count, MOST_TASKS_PER_CORE * spark_context.defaultParallelism)
     block = F.pmod(F.xxhash64("ad_id"), F.lit(block_count)).alias("block")
+    # The columns travel in one struct, `row`, so that no feature's name can clash with `block`.
     ads, rows = (
         frame.select(block, F.struct(*map(literal_column, frame.columns)).alias("row")).repartition(tasks, "block")
         for frame in (_ads_to_embed(night), _warm_up_rows(night, maker))
     )
-    shared = context.broadcast(maker)
-    pairs = ads.groupBy("block").cogroup(rows.groupBy("block"))
-    embedded = pairs.applyInArrow(lambda ads, rows: _embed_block(shared, ads, rows), "embedded binary")
+    shared_maker = spark_context.broadcast(maker)
+    ads_and_rows_by_block = ads.groupBy("block").cogroup(rows.groupBy("block"))
+    embedded = ads_and_rows_by_block.applyInArrow(
+        lambda ads, rows: _embed_block(shared_maker, ads, rows), "embedded binary"
+    )
     embedded.write.options(**ONE_BLOCK_PER_ROW_GROUP).parquet(hadoop_path(folder))
-    shared.destroy()
+    shared_maker.destroy()
     files = night.warehouse.parquet_files(folder)
 
     def blocks() -> Iterator[pa.Table]:
         for file in files:
             with night.warehouse.parquet(file) as stored:
                 for batch in stored.iter_batches(1, use_threads=False):
-                    yield pa.ipc.open_stream(batch[0][0].as_buffer()).read_all()
+                    block_bytes = batch[0][0].as_buffer()  # the only value of the only column
+                    yield pa.ipc.open_stream(block_bytes).read_all()
 
     return blocks
 
@@ -71,7 +79,7 @@ def _warm_up_rows(night: Night, maker: VectorMaker) -> DataFrame:
 
 
 def _embed_block(maker: "Broadcast[VectorMaker]", ads: pa.Table, rows: pa.Table) -> pa.Table:
-    """Embed one block, and return it as the bytes of an Arrow stream. Spark would take far longer over its lists."""
+    """Embed one block, and return it as the bytes of an Arrow stream. Spark would be far slower with list columns."""
     streams = []
     if ads:
         warm_up_rows = pa.Table.from_struct_array(rows["row"]) if rows else None

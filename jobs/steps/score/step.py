@@ -28,14 +28,15 @@ from gme_pipeline.schemas.tables import AD_SPLIT, VECTORS, WARMED, WARMUP
 
 SAMPLE_ROWS = 20_000  # of the day, for the gates
 ROWS_PER_AD = 10  # this many warm-up rows cost as much to process as one ad
-TALLIES = ["ad_id", "_impressions", "_clicks", "_warm_up_rows", "_is_trained"]
+# An ad `_is_trained` if the model has a trained vector for it. In this file, all other ads are called new.
+COUNT_COLUMNS = ["ad_id", "_impressions", "_clicks", "_warm_up_rows", "_is_trained"]
 
 
 def run(night: Night, draft: Draft) -> None:
     warehouse = night.warehouse
     model = load_model(night, finished_manifest(night, "train").model_version)
     maker = VectorMaker.of_night(night, model, typical_contexts(night, model))
-    blocks = _embed_ads(night, draft, maker)
+    blocks = _embed_ads(night, draft, maker)  # each call of it yields all the embedded ads, a table at a time
     shown, new_count = _audit_blocks(night, draft, blocks)
     shown_new = shown.filter(~pc.field("_is_trained"))
     require_coverage(night, model, shown_new)
@@ -49,37 +50,39 @@ def run(night: Night, draft: Draft) -> None:
     check_attributes(night, draft, model)
 
     warmed_ids = shown_new.filter(pc.field("_warm_up_rows") > 0)["ad_id"].combine_chunks()
-    starts = (ads.select(["ad_id", "start"]) for ads in _new_ads(folder, snapshot))
-    draft.write_batches(WARMED, (ads.rename_columns(WARMED.arrow_schema.names) for ads in starts))
+    # `start` is an ad's vector as the warm-up left it, before it was moved to the online model's logit.
+    warmed_vectors = (ads.select(["ad_id", "start"]) for ads in _new_ads(folder, snapshot))
+    draft.write_batches(WARMED, (ads.rename_columns(WARMED.arrow_schema.names) for ads in warmed_vectors))
     files = draft.write_batches(
         VECTORS, (_vector_rows(night, model, ads, warmed_ids) for ads in _new_ads(folder, snapshot))
     )
-    length = model.core.ad_vectors.shape[1]
+    vector_length = model.core.ad_vectors.shape[1]
     has_offset = bool(night.settings.impressions.score)
     not_finite = sum(count_not_finite(ads, has_offset) for ads in folder.blocks(snapshot.blocks))
     finite_limit = Limit.exactly("numbers of all ads' states that are not finite", not_finite, 0)
-    draft.gate.require(VECTORS, *vector_limits(warehouse, files, new_count, length), finite_limit)
+    draft.gate.require(VECTORS, *vector_limits(warehouse, files, new_count, vector_length), finite_limit)
     sample = list(sample_impressions(night, own_day(night), shown.select(["ad_id"]), SAMPLE_ROWS))
     if sample:
         check_context(night, draft, model, pa.concat_tables(sample))
         check_drift(night, draft, model, files, pa.concat_tables(sample))
     draft.findings.model_version = model.version
-    draft.findings.vector_length = length
+    draft.findings.vector_length = vector_length
     draft.findings.counts = {"generated": new_count - len(warmed_ids), "warmed": len(warmed_ids)}
 
 
 def _embed_ads(night: Night, draft: Draft, maker: VectorMaker) -> Blocks:
     """Embed every live ad: on Spark's executors if the night is large and the model allows, or else locally.
 
-    Executors cannot import a ranker of the user's own, and the paper's random draws depend on an ad's block.
+    Executors cannot import a ranker of the user's own. And the GME paper's warm-up and its generator `rnd-emb` use
+    random numbers, so an ad's vector would depend on which other ads share its block.
     """
     core = maker.model.core
     ad_count = finished_manifest(night, "split").rows[AD_SPLIT.name]
     row_count = finished_manifest(night, "samples").rows[WARMUP.name]
     work = ROWS_PER_AD * ad_count + row_count
-    is_portable = core.stores_ranker and core.recipe.warm_up == "bayesian" and core.generator_name != "rnd-emb"
-    if is_portable and work > night.settings.spark.driver_rows:
-        from gme_pipeline.jobs.steps.score.spark_blocks import embed_on_executors  # which loads Spark
+    can_run_on_executors = core.stores_ranker and core.recipe.warm_up == "bayesian" and core.generator_name != "rnd-emb"
+    if can_run_on_executors and work > night.settings.spark.driver_rows:
+        from gme_pipeline.jobs.steps.score.spark_blocks import embed_on_executors  # imported late: it loads Spark
 
         return embed_on_executors(night, maker, draft.staging.scratch("embedded"))
     blocks = [*embed_locally(night, maker)]
@@ -87,20 +90,20 @@ def _embed_ads(night: Night, draft: Draft, maker: VectorMaker) -> Blocks:
 
 
 def _audit_blocks(night: Night, draft: Draft, blocks: Blocks) -> tuple[pa.Table, int]:
-    """Require a finite vector for every ad. Return the `TALLIES` of the shown ads, and the number of untrained ads."""
+    """Require a finite vector for every ad. Return the `COUNT_COLUMNS` of the shown ads, and the number of new ads."""
     shown = []
-    count = trained = finite = 0
+    ad_count = trained_count = finite_count = 0
     for ads in blocks():
-        shown.append(ads.select(TALLIES).filter(pc.field("_impressions") > 0))
-        count += len(ads)
-        trained += pc.sum(ads["_is_trained"]).as_py()
-        finite += pc.sum(ads["_is_finite"]).as_py()
+        shown.append(ads.select(COUNT_COLUMNS).filter(pc.field("_impressions") > 0))
+        ad_count += len(ads)
+        trained_count += pc.sum(ads["_is_trained"]).as_py()
+        finite_count += pc.sum(ads["_is_finite"]).as_py()
     draft.gate.require(
         VECTORS,
-        Limit.exactly("ads scored", count, finished_manifest(night, "split").rows[AD_SPLIT.name]),
-        Limit.exactly("starting vectors with numbers that are not finite", count - finite, 0),
+        Limit.exactly("ads scored", ad_count, finished_manifest(night, "split").rows[AD_SPLIT.name]),
+        Limit.exactly("starting vectors with numbers that are not finite", ad_count - finite_count, 0),
     )
-    return pa.concat_tables(shown), count - trained
+    return pa.concat_tables(shown), ad_count - trained_count
 
 
 def _new_ads(folder: StateFolder, snapshot: Snapshot) -> Iterator[pa.Table]:
@@ -112,7 +115,7 @@ def _vector_rows(night: Night, model: LoadedModel, ads: pa.Table, warmed_ids: pa
     is_warmed = indices_in(ads["ad_id"], warmed_ids) >= 0
     columns = {
         **{name: ads[name] for name in ("ad_id", "embedding", "impressions")},
-        "neighbor_count": np.diff(ad_keys_in(ads).neighbors.starts),
+        "neighbor_count": np.diff(ad_keys_in(ads).neighbors.starts),  # `starts` has the offsets of the ads' lists
         "source": pc.if_else(is_warmed, "warmed", "generated"),
         "generator": pa.repeat(model.core.generator_name, len(ads)),
         "model_version": pa.repeat(model.version, len(ads)),

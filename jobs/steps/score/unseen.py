@@ -18,7 +18,7 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.schemas.tables import ADS, VECTORS
 
 MOST_ADS = 20_000
-FEW_VALUES = 100  # a field with more is like an ID, of which every day brings new ones
+MOST_CATEGORY_VALUES = 100  # a field with more is like an ID, of which every day brings new ones
 RETRAIN = " For a model that knows the new values, rerun the night with --retrain."
 
 
@@ -27,15 +27,16 @@ def check_attributes(night: Night, draft: Draft, model: LoadedModel) -> None:
 
     Only ads that are in both catalogs are compared, since new ads may well bring new values.
     """
-    nights = [ds for ds in night.warehouse.days(ADS.name) if ds < night.ds]
-    if not nights:
+    catalog_days = [ds for ds in night.warehouse.days(ADS.name) if ds < night.ds]
+    if not catalog_days:
         return
-    training_day = model.version[:10]
-    training_night = Night(night.settings, next((ds for ds in nights if ds >= training_day), nights[-1]))
+    training_day = _training_day(model)
+    # If that day's catalog is gone, the next one stands in. If tonight trained the model, the last earlier one does.
+    training_night = Night(night.settings, next((ds for ds in catalog_days if ds >= training_day), catalog_days[-1]))
     ingested = night.manifests.get(training_night.ds, "ingest")
     attributes = night.settings.ads.attributes
-    stored = ingested.settings["ads"]["attributes"] if ingested else {}
-    if any(stored.get(name, {}).get("type") != attribute.type for name, attribute in attributes.items()):
+    stored_attributes = ingested.settings["ads"]["attributes"] if ingested else {}
+    if any(stored_attributes.get(name, {}).get("type") != attribute.type for name, attribute in attributes.items()):
         return  # that catalog was read with other settings
     one_in = 1 + finished_manifest(night, "ingest").rows[ADS.name] // MOST_ADS
     ids = sample_ad_ids(night.dataset(ADS), one_in)
@@ -52,10 +53,10 @@ def check_attributes(night: Night, draft: Draft, model: LoadedModel) -> None:
         had_value = before[name][:, 0] != MISSING
         if had_value.any():
             usual = float(_unseen_share(before[name][had_value]).mean())
-            cases = round(_unseen_share(codes[had_value]).sum())
+            unseen_count = round(_unseen_share(codes[had_value]).sum())
             total = int(had_value.sum())
-            jump = night.settings.gates.max_unseen_jump
-            limits.append(share_limit(f"share of unseen values of {name}", cases, total, usual, jump))
+            max_rise = night.settings.gates.max_unseen_jump
+            limits.append(share_limit(f"share of unseen values of {name}", unseen_count, total, usual, max_rise))
     draft.gate.require(VECTORS, *limits, advice=RETRAIN)
 
 
@@ -64,24 +65,30 @@ def check_context(night: Night, draft: Draft, model: LoadedModel, rows: pa.Table
 
     A feature that vanishes stops the night. New values only warn: a weekday or a new placement is no fault.
     """
-    jump = night.settings.gates.max_unseen_jump
+    max_rise = night.settings.gates.max_unseen_jump
     missing_limits = []
     codes = _codes_by_field(model.vocabulary, "context", model.vocabulary.encode("context", rows))
     for field in model.vocabulary.fields("context"):
         name = field.name
-        history = (draft.findings, draft.gate.earlier)
         absent = int((codes[name][:, 0] == MISSING).sum())
-        missing_limits += share_limits(*history, f"share of impressions without {name}", absent, len(rows), jump)
-        if len(field.values) > FEW_VALUES and model.version[:10] == night.ds:
+        limit_name = f"share of impressions without {name}"
+        missing_limits += share_limits(draft.findings, draft.gate.earlier, limit_name, absent, len(rows), max_rise)
+        if len(field.values) > MOST_CATEGORY_VALUES and _training_day(model) == night.ds:
             continue  # the model has seen this day's values, so they say nothing of what is usual
         unseen = round(_unseen_share(codes[name]).sum())
-        for limit in share_limits(*history, f"share of impressions with an unseen {name}", unseen, len(rows), jump):
+        limit_name = f"share of impressions with an unseen {name}"
+        for limit in share_limits(draft.findings, draft.gate.earlier, limit_name, unseen, len(rows), max_rise):
             if not limit.holds:
                 draft.findings.warn(f"The {limit.name} is {limit.finding}.{RETRAIN}")
     draft.gate.require(VECTORS, *missing_limits)
 
 
+def _training_day(model: LoadedModel) -> str:
+    return model.version[: len("YYYY-MM-DD")]  # a version starts with the night that trained it
+
+
 def _codes_by_field(vocabulary: Vocabulary, role: Role, codes: NDArray) -> dict[str, NDArray]:
+    """Split a matrix of codes into each field's columns. A text or a list has several, and any other field one."""
     fields = vocabulary.fields(role)
     ends = accumulate(field.width for field in fields)
     return {field.name: codes[:, end - field.width : end] for field, end in zip(fields, ends, strict=True)}
@@ -90,4 +97,5 @@ def _codes_by_field(vocabulary: Vocabulary, role: Role, codes: NDArray) -> dict[
 def _unseen_share(codes: NDArray) -> NDArray:
     """Return the share of each row's values that the vocabulary lacks."""
     unseen = (codes == UNSEEN).sum(1)
-    return unseen / np.maximum(unseen + (codes >= FIRST_CODE).sum(1), 1)
+    known = (codes >= FIRST_CODE).sum(1)  # the lower codes mean padding, missing or unseen
+    return unseen / np.maximum(unseen + known, 1)
