@@ -1,4 +1,4 @@
-"""The catalog's ads that a night made no vector for: later ones, and ended ones."""
+"""The catalog's ads that a night made no vector for: the later ones, which came after it, and the ended ones."""
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -32,6 +32,7 @@ def ads_since(night: Night, files: list[SourceFile], day: str) -> pa.Table:
     for warning in warnings:
         say(f"  WARNING: {warning}")
     created = F.col("event_time") if mapping.time else F.lit(None).cast("timestamp")
+    # `_chosen` marks the one row that describes each ID, and `_passes` the ads that meet `ads.active`.
     ads = rows.where("_chosen AND _passes").select(
         F.col("_id").alias("ad_id"), *map(literal_column, settings.ads.parsed), created.alias("_created")
     )
@@ -52,13 +53,16 @@ def _listed_ids(night: Night) -> DataFrame:
 def catalog_rows(night: Night, ids: pa.ChunkedArray, later: pa.Table) -> pa.Table:
     """Return the rows of the night's catalog for the ads `ids`, except for those among the `later` ads."""
     table = ADS.with_fields(night.settings.ads.stored).with_columns(*LIFE)
-    ad = pc.field("ad_id")
-    wanted = ad.isin(ids.unique()) & ~ad.isin(later["ad_id"].combine_chunks())
+    ad_id = pc.field("ad_id")
+    wanted = ad_id.isin(ids.unique()) & ~ad_id.isin(later["ad_id"].combine_chunks())
     return night.dataset(table).to_table(filter=wanted) if len(ids) else table.arrow_schema.empty_table()
 
 
 def with_ended(night: Night, ids: pa.ChunkedArray, later: pa.Table) -> pa.Table:
-    """Return the `later` ads, and in the same form the ended ads among `ids`, which are ads without a vector."""
+    """Return the `later` ads, followed by the night's catalog rows for the other `ids`, with the same columns.
+
+    The `ids` are ads without a vector, so any that the night's catalog has must have ended.
+    """
     if not (night.settings.ads.path and night.settings.ads_end):
         return later
     ended = catalog_rows(night, ids, later).select(later.column_names).cast(later.schema)

@@ -1,4 +1,7 @@
-"""The click spikes in the days that a night learns from."""
+"""The click spikes in the days that a night learns from.
+
+A click spike is a day on which one ad was clicked implausibly more often than the others, as by a bot.
+"""
 
 import pyarrow as pa
 
@@ -11,7 +14,9 @@ from gme_pipeline.schemas.tables import DAILY_COUNTS
 def click_spikes_of(night: Night) -> list[ClickSpike]:
     slices = as_of(night.history(DAILY_COUNTS), night.ds, night.settings.split.window_days)
     counts = counts_of(night.warehouse, slices)
-    return click_spikes_in(counts, night.settings.gates.max_ad_odds_ratio, bool(night.settings.impressions.weight))
+    return click_spikes_in(
+        counts, night.settings.gates.max_ad_odds_ratio, is_sampled=bool(night.settings.impressions.weight)
+    )
 
 
 def spiked_ad_ids(night: Night) -> pa.Array:

@@ -1,4 +1,4 @@
-"""Columns of vectors as matrices."""
+"""Content vectors, such as a text's or an image's embedding, read from a table's column into a matrix."""
 
 import numpy as np
 import pyarrow as pa

@@ -1,4 +1,4 @@
-"""Ads as their counts describe them, in Spark."""
+"""Counting ads' impressions and clicks in Spark, and describing the ads from those counts."""
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -17,23 +17,28 @@ def with_counts(events: DataFrame) -> DataFrame:
     """
     counts = {"_impressions": F.lit(1), "_clicks": F.col("label")}
     if "_impressions" in events.columns:
-        chance = F.pmod(F.xxhash64("draw"), F.lit(2**16)) / 2**16
-        counts = {name: F.coalesce(F.floor(F.col(name) + chance), value) for name, value in counts.items()}
+        uniform = F.pmod(F.xxhash64("draw"), F.lit(2**16)) / 2**16
+        counts = {name: F.coalesce(F.floor(F.col(name) + uniform), default) for name, default in counts.items()}
     return events.withColumns(counts)
 
 
 def rounded_sum(events: DataFrame, name: str, *group: str) -> Column:
-    """Sum `_impressions` or `_clicks` over a group of rows, and only then round a sum of fractional weights."""
-    single = F.col("label") if name == "_clicks" else F.lit(1)
+    """Return the aggregate that sums the column `name`, which is `_impressions` or `_clicks`.
+
+    A sum of fractional weights is rounded up or down by a hash of the `group` columns, so that it is right on average.
+    Without a `group` it is rounded to the nearest number.
+    """
+    unweighted_count = F.col("label") if name == "_clicks" else F.lit(1)
     if name not in events.columns:
-        return F.sum(single).alias(name)
-    chance = F.pmod(F.xxhash64(*group), F.lit(2**16)) / 2**16 if group else F.lit(0.5)
-    rounded = F.floor(F.sum(F.coalesce(F.col(name), single)) + chance)
+        return F.sum(unweighted_count).alias(name)
+    uniform = F.pmod(F.xxhash64(*group), F.lit(2**16)) / 2**16 if group else F.lit(0.5)
+    rounded = F.floor(F.sum(F.coalesce(F.col(name), unweighted_count)) + uniform)
     minimum = 1 if name == "_impressions" else 0
     return F.greatest(rounded, F.lit(minimum)).alias(name)
 
 
 def daily_counts(events: DataFrame, attributes: Features) -> DataFrame:
+    """Return the rows of the table `daily_counts`: each ad's totals by day, and by the night on which they arrived."""
     return events.groupBy("ds", "arrived_ds", "ad_id").agg(
         rounded_sum(events, "_impressions", "ds", "ad_id"),
         rounded_sum(events, "_clicks", "ds", "ad_id"),
@@ -80,6 +85,7 @@ def latest(attributes: Features) -> list[Column]:
     aggregates = []
     for name in attributes:
         column = literal_column(name)
+        # Structs compare by their first field, so the greatest is the latest.
         timed_value = F.when(column.isNotNull(), F.struct("event_time", column.alias("value")))
         aggregates.append(F.max(timed_value)["value"].alias(name))
     return aggregates

@@ -1,7 +1,7 @@
 """Delayed-feedback correction: how long labels take to arrive, and how much an impression without one counts.
 
-With F the share of labels that have come by its age and p the final click rate, a row without a label weighs
-F (1 - p) / (1 - p F). The weighted click rate is then p at every age.
+A label is the record of a click. With p the final click rate, and F the share of labels that have come by a row's age,
+a row without a label weighs F (1 - p) / (1 - p F). The weighted click rate is then p at every age.
 """
 
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 STEPS_PER_DOUBLING = 4
-LEAST_SHARE = 0.01
+LEAST_SHARE = 0.01  # the floor on F, so that even the youngest impressions have some weight
 
 
 def step_of(hours: np.ndarray) -> np.ndarray:
@@ -33,14 +33,17 @@ class Delay:
     def learned(cls, delay: np.ndarray, age: np.ndarray, labels: np.ndarray, rate: float = 0) -> "Delay":
         """Estimate the delay from counts of `labels` that came within `delay` steps, to impressions of `age` steps.
 
-        An impression is at least that old. A young one cannot show a long delay, so each step is estimated from the
-        impressions that have passed it. This is the Lynden-Bell estimator.
+        The three arrays have an entry for each pair of a delay, rounded up, and an age, rounded down.
+        A young impression cannot show a long delay, so each step is estimated from the impressions that have passed it.
+        This is the Lynden-Bell estimator.
         """
         ratios = []  # of the labels that came within each step, the share that came before it
         for step in range(1, int(delay.max(initial=0)) + 1):
             by_then = labels * (age >= step) * (delay <= step)
             ratios.append((by_then[delay < step].sum() + 1) / (by_then.sum() + 1))
-        return cls(np.cumprod([1, *ratios[::-1]])[::-1].clip(LEAST_SHARE), rate)
+        # F is 1 at the last step, and each ratio leads from there one step back.
+        shares = np.cumprod([1, *ratios[::-1]])[::-1]
+        return cls(shares.clip(LEAST_SHARE), rate)
 
     def share(self, hours: np.ndarray) -> np.ndarray:
         """Return the share of labels that have arrived by each age."""
@@ -51,7 +54,7 @@ class Delay:
         return self.exposure(hours) / (1 - self.rate * self.share(hours))
 
     def exposure(self, hours: np.ndarray) -> np.ndarray:
-        """Return the weight of the impressions without a label, spread over all impressions of that age."""
+        """Return F (1 - p): the total weight of the rows without a label, per impression of each age."""
         return self.share(hours) * (1 - self.rate)
 
     def hours_until(self, share: float) -> float:

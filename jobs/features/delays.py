@@ -1,4 +1,4 @@
-"""The delay of a log's labels, as a night learns it."""
+"""The delay from an impression to its click, as a night learns it. A label is the record of such a click."""
 
 from dataclasses import replace
 
@@ -13,6 +13,9 @@ from gme_pipeline.jobs.warehouse.slices import as_of, paths_of
 from gme_pipeline.schemas.tables import DAILY_COUNTS, LABELS
 
 MATURE_DAYS = 28  # the delay is learned from the click window plus this many days
+HIGHEST_RATE = 0.9  # at a click rate of 1, impressions without a label would have no weight
+# Counts the labels by their delay and by their impression's age. Both are in the logarithmic steps of
+# `delay_curve.step_of`, which start at a minute, or 6e7 microseconds.
 DELAYS = f"""
 CREATE MACRO steps(micros) AS {STEPS_PER_DOUBLING} * log2(greatest(micros / 6e7, 1));
 SELECT ceil(steps(epoch_us(known_at) - epoch_us(event_time))), floor(steps($now - epoch_us(event_time))), count(*)
@@ -31,10 +34,11 @@ def delay_of(night: Night) -> Delay | None:
         labels = night.warehouse.dataset(LABELS, paths_of(as_of(night.history(LABELS), night.ds, days)))
         connection.register("labels", labels)
         label_counts = connection.execute(DELAYS, {"now": midnight.timestamp() * 1e6}).fetchall()
-    delay = Delay.learned(*np.reshape(label_counts, (-1, 3)).T)
-    hours, impressions, labelled = _daily_totals(night, days)
-    final_rate = labelled.sum() / max(impressions @ delay.share(hours), 1)
-    return replace(delay, rate=min(final_rate, 0.9))
+    delay_steps, age_steps, counts = np.reshape(label_counts, (-1, 3)).T
+    delay = Delay.learned(delay_steps, age_steps, counts)
+    age_hours, impressions, daily_labels = _daily_totals(night, days)
+    final_rate = daily_labels.sum() / max(impressions @ delay.share(age_hours), 1)
+    return replace(delay, rate=min(final_rate, HIGHEST_RATE))
 
 
 def labelled_share(night: Night) -> float:
@@ -42,15 +46,18 @@ def labelled_share(night: Night) -> float:
     delay = delay_of(night)
     if not delay:
         return 1
-    hours, impressions, _ = _daily_totals(night, night.settings.split.window_days)
-    return float(impressions @ delay.share(hours) / impressions.sum()) if len(hours) else 1
+    age_hours, impressions, _ = _daily_totals(night, night.settings.split.window_days)
+    return float(impressions @ delay.share(age_hours) / impressions.sum()) if len(age_hours) else 1
 
 
 def _daily_totals(night: Night, most: int | None) -> np.ndarray:
     """Return three arrays over the last `most` days: each day's mean age in hours, its impressions and its labels."""
     with duck.connect() as connection:
-        register_counts(connection, counts_of(night.warehouse, as_of(night.history(DAILY_COUNTS), night.ds, most)))
+        slices = as_of(night.history(DAILY_COUNTS), night.ds, most)
+        register_counts(connection, counts_of(night.warehouse, slices))
         days = connection.sql(
             "SELECT day, sum(_impressions), sum(_clicks) FROM counts GROUP BY 1 ORDER BY 1"
         ).fetchall()
-    return np.reshape([(24 * days_between(day, night.ds) + 12, *counts) for day, *counts in days], (-1, 3)).T
+    # A day's mean age runs from its noon to the end of the night's day.
+    rows = [(24 * days_between(day, night.ds) + 12, *counts) for day, *counts in days]
+    return np.reshape(rows, (-1, 3)).T

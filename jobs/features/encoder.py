@@ -14,23 +14,24 @@ from gme_pipeline.schemas import Settings
 
 
 def encode_texts(encoder: str, folder: Path, texts: list[str]) -> pa.Array:
-    """Return a vector for each text. `encoder` is a model's name on the hub, or a path relative to `folder`."""
-    model = _load_encoder(str(folder / encoder) if (folder / encoder).is_dir() else encoder)
+    """Return a vector for each text. `encoder` is a model's name on Hugging Face, or a path relative to `folder`."""
+    local_path = folder / encoder
+    model = _load_encoder(str(local_path) if local_path.is_dir() else encoder)
     return list_column(model.encode(texts, show_progress_bar=False))
 
 
 def with_vectors(settings: Settings, ads: pa.Table) -> pa.Table:
     """Return these rows of the catalog with a vector for each encoded attribute of which they have only the text."""
     for name, attribute in settings.ads.attributes.items():
-        text = f"_{name}_text"
-        vector = f"_{name}_vector"
-        is_lacking = text in ads.column_names and vector not in ads.column_names
+        text_column = f"_{name}_text"
+        vector_column = f"_{name}_vector"
+        is_lacking = text_column in ads.column_names and vector_column not in ads.column_names
         if not attribute.encoder or not is_lacking:
             continue
-        texts = ads[text].unique().drop_null()
+        texts = ads[text_column].unique().drop_null()
         if len(texts):
             vectors = encode_texts(attribute.encoder, settings.folder, texts.to_pylist())
-            ads = ads.append_column(vector, vectors.take(pc.index_in(ads[text], texts)))
+            ads = ads.append_column(vector_column, vectors.take(pc.index_in(ads[text_column], texts)))
     return ads
 
 

@@ -19,11 +19,14 @@ def fit_vocabularies(
 ) -> list[FieldVocabulary]:
     """Return each feature's vocabulary: a number's buckets, or else its `most_values` commonest values.
 
-    A value must occur in `fewest_rows` of `rows`. Those are old ads or impressions, or each stands for `_rows` of them.
+    `rows` are old ads for the attributes, and impressions for the context. A value must occur in `fewest_rows` of them.
+    If they have a column `_rows`, each counts that many times.
     """
-    key = "ad_id" if role == "attribute" else "draw"
+    sampling_key = "ad_id" if role == "attribute" else "draw"
     fitted = [
-        FieldVocabulary(role, name, "number", 1, pa.array(bucket_edges(rows, name, key), pa.float64()))
+        FieldVocabulary(
+            role, name, "number", width=1, values=pa.array(bucket_edges(rows, name, sampling_key), pa.float64())
+        )
         for name, feature in features.items()
         if feature.type == "number"
     ]
@@ -31,34 +34,37 @@ def fit_vocabularies(
     if not categorical:
         return fitted
     weight = (F.col("_rows") if "_rows" in rows.columns else F.lit(1)).alias("rows")
-    parts = []
+    stacked = []
     # Each field is named by its index. All are stacked into rows of (field, value), so that one pass counts them.
-    singles = {
+    # `width` is the length of the list that a value came from.
+    single_valued = {
         index: literal_column(name) for index, name in enumerate(categorical) if not features[name].is_multivalued
     }
-    if singles:
-        fields = rows.select(weight, *(column.alias(str(index)) for index, column in singles.items()))
-        parts.append(fields.unpivot("rows", None, "field", "value").withColumn("width", F.lit(1)))
-    lists = {index: literal_column(name) for index, name in enumerate(categorical) if index not in singles}
-    if lists:
-        columns = (column.cast("array<string>").alias(str(index)) for index, column in lists.items())
+    if single_valued:
+        fields = rows.select(weight, *(column.alias(str(index)) for index, column in single_valued.items()))
+        stacked.append(fields.unpivot("rows", None, "field", "value").withColumn("width", F.lit(1)))
+    multivalued = {index: literal_column(name) for index, name in enumerate(categorical) if index not in single_valued}
+    if multivalued:
+        columns = (column.cast("array<string>").alias(str(index)) for index, column in multivalued.items())
         fields = rows.select(weight, *columns).unpivot("rows", None, "field", "values")
-        parts.append(
+        stacked.append(
             fields.select("rows", "field", F.explode("values").alias("value"), F.size("values").alias("width"))
         )
     value_counts = (
-        reduce(DataFrame.unionByName, parts)
+        reduce(DataFrame.unionByName, stacked)
         .where(F.col("value").isNotNull())
         .groupBy("field", "value")
         .agg(F.sum("rows").alias("rows"), F.max("width").alias("width"))
         .where(F.col("rows") >= fewest_rows)
     )
-    place = F.row_number().over(Window.partitionBy("field").orderBy(F.desc("rows"), "value"))
-    kept = value_counts.withColumn("place", place).where(F.col("place") <= most_values).toArrow().sort_by("value")
+    frequency_rank = F.row_number().over(Window.partitionBy("field").orderBy(F.desc("rows"), "value"))
+    kept = (
+        value_counts.withColumn("place", frequency_rank).where(F.col("place") <= most_values).toArrow().sort_by("value")
+    )
     for index, name in enumerate(categorical):
-        field = kept.filter(pc.field("field") == str(index))
-        width = pc.max(field["width"]).as_py() or 1
-        fitted.append(FieldVocabulary(role, name, features[name].type, width, field["value"].combine_chunks()))
+        field_values = kept.filter(pc.field("field") == str(index))
+        width = pc.max(field_values["width"]).as_py() or 1
+        fitted.append(FieldVocabulary(role, name, features[name].type, width, field_values["value"].combine_chunks()))
     return fitted
 
 
@@ -69,7 +75,6 @@ def bucket_edges(rows: DataFrame, name: str, key: str) -> list[float]:
     on how the rows are partitioned.
     """
     known = rows.where(literal_column(name).isNotNull())
-    sample = (
-        known.orderBy(F.xxhash64(key), literal_column(name)).limit(SAMPLE_ROWS).select(literal_column(name)).toArrow()
-    )
+    shuffled = known.orderBy(F.xxhash64(key), literal_column(name))
+    sample = shuffled.limit(SAMPLE_ROWS).select(literal_column(name)).toArrow()
     return quantile_edges(sample[0].to_numpy())

@@ -12,9 +12,12 @@ MOST_BROADCAST_ADS = 2_000_000
 
 
 def of_ads(night: Night, rows: DataFrame, ads: DataFrame) -> DataFrame:
-    """Return the rows of these ads. Spark cannot tell how few the ads are, and would shuffle all the rows."""
+    """Return the rows of these ads.
+
+    Their IDs are broadcast if they are few enough. Spark cannot tell that by itself, and would shuffle all the rows.
+    """
     ids = ads.select("ad_id")
-    # The split has only the live ads, and training takes the ended ones too.
+    # The split's stored row count is a bound that costs nothing. It omits ended ads, so where ads end they are counted.
     most_ads = ids.count() if night.settings.ads_end else finished_manifest(night, "split").rows[AD_SPLIT.name]
     if most_ads <= MOST_BROADCAST_ADS:
         ids = F.broadcast(ids)
@@ -33,4 +36,5 @@ def with_users(night: Night, rows: DataFrame) -> DataFrame:
 
 
 def join_users(rows: DataFrame, key: str, users: DataFrame) -> DataFrame:
+    """Left-join the users to the rows, whose column `key` holds the user's ID."""
     return rows.join(users, literal_column(key) == F.col("_id"), "left").drop("_id")

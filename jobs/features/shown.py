@@ -1,4 +1,7 @@
-"""Stored impressions with their users' features, read without Spark."""
+"""Stored impressions with their users' features, read without Spark.
+
+A label is 1 for a click. A row of totals stands for several impressions, and has its `_impressions` and `_clicks`.
+"""
 
 from collections.abc import Iterator
 
@@ -25,11 +28,12 @@ def sample_stored_rows(
     """Yield the stored rows of these `ads`, joined with the ads' columns and the users' features.
 
     If there are more than `most`, yield a uniform sample. Rows that are totals stay totals.
+    The users' features are those of the night `users_of`, if that is given.
     """
     with duck.connect() as connection:
         rows = stored_rows(connection, night, slices).join(connection.from_arrow(ads), "ad_id")
         [(count,)] = rows.count("*").fetchall()
-        if count > most:
+        if count > most:  # the low 32 bits of a row's draw are a uniform random number
             rows = rows.filter(f"(draw & {2**32 - 1}) < {2**32 * most // count}")
         rows = join_users(connection, rows, users_of or night)
         yield from map(pa.table, rows.order("draw").to_arrow_reader(BATCH_ROWS))
@@ -76,13 +80,14 @@ def sample_ad_ids(rows: pads.Dataset, one_in: int) -> pa.Array:
             connection.from_arrow(ids).filter(f"hash(ad_id) % {one_in} = 0").to_arrow_table()[0].cast(pa.string())
             for ids in stream_batches(rows, ["ad_id"])
         ]
-    return pa.chunked_array([part for ids in chosen for part in ids.chunks], pa.string()).combine_chunks().sort()
+    chunks = [chunk for ids in chosen for chunk in ids.chunks]
+    return pa.chunked_array(chunks, pa.string()).combine_chunks().sort()
 
 
 def sample_impressions(
     night: Night, slices: list[Slice], ads: pa.Table, most: int, users_of: Night | None = None
 ) -> Iterator[pa.Table]:
-    """Yield the rows of `counted_rows` as single impressions.
+    """Yield the rows of `sample_stored_rows` as single impressions.
 
     To correct for delayed feedback, recent impressions without a label are thinned by their `Delay.weight`.
     """
@@ -96,14 +101,17 @@ def sample_impressions(
     rows = pa.concat_tables(tables)
     midnight_hour = night.settings.end_of_day(night.ds).timestamp() / 3600
     impressions, clicks = weights_of(rows, delay_of(night), midnight_hour)
-    share = min(most / impressions.sum(), 1)
-    yield from map(pa.table, expand_totals(rows, share * impressions, share * clicks).to_batches(BATCH_ROWS))
+    kept_share = min(most / impressions.sum(), 1)
+    yield from map(pa.table, expand_totals(rows, kept_share * impressions, kept_share * clicks).to_batches(BATCH_ROWS))
 
 
 def weights_of(rows: pa.Table, delay: Delay | None = None, now: float = 0) -> tuple[np.ndarray, np.ndarray]:
-    """Return how many impressions and clicks each row counts for, at the hour `now`."""
+    """Return how many impressions and clicks each row counts for.
+
+    With a `delay`, a row without a click counts for less the younger it is at `now`, in hours since 1970.
+    """
     label = rows["label"].to_numpy().astype(float)
-    if "_impressions" in rows.column_names:  # which is null in rows that were stored before `count` was set
+    if "_impressions" in rows.column_names:  # which is null in rows that were stored before `impressions.count` was set
         return rows["_impressions"].fill_null(1).to_numpy(), pc.coalesce(rows["_clicks"], pa.array(label)).to_numpy()
     non_click_weight = delay.weight(now - hours(rows)) if delay else 1
     return label + (1 - label) * non_click_weight, label
@@ -111,31 +119,33 @@ def weights_of(rows: pa.Table, delay: Delay | None = None, now: float = 0) -> tu
 
 def expand_totals(rows: pa.Table, impressions: np.ndarray, clicks: np.ndarray) -> pa.Table:
     """Return a row for each impression. Fractional counts are rounded up or down by the rows' draws."""
-    chance = (rows["draw"].to_numpy() >> 32) % 2**24 / 2**24
+    # This is uniform in [0, 1). It avoids the draw's low 32 bits, by which the rows may have been sampled.
+    uniform = (rows["draw"].to_numpy() >> 32) % 2**24 / 2**24
     # Row i's clicks are counted at place 2i, and its non-clicks at place 2i + 1.
-    counts = np.floor(np.stack([clicks, impressions - clicks], 1) + chance[:, None]).astype(np.int64).ravel()
+    counts = np.floor(np.stack([clicks, impressions - clicks], 1) + uniform[:, None]).astype(np.int64).ravel()
     place = np.arange(len(counts)).repeat(counts)
-    single = rows.drop_columns([name for name in ("label", "_impressions", "_clicks") if name in rows.column_names])
-    return single.take(place // 2).append_column("label", pa.array(1 - place % 2, pa.int32()))
+    features = rows.drop_columns([name for name in ("label", "_impressions", "_clicks") if name in rows.column_names])
+    label = pa.array(1 - place % 2, pa.int32())
+    return features.take(place // 2).append_column("label", label)
 
 
 def labels_of(night: Night, slices: list[Slice]) -> list[Slice]:
     """Return the slices of `labels` for the days of these slices of impressions."""
-    days = {part.day for part in slices}
-    return [part for part in night.history(LABELS) if part.day in days]
+    days = {stored_slice.day for stored_slice in slices}
+    return [stored_slice for stored_slice in night.history(LABELS) if stored_slice.day in days]
 
 
 def hours(rows: pa.Table, column: str = "event_time") -> np.ndarray:
     """Return a column of times as hours since 1970."""
-    return rows[column].cast(pa.int64()).to_numpy() / 3.6e9
+    return rows[column].cast(pa.int64()).to_numpy() / 3.6e9  # the microseconds in an hour
 
 
 def own_day(night: Night) -> list[Slice]:
     """Return the slices of impressions of the night's own day."""
-    return [part for part in night.history(IMPRESSIONS) if part.day == night.ds]
+    return [stored_slice for stored_slice in night.history(IMPRESSIONS) if stored_slice.day == night.ds]
 
 
 def ads_of_own_day(night: Night) -> pa.Array:
     """Return the sorted IDs of the ads that were shown on the night's own day."""
-    counts = [part for part in night.history(DAILY_COUNTS) if part.day == night.ds]
+    counts = [stored_slice for stored_slice in night.history(DAILY_COUNTS) if stored_slice.day == night.ds]
     return night.warehouse.read(DAILY_COUNTS.only("ad_id"), paths_of(counts))["ad_id"].unique().sort()

@@ -1,4 +1,7 @@
-"""Turning feature values into a model's codes. Spark's executors run this too, so it needs no torch."""
+"""Turning feature values into a model's codes. Spark's executors run this too, so it needs no torch.
+
+A code is the integer that selects a value's embedding within its field.
+"""
 
 import math
 from collections.abc import Sequence
@@ -18,8 +21,9 @@ from gme_pipeline.schemas.declaration import FEATURE_TYPES
 from gme_pipeline.schemas.tables import VOCABULARY
 
 Role = Literal["attribute", "context"]
-PADDING, MISSING, UNSEEN, FIRST_CODE = range(4)  # as gme_core reads them
-BUCKETS = 10
+# Three codes are reserved, in gme_core too: for a list's unused places, no value, and a value outside the vocabulary.
+PADDING, MISSING, UNSEEN, FIRST_CODE = range(4)
+BUCKETS = 10  # a number is encoded as its decile
 
 
 @dataclass(frozen=True)
@@ -29,13 +33,15 @@ class FieldVocabulary:
     role: Role
     name: str
     type: str
-    width: int
+    width: int  # how many codes a row has: more than one only for a text or a list
     values: pa.Array
 
     def encode(self, rows: pa.Table) -> NDArray[np.int32]:
+        """Return the field's codes for each row, in the shape [rows, width]. A longer list is cut short."""
         codes = np.full((len(rows), self.width), PADDING, np.int32)
         codes[:, 0] = MISSING
-        # An ad outside the catalog has no columns. A model whose feature the settings lack is never loaded.
+        # A column is absent for an ad outside the catalog. It cannot be a feature that the settings have dropped,
+        # since a model with such a feature is never loaded.
         if self.name not in rows.column_names or not len(rows):
             return codes
         column = rows[self.name].combine_chunks()
@@ -44,7 +50,7 @@ class FieldVocabulary:
         if pa.types.is_list(column.type):
             values = column.flatten()
             row = pc.list_parent_indices(column).to_numpy()
-            position = np.arange(len(row)) - np.searchsorted(row, row)
+            position = np.arange(len(row)) - np.searchsorted(row, row)  # of each value within its list
         else:
             values = column.drop_null()
             row = pc.indices_nonzero(column.is_valid()).to_numpy()
@@ -52,7 +58,7 @@ class FieldVocabulary:
         if self.type == "number":
             index = np.searchsorted(self.values.to_numpy(), values.to_numpy(), side="right") - 1
         elif len(rows) == 1:  # Arrow would scan the whole vocabulary on every call
-            index = np.array([self._places.get(value, -1) for value in values.to_pylist()], np.int64)
+            index = np.array([self._index_by_value.get(value, -1) for value in values.to_pylist()], np.int64)
         else:
             index = indices_in(values, self.values)
         fits = position < self.width
@@ -60,32 +66,35 @@ class FieldVocabulary:
         return codes
 
     @cached_property
-    def _places(self) -> dict[str, int]:
+    def _index_by_value(self) -> dict[str, int]:
         return {value: index for index, value in enumerate(self.values.to_pylist())}
 
     def to_table(self) -> pa.Table:
+        """Return the field's rows of the table `vocabulary`, one for each code. The reserved codes have no value."""
         size = FIRST_CODE + len(self.values)
         is_number = self.type == "number"
         texts = pa.array(bucket_labels(self.values.to_pylist()), pa.string()) if is_number else self.values
-        lowers = self.values if is_number else pa.nulls(len(self.values), pa.float64())
+        lower_ends = self.values if is_number else pa.nulls(len(self.values), pa.float64())
         return pa.table(
             [
                 *(pa.repeat(constant, size) for constant in (self.role, self.name, self.type, self.width)),
                 np.arange(size),
-                *(pa.concat_arrays([pa.nulls(FIRST_CODE, array.type), array]) for array in (texts, lowers)),
+                *(pa.concat_arrays([pa.nulls(FIRST_CODE, array.type), array]) for array in (texts, lower_ends)),
             ],
             schema=VOCABULARY.arrow_schema,
         )
 
 
 class Vocabulary:
+    """The vocabularies of all of a model's fields: the ads' attributes and the context's features."""
+
     def __init__(self, fields: Sequence[FieldVocabulary]) -> None:
         self.all_fields = sorted(fields, key=lambda field: (field.role, field.name))
 
     @classmethod
     def from_table(cls, table: pa.Table) -> Self:
         fields = []
-        for field in table.filter(pc.field("code") == 0).to_pylist():
+        for field in table.filter(pc.field("code") == 0).to_pylist():  # one row of each field
             is_field = (pc.field("role") == field["role"]) & (pc.field("field") == field["field"])
             rows = table.filter(is_field).sort_by("code").slice(FIRST_CODE)
             values = rows["lower" if field["type"] == "number" else "value"].combine_chunks()

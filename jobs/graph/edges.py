@@ -1,4 +1,8 @@
-"""The Spark jobs that build the neighbor graph."""
+"""The Spark jobs that build the neighbor graph.
+
+The earlier ads are those that can be neighbors. One counts by its evidence, which grows with its impressions, times its
+recency, which decays with the time since it was last shown.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial, reduce
@@ -47,11 +51,15 @@ def learn_similarity(earlier: DataFrame, attributes: Features) -> Similarity:
 
 def earlier_ads(earlier: DataFrame, similarity: Similarity) -> DataFrame:
     """Return the table `earlier_ads`, which describes every ad that can be a neighbor."""
-    return _map_tables(earlier, partial(map, partial(describe_earlier, similarity)), EARLIER_ADS.arrow_schema)
+    describe = partial(describe_earlier, similarity)
+    return _map_tables(earlier, partial(map, describe), EARLIER_ADS.arrow_schema)
 
 
 def neighbor_edges(ads: DataFrame, earlier: pads.Dataset, rule: GraphRule) -> DataFrame:
-    """Return the table `neighbors` for these rows of a catalog, given the table `earlier_ads`."""
+    """Return the table `neighbors` for these rows of a catalog, given the table `earlier_ads`.
+
+    Each block of earlier ads is searched separately, and the results are merged. The column `tie` breaks ties.
+    """
     spark = ads.sparkSession
     ads = ads.repartition(spark.sparkContext.defaultParallelism)
     edges_by_block = [

@@ -19,13 +19,16 @@ TIE_SAMPLE = 256
 
 
 class PaperSearch(Search):
+    """An exact search of one block of old ads for those that share the most values with an ad."""
+
     def __init__(self, earlier: pa.Table, graph: Graph, seed: int) -> None:
         super().__init__(earlier, graph, seed)
         by_value = self.earlier_values.astype(bool).tocsc()
         self.posting_lists = np.split(by_value.indices.astype(np.intp), by_value.indptr[1:-1])
         ads_per_value = np.diff(by_value.indptr)
         self.is_popular = ads_per_value > graph.max_holders
-        self.score_type = np.min_scalar_type(np.diff(self.earlier_values.indptr).max(initial=1))
+        highest_score = np.diff(self.earlier_values.indptr).max(initial=1)  # the most values that any old ad holds
+        self.score_type = np.min_scalar_type(highest_score)
         common = np.flatnonzero(ads_per_value > len(earlier) * DENSE_SHARE)
         dense_rows = by_value[:, common].T.toarray().astype(self.score_type)
         self.dense_rows = dict(zip(common.tolist(), dense_rows, strict=True))
@@ -34,16 +37,17 @@ class PaperSearch(Search):
         """Return each ad's best edges, weighted by the share of the ad's values that the neighbor has too."""
         ad_values = value_matrix(ads, self.values)
         hashes = self.hash_ids(ads["ad_id"])
-        own_places = self.own_places(ads)
+        own_rows = self.own_places(ads)
         has_popular = ad_values @ self.is_popular > 0
         scores = np.empty(len(self.ids), self.score_type)
         best = np.zeros((len(ads), self.graph.neighbors), np.intp)
         best_scores = np.zeros(best.shape)
-        for ad in np.flatnonzero(np.diff(ad_values.indptr)).tolist():
+        ads_with_values = np.flatnonzero(np.diff(ad_values.indptr)).tolist()
+        for ad in ads_with_values:
             values = ad_values.indices[ad_values.indptr[ad] : ad_values.indptr[ad + 1]]
             self._count_shared_values(values.tolist(), scores)
-            if own_places[ad] >= 0:
-                scores[own_places[ad]] = 0
+            if own_rows[ad] >= 0:  # an ad is not its own neighbor
+                scores[own_rows[ad]] = 0
             neighbors = self._best_neighbors(scores, hashes[ad], has_popular[ad])
             best[ad, : len(neighbors)] = neighbors
             best_scores[ad, : len(neighbors)] = scores[neighbors]
@@ -64,18 +68,19 @@ class PaperSearch(Search):
     def _best_neighbors(self, scores: np.ndarray, ad_hash: np.ndarray, sample_ties: bool) -> np.ndarray:
         """Return the rows of the old ads with the highest positive scores, best first."""
         wanted = self.graph.neighbors
-        lowest = max(int(scores.max()), 1)
-        is_high = scores >= lowest
-        while np.count_nonzero(is_high) < wanted and lowest > 1:
-            lowest -= 1
-            is_high = scores >= lowest
+        cutoff_score = max(int(scores.max()), 1)
+        is_high = scores >= cutoff_score
+        while np.count_nonzero(is_high) < wanted and cutoff_score > 1:
+            cutoff_score -= 1
+            is_high = scores >= cutoff_score
         candidates = is_high.nonzero()[0]
         sample_size = max(TIE_SAMPLE, wanted)
         if sample_ties and len(candidates) > 2 * sample_size:
             # The block is in hash order, so a run from a start that the ad picks is a fair sample.
             start = int(ad_hash) % len(candidates)
             run = candidates.take(np.arange(start, start + sample_size), mode="wrap")
-            candidates = np.union1d(run, (scores > lowest).nonzero()[0])
+            # Only the ties at the cutoff are sampled. Every ad with a higher score stays.
+            candidates = np.union1d(run, (scores > cutoff_score).nonzero()[0])
         # The scores are unsigned, so it takes `~` and not `-` to sort the highest first.
         order = np.lexsort((self.ties(ad_hash, candidates), ~scores[candidates]))
         return candidates[order[:wanted]]

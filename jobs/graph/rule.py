@@ -1,4 +1,7 @@
-"""Everything that decides an ad's neighbors. A night applies it in Spark, and a refresh in its own process."""
+"""Everything that decides an ad's neighbors. A night applies it in Spark, and a refresh in its own process.
+
+The earlier ads are those that can be neighbors. They are cut into blocks, and each block has an index of its own.
+"""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +21,7 @@ from gme_pipeline.jobs.warehouse.files import rows_of_ads
 from gme_pipeline.schemas.settings import Graph, Settings
 from gme_pipeline.schemas.tables import ATTRIBUTE_WEIGHTS, EARLIER_ADS
 
-ADS_PER_AD_WITH_VECTOR = 4  # this many ads without a vector take the memory of one that has one
+ADS_PER_AD_WITH_VECTOR = 4  # an ad with a content vector takes the memory of this many without
 
 
 @dataclass(frozen=True)
@@ -44,16 +47,17 @@ class GraphRule:
     def block_size(self) -> int:
         """Return the most earlier ads in one index. Every ad is searched for in each, so few blocks are best."""
         has_vectors = any(attribute.type == "vector" for attribute in self.similarity.attributes)
-        if has_vectors or "block_size" in self.graph.model_fields_set:
+        is_set_by_user = "block_size" in self.graph.model_fields_set
+        if has_vectors or is_set_by_user:
             return self.graph.block_size
         return ADS_PER_AD_WITH_VECTOR * self.graph.block_size
 
     def blocks(self, earlier: pads.Dataset) -> Iterator[pa.Table]:
         """Cut the table `earlier_ads` into blocks that do not depend on the order of its rows."""
         ids = earlier.to_table(["ad_id"])[0].combine_chunks().sort()
-        count = math.ceil(len(ids) / self.block_size) if self.graph.neighbors else 0
-        for block in range(count):
-            yield rows_of_ads(earlier, EARLIER_ADS.arrow_schema.names, ids[block::count])
+        block_count = math.ceil(len(ids) / self.block_size) if self.graph.neighbors else 0
+        for block in range(block_count):
+            yield rows_of_ads(earlier, EARLIER_ADS.arrow_schema.names, ids[block::block_count])
 
     def search(self, block: pa.Table) -> Search:
         """Return a search over one block of earlier ads."""
@@ -77,9 +81,11 @@ class LocalGraph:
     def edges(self, ads: pa.Table) -> pa.Table:
         """Return rows of the table `neighbors` for these rows of a catalog."""
         described = self.rule.similarity.describe(ads)
-        found = pa.concat_tables(
+        candidates = pa.concat_tables(
             [CANDIDATE_EDGES.empty_table(), *(search.edges(described) for search in self.searches)]
         )
-        source = np.asarray(pc.index_in(found["ad_id"], ads["ad_id"].combine_chunks()))
-        best, rank = best_edges(source, found["weight"].to_numpy(), found["tie"].to_numpy(), self.rule.graph.neighbors)
-        return found.take(best).drop_columns(["rank", "tie"]).append_column("rank", pa.array(rank))
+        ad_of_edge = np.asarray(pc.index_in(candidates["ad_id"], ads["ad_id"].combine_chunks()))
+        best, rank = best_edges(
+            ad_of_edge, candidates["weight"].to_numpy(), candidates["tie"].to_numpy(), self.rule.graph.neighbors
+        )
+        return candidates.take(best).drop_columns(["rank", "tie"]).append_column("rank", pa.array(rank))

@@ -1,4 +1,7 @@
-"""What the two searches have in common. Each covers one block of earlier ads, and the blocks' results are merged."""
+"""What the weighted search and the paper's search for neighbors have in common.
+
+The earlier ads are those that can be neighbors. A search covers one block of them, and the blocks' results are merged.
+"""
 
 from abc import ABC, abstractmethod
 
@@ -28,14 +31,15 @@ class Search(ABC):
         self.hashes = hashes[order]
         self.earlier = earlier.take(order)
         self.ids = self.earlier["ad_id"].combine_chunks()
-        self.values = distinct_values(earlier)
-        self.earlier_values = value_matrix(self.earlier, self.values)
+        self.values = distinct_values(earlier)  # labels of the form `attribute=value`
+        self.earlier_values = value_matrix(self.earlier, self.values)  # sparse, [earlier ads, values]
 
     @abstractmethod
     def edges(self, ads: pa.Table) -> pa.Table:
         """Return the best edges of ads that `Similarity.describe` has described, with the columns `CANDIDATE_EDGES`."""
 
     def hash_ids(self, ids: pa.ChunkedArray) -> np.ndarray:
+        """Return the IDs' seeded hashes. pandas takes the seed as a key of 16 characters."""
         return pd.util.hash_array(ids.to_numpy(), hash_key=f"{self.seed:016}", categorize=False)
 
     def own_places(self, ads: pa.Table) -> np.ndarray:
@@ -66,12 +70,14 @@ class Search(ABC):
 
     def ties(self, ad_hash: np.ndarray, target: np.ndarray) -> np.ndarray:
         """Return a pseudo-random number for each pair, so that ties favor no earlier ad."""
-        return (pd.util.hash_array(self.hashes[target] ^ ad_hash) >> 1).astype(np.int64)
+        pair_hashes = pd.util.hash_array(self.hashes[target] ^ ad_hash)
+        return (pair_hashes >> 1).astype(np.int64)  # Spark has no unsigned integers
 
 
 def best_edges(source: np.ndarray, weight: np.ndarray, tie: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the indices of each source's `most` best edges, in order of source and rank, and their ranks."""
     order = np.lexsort((tie, -weight, source))
-    rank = np.arange(len(order)) - np.searchsorted(source[order], source[order]) + 1
+    first_of_source = np.searchsorted(source[order], source[order])
+    rank = np.arange(len(order)) - first_of_source + 1
     is_kept = rank <= most
     return order[is_kept], rank[is_kept]

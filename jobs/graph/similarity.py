@@ -1,6 +1,6 @@
 """How alike two ads are: the sum over their attributes of the attribute's weight times their cosine in it.
 
-The weights are learned from the earlier ads' click rates, and add up to 1.
+The weights are learned from the click rates of the ads that have been shown, and add up to 1.
 """
 
 from collections.abc import Sequence
@@ -28,9 +28,9 @@ class Attribute:
     attribute: str
     type: str
     weight: float = 1.0
-    bucket_edges: list[float] = field(default_factory=list)
-    center: list[float] = field(default_factory=list)
-    common_values: list[str] = field(default_factory=list)
+    bucket_edges: list[float] = field(default_factory=list)  # for a number: its buckets' lower ends
+    center: list[float] = field(default_factory=list)  # for a vector: the mean over the ads
+    common_values: list[str] = field(default_factory=list)  # for a text or a list: those above `RAREST_SHARE`
     rarities: list[float] = field(default_factory=list)  # the inverse document frequency of each of those
 
     @classmethod
@@ -70,7 +70,8 @@ class Attribute:
         # The index -1, of a value that is not common, picks the highest rarity.
         rarity = np.append(self.rarities, np.log1p(1 / RAREST_SHARE))[common_index]
         scales = np.sqrt(self.weight * rarity / np.bincount(rows, rarity)[rows])
-        return rows, pc.binary_join_element_wise(f"{name}=", values, ""), scales
+        labels = pc.binary_join_element_wise(f"{name}=", values, "")  # the last argument is the separator
+        return rows, labels, scales
 
     def vectors(self, ads: pa.Table) -> np.ndarray:
         """Return each ad's direction from the center, times the root of the weight, or zeros if it has no vector."""
@@ -83,6 +84,8 @@ class Attribute:
 
 @dataclass(frozen=True)
 class Similarity:
+    """The attributes by which ads are compared, each with its weight."""
+
     attributes: Sequence[Attribute]
 
     @classmethod
@@ -91,12 +94,13 @@ class Similarity:
         from gme_core.ad_effects import observe, variance_components  # here, so that executors do not load torch
 
         unweighted = [Attribute.of_sample(name, feature.type, ads) for name, feature in attributes.items()]
-        groups = [
+        # Each attribute has a design matrix, and its weight is its share of the variance in the ads' logits.
+        design_matrices = [
             attribute.vectors(ads) if attribute.type == "vector" else value_matrix(cls([attribute]).describe(ads))
             for attribute in unweighted
         ]
         counts = (ads[name].to_numpy() for name in ("_impressions", "_clicks", "_recency"))
-        variances = variance_components(groups, observe(*counts))
+        variances = variance_components(design_matrices, observe(*counts))
         weights = (variances / variances.sum()).round(6).tolist()
         return cls([replace(attribute, weight=weight) for attribute, weight in zip(unweighted, weights, strict=True)])
 

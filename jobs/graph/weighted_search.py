@@ -1,5 +1,8 @@
 """The default graph: an edge's weight is the two ads' similarity times the neighbor's evidence and recency.
 
+The earlier ads are those that can be neighbors. An ad's evidence grows with its impressions, and its recency decays
+with the time since it was last shown.
+
 An inverted index proposes candidates by their attribute values, and Faiss by their vectors.
 The candidates are then weighed exactly.
 """
@@ -20,22 +23,24 @@ PAIRS_AT_ONCE = 20_000
 
 
 class WeightedSearch(Search):
+    """A search of one block of earlier ads for each ad's heaviest edges."""
+
     def __init__(self, earlier: pa.Table, graph: Graph, seed: int) -> None:
         """Index a block of earlier ads."""
         super().__init__(earlier, graph, seed)
-        self.trust = self.earlier["evidence"].to_numpy() * self.earlier["recency"].to_numpy()
-        trust = self.trust.astype(np.float32)
-        posting_lists = (sparse.diags_array(trust) @ self.earlier_values).T.tocsr()
-        self.is_rare = np.diff(posting_lists.indptr) <= graph.max_holders
+        self.neighbor_weights = self.earlier["evidence"].to_numpy() * self.earlier["recency"].to_numpy()
+        neighbor_weights = self.neighbor_weights.astype(np.float32)
+        posting_lists = (sparse.diags_array(neighbor_weights) @ self.earlier_values).T.tocsr()
+        self.is_rare = np.diff(posting_lists.indptr) <= graph.max_holders  # that setting caps a posting list's length
         self.posting_lists = _truncate_posting_lists(posting_lists, graph.max_holders)
         self.vectors = vector_matrix(self.earlier)
-        self.index = _vector_index(trust[:, None] * self.vectors) if self.vectors.size else None
+        self.index = _vector_index(neighbor_weights[:, None] * self.vectors) if self.vectors.size else None
 
     def edges(self, ads: pa.Table) -> pa.Table:
         ad_values = value_matrix(ads, self.values)
         vectors = vector_matrix(ads)
         source, target = self._candidates(ad_values, vectors)
-        is_other = self.own_places(ads)[source] != target
+        is_other = self.own_places(ads)[source] != target  # an ad is not its own neighbor
         source = source[is_other]
         target = target[is_other]
         similarity = (ad_values[source].astype(float) * self.earlier_values[target]).sum(1)
@@ -43,7 +48,7 @@ class WeightedSearch(Search):
             for start in range(0, len(source), PAIRS_AT_ONCE):
                 pairs = slice(start, start + PAIRS_AT_ONCE)
                 similarity[pairs] += np.einsum("ij,ij->i", vectors[source[pairs]], self.vectors[target[pairs]])
-        weight = similarity * self.trust[target]
+        weight = similarity * self.neighbor_weights[target]
         is_edge = weight > 0
         return self.edge_table(ads, source[is_edge], target[is_edge], weight[is_edge])
 
@@ -55,8 +60,8 @@ class WeightedSearch(Search):
         pairs = [np.zeros(0, np.int64)]  # a pair is one number: the ad's row * len(self.ids) + the earlier ad's row
         # The rare values get a search of their own. Otherwise the few ads that are kept for a popular value
         # would crowd out the ads that share a rare value too.
-        searches = [ad_values, rare] if rare.nnz < ad_values.nnz else [ad_values]
-        for values in searches:
+        queries = [ad_values, rare] if rare.nnz < ad_values.nnz else [ad_values]
+        for values in queries:
             if not values.nnz:
                 continue
             found = sp_matmul_topn(sparse.csr_matrix(values), self.posting_lists, wanted).tocoo()

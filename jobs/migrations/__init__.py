@@ -15,7 +15,7 @@ def migrate(settings: Settings) -> None:
     The folder `format_N` upgrades from version N, and the new version number is written last.
     So a migration that is killed is either finished or started again by the next call.
     """
-    night = Night(settings, "")
+    night = Night(settings, ds="")  # an upgrade needs only its warehouse, locks and Spark
     warehouse = night.warehouse
     if warehouse.stored_format() == FORMAT_VERSION:
         return
@@ -34,5 +34,5 @@ def migrate(settings: Settings) -> None:
 
 def migrate_states(settings: Settings) -> None:
     """Prepare the warehouse for a reader of its states. Format 1 has none, and its migration would need Spark."""
-    if Night(settings, "").warehouse.stored_format() > 1:
+    if Night(settings, ds="").warehouse.stored_format() > 1:
         migrate(settings)

@@ -1,4 +1,8 @@
-"""What the upgrades of stored states have in common."""
+"""What the upgrades of stored states have in common.
+
+A snapshot lists the files of one version of a state. The step `score` stores one for its night. A published night has a
+record of two: the night's own, and the latest that refreshes have made from it.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,13 +21,13 @@ def convert_states(warehouse: Warehouse, convert: Callable[[StateFolder, list[Sn
         folder = StateFolder(warehouse, ds)
         with suppress(PipelineError, FileNotFoundError):
             if record := folder.record():
-                night, latest = convert(folder, [record.night, record.latest])
-                folder.commit(night, latest, folder.folder)
+                nights_snapshot, latest_snapshot = convert(folder, [record.night, record.latest])
+                folder.commit(nights_snapshot, latest_snapshot, folder.folder)
     for ds in warehouse.days(SCORED):
         folder = StateFolder(warehouse, ds, warehouse.partition(SCORED, ds))
         with suppress(PipelineError, FileNotFoundError):
-            if old := folder.scored_snapshot():
-                [new] = convert(folder, [old])
-                warehouse.storage.write_text(folder.path(SCORED_SNAPSHOT), new.model_dump_json())
-                for name in old.files - new.files:
+            if snapshot := folder.scored_snapshot():
+                [converted] = convert(folder, [snapshot])
+                warehouse.storage.write_text(folder.path(SCORED_SNAPSHOT), converted.model_dump_json())
+                for name in snapshot.files - converted.files:
                     warehouse.storage.delete(folder.path(name))

@@ -21,27 +21,28 @@ MOST_ROWS = 200_000
 
 
 def rejection_reason(night: Night, folder: str, serving: str) -> str | None:
-    """Return why the new model in `folder` loses to the `serving` one, or None if it does not.
+    """Return why the new model in `folder` loses to the one of the version `serving`, or None if it does not.
 
-    Both generate vectors for ads that neither has learned from.
+    They are compared on generated vectors, for ads that neither network was trained on.
     """
     night = TrainingNight(night.settings, night.ds)
-    new = model_in(night, folder, "new", own_ranker(night.settings))
-    old = load_model(night, serving)
-    shown = night.dataset(AD_SPLIT).to_table(["ad_id"], pc.field("impressions") > 0)[0].combine_chunks().sort()
-    test_ads = _test_ad_ids(night, folder)
-    ads = with_row_numbers(shown).filter(~pc.field("ad_id").isin(old.ad_ids))
+    challenger = model_in(night, folder, version="new", ranker=own_ranker(night.settings))
+    champion = load_model(night, serving)
+    shown_ids = night.dataset(AD_SPLIT).to_table(["ad_id"], pc.field("impressions") > 0)[0].combine_chunks().sort()
+    test_ids = _test_ad_ids(night, folder)
+    ads = with_row_numbers(shown_ids).filter(~pc.field("ad_id").isin(champion.ad_ids))
     spiking_ids = spiked_ad_ids(night)
     ads = ads.filter(~pc.field("ad_id").isin(spiking_ids))
-    since = max(serving[:10], shift_day(night.ds, -BASELINE_DAYS))
+    training_day = serving[:10]  # a version starts with its night's date
+    since = max(training_day, shift_day(night.ds, -BASELINE_DAYS))
     if since == night.ds:  # the serving model has seen every day, so only its own test ads are new to it
         since = shift_day(night.ds, -BASELINE_DAYS)
         ads = ads.filter(pc.field("ad_id").isin(_test_ad_ids(night, Models(night.warehouse).folder(serving))))
-    slices = [part for part in night.history(IMPRESSIONS) if part.day > since]
+    slices = [stored_slice for stored_slice in night.history(IMPRESSIONS) if stored_slice.day > since]
     # The second comparison includes the ads that trained the new model's generator, which favor that model.
     # But they are many more than its test ads, and if it loses even on them, it is surely worse.
-    for chosen in (pc.field("ad_id").isin(test_ads), ~pc.field("ad_id").isin(new.ad_ids)):
-        batches = list(sample_impressions(night, slices, ads.filter(chosen), MOST_ROWS))
+    for is_compared in (pc.field("ad_id").isin(test_ids), ~pc.field("ad_id").isin(challenger.ad_ids)):
+        batches = list(sample_impressions(night, slices, ads.filter(is_compared), MOST_ROWS))
         if not batches:
             continue
         rows = pa.concat_tables(batches)
@@ -49,13 +50,15 @@ def rejection_reason(night: Night, folder: str, serving: str) -> str | None:
         ad = rows["_row"].to_numpy()
         if not has_enough_evidence(label, ad):
             continue
-        new_predictions = _cold_predictions(night, new, rows)
-        old_predictions = _cold_predictions(night, old, rows)
-        if is_clearly_worse(label, ad, new_predictions, old_predictions, night.settings.gates.max_loss_increase):
+        challenger_predictions = _cold_predictions(night, challenger, rows)
+        champion_predictions = _cold_predictions(night, champion, rows)
+        if is_clearly_worse(
+            label, ad, challenger_predictions, champion_predictions, night.settings.gates.max_loss_increase
+        ):
             return (
                 f"On {len(rows):,} rows of {len(np.unique(ad)):,} new ads, its log loss of "
-                f"{row_losses(label, new_predictions).mean():.4f} is clearly worse than the serving model's "
-                f"{row_losses(label, old_predictions).mean():.4f}."
+                f"{row_losses(label, challenger_predictions).mean():.4f} is clearly worse than the serving model's "
+                f"{row_losses(label, champion_predictions).mean():.4f}."
             )
     return None
 
@@ -72,6 +75,8 @@ def _cold_predictions(night: Night, model: LoadedModel, rows: pa.Table) -> np.nd
     ad = positions(rows["ad_id"], ids)
     shown_ads, shown_index = ad.unique(return_inverse=True)
     ads = model.ads(night, ids)
-    ads.slot[shown_ads] = -1  # a held-out old ad's vector was fitted to these very rows
+    # A slot of -1 hides an ad's trained vector from the generator. An old ad that was held out of training has one
+    # that was fitted to these very rows.
+    ads.slot[shown_ads] = -1
     vectors = model.core.generate(ads, shown_ads)[shown_index]
     return model.core.predict(vectors, ads.attributes[ad], model.context(rows)).numpy()

@@ -1,4 +1,7 @@
-"""Which stored model a night would serve, and whether it should train a new one."""
+"""Which stored model a night would serve, and whether it should train a new one.
+
+A model's version starts with the date of the night that trained it, so `version[:10]` is that date.
+"""
 
 from itertools import chain, groupby
 
@@ -17,46 +20,53 @@ from gme_pipeline.schemas.settings import Settings
 def choose_model(night: Night, retrain: bool = False, recorded: Choice | None = None) -> Choice:
     """Return which stored model the night would serve, and why a new one is due, if it is.
 
-    The `recorded` choice stands, unless a model has since been added, withdrawn or damaged, or on `retrain`.
+    `recorded` is the choice that an earlier step made. It stands, unless a model has since been added, withdrawn or
+    damaged, or `retrain` is set.
     """
     models = Models(night.warehouse)
-    key = model_key(night.settings)
-    earlier = night.manifests.get(night.ds, "train")
-    kept = earlier.model_version if earlier and earlier.settings_key == step_key(night.settings, "train") else None
+    settings_digest = model_key(night.settings)
+    earlier_run = night.manifests.get(night.ds, "train")
+    earlier_version = None  # the model that an earlier run of this night chose, with the same settings
+    if earlier_run and earlier_run.settings_key == step_key(night.settings, "train"):
+        earlier_version = earlier_run.model_version
     withdrawn = Withdrawals.read(night.warehouse).models
-    ranker = own_ranker_digest(night.settings)
+    ranker_digest = own_ranker_digest(night.settings)
     versions = [version for version in models.versions() if version[:10] <= night.ds]
     serving = None
     damaged: list[str] = []
     incompatible: dict[str, str] = {}  # the reason, by version
     # The model that an earlier run of this night kept comes first. Then come each day's models, the newest day first,
     # so that no record older than the serving model's is read.
-    days = (list(group) for _, group in groupby(versions[::-1], lambda version: version[:10]))
-    for group in chain([[version for version in versions if version == kept]], days):
+    versions_by_day = (list(group) for _, group in groupby(versions[::-1], lambda version: version[:10]))
+    first_group = [version for version in versions if version == earlier_version]
+    for group in chain([first_group], versions_by_day):
         records = {version: models.record(version) for version in group if version not in damaged}
         damaged += [version for version, record in records.items() if record is None]
-        promoted = [
+        candidates = [
             record
             for record in records.values()
             if record
             and record.verdict != "rejected"
             and record.version not in withdrawn
-            and record.own_ranker == ranker
+            and record.own_ranker == ranker_digest
         ]
-        for record in promoted:
+        for record in candidates:
             if reason := incompatibility(record, night.settings):
                 incompatible[record.version] = reason
-        promoted = [record for record in promoted if record.version not in incompatible]
-        promoted.sort(key=lambda record: (record.model_key == key, record.created_at))
-        while promoted and not models.is_intact(promoted[-1]):
-            damaged.append(promoted.pop().version)
-        if promoted:
-            serving = promoted[-1]
+        candidates = [record for record in candidates if record.version not in incompatible]
+        # The best comes last: the newest of those that were trained with today's settings, or else the newest.
+        candidates.sort(key=lambda record: (record.model_key == settings_digest, record.created_at))
+        while candidates and not models.is_intact(candidates[-1]):
+            damaged.append(candidates.pop().version)
+        if candidates:
+            serving = candidates[-1]
             break
-    is_tainted = bool(serving and serving.version in Forgotten.read(night.warehouse).models)
-    taint = ["forgotten"] if is_tainted else []
-    among = fingerprint(versions, withdrawn, damaged, ranker, kept, *incompatible, *taint)
-    if recorded and recorded.among == among and not retrain:
+    has_forgotten_users = bool(serving and serving.version in Forgotten.read(night.warehouse).models)
+    forgotten_mark = ["forgotten"] if has_forgotten_users else []
+    candidates_digest = fingerprint(
+        versions, withdrawn, damaged, ranker_digest, earlier_version, *incompatible, *forgotten_mark
+    )
+    if recorded and recorded.among == candidates_digest and not retrain:
         return recorded
 
     if retrain:
@@ -65,19 +75,19 @@ def choose_model(night: Night, retrain: bool = False, recorded: Choice | None = 
         due = f"the features or model settings have changed: {incompatible[max(incompatible)]}"
     elif serving is None:
         due = "there is no model to serve"
-    elif is_tainted:
+    elif has_forgotten_users:
         due = f"model {serving.version} learned from users who have since been forgotten"
-    elif serving.version == kept:
+    elif serving.version == earlier_version:
         due = None
-    elif serving.format_version < FORMAT_VERSION:  # its generator would get neighbors unlike those that it knows
+    elif serving.format_version < FORMAT_VERSION:  # its generator was trained on a graph of another kind
         due = f"model {serving.version} was trained by an earlier release"
-    elif serving.model_key != key:
+    elif serving.model_key != settings_digest:
         due = "the features or model settings have changed"
     else:
         age = days_between(serving.ds, night.ds)
         is_too_old = age >= night.settings.model.retrain_every_days
         due = f"model {serving.version} is {age} days old" if is_too_old else None
-    return Choice(serving=serving.version if serving else None, due=due, damaged=damaged, among=among)
+    return Choice(serving=serving.version if serving else None, due=due, damaged=damaged, among=candidates_digest)
 
 
 def incompatibility(record: ModelRecord, settings: Settings) -> str | None:
@@ -86,10 +96,15 @@ def incompatibility(record: ModelRecord, settings: Settings) -> str | None:
     It would if another column now names the ads, or if one of its features or encoders is gone.
     """
 
-    def features(given: dict) -> dict[tuple[str, str], str]:
-        context = given["impressions"]["features"] | (given["users"] or {}).get("features", {})
-        roles = {"attribute": given["ads"]["attributes"], "feature": context}
-        return {(role, name): feature["type"] for role, named in roles.items() for name, feature in named.items()}
+    def features(dumped_settings: dict) -> dict[tuple[str, str], str]:
+        """Return the type of each feature, by its role and name."""
+        context = dumped_settings["impressions"]["features"] | (dumped_settings["users"] or {}).get("features", {})
+        roles = {"attribute": dumped_settings["ads"]["attributes"], "feature": context}
+        return {
+            (role, name): feature["type"]
+            for role, role_features in roles.items()
+            for name, feature in role_features.items()
+        }
 
     trained_with = record.settings
     current = settings.without_secrets()

@@ -31,37 +31,42 @@ def export_night(night: Night, out: Path) -> None:
         raise PipelineError(f"{out} is not empty. Give --out a new or empty folder.")
     model, ads = served_vectors(night)
     record = FeatureStore(night.warehouse).state([night.ds])
-    state = StateFolder(night.warehouse, night.ds)
+    state_folder = StateFolder(night.warehouse, night.ds)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".gme-") as scratch:
         folder = Path(scratch) / "export"
-        _write_export(night, model, ads, state, record.night if record else None, folder)
+        _write_export(night, model, ads, state_folder, record.night if record else None, folder)
         folder.replace(out)
     print(f"Wrote model {model.version} and {len(ads):,} vectors of night {night.ds} to {out}. See its README.md.")
 
 
 def keep_export(night: Night, version: str | None, scratch: str) -> None:
-    """Store the export of a night that is about to be published, unless an earlier night of its model left one."""
+    """Store the export of a night that is about to be published, unless an earlier night of its model left one.
+
+    It is written into the folder `scratch`, and then moved into place.
+    """
     storage = night.warehouse.storage
     target = night.warehouse.path(EXPORTS, version or "")
     if not storage.exists(f"{target}/encoding.json"):
         model = load_model(night, version)
-        state = StateFolder(night.warehouse, night.ds, night.warehouse.partition(SCORED, night.ds))
+        state_folder = StateFolder(night.warehouse, night.ds, night.warehouse.partition(SCORED, night.ds))
         with storage.on_disk(scratch, changing=True) as local:
-            _write_export(night, model, with_trained(model, night.read(VECTORS)), state, state.scored_snapshot(), local)
+            ads = with_trained(model, night.read(VECTORS))
+            _write_export(night, model, ads, state_folder, state_folder.scored_snapshot(), local)
         storage.sync(scratch)
         storage.install(scratch, target)
 
 
 def _write_export(
-    night: Night, model: LoadedModel, ads: pa.Table, state: StateFolder, snapshot: Snapshot | None, folder: Path
+    night: Night, model: LoadedModel, ads: pa.Table, state_folder: StateFolder, snapshot: Snapshot | None, folder: Path
 ) -> None:
+    """Write the export's files into `folder`. Without the `snapshot` of a state, it has no online weights."""
     if not find_spec("onnxscript"):
         raise PipelineError("Exporting needs the onnx extra: pip install onnx onnxscript.")
     weights = WEIGHTS.arrow_schema.empty_table()
     if snapshot:
-        ads = with_states_vectors(ads, state, snapshot)
-        weights = published_weights(state, snapshot)
+        ads = with_states_vectors(ads, state_folder, snapshot)
+        weights = published_weights(state_folder, snapshot)
     settings = night.settings
     codes = attributes_of(night, model.vocabulary, ads["ad_id"].combine_chunks())
     folder.mkdir(parents=True, exist_ok=True)
@@ -78,21 +83,22 @@ def _write_export(
 
 def _encoding(night: Night, model: LoadedModel) -> dict[str, object]:
     """Return the contents of `encoding.json`, which tells a server how to encode the ranker's inputs."""
-    described: dict[str, object] = {"ds": night.ds, "model_version": model.version}
+    encoding: dict[str, object] = {"ds": night.ds, "model_version": model.version}
     for name, role, features in (
         ("attributes", "attribute", night.settings.ads.attributes),
         ("context", "context", night.settings.context_features),
     ):
-        described[name] = [
+        encoding[name] = [
             {"field": field.name, "type": field.type, "width": field.width}
             | (_source_settings(features[field.name]) if field.name in features else {})
             for field in model.vocabulary.all_fields
             if field.role == role
         ]
-    described["content"] = [{"field": field.name, "width": field.width} for field in model.core.layout.content]
-    described["user_id"] = night.settings.users.id if night.settings.users else None
-    vectors, codes = model.generated_alone(pa.table({"ad_id": [""]}))
-    return described | {"unknown_ad": {"embedding": vectors[0].tolist(), "attributes": codes[0].tolist()}}
+    encoding["content"] = [{"field": field.name, "width": field.width} for field in model.core.layout.content]
+    encoding["user_id"] = night.settings.users.id if night.settings.users else None
+    ad_without_attributes = pa.table({"ad_id": [""]})
+    vectors, codes = model.generated_alone(ad_without_attributes)
+    return encoding | {"unknown_ad": {"embedding": vectors[0].tolist(), "attributes": codes[0].tolist()}}
 
 
 def _source_settings(feature: Feature) -> dict[str, object]:

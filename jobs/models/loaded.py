@@ -32,11 +32,13 @@ TYPICAL_CONTEXTS = 8  # the number of contexts over which an ad's logit is avera
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A network and its generator (`core`), with the vocabulary that turns feature values into their integer codes."""
+
     version: str
     core: Model
     vocabulary: Vocabulary
     ad_ids: pa.Array  # the ID of each row of `core.ad_vectors`
-    contexts: Tensor | None  # the typical contexts: those of a few of its training rows, if it has any
+    contexts: Tensor | None  # the contexts that a logit is averaged over: those of a few training rows, if any
 
     def context(self, rows: pa.Table) -> Tensor:
         """Return the codes of the rows' context features."""
@@ -49,7 +51,7 @@ class LoadedModel:
     def generated_alone(self, ads: pa.Table) -> tuple[Tensor, Tensor]:
         """Return the vectors that these rows of a catalog get without neighbors, and their attribute codes."""
         codes = torch.from_numpy(self.vocabulary.encode("attribute", ads))
-        no_slots = torch.full((len(ads),), -1)
+        no_slots = torch.full((len(ads),), -1)  # a slot is the row of an ad's trained vector
         no_neighbors = no_slots[:, None].int()
         alone = Ads(codes, no_neighbors, no_slots, content_in(ads, self.core.layout.content))
         return self.core.generate(alone, torch.arange(len(ads))), codes
@@ -62,7 +64,7 @@ class LoadedModel:
         return map_ahead(function, blocks) if self.core.stores_ranker else map(function, blocks)
 
     def vectors_in(self, rows: pa.Table) -> Tensor:
-        """Return the column `embedding` as a matrix, [rows, k]."""
+        """Return the column `embedding` as a matrix, with a row for each ad."""
         values = torch.tensor(pc.list_flatten(rows["embedding"]).to_numpy())
         return values.reshape(len(rows), self.core.ad_vectors.shape[1])
 
@@ -122,16 +124,16 @@ def with_trained(model: LoadedModel, vectors: pa.Table) -> pa.Table:
 
 
 def with_states_vectors(ads: pa.Table, folder: StateFolder, snapshot: Snapshot) -> pa.Table:
-    """Give the trained ones among the `ads` the vectors of a night's state, which hold their online weights.
+    """Give the trained ones among the `ads` their vectors from a night's state, which the online model has adjusted.
 
     An ad that has ended is in no state, and keeps its trained vector.
     """
     if snapshot.serves_trained_vectors:
         return ads
-    moved = [
+    trained_blocks = [
         block.select(ads.column_names).filter(pc.field("source") == "trained")
         for block in folder.blocks(snapshot.blocks)
     ]
-    trained = pa.concat_tables(moved).cast(ads.schema)
+    trained = pa.concat_tables(trained_blocks).cast(ads.schema)
     others = ads.filter(~pc.field("ad_id").isin(trained["ad_id"].combine_chunks()))
     return pa.concat_tables([others, trained]).sort_by("ad_id")

@@ -1,4 +1,4 @@
-"""The ranker and the generator as ONNX files, each of which names its model."""
+"""The ranker and the generator as ONNX files, each of which has its model's version in its metadata."""
 
 import logging
 import warnings
@@ -19,6 +19,7 @@ class Lookup(nn.Module):
     def __init__(self, embeddings: FieldEmbeddings) -> None:
         super().__init__()
         self.embeddings = embeddings
+        # This matrix of 0 and 1, [fields, columns of codes], sums the embeddings of each field's columns.
         self.columns_of_field = (torch.arange(embeddings.field_count)[:, None] == embeddings.fields).float()
 
     def forward(self, codes: Tensor) -> Tensor:
@@ -31,9 +32,9 @@ class Probability(nn.Module):
     def __init__(self, model: LoadedModel) -> None:
         super().__init__()
         self.ranker = cast(Any, model.core.ranker)
-        for name, part in list(self.ranker.cpu().named_children()):
-            if isinstance(part, FieldEmbeddings):
-                setattr(self.ranker, name, Lookup(part))
+        for name, layer in list(self.ranker.cpu().named_children()):
+            if isinstance(layer, FieldEmbeddings):
+                setattr(self.ranker, name, Lookup(layer))
 
     def forward(self, ad_vector: Tensor, attributes: Tensor, context: Tensor) -> Tensor:
         return self.ranker.logits(ad_vector, attributes, context).sigmoid()
@@ -49,12 +50,22 @@ class Generated(nn.Module):
 
     def forward(self, attributes: Tensor, content: Tensor | None = None) -> Tensor:
         # The generator needs a neighborhood, so the ad gets a single neighbor, which is masked as absent.
-        z = self.ranker.embed_attributes(attributes)
+        # That neighbor repeats the ad's attributes, and borrows the first trained vector.
+        embeddings = self.ranker.embed_attributes(attributes)
         absent = attributes.new_full((attributes.shape[0], 1), -1).long()
         codes = attributes[:, None].expand(-1, 2, -1)
-        z = z[:, None].expand(-1, 2, -1)
-        p = self.ranker.ad_vectors[0].expand(attributes.shape[0], 1, -1)
-        return self.generator(Neighborhood(absent[:, 0] + 1, codes, z, absent >= 0, absent, p, content))
+        embeddings = embeddings[:, None].expand(-1, 2, -1)
+        neighbor_vectors = self.ranker.ad_vectors[0].expand(attributes.shape[0], 1, -1)
+        neighborhood = Neighborhood(
+            ad=absent[:, 0] + 1,  # all 0
+            codes=codes,
+            z=embeddings,
+            present=absent >= 0,  # all false
+            slot=absent,
+            p=neighbor_vectors,
+            content=content,
+        )
+        return self.generator(neighborhood)
 
 
 def write_onnx(model: LoadedModel, folder: Path) -> None:
@@ -66,13 +77,14 @@ def write_onnx(model: LoadedModel, folder: Path) -> None:
     attribute_width = sum(field.width for field in layout.attributes)
     context_width = sum(field.width for field in layout.context)
     content_width = sum(field.width for field in layout.content)
+    # The example inputs have two rows, since the exporter would take a size of 1 for a constant.
     codes = {
         "attributes": torch.ones(2, attribute_width, dtype=torch.int32),
         "context": torch.ones(2, context_width, dtype=torch.int32),
     }
     vector = torch.zeros(2, model.core.ad_vectors.shape[1])
     _export_module(model, Probability(model), {"ad_vector": vector, **codes}, "probability", folder / "ranker.onnx")
-    # ONNX cannot repeat the random draws of `rnd-emb`.
+    # The generator `rnd-emb` makes random vectors, which ONNX cannot reproduce.
     if (attribute_width or content_width) and model.core.generator_name != "rnd-emb":
         inputs = {"attributes": codes["attributes"]}
         if content_width:

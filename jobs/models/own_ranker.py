@@ -56,6 +56,7 @@ class OwnRanker(Protocol):
 
 
 def own_ranker(settings: Settings) -> OwnRanker | None:
+    """Return the user's ranker, which is loaded once, or None if the settings name none."""
     return _load_ranker(settings.model.ranker, settings.folder)[0] if settings.model.ranker else None
 
 
@@ -70,6 +71,7 @@ def forget_rankers() -> None:
 
 
 def rankers_vocabulary(ranker: OwnRanker, settings: Settings) -> Vocabulary:
+    """Return the ranker's vocabulary in our form, after checking that it has the same features as the settings."""
     roles: dict[Role, Features] = {"attribute": settings.ads.embedded_attributes, "context": settings.context_features}
     declared = {name for features in roles.values() for name in features}
     if differing := sorted(declared ^ ranker.vocabulary.keys()):
@@ -97,9 +99,9 @@ def require_gradients(ranker: OwnRanker, vocabulary: Vocabulary) -> None:
     import torch
 
     vectors = ranker.ad_vectors[:1].detach().clone().requires_grad_()
-    row = pa.table({"ad_id": [""]})
+    row_without_features = pa.table({"ad_id": [""]})
     roles: tuple[Role, ...] = "attribute", "context"
-    codes = [torch.from_numpy(vocabulary.encode(role, row)).to(vectors.device) for role in roles]
+    codes = [torch.from_numpy(vocabulary.encode(role, row_without_features)).to(vectors.device) for role in roles]
     try:
         with torch.enable_grad():
             torch.autograd.grad(ranker.logits(vectors, *codes).sum(), vectors)
@@ -125,8 +127,9 @@ def _load_ranker(factory: str, folder: Path) -> tuple[OwnRanker, str]:
         raise PipelineError(f"The ranker from {factory} needs one distinct string in ad_ids for each of its vectors.")
     if not isinstance(vectors, torch.Tensor):
         raise PipelineError(f"The ranker from {factory} has no PyTorch tensor in ad_vectors. {WITHOUT_GRADIENTS}")
-    weights = hashlib.sha256()
-    for _, tensor in sorted({**ranker.state_dict(), "": vectors}.items()):
-        weights.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
+    weights_hash = hashlib.sha256()
+    tensors = {**ranker.state_dict(), "": vectors}  # no weight has the blank name
+    for _, tensor in sorted(tensors.items()):
+        weights_hash.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
     values = {name: pa.array(known).to_pylist() for name, known in ranker.vocabulary.items()}
-    return ranker, fingerprint(weights.hexdigest(), ids, values)
+    return ranker, fingerprint(weights_hash.hexdigest(), ids, values)

@@ -15,7 +15,7 @@ from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Role, Vocabulary
 from gme_pipeline.jobs.models.own_ranker import OwnRanker
 
 COPY_FILE = "ranker.safetensors"
-PROBES = 256
+PROBES = 256  # the number of made-up rows on which a copy is checked
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,17 @@ def save_ranker_copy(ranker: OwnRanker, vocabulary: Vocabulary, folder: Path) ->
 
 def restore_ranker(ranker: OwnRanker, vocabulary: Vocabulary, folder: Path) -> Ranker:
     """Return the ranker's present code with the stored weights, provided that it gives the logits that it did."""
-    refusal = "The earlier weights of model.ranker cannot be put back"
+    error_prefix = "The earlier weights of model.ranker cannot be put back"
     try:
         stored = load_file(folder / COPY_FILE, str(ranker.ad_vectors.device))
-        twin = copy.deepcopy(ranker)
-        state = twin.state_dict(keep_vars=True) if isinstance(twin, torch.nn.Module) else twin.state_dict()
+        ranker_copy = copy.deepcopy(ranker)
+        copied_state = (
+            ranker_copy.state_dict(keep_vars=True)
+            if isinstance(ranker_copy, torch.nn.Module)
+            else ranker_copy.state_dict()
+        )
         present_state = ranker.state_dict()
-        for name, tensor in state.items():
+        for name, tensor in copied_state.items():
             if tensor.data_ptr() == present_state[name].data_ptr():  # a global, which copying the ranker did not copy
                 continue
             value = stored[f"state.{name}"]
@@ -50,12 +54,12 @@ def restore_ranker(ranker: OwnRanker, vocabulary: Vocabulary, folder: Path) -> R
                 tensor.data.copy_(value)
             else:  # tables grow with the ads and the vocabulary
                 tensor.data = value
-        earlier = EarlierRanker(stored["ad_vectors"], twin.embed_attributes, twin.logits)
+        earlier = EarlierRanker(stored["ad_vectors"], ranker_copy.embed_attributes, ranker_copy.logits)
         is_same = torch.allclose(_probe_logits(earlier, vocabulary), stored["answers"], rtol=1e-3, atol=1e-3)
     except Exception as error:  # the user's code may raise anything
-        raise PipelineError(f"{refusal}: {type(error).__name__}: {error}") from None
+        raise PipelineError(f"{error_prefix}: {type(error).__name__}: {error}") from None
     if not is_same:
-        raise PipelineError(f"{refusal}: with them it gives other logits than it did.")
+        raise PipelineError(f"{error_prefix}: with them it gives other logits than it did.")
     return earlier
 
 
@@ -66,8 +70,12 @@ def _probe_logits(ranker: Ranker, vocabulary: Vocabulary) -> Tensor:
     vectors = ranker.ad_vectors
 
     def codes(role: Role) -> Tensor:
+        """Return a vocabulary code for each row and column, but never 0, which is padding."""
         sizes = [FIRST_CODE + len(field.values) for field in vocabulary.fields(role) for _ in range(field.width)]
-        spread = (row + 1) * (7919 + 2 * torch.arange(len(sizes)))
-        return (1 + spread % (torch.tensor(sizes, dtype=torch.int64) - 1)).int().to(vectors.device)
+        # Each column steps through its codes by a large odd stride of its own, so that the rows vary with no seed.
+        strides = 7919 + 2 * torch.arange(len(sizes))
+        nonzero_code_counts = torch.tensor(sizes, dtype=torch.int64) - 1
+        made_up = 1 + ((row + 1) * strides) % nonzero_code_counts
+        return made_up.int().to(vectors.device)
 
     return ranker.logits(vectors[row[:, 0] % len(vectors)], codes("attribute"), codes("context"))

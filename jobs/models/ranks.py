@@ -1,4 +1,4 @@
-"""Training under torchrun. Each rank runs `python -m gme_pipeline.jobs.models.ranks WAREHOUSE`."""
+"""Distributed training. Each process of torchrun is a rank, and runs this module with the warehouse's path."""
 
 import json
 import os
@@ -21,8 +21,9 @@ def fit_on_ranks(night: Night, folder: str) -> None:
     """Train under torchrun. Ranks find their job in the warehouse, so those on other hosts need only its path."""
     warehouse = night.warehouse
     settings = night.settings
-    given = settings.without_secrets() | {"spark": {}, "warehouse": warehouse.root}
-    job = {"ds": night.ds, "settings": given, "settings_folder": str(settings.folder), "folder": folder}
+    # The ranks need no Spark, and may run in another working directory.
+    rank_settings = settings.without_secrets() | {"spark": {}, "warehouse": warehouse.root}
+    job = {"ds": night.ds, "settings": rank_settings, "settings_folder": str(settings.folder), "folder": folder}
     warehouse.storage.write_text(warehouse.path(JOB), json.dumps(job))
     torchrun = [sys.executable, "-m", "torch.distributed.run", *settings.model.torchrun]
     launcher = subprocess.run([*torchrun, "-m", __name__, warehouse.root], check=False)
@@ -46,12 +47,12 @@ def _run_rank(warehouse: Warehouse) -> None:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     distributed.init_process_group("nccl" if on_gpu else "gloo")
     try:
-        folder = job["folder"] if distributed.get_rank() == 0 else None
+        folder = job["folder"] if distributed.get_rank() == 0 else None  # only the first rank writes the model
         fit(Night(settings, job["ds"]), folder, "cuda" if on_gpu else "cpu")
     except PipelineError as error:
         warehouse.storage.write_text(warehouse.path(REFUSAL), str(error))
     except Exception as error:
-        if not warehouse.storage.exists(warehouse.path(FAULT)):  # the other ranks fail for want of the first
+        if not warehouse.storage.exists(warehouse.path(FAULT)):  # once one rank has failed, the others fail too
             warehouse.storage.write_text(warehouse.path(FAULT), one_line(error))
         raise
     finally:

@@ -1,4 +1,8 @@
-"""Turning a night's tables into the tensors that gme_core takes."""
+"""Turning a night's tables into the tensors that gme_core takes.
+
+Codes are the vocabulary's integers for feature values. An ad's slot is its row in the table of trained vectors, or -1.
+Its content is its ready-made vectors, such as a text's embedding.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +31,9 @@ from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, ENDED_ADS, ENDED_NEIGHBORS, ENDED_SPLIT, NEIGHBORS, SHARDS, TASKS
 
 BATCH_ROWS = 100_000
-NEGATIVE_RATE = "share of non-clicks among the training rows"  # as `samples` records it, where it chose one
+# The name under which the step `samples` records its rate of negative sampling in its manifest, if it chose one.
+NEGATIVE_RATE = "share of non-clicks among the training rows"
+# For each table of live ads, the table in which `samples` keeps the same for the ended ads.
 ENDED = {AD_SPLIT.name: ENDED_SPLIT, ADS.name: ENDED_ADS, NEIGHBORS.name: ENDED_NEIGHBORS}
 
 
@@ -36,11 +42,11 @@ class TrainingNight(Night):
     """A night that trains. Its split, catalog and graph have the ended ads too."""
 
     def files(self, table: Table) -> list[str]:
-        samples = self.manifests.get(self.ds, "samples")
-        ended = ENDED.get(table.name)
+        samples_manifest = self.manifests.get(self.ds, "samples")
+        ended_table = ENDED.get(table.name)
         files = super().files(table)
-        if samples and ended and ended.name in samples.rows:
-            return files + super().files(ended)
+        if samples_manifest and ended_table and ended_table.name in samples_manifest.rows:
+            return files + super().files(ended_table)
         return files
 
 
@@ -60,6 +66,8 @@ def with_row_numbers(ids: pa.Array) -> pa.Table:
 
 
 def layout_of(vocabulary: Vocabulary) -> Layout:
+    """Return each field's name, number of codes and width, from which gme_core sizes the embedding tables."""
+
     def fields(role: Role) -> tuple[Field, ...]:
         return tuple(
             Field(field.name, FIRST_CODE + len(field.values), field.width) for field in vocabulary.fields(role)
@@ -114,38 +122,40 @@ def training_data(night: Night, vocabulary: Vocabulary) -> tuple[TrainingData, p
     night = TrainingNight(night.settings, night.ds)
     settings = night.settings
     if ranker := own_ranker(settings):
-        old = pa.array(ranker.ad_ids, pa.string())
+        old_ad_ids = pa.array(ranker.ad_ids, pa.string())
     else:
-        old = _shuffle(old_ids(night), settings.model.seed)
-    tasks = night.read(TASKS)
-    shown = pc.unique(tasks["ad_id"]).sort()
-    new = _shuffle(shown.filter(pc.invert(pc.is_in(shown, old))), settings.model.seed)
-    ids = pa.concat_arrays([old, new])
+        old_ad_ids = _shuffle(old_ids(night), settings.model.seed)
+    tasks = night.read(TASKS)  # the impressions that train the generator, for which each ad is a meta-learning task
+    task_ad_ids = pc.unique(tasks["ad_id"]).sort()
+    new_ad_ids = _shuffle(task_ad_ids.filter(pc.invert(pc.is_in(task_ad_ids, old_ad_ids))), settings.model.seed)
+    ids = pa.concat_arrays([old_ad_ids, new_ad_ids])
     counts = rows_in_order(night.dataset(AD_SPLIT), ids)
     impressions, clicks = (torch.tensor(counts[name].fill_null(0).to_numpy()) for name in ("impressions", "clicks"))
-    if settings.clicks:
+    if settings.clicks:  # the counts are scaled up by the clicks that are yet to come
         clicks = (clicks / labelled_share(night)).round().long().minimum(impressions)
 
-    def shard(file: str) -> Rows:
-        return _rows_by_draw(night.warehouse.read(SHARDS, [file]), old)
+    def read_shard(file: str) -> Rows:
+        return _rows_by_draw(night.warehouse.read(SHARDS, [file]), old_ad_ids)
 
     task_rows = _rows_by_draw(tasks, ids)
     contents = _contents(night, ids)
     widths = {name: pc.max(pc.list_value_length(contents[name])).as_py() for name in sorted(settings.ads.contents)}
+    # A content vector has no values to encode, so its field has only the reserved codes.
     content = tuple(Field(name, FIRST_CODE, width) for name, width in widths.items() if width)
     data = TrainingData(
         replace(layout_of(vocabulary), content=content),
-        ads_of(night, vocabulary, ids, old, content),
+        ads_of(night, vocabulary, ids, old_ad_ids, content),
         impressions,
         clicks,
-        [partial(shard, file) for file in night.files(SHARDS)],
+        [partial(read_shard, file) for file in night.files(SHARDS)],
         task_rows[task_rows.ad.argsort(stable=True)],
         finished_manifest(night, "samples").shares.get(NEGATIVE_RATE, settings.model.negative_rate),
     )
     if content:
+        # The regression of clicks on content weighs each ad by its recency, and leaves out those with a click spike.
         earlier = rows_in_order(earlier_ads_of(night), ids, "recency", "values", "scales")
-        spiked = spiked_ad_ids(night)
-        recency = tensor_of(earlier["recency"].fill_null(1)).masked_fill(positions(ids, spiked) >= 0, 0)
+        spiked_ids = spiked_ad_ids(night)
+        recency = tensor_of(earlier["recency"].fill_null(1)).masked_fill(positions(ids, spiked_ids) >= 0, 0)
         data = replace(data, values=value_matrix(earlier), recency=recency)
     return data, ids
 

@@ -1,4 +1,8 @@
-"""Checks that a step's output is current. Each manifest names the token of the manifest before it."""
+"""Checks that a step's output is current.
+
+A manifest's `token` is a digest of its step's input, settings and output. Its `after` is the token that the step before
+it had at the time, so a rerun that changes a step's output makes all later steps stale.
+"""
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.fingerprint import step_key

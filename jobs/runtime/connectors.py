@@ -1,4 +1,7 @@
-"""The jars and properties with which Spark reads buckets. Run as a script, it fetches the given schemes' jars."""
+"""The jars and properties with which Spark reads buckets. Run as a script, it fetches the given schemes' jars.
+
+An address is a URL in a bucket, and its scheme is `s3`, `gs` or `az`.
+"""
 
 import os
 import sys
@@ -24,9 +27,10 @@ S3_CREDENTIALS = (
 def connector_conf(addresses: Collection[str]) -> dict[str, str]:
     """Return the Spark properties for reading these addresses, and fetch the connectors that Spark lacks."""
     conf: dict[str, str] = {}
-    schemes = sorted({parts_of(address)[0] for address in addresses})
+    schemes = sorted({scheme for scheme, _, _ in map(parts_of, addresses)})
     for address in addresses:
-        if parts_of(address)[0] == "s3":
+        scheme, _, _ = parts_of(address)
+        if scheme == "s3":
             conf |= _s3_conf(address)
     if "gs" in schemes:
         conf["spark.hadoop.fs.gs.impl"] = "org.apache.hadoop.fs.gs.GoogleHadoopFileSystem"
@@ -76,19 +80,20 @@ def _s3_conf(address: str) -> dict[str, str]:
     from gme_pipeline.jobs.warehouse.objects import options  # an Airflow without buckets need not have obstore
 
     location = options(address)
-    hadoop = {
+    _, bucket, _ = parts_of(address)
+    hadoop_conf = {
         "fs.s3.impl": f"{S3A}.S3AFileSystem",
         "fs.s3a.aws.credentials.provider": S3_CREDENTIALS,
         "fs.s3a.endpoint.region": location["region"],
-        f"fs.s3a.bucket.{parts_of(address)[1]}.endpoint.region": location["region"],
+        f"fs.s3a.bucket.{bucket}.endpoint.region": location["region"],
         "fs.s3a.input.stream.type": "classic",
         # Tasks upload to their files' final names, and the job completes the uploads: nothing is renamed.
         "fs.s3a.committer.name": "magic",
         "mapreduce.outputcommitter.factory.scheme.s3": f"{S3A}.commit.S3ACommitterFactory",
     }
     if "endpoint" in location:
-        hadoop |= {"fs.s3a.endpoint": location["endpoint"], "fs.s3a.path.style.access": "true"}
-    return {f"spark.hadoop.{key}": value for key, value in hadoop.items()} | {
+        hadoop_conf |= {"fs.s3a.endpoint": location["endpoint"], "fs.s3a.path.style.access": "true"}
+    return {f"spark.hadoop.{key}": value for key, value in hadoop_conf.items()} | {
         "spark.sql.sources.commitProtocolClass": f"{CLOUD}.PathOutputCommitProtocol",
         "spark.sql.parquet.output.committer.class": f"{CLOUD}.BindingParquetOutputCommitter",
     }

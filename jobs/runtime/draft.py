@@ -29,7 +29,10 @@ class Draft:
     digests: dict[str, str] = field(default_factory=dict)  # of the tables that later steps read
 
     def write_frame(self, table: Table, frame: "DataFrame", rebalance: bool = True) -> list[str]:
-        """Stage and audit the night's partition: in well-sized files, or else in one for each of the frame's tasks."""
+        """Stage the frame as the night's partition of the table, audit it, and return its files.
+
+        With `rebalance`, Spark evens out the files' sizes. Without it, each of the frame's tasks writes one file.
+        """
         from gme_pipeline.jobs.frames import cast_to_table, hadoop_path
 
         warehouse = self.staging.warehouse
@@ -52,11 +55,11 @@ class Draft:
     def _place_and_audit(self, table: Table, files: list[str], place: Callable[[str, str], None]) -> list[str]:
         folder = self._stage_partition(table)
         process_suffix = self.staging.warehouse.storage.process_suffix
-        for part, file in enumerate(files):
-            # The first file is always overwritten. The others may be deleted, so a later owner of the lease must not
-            # use their names.
-            suffix = process_suffix if part else ""
-            place(file, f"{folder}/part-{part:05}{suffix}.parquet")
+        for number, file in enumerate(files):
+            # In a bucket, a commit overwrites the partition's first file and deletes the earlier others. Those have
+            # a name unique to their process, so that a stalled process cannot delete what a later one has written.
+            suffix = process_suffix if number else ""
+            place(file, f"{folder}/part-{number:05}{suffix}.parquet")
         return self._audit(table, folder)
 
     def _stage_partition(self, table: Table) -> str:
@@ -65,7 +68,8 @@ class Draft:
     def _audit(self, table: Table, folder: str) -> list[str]:
         files = self.staging.warehouse.parquet_files(folder)
         digest = self.gate.audit(table, files)
-        # No step reads the quarantine. Samples follow from the input, but are not always written.
+        # A changed digest makes the later steps stale, so two kinds of table are left out. No step reads the
+        # quarantine. The samples follow from the step's input, but a rerun may not write them again.
         if not table.name.startswith(("quarantine", "samples/")):
             self.digests[table.name] = digest
         return files

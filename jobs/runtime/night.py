@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class Night:
+    """The settings and one day, `ds`. Code that needs only the warehouse passes a blank `ds`."""
+
     settings: Settings
     ds: str
 
@@ -44,9 +46,13 @@ class Night:
         return spark_session(self.settings.spark, self.settings.timezone, self.settings.addresses)
 
     def executors_for(self, rows: int) -> "SparkSession | None":
-        """Return the Spark session for a pass over more rows than the driver takes, if the step uses Spark anyway."""
+        """Return the Spark session if a pass over so many `rows` should run on its executors, or None for the driver.
+
+        It is None too if the step has not started Spark.
+        """
         spark = self.settings.spark
-        if spark.is_in_process and "driver_rows" not in spark.model_fields_set:
+        is_limit_set_by_user = "driver_rows" in spark.model_fields_set
+        if spark.is_in_process and not is_limit_set_by_user:
             return None  # on the same cores, DuckDB is faster
         started_session = vars(self).get("spark")  # `self.spark` would start one
         return started_session if rows > spark.driver_rows else None
@@ -105,6 +111,7 @@ class Night:
         try:
             return take(wait=False)
         except TimeoutError:
+            # If that module was never imported there is no Spark to end, and importing it would load PySpark.
             if spark_module := sys.modules.get("gme_pipeline.jobs.runtime.spark"):
                 spark_module.free_cores()
         return take(wait=True)

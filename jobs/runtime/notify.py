@@ -15,6 +15,7 @@ from gme_pipeline.schemas.settings import Settings
 Event = Literal["failed", "model_rejected", "source_quiet"]
 # Chat tools share no way to escape text, so an invisible character breaks up what they would act on.
 ZERO_WIDTH_SPACE = "\N{ZERO WIDTH SPACE}"
+# That character is inserted after each match of this pattern.
 BEFORE_A_BREAK = re.compile(
     r"""
     @                                 # a mention, or an e-mail address

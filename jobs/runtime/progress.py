@@ -9,8 +9,9 @@ from threading import Event, Thread
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.runtime.night import Night
 
+# The wait between two messages is a quarter of the time that the step has run, within these bounds.
 FIRST_SECONDS = 20.0
-LONGEST_SECONDS = 300.0  # between two lines; the wait grows to that with the step's age
+LONGEST_SECONDS = 300.0
 
 
 @contextmanager
@@ -38,7 +39,8 @@ def reporting(night: Night) -> Iterator[None]:
 
 def _describe_tasks(night: Night) -> str:
     with suppress(Exception):  # Spark may not have started, or be stopping
-        tracker = vars(night)["spark"].sparkContext.statusTracker()
+        session = vars(night)["spark"]  # `night.spark` would start one
+        tracker = session.sparkContext.statusTracker()
         stages = [stage for stage in map(tracker.getStageInfo, tracker.getActiveStageIds()) if stage]
         if stages:
             completed = sum(stage.numCompletedTasks for stage in stages)

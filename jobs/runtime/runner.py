@@ -26,6 +26,7 @@ from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.jobs.warehouse.withdrawals import needs_repair, repair_withdrawals
 from gme_pipeline.schemas.tables import IMPRESSIONS
 
+# These steps write what all nights share, so they take a lock beside their night's own.
 SHARED_LOCKS = {"ingest": INGEST, "train": MODELS, "publish": STORE}
 
 
@@ -43,9 +44,9 @@ def run_step(night: Night, step: Step, flags: Flags) -> Manifest:
     night = replace(night)  # a copy without the last step's cached session and history
     warehouse = night.warehouse
     assert warehouse.stored_format() == FORMAT_VERSION, "callers migrate the warehouse first"
-    warehouse.stamp()
+    warehouse.stamp()  # records the format's version, if that is missing
     _require_history(night)
-    if needs_repair(warehouse):
+    if needs_repair(warehouse):  # the record of the nights and models that were rolled back is damaged
         with night.lock(STORE):
             repair_withdrawals(warehouse)
     with ExitStack() as stack:
@@ -55,10 +56,12 @@ def run_step(night: Night, step: Step, flags: Flags) -> Manifest:
         staging = Staging(warehouse, shared_lock or f"{night.ds}-{step.name}")
         findings = Findings()
         try:
+            # This finishes or drops what a killed run has left, and on the way out does the same for this run.
             staging.recover()
             stack.callback(staging.recover)
             if step.engine == "spark" and shared_lock != INGEST:
-                night.history(IMPRESSIONS)  # listed now, since it takes a lock and waiting for one ends Spark
+                # The listing is cached now, since it takes a lock, and waiting for one ends the Spark application.
+                night.history(IMPRESSIONS)
             draft = new_draft(night, step.name, staging, flags)
             findings = draft.findings
             manifest = _execute_step(night, step, draft)
@@ -71,33 +74,34 @@ def run_step(night: Night, step: Step, flags: Flags) -> Manifest:
             _record_failure(night, step, findings, error)
             raise
         night.manifests.clear_failure(night.ds, step.name)
-    figures = [f"{count:,} {name.replace('_', ' ')}" for name, count in manifest.counts.items() if count]
-    say(f"  {', '.join(figures) or 'done'} ({manifest.seconds:.1f} s)")
+    counts = [f"{count:,} {name.replace('_', ' ')}" for name, count in manifest.counts.items() if count]
+    say(f"  {', '.join(counts) or 'done'} ({manifest.seconds:.1f} s)")
     return manifest
 
 
 def new_draft(night: Night, step: str, staging: Staging, flags: Flags) -> Draft:
+    """Return an empty draft, whose gate knows the step's manifests of earlier nights and of this night's last run."""
     findings = Findings()
-    previous = night.manifests.get(night.ds, step)
-    earlier = night.manifests.before(night.ds, step, BASELINE_DAYS)
+    last_run = night.manifests.get(night.ds, step)
+    earlier_nights = night.manifests.before(night.ds, step, BASELINE_DAYS)
     gate = Gatekeeper(
         staging,
         findings,
-        earlier,
-        previous.gates if previous else [],
+        earlier_nights,
+        last_run.gates if last_run else [],
         flags.accept_unusual,
         executors=night.executors_for,
     )
-    return Draft(night.ds, flags, staging, gate, findings, previous)
+    return Draft(night.ds, flags, staging, gate, findings, last_run)
 
 
 def _require_history(night: Night) -> None:
     """Raise if the night needs impressions that `gme prune` has deleted."""
-    window = night.settings.split.window_days
-    pruned = pruned_before(night.warehouse)
-    if pruned and (not window or shift_day(night.ds, 1 - window) < pruned):
+    window_days = night.settings.split.window_days
+    first_kept_day = pruned_before(night.warehouse)
+    if first_kept_day and (not window_days or shift_day(night.ds, 1 - window_days) < first_kept_day):
         raise PipelineError(
-            f"Night {night.ds} needs impressions from before {pruned}, which `gme prune` has deleted. "
+            f"Night {night.ds} needs impressions from before {first_kept_day}, which `gme prune` has deleted. "
             "Shorten split.window_days, or run it into a new warehouse."
         )
 
@@ -112,8 +116,8 @@ def _execute_step(night: Night, step: Step, draft: Draft) -> Manifest:
         with reporting(night):
             importlib.import_module(f"gme_pipeline.jobs.steps.{step.module}").run(night, draft)
     finally:
-        if "spark" in vars(night):
-            discard_transcoded_copies()
+        if "spark" in vars(night):  # the step has used Spark; `night.spark` would start it
+            discard_transcoded_copies()  # of source files that Spark could not read as they were
             with suppress(Exception):  # with a dead JVM, this error would hide the step's own
                 night.spark.catalog.clearCache()
     findings.seconds = (datetime.now(UTC) - started).total_seconds()

@@ -66,10 +66,11 @@ def _set_secrets(session: SparkSession, secrets: dict[str, str], pattern: str) -
 
 
 def free_cores() -> None:
-    """End our application if it runs on a cluster. The next step that needs Spark starts another."""
+    """End the Spark application if we launched it on a cluster. The next step that needs Spark starts another."""
     if session := _running():
         context = session.sparkContext
-        if context.getConf().get(OURS) and not Spark(master=str(context.master)).is_in_process:
+        is_ours = context.getConf().get(OURS)
+        if is_ours and not Spark(master=str(context.master)).is_in_process:
             session.stop()
 
 

@@ -15,17 +15,20 @@ from gme_pipeline.schemas.settings import Spark
 OURS = "spark.gme.launched"  # marks an application that we may stop
 REDACTION = "spark.redaction.regex"
 JAVA_OPTIONS = "spark.driver.defaultJavaOptions"
-HUGE_METHODS = "-XX:-DontCompileHugeMethods"  # the code that Spark writes to parse a row would stay interpreted
+# Without this option, the long method that Spark generates to parse a row would stay interpreted.
+HUGE_METHODS = "-XX:-DontCompileHugeMethods"
 # Below these sizes, compiling costs more than it saves: first the JVM's optimizing compiler, then Spark's own.
 SMALL_BYTES = 50e6
 TINY_BYTES = 5e6
 LARGE_BYTES = 2e9  # above this size, a few partitions of a shuffle would each outgrow the heap
-QUICK_START = (  # the first option shrinks the code cache, which Spark would fill
+# These turn off the JVM's optimizing compiler and its check of bytecode. Stopping at level 1 also shrinks the code
+# cache, which Spark would then fill, so its size is set back.
+QUICK_START = (
     "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m "
     "-XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 )
 ARCHIVE_VARIABLE = "GME_CLASS_ARCHIVE"
-INTERPRETED = {
+INTERPRETED = {  # for a tiny input, Spark generates no code
     "spark.sql.shuffle.partitions": "2",
     "spark.sql.codegen.wholeStage": "false",
     "spark.sql.codegen.factoryMode": "NO_CODEGEN",
@@ -38,13 +41,17 @@ def class_archive() -> Path:
 
 
 def launch_conf(spark: Spark, addresses: Collection[str] = (), input_bytes: float = math.inf) -> dict[str, str]:
-    """Return the properties to launch Spark with. `input_bytes` is the most that a local Spark may read, as text."""
+    """Return the properties to launch Spark with.
+
+    `addresses` are the URLs in buckets that it must read. `input_bytes` is the most that it may read, measured as
+    uncompressed text, or infinity if that is unknown.
+    """
     log_config = Path(__file__).with_name("log4j2.properties").as_uri()
     conf = {
         OURS: "true",
         "spark.driver.memory": "2g",
         JAVA_OPTIONS: f"-Dlog4j2.configurationFile={log_config} -XX:+UseParallelGC {HUGE_METHODS}",
-        # Java keeps every object of a stream until it is reset, and those of a cache on disk are whole batches.
+        # A Java object stream keeps all it has written in memory until a reset. A cache on disk writes whole batches.
         "spark.serializer.objectStreamReset": "1",
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": str(sys.stderr.isatty()).lower(),
@@ -60,7 +67,7 @@ def launch_conf(spark: Spark, addresses: Collection[str] = (), input_bytes: floa
         # A value that does not parse becomes null, and its row goes to quarantine.
         "spark.sql.ansi.enabled": "false",
         "spark.sql.legacy.timeParserPolicy": "CORRECTED",
-        # With pruning, whether a row is ragged would depend on the columns that a query reads.
+        # With pruning, whether a row has the wrong number of fields would depend on the columns that a query reads.
         "spark.sql.csv.parser.columnPruning.enabled": "false",
         "spark.sql.legacy.parquet.nanosAsLong": "true",  # pandas writes nanoseconds
         "spark.sql.legacy.javaCharsets": "true",  # for cp1252

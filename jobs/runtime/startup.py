@@ -38,8 +38,8 @@ def sources_of(settings: Settings) -> list[Source]:
     """
     if settings.impressions.count:
         return []
-    stored = Source.model_construct(path=f"{glob.escape(str(settings.warehouse))}/impressions")
-    sources = (settings.impressions, settings.clicks, settings.ads, settings.users, stored)
+    stored_days = Source.model_construct(path=f"{glob.escape(str(settings.warehouse))}/impressions")
+    sources = (settings.impressions, settings.clicks, settings.ads, settings.users, stored_days)
     return [source for source in sources if source and source.path]
 
 
@@ -66,7 +66,8 @@ def importing_meanwhile() -> Iterator[None]:
     os.register_at_fork(after_in_parent=forked.set)
     with ThreadPoolExecutor(1) as pool:
         if _modules and "PYSPARK_GATEWAY_PORT" not in os.environ:  # if it is set, `spark-submit` launched the JVM
-            pool.submit(forked.wait)  # since a fork in the middle of loading a library may hang
+            # The imports queue behind this wait for the JVM's launch, since a fork while a library loads may hang.
+            pool.submit(forked.wait)
         for name in _modules:
             pool.submit(importlib.import_module, name)
         try:

@@ -9,7 +9,7 @@ from typing import Literal
 class Step:
     name: str
     module: str  # in `steps/`, with `run(night, draft)`. It is named, not imported, so that this list loads fast.
-    engine: Literal["spark", "gpu", "python"]
+    engine: Literal["spark", "gpu", "python"]  # what the step's worker needs; "gpu" falls back on the CPU
     summary: str
 
 
@@ -17,9 +17,9 @@ class Step:
 class Flags:
     """The options that an operator may pass to any step."""
 
-    retrain: bool = False
-    reload: bool = False
-    accept_unusual: bool = False
+    retrain: bool = False  # train a model even if none is due
+    reload: bool = False  # replace the night's stored rows by what its files hold now
+    accept_unusual: bool = False  # let output pass that the gates find unlike earlier nights'
 
 
 STEPS = (

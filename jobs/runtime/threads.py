@@ -21,7 +21,8 @@ def share_cores() -> None:
     # By default idle threads spin, which beside another process makes scoring over ten times slower.
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
     if os.cpu_count() == 2:
-        # A sleeping thread is woken for each operation, which one extra thread never repays. Arrow ignores MKL_*.
+        # Waking a second thread for each operation costs more than it gains. Unlike OMP_NUM_THREADS, this variable
+        # limits torch without limiting Arrow.
         os.environ.setdefault("MKL_NUM_THREADS", "1")
 
 

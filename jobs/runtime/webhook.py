@@ -27,6 +27,7 @@ def post(notify: Notify, record: dict[str, str]) -> None:
     """Post the record to the webhook, with retries. A login in the URL is sent as basic authentication."""
     url = urlsplit(notify.webhook or "")
     without_login = url._replace(netloc=url.netloc.rpartition("@")[2])
+    # This escapes spaces and non-ASCII characters, and leaves the URL's delimiters and earlier escapes alone.
     address = quote(without_login.geturl(), safe="%/:?=&#+!$,;'@()*[]")
     request = Request(address, json.dumps(payload(notify, record)).encode(), {"Content-Type": "application/json"})
     if url.username:
@@ -37,13 +38,13 @@ def post(notify: Notify, record: dict[str, str]) -> None:
 
 def payload(notify: Notify, record: dict[str, str]) -> dict[str, Any]:
     """Return the request's body in the configured format, or else in the one that the webhook's host suggests."""
-    host = f".{urlsplit(notify.webhook or '').hostname}"
+    host = f".{urlsplit(notify.webhook or '').hostname}"  # with the dot, a domain matches itself and its subdomains
     text = record["text"][:MOST_CHARACTERS]
     guessed = next((name for domain, name in FORMAT_BY_DOMAIN.items() if host.endswith(f".{domain}")), "plain")
     match notify.format or guessed:
         case "google-chat":  # refuses any key that it does not know
             return {"text": text}
-        case "teams":  # posts only cards. The plain keys stay for other flows, which share its hosts.
+        case "teams":  # shows only cards. The plain keys stay, since other Power Automate flows share its hosts.
             body = [{"type": "TextBlock", "text": text, "wrap": True}]
             card = {"type": "AdaptiveCard", "version": "1.2", "body": body}
             attachment = {"contentType": "application/vnd.microsoft.card.adaptive", "content": card}
@@ -59,12 +60,12 @@ class _RepostOnRedirect(HTTPRedirectHandler):
         redirected = Request(newurl, req.data, dict(req.headers))
         if redirected.host != req.host:
             redirected.remove_header("Authorization")
-        return redirected if redirected.type in ("https", req.type) else None
+        return redirected if redirected.type in ("https", req.type) else None  # never from HTTPS down to HTTP
 
 
 def _is_transient(error: BaseException) -> bool:
     if isinstance(error, HTTPError):
-        return error.code in (408, 429) or error.code >= 500
+        return error.code in (408, 429) or error.code >= 500  # a timeout, a rate limit, or the server's fault
     return isinstance(error, OSError | HTTPException)
 
 
@@ -77,5 +78,6 @@ def _retry_delay(state: RetryCallState) -> float:
 
 @retry(retry=retry_if_exception(_is_transient), wait=_retry_delay, stop=stop_after_attempt(ATTEMPTS), reraise=True)
 def _send(request: Request) -> None:
-    fresh = Request(request.full_url, request.data, dict(request.headers))  # a used request counts its redirects
+    # Each attempt gets a copy, since urllib counts redirects on the request and would take retries for a loop.
+    fresh = Request(request.full_url, request.data, dict(request.headers))
     build_opener(_RepostOnRedirect).open(fresh, timeout=30).close()

@@ -18,7 +18,7 @@ KEPT = ("source", "impressions", "clicks", "shown", "clicked")
 
 
 class AdAdmitter:
-    """The admitter of new ads to one night's state and to that state's refreshes."""
+    """An admitter adds new ads to one night's state, and to the states that refreshes make from it."""
 
     def __init__(self, night: Night, state: State) -> None:
         self.night = night
@@ -31,6 +31,7 @@ class AdAdmitter:
         """Return the state with these `ads`, which are rows of the catalog or of the log.
 
         An ad that the state already has is described anew, and keeps only its columns `KEPT`.
+        `awaits_catalog` marks ads that only the log has shown so far, so that the catalog may describe them later.
         """
         if not len(ads):
             return state
@@ -44,14 +45,16 @@ class AdAdmitter:
             block = self._maker.embed(with_edges(block, self._graph.edges(block)))
             awaits = np.full(len(block), awaits_catalog)
             blocks.append(ad_rows(state.online, block, neighbors=block["_neighbor_ids"], awaits_catalog=awaits))
-        rows = pa.concat_tables(blocks)
-        place = state.rows_of(ids)
-        known = (place >= 0).nonzero()[0]
-        if len(known):
-            known_rows = rows.take(known)
-            replaced = {name: known_rows[name].combine_chunks() for name in known_rows.column_names if name not in KEPT}
-            state = state.with_values(place[known], **replaced)
-        return State(state.online, pa.concat_tables([state.ads, rows.filter(place < 0)]), state.as_of)
+        new_rows = pa.concat_tables(blocks)
+        state_rows = state.rows_of(ids)
+        known_indices = (state_rows >= 0).nonzero()[0]
+        if len(known_indices):
+            redescribed = new_rows.take(known_indices)
+            replaced = {
+                name: redescribed[name].combine_chunks() for name in redescribed.column_names if name not in KEPT
+            }
+            state = state.with_values(state_rows[known_indices], **replaced)
+        return State(state.online, pa.concat_tables([state.ads, new_rows.filter(state_rows < 0)]), state.as_of)
 
     def without_inactive(self, state: State, catalog: pa.Table, rows: pa.Table) -> pa.Table:
         """Drop the rows of ads that `ads.active` has ended, so that one more impression does not bring an ad back."""

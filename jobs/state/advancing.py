@@ -1,4 +1,8 @@
-"""The computation of one refresh, in memory. It never changes the state that it is given."""
+"""The computation of one refresh, in memory. It never changes the state that it is given.
+
+To admit an ad is to add it to the state. To move its vector is to shift it until the network's logit for the ad is the
+online model's. The offset model is a second online model, which corrects the logged scores of the user's ranker.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -36,8 +40,8 @@ class Advance:
 
     state: State
     changed: np.ndarray  # the rows of `state.ads` that differ from before
-    events: int
-    click_spikes: list[ClickSpike]  # the click spikes that began with these events
+    events: int  # how many impressions were added
+    click_spikes: list[ClickSpike]  # the ads whose clicks became implausibly many with these events
     limits: list[Limit]  # unless all hold, the state must not serve
 
 
@@ -54,7 +58,8 @@ def advance_state(
 
     `catalog` has ads' attributes and when they were `_created`. `events` come in order of time, with their users.
     `labels` has `ad_id`, `event_time` and `has_score` of the impressions that a click has just come for.
-    An impression without a click counts against its ad only as far as it had aged at the clicks' `watermark`.
+    The `watermark` is the time up to which the click files are complete. An impression without a click is weighted
+    by the share of clicks that would have come by then.
     """
     before = state
     settings = admitter.settings
@@ -62,10 +67,10 @@ def advance_state(
     state = admitter.admit(replace(state, as_of=now), catalog.filter(_exists_at(now)))
 
     trainer = OnlineTrainer(state.online)
-    pending = state.online.pending
+    pending = state.online.pending  # the impressions that await clicks, if those come in files of their own
     offset = state.online.offset
     shown = []  # the batches' impressions, while their clicks are yet to come
-    scored = []
+    scored = []  # those among them that have a score
     for rows in events:
         rows = admitter.without_inactive(state, catalog, rows)
         if not len(rows):
@@ -74,6 +79,7 @@ def advance_state(
         rows = rows.filter(~pc.field("ad_id").isin(_spiking_ids(state, settings)))
         if not len(rows):
             continue
+        # These are the columns that `with_references` and `online_batch` read.
         ads = state.ads.select(["ad_id", "attributes", "generated", "start", "logit", *AD_KEYS.names])
         ads = state.online.with_references(ads.filter(pc.is_in(ads["ad_id"], rows["ad_id"].unique())))
         batch = online_batch(state.online, rows, *weights_of(rows), ads)
@@ -83,31 +89,36 @@ def advance_state(
         else:
             trainer.learn(batch)
 
-    aged_keys = np.zeros(0, np.uint64)
+    clicked_keys = np.zeros(0, np.uint64)
     if pending:
         state, clicked, has_score = _count_clicks(state, labels, admitter.midnight)
         has_spike = pc.field("ad_id").isin(_spiking_ids(state, settings))
         ads_without_spike = state.ads.filter(~has_spike).select(AD_KEYS.names)
         aged_until = hour_of(watermark or now)
+        # The evidence is each ad's new clicks, and the weight that its waiting impressions have gained by ageing.
         if offset:
             offset, evidence = offset.advance(aged_until, Totals.concatenate(*scored), clicked.where(has_score))
             evidence = _dated_evidence(now, evidence, ads_without_spike)
             trainer.learn_scored(evidence, keys_of_shown(evidence, ads_without_spike))
         pending, evidence = pending.advance(aged_until, Totals.concatenate(*shown), clicked)
+        # Totals have lost their users and other context values, so they get the average effect of those.
         evidence = evidence._replace(context_logit=evidence.context_logit + state.online.intercepts.context)
         trainer.learn_totals(_dated_evidence(now, evidence, ads_without_spike), ads_without_spike)
-        aged_keys = clicked.key
+        clicked_keys = clicked.key
 
-    is_touched = state.ads["as_of"].is_null().to_numpy() | np.isin(state.column("key"), aged_keys)
-    is_touched[: len(before.ads)] |= state.column("shown")[: len(before.ads)] != before.column("shown")
+    # An ad is touched if it has just been admitted, clicked or shown. Admitted ads follow the earlier ones' rows.
+    is_admitted = state.ads["as_of"].is_null().to_numpy()
+    is_touched = is_admitted | np.isin(state.column("key"), clicked_keys)
+    earlier_rows = slice(len(before.ads))
+    is_touched[earlier_rows] |= state.column("shown")[earlier_rows] != before.column("shown")
     if now == before.as_of and not is_touched.any():
-        return Advance(before, np.zeros(0, np.int64), 0, [], [])
+        return Advance(before, changed=np.zeros(0, np.int64), events=0, click_spikes=[], limits=[])
 
     online = replace(trainer.online_model(hour_of(now), REFRESH_HOURS), pending=pending)
     if offset and online.offset:
         online = replace(online, offset=replace(online.offset, pending=offset.pending))
     state, changed = _move_ads(replace(state, online=online), is_touched)
-    not_finite = sum(count_not_finite(block.state.ads, bool(offset)) for block in state.blocks(changed))
+    not_finite = sum(count_not_finite(block.state.ads, has_offset=bool(offset)) for block in state.blocks(changed))
     limits = [Limit.exactly("numbers that are not finite", not_finite, 0)]
     spikes = _click_spikes(state, settings)
     earlier_spike_ids = {spike.ad_id for spike in _click_spikes(before, settings)} if spikes else set()
@@ -118,12 +129,12 @@ def advance_state(
 
 def ads_limit(state: State, catalog: pa.Table, shown: pa.Array, now: datetime, gates: Gates) -> Limit:
     """Return the limit on how many ads the state would have. It is checked first, since admitting ads is costly."""
-    listed = catalog.filter(_exists_at(now))["ad_id"]
-    ids = pa.chunked_array([*listed.chunks, shown], pa.string()).unique()
-    known = len(state.ads)
-    most = known * gates.max_catalog_ratio + FEWEST_CASES
-    added = int((state.rows_of(ids) < 0).sum())
-    return Limit("ads", known + added, maximum=most, usual=known)
+    catalog_ids = catalog.filter(_exists_at(now))["ad_id"]
+    ids = pa.chunked_array([*catalog_ids.chunks, shown], pa.string()).unique()
+    known_count = len(state.ads)
+    most_ads = known_count * gates.max_catalog_ratio + FEWEST_CASES  # a few more ads are never an anomaly
+    added_count = int((state.rows_of(ids) < 0).sum())
+    return Limit("ads", known_count + added_count, maximum=most_ads, usual=known_count)
 
 
 def _dated_evidence(now: datetime, evidence: Totals, ads: pa.Table) -> Totals:
@@ -142,15 +153,16 @@ def _count_impressions(state: State, admitter: AdAdmitter, catalog: pa.Table, ro
     ad = state.rows_of(rows["ad_id"])
     if (ad < 0).any():  # an ad that is shown exists, whatever the catalog says
         unknown = first_rows(rows.filter(ad < 0))
-        listed = catalog.filter(pc.is_in(catalog["ad_id"], unknown["ad_id"].combine_chunks()))
-        listed = with_ended(admitter.night, unknown["ad_id"], listed)
-        others = unknown.filter(~pc.field("ad_id").isin(listed["ad_id"].combine_chunks()))
-        others = others.select(["ad_id", *settings.logged_attributes])
-        state = admitter.admit(state, listed)
-        state = admitter.admit(state, others, awaits_catalog=bool(settings.ads.path))
+        in_catalog = catalog.filter(pc.is_in(catalog["ad_id"], unknown["ad_id"].combine_chunks()))
+        in_catalog = with_ended(admitter.night, unknown["ad_id"], in_catalog)
+        only_in_log = unknown.filter(~pc.field("ad_id").isin(in_catalog["ad_id"].combine_chunks()))
+        only_in_log = only_in_log.select(["ad_id", *settings.logged_attributes])
+        state = admitter.admit(state, in_catalog)
+        state = admitter.admit(state, only_in_log, awaits_catalog=bool(settings.ads.path))
         ad = state.rows_of(rows["ad_id"])
     shown_ads, group = np.unique(ad, return_inverse=True)
     impressions, clicks = weights_of(rows)
+    # `shown` and `clicked` count since the night, and may be fractional. `impressions` and `clicks` are whole totals.
     shown_earlier = state.column("shown", shown_ads)
     shown = shown_earlier + np.bincount(group, impressions)
     clicked_earlier = state.column("clicked", shown_ads)
@@ -178,11 +190,15 @@ def _count_clicks(state: State, labels: pa.Table | None, midnight: float) -> tup
     hour = hours(labels)
     clicked_ads, clicks = np.unique(ad, return_counts=True)
     state = state.with_values(clicked_ads, clicks=state.column("clicks", clicked_ads) + clicks)
+    # The column `clicked` counts only the clicks on impressions since the night.
     clicked_ads, clicks = np.unique(ad[hour >= midnight], return_counts=True)
     clicked = np.minimum(state.column("clicked", clicked_ads) + clicks, state.column("shown", clicked_ads))
     intercepts = state.online.intercepts
     ones = np.ones(len(ad))
-    totals = Totals(state.column("key", ad), hour, ones, ones, ones * (intercepts.rate - intercepts.context))
+    mean_context_logit = intercepts.rate - intercepts.context  # the network's part of an average context's effect
+    totals = Totals(
+        state.column("key", ad), hour, impressions=ones, clicks=ones, context_logit=ones * mean_context_logit
+    )
     return state.with_values(clicked_ads, clicked=clicked), totals, labels["has_score"].to_numpy()
 
 
@@ -203,6 +219,7 @@ def _logits_and_drift(block: StateBlock) -> np.ndarray:
     online = state.online
     ads = ad_keys_in(state.ads)
     mean, variance = online.ad_logits(ads)
+    # `level` and `variance` are the logit and its variance as of the vector's last move.
     drift = np.abs(mean - state.column("level")) + np.abs(np.sqrt(variance) - np.sqrt(state.column("variance")))
     drift = np.maximum(drift, np.abs(logit(state.click_rates(mean)) - logit(state.column("click_rate"))))
     if online.offset:
@@ -223,9 +240,8 @@ def _click_spikes(state: State, settings: Settings) -> list[ClickSpike]:
         "_clicks": counts["clicked"].to_numpy().round().astype(np.int64),
         "day": pa.repeat(f"{state.as_of:%F}", len(counts)),
     }
-    return click_spikes_in(
-        pads.dataset(pa.table(columns)), settings.gates.max_ad_odds_ratio, bool(settings.impressions.weight)
-    )
+    daily_counts = pads.dataset(pa.table(columns))
+    return click_spikes_in(daily_counts, settings.gates.max_ad_odds_ratio, is_sampled=bool(settings.impressions.weight))
 
 
 def _spiking_ids(state: State, settings: Settings) -> pa.Array:

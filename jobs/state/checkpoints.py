@@ -1,4 +1,4 @@
-"""Finding the stored online model from which a night may continue."""
+"""Finding a checkpoint: the online model that an earlier night stored, from which a night may continue."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -24,37 +24,46 @@ class Found(NamedTuple):
 
 
 def night_of(part: Slice) -> str:
-    """Return the first night that may learn from the slice."""
+    """Return the first night that may learn from the slice: that of its day, unless its rows arrived later."""
     return max(part.day, part.arrived)
 
 
 def history_digest(night: Night, last_night: str) -> str:
     """Return a digest that changes whenever the rows or labels up to the `last_night` do."""
     labels = {*night.history(LABELS)}
-    counts = [
-        part for part in night.history(DAILY_COUNTS) if (part.day if part in labels else night_of(part)) <= last_night
-    ]
+
+    def is_covered(stored_slice: Slice) -> bool:
+        # A label belongs to its impression's day, however late it arrived.
+        first_night = stored_slice.day if stored_slice in labels else night_of(stored_slice)
+        return first_night <= last_night
+
+    counts = list(filter(is_covered, night.history(DAILY_COUNTS)))  # these include the labels
     return fingerprint(digest_of(counts), mapping_key(night.settings), step_key(night.settings, "score"))
 
 
 def latest_checkpoint(night: Night, model: LoadedModel) -> Found | None:
-    """Return the newest checkpoint of an earlier night that has the same model and whose history still stands."""
-    for folder, snapshot, checkpoint in _earlier_checkpoints(night, since=model.version[:10]):
+    """Return the newest earlier checkpoint that has the same model, and whose rows have not changed since."""
+    training_day = model.version[:10]  # a version starts with its night's date
+    for folder, snapshot, checkpoint in _earlier_checkpoints(night, since=training_day):
         if snapshot.model_version == model.version and checkpoint.history == history_digest(night, checkpoint.night):
             with suppress(PipelineError):  # it is damaged, or that night is being run again
-                return Found(read_online_model(folder, model, snapshot.outlook, checkpoint.weights), checkpoint.night)
+                online = read_online_model(folder, model, parameters=snapshot.outlook, weights=checkpoint.weights)
+                return Found(online, checkpoint.night)
     return None
 
 
 def all_reused_ids(night: Night) -> dict[str, str]:
-    """Return the reused IDs that the last scored night knew of, and those that have shown since."""
+    """Return each ad ID that has gone to another creative, with the last day on which it may have been the earlier one.
+
+    The newest checkpoint has those up to its night, so only the catalogs since then are compared.
+    """
     for folder, _, checkpoint in _earlier_checkpoints(night, since=""):
         return checkpoint.reused_ids | reused_ids(night, since=folder.ds)
     return reused_ids(night, since="")
 
 
 def _earlier_checkpoints(night: Night, since: str) -> Iterator[tuple[StateFolder, Snapshot, Checkpoint]]:
-    """Yield the checkpoints of the earlier nights from `since` on, the newest first."""
+    """Yield the checkpoints of the earlier nights from `since` on, the newest first. A blank `since` is no bound."""
     warehouse = night.warehouse
     for ds in reversed(warehouse.days(SCORED)):
         folder = StateFolder(warehouse, ds, warehouse.partition(SCORED, ds))

@@ -36,7 +36,7 @@ class Embedder:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        store = FeatureStore(Night(settings, "").warehouse)
+        store = FeatureStore(Night(settings, ds="").warehouse)  # no date is needed to open the warehouse
         for attempt in range(1, LOAD_ATTEMPTS + 1):
             nights = store.nights()
             if not nights:
@@ -51,7 +51,7 @@ class Embedder:
                     raise
         self._model = self._online.model if self._online else load_model(night, store.model_version(night.ds))
         self.model_version = self._model.version
-        # A first call builds the lookup tables, and loads any encoder.
+        # A first call, on a made-up ad, builds the lookup tables and loads any encoder. "0" parses as any type.
         self.vector(dict.fromkeys(settings.ads.embedded_attributes, "0"))
 
     def vector(self, attributes: Mapping[str, Any]) -> np.ndarray:
@@ -68,7 +68,7 @@ class Embedder:
         return rows.select(feature_names(self._online.attribute_names)).to_pylist()[0]
 
     def codes(self, attributes: Mapping[str, Any]) -> np.ndarray:
-        """Return an ad's attributes as the codes that the exported ranker takes."""
+        """Return an ad's attributes as the vocabulary's integer codes, which the exported ranker takes."""
         return self._model.vocabulary.encode("attribute", self._parse_attributes(attributes, with_content=False))[0]
 
     def added_logit(self, context: Mapping[str, Any], attributes: Mapping[str, Any], ad_id: str = "") -> float:
@@ -140,20 +140,23 @@ def _parse_value(given: Any, feature: Feature, source: Source) -> Any:
 def _words(text: str) -> list[str]:
     """Split a text into runs of letters, marks and digits. A script without spaces gives pairs of characters."""
     spaced_text = re.sub(patterns.UNSPACED_RUN, " ", text)
-    runs = groupby(spaced_text, lambda character: unicodedata.category(character)[0] in "LMN")
+    runs = groupby(spaced_text, lambda character: unicodedata.category(character)[0] in "LMN")  # letter, mark, number
     return ["".join(run) for is_word, run in runs if is_word] + re.findall(patterns.UNSPACED_PAIR, text)
 
 
 def _list_values(text: str, separator: str) -> list[Any]:
+    """Split a text into a list's values. It may be JSON, a list as Python or a database prints it, or plain values."""
     with suppress(ValueError):
         if text.startswith("["):
             return json.loads(text)
     if not re.match(patterns.PRINTED_LIST, text):
         return text.split(separator)
-    if re.match(patterns.SPACED_NUMBERS, text[1:-1]):
-        return text[1:-1].split()
-    found = re.findall(patterns.printed_value(separator), text[1:-1])
-    return [re.sub(patterns.QUOTED, r"\2", value) for value in found if value not in patterns.NO_VALUE]
+    inside_brackets = text[1:-1]
+    if re.match(patterns.SPACED_NUMBERS, inside_brackets):
+        return inside_brackets.split()
+    values = re.findall(patterns.printed_value(separator), inside_brackets)
+    unquoted = r"\2"  # the group between the quotes
+    return [re.sub(patterns.QUOTED, unquoted, value) for value in values if value not in patterns.NO_VALUE]
 
 
 def _text(value: Any, source: Source) -> str:

@@ -1,4 +1,9 @@
-"""The online model's key families for one model, and the keys of ads and impressions."""
+"""The online model's features, for one frozen model.
+
+A key is a 64-bit hash of one value, such as a brand, and has one weight. A family is all the keys of one field or
+cross. They share a prior, and the family's number, which is its index in the list, is in their top bits.
+A key's scale is the factor by which its weight enters a row's logit.
+"""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -25,11 +30,15 @@ Kind = AdKind | Literal["bias", "context", "activity", "cross", "attribute cross
 
 
 class Family(NamedTuple):
-    """The keys of one field, or of the cross of two.
+    """The keys of one field, or of the cross of two. The kinds are:
 
-    `attribute` has a key for an attribute's whole value, and `parts` one for each word or entry of it.
-    `activity` has a key for each range of the user's impressions so far, and `unused` holds the user's place if none.
-    `trained` tells the ads that the ranker was trained on from the others, since the generator errs differently there.
+    - `bias`, `age` and `ad`: the global bias, the ranges of an ad's age, and the ad's ID.
+    - `attribute` and `parts`: an attribute's whole value, and each word or entry of it.
+    - `trained`: whether the ranker was trained on the ad, since the generator errs differently on such ads.
+    - `context`: the values of a field of the context, which may be the user.
+    - `activity`: the ranges of the user's number of impressions so far.
+    - `cross` and `attribute cross`: a context field with another or with the ad's ID, and with an attribute.
+    - `unused`: a placeholder that keeps the later families' numbers if the log has no user.
     """
 
     kind: Kind
@@ -46,6 +55,7 @@ class Family(NamedTuple):
         return self.kind == "context" or self.is_cross
 
     def is_keyed_by(self, context_field: str | None) -> bool:
+        """Return whether this is the family of that context field, or a cross whose first field it is."""
         return self.is_of_context and self.field == context_field
 
     @property
@@ -58,13 +68,16 @@ class Family(NamedTuple):
 
 
 def fixed_families(user: str | None) -> list[Family]:
-    """List the families that every model has, whose numbers are below `FIRST_FAMILY`."""
+    """List the families that every model has, in the order in which `gme_core/online/keys.py` numbers them."""
     user_family = Family("context", user) if user else Family("unused")
     return [Family("bias"), Family("age"), Family("ad"), user_family, Family("activity")]
 
 
 def families_for(vocabulary: Vocabulary, user: str | None, user_features: set[str], has_context: bool) -> list[Family]:
-    """List every family that may be of use. Tuning switches off those that are not."""
+    """List every family that may be of use. Tuning switches off those that are not.
+
+    `user` is the field that identifies the user, and `user_features` are the fields that the users' file adds.
+    """
     families = fixed_families(user if has_context else None)
     for field in vocabulary.fields("attribute"):
         if field.type in ("text", "list"):
@@ -80,15 +93,19 @@ def families_for(vocabulary: Vocabulary, user: str | None, user_features: set[st
 def _crosses(vocabulary: Vocabulary, user: str | None, user_features: set[str]) -> list[Family]:
     """List the crosses that tuning may switch on, the most promising first."""
     attributes = [field.name for field in vocabulary.fields("attribute") if field.type != "text"]
-    others = [field for field in vocabulary.fields("context") if field.name != user and field.type != "text"]
-    logged = [field.name for field in others if field.name not in user_features]
-    coarse = [field.name for field in others if field.type != "list" and len(field.values) <= MOST_COARSE_VALUES]
+    context_fields = [field for field in vocabulary.fields("context") if field.name != user and field.type != "text"]
+    logged = [field.name for field in context_fields if field.name not in user_features]
+    coarse = [
+        field.name for field in context_fields if field.type != "list" and len(field.values) <= MOST_COARSE_VALUES
+    ]
     crosses = []
     if user:
         crosses += [Family("attribute cross", user, name) for name in attributes]
         crosses += [Family("cross", user, name) for name in logged]
     crosses += [Family("cross", name, AD_ID) for name in coarse]
-    crosses += [Family("attribute cross", name, other) for name in coarse if name in logged for other in attributes]
+    crosses += [
+        Family("attribute cross", name, attribute) for name in coarse if name in logged for attribute in attributes
+    ]
     return crosses
 
 
@@ -120,6 +137,7 @@ class KeyMaker:
             elif kind in ("attribute", "parts"):
                 values = Values.of_field(fields[name], ads)
                 if kind == "attribute" and name in ads.column_names and pa.types.is_list(ads[name].type):
+                    # A list's whole value is its entries, joined.
                     values = Values.of_column(pc.binary_join(ads[name], " ").combine_chunks())
                 hashes, scales = values.or_no_value().hashes_and_scales()
                 blocks.append((keys_of(number, hashes), scales))
@@ -128,17 +146,17 @@ class KeyMaker:
     def context_keys(self, rows: pa.Table, attribute_codes: np.ndarray) -> "ContextKeys":
         """Return the keys of impressions. `attribute_codes` has the codes of each row's ad."""
         families = {number: family for number, family in self.families.items() if family.is_of_context}
-        names = {name for family in families.values() for name in (family.field, family.crossed_name)}
-        values = {AD_ID: Values.of_column(rows[AD_ID].combine_chunks())} if AD_ID in names else {}
+        needed_fields = {name for family in families.values() for name in (family.field, family.crossed_name)}
+        values = {AD_ID: Values.of_column(rows[AD_ID].combine_chunks())} if AD_ID in needed_fields else {}
         for field in self.vocabulary.fields("context"):
-            if field.name in names:
+            if field.name in needed_fields:
                 values[field.name] = Values.of_field(field, rows)
-        start = 0
+        first_column = 0
         for field in self.vocabulary.fields("attribute"):
-            if ATTRIBUTE_PREFIX + field.name in names:
-                codes = attribute_codes[:, start : start + field.width]
+            if ATTRIBUTE_PREFIX + field.name in needed_fields:
+                codes = attribute_codes[:, first_column : first_column + field.width]
                 values[ATTRIBUTE_PREFIX + field.name] = Values.of_codes(field, codes)
-            start += field.width
+            first_column += field.width
         return ContextKeys(len(rows), families, values)
 
 
@@ -166,10 +184,10 @@ class ContextKeys:
         for number in self.blocks.keys() & np.unique(wanted_family).tolist():
             family = self.families[number]
             keys, scales = self.blocks[number]
-            row, column = scales.nonzero()
-            first = indices_in(pa.array(wanted[wanted_family == number]), pa.array(keys[row, column]))
-            row = row[first]
-            column = column[first]
+            row, column = scales.nonzero()  # a scale of 0 marks padding
+            first_occurrence = indices_in(pa.array(wanted[wanted_family == number]), pa.array(keys[row, column]))
+            row = row[first_occurrence]
+            column = column[first_occurrence]
             field = self.values[family.field]
             if crossed := self.values.get(family.crossed_name):
                 labels = field.labels.take(field.indices[row, 0]), crossed.labels.take(crossed.indices[row, column])

@@ -1,4 +1,9 @@
-"""Training the online model. The night, the refresh and the backtest all learn through this file."""
+"""Training the online model. The night, the refresh and the backtest all learn through this file.
+
+A key is a hashed feature value that has a weight. A row's `context_logit` is how far the network's logit for it lies
+above the ad's typical logit, which is its mean over a few fixed contexts.
+A score is the probability that the user's ranker logged for a row. The offset model learns that ranker's errors.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -25,9 +30,9 @@ class OnlineBatch:
 
     events: Events
     context: ContextKeys
-    ids: pa.Array  # of `events.ads`
+    ids: pa.Array  # the ID of each of `events.ads`
     rows: np.ndarray  # how many stored rows each event has merged
-    reference_logit: np.ndarray  # the typical logit of each ad's reference vector
+    reference_logit: np.ndarray  # the typical logit of each ad's trained vector, or else of its generated one
     scored: Totals  # the impressions that have a score, with its logit
     scored_rows: Totals  # the same, with each stored row as one impression
 
@@ -45,43 +50,45 @@ def online_batch(
     `ads` has the `ad_id`, `attributes` and `AD_KEYS` of at least the rows' ads, and what `with_references` adds.
     """
     model = online.model
-    fields = [field.name for field in model.vocabulary.fields("context") if field.name in rows.column_names]
-    row_hash = row_hashes(rows.select(["ad_id", *fields]))
+    context_names = [field.name for field in model.vocabulary.fields("context") if field.name in rows.column_names]
+    row_hash = row_hashes(rows.select(["ad_id", *context_names]))
     hour = hours(rows)
     # Rows that differ only in their labels become one, and ties in time are ordered by the hash.
     # So what is learned does not depend on the order of the rows in their files.
     order = np.lexsort((row_hash, hour))
     is_first = np.append(True, (np.diff(hour[order]) != 0) | (np.diff(row_hash[order]) != 0))
-    starts = np.flatnonzero(is_first)
+    group_starts = np.flatnonzero(is_first)
+    # Only the ads that were shown are kept, and `ad` is each row's index among them.
     shown, ad = positions(rows["ad_id"], ads["ad_id"]).unique(return_inverse=True)
     ads = ads.take(shown.numpy())
     ids = ads["ad_id"].combine_chunks()
 
-    scored = Totals.concatenate()
+    scored = Totals.concatenate()  # empty
     scored_rows = Totals.concatenate()
     if online.offset:
         scores = scores_in(rows)[order]
         own_key = ads["key"].to_numpy()[ad.numpy()]
-        unmerged = Totals(own_key, hour, impressions, clicks, np.zeros(len(rows))).where(order)
-        scored = scored_totals(unmerged, scores, starts)
-        scored_rows = scored_totals(unmerged._replace(impressions=np.ones(len(rows))), scores, starts)
+        unmerged = Totals(own_key, hour, impressions, clicks, context_logit=np.zeros(len(rows))).where(order)
+        scored = scored_totals(unmerged, scores, group_starts)
+        scored_rows = scored_totals(unmerged._replace(impressions=np.ones(len(rows))), scores, group_starts)
 
-    impressions = np.add.reduceat(impressions[order], starts)
-    clicks = np.add.reduceat(clicks[order], starts)
-    chosen = order[starts]
-    rows = rows.select(["ad_id", *fields]).take(chosen)
-    ad = ad[torch.from_numpy(chosen)]
+    impressions = np.add.reduceat(impressions[order], group_starts)
+    clicks = np.add.reduceat(clicks[order], group_starts)
+    first_rows = order[group_starts]
+    rows = rows.select(["ad_id", *context_names]).take(first_rows)
+    ad = ad[torch.from_numpy(first_rows)]
     codes = tensor_of(ads["attributes"])
     vectors = tensor_of(ads["reference"])
     reference_logit = tensor_of(ads["reference_logit"])
-    _, distinct, place = np.unique(row_hash[chosen], return_index=True, return_inverse=True)
-    distinct_ad = ad[torch.from_numpy(distinct)]
-    logits = batched_logits(model.core.ranker, vectors, codes, distinct_ad, model.context(rows.take(distinct)))
-    context_logit = (logits - reference_logit[distinct_ad]).numpy()[place]
+    # The network runs once for each distinct pair of an ad and a context.
+    _, distinct_rows, pair_of_row = np.unique(row_hash[first_rows], return_index=True, return_inverse=True)
+    distinct_ad = ad[torch.from_numpy(distinct_rows)]
+    logits = batched_logits(model.core.ranker, vectors, codes, distinct_ad, model.context(rows.take(distinct_rows)))
+    context_logit = (logits - reference_logit[distinct_ad]).numpy()[pair_of_row]
 
     context = online.key_maker.context_keys(rows, codes[ad].numpy())
-    events = Events(ad_keys_in(ads), ad.numpy(), hour[chosen], impressions, clicks, context_logit, context.lists)
-    merged_rows = np.diff(starts, append=len(order)).astype(float)
+    events = Events(ad_keys_in(ads), ad.numpy(), hour[first_rows], impressions, clicks, context_logit, context.lists)
+    merged_rows = np.diff(group_starts, append=len(order)).astype(float)
     return OnlineBatch(events, context, ids, merged_rows, reference_logit.numpy(), scored, scored_rows)
 
 
@@ -112,12 +119,13 @@ class OnlineTrainer:
         self.start = online
         self.learner = Learner(online.weights)
         self.offset_learner = Learner(online.offset.weights) if online.offset else None
-        self.names = [online.names]
+        self.names = [online.names]  # tables of the values that the context's keys stand for
 
     def learn(self, batch: OnlineBatch) -> None:
-        known = self.learner.count
+        earlier_key_count = self.learner.count
         self.learner.learn(batch.events)
-        self.names += batch.context.names_of(self.learner.keys[known : self.learner.count])
+        new_keys = self.learner.keys[earlier_key_count : self.learner.count]
+        self.names += batch.context.names_of(new_keys)
         self.learn_scored(batch.scored, batch.events.ads)
 
     def learn_totals(self, totals: Totals, ads: pa.Table) -> None:

@@ -24,21 +24,22 @@ def embed_locally(night: Night, maker: VectorMaker) -> Iterator[pa.Table]:
     ads = with_edges(left_join(counts, "ad_id", catalog, "ad_id"), edges)
 
     # A new block begins whenever the running count of ads, or of their warm-up rows, passes a multiple of its limit.
-    most_rows = np.minimum(ads["_impressions"].to_numpy(), settings.model.rows_per_ad)
-    block_of_ad = np.arange(len(ads)) // BLOCK_ADS + most_rows.cumsum() // BLOCK_ROWS
-    bounds = [*np.flatnonzero(np.diff(block_of_ad, prepend=-1)).tolist(), len(ads)]
+    most_warm_up_rows = np.minimum(ads["_impressions"].to_numpy(), settings.model.rows_per_ad)
+    block_of_ad = np.arange(len(ads)) // BLOCK_ADS + most_warm_up_rows.cumsum() // BLOCK_ROWS
+    block_starts = np.flatnonzero(np.diff(block_of_ad, prepend=-1)).tolist()
+    bounds = [*block_starts, len(ads)]
     with duck.connect() as connection:
         connection.register("ids", with_row_numbers(ads["ad_id"].combine_chunks()))
         connection.register("warmup", night.dataset(WARMUP.with_fields(settings.context_features)))
         batches = connection.sql("FROM warmup JOIN ids USING (ad_id) ORDER BY _row").to_arrow_reader(BATCH_ROWS)
-        rows = batches.schema.empty_table()
+        buffered = batches.schema.empty_table()
         for start, end in pairwise(bounds):
             # `_row` is the row of the impression's ad in `ads`. Read on until an ad of a later block appears.
-            while not rows or rows["_row"][-1].as_py() < end:
+            while not buffered or buffered["_row"][-1].as_py() < end:
                 batch = next(batches, None)
                 if not batch:
                     break
-                rows = pa.concat_tables([rows, pa.table(batch)])
-            rows_in_block = int(np.searchsorted(rows["_row"].to_numpy(), end))
-            yield maker.embed(ads[start:end], rows[:rows_in_block])
-            rows = rows[rows_in_block:]
+                buffered = pa.concat_tables([buffered, pa.table(batch)])
+            rows_in_block = int(np.searchsorted(buffered["_row"].to_numpy(), end))
+            yield maker.embed(ads[start:end], buffered[:rows_in_block])
+            buffered = buffered[rows_in_block:]

@@ -1,4 +1,4 @@
-"""Building a night's state from its embedded ads and its online model."""
+"""Building a night's state: the online model learns the night's rows, and each ad's vector is moved to its logit."""
 
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
@@ -25,23 +25,23 @@ from gme_pipeline.schemas.tables import AD_SPLIT
 
 # An ad that has not been shown for so long is unlikely to be touched by a refresh.
 IDLE_HOURS = 7 * 24
-# A function that starts a new pass over the blocks that `VectorMaker.embed` has made.
+# A function that starts a new pass over the tables of ads that `VectorMaker.embed` has made.
 Blocks = Callable[[], Iterable[pa.Table]]
 
 
 def write_state(night: Night, maker: VectorMaker, blocks: Blocks, folder: StateFolder) -> Snapshot:
     """Replay the night through the online model, move every ad's vector by the result, and save the state."""
-    shown = [
+    shown_ads = [
         ads.filter(pc.field("_impressions") > 0).select(["ad_id", "_generated", "_prior_logit"]) for ads in blocks()
     ]
-    priors = pa.concat_tables(shown).rename_columns(["ad_id", "generated", "prior_logit"])
-    replayed = NightReplay(night, maker.model, maker.contexts, priors).run()
+    generated_vectors = pa.concat_tables(shown_ads).rename_columns(["ad_id", "generated", "prior_logit"])
+    replayed = NightReplay(night, maker.model, maker.contexts, generated_vectors).run()
     midnight = night.settings.end_of_day(night.ds)
     return save_night(night, folder, replayed, _state_rows(replayed.online, midnight, blocks))
 
 
 def rebuild_state(night: Night, folder: StateFolder) -> Snapshot:
-    """Write the state of a published night whose own is lost, or was never written."""
+    """Write the state of a published night whose state is lost, or was never written."""
     model = load_model(night, FeatureStore(night.warehouse).model_version(night.ds))
     maker = VectorMaker.of_night(night, model, typical_contexts(night, model))
     blocks = [*embed_locally(night, maker)]
@@ -65,18 +65,23 @@ def _state_rows(online: OnlineModel, midnight: datetime, blocks: Blocks) -> Iter
 
 def _is_active(online: OnlineModel, ads: pa.Table) -> np.ndarray:
     """Return whether each ad has been shown lately, or is yet to be shown."""
-    last_hour = online.weights.at(own_keys(ads["ad_id"].combine_chunks()), online.hour)[:, LAST_HOUR]
-    return (last_hour > online.hour - IDLE_HOURS) | (ads["_impressions"].to_numpy() == 0)
+    posterior = online.weights.at(own_keys(ads["ad_id"].combine_chunks()), online.hour)
+    last_shown_hour = posterior[:, LAST_HOUR]
+    return (last_shown_hour > online.hour - IDLE_HOURS) | (ads["_impressions"].to_numpy() == 0)
 
 
 def typical_contexts(night: Night, model: LoadedModel) -> Tensor:
-    """Return the model's typical contexts. If it has none, take a few impressions of the day of its training."""
+    """Return the few contexts over which an ad's logit is averaged.
+
+    A model usually stores them. Otherwise they are those of a few impressions of the day of its training.
+    """
     if model.contexts is not None:
         return model.contexts
-    training_night = Night(night.settings, model.version[:10])
+    training_night = Night(night.settings, model.version[:10])  # a version starts with its night's date
     ads = night.read(AD_SPLIT.only("ad_id"))
-    rows = next(
-        sample_stored_rows(night, own_day(training_night), ads, 10 * TYPICAL_CONTEXTS), pa.table({"ad_id": [""]})
-    )
-    count = TYPICAL_CONTEXTS if model.core.layout.context else 1
+    # The sample's size is random, so it is drawn far larger than needed.
+    sample = sample_stored_rows(night, own_day(training_night), ads, most=10 * TYPICAL_CONTEXTS)
+    row_without_features = pa.table({"ad_id": [""]})
+    rows = next(sample, row_without_features)
+    count = TYPICAL_CONTEXTS if model.core.layout.context else 1  # without such features, all contexts are alike
     return model.context(rows[:count])

@@ -2,7 +2,9 @@
 
     logit = the logit of `impressions.score` + the sum of the weights of the ad's keys
 
-That ranker may be replaced at any time, so all of these weights fade within days.
+The score is the probability that the user's ranker logged. A key names one weight, such as that of the ad's ID or of
+its brand, and a family is the keys of one field.
+The user's ranker may be replaced at any time, so all of these weights fade within days.
 """
 
 from dataclasses import dataclass, replace
@@ -29,24 +31,25 @@ class OffsetModel:
     """
 
     weights: Weights
-    mean_prior_logit: float
-    pending: Pending | None = None  # where clicks come in files of their own
+    mean_prior_logit: float  # the mean of the ads' prior logits, which are those of their generated vectors
+    pending: Pending | None = None  # the impressions that await clicks, if those come in files of their own
 
     def keys_for(self, ads: AdKeys) -> AdKeys:
-        """Return the ads' keys in this model, where the prior logit is the scale of the generator's key."""
+        """Return the ads' keys in this model. They gain the generator's key, scaled by the centered prior logit."""
         count = len(ads.own)
-        keys = keys_of(len(self.weights.priors) - 1, hash_numbers(np.zeros(count)))
-        generator = KeyLists(np.arange(count + 1), keys, ads.prior_logit - self.mean_prior_logit)
-        return AdKeys.without_neighbors(ads.own, ads.shared.extended(generator), np.zeros(count))
+        generator_family = len(self.weights.priors) - 1
+        keys = keys_of(generator_family, hash_numbers(np.zeros(count)))  # the same key for every ad
+        generator = KeyLists(starts=np.arange(count + 1), keys=keys, scales=ads.prior_logit - self.mean_prior_logit)
+        return AdKeys.without_neighbors(ads.own, ads.shared.extended(generator), prior_logit=np.zeros(count))
 
     def advance(self, now: float, scored: Totals, clicked: Totals) -> tuple["OffsetModel", Totals]:
         """Let the waiting impressions age until `now`, and return each ad's new evidence too.
 
-        `scored` impressions have come in meanwhile, and such impressions have been `clicked`.
+        `scored` are the new impressions that have a score, and `clicked` the new clicks on any impression with one.
         A click gets its ad's mean score, since its own tends to be higher and would raise the expected clicks.
         """
         assert self.pending
-        by_ad = Totals.concatenate(self.pending.waiting, scored).merge(0, 0)
+        by_ad = Totals.concatenate(self.pending.waiting, scored).merge(period=0, base=0)
         by_ad = by_ad.where(np.isin(by_ad.key, clicked.key))
         clicks = clicked.impressions_of(by_ad.key)
         pending, evidence = self.pending.advance(now, scored, by_ad._replace(impressions=clicks, clicks=clicks))
@@ -65,8 +68,8 @@ def scored_totals(rows: Totals, scores: np.ndarray, starts: np.ndarray) -> Total
     has_score = ~np.isnan(scores)
     impressions = np.add.reduceat(rows.impressions * has_score, starts)
     clicks = np.add.reduceat(rows.clicks * has_score, starts)
-    expected = np.add.reduceat(rows.impressions * np.nan_to_num(scores), starts)
-    kept = impressions > 0
-    first = starts[kept]
-    mean_score = expected[kept] / impressions[kept]
-    return Totals(rows.key[first], rows.hour[first], impressions[kept], clicks[kept], logit(mean_score))
+    expected_clicks = np.add.reduceat(rows.impressions * np.nan_to_num(scores), starts)
+    is_kept = impressions > 0
+    first_rows = starts[is_kept]
+    mean_score = expected_clicks[is_kept] / impressions[is_kept]
+    return Totals(rows.key[first_rows], rows.hour[first_rows], impressions[is_kept], clicks[is_kept], logit(mean_score))

@@ -1,4 +1,9 @@
-"""The online model of one frozen model, as a night or a refresh has left it, and what it adds to that model."""
+"""The online model, as a night or a refresh has left it, and what it adds to the frozen network's logit.
+
+A key is a hashed feature value that has a weight, and a family is the keys of one field or cross: see `families.py`. An
+ad has its own key, and shares those of its attribute values with other ads.
+A vector's typical logit is the network's mean logit for it over a few fixed contexts, the typical contexts.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -23,13 +28,14 @@ from gme_pipeline.jobs.state.pending import Pending
 # The period that a state is made for: a night's may serve all day, and a refresh's is soon replaced.
 NIGHT_HOURS = 24
 REFRESH_HOURS = 1
+# The values behind a key's hash. Only the key of a cross has a `crossed_value`.
 NAMES = pa.schema({"key": pa.uint64(), "value": pa.string(), "crossed_value": pa.string()})
 AD_KEYS = pa.schema(
     {
-        "key": pa.uint64(),
+        "key": pa.uint64(),  # the ad's own key
         "shared_keys": pa.list_(pa.uint64()),  # those of the ad's attribute values, then its neighbors' own keys
-        "shared_scales": pa.list_(pa.float32()),
-        "prior_logit": pa.float32(),  # of the generated vector, in the typical contexts
+        "shared_scales": pa.list_(pa.float32()),  # the factor on each of those keys' weights
+        "prior_logit": pa.float32(),  # the typical logit of the ad's generated vector
     }
 )
 
@@ -59,10 +65,10 @@ class OnlineModel:
     weights: Weights
     names: pa.Table = field(default_factory=NAMES.empty_table)  # the values that the context's keys stand for
     hour: float = 0.0  # the time up to which it has learned, in hours since the Unix epoch
-    period_hours: float = NIGHT_HOURS
+    period_hours: float = NIGHT_HOURS  # how long it is to serve after that
     intercepts: Intercepts = field(default_factory=Intercepts)
-    pending: Pending | None = None  # where clicks come in files of their own
-    offset: OffsetModel | None = None  # where the log has the score of the user's own ranker
+    pending: Pending | None = None  # the impressions that await clicks, if those come in files of their own
+    offset: OffsetModel | None = None  # the model behind `logit_offset`, if the log has a ranker's scores
 
     @property
     def attribute_names(self) -> list[str]:
@@ -75,17 +81,19 @@ class OnlineModel:
 
     @property
     def serving_hour(self) -> float:
-        """Return the middle of the period. The fading weights are published as they will be then."""
+        """Return the middle of the serving period. Weights decay with time, and are published as they will be then."""
         return self.hour + self.period_hours / 2
 
     @property
     def published_bias(self) -> float:
+        """Return the global bias of the table `weights`. It is 0 if the recipe serves no online weights."""
         recipe = self.model.core.recipe
-        is_applied = recipe.levels or recipe.all_rows
-        return self.weights.bias(self.serving_hour) + self.intercepts.anchor if is_applied else 0.0
+        if not (recipe.levels or recipe.all_rows):  # these switch on the ads' weights and the context's
+            return 0.0
+        return self.weights.bias(self.serving_hour) + self.intercepts.anchor
 
     def key_columns(self, ads: pa.Table, prior_logit: np.ndarray) -> dict[str, pa.Array]:
-        """Return the columns `AD_KEYS` for these rows of a catalog, which may have their edges."""
+        """Return the columns `AD_KEYS` for these rows of a catalog, which may have the columns of `with_edges` too."""
         ids = ads["ad_id"].combine_chunks()
         shared = self.key_maker.shared_keys(ads, self.is_trained(ids))
         if "_neighbor_ids" in ads.column_names:
@@ -99,6 +107,7 @@ class OnlineModel:
         }
 
     def is_trained(self, ids: pa.Array) -> np.ndarray:
+        """Return whether the network has a trained vector for each ad."""
         return indices_in(ids, self.model.ad_ids) >= 0
 
     def ad_logits(self, ads: AdKeys) -> tuple[np.ndarray, np.ndarray]:
@@ -111,7 +120,8 @@ class OnlineModel:
         if not self.offset:
             return np.full(len(ads.own), np.nan)
         neighbor_logit, _ = self.weights.neighbor_prior(ads)
-        # The offset is not trained with that term, so it must give way as the ad's own clicks come in.
+        # The offset model is trained without the neighbors' logit, so its weights never correct it. It is therefore
+        # scaled by the ad's loading, which falls from 1 toward 0 as the ad's own clicks come in.
         neighbor_logit *= self.weights.at(ads.own, self.serving_hour)[:, LOADING]
         keys = self.offset.keys_for(ads._replace(prior_logit=ads.prior_logit + neighbor_logit))
         mean, variance = self.offset.weights.ad_logits(keys, self.hour, self.period_hours)
@@ -131,12 +141,12 @@ class OnlineModel:
         """Return the vectors and codes of ads that no night or refresh has taken in. They get no neighbors."""
         core = self.model.core
         vectors, codes = self.model.generated_alone(ads)
-        if not core.recipe.levels:
+        if not core.recipe.levels:  # the recipe keeps the online weights out of the vectors
             return vectors, codes
         keys = self.keys_of_generated(ads, vectors, codes)
         logit, _ = self.ad_logits(keys)
         shift = torch.from_numpy(logit - keys.prior_logit).float()
-        if adds_first_number(core):  # so no gradients are needed
+        if adds_first_number(core):  # the ranker adds that number straight to the logit, so no gradients are needed
             vectors[:, 0] += shift
             return vectors, codes
         directions = shift_directions(core, vectors, codes, self.contexts)
@@ -150,18 +160,21 @@ class OnlineModel:
     def with_references(self, ads: pa.Table) -> pa.Table:
         """Add each ad's `reference` vector and its typical logit, the `reference_logit`.
 
-        From that vector the ranker tells how the ad fares in one context rather than another. A new ad gets its
-        `generated` one, which it is served with at first. Its warmed one would depend on the rows to be learned.
-        `ads` have their `attributes` and `prior_logit`, and the rows of a state also their `start` and its `logit`.
+        The reference vector is the one with which the ranker computes the effect of each impression's context. It is
+        the ad's trained vector, or else its generated one. The warmed-up one has seen the rows to be learned.
+
+        `ads` have `attributes`, `generated` and `prior_logit`. A state's rows also have `start`, which is the trained
+        or warmed-up vector, and its typical `logit`.
         """
         core = self.model.core
-        slots = indices_in(ads["ad_id"], self.model.ad_ids)
-        is_trained = slots >= 0
+        embedding_rows = indices_in(ads["ad_id"], self.model.ad_ids)
+        is_trained = embedding_rows >= 0
         vectors = array_of(ads["generated"]).reshape(len(ads), core.ad_vectors.shape[1])
-        vectors[is_trained] = core.ad_vectors.numpy()[slots[is_trained]]
+        vectors[is_trained] = core.ad_vectors.numpy()[embedding_rows[is_trained]]
         logits = array_of(ads["prior_logit"])
         if "start" in ads.column_names:  # a state has that logit already, which saves a pass through the ranker
-            logits = np.where((vectors == array_of(ads["start"])).all(1), ads["logit"].to_numpy(), logits)
+            is_start_vector = (vectors == array_of(ads["start"])).all(1)
+            logits = np.where(is_start_vector, ads["logit"].to_numpy(), logits)
         else:
             codes = tensor_of(ads["attributes"].filter(is_trained))
             logits[is_trained] = typical_logits(core, torch.from_numpy(vectors[is_trained]), codes, self.contexts)

@@ -1,4 +1,8 @@
-"""An online model as two files of a state's folder: its weights, and everything else."""
+"""An online model as two files of a state's folder: its weights, and everything else.
+
+A key is a hashed feature value that has a weight, and a family is the keys of one field or cross. The offset model,
+which corrects the logged scores of the user's ranker, shares both files. Its keys are marked `is_offset`.
+"""
 
 import json
 from collections.abc import Iterator
@@ -20,6 +24,7 @@ from gme_pipeline.jobs.state.online import NAMES, Intercepts, OnlineModel
 from gme_pipeline.jobs.state.pending import Pending, Totals
 from gme_pipeline.jobs.warehouse.states import StateFolder
 
+# The stored names of the columns of `Weights.posterior`, which `gme_core/online/weights.py` explains.
 POSTERIOR = ["mean", "variance", "fading_mean", "fading_variance", "last_hour", "loading", "first_hour", "impressions"]
 KEYS_AT_ONCE = 1_000_000
 
@@ -38,17 +43,18 @@ def _weight_rows(online: OnlineModel) -> Iterator[pa.Table]:
     fields = pa.array([family.field if family.is_of_context else None for family in online.families], pa.string())
     crossed_fields = pa.array([family.crossed_name or None for family in online.families], pa.string())
     weights = online.weights
-    for start in range(0, max(len(weights.keys), 1), KEYS_AT_ONCE):
+    for start in range(0, max(len(weights.keys), 1), KEYS_AT_ONCE):  # at least once, to give the file its schema
         part = slice(start, start + KEYS_AT_ONCE)
         keys = weights.keys[part]
         family = family_of(keys)
         weight = np.where(family == BIAS, online.published_bias, weights.means(keys, online.serving_hour))
+        is_published = is_of_context[family] | (family == BIAS)  # the other keys' weights go into the ads' vectors
         columns = {
             "key": keys,
             **dict(zip(POSTERIOR, weights.posterior[part].T, strict=True)),
             "field": fields.take(family),
             "crossed_field": crossed_fields.take(family),
-            "weight": pa.array(weight, mask=~is_of_context[family] & (family != BIAS)),
+            "weight": pa.array(weight, mask=~is_published),
             "is_offset": pa.nulls(len(keys), pa.bool_()),
         }
         rows = left_join(pa.table(columns), "key", online.names, "key")
@@ -62,7 +68,7 @@ def _weight_rows(online: OnlineModel) -> Iterator[pa.Table]:
 
 def write_parameters(folder: StateFolder, online: OnlineModel) -> str:
     """Write all of the online model but its weights, and return the file's name."""
-    described = {
+    metadata = {
         "families": online.families,
         "hour": online.hour,
         "period_hours": online.period_hours,
@@ -73,22 +79,23 @@ def write_parameters(folder: StateFolder, online: OnlineModel) -> str:
         "contexts": online.contexts.numpy(),
         "covariance": online.model.core.prior_covariance.numpy(),
     }
-    if pending := online.pending:
-        described |= {"rate": pending.delay.rate, "counted_until": pending.counted_until}
+    if pending := online.pending:  # the impressions that still wait for clicks
+        metadata |= {"rate": pending.delay.rate, "counted_until": pending.counted_until}
         arrays["delay_shares"] = pending.delay.shares
         arrays |= _waiting_arrays("waiting", pending)
     if offset := online.offset:
-        described["mean_prior_logit"] = offset.mean_prior_logit
+        metadata["mean_prior_logit"] = offset.mean_prior_logit
         arrays["offset_priors"] = offset.weights.priors
         if offset.pending:
             arrays |= _waiting_arrays("scored_waiting", offset.pending)
-    return folder.write_arrays(arrays | {"described": np.frombuffer(json.dumps(described).encode(), np.uint8)})
+    json_bytes = np.frombuffer(json.dumps(metadata).encode(), np.uint8)  # the file can hold only arrays
+    return folder.write_arrays(arrays | {"described": json_bytes})
 
 
 def read_online_model(folder: StateFolder, model: LoadedModel, parameters: str, weights: str) -> OnlineModel:
-    """Read the two files that `write_parameters` and `write_weights` have named."""
+    """Read the online model from the files whose names `write_parameters` and `write_weights` have returned."""
     arrays = folder.arrays(parameters)
-    described = json.loads(arrays["described"].tobytes())
+    metadata = json.loads(arrays["described"].tobytes())
     rows = folder.rows(weights, NAMES.names)
     posterior = np.empty((len(rows), len(POSTERIOR)))
     for column, name in enumerate(POSTERIOR):  # one at a time, so that no second copy of all is in memory
@@ -96,8 +103,8 @@ def read_online_model(folder: StateFolder, model: LoadedModel, parameters: str, 
     all_weights = Weights(arrays["priors"], rows["key"].to_numpy(), posterior)
     pending = None
     if "delay_shares" in arrays:
-        delay = Delay(arrays["delay_shares"], described["rate"])
-        pending = Pending(delay, _waiting_in(arrays, "waiting"), described["counted_until"])
+        delay = Delay(arrays["delay_shares"], metadata["rate"])
+        pending = Pending(delay, _waiting_in(arrays, "waiting"), metadata["counted_until"])
     offset = None
     if "offset_priors" in arrays:
         is_offset = folder.rows(weights, ["is_offset"])[0].is_valid().to_numpy()
@@ -106,16 +113,16 @@ def read_online_model(folder: StateFolder, model: LoadedModel, parameters: str, 
         scored_pending = None
         if pending:
             scored_pending = replace(pending, waiting=_waiting_in(arrays, "scored_waiting"), are_scored=True)
-        offset = OffsetModel(offset_weights, described["mean_prior_logit"], scored_pending)
+        offset = OffsetModel(offset_weights, metadata["mean_prior_logit"], scored_pending)
     return OnlineModel(
         model=model,
         contexts=torch.tensor(arrays["contexts"]),
-        families=[Family(*family) for family in described["families"]],
+        families=[Family(*family) for family in metadata["families"]],
         weights=all_weights,
         names=rows.filter(pc.field("value").is_valid()),
-        hour=described["hour"],
-        period_hours=described["period_hours"],
-        intercepts=Intercepts(**described["offsets"]),
+        hour=metadata["hour"],
+        period_hours=metadata["period_hours"],
+        intercepts=Intercepts(**metadata["offsets"]),
         pending=pending,
         offset=offset,
     )

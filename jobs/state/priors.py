@@ -1,7 +1,10 @@
 """Choosing the online model's families and priors for a new model, on the days up to its training.
 
-The ranker has been trained on those days, so it would make every field look less useful than it will be later.
-The search therefore runs without the ranker, and the priors of what the ranker already knows are narrowed afterwards.
+A family is the weights of one field or cross, and a key names one of them. A weight is the sum of a lasting part and a
+fading part. A family's priors are those two parts' variances, and the fading part's half-life in hours.
+
+The ranker has been trained on those days, so it would make every field look less useful than it will be later. The
+search therefore runs without the ranker, and the priors of what the ranker already knows are narrowed afterwards.
 """
 
 from collections.abc import Collection
@@ -30,7 +33,8 @@ from gme_pipeline.schemas.tables import ADS
 
 # The share of a value's variance that the frozen model is taken to explain, if it has learned that value.
 EXPLAINED_BY_RANKER = 0.8
-# The priors of the offset model's weight on the generator's logit.
+# The offset model corrects the logged scores of the user's ranker. These are the priors of its weight on the
+# generator's logit: the lasting variance, the fading variance and the half-life.
 # They are not tuned, because the generator has seen the rows that would tune them.
 GENERATOR_PRIORS = (0.0, 0.3, 54.0)
 
@@ -43,12 +47,15 @@ def tuned_online_model(
     click_spikes: pa.Table,
     mean_prior_logit: float,
 ) -> OnlineModel:
-    """Return an online model that has its priors, and has learned nothing yet."""
+    """Return an online model that has its priors, and has learned nothing yet.
+
+    `mean_prior_logit` is the mean logit of the shown ads' generated vectors.
+    """
     vocabulary = model.vocabulary
     samples = tuning_samples(night, vocabulary, slices, click_spikes)
     user = samples.user
     rows = samples.by_ad
-    families = families_for(vocabulary, user, {*night.settings.user_features}, model.core.recipe.all_rows)
+    families = families_for(vocabulary, user, {*night.settings.user_features}, has_context=model.core.recipe.all_rows)
     events = _sample_events(night, vocabulary, families, rows) if len(rows) else None
     search = search_for(families)
     if not samples.by_user:
@@ -73,8 +80,8 @@ def priors_beside_ranker(
 ) -> np.ndarray:
     """Narrow the lasting priors of what the frozen model already explains.
 
-    That is the words of the texts that it reads `encoded`, and each context field by the share of the rows whose
-    value it has learned.
+    The words of an `encoded` text are narrowed in full, since the model reads that text through a text encoder. A
+    context field is narrowed in proportion to the share of the `rows` whose value is in the model's vocabulary.
     """
     priors = priors.copy()
     is_encoded = [family.kind == "parts" and family.field in encoded for family in families]
@@ -102,19 +109,22 @@ def tuning_events(
     impressions: np.ndarray,
     clicks: np.ndarray,
 ) -> Events:
-    """Return `rows`, which are in order of time, as events that the ranker has no part in."""
+    """Return `rows`, which are in order of time, as events in which the log's mean logit replaces the ranker's."""
     # Which ads end up trained is not known at their launch, so that family keeps its starting prior.
     tuned_families = {number: family for number, family in enumerate(families) if family.kind != "trained"}
     key_maker = KeyMaker(vocabulary, tuned_families)
     ids = ads["ad_id"].combine_chunks()
     ad = positions(rows["ad_id"], ids).numpy()
-    prior_logit = np.full(len(ads), logit((clicks.sum() + 0.5) / (impressions.sum() + 1)))
-    ad_keys = AdKeys.without_neighbors(own_keys(ids), key_maker.shared_keys(ads, np.zeros(len(ads), bool)), prior_logit)
+    smoothed_rate = (clicks.sum() + 0.5) / (impressions.sum() + 1)
+    prior_logit = np.full(len(ads), logit(smoothed_rate))
+    shared_keys = key_maker.shared_keys(ads, is_trained=np.zeros(len(ads), bool))
+    ad_keys = AdKeys.without_neighbors(own_keys(ids), shared_keys, prior_logit)
     context = key_maker.context_keys(rows, vocabulary.encode("attribute", ads)[ad]).lists
-    return Events(ad_keys, ad, hour, impressions, clicks, np.zeros(len(rows)), context)
+    return Events(ad_keys, ad, hour, impressions, clicks, context_logit=np.zeros(len(rows)), context=context)
 
 
 def _best_priors(events: Events | None, search: SearchSpace) -> np.ndarray:
+    """Return the priors that best predict each hour from those before it, or the starting ones without events."""
     return tune_priors(events, np.floor(events.hour), search) if events else priors_at(search.start)
 
 
@@ -128,7 +138,10 @@ def _sample_events(night: Night, vocabulary: Vocabulary, families: list[Family],
 
 
 def _offset_priors(events: Events | None, scores: np.ndarray, is_shared: np.ndarray) -> np.ndarray:
-    """Tune the offset model's priors on the events that have a score from the user's own ranker."""
+    """Tune the offset model's priors on the events that have a score from the user's own ranker.
+
+    `is_shared` marks the families of attribute values, whose keys several ads share.
+    """
     search = SearchSpace.for_errors(is_shared)
     scored = np.flatnonzero(~np.isnan(scores))
     if not events or not len(scored):
@@ -136,5 +149,6 @@ def _offset_priors(events: Events | None, scores: np.ndarray, is_shared: np.ndar
     ads = events.ads._replace(prior_logit=np.zeros(len(events.ads.own)))
     columns = (column[scored] for column in (events.ad, events.hour, events.impressions, events.clicks))
     ad, hour, impressions, clicks = columns
-    on_scores = Events(ads, ad, hour, impressions, clicks, logit(scores[scored]), KeyLists.from_blocks(len(ad), []))
-    return tune_priors(on_scores, np.floor(hour), search)
+    no_keys = KeyLists.from_blocks(len(ad), [])
+    scored_events = Events(ads, ad, hour, impressions, clicks, context_logit=logit(scores[scored]), context=no_keys)
+    return tune_priors(scored_events, np.floor(hour), search)

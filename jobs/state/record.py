@@ -1,4 +1,8 @@
-"""The record `State`, which holds the online model and a row for each live ad."""
+"""The record `State`, which holds the online model and a row for each live ad.
+
+An ad's typical logit is the network's mean logit for it over a few fixed contexts. To move its vector is to shift it
+until that logit is the one that the online model predicts. Throughout, `which` selects rows of the ads by number.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -23,14 +27,15 @@ COLUMNS = pa.schema(
     [
         *CURRENT.without("covariance", "model_version").arrow_schema,
         ("attribute_effects", pa.list_(REAL)),
-        ("level", REAL),  # the ad's logit in the typical contexts, to which its vector was moved
+        ("level", REAL),  # the typical logit to which the ad's vector was moved
         ("variance", REAL),  # of that logit
+        # The vector before the move (`start`), its typical `logit`, and the line along which it moves.
         *zip(ShiftDirections._fields, (FLOATS, pa.float32(), FLOATS, pa.float32()), strict=True),
-        ("generated", FLOATS),
+        ("generated", FLOATS),  # the generator's vector, before any warm-up
         *AD_KEYS,
         ("shown", REAL),  # impressions since the night
         ("clicked", REAL),  # clicks on those impressions
-        ("neighbors", WORDS),  # only for an ad that a refresh admitted
+        ("neighbors", WORDS),  # their IDs, only for an ad that a refresh added
         ("awaits_catalog", pa.bool_()),  # whether the ad is known only from the log so far
     ]
 )
@@ -54,7 +59,7 @@ class State:
         return torch.from_numpy(self.column(name, which))
 
     def blocks(self, which: np.ndarray) -> Iterator["StateBlock"]:
-        """Cut the state into blocks of ads, and share out the rows `which`, which must be sorted."""
+        """Cut the state into blocks of ads. Each gets those of the rows `which` that it holds, which must be sorted."""
         for start in range(0, len(self.ads), BLOCK_ADS):
             rows = slice(start, start + BLOCK_ADS)
             first, last = np.searchsorted(which, [rows.start, rows.stop])
@@ -67,22 +72,23 @@ class State:
     def with_values(self, which: np.ndarray, **values: np.ndarray | pa.Array) -> "State":
         """Return a state in which the rows `which` of the named columns have these values."""
         ads = self.ads
-        for name, given in values.items():
-            if isinstance(given, np.ndarray):
-                whole = self.column(name)
-                whole[which] = given
-                column = list_column(whole) if whole.ndim == 2 else pa.array(whole)
+        for name, new_values in values.items():
+            if isinstance(new_values, np.ndarray):
+                all_values = self.column(name)
+                all_values[which] = new_values
+                column = list_column(all_values) if all_values.ndim == 2 else pa.array(all_values)
             else:
                 # Arrow's arrays are immutable, so the new values are appended, and then taken instead of the old.
-                place = np.arange(len(ads))
-                place[which] = len(ads) + np.arange(len(which))
-                column = pa.concat_arrays([*ads[name].chunks, given]).take(place)
+                source_rows = np.arange(len(ads))
+                source_rows[which] = len(ads) + np.arange(len(which))
+                column = pa.concat_arrays([*ads[name].chunks, new_values]).take(source_rows)
             ads = ads.set_column(COLUMNS.get_field_index(name), name, column)
         return replace(self, ads=ads)
 
     def click_rates(self, ad_logit: np.ndarray) -> np.ndarray:
         """Return every ad's click rate in the log's average context, were its vector moved to `ad_logit`."""
-        return self.online.click_rates(ad_logit if self.online.model.core.recipe.levels else self.column("logit"))
+        moves_vectors = self.online.model.core.recipe.levels
+        return self.online.click_rates(ad_logit if moves_vectors else self.column("logit"))
 
     def move_vectors(self, which: np.ndarray, ad_logit: np.ndarray, variance: np.ndarray) -> "State":
         """Return a state in which the vectors of the sorted rows `which` are moved to their `ad_logit`.
@@ -96,13 +102,14 @@ class State:
             return block.state._move_block(block.which, ad_logit[block.rows], variance[block.rows]).ads
 
         moved = self.online.model.map_blocks(move, self.blocks(which))
-        return replace(self, ads=pa.concat_tables([self.ads[:0], *moved]))
+        no_ads = self.ads[:0]  # gives the schema if there is no block
+        return replace(self, ads=pa.concat_tables([no_ads, *moved]))
 
     def _move_block(self, which: np.ndarray, ad_logit: np.ndarray, variance: np.ndarray) -> "State":
         core = self.online.model.core
         directions = ShiftDirections(*(self.tensor(name, which) for name in ShiftDirections._fields))
         vectors = directions.start
-        if core.recipe.levels:
+        if core.recipe.levels:  # otherwise the recipe keeps the online weights out of the vectors
             shift = torch.from_numpy(ad_logit[which]).float() - directions.logit
             vectors = project_shift(core, directions, self.tensor("attributes", which), self.online.contexts, shift)
         rate = self.click_rates(ad_logit)[which]
@@ -147,7 +154,7 @@ def ad_rows(online: OnlineModel, embedded: pa.Table, **given: object) -> pa.Tabl
     count = len(embedded)
     untrained_source = np.where(embedded["_impressions"].to_numpy() > 0, "warmed", "generated")
     columns = {
-        **{name: np.zeros(count) for name in COLUMNS.names},
+        **{name: np.zeros(count) for name in COLUMNS.names},  # the default for any column that is not set below
         **{name: embedded[f"_{name}"] for name in (*ShiftDirections._fields, "generated", "impressions", "clicks")},
         **{name: pa.nulls(count) for name in ("as_of", "neighbors")},
         "ad_id": embedded["ad_id"],

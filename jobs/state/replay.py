@@ -2,6 +2,9 @@
 
 Without a checkpoint that fits, such as after a training or a correction, the replay starts from nothing.
 It then takes the days long before the model from the daily counts, so that its cost is bounded.
+
+A key is a hashed feature value that has a weight in the online model, and a family is the keys of one field or cross.
+An ad's `prior_logit` is the network's mean logit for its generated vector, over a few fixed `contexts`.
 """
 
 from collections.abc import Iterator
@@ -41,9 +44,11 @@ from gme_pipeline.schemas.tables import ADS, DAILY_COUNTS, IMPRESSIONS
 
 # The days up to a model's training that are replayed row by row.
 REPLAYED_DAYS = 28
-# Three averages are measured on this many of the last day's rows. Nothing is learned from that sample.
+# The `Intercepts` are measured on this many of the last day's rows. Nothing is learned from that sample.
 INTERCEPT_ROWS = 50_000
+# Each ad ID that has gone to another creative, with the last day on which it may have been the earlier one.
 REUSED = pa.schema({"reused_id": pa.string(), "last_day": pa.string()})
+# Each ad's daily totals, dated at the day's noon in hours since the Unix epoch.
 EARLIER_COUNTS = """
 SELECT ad_id, epoch(day::DATE) / 3600 + 12 AS hour, sum(_impressions)::DOUBLE AS impressions,
     sum(_clicks)::DOUBLE AS clicks
@@ -60,8 +65,8 @@ class Replayed:
     online: OnlineModel
     # Where the next night starts. It lacks the days whose clicks may still come, which every night learns anew.
     checkpoint: OnlineModel
-    checkpoint_night: str
-    reused_ids: dict[str, str]
+    checkpoint_night: str  # the last night whose impressions the checkpoint has learned
+    reused_ids: dict[str, str]  # as in `REUSED`
 
 
 class NightReplay:
@@ -73,70 +78,77 @@ class NightReplay:
         self.model = model
         self.contexts = contexts
         self.priors = priors
-        self.delay = delay_of(night)
+        self.delay = delay_of(night)  # None unless clicks come in files of their own
         self.click_spikes = spike_table(click_spikes_of(night))
         self.reused_ids = all_reused_ids(night)
         self.reused = pa.table([[*self.reused_ids], [*self.reused_ids.values()]], schema=REUSED)
-        self.midnight = night.settings.end_of_day(night.ds).timestamp() / 3600
+        self.midnight = night.settings.end_of_day(night.ds).timestamp() / 3600  # in hours since the Unix epoch
 
     def run(self) -> Replayed:
         night = self.night
         history = night.history(IMPRESSIONS)
-        first_day = shift_day(self.model.version[:10], 1 - REPLAYED_DAYS)
-        first_day = max(first_day, min((part.day for part in history), default=first_day))
+        training_day = self.model.version[:10]  # a version starts with its night's date
+        first_day = shift_day(training_day, 1 - REPLAYED_DAYS)
+        first_stored_day = min((stored_slice.day for stored_slice in history), default=first_day)
+        first_day = max(first_day, first_stored_day)
         checkpoint_night = night.ds
         if night.settings.clicks:  # the days within the click window may still get clicks
             checkpoint_night = shift_day(night.ds, -night.settings.clicks.window_days - 1)
-        slices = [part for part in history if part.day >= first_day]
-        counts = [part for part in night.history(DAILY_COUNTS) if part.day < first_day]
+        slices = [stored_slice for stored_slice in history if stored_slice.day >= first_day]
+        earlier_counts = [stored_slice for stored_slice in night.history(DAILY_COUNTS) if stored_slice.day < first_day]
 
-        found = latest_checkpoint(night, self.model)
+        earlier_checkpoint = latest_checkpoint(night, self.model)
         newly_reused = sum(day == shift_day(night.ds, -1) for day in self.reused_ids.values())
         if newly_reused:
             say(f"  {newly_reused:,} ads' IDs have gone to other creatives, and start afresh")
-        if found:
-            slices = [part for part in slices if night_of(part) > found.night]
-            online = _without_ads(found.online, self._reused_since(found.night))
-            self.ads = self._describe_ads(online, slices, [])
+        if earlier_checkpoint:
+            slices = [stored_slice for stored_slice in slices if night_of(stored_slice) > earlier_checkpoint.night]
+            online = _without_ads(earlier_checkpoint.online, self._reused_since(earlier_checkpoint.night))
+            self.ads = self._describe_ads(online, slices, counts=[])
         else:
             say("  tuning the online model")
-            known = [part for part in slices if night_of(part) <= self.model.version[:10]] or slices
+            until_training = [stored_slice for stored_slice in slices if night_of(stored_slice) <= training_day]
+            tuning_slices = until_training or slices
             mean_prior_logit = pc.mean(self.priors["prior_logit"]).as_py() or 0.0
-            online = tuned_online_model(night, self.model, self.contexts, known, self.click_spikes, mean_prior_logit)
-            self.ads = self._describe_ads(online, slices, counts)
-            online = self._learn_counts(online, counts)
+            online = tuned_online_model(
+                night, self.model, self.contexts, tuning_slices, self.click_spikes, mean_prior_logit
+            )
+            self.ads = self._describe_ads(online, slices, earlier_counts)
+            online = self._learn_counts(online, earlier_counts)
 
-        say(f"  replaying {len({part.day for part in slices}):,} days through the online model")
-        final_slices = [part for part in slices if night_of(part) <= checkpoint_night]
-        checkpoint = _without_pending(self._learn(online, final_slices))
+        say(f"  replaying {len({stored_slice.day for stored_slice in slices}):,} days through the online model")
+        checkpoint_slices = [stored_slice for stored_slice in slices if night_of(stored_slice) <= checkpoint_night]
+        checkpoint = _without_pending(self._learn(online, checkpoint_slices))
         online = checkpoint
         if self.delay:
-            online = self._learn(checkpoint, [part for part in slices if night_of(part) > checkpoint_night])
+            recent_slices = [stored_slice for stored_slice in slices if night_of(stored_slice) > checkpoint_night]
+            online = self._learn(checkpoint, recent_slices)
         if slices:
-            last_day = max(part.day for part in slices)
-            last_slices = [part for part in slices if part.day == last_day]
+            last_day = max(stored_slice.day for stored_slice in slices)
+            last_slices = [stored_slice for stored_slice in slices if stored_slice.day == last_day]
             online = replace(online, intercepts=self._intercepts(online, last_slices))
         return Replayed(online, replace(checkpoint, intercepts=online.intercepts), checkpoint_night, self.reused_ids)
 
     def _reused_since(self, day: str) -> pa.Array:
+        """Return the IDs that may still have been an earlier creative's on the `day`."""
         return self.reused.filter(pc.field("last_day") >= day)["reused_id"].combine_chunks()
 
     def _describe_ads(self, online: OnlineModel, slices: list[Slice], counts: list[Slice]) -> pa.Table:
-        """Return the ads that those slices hold, as `online_batch` takes them."""
+        """Return the ads of these slices of impressions and of daily `counts`, as `online_batch` takes them."""
         night = self.night
-        days = {part.day for part in slices}
+        days = {stored_slice.day for stored_slice in slices}
         with duck.connect() as connection:
-            slices_of_days = [part for part in night.history(DAILY_COUNTS) if part.day in days]
-            register_counts(connection, counts_of(night.warehouse, counts + slices_of_days))
+            counts_of_days = [stored_slice for stored_slice in night.history(DAILY_COUNTS) if stored_slice.day in days]
+            register_counts(connection, counts_of(night.warehouse, counts + counts_of_days))
             ids = connection.sql("SELECT DISTINCT ad_id FROM counts ORDER BY 1").to_arrow_table()[0]
         ids = ids.cast(pa.string()).combine_chunks()
         ads = rows_in_order(night.dataset(ADS.with_fields(night.settings.ads.model_inputs)), ids)
         priors = left_join(ads.select(["ad_id"]), "ad_id", self.priors, "ad_id")
         prior_logit = priors["prior_logit"].to_numpy().copy()
         generated = np.empty((len(ids), self.model.core.ad_vectors.shape[1]), np.float32)
-        has_ended = np.isnan(prior_logit)
-        known = pc.list_flatten(priors["generated"].filter(~has_ended)).to_numpy()
-        generated[~has_ended] = known.reshape(-1, generated.shape[1])
+        has_ended = np.isnan(prior_logit)  # `priors` has only the live ads
+        live_numbers = pc.list_flatten(priors["generated"].filter(~has_ended)).to_numpy()
+        generated[~has_ended] = live_numbers.reshape(-1, generated.shape[1])
         if has_ended.any():
             vectors, codes = self.model.generated_alone(ads.filter(has_ended))
             generated[has_ended] = vectors.numpy()
@@ -153,7 +165,7 @@ class NightReplay:
             return online
         priors = online.weights.priors
         ageless = priors.copy()
-        ageless[AGE, [LASTING_PRIOR, FADING_PRIOR]] = 0
+        ageless[AGE, [LASTING_PRIOR, FADING_PRIOR]] = 0  # with no prior variance, the age's weights stay 0
         trainer = OnlineTrainer(replace(online, weights=Weights.untrained(ageless)))
         with duck.connect() as connection:
             register_counts(connection, counts_of(self.night.warehouse, counts))
@@ -162,19 +174,28 @@ class NightReplay:
             for batch in connection.sql(EARLIER_COUNTS).to_arrow_reader(BATCH_ROWS):
                 hour, impressions, clicks = (column.to_numpy() for column in batch.columns[1:])
                 keys = own_keys(batch["ad_id"])
-                trainer.learn_totals(Totals(keys, hour, impressions, clicks, np.zeros(len(batch))), self.ads)
+                totals = Totals(keys, hour, impressions, clicks, context_logit=np.zeros(len(batch)))
+                trainer.learn_totals(totals, self.ads)
         weights = trainer.learner.weights()
-        return replace(online, weights=replace(weights.where(family_of(weights.keys) != AGE), priors=priors))
+        without_age_keys = weights.where(family_of(weights.keys) != AGE)
+        return replace(online, weights=replace(without_age_keys, priors=priors))
 
     def _learn(self, online: OnlineModel, slices: list[Slice]) -> OnlineModel:
-        """Learn the slices row by row, in the order in which nights would have seen them, and drop faded keys."""
+        """Learn the slices row by row, in the order in which nights would have seen them.
+
+        Keys whose weights have decayed back to their priors are then dropped.
+        """
         trainer = OnlineTrainer(online)
-        pending = Pending(self.delay, Totals.concatenate(), self.midnight) if self.delay else None
+        # The impressions whose clicks may still come are collected for the refreshes. The offset model, which
+        # corrects the logged scores of the user's ranker, has its own collection of those that have a score.
+        no_totals = Totals.concatenate()
+        pending = Pending(self.delay, no_totals, counted_until=self.midnight) if self.delay else None
         scored_pending = replace(pending, are_scored=True) if pending else None
         # Preparing a batch takes far longer than learning it, and does not depend on what has been learned.
         for batch in self.model.map_blocks(partial(self._training_batch, online), self._rows_by_night(slices)):
             trainer.learn(batch)
             if pending and scored_pending:
+                # The batch's impressions are discounted for their age, and those that wait must count in full.
                 pending = pending.add(batch.totals()._replace(impressions=batch.rows))
                 scored_pending = scored_pending.add(batch.scored_rows)
         online = trainer.online_model(self.midnight, NIGHT_HOURS)
@@ -187,11 +208,11 @@ class NightReplay:
     def _rows_by_night(self, slices: list[Slice]) -> Iterator[pa.Table]:
         """Yield the slices' rows in batches: by the night that first saw them, and within it by time."""
 
-        def night_and_day(part: Slice) -> tuple[str, str]:
-            return night_of(part), part.day
+        def night_and_day(stored_slice: Slice) -> tuple[str, str]:
+            return night_of(stored_slice), stored_slice.day
 
-        for (_, day), parts in groupby(sorted(slices, key=night_and_day), key=night_and_day):
-            yield from self._without_excluded_ads(day, rows_in_time(self.night, [*parts]))
+        for (_, day), day_slices in groupby(sorted(slices, key=night_and_day), key=night_and_day):
+            yield from self._without_excluded_ads(day, rows_in_time(self.night, [*day_slices]))
 
     def _training_batch(self, online: OnlineModel, rows: pa.Table) -> OnlineBatch:
         return online_batch(online, rows, *weights_of(rows, self.delay, self.midnight), self.ads)
@@ -213,26 +234,27 @@ class NightReplay:
         ad_logit, _ = online.weights.ad_logits(events.ads, online.hour, online.period_hours)
         expected = expected_clicks(online, events).sum()
 
-        def intercept_beside(logits: np.ndarray) -> float:
-            return brentq(lambda offset: events.impressions @ expit(logits + offset) - expected, -50, 50)
+        def matching_intercept(logits: np.ndarray) -> float:
+            """Return the constant to add to the rows' logits for them to predict the `expected` clicks."""
+            return brentq(lambda offset: events.impressions @ expit(logits + offset) - expected, a=-50, b=50)
 
         without_context = ad_logit[events.ad] + online.weights.bias(online.serving_hour)
-        weight = np.bincount(events.ad, events.impressions) * online.is_trained(training_batch.ids)
+        trained_impressions = np.bincount(events.ad, events.impressions) * online.is_trained(training_batch.ids)
         anchor = online.intercepts.anchor
-        if weight.any():
-            anchor = float(np.average(ad_logit - training_batch.reference_logit, weights=weight))
-        context = intercept_beside(without_context + events.context_logit)
+        if trained_impressions.any():
+            anchor = float(np.average(ad_logit - training_batch.reference_logit, weights=trained_impressions))
+        context = matching_intercept(without_context + events.context_logit)
         usual = float(logit(expected / events.impressions.sum()))
-        return Intercepts(anchor, context, intercept_beside(without_context), usual)
+        return Intercepts(anchor=anchor, context=context, rate=matching_intercept(without_context), usual=usual)
 
 
 def _without_ads(online: OnlineModel, ids: pa.Array) -> OnlineModel:
     """Drop these ads' own keys and their crosses with the context."""
     if not len(ids):
         return online
-    named = online.names.filter(pc.field("crossed_value").isin(ids))["key"].to_numpy()
+    crossed_keys = online.names.filter(pc.field("crossed_value").isin(ids))["key"].to_numpy()
     is_cross_with_ad = np.array([family.crossed_name == AD_ID for family in online.families])
-    dropped = np.append(own_keys(ids), named[is_cross_with_ad[family_of(named)]])
+    dropped = np.append(own_keys(ids), crossed_keys[is_cross_with_ad[family_of(crossed_keys)]])
     offset = online.offset
     if offset:
         offset = replace(offset, weights=offset.weights.without(dropped))

@@ -35,7 +35,7 @@ class Served:
     online: OnlineModel | None  # None for a night without a state
     ids: pa.Array
     vectors: Tensor
-    attributes: Tensor
+    attributes: Tensor  # their vocabulary codes. Like `vectors`, this has a row for each of the `ids`.
 
     @classmethod
     def by_night(cls, night: Night) -> "Served":
@@ -71,6 +71,7 @@ class Served:
         return cls(settings, state.online.model, state.online, state.ads["ad_id"].combine_chunks(), *tensors)
 
     def without_vector(self, ids: pa.ChunkedArray) -> pa.ChunkedArray:
+        """Return those of the `ids` that have no vector here."""
         return ids.filter((positions(ids, self.ids) < 0).numpy())
 
     def probabilities(self, rows: pa.Table, described: pa.Table) -> Tensor:
@@ -81,12 +82,12 @@ class Served:
         ad = positions(rows["ad_id"], self.ids)
         vectors = self.vectors[ad]
         attributes = self.attributes[ad]
-        unknown = ad < 0
-        if unknown.any():
-            ads, place = _distinct_ads(self.settings, described.filter(unknown.numpy()))
+        is_unknown = ad < 0
+        if is_unknown.any():
+            ads, distinct_index = _distinct_ads(self.settings, described.filter(is_unknown.numpy()))
             generated, codes = self.online.unknown_ads(ads) if self.online else self.model.generated_alone(ads)
-            vectors[unknown] = generated[place]
-            attributes[unknown] = codes[place]
+            vectors[is_unknown] = generated[distinct_index]
+            attributes[is_unknown] = codes[distinct_index]
         return predict(self.model, self.online, rows, vectors, attributes)
 
 
@@ -99,23 +100,29 @@ def predict(model: LoadedModel, online: OnlineModel | None, rows: pa.Table, vect
 
 
 def features_at(settings: Settings, state: State, described: pa.Table) -> pa.Table:
-    """Return a row of `history` for each `ad_id`. Its attributes count only for an ad that the state lacks."""
-    ad = state.rows_of(described["ad_id"])
-    is_known = ad >= 0
-    known, place = np.unique(ad[is_known], return_inverse=True)
-    rows = pa.concat_tables(state.published(known))
-    ad[is_known] = place
+    """Return a row of `history` for each row of `described`, which has an `ad_id` and the ad's attributes.
+
+    The attributes count only for an ad that the state lacks.
+    """
+    state_row = state.rows_of(described["ad_id"])
+    is_known = state_row >= 0
+    known_rows, known_index = np.unique(state_row[is_known], return_inverse=True)
+    # `features` has each ad once, the known ones first.
+    features = pa.concat_tables(state.published(known_rows))
+    feature_row = np.empty_like(state_row)
+    feature_row[is_known] = known_index
     if not is_known.all():
-        ads, place = _distinct_ads(settings, described.filter(~is_known))
-        ad[~is_known] = len(rows) + place
-        rows = pa.concat_tables([rows, unknown_features(state.online, ads)])
-    return rows.take(ad)
+        unknown_ads, unknown_index = _distinct_ads(settings, described.filter(~is_known))
+        feature_row[~is_known] = len(features) + unknown_index
+        features = pa.concat_tables([features, unknown_features(state.online, unknown_ads)])
+    return features.take(feature_row)
 
 
 def unknown_features(online: OnlineModel, ads: pa.Table) -> pa.Table:
     """Return rows of `history`, without a vector or a time, for ads that no night or refresh has taken in."""
     keys = online.keys_of_generated(ads, *online.model.generated_alone(ads))
     logit, variance = online.ad_logits(keys)
+    # Under a recipe that keeps the online weights out of the vectors, the generated vector's own logit serves.
     rate = online.click_rates(logit if online.model.core.recipe.levels else keys.prior_logit)
     effects = effects_of(online, keys)
     columns = {

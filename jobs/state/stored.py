@@ -1,4 +1,7 @@
-"""Saving a state as files, and loading it again."""
+"""Saving a state as files, and loading it again.
+
+A `Snapshot` lists the files of one version of a state. Its `outlook` is the file of the online model's parameters.
+"""
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
@@ -22,45 +25,47 @@ ADS_PER_FILE = 10_000
 
 
 def save_night(night: Night, folder: StateFolder, replayed: Replayed, ads: Iterable[pa.Table]) -> Snapshot:
-    """Write a night's state. Its `ads` come in parts of any size, and are never all in memory."""
+    """Write a night's state. Its `ads` come in tables of any size, and are never all in memory."""
     blocks = [folder.write_block(block.combine_chunks()) for block in _whole_blocks(ads)]
     snapshot = _write_snapshot(folder, replayed.online, night.settings.end_of_day(night.ds), blocks)
     is_active = pc.field("_is_active").is_null() | pc.field("_is_active")
-    listed = night.dataset(ADS.with_columns(*LIFE)).to_table(["ad_id"], filter=is_active)
-    snapshot.listed = folder.write_rows([listed])
-    weights = write_weights(folder, replayed.checkpoint) if replayed.online.pending else snapshot.weights
+    active_ids = night.dataset(ADS.with_columns(*LIFE)).to_table(["ad_id"], filter=is_active)
+    snapshot.listed = folder.write_rows([active_ids])
+    # If clicks come late, the checkpoint that the next night continues from lags behind, and has weights of its own.
+    checkpoint_file = write_weights(folder, replayed.checkpoint) if replayed.online.pending else snapshot.weights
     history = history_digest(night, replayed.checkpoint_night)
     snapshot.checkpoint = Checkpoint(
-        weights=weights, night=replayed.checkpoint_night, history=history, reused_ids=replayed.reused_ids
+        weights=checkpoint_file, night=replayed.checkpoint_night, history=history, reused_ids=replayed.reused_ids
     )
     return snapshot
 
 
 def save_refresh(folder: StateFolder, state: State, base: Snapshot, changed: np.ndarray) -> Snapshot:
     """Write what differs from the `base`: the blocks of the rows `changed`, and the online model."""
-    blocks = dict(enumerate(base.blocks))
-    for block in np.unique(changed // ADS_PER_FILE).tolist():
-        blocks[block] = folder.write_block(state.ads.slice(block * ADS_PER_FILE, ADS_PER_FILE).combine_chunks())
-    return _write_snapshot(folder, state.online, state.as_of, [*blocks.values()])
+    block_files = dict(enumerate(base.blocks))
+    for number in np.unique(changed // ADS_PER_FILE).tolist():
+        block_files[number] = folder.write_block(state.ads.slice(number * ADS_PER_FILE, ADS_PER_FILE).combine_chunks())
+    return _write_snapshot(folder, state.online, state.as_of, [*block_files.values()])
 
 
-def _write_snapshot(folder: StateFolder, online: OnlineModel, as_of: datetime, blocks: list[str]) -> Snapshot:
+def _write_snapshot(folder: StateFolder, online: OnlineModel, as_of: datetime, block_files: list[str]) -> Snapshot:
+    """Write the online model, and return a snapshot that lists its files and the ads'."""
     return Snapshot(
         ds=folder.ds,
         as_of=as_of,
         model_version=online.model.version,
         attributes=online.attribute_names,
-        blocks=blocks,
+        blocks=block_files,
         outlook=write_parameters(folder, online),
         weights=write_weights(folder, online),
     )
 
 
-def _whole_blocks(parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
+def _whole_blocks(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
     """Recut tables of any size into blocks of `ADS_PER_FILE` rows. The last may be shorter."""
     buffered = None
-    for part in parts:
-        buffered = part if buffered is None else pa.concat_tables([buffered, part])
+    for table in tables:
+        buffered = table if buffered is None else pa.concat_tables([buffered, table])
         while len(buffered) >= ADS_PER_FILE:
             yield buffered[:ADS_PER_FILE]
             buffered = buffered[ADS_PER_FILE:]
@@ -69,6 +74,7 @@ def _whole_blocks(parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
 
 
 def load_online_model(night: Night, snapshot: Snapshot, model: LoadedModel | None = None) -> OnlineModel:
+    """Read a published snapshot's online model. Pass its frozen `model` if that is loaded already."""
     model = model or load_model(night, snapshot.model_version)
     return read_online_model(StateFolder(night.warehouse, snapshot.ds), model, snapshot.outlook, snapshot.weights)
 

@@ -1,7 +1,7 @@
 """The rows on which the online model's priors are tuned.
 
-A prior says how much the keys of a family differ, which shows only in keys that have several rows each.
-So a large log is sampled by whole ads for the ads' priors, and by whole users for the users'.
+A prior says how much the weights of a field's values differ, which shows only in values that have several rows each. So
+a large log is sampled by whole ads for the ads' priors, and by whole users for the users'.
 """
 
 from typing import NamedTuple
@@ -17,11 +17,12 @@ from gme_pipeline.jobs.warehouse.slices import Slice
 
 # A few dozen priors are chosen on about this many rows. The weights themselves learn from every row.
 TUNING_ROWS = 200_000
+# Non-clicks are downsampled to this ratio, but not to fewer than `FEWEST_NON_CLICKS`.
 NON_CLICKS_PER_CLICK = 4
 FEWEST_NON_CLICKS = 20_000
 # The user is the category of the log with the most values, if it has this many.
 FEWEST_USERS = 100
-FEWEST_SAMPLED_UNITS = 100
+FEWEST_SAMPLED_UNITS = 100  # a unit is what a sample keeps or drops whole: an ad, or a user
 
 
 class TuningSamples(NamedTuple):
@@ -50,6 +51,7 @@ def tuning_samples(night: Night, vocabulary: Vocabulary, slices: list[Slice], cl
         non_click_share = min(wanted_non_clicks / max(non_click_count, 1), 1)
         thinned_count = click_count + non_click_share * non_click_count
         unit_share = min(TUNING_ROWS / max(thinned_count, 1), 1)
+        # The low 32 bits of a row's draw are a uniform random number.
         thinned = rows.filter(f"label = 1 OR (draw & {2**32 - 1}) < {non_click_share * 2**32}")
         thinned = thinned.select(f"*, if(label = 1, 1, {1 / non_click_share})::DOUBLE AS _stands_for")
 
@@ -60,7 +62,9 @@ def tuning_samples(night: Night, vocabulary: Vocabulary, slices: list[Slice], cl
             sample = join_users(connection, chosen, night).order("event_time, draw").to_arrow_table()
             return sample.filter(~pc.field("ad_id").isin(click_spikes["ad_id"].combine_chunks()))
 
-        return TuningSamples(user, sample_by("ad_id"), sample_by(user) if user and unit_share < 1 else None)
+        by_ad = sample_by("ad_id")
+        by_user = sample_by(user) if user and unit_share < 1 else None
+        return TuningSamples(user, by_ad, by_user)
 
 
 def _user_field(night: Night, value_counts: dict[str, int]) -> str | None:

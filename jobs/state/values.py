@@ -1,4 +1,7 @@
-"""The values of one field in some rows, from which the online model's keys are made."""
+"""The values of one field in some rows, from which the online model's keys are made.
+
+A key is a hash of a value. Its scale is the factor by which its weight enters a row's logit.
+"""
 
 from dataclasses import dataclass
 
@@ -18,7 +21,10 @@ KeyBlock = tuple[np.ndarray, np.ndarray]
 
 @dataclass(frozen=True)
 class Values:
-    """One field of some rows. `indices` has the shape [rows, width], indexes `labels`, and is padded with -1."""
+    """One field of some rows, dictionary-encoded.
+
+    `labels` are the distinct values. `indices` has the shape [rows, width], indexes them, and is padded with -1.
+    """
 
     labels: pa.Array
     indices: np.ndarray
@@ -31,7 +37,7 @@ class Values:
             return cls(encoded.dictionary, encoded.indices.fill_null(-1).to_numpy()[:, None])
         encoded = column.flatten().dictionary_encode()
         row = pc.list_parent_indices(column).to_numpy()
-        position = np.arange(len(row)) - np.searchsorted(row, row)
+        position = np.arange(len(row)) - np.searchsorted(row, row)  # of each value within its list
         indices = np.full((len(column), position.max(initial=0) + 1), -1)
         indices[row, position] = encoded.indices.to_numpy()
         return cls(encoded.dictionary, indices)
@@ -42,9 +48,11 @@ class Values:
         labels = field.values
         if field.type == "number":
             labels = pa.array(bucket_labels(field.values.to_pylist()), pa.string())
-        used, indices = np.unique(np.maximum(codes - FIRST_CODE, -1), return_inverse=True)
-        unused = int((used < 0).sum())
-        return cls(labels.take(used[unused:]), indices.reshape(codes.shape) - unused)
+        label_indices = np.maximum(codes - FIRST_CODE, -1)  # -1 for padding, and for a missing or unseen value
+        used, indices = np.unique(label_indices, return_inverse=True)
+        # If -1 occurs, it sorts first. Skipping it and counting from the next entry gives its places -1 again.
+        skipped = int((used < 0).sum())
+        return cls(labels.take(used[skipped:]), indices.reshape(codes.shape) - skipped)
 
     @classmethod
     def of_field(cls, field: FieldVocabulary, rows: pa.Table) -> "Values":
@@ -66,7 +74,8 @@ class Values:
         """
         is_value = self.indices >= 0
         scales = is_value / np.sqrt(np.maximum(is_value.sum(1, keepdims=True), 1))
-        return np.append(hash_texts(self.labels), np.uint64(0))[self.indices], scales
+        hashes = np.append(hash_texts(self.labels), np.uint64(0))  # the padding index of -1 picks this last 0
+        return hashes[self.indices], scales
 
 
 def hash_texts(texts: pa.Array) -> np.ndarray:

@@ -1,4 +1,8 @@
-"""Each ad's vector before the online model moves it. Nights and refreshes make it here, a block of ads at a time."""
+"""Each ad's vector before the online model moves it. Nights and refreshes make it here, a block of ads at a time.
+
+Codes are the vocabulary's integers for an ad's attribute values. An ad's slot is its row in the model's table of
+trained vectors, or -1 if it has none. A vector's typical logit is the network's mean logit for it over the `contexts`.
+"""
 
 from dataclasses import dataclass
 
@@ -36,14 +40,14 @@ class VectorMaker:
     @classmethod
     def of_night(cls, night: Night, model: LoadedModel, contexts: Tensor) -> "VectorMaker":
         table = ADS.with_fields(night.settings.ads.embedded_attributes)
-        wanted = pa.concat_arrays([model.ad_ids, old_ids(night)])
-        old = rows_of_ads(night.dataset(table), table.arrow_schema.names, wanted)
-        ids = old["ad_id"].combine_chunks()
-        codes = torch.from_numpy(model.vocabulary.encode("attribute", old))
+        old_or_trained_ids = pa.concat_arrays([model.ad_ids, old_ids(night)])
+        old_ads = rows_of_ads(night.dataset(table), table.arrow_schema.names, old_or_trained_ids)
+        ids = old_ads["ad_id"].combine_chunks()
+        codes = torch.from_numpy(model.vocabulary.encode("attribute", old_ads))
         return cls(model, contexts, ids, codes, positions(ids, model.ad_ids))
 
     def embed(self, ads: pa.Table, warm_up_rows: pa.Table | None = None) -> pa.Table:
-        """Return `ads` with the columns that a state is made from, and without their content vectors.
+        """Return `ads` with the columns that a state is made from, and without their content vectors, such as a text's.
 
         `ads` are rows of a catalog that have their `_neighbor_ids`.
         An ad starts from its trained vector if it has one, and otherwise from its generated one, warmed up on its rows.
@@ -68,6 +72,7 @@ class VectorMaker:
             warm_up_counts[warmed] = counts
 
         directions = shift_directions(core, vectors, codes, self.contexts)
+        # This is the generated vector's typical logit. It is computed anew only for the ads that start from another.
         prior_logit = directions.logit.clone()
         has_moved = (vectors != generated).any(1)
         prior_logit[has_moved] = typical_logits(core, generated[has_moved], codes[has_moved], self.contexts)
@@ -89,19 +94,20 @@ class VectorMaker:
     def _with_old_neighbors(self, ads: pa.Table, codes: Tensor, slots: Tensor) -> Ads:
         """Return the generator's input: the ads, followed by their old neighbors."""
         neighbor_lists = ads["_neighbor_ids"].combine_chunks()
+        # These four arrays have an entry for each edge. `rank` is the edge's position in its ad's list.
         ad = pc.list_parent_indices(neighbor_lists).to_numpy()
         rank = np.arange(len(ad)) - np.searchsorted(ad, ad)
         old_row = positions(neighbor_lists.flatten(), self.old_ids).numpy()
         is_old = old_row >= 0
-        linked, linked_row = np.unique(old_row[is_old], return_inverse=True)
-        neighbors = np.full((len(ads) + len(linked), rank.max(initial=0) + 1), -1, np.int32)
-        neighbors[ad[is_old], rank[is_old]] = len(ads) + linked_row
+        neighbor_rows, neighbor_index = np.unique(old_row[is_old], return_inverse=True)
+        neighbors = np.full((len(ads) + len(neighbor_rows), rank.max(initial=0) + 1), -1, np.int32)
+        neighbors[ad[is_old], rank[is_old]] = len(ads) + neighbor_index
         content = content_in(ads, self.model.core.layout.content)
         return Ads(
-            torch.cat([codes, self.old_codes[linked]]),
+            torch.cat([codes, self.old_codes[neighbor_rows]]),
             torch.from_numpy(neighbors),
-            torch.cat([slots, self.old_slots[linked]]),
-            torch.cat([content, torch.zeros(len(linked), content.shape[1])]),
+            torch.cat([slots, self.old_slots[neighbor_rows]]),
+            torch.cat([content, torch.zeros(len(neighbor_rows), content.shape[1])]),
         )
 
 

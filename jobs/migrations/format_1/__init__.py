@@ -13,13 +13,13 @@ def upgrade(night: Night) -> None:
     warehouse = night.warehouse
     storage = warehouse.storage
     with night.lock(STORE):
-        # This copies the withdrawn vectors aside, before a rerun can overwrite them.
+        # This copies the vectors of nights that were rolled back aside, before a rerun can overwrite them.
         repair_withdrawals(warehouse)
-    old = storage.read_json(warehouse.path(LEDGER), OldLedger)
-    if old is None:  # `ingest` rebuilds a lost ledger
+    old_ledger = storage.read_json(warehouse.path(LEDGER), OldLedger)
+    if old_ledger is None:  # `ingest` rebuilds a lost ledger
         return
     staging = Staging(warehouse, INGEST)
-    ledger = stage_origins(night, staging, old)
+    ledger = stage_origins(night, staging, old_ledger)
     # The version changes in the same commit as the ledger, since this upgrade cannot read the new ledger.
     storage.write_text(staging.stage(warehouse.path(FORMAT_FILE)), format_stamp(2))
     storage.write_text(staging.stage(warehouse.path(LEDGER)), ledger.model_dump_json())

@@ -29,11 +29,13 @@ from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import ORIGINS
 
-EQUAL_ROWS = ["ds", "_delivery", "_content"]  # `_delivery` is the path's `{ds}`, or empty in a log without one
+# Rows are equal if these columns are. `_content` is a hash of the row. `_delivery` is the date in its file's path,
+# or blank if the log's path has no `{ds}`.
+EQUAL_ROWS = ["ds", "_delivery", "_content"]
 
 
 class FileStatus(IntEnum):
-    """What became of a file since format 1 read it. Files claim stored rows in this order."""
+    """What became of a file since format 1 read it. Files claim stored rows, as their source, in this order."""
 
     UNCHANGED = 0
     EDITED = 1
@@ -45,7 +47,7 @@ class FileStatus(IntEnum):
 class LogFile:
     file: SourceFile
     status: FileStatus
-    old: OldFile | None
+    old: OldFile | None  # its entry in the ledger of format 1
 
 
 def stage_origins(night: Night, staging: Staging, old: OldLedger) -> Ledger:
@@ -55,44 +57,44 @@ def stage_origins(night: Night, staging: Staging, old: OldLedger) -> Ledger:
     stored = StreamFiles.find(night.warehouse, Stream(night.settings))
     files = _log_files(night, old, ledger)
     events = _stored_events(night, stored)
-    claims, seen = _claim_stored_rows(night, files, events)
-    owned = _with_unclaimed_rows(night, files, events, claims).persist()
-    parts = _record_files(ledger, files, seen, owned)
+    claims, day_summaries = _claim_stored_rows(night, files, events)
+    rows_with_source = _with_unclaimed_rows(night, files, events, claims).persist()
+    parts = _record_files(ledger, files, day_summaries, rows_with_source)
     part_keys = _broadcast_frame(night, parts, source_file="string", ds="string", part="int64")
-    origins = owned.join(part_keys, ["source_file", "ds"])
+    origins = rows_with_source.join(part_keys, ["source_file", "ds"])
     origins = origins.withColumns({"content": F.col("_content"), "arrived_ds": F.col("ds")})
     draft = new_draft(night, "ingest", staging, Flags())
-    slices = stage_slices(draft, ORIGINS, DayChange(origins, ()), [], ledger.loads)
+    slices = stage_slices(draft, ORIGINS, DayChange(origins, rewritten=()), stored=[], load=ledger.loads)
     stored = replace(stored, origins=slices)
     ledger.days = stored.ledger_days(night.warehouse, stored.day_digests())
     night.spark.catalog.clearCache()
     return ledger
 
 
-def _settings_of_stored_rows(night: Night, old: OldLedger) -> Settings:
+def _settings_of_stored_rows(night: Night, old_ledger: OldLedger) -> Settings:
     """Return today's settings, but with the column mapping by which the stored rows were read."""
     settings = night.settings
-    if mapping_key(settings) == old.mapping_key:
+    if mapping_key(settings) == old_ledger.mapping_key:
         return settings
     for ds in reversed(night.manifests.nights()):
         manifest = night.manifests.get(ds, "ingest")
         if not manifest:
             continue
         earlier = Settings.model_validate(manifest.settings)
-        if mapping_key(earlier) == old.mapping_key:
-            log = earlier.impressions.model_copy(update={"path": settings.impressions.path})
-            return settings.model_copy(update={"impressions": log, "ads": earlier.ads, "users": earlier.users})
+        if mapping_key(earlier) == old_ledger.mapping_key:
+            impressions = earlier.impressions.model_copy(update={"path": settings.impressions.path})
+            return settings.model_copy(update={"impressions": impressions, "ads": earlier.ads, "users": earlier.users})
     return settings
 
 
-def _log_files(night: Night, old: OldLedger, ledger: Ledger) -> list[LogFile]:
+def _log_files(night: Night, old_ledger: OldLedger, ledger: Ledger) -> list[LogFile]:
     """List the files that format 1 read or may have read. Of several exact copies, one stands for all."""
     found = []
-    gone = dict(old.files)
+    gone = dict(old_ledger.files)  # each file that is found is taken out
     for file in list_files(night.settings.impressions):
         if (file.ds or "") > ledger.newest_night:
             continue
-        record = gone.pop(old.path_of(file) or "", None)
+        record = gone.pop(old_ledger.path_of(file) or "", None)
         if record is None:
             status = FileStatus.UNKNOWN
         elif (record.bytes, record.modified_ns) == (file.bytes, file.modified_ns):
@@ -126,15 +128,16 @@ def _claim_stored_rows(night: Night, files: list[LogFile], events: DataFrame) ->
     """
     present = [log_file for log_file in files if log_file.status != FileStatus.GONE]
     rows, survey = parse_files(night.spark, Stream(night.settings), [log_file.file.path for log_file in present])
-    described = [
+    file_rows = [
         (survey.uris[log_file.file.path], log_file.file.path, log_file.file.ds or "", int(log_file.status))
         for log_file in present
         if log_file.file.path in survey.uris
     ]
     sources = _broadcast_frame(
-        night, described, _uri="string", source_file="string", _delivery="string", _status="int64"
+        night, file_rows, _uri="string", source_file="string", _delivery="string", _status="int64"
     )
     rows = rows.where("_problem IS NULL").select("_uri", "ds", "_content").join(sources, "_uri")
+    # The files' equal rows are numbered from 0. Those beyond the stored number wrap around, as copies.
     number = F.row_number().over(Window.partitionBy(*EQUAL_ROWS).orderBy("_status", "source_file")) - 1
     equal_counts = events.where("_place = 0").select(*EQUAL_ROWS, "_equals")
     rows = rows.withColumn("_number", number).join(equal_counts, EQUAL_ROWS)
@@ -147,30 +150,34 @@ def _claim_stored_rows(night: Night, files: list[LogFile], events: DataFrame) ->
 def _with_unclaimed_rows(night: Night, files: list[LogFile], events: DataFrame, claims: DataFrame) -> DataFrame:
     """Assign each stored row that no file has today to a file that had it: a deleted one, or else an edited one."""
     unclaimed = events.join(claims, ["ds", "draw"], "left_anti")
-    claimed = Counter({row.ds: row["count"] for row in claims.groupBy("ds").count().collect()})
+    claimed_counts = Counter({row.ds: row["count"] for row in claims.groupBy("ds").count().collect()})
     owners = []
-    for day, delivery, rows in unclaimed.groupBy("ds", "_delivery").count().collect():
-        known = [
+    for day, delivery, unclaimed_count in unclaimed.groupBy("ds", "_delivery").count().collect():
+        candidates = [
             log_file
             for log_file in files
             if log_file.old and day in log_file.old.days and (log_file.file.ds or "") == delivery
         ]
-        owner = max(known, key=lambda log_file: log_file.status, default=None)
+        owner = max(candidates, key=lambda log_file: log_file.status, default=None)
         # A file that is overwritten daily holds a few late rows of the day before, but is not the source of the rest.
-        if owner and (delivery or owner.status == FileStatus.GONE or claimed[day] > rows):
+        if owner and (delivery or owner.status == FileStatus.GONE or claimed_counts[day] > unclaimed_count):
             owners.append((day, delivery, owner.file.path, False))
     owned = _broadcast_frame(night, owners, ds="string", _delivery="string", source_file="string", _is_copy="bool")
-    return claims.unionByName(unclaimed.join(owned, ["ds", "_delivery"]).select(claims.columns))
+    assigned = unclaimed.join(owned, ["ds", "_delivery"]).select(claims.columns)
+    return claims.unionByName(assigned)
 
 
 def _record_files(ledger: Ledger, files: list[LogFile], seen: Seen, owned: DataFrame) -> list[tuple[str, str, int]]:
-    """Enter the files in the ledger. Return the path, the day and the key of each part."""
+    """Enter the files in the ledger. Return the path, the day and the key of each part.
+
+    `seen` summarizes each file's days as they are now, and `owned` has the stored rows with their `source_file`.
+    """
     tallies = owned.groupBy("source_file", "ds").agg(F.count("*"), F.bool_or("_is_copy")).collect()
-    repeating = {path for path, _, _, has_copies in tallies if has_copies}
-    stored_rows: dict[str, dict[str, tuple]] = {}
+    files_with_copies = {path for path, _, _, has_copies in tallies if has_copies}
+    stored_rows: dict[str, dict[str, tuple]] = {}  # the row count and a checksum of 0, by path and then by day
     for path, day, rows, _ in tallies:
         stored_rows.setdefault(path, {})[day] = rows, 0
-    unused_numbers = count(ledger.loads << 32)
+    unused_numbers = count(ledger.loads << 32)  # with the load in their high bits, they differ from any other load's
     for log_file in files:
         file = log_file.file
         if log_file.status == FileStatus.UNCHANGED and log_file.old:
@@ -183,20 +190,22 @@ def _record_files(ledger: Ledger, files: list[LogFile], seen: Seen, owned: DataF
             days = stored_rows[file.path]
             read_through = max(days)
             if log_file.status != FileStatus.GONE:
+                # No file has this size and time, so the next `ingest` takes its digest and finds it edited.
                 ledger.names[file.name] = Sighting(stat=(0, 0, 0), content=digest)
         else:
             continue
-        # Equal rows are separate events within a batch, so a file that repeats others needs a batch of its own.
+        # A batch is a group of files. Equal rows are separate events within a batch, and one event across batches.
+        # So a file with copies of other files' rows needs a batch of its own.
         batch = 0
-        if file.path in repeating:
+        if file.path in files_with_copies:
             batch = next(unused_numbers)
         parts = {
             day: Part(key=next(unused_numbers), batch=batch, arrived=file.ds or day, rows=rows, checksum=checksum)
             for day, (rows, checksum, *_) in days.items()
             if day <= read_through
         }
-        counts = {day: rows for day, (rows, *_) in days.items()}
-        ledger.contents[digest] = Content(path=file.path, ds=file.ds, rows=counts, parts=parts)
+        rows_by_day = {day: rows for day, (rows, *_) in days.items()}
+        ledger.contents[digest] = Content(path=file.path, ds=file.ds, rows=rows_by_day, parts=parts)
     return [
         (content.path, day, part.key) for content in ledger.contents.values() for day, part in content.parts.items()
     ]

@@ -14,5 +14,5 @@ def upgrade(night: Night) -> None:
         convert_states(warehouse, lambda folder, snapshots: [*map(Converter(folder).convert, snapshots)])
         store = FeatureStore(warehouse)
         record = store.state(store.nights())
-        if record and record.latest.weights:
+        if record and record.latest.weights:  # a damaged state was not converted, and has no weights
             WeightsTable(warehouse).sync_with_record(record.latest)

@@ -1,7 +1,17 @@
 """Converts a state of format 2 to format 3.
 
-Each ad's published logit becomes its prior, with the certainty that it had. The effects of attribute values become
-the weights from which later ads start. The next night replays the history, and so replaces all of this.
+Each ad's published logit becomes its prior, with the certainty that it had. The effects of attribute values become the
+weights from which later ads start. The next night replays the history, and so replaces all of this.
+
+In format 3, a key names one weight, and a family is the keys of one field. A snapshot lists a state's files: the
+`blocks` of ads, and the `outlook`, which has the arrays that all ads share. Format 2 used these names:
+
+- `logit` is that of an ad's vector before it was moved, and `level` is what the ad's effects added to its logit.
+- `unlearned` is the part of `logit` that came from clicks that `level` counted too.
+- `born` is the hour of an ad's first impression, or infinity if it had none.
+- `traits.*` describes the attribute values: their keys, their fields (`kinds`), and each field's prior variance.
+- `levels.*` has the `effects` and their `posterior` variances. `newborn` is the age effect of an ad yet to be shown.
+- `cells.*` has the counts of impressions (`rows`) and of clicks.
 """
 
 import json
@@ -34,8 +44,8 @@ class Converter:
 
     def __init__(self, folder: StateFolder) -> None:
         self.folder = folder
-        self.blocks: dict[str, str] = {}
-        self.snapshots: dict[str, Snapshot] = {}
+        self.blocks: dict[str, str] = {}  # the converted file's name, by the original's
+        self.snapshots: dict[str, Snapshot] = {}  # the converted ones, by ID
 
     def convert(self, old: Snapshot) -> Snapshot:
         """Return the snapshot in format 3.
@@ -54,32 +64,34 @@ class Converter:
     def _convert_snapshot(self, old: Snapshot) -> Snapshot:
         arrays = self.folder.arrays(old.outlook)
         hour = old.as_of.timestamp() / 3600
-        parts = []
+        ad_tables = []
         for name, block in zip(old.blocks, self.folder.blocks(old.blocks), strict=True):
             ads = _convert_block(block)
-            parts.append(ads.select(["key", "prior_logit", "variance", "born", "logit", "unlearned"]))
+            ad_tables.append(ads.select(["key", "prior_logit", "variance", "born", "logit", "unlearned"]))
             if name not in self.blocks:
                 self.blocks[name] = self.folder.write_block(ads.select(FORMAT_3.names).cast(FORMAT_3))
-        ads = pa.concat_tables(parts)
+        ads = pa.concat_tables(ad_tables)
 
         attribute_families = self._attribute_families(old.model_version)
+        # Each family has a prior variance: the fixed ones, the attributes', and last the flag `trained`.
         variances = np.concatenate([np.zeros(FIRST_FAMILY), arrays["traits.variances"], [BIAS_VARIANCE]])
         variances[[BIAS, AD]] = BIAS_VARIANCE, float(arrays["levels.own_variance"])
-        described = {
+        metadata = {
             "families": [*fixed_families(None), *attribute_families, ["trained"]],
             "hour": hour,
-            "period_hours": 1 if old.parent else 24,
+            "period_hours": 1 if old.parent else 24,  # only a refresh's snapshot has a parent
             "offsets": {"rate": float(arrays["offset"])},
         }
         parameters = {
+            # The columns are the variances of a weight's lasting and fading parts, and the latter's half-life.
             "priors": np.array([[variance, 0, HALF_LIFE_HOURS] for variance in variances]),
             "contexts": arrays["contexts"],
             "covariance": arrays["covariance"],
         }
         if "delay.shares" in arrays:
-            described |= {"rate": float(arrays["delay.rate"]), "counted_until": hour}
+            metadata |= {"rate": float(arrays["delay.rate"]), "counted_until": hour}
             parameters |= _convert_pending_rows(arrays, ads)
-        parameters["described"] = np.frombuffer(json.dumps(described).encode(), np.uint8)
+        parameters["described"] = np.frombuffer(json.dumps(metadata).encode(), np.uint8)
         changes = {
             "blocks": [self.blocks[name] for name in old.blocks],
             "outlook": self.folder.write_arrays(parameters),
@@ -120,42 +132,45 @@ def _convert_weights(arrays: Arrays, ads: pa.Table, hour: float) -> pa.Table:
     field_count = len(arrays["traits.variances"])
     field_of_key = arrays["traits.kinds"]
     effects = arrays["levels.effects"][EFFECTS_OF_ALL_ADS + field_count :]
-    posterior = arrays["levels.posterior"][EFFECTS_OF_ALL_ADS + field_count :]
-    hashes = arrays["traits.keys"] - field_of_key.astype(np.uint64)
-    parts = [_weight_rows(BIAS_KEY, hour, mean=0, variance=BIAS_VARIANCE)]
+    variances = arrays["levels.posterior"][EFFECTS_OF_ALL_ADS + field_count :]
+    hashes = arrays["traits.keys"] - field_of_key.astype(np.uint64)  # a key was its value's hash plus its field
+    tables = [_weight_rows(BIAS_KEY, hour, mean=0, variance=BIAS_VARIANCE)]
     unknown_ad_variance = arrays["levels.own_variance"] - arrays["levels.observed_variance"]
     for field in np.unique(field_of_key).tolist():
-        chosen = field_of_key == field
-        keys = keys_of(FIRST_FAMILY + field, hashes[chosen])
-        parts.append(_weight_rows(keys, hour, mean=effects[chosen], variance=posterior[chosen]))
-        unknown_ad_variance = unknown_ad_variance + posterior[chosen].mean()
+        is_of_field = field_of_key == field
+        keys = keys_of(FIRST_FAMILY + field, hashes[is_of_field])
+        tables.append(_weight_rows(keys, hour, mean=effects[is_of_field], variance=variances[is_of_field]))
+        unknown_ad_variance = unknown_ad_variance + variances[is_of_field].mean()
 
     # What format 2 added to every unknown ad. Its last term raised the logit to that of the mean click rate.
     rate = (arrays["cells.clicks"].sum() + 1) / (arrays["cells.rows"].sum() + 2)
     unknown_ad_logit = arrays["levels.effects"][0] + arrays["levels.newborn"] + unknown_ad_variance * (0.5 - rate)
-    keys = keys_of(FIRST_FAMILY + field_count, hash_numbers(np.arange(2)))
-    parts.append(_weight_rows(keys, hour, mean=unknown_ad_logit, variance=BIAS_VARIANCE))
+    keys = keys_of(FIRST_FAMILY + field_count, hash_numbers(np.arange(2)))  # both values of the flag `trained`
+    tables.append(_weight_rows(keys, hour, mean=unknown_ad_logit, variance=BIAS_VARIANCE))
 
     shown = ads.filter(ads["born"].to_numpy() < np.inf)
     variance = np.minimum(shown["variance"].to_numpy(), arrays["levels.own_variance"])
+    # An ad's logit is `mean` + `loading` * its prior logit. The mean is chosen so that this equals the prior logit.
     loading = variance / arrays["levels.own_variance"]
     mean = (1 - loading) * shown["prior_logit"].to_numpy()
     first_hour = shown["born"].to_numpy().clip(0)
-    parts.append(
+    tables.append(
         _weight_rows(
             shown["key"].to_numpy(), hour, mean=mean, variance=variance, loading=loading, first_hour=first_hour
         )
     )
-    return pa.concat_tables(parts).sort_by("key")
+    return pa.concat_tables(tables).sort_by("key")
 
 
 def _weight_rows(keys: np.ndarray, hour: float, **given: np.ndarray | float) -> pa.Table:
     """Return rows of the weights table for the `keys`, with defaults in the columns that are not `given`."""
     values = dict.fromkeys(POSTERIOR, 0) | {"last_hour": hour, "loading": 1, "first_hour": np.inf} | given
     columns = {name: np.full(len(keys), value, float) for name, value in values.items()}
-    names = dict.fromkeys(("field", "value", "crossed_field", "crossed_value"), pa.nulls(len(keys), pa.string()))
-    weight = pa.array(np.zeros(len(keys)), mask=keys != BIAS_KEY)
-    return pa.table({"key": keys, **columns, **names, "weight": weight})
+    label_columns = dict.fromkeys(
+        ("field", "value", "crossed_field", "crossed_value"), pa.nulls(len(keys), pa.string())
+    )
+    weight = pa.array(np.zeros(len(keys)), mask=keys != BIAS_KEY)  # only the bias has a published weight
+    return pa.table({"key": keys, **columns, **label_columns, "weight": weight})
 
 
 def _convert_pending_rows(arrays: Arrays, ads: pa.Table) -> Arrays:

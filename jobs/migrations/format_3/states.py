@@ -1,6 +1,8 @@
 """Converts the states and the table `history` from format 3 to format 4.
 
-An ad's effects are null until a refresh moves the ad, or the next night is published.
+An ad's effects are the parts of its logit that its attributes, its age and its own clicks explain. A snapshot lists a
+state's files, and a block is one file of its ads. The effects are null until a refresh updates the ad's vector, or the
+next night is published.
 """
 
 import numpy as np
@@ -24,19 +26,19 @@ def add_effects(folder: StateFolder, snapshots: list[Snapshot]) -> list[Snapshot
     vocabulary = Vocabulary.from_table(warehouse.read(VOCABULARY, [f"{model_folder}/{VOCABULARY_FILE}"]))
     attributes = [field.name for field in vocabulary.fields("attribute")]
     split = warehouse.read(AD_SPLIT.only("ad_id", "clicks"), warehouse.files(AD_SPLIT, folder.ds))
-    names = sorted({name for snapshot in snapshots for name in snapshot.blocks})
+    block_names = sorted({name for snapshot in snapshots for name in snapshot.blocks})
     converted = {}
-    for name, block in zip(names, folder.blocks(names), strict=True):
+    for name, block in zip(block_names, folder.blocks(block_names), strict=True):
         clicks = left_join(block.select(["ad_id"]), "ad_id", split, "ad_id")["clicks"].fill_null(0).to_numpy()
         columns = dict.fromkeys(COLUMNS.names, np.full(len(block), np.nan))
-        columns["clicks"] = clicks + block["clicked"].to_numpy().round()
+        columns["clicks"] = clicks + block["clicked"].to_numpy().round()  # up to the night, and since
         columns["attribute_effects"] = list_column(np.full((len(block), len(attributes)), np.nan))
-        columns["generated"] = block["start"]  # the two differ only by the warm-up
+        columns["generated"] = block["start"]  # format 3 kept only this vector, which has had its warm-up
         columns |= dict(zip(block.column_names, block.columns, strict=True))
         converted[name] = folder.write_block(pa.table(columns).cast(COLUMNS))
     return [
-        old.model_copy(update={"attributes": attributes, "blocks": [converted[name] for name in old.blocks]})
-        for old in snapshots
+        original.model_copy(update={"attributes": attributes, "blocks": [converted[name] for name in original.blocks]})
+        for original in snapshots
     ]
 
 
@@ -44,7 +46,7 @@ def rename_history(warehouse: Warehouse) -> None:
     """Rename each file of `history` after the time of its newest row, and delete the empty ones."""
     for path in warehouse.parquet_files(warehouse.path(HISTORY.name)):
         folder, _, name = path.rpartition("/")
-        if name.startswith(("night", "refresh", "reset")):
+        if name.startswith(("night", "refresh", "reset")):  # format 3 named a file after what wrote it
             newest = pc.max(warehouse.read(HISTORY.only("as_of"), [path])["as_of"]).as_py()
             if newest:
                 has_all_ads = not name.startswith("refresh")

@@ -22,11 +22,19 @@ def upgrade(night: Night) -> None:
 
 
 def _write_earlier_ads(night: Night) -> None:
-    """Only old ads are written, since those are the neighbors that the night's generator was trained with."""
+    """Write the tables `attribute_weights` and `earlier_ads`, the second of which lists the possible neighbors.
+
+    It gets only the old ads, all with full evidence and recency, since the night's generator was trained with those.
+    """
     attributes = night.settings.ads.model_inputs
-    old = night.read(AD_SPLIT).filter(pc.field("status") == "old").sort_by("ad_id")
-    ones = np.ones(len(old))
-    counts = {"ad_id": old["ad_id"], "_impressions": old["impressions"], "_clicks": old["clicks"], "_recency": ones}
+    old_ads = night.read(AD_SPLIT).filter(pc.field("status") == "old").sort_by("ad_id")
+    ones = np.ones(len(old_ads))
+    counts = {
+        "ad_id": old_ads["ad_id"],
+        "_impressions": old_ads["impressions"],
+        "_clicks": old_ads["clicks"],
+        "_recency": ones,
+    }
     ads = left_join(pa.table(counts), "ad_id", night.read(ADS.with_fields(attributes)), "ad_id")
     similarity = Similarity.learn(attributes, ads)
     earlier = similarity.describe(ads).append_column("evidence", [ones]).append_column("recency", [ones])
