@@ -22,10 +22,12 @@ from gme_pipeline.jobs.sources.landing import awaited_sources
 from gme_pipeline.schemas import load_settings
 from gme_pipeline.schemas.secrets import mask_secrets
 
-FLAGS = ("retrain", "reload", "accept_unusual")  # the run's parameters
-# With the application's folder on sys.path, its modules would shadow others of the same name.
+FLAGS = ("retrain", "reload", "accept_unusual")  # the DAG run's parameters that become flags of the command
+# `spark-submit` runs `jobs/__main__.py` as a script. PYTHONSAFEPATH keeps that folder off sys.path, where its modules
+# would shadow others of the same name.
 ENVIRONMENT = {"PYTHONSAFEPATH": "1", "GME_TRACEBACK": "1"}
-CLOCK_SKEW = timedelta(hours=1)  # of a browser that fills in the present time
+CLOCK_SKEW = timedelta(hours=1)  # how far ahead the clock of a browser that triggers a run may be
+# A line of a Java stack trace that names no cause. The last, empty alternative matches a blank line.
 STACK_FRAME = re.compile(r"at \S+\(.*\).*|\.\.\. \d+ more|")
 
 
@@ -38,12 +40,14 @@ def night_of(context: Context) -> str:
     run = context["dag_run"]
 
     def last_complete_day() -> str:
-        return shift_day(run.run_after.astimezone(ZoneInfo(load_settings().timezone)).date().isoformat(), -1)
+        day_of_run = run.run_after.astimezone(ZoneInfo(load_settings().timezone)).date()
+        return shift_day(day_of_run.isoformat(), -1)
 
     if not run.logical_date:
         return last_complete_day()
     logical_time = timezone.make_naive(run.logical_date)  # in Airflow's zone, as the CLI reads dates
-    # The Trigger form fills in the present time, which asks for the latest night rather than a wait for tonight's.
+    # Airflow's form for triggering a run fills in the present time. Whoever leaves that in wants the latest complete
+    # day, and not a run that waits for the end of today.
     is_midnight = logical_time.time() == time()
     if not is_midnight and run.run_type == "manual" and run.logical_date < run.run_after + CLOCK_SKEW:
         return min(logical_time.date().isoformat(), last_complete_day())
@@ -69,7 +73,10 @@ def cause_in(output: str) -> str:
 
 @contextmanager
 def step_environment() -> Iterator[dict[str, str]]:
-    """Yield the environment of a step's process, and mask the secrets in Airflow's log, which shows its command."""
+    """Yield the environment of a step's process, and mask the secrets in Airflow's log, which shows its command.
+
+    The environment names a temporary file, in which a step that fails writes the cause.
+    """
     for secret in load_settings().secrets():
         mask_secret(secret)
     with NamedTemporaryFile(prefix="gme-cause-") as file:
@@ -81,13 +88,14 @@ def failure(exit_code: int, environment: dict[str, str], output: str) -> Excepti
 
     A step that was killed, or never started, leaves only its `output`.
     """
-    cause = " ".join(Path(environment[CAUSE_VARIABLE]).read_text("utf-8").split()) or cause_in(output)
-    kind = StepRefused if exit_code == PERMANENT_EXIT_CODE else AirflowException
-    return kind(mask_secrets(f"Exit code {exit_code}. {cause}"))
+    written_cause = Path(environment[CAUSE_VARIABLE]).read_text("utf-8")
+    cause = " ".join(written_cause.split()) or cause_in(output)
+    error_class = StepRefused if exit_code == PERMANENT_EXIT_CODE else AirflowException
+    return error_class(mask_secrets(f"Exit code {exit_code}. {cause}"))
 
 
 class LogSensor(BaseSensorOperator):
-    """A sensor that waits for the day's files. At the deadline it names the quiet sources, and lets `ingest` go on."""
+    """A sensor that waits for the day's files. At the deadline it notifies of those missing, and succeeds anyway."""
 
     def poke(self, context: Context) -> bool:
         settings = load_settings()
@@ -101,17 +109,17 @@ class LogSensor(BaseSensorOperator):
             return False
         is_overdue = waited >= timedelta(hours=settings.airflow.wait_hours)
         try:
-            awaited = awaited_sources(settings, ds)
+            reasons_to_wait = awaited_sources(settings, ds)
         except (OSError, PipelineError) as error:
             if not is_overdue:
                 raise
-            awaited = [f"The sources cannot be listed: {error}"]
-        for reason in awaited:
+            reasons_to_wait = [f"The sources cannot be listed: {error}"]
+        for reason in reasons_to_wait:
             self.log.info("%s: %s", "No longer waiting" if is_overdue else "Waiting", mask_secrets(reason))
-        if awaited and is_overdue:
+        if reasons_to_wait and is_overdue:
             outcome = f"The day ended {waited / timedelta(hours=1):,.1f} hours ago, so the night goes on regardless."
-            notify(settings, "source_quiet", ds, self.task_id, " ".join([*awaited, outcome]))
-        return is_overdue or not awaited
+            notify(settings, "source_quiet", ds, self.task_id, " ".join([*reasons_to_wait, outcome]))
+        return is_overdue or not reasons_to_wait
 
 
 class PythonStep(BaseOperator):
@@ -153,11 +161,16 @@ class RefreshStep(PythonStep):
         try:
             super().execute(context)
         except AirflowException as error:
-            # The exit code cannot tell: the command may fail before it is able to notify, as on an import.
+            # A refresh that has sent its own notification says so at the end of its error. The exit code cannot tell
+            # that, since the command may fail before it is able to notify, as on an import.
             kind = StepRefused if str(error).endswith(NOTIFIED) else AirflowException
             raise kind(str(error)) from None
 
 
 def step_arguments(step: str, context: Context) -> list[str]:
+    """Return the arguments of `gme` that run this step for the DAG run's night.
+
+    With `--will-retry`, the step notifies only of a permanent failure, and leaves the others to `notify_failure`.
+    """
     flags = [f"--{name.replace('_', '-')}" for name in FLAGS if context["params"][name]]
     return [step, "--date", night_of(context), "--will-retry", *flags]

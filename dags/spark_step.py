@@ -23,12 +23,15 @@ CONNECTION = "gme_spark"
 
 
 class SparkStep(SparkSubmitOperator):
+    """A task that runs the `gme` subcommand named by its ID as a Spark application."""
+
     def __init__(self, **arguments: Any) -> None:
         super().__init__(conn_id=CONNECTION, name=f"gme {arguments['task_id']}", **arguments)
 
     def execute(self, context: Context) -> None:
         settings = load_settings()
-        # The hook reads the master from a connection alone, and finds spark-submit on this process's PATH.
+        # The provider's hook takes the master only from an Airflow connection, so one is defined in the environment.
+        # It looks for spark-submit on this process's PATH.
         os.environ[f"AIRFLOW_CONN_{CONNECTION.upper()}"] = json.dumps(
             {"conn_type": "spark", "host": settings.spark.master}
         )
@@ -43,6 +46,8 @@ class SparkStep(SparkSubmitOperator):
                 super().execute(context)
             except AirflowException as error:
                 # The hook reports the exit code only in its message.
-                if exited := re.search(r"Error code is: (-?\d+)\.", str(error)):
-                    raise failure(int(exited[1]), environment, str(error)[exited.end() :]) from None
+                if exit_match := re.search(r"Error code is: (-?\d+)\.", str(error)):
+                    exit_code = int(exit_match[1])
+                    output = str(error)[exit_match.end() :]
+                    raise failure(exit_code, environment, output) from None
                 raise

@@ -1,4 +1,9 @@
-"""The records that the library reads. Every categorical value is an integer code, local to its field."""
+"""The records that the library reads. Every categorical value is an integer code, local to its field.
+
+A field is one feature. In the shapes, n counts impressions, A ads and N an ad's neighbors. W and C are the numbers of
+code columns of the attributes and of the context, and d is the total length of an ad's content vectors, which are dense
+inputs such as the embedding of its image or headline.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -8,10 +13,11 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-PADDING = 0
-MISSING = 1
-UNSEEN = 2
-FIRST_CODE = 3
+# Every field reserves these codes.
+PADDING = 0  # fills the columns that a short list leaves empty
+MISSING = 1  # the row has no value
+UNSEEN = 2  # the value is not in the vocabulary
+FIRST_CODE = 3  # the vocabulary's values start here
 
 
 class TooLittleData(ValueError):
@@ -20,7 +26,11 @@ class TooLittleData(ValueError):
 
 @dataclass(frozen=True)
 class Field:
-    """One feature. `size` counts the three reserved codes; `width` is its number of code columns."""
+    """One feature.
+
+    `size` is its number of codes, the three reserved ones included. `width` is its number of code columns, which is
+    more than 1 for a list of values.
+    """
 
     name: str
     size: int
@@ -66,9 +76,10 @@ class Rows:
 
     def positions(self) -> Tensor:
         """Return for each row how many rows of the same ad come before it."""
-        ad, order = self.ad.sort(stable=True)
-        position = torch.arange(len(ad), device=ad.device) - torch.searchsorted(ad, ad)
-        return torch.empty_like(position).index_copy_(0, order, position)
+        sorted_ads, order = self.ad.sort(stable=True)
+        first_row_of_ad = torch.searchsorted(sorted_ads, sorted_ads)
+        position = torch.arange(len(sorted_ads), device=sorted_ads.device) - first_row_of_ad
+        return torch.empty_like(position).index_copy_(0, order, position)  # back in the rows' own order
 
 
 @dataclass(frozen=True)
@@ -87,7 +98,7 @@ class Ads:
     content: Tensor = dataclasses.field(default_factory=lambda: torch.zeros(0, 0))
 
     def __post_init__(self) -> None:
-        if not self.content.shape[1]:
+        if not self.content.shape[1]:  # without content, each ad still needs its empty row
             object.__setattr__(self, "content", torch.zeros(len(self), 0))
         if not len(self.attributes) == len(self.neighbors) == len(self.slot) == len(self.content):
             raise ValueError("attributes, neighbors, slot and content must have one entry per ad")
@@ -102,13 +113,16 @@ class Ads:
 class TrainingData:
     """All that a model learns from.
 
-    Old ads come first in `ads`, in random order, with slot == row; ads under the threshold follow.
-    Each shard loads a random sample of the old ads' rows, with non-clicks kept at `negative_rate`.
-    `tasks` holds some rows of old and new ads, never downsampled, in random order within an ad.
+    Old ads come first in `ads`, in random order, and each one's slot is its row. New ads follow.
+    `impressions` [A] and `clicks` [A] are the ads' totals.
+    The `shards` train the backbone. Each loads a random sample of the old ads' rows, with the share `negative_rate` of
+    the non-clicks.
+    `tasks` trains and tests the generator, for which each ad is one meta-learning task. It holds some rows of old and
+    new ads, with no downsampling of non-clicks, in random order within an ad.
 
     The last two are optional, and serve only the regression of clicks on `ads.content`.
     `values` has a row for each ad with all its attribute values, those that have no code included.
-    `recency` weights each ad, from 0 to 1.
+    `recency` weights each ad, from 0 to 1, by how lately it was shown.
     """
 
     layout: Layout
@@ -137,6 +151,7 @@ class TrainingData:
 
     @property
     def old_ads(self) -> int:
+        """Return the number of old ads."""
         return int((self.ads.slot >= 0).sum())
 
 
@@ -156,11 +171,11 @@ def check_codes(codes: Tensor, fields: Sequence[Field]) -> None:
 
     Fields share one table, so a code out of range would silently read another field's value.
     """
-    columns = [field for field in fields for _ in range(field.width)]
-    if codes.ndim != 2 or codes.shape[1] != len(columns):
-        raise ValueError(f"expected {len(columns)} code columns, got the shape {tuple(codes.shape)}")
+    field_of_column = [field for field in fields for _ in range(field.width)]
+    if codes.ndim != 2 or codes.shape[1] != len(field_of_column):
+        raise ValueError(f"expected {len(field_of_column)} code columns, got the shape {tuple(codes.shape)}")
     if codes.numel():
-        for field, low, high in zip(columns, codes.amin(0).tolist(), codes.amax(0).tolist(), strict=True):
+        for field, low, high in zip(field_of_column, codes.amin(0).tolist(), codes.amax(0).tolist(), strict=True):
             if low < 0 or high >= field.size:
                 raise ValueError(f"codes of field {field.name!r} must be from 0 to {field.size - 1}")
 

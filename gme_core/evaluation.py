@@ -7,6 +7,7 @@ import numpy as np
 
 from gme_core.metrics import Scores, mean_interval, row_losses, scores
 
+# One baseline predicts a constant click rate. The other is the same ranker, with the old ads' mean vector for every ad.
 BASELINES = ("constant", "mean-vector")
 FEWEST_ADS = 5
 FEWEST_CLICKS = 30  # with fewer clicks or non-clicks, held-out rows decide nothing, here or in training
@@ -19,7 +20,8 @@ TOLERANCE = 0.005
 class Evaluation:
     """A model's verdict, and its scores on the test ads.
 
-    `cold` is keyed by generator or baseline, and `warm` by the number of warm-up rows.
+    `ads` and `rows` count the test ads and their impressions. `cold` holds the scores before any warm-up, by generator
+    or baseline. `warm` holds those after a warm-up, by the number of rows that each ad warmed up on.
     """
 
     verdict: Literal["passed", "rejected", "too_few_rows"]
@@ -32,10 +34,10 @@ class Evaluation:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Evaluation":
         """Rebuild an evaluation from the output of `dataclasses.asdict`."""
-        phases = {}
+        scores_by_phase = {}
         for phase in ("cold", "warm"):
-            phases[phase] = {name: Scores(**figures) for name, figures in stored[phase].items()}
-        return cls(**{**stored, **phases})
+            scores_by_phase[phase] = {name: Scores(**metrics) for name, metrics in stored[phase].items()}
+        return cls(**{**stored, **scores_by_phase})
 
 
 def has_enough_evidence(label: np.ndarray, ad: np.ndarray) -> bool:
@@ -46,39 +48,42 @@ def has_enough_evidence(label: np.ndarray, ad: np.ndarray) -> bool:
 def is_clearly_worse(
     label: np.ndarray, ad: np.ndarray, ours: np.ndarray, theirs: np.ndarray, tolerance: float = TOLERANCE
 ) -> bool:
-    """Return whether the log loss of `ours` is significantly above that of `theirs`, by more than `tolerance`."""
+    """Return whether the log loss of `ours` is significantly above that of `theirs`, by over the share `tolerance`.
+
+    Both are click probabilities. `ad` says which ad each row belongs to.
+    """
     row_excess = row_losses(label, ours) - (1 + tolerance) * row_losses(label, theirs)
-    excess = mean_interval(row_excess, ad, 1 - CONFIDENCE)
-    return excess is not None and excess[0] > 0
+    excess_interval = mean_interval(row_excess, ad, tail=1 - CONFIDENCE)
+    return excess_interval is not None and excess_interval[0] > 0
 
 
 def evaluate(label: np.ndarray, ad: np.ndarray, predictions: dict[str, np.ndarray], served: str) -> Evaluation:
-    """Score the predictions, and pass or reject the `served` generator against the baselines.
+    """Score the predictions, and pass or reject `served`, the generator that is to serve, against the baselines.
 
     `predictions` holds the click probabilities of each generator, `served` among them, and of each baseline.
     """
-    ads = len(np.unique(ad))
-    rows = len(label)
+    ad_count = len(np.unique(ad))
+    row_count = len(label)
     cold = {
         name: scores(label, predicted)
         for name, predicted in predictions.items()
-        if rows and np.isfinite(predicted).all()
+        if row_count and np.isfinite(predicted).all()
     }
     if not np.isfinite(predictions[served]).all():
-        return Evaluation("rejected", f"{served} gives predictions that are not finite.", ads, rows, cold)
-    evidence = f"{rows:,} rows of {ads:,} held-out ads"
+        return Evaluation("rejected", f"{served} gives predictions that are not finite.", ad_count, row_count, cold)
+    evidence = f"{row_count:,} rows of {ad_count:,} held-out ads"
     if not has_enough_evidence(label, ad):
         reason = (
             f"Too few rows to judge: {evidence} hold {int(label.sum()):,} clicks, and a verdict needs "
             f"{FEWEST_ADS} ads, {FEWEST_CLICKS} clicks and {FEWEST_CLICKS} non-clicks."
         )
-        return Evaluation("too_few_rows", reason, ads, rows, cold)
+        return Evaluation("too_few_rows", reason, ad_count, row_count, cold)
 
     baselines = [name for name in BASELINES if name in cold]
-    figures = f"On {evidence}, {served} has a log loss of {cold[served].logloss:.4f}"
+    summary = f"On {evidence}, {served} has a log loss of {cold[served].logloss:.4f}"
     for name in baselines:
         if is_clearly_worse(label, ad, predictions[served], predictions[name]):
-            reason = f"{figures}, clearly worse than the {name} baseline's {cold[name].logloss:.4f}."
-            return Evaluation("rejected", reason, ads, rows, cold)
+            reason = f"{summary}, clearly worse than the {name} baseline's {cold[name].logloss:.4f}."
+            return Evaluation("rejected", reason, ad_count, row_count, cold)
     against = " and ".join(f"{cold[name].logloss:.4f} for the {name} baseline" for name in baselines)
-    return Evaluation("passed", f"{figures}, against {against}.", ads, rows, cold)
+    return Evaluation("passed", f"{summary}, against {against}.", ad_count, row_count, cold)

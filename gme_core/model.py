@@ -1,4 +1,8 @@
-"""A trained model: a frozen ranker, the generator it serves, and the prior for warm-up."""
+"""A trained model: a frozen ranker, the generator it serves, and the prior for warm-up.
+
+In the shapes, m counts ads, n impressions and N an ad's neighbors, and k is the length of an ID vector.
+Attributes and contexts are given as integer codes: see `data.py`.
+"""
 
 import json
 from dataclasses import asdict, dataclass
@@ -9,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from gme_core.data import Ads, Field, Layout, Rows, check_codes, check_content, check_labels
+from gme_core.data import MISSING, Ads, Field, Layout, Rows, check_codes, check_content, check_labels
 from gme_core.embeddings import INITIAL_STD
 from gme_core.evaluation import Evaluation
 from gme_core.generators import GENERATORS
@@ -21,7 +25,7 @@ from gme_core.recipe import Recipe
 from gme_core.warmup.bayesian import bayesian_warm_up
 from gme_core.warmup.gradient import gradient_warm_up
 
-FORMAT = 2
+FORMAT = 2  # the version of a saved model's files
 WEIGHTS = "weights.safetensors"
 DESCRIPTION = "model.json"
 
@@ -41,10 +45,12 @@ def build_generator(name: str, ranker: Ranker, layout: Layout, recipe: Recipe) -
     """Return an untrained generator that fits the ranker, seeded by the recipe."""
     device = ranker.ad_vectors.device
     old_ads, dim = ranker.ad_vectors.shape
-    codes = torch.ones(1, sum(field.width for field in layout.attributes), dtype=torch.int32, device=device)
-    width = ranker.embed_attributes(codes).shape[1]
+    # A user's ranker does not declare the length of its attribute embeddings, so it is measured on one blank ad.
+    code_columns = sum(field.width for field in layout.attributes)
+    blank_ad = torch.full((1, code_columns), MISSING, dtype=torch.int32, device=device)
+    attribute_dim = ranker.embed_attributes(blank_ad).shape[1]
     blueprint = Blueprint(
-        layout.attributes, width, dim, old_ads, recipe.gamma, recipe.attention, recipe.seed, layout.content
+        layout.attributes, attribute_dim, dim, old_ads, recipe.gamma, recipe.attention, recipe.seed, layout.content
     )
     with seeded(recipe.seed):
         return GENERATORS[name](blueprint).to(device)
@@ -59,7 +65,7 @@ class Model:
     ranker: Ranker
     generator_name: str
     generator: Generator
-    prior_covariance: Tensor
+    prior_covariance: Tensor  # [k, k]: how far a new ad's true vector may lie from its generated one
     evaluation: Evaluation
     stores_ranker: bool  # False when the ranker was handed to `train`
     # The test ads: rows of the training data's `ads` that the model learned nothing from. They are not saved.
@@ -67,7 +73,7 @@ class Model:
 
     @property
     def ad_vectors(self) -> Tensor:
-        """Return every old ad's vector, by slot: [old ads, k]."""
+        """Return every old ad's vector [old ads, k]. `Ads.slot` says which row is whose."""
         return self.ranker.ad_vectors.detach().cpu()
 
     def generate(self, ads: Ads, which: Tensor) -> Tensor:
@@ -79,16 +85,19 @@ class Model:
     @torch.no_grad()
     def attention(self, ads: Ads, which: Tensor) -> Tensor | None:
         """Return the weights [m, 1 + N] on each ad itself and on its neighbors, or None if the generator has none."""
-        parts = []
+        weights_by_batch = []
         for batch in neighborhoods(self.ranker, ads, which):
             weights = self.generator.attention(batch)
             if weights is None:
                 return None
-            parts.append(weights.cpu())
-        return torch.cat(parts)
+            weights_by_batch.append(weights.cpu())
+        return torch.cat(weights_by_batch)
 
     def warm_up(self, prior: Tensor, attributes: Tensor, rows: Rows) -> Tensor:
-        """Return the vectors [m, k] after learning from `rows`, whose `ad` indexes `prior` and `attributes`."""
+        """Return the vectors [m, k] after learning from `rows`, starting from the generated vectors `prior`.
+
+        `rows.ad` indexes `prior` and `attributes`.
+        """
         self._check_inputs(prior, attributes, rows.context)
         check_labels(rows.label)
         if self.recipe.warm_up == "gradient":
@@ -142,18 +151,19 @@ class Model:
         }
         layout = Layout(**fields_by_part)
         recipe = stored_recipe(description["recipe"])
-        name = description["generator"]
+        generator_name = description["generator"]
         weights = load_file(folder / WEIGHTS)
         covariance = weights.pop("prior_covariance")
         stores_ranker = "ranker.ad_vectors" in weights
-        if stores_ranker == (ranker is not None):
+        is_ranker_given = ranker is not None
+        if stores_ranker == is_ranker_given:  # exactly one of the two must supply the ranker
             advice = "holds its ranker: pass none" if stores_ranker else "needs a ranker of your own: pass `ranker`"
             raise ValueError(f"{folder} {advice}")
         if ranker is None:
             ranker = ranker_for(weights, layout, recipe).to(pick_device(device)).requires_grad_(False)
-        generator = build_generator(name, ranker, layout, recipe).requires_grad_(False)
+        generator = build_generator(generator_name, ranker, layout, recipe).requires_grad_(False)
         evaluation = Evaluation.from_dict(description["evaluation"])
-        model = cls(layout, recipe, ranker, name, generator, covariance, evaluation, stores_ranker)
+        model = cls(layout, recipe, ranker, generator_name, generator, covariance, evaluation, stores_ranker)
         try:
             model._stored_modules().load_state_dict(weights)
         except RuntimeError as error:

@@ -1,4 +1,8 @@
-"""Projects a logit offset into an ad's embedding, for any ranker: the vector moves until the logit has risen."""
+"""Projects a logit offset into an ad's embedding, for any ranker: the vector moves until the logit has changed.
+
+An ad's typical logit is the ranker's mean logit for it over a few given contexts. A slope is the gradient of a logit
+with respect to the ad's vector.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,16 +13,16 @@ from torch import Tensor
 from gme_core.model import Model
 from gme_core.ranker import CPU_BATCH_ROWS, logits_and_slopes
 
-STEPS = 6
-CLOSE_ENOUGH = 0.005  # in logits
-FLATTEST = 1e-4  # keeps the move short where the logit hardly depends on the ad's vector
+MOST_STEPS = 6
+TOLERANCE = 0.005  # in logits
+SMALLEST_VARIANCE = 1e-4  # of a logit; it keeps the move short where the logit hardly depends on the ad's vector
 
 
 class ShiftDirections(NamedTuple):
     """For each ad, the line along which a change of its logit is likeliest under the warm-up's prior."""
 
-    start: Tensor
-    logit: Tensor  # the logit at `start`, averaged over some typical contexts
+    start: Tensor  # the vector before the move
+    logit: Tensor  # the typical logit at `start`
     direction: Tensor  # the move that raises that logit by about 1
     spread: Tensor  # the variance of that logit under the prior
 
@@ -26,22 +30,26 @@ class ShiftDirections(NamedTuple):
 @torch.no_grad()
 def typical_logits(model: Model, vectors: Tensor, attributes: Tensor, contexts: Tensor) -> Tensor:
     """Return each ad's logit, averaged over the `contexts`."""
-    logits = [model.ranker.logits(*rows).cpu() for rows in _ad_context_batches(model, vectors, attributes, contexts)]
-    return torch.cat([torch.zeros(0), *logits]).view(len(vectors), len(contexts)).mean(1)
+    logits = [
+        model.ranker.logits(*inputs).cpu() for inputs in _ad_context_batches(model, vectors, attributes, contexts)
+    ]
+    all_logits = torch.cat([torch.zeros(0), *logits])  # the empty tensor allows for no ads
+    return all_logits.view(len(vectors), len(contexts)).mean(1)
 
 
 def shift_directions(model: Model, vectors: Tensor, attributes: Tensor, contexts: Tensor) -> ShiftDirections:
     """Return the line along which to move each ad's vector in order to change its logit."""
-    parts = [torch.zeros(0, 1 + vectors.shape[1])]
-    for rows in _ad_context_batches(model, vectors, attributes, contexts):
-        logit_and_slopes = torch.column_stack(logits_and_slopes(model.ranker, *rows))
-        parts.append(logit_and_slopes.unflatten(0, (-1, len(contexts))).mean(1).cpu())
-    means = torch.cat(parts)
+    batch_means = [torch.zeros(0, 1 + vectors.shape[1])]  # the empty tensor allows for no ads
+    for inputs in _ad_context_batches(model, vectors, attributes, contexts):
+        logit_and_slopes = torch.column_stack(logits_and_slopes(model.ranker, *inputs))
+        batch_means.append(logit_and_slopes.unflatten(0, (-1, len(contexts))).mean(1).cpu())
+    means = torch.cat(batch_means)
     logits = means[:, 0]
     slopes = means[:, 1:]
-    likeliest = slopes @ model.prior_covariance
-    spread = (likeliest * slopes).sum(1).clamp(min=FLATTEST)
-    return ShiftDirections(vectors, logits, likeliest / spread[:, None], spread)
+    # Of all moves that change the logit by the same amount, a Gaussian prior favors the one along covariance @ slope.
+    likeliest_move = slopes @ model.prior_covariance
+    logit_variance = (likeliest_move * slopes).sum(1).clamp(min=SMALLEST_VARIANCE)
+    return ShiftDirections(vectors, logits, likeliest_move / logit_variance[:, None], logit_variance)
 
 
 def adds_first_number(model: Model) -> bool:
@@ -58,27 +66,28 @@ def project_shift(model: Model, lines: ShiftDirections, attributes: Tensor, cont
         return torch.column_stack([lines.start[:, 0] + shift, lines.start[:, 1:]])
     distance = torch.zeros_like(shift)
     error = shift.clone()
-    gain = torch.ones_like(shift)
-    for _ in range(STEPS):
-        ads = (error.abs() > CLOSE_ENOUGH).nonzero()[:, 0]
+    distance_per_logit = torch.ones_like(shift)  # the estimated distance that changes the logit by 1
+    for _ in range(MOST_STEPS):
+        ads = (error.abs() > TOLERANCE).nonzero()[:, 0]
         if not len(ads):
             break
-        step = gain[ads] * error[ads]
+        step = distance_per_logit[ads] * error[ads]
         trial = lines.start[ads] + lines.direction[ads] * (distance[ads] + step)[:, None]
         trial_error = lines.logit[ads] + shift[ads] - typical_logits(model, trial, attributes[ads], contexts)
-        better = trial_error.abs() < error[ads].abs()
-        gain[ads] = torch.where(better, (step / (error[ads] - trial_error)).clamp(max=2), gain[ads] / 3)
-        distance[ads] += step * better
-        error[ads] = torch.where(better, trial_error, error[ads])
+        is_better = trial_error.abs() < error[ads].abs()
+        secant_estimate = (step / (error[ads] - trial_error)).clamp(max=2)
+        distance_per_logit[ads] = torch.where(is_better, secant_estimate, distance_per_logit[ads] / 3)
+        distance[ads] += step * is_better
+        error[ads] = torch.where(is_better, trial_error, error[ads])
     return lines.start + lines.direction * distance[:, None]
 
 
 def _ad_context_batches(model: Model, vectors: Tensor, attributes: Tensor, contexts: Tensor) -> Iterator[list[Tensor]]:
     """Yield the ranker's inputs for each ad in each context, in batches of whole ads."""
-    size = CPU_BATCH_ROWS // len(contexts)
+    ads_per_batch = CPU_BATCH_ROWS // len(contexts)
     device = model.ranker.ad_vectors.device
-    for start in range(0, len(vectors), size):
-        batch_vectors = vectors[start : start + size].repeat_interleave(len(contexts), 0)
-        batch_attributes = attributes[start : start + size].repeat_interleave(len(contexts), 0)
+    for start in range(0, len(vectors), ads_per_batch):
+        batch_vectors = vectors[start : start + ads_per_batch].repeat_interleave(len(contexts), 0)
+        batch_attributes = attributes[start : start + ads_per_batch].repeat_interleave(len(contexts), 0)
         batch_contexts = contexts.repeat(len(batch_vectors) // len(contexts), 1)
-        yield [part.to(device) for part in (batch_vectors, batch_attributes, batch_contexts)]
+        yield [tensor.to(device) for tensor in (batch_vectors, batch_attributes, batch_contexts)]

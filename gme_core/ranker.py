@@ -1,4 +1,8 @@
-"""The frozen CTR model whose ID space the generators work in."""
+"""The frozen CTR model for which the generators make ID vectors.
+
+In the shapes, n counts rows and k is the length of an ID vector. W is the number of columns of an ad's attribute codes,
+and D the total length of their embeddings.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +17,7 @@ from gme_core.data import Layout
 from gme_core.embeddings import INITIAL_STD, FieldEmbeddings
 from gme_core.recipe import Recipe
 
-# A CPU is fastest while a batch's activations fit its cache, and a GPU with few launches.
+# A CPU is fastest while a batch's activations fit its cache, and a GPU when it launches few kernels.
 CPU_BATCH_ROWS = 1024
 GPU_BATCH_ROWS = 32_768
 
@@ -23,7 +27,7 @@ class Ranker(Protocol):
 
     @property
     def ad_vectors(self) -> Tensor:
-        """Return the old ads' trained ID vectors, by slot: float32 [old ads, k]."""
+        """Return the old ads' trained ID vectors: float32 [old ads, k]. `Ads.slot` says which row is whose."""
 
     def embed_attributes(self, attributes: Tensor) -> Tensor:
         """Return the concatenated embeddings [n, D] of the attribute codes [n, W]."""
@@ -44,33 +48,39 @@ class BackboneRanker(nn.Module):
     """The built-in ranker: embedding tables in front of a backbone."""
 
     ad_vectors: Tensor
-    base_logit: Tensor
+    base_logit: Tensor  # a constant, which cold-aware training sets to the logit of the log's click rate
 
     def __init__(self, layout: Layout, old_ads: int, recipe: Recipe) -> None:
         super().__init__()
         dim = recipe.embedding_dim
+        field_count = 1 + len(layout.attributes) + len(layout.context)  # the first field is the ad's ID
+        # `Recipe` explains these two.
         self.cold_aware = recipe.cold_aware
         self.reserves_first_number = recipe.reserves_first_number
         with seeded(recipe.seed):
             self.attributes = FieldEmbeddings(layout.attributes, dim)
             self.context = FieldEmbeddings(layout.context, dim)
-            self.backbone = BACKBONES[recipe.backbone](1 + len(layout.attributes) + len(layout.context), dim)
+            self.backbone = BACKBONES[recipe.backbone](field_count, dim)
             self.register_buffer("ad_vectors", torch.randn(old_ads, dim) * INITIAL_STD)
         self.register_buffer("base_logit", torch.zeros(()))
 
     def embed_attributes(self, attributes: Tensor) -> Tensor:
-        return self.attributes(attributes)[..., :-1].flatten(1)
+        return self.attributes(attributes)[..., :-1].flatten(1)  # without the linear weights
 
     def logits(self, vectors: Tensor, attributes: Tensor, context: Tensor) -> Tensor:
         return self(vectors, torch.cat([self.attributes(attributes), self.context(context)], 1))
 
     def forward(self, vectors: Tensor, embedded: Tensor) -> Tensor:
-        # The online model later adds to a vector's first number, which must not reach the network a second way.
-        network_input = pad(vectors[:, 1:], (1, 0)) if self.reserves_first_number else vectors
+        """Return the logits [n]. For each field but the ID, `embedded` holds its embedding and then a linear weight."""
+        network_input = vectors
+        if self.reserves_first_number:
+            # The online model later adds to the first number, which must reach the logit by the direct path alone.
+            network_input = pad(vectors[:, 1:], (1, 0))  # puts a zero in its place
         fields = torch.cat([network_input[:, None], embedded[..., :-1]], 1)
-        logits = self.backbone(fields, embedded[..., -1].sum(1))
+        linear_term = embedded[..., -1].sum(1)
+        logits = self.backbone(fields, linear_term)
         if self.cold_aware:
-            # With a direct path, a vector can raise or lower its ad however little the network learned.
+            # By this direct path, a vector can raise or lower its ad however little the network learned.
             return logits + vectors[:, 0] + self.base_logit
         return logits
 
@@ -88,7 +98,7 @@ def batched_logits(ranker: Ranker, vectors: Tensor, attributes: Tensor, ad: Tens
     logits = torch.empty(len(ad))
     for rows in batch_rows(len(ad), device):
         inputs = vectors[ad[rows]], attributes[ad[rows]], context[rows]
-        logits[rows] = ranker.logits(*(part.to(device) for part in inputs))
+        logits[rows] = ranker.logits(*(tensor.to(device) for tensor in inputs))
     return logits
 
 

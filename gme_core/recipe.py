@@ -17,33 +17,37 @@ class Recipe:
     embedding_dim: int = 10
     seed: int = 0
 
-    # Vocabulary: whoever encodes the data folds rarer values into UNSEEN.
-    min_ads_per_value: int = 2
-    min_rows_per_value: int = 20  # the network would overfit a rarer value, which the online model learns instead
+    # Vocabulary: whoever encodes the data gives rarer values the shared code UNSEEN.
+    min_ads_per_value: int = 2  # for an attribute's value
+    min_rows_per_value: int = 20  # for a context's; the network would overfit a rarer one
 
     # Backbone
-    cold_aware: bool = True  # hide IDs, balance ads, and choose penalties and passes on unseen ads
-    popularity: bool = True  # keep what old ads owe to being popular away from new ads
-    passes: int = 4  # at most
+    # Cold-aware training keeps the backbone from memorizing ads. It hides the ad's ID on some rows, weights down the
+    # rows of large ads, and chooses its L2 penalties and its best pass on ads that it has not seen.
+    cold_aware: bool = True
+    # Old ads are those that did well. This separates that effect from their vectors, so new ads do not inherit it.
+    popularity: bool = True
+    passes: int = 4  # the most epochs over the training rows
     batch_size: int = 1024
     learning_rate: float = 5e-3
     mixed_precision: bool = True  # multiply in bfloat16 while training, where the hardware has it
 
-    # Generator
+    # Generator. It is meta-learned: each ad is a task with two batches of rows. The generated vector is scored on the
+    # first batch, takes one gradient step (the inner step) on it, and is scored again on the second.
     unseen_ads: bool = True  # fit and calibrate on ads that the backbone has not seen, not on old ads
     gamma: float = 1.0  # bound on each number that the embedding generator (EG) outputs
     attention: bool = True  # False pools neighbors by average
     beta: float = 0.1  # weight of the loss before the inner step
     eta: float = 0.1  # size of the inner step
     task_size: int = 20  # rows in each of a task's two batches, and in a round of gradient warm-up
-    meta_steps: int = 60
-    meta_ads: int = 24  # per step
+    meta_steps: int = 60  # the most updates of the generator
+    meta_ads: int = 24  # the ads in each update
     meta_learning_rate: float = 1e-2
 
-    warm_up: str = "bayesian"  # or "gradient", the paper's
+    warm_up: str = "bayesian"  # or "gradient", as in the GME paper
 
-    # Which of the online model's weights are applied, by whoever serves the model.
-    all_rows: bool = True  # those of the context, the user and the crosses
+    # These two say which of the online model's weights are applied. That is done by whoever serves the model.
+    all_rows: bool = True  # those of the context, the user and the feature crosses
     levels: bool = True  # those of the ad, its age and its attributes
 
     def __post_init__(self) -> None:
@@ -63,7 +67,10 @@ class Recipe:
 
     @property
     def reserves_first_number(self) -> bool:
-        """Return whether a vector's first number is added to the logit and hidden from the network."""
+        """Return whether a vector's first number is added to the logit and hidden from the network.
+
+        The online model can then shift an ad's logit by an exact amount, by adding to that number.
+        """
         return self.all_rows and self.cold_aware and self.unseen_ads
 
     def _require_choice(self, name: str, choices: Collection[str]) -> None:
@@ -76,6 +83,7 @@ class Recipe:
 
 RECIPES = {
     "default": Recipe(),
+    # The method of Ouyang et al., SIGIR 2021. Its two learning rates were tuned here, on warm-up rows.
     "paper": Recipe(
         generator="gme-a",
         min_ads_per_value=1,
@@ -84,13 +92,13 @@ RECIPES = {
         popularity=False,
         passes=1,
         batch_size=128,
-        learning_rate=2e-3,  # chosen on warm-up rows; the authors' script has 1e-3
+        learning_rate=2e-3,  # the authors' script has 1e-3
         mixed_precision=False,
         unseen_ads=False,
         eta=1e-4,
         meta_steps=700,
         meta_ads=3,
-        meta_learning_rate=3e-4,  # likewise; theirs has 5e-3
+        meta_learning_rate=3e-4,  # the authors' script has 5e-3
         warm_up="gradient",
         all_rows=False,
         levels=False,

@@ -22,10 +22,11 @@ def run_night(settings: Settings, ds: str, *, retrain: bool = False) -> None:
     """Run every step of night `ds`, an ISO date, as `gme run` does."""
     from gme_pipeline.jobs.runtime.spark import borrowed_session  # readers of vectors need not load Spark
 
-    forget_rankers()
-    with borrowed_session(settings.spark):
+    forget_rankers()  # the user's own ranker may have changed since the last call, so it is loaded again
+    with borrowed_session(settings.spark):  # the caller's Spark session, if any, gets its properties back afterwards
         migrate(settings)
-        _run_night(Night(settings, date.fromisoformat(ds).isoformat()), Flags(retrain))
+        day = date.fromisoformat(ds).isoformat()  # checks the date, and spells it as YYYY-MM-DD
+        _run_night(Night(settings, day), Flags(retrain=retrain))
 
 
 def load_embedder(settings: Settings) -> "Embedder":

@@ -7,12 +7,14 @@ import pyarrow.compute as pc
 
 def list_column(matrix: np.ndarray) -> pa.Array:
     """Return a column with one list for each row of the matrix."""
-    return pa.ListArray.from_arrays(np.arange(len(matrix) + 1, dtype=np.int32) * matrix.shape[1], matrix.ravel())
+    offsets = np.arange(len(matrix) + 1, dtype=np.int32) * matrix.shape[1]
+    return pa.ListArray.from_arrays(offsets, matrix.ravel())
 
 
 def ragged_column(lengths: np.ndarray, values: np.ndarray | pa.Array) -> pa.Array:
     """Return a column that cuts the values into lists of these lengths."""
-    return pa.ListArray.from_arrays(np.append(0, lengths.cumsum()).astype(np.int32), values)
+    offsets = np.append(0, lengths.cumsum()).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, values)
 
 
 def array_of(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
@@ -27,10 +29,11 @@ def indices_in(values: pa.Array | pa.ChunkedArray, among: pa.Array | pa.ChunkedA
     """Return the first index of each of the `values` in `among`, or -1 for one that is not there."""
     if len(among) <= 2 * len(values):
         return np.array(pc.index_in(values, among).fill_null(-1), np.int64)
-    # Arrow builds a hash table of the second list, which takes far longer than probing one. So that list is kept short.
+    # Arrow builds a hash table of its second argument, which takes far longer than probing one. So a long `among` is
+    # first cut down to the entries that occur in `values`.
     candidates = np.flatnonzero(pc.is_in(among, values))
-    found = pc.index_in(values, among.take(candidates)).fill_null(-1).to_numpy()
-    return np.append(candidates, -1)[found]
+    candidate_index = pc.index_in(values, among.take(candidates)).fill_null(-1).to_numpy()
+    return np.append(candidates, -1)[candidate_index]  # an index of -1 picks the appended -1
 
 
 def left_join(rows: pa.Table, key: str, table: pa.Table, its_key: str) -> pa.Table:

@@ -4,9 +4,10 @@ import traceback
 
 # sysexits' EX_DATAERR. The DAG retries a task after any other exit code.
 PERMANENT_EXIT_CODE = 65
-# Names the file that gets the cause of a failure. The DAG reads it there, since a JVM may write the log's last line.
+# This environment variable names the file in which a command writes the cause of its failure. The DAG reads the cause
+# there and not from the log, whose last line may be the JVM's.
 CAUSE_VARIABLE = "GME_CAUSE_FILE"
-# A note on the error of a refresh. It ends the cause in that file, so that the DAG does not notify a second time.
+# A failed refresh that has sent a notification ends the cause with this note, so that the DAG does not send a second.
 NOTIFIED = "The refresh has seen to its own notification."
 
 
@@ -15,7 +16,7 @@ class PipelineError(Exception):
 
 
 class GateFailed(PipelineError):
-    """Staged output broke an expectation, so it was not moved into place."""
+    """A step's output failed one of its gate's checks, so it was not made visible."""
 
 
 def one_line(error: BaseException) -> str:
@@ -27,9 +28,11 @@ def one_line(error: BaseException) -> str:
         return text
     if isinstance(error, ConnectionError) and "py4j" in "".join(traceback.format_tb(error.__traceback__)):
         return "Spark's JVM has ended. It may have run out of memory, so raise spark.driver.memory in `spark.conf`."
-    lines = [line.strip() for line in text.split("JVM stacktrace:")[0].splitlines() if line.strip()]
+    without_stack = text.split("JVM stacktrace:")[0]
+    lines = [line.strip() for line in without_stack.splitlines() if line.strip()]
+    # Py4J starts the line of the outermost Java exception with ": ". The innermost cause comes last.
     causes = [line for line in lines if line.startswith(("Caused by: ", ": "))]
-    if type(error).__name__ == "PythonException":  # a worker's traceback, with its error last
+    if type(error).__name__ == "PythonException":  # the traceback of a Spark worker's Python, with its error last
         causes = lines
     if causes:
         cause = causes[-1]

@@ -24,8 +24,8 @@ def mapping_key(settings: Settings) -> str:
     """Return a digest of the settings that determine the impression log's stored rows."""
     log = settings.impressions
     parsing_options = {"columns", "decimal", "delimiter", "encoding", "nulls", "quoted", "where"}
-    dialect = log.model_dump(include=parsing_options, exclude_defaults=True) | _whole_numbers(log)
-    return fingerprint(log.ad_id, log.time, log.label, log.event_id, settings.log_fields, dialect)
+    parsing = log.model_dump(include=parsing_options, exclude_defaults=True) | _whole_numbers(log)
+    return fingerprint(log.ad_id, log.time, log.label, log.event_id, settings.log_fields, parsing)
 
 
 def clicks_key(settings: Settings) -> str:
@@ -39,7 +39,8 @@ def clicks_key(settings: Settings) -> str:
 def _whole_numbers(source: Source) -> dict[str, bool]:
     """Return the `whole_numbers` setting if the user wrote it, even with the default value.
 
-    Stored fingerprints were taken under another default.
+    Its default was once false. Leaving it out when it is unset keeps the fingerprints of that time valid, and writing
+    `whole_numbers: true` changes the fingerprint, so that the stored rows are read again.
     """
     return source.model_dump(include={"whole_numbers"}, exclude_unset=True)
 
@@ -47,6 +48,7 @@ def _whole_numbers(source: Source) -> dict[str, bool]:
 def model_key(settings: Settings) -> str:
     """Return a digest of the settings that call for a new model when they change."""
     model = settings.model.model_dump(exclude={"retrain_every_days", "device", "torchrun"}, exclude_defaults=True)
+    # Where clicks come in files of their own, it is their attribution window that defines the label.
     label = settings.impressions.label or (settings.clicks and settings.clicks.window_days)
     features = (label, settings.context_features, settings.ads.attributes)
     return fingerprint(features, settings.split, settings.graph.neighbors, model)
@@ -55,16 +57,19 @@ def model_key(settings: Settings) -> str:
 def step_key(settings: Settings, step: str) -> str:
     """Return a digest of the settings that determine the step's output.
 
-    Later steps inherit it through the chain of manifests.
+    Settings that only shape an earlier step are left out, since a step is also stale when its input has changed.
     """
-    optional = filter(None, (clicks_key(settings), settings.ads.active, settings.split.retire_after_days))
-    papers_graph = ["paper"] if settings.model.is_papers else []
-    relevant = {
-        "ingest": (mapping_key(settings), settings.ads.attributes, settings.user_features, *optional),
+    # These two add nothing by default, so that digests which were stored before those settings existed stay valid.
+    optional_ingest_settings = filter(
+        None, (clicks_key(settings), settings.ads.active, settings.split.retire_after_days)
+    )
+    graph_recipe = ["paper"] if settings.model.is_papers else []
+    settings_by_step = {
+        "ingest": (mapping_key(settings), settings.ads.attributes, settings.user_features, *optional_ingest_settings),
         "split": settings.split,
-        "graph": (settings.graph, settings.model.seed, *papers_graph),
+        "graph": (settings.graph, settings.model.seed, *graph_recipe),
         "samples": (model_key(settings), settings.row_fields),
         "train": model_key(settings),
         "score": settings.gates.model_dump(include={"max_ad_odds_ratio"}, exclude_defaults=True) or None,
     }
-    return fingerprint(relevant.get(step))
+    return fingerprint(settings_by_step.get(step))  # no setting shapes the other steps

@@ -47,4 +47,5 @@ def cast_to_table(frame: DataFrame, table: Table, *extra: str) -> DataFrame:
 
 
 def day_of(time: Column | str) -> Column:
+    """Return a timestamp's day as an ISO string, in the Spark session's time zone."""
     return F.date_format(time, "yyyy-MM-dd")

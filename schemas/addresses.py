@@ -2,7 +2,8 @@
 
 import re
 
-SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "az": "az"}
+SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "az": "az"}  # each accepted scheme, and its canonical spelling
+# The groups are the scheme, the bucket and the key. One slash is enough, since `Path` turns `://` into `:/`.
 ADDRESS = re.compile(r"([A-Za-z][\w+.-]+):/+([^/]*)(.*)", re.DOTALL)
 
 
@@ -20,7 +21,8 @@ def address_in(text: str) -> str | None:
         raise ValueError(f"{scheme}:// is not supported; give a local path, or an s3://, gs:// or az:// address")
     if not re.fullmatch(r"\w[\w.-]*", bucket):
         raise ValueError("the address must begin with a bucket's name alone; credentials come from the environment")
-    return "/".join([f"{SCHEMES[scheme.lower()]}://{bucket}", *filter(None, key.split("/"))])
+    key_parts = filter(None, key.split("/"))  # this drops repeated and trailing slashes
+    return "/".join([f"{SCHEMES[scheme.lower()]}://{bucket}", *key_parts])
 
 
 def parts_of(address: str) -> tuple[str, str, str]:

@@ -17,12 +17,14 @@ FEATURE_TYPES = {"category": pa.string(), "number": pa.float64(), "text": WORDS,
 
 @dataclass(frozen=True)
 class Column:
+    """One column of a table. The gates check its values against the last three fields."""
+
     name: str
     type: pa.DataType
-    meaning: str
-    required: bool = True
+    meaning: str  # for the docs
+    required: bool = True  # False if it may be null
     minimum: float | None = None
-    allowed: tuple[str | int, ...] = ()
+    allowed: tuple[str | int, ...] = ()  # its only values; empty allows any
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,12 @@ class Table:
     step: str  # the step that writes it
     row: str  # what one row stands for, for the docs
     columns: tuple[Column, ...]
-    key: tuple[str, ...] = ()
-    extras: str = ""  # which of the user's fields follow the declared columns
+    key: tuple[str, ...] = ()  # the columns that together identify a row
+    extras: str = ""  # which of the user's features follow the declared columns, for the docs
 
     def with_fields(self, fields: Features) -> "Table":
-        added = (Column(name, FEATURE_TYPES[field.type], "", required=False) for name, field in fields.items())
+        """Return the table with a further, nullable column for each of these features of the user's."""
+        added = (Column(name, FEATURE_TYPES[field.type], meaning="", required=False) for name, field in fields.items())
         return self.with_columns(*added)
 
     def with_columns(self, *added: Column) -> "Table":

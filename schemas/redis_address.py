@@ -9,6 +9,7 @@ URL = re.compile(
     r"(?P<scheme>rediss?)://(?:(?P<username>[^:@/]*):(?P<password>.*)@)?"
     r"(?P<host>[\w.-]+)(?::(?P<port>\d+))?/?(?P<db>(?<=/)\d+)?(?:\?(?P<query>[^@]*))?"
 )
+# One or more of `host:port`, and then any number of `option=value`, all separated by commas.
 CONNECTION_STRING = re.compile(r"[\w.-]+:\d+(,[\w.-]+:\d+)*(,\w+=[^,]*)*")
 
 
@@ -37,4 +38,4 @@ def _from_url(url: re.Match[str]) -> str:
     parts = [f"{url['host']}:{url['port'] or DEFAULT_PORT}", *(f"{name}={value}" for name, value in options.items())]
     if any("," in part for part in parts):
         raise ValueError("Feast cannot pass on a password or an option that holds a comma")
-    return connection_string(",".join(parts))
+    return connection_string(",".join(parts))  # which checks the result's form

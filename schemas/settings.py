@@ -1,4 +1,8 @@
-"""The whole settings model."""
+"""The model of `gme.yml`. The sections that describe the user's files are in `sources.py`.
+
+The fields' docstrings become `docs/settings.md`. `docs/method.md` explains the terms of `graph` and `model`, and
+`docs/operate.md` those of `gates`.
+"""
 
 from datetime import UTC, date, datetime, time, timedelta
 from pathlib import Path
@@ -19,7 +23,7 @@ from gme_pipeline.schemas.secrets import (
 from gme_pipeline.schemas.sources import RESERVED_NAMES, Catalog, Clicks, Feature, Features, Impressions, Users
 from gme_pipeline.schemas.strict import Section, settings_folder
 
-IMPORT_PATH = r"^[\w.]+:\w+$"
+IMPORT_PATH = r"^[\w.]+:\w+$"  # `package.module:function`
 
 
 class SplitSettings(Section):
@@ -82,6 +86,7 @@ class ModelSettings(Section):
 
     @property
     def is_papers(self) -> bool:
+        """Return whether the model is trained as in the GME paper."""
         return self.recipe == "paper"
 
 
@@ -144,6 +149,7 @@ class Spark(Section):
 
     @property
     def is_in_process(self) -> bool:
+        """Return whether Spark runs its tasks in the driver's JVM, as with `local` or `local[4]`."""
         return self.master.partition("[")[0] == "local"
 
 
@@ -269,7 +275,9 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _keep_names_apart(self) -> Self:
+        """Refuse features whose names or columns clash, and a few other settings that cannot go together."""
         label = self.impressions.label
+        # The features of an impression share one set of names, and the catalog's attributes another.
         row_names = [*(self.logged_attributes | self.row_fields), *self.user_features]
         for names in (row_names, list(self.ads.attributes)):
             folded = [name.casefold() for name in names]
@@ -289,8 +297,8 @@ class Settings(Section):
         for name, feature in (self.log_fields | self.user_features).items():
             if feature.is_content:
                 raise ValueError(f"'{name}' has a vector or an encoder, as only an attribute read from ads.path may")
-        if both := self.impressions.features.keys() & self.logged_attributes.keys():
-            raise ValueError(f"'{min(both)}' is both a feature of the log and an attribute; keep one")
+        if repeated_names := self.impressions.features.keys() & self.logged_attributes.keys():
+            raise ValueError(f"'{min(repeated_names)}' is both a feature of the log and an attribute; keep one")
         if self.users and self.users.id_sql and self.users.id in self.impressions.features:
             raise ValueError(f"users.id is stored as '{self.users.id}', so that feature needs another name")
         if self.users and self.log_fields[self.users.id].type != "category":
@@ -311,12 +319,15 @@ class Settings(Section):
     @property
     def row_fields(self) -> Features:
         """Return what a row of the log gives the ranker: its features, and the key that joins it to its user."""
-        key = {self.users.id: Feature(type="category", sql=self.users.id_sql)} if self.users else {}
-        return key | self.impressions.features
+        user_key = {self.users.id: Feature(type="category", sql=self.users.id_sql)} if self.users else {}
+        return user_key | self.impressions.features
 
     @property
     def log_fields(self) -> Features:
-        """Return all the fields that are read from the log: attributes, features, totals and the score."""
+        """Return all the fields that are read from the log.
+
+        Those are attributes, features, an aggregated row's counts, and the score that the user's ranker logged.
+        """
         return self.logged_attributes | self.row_fields | self.impressions.measures
 
     @property
@@ -336,13 +347,13 @@ class Settings(Section):
         return [str(path) for path in paths if is_address(path)]
 
     def on_this_host(self) -> Self:
-        """Return the settings for a command whose own files are local.
+        """Return the settings for a command that writes its own files to this host's disk.
 
         If the warehouse is in a bucket, Spark's master becomes local, since a cluster's executors could not see those
         files.
         """
-        local = self.spark.model_copy(update={"master": Spark().master})
-        return self.model_copy(update={"spark": local}) if is_address(self.warehouse) else self
+        local_spark = self.spark.model_copy(update={"master": Spark().master})
+        return self.model_copy(update={"spark": local_spark}) if is_address(self.warehouse) else self
 
     def secrets(self) -> list[str]:
         """Return every value in the settings or the environment that must not appear in output."""
@@ -387,5 +398,5 @@ class Settings(Section):
         return day.isoformat(), int((instant.timestamp() - midnight.timestamp()) // 3600)
 
     def end_of_day(self, ds: str) -> datetime:
-        following = date.fromisoformat(ds) + timedelta(days=1)
-        return datetime.combine(following, time(), ZoneInfo(self.timezone)).astimezone(UTC)
+        next_day = date.fromisoformat(ds) + timedelta(days=1)
+        return datetime.combine(next_day, time(), ZoneInfo(self.timezone)).astimezone(UTC)

@@ -1,4 +1,8 @@
-"""Settings that map the user's files and columns onto ours."""
+"""Settings that map the user's files and columns onto ours.
+
+The log is the files of impressions. A stored column is one of the warehouse's, whose name starts with `_` if the
+pipeline added it. The fields' docstrings become `docs/settings.md`, and `docs/connect.md` has examples.
+"""
 
 import codecs
 import glob
@@ -11,10 +15,12 @@ from gme_pipeline.schemas.addresses import address_in
 from gme_pipeline.schemas.strict import Section, settings_folder
 
 FeatureType = Literal["category", "text", "list", "number", "vector"]
+# How the rows of two files that cover the same time combine: see `Impressions.overlap`.
 Overlap = Literal["add", "merge", "replace"]
 LONGEST_VALUE = 1_000  # in characters; a longer one is cut
 COMPUTED_USER_ID = "user_key"  # the name under which a `users.id` by SQL is stored
 SCORE = "_score"  # the name under which `impressions.score` is stored
+# The warehouse has columns of these names, so no feature may take one.
 RESERVED_NAMES = frozenset({"ad_id", "arrived_ds", "draw", "ds", "event_id", "event_time", "label", "probability"})
 
 
@@ -66,7 +72,10 @@ class Sql(Section):
 
 
 def _name_or_sql(given: Any) -> str | Sql:
-    """Validate a column's name or an SQL expression. Given the union, pydantic would report a mistake once for each."""
+    """Validate a column's name or an SQL expression.
+
+    Left to itself, pydantic would try both types of the union, and report one mistake twice.
+    """
     if isinstance(given, dict | Sql):
         return Sql.model_validate(given)
     return TypeAdapter(str, config={"coerce_numbers_to_str": True}).validate_python(given)
@@ -147,12 +156,13 @@ class Source(Section):
     @classmethod
     def _canonical_encoding(cls, encoding: str) -> str:
         try:
-            return codecs.lookup(encoding).name.removesuffix("-sig")
+            return codecs.lookup(encoding).name.removesuffix("-sig")  # `utf-8-sig` is UTF-8 with a byte order mark
         except LookupError:
             raise ValueError(f"'{encoding}' is not a known encoding") from None
 
     @property
     def is_dated(self) -> bool:
+        """Return whether the path names each day's files by their date."""
         return "{ds}" in (self.path or "")
 
 
@@ -186,8 +196,8 @@ class Impressions(Source):
 
     @property
     def totals(self) -> Features:
-        """Return the stored columns `_impressions` and `_clicks`, if the rows are totals or have a weight."""
-        if self.weight:  # the reader multiplies the second by the label
+        """Return the stored columns `_impressions` and `_clicks`, if the rows are aggregated or weighted."""
+        if self.weight:  # both are read from the weight, and `_clicks` is then multiplied by the label
             return dict.fromkeys(("_impressions", "_clicks"), Feature(type="number", column=self.weight))
         if not self.count or not self.label:
             return {}
@@ -196,7 +206,7 @@ class Impressions(Source):
 
     @property
     def measures(self) -> Features:
-        """Return the stored columns that are not features: any totals, and any score."""
+        """Return the stored columns that are not features: any `totals`, and any score of the user's ranker."""
         if isinstance(self.score, Sql):
             return self.totals | {SCORE: Feature(type="number", sql=self.score.sql)}
         if self.score:
@@ -266,6 +276,7 @@ class Catalog(Source):
         for name, feature in self.attributes.items():
             if feature.encoder:
                 column = None if feature.sql else (feature.column or name)
+                # The type `category` keeps the text in one piece.
                 texts[f"_{name}_text"] = Feature(type="category", column=column, sql=feature.sql)
         return self.attributes | texts
 
@@ -291,10 +302,12 @@ class Users(Source):
     @model_validator(mode="before")
     @classmethod
     def _name_computed_id(cls, given: Any) -> Any:
+        """Move the expression of `id: {sql: ...}` to `id_sql`, and set `id` to the name of its stored column."""
         if isinstance(given, dict) and isinstance(given.get("id"), dict):
             return given | {"id": COMPUTED_USER_ID, "id_sql": Sql.model_validate(given["id"]).sql}
         return given
 
     @property
     def id_in_log(self) -> str | Sql:
+        """Return the column or the expression that gives the user's ID in the log."""
         return Sql(sql=self.id_sql) if self.id_sql else self.id

@@ -12,6 +12,7 @@ def settings_folder(context: dict[str, Any] | None) -> Path:
     return (context or {}).get("folder", Path.cwd())
 
 
+# A section is immutable, and refuses a key that it does not know. Its fields' docstrings become `docs/settings.md`.
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, use_attribute_docstrings=True)
 
@@ -21,6 +22,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, given: Any) -> Any:
+        """Expand a bare value by the `shorthand`, and refuse an unknown key with a hint at the right one."""
         if not isinstance(given, dict):
             if cls.shorthand and not isinstance(given, cls):
                 return {cls.shorthand: given}

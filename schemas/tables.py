@@ -1,4 +1,8 @@
-"""The declaration of every table in the warehouse: its columns, their meaning, its key and its expectations."""
+"""The declaration of every table in the warehouse: its columns, their meaning, its key and its expectations.
+
+A `Table` takes its name, the step that writes it, the words that complete "One row per", and its columns. A `Column`
+takes its name, its type and its meaning. These texts become `docs/tables.md`.
+"""
 
 import re
 from collections.abc import Iterable
@@ -8,7 +12,10 @@ import pyarrow as pa
 
 from gme_pipeline.schemas.declaration import FLOATS, WORDS, Column, Table
 
-TEXT, COUNT, SMALL, REAL = pa.string(), pa.int64(), pa.int32(), pa.float64()
+TEXT = pa.string()
+COUNT = pa.int64()
+SMALL = pa.int32()
+REAL = pa.float64()
 INSTANT = pa.timestamp("us", tz="UTC")
 
 AD_ID = Column("ad_id", TEXT, "The ad's ID, as the source spells it.")
@@ -105,6 +112,7 @@ ADS = Table(
     key=("ad_id",),
     extras="the attributes, and where ads end `_is_active` and `_created`",
 )
+# The further columns of `ADS` that say whether an ad is live. They are stored only if the settings let ads end.
 LIFE = (
     Column("_is_active", pa.bool_(), "Whether it meets `ads.active`.", required=False),
     Column("_created", INSTANT, "From `ads.created`.", required=False),
@@ -207,6 +215,8 @@ SHARDS = Table(
     (AD_ID, LABEL, DRAW, Column("context", pa.list_(SMALL), "The context fields' codes, side by side.")),
 )
 TASKS = replace(SHARDS, name="samples/tasks", row="impression of a generator's task, on nights that train")
+# An ad that has ended is in neither `ad_split` nor `neighbors`, but a model still trains on it. These three hold what
+# training needs of such ads.
 ENDED_SPLIT = replace(
     AD_SPLIT,
     name="samples/ended_split",
@@ -312,7 +322,7 @@ def effect_column(attribute: str) -> str:
 
 def with_effects(table: Table, attributes: Iterable[str]) -> Table:
     """Return `CURRENT` or `HISTORY` with a column for the effect of each of these attributes."""
-    names = dict.fromkeys(map(effect_column, attributes))
+    names = dict.fromkeys(map(effect_column, attributes))  # two attributes may get the same name
     effects = (Column(name, REAL, "An attribute's effect, in logits.", required=False) for name in names)
     return table.with_columns(*effects)
 

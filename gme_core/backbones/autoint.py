@@ -17,11 +17,13 @@ class AutoInt(Backbone):
         self.mlp = MLP(field_count * dim)
 
     def forward(self, fields: Tensor, linear: Tensor) -> Tensor:
+        # Each of the three is [rows, heads, fields, HEAD_DIM].
         q, k, v = (
             layer(fields).unflatten(2, (HEADS, HEAD_DIM)).transpose(1, 2)
             for layer in (self.query, self.key, self.value)
         )
         # Attention is written out, because the fused attention kernels have no second derivative.
-        attended = (torch.softmax(q @ k.mT, dim=-1) @ v).transpose(1, 2).flatten(2)
+        attention = torch.softmax(q @ k.mT, dim=-1)
+        attended = (attention @ v).transpose(1, 2).flatten(2)  # the heads, side by side
         interacted = torch.relu(attended + self.residual(fields))
         return self.output(interacted.flatten(1))[:, 0] + self.mlp(fields)

@@ -1,18 +1,19 @@
 """The base class and the layers that the backbones share."""
 
 import warnings
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
-HIDDEN = (256, 128)
+HIDDEN = (256, 128)  # the widths of the MLP's hidden layers
 
 
 class Backbone(nn.Module):
     """The network of a ranker, built as `Backbone(field_count, dim)`.
 
-    It takes the field embeddings [n, field_count, dim], with the ad's ID vector first, and the sum [n] of the values'
-    linear weights. It returns logits [n].
+    A field is one feature. For n rows, `forward(fields, linear)` takes the fields' embeddings [n, field_count, dim],
+    with the ad's ID vector first, and the sum [n] of their values' linear weights. It returns logits [n].
     """
 
 
@@ -33,7 +34,8 @@ class MLP(nn.Module):
 
     def __init__(self, inputs: int) -> None:
         super().__init__()
-        self.hidden = nn.ModuleList(map(glorot, (inputs, *HIDDEN), HIDDEN))
+        widths = (inputs, *HIDDEN)
+        self.hidden = nn.ModuleList([glorot(fan_in, fan_out) for fan_in, fan_out in pairwise(widths)])
         self.output = glorot(HIDDEN[-1], 1)
 
     def forward(self, *inputs: Tensor) -> Tensor:

@@ -9,8 +9,10 @@ class PNN(Backbone):
 
     def __init__(self, field_count: int, dim: int) -> None:
         super().__init__()
-        self.mlp = MLP(field_count * dim + field_count * (field_count - 1) // 2)
+        pair_count = field_count * (field_count - 1) // 2
+        self.mlp = MLP(field_count * dim + pair_count)
 
     def forward(self, fields: Tensor, linear: Tensor) -> Tensor:
         i, j = torch.triu_indices(fields.shape[1], fields.shape[1], offset=1, device=fields.device)
-        return self.mlp(fields, (fields @ fields.mT)[:, i, j])
+        inner_products = (fields @ fields.mT)[:, i, j]  # each pair of fields once
+        return self.mlp(fields, inner_products)

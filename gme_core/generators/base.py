@@ -13,8 +13,9 @@ class Blueprint:
     """The configuration that a generator is built from.
 
     `attribute_dim` is the length D of an ad's concatenated attribute embeddings, and `dim` the length k of an ID
-    vector. `gamma` bounds each number that the embedding generator `EG` outputs. Without `attention`, neighbors are
-    pooled by their average.
+    vector. `old_ads` is their number. `gamma` bounds each number that the embedding generator `EG` of `layers.py`
+    outputs. Without `attention`, neighbors are pooled by their average. `content` describes an ad's dense inputs, such
+    as the embedding of its image or headline, whose total length is d.
     """
 
     attributes: tuple[Field, ...]
@@ -32,9 +33,10 @@ class Neighborhood:
     """A batch of m ads with N neighbors each. Along an axis of length 1 + N, index 0 is the ad itself.
 
     `ad` [m] holds the ads' rows in `Ads`.
-    `codes` [m, 1 + N, W] holds the attribute codes, and `z` [m, 1 + N, D] their embeddings.
+    `codes` [m, 1 + N, W] holds the W columns of attribute codes, and `z` [m, 1 + N, D] their embeddings.
     `present` [m, N] says whether each neighbor exists.
-    `slot` [m, N] is the neighbor's slot, or -1 if it has no trained ID vector, and `p` [m, N, k] is that vector.
+    `slot` [m, N] is the row of the neighbor's trained ID vector in the ranker, and `p` [m, N, k] is that vector.
+    Where a neighbor has none, its slot is -1 and its `p` is meaningless.
     `content` [m, d] holds the ads' own content vectors.
 
     The letters `z` and `p` are those of Ouyang et al., SIGIR 2021.
@@ -70,8 +72,9 @@ class Generator(nn.Module):
         self.register_buffer("scale", torch.ones(()))
         self.register_buffer("offset", torch.zeros(blueprint.dim))
         width = sum(field.width for field in blueprint.content)
-        self.register_buffer("content_center", torch.zeros(width), persistent=bool(width))
-        self.register_buffer("content_effect", torch.zeros(width, blueprint.dim), persistent=bool(width))
+        has_content = bool(width)  # without content, the next two are not saved
+        self.register_buffer("content_center", torch.zeros(width), persistent=has_content)
+        self.register_buffer("content_effect", torch.zeros(width, blueprint.dim), persistent=has_content)
 
     def equation(self, ads: Neighborhood) -> Tensor:
         """Return the vectors [m, k] before the content's effect and the calibration are applied."""
@@ -82,7 +85,7 @@ class Generator(nn.Module):
         return self.scale * (self.equation(ads) + from_content) + self.offset
 
     def content_term(self, content: Tensor) -> Tensor:
-        """Return what the ads' content [m, d] adds to their vectors [m, k]."""
+        """Return what the ads' content [m, d] adds to their vectors [m, k]. Missing content is NaN, and adds 0."""
         return (content.to(self.offset) - self.content_center).nan_to_num() @ self.content_effect
 
     def attention(self, ads: Neighborhood) -> Tensor | None:
@@ -90,4 +93,8 @@ class Generator(nn.Module):
         return None
 
     def study(self, codes: Tensor, vectors: Tensor, known: Tensor) -> None:
-        """Fit the closed-form part, if any, on the old ads marked `known`, before or after meta-learning."""
+        """Fit the part of the generator, if any, that is solved for directly and not meta-learned.
+
+        `codes` and `vectors` hold all old ads' attribute codes and trained vectors, and `known` marks those to fit on.
+        This may be called again after meta-learning.
+        """

@@ -5,7 +5,10 @@ from gme_core.generators.layers import EG, GAT
 
 
 class GmeA(Generator):
-    """EG(GAT(z_0, z_1..z_N)): attend over the attributes, then generate."""
+    """EG(GAT(z_0, z_1..z_N)): attend over the attributes, then generate.
+
+    z_0 holds the ad's attribute embeddings, and z_1..z_N its neighbors'. GAT is graph attention, and EG a tanh layer.
+    """
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)

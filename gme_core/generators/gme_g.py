@@ -5,7 +5,10 @@ from gme_core.generators.layers import EG, GAT
 
 
 class GmeG(Generator):
-    """GAT(EG(z_0), EG(z_1)..EG(z_N)): generate for the ad and its neighbors, then attend."""
+    """GAT(EG(z_0), EG(z_1)..EG(z_N)): generate for the ad and its neighbors, then attend.
+
+    z_0 holds the ad's attribute embeddings, and z_1..z_N its neighbors'. GAT is graph attention, and EG a tanh layer.
+    """
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)

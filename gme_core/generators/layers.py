@@ -22,7 +22,8 @@ class EG(nn.Module):
 class GAT(nn.Module):
     """Graph attention: GAT(h) = ELU(sum_j alpha_j V h_j), alpha = softmax_j LeakyReLU(a . [V h_0 ; V h_j])
 
-    `h` is [m, 1 + N, dim] and `mask` [m, N]. Without `attention`, alpha is uniform: average pooling.
+    `h` [m, 1 + N, dim] holds a vector for each of m ads, at index 0, and for its N neighbors. `mask` [m, N] marks the
+    neighbors that count. Without `attention`, alpha is uniform: average pooling.
     """
 
     def __init__(self, dim: int, attention: bool) -> None:
@@ -36,10 +37,12 @@ class GAT(nn.Module):
             return masked_softmax(h.new_zeros(h.shape[:2]), mask)
         vh = self.V(h)
         pairs = torch.cat([vh[:, :1].expand_as(vh), vh], 2)
-        return masked_softmax(functional.leaky_relu(self.a(pairs)[..., 0], 0.2), mask)
+        score = functional.leaky_relu(self.a(pairs)[..., 0], negative_slope=0.2)
+        return masked_softmax(score, mask)
 
     def forward(self, h: Tensor, mask: Tensor) -> Tensor:
-        return functional.elu(self.V((self.alpha(h, mask)[..., None] * h).sum(1)))
+        pooled = (self.alpha(h, mask)[..., None] * h).sum(1)
+        return functional.elu(self.V(pooled))  # V is linear, so it may follow the sum
 
 
 def masked_softmax(score: Tensor, mask: Tensor) -> Tensor:

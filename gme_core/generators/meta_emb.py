@@ -5,7 +5,10 @@ from gme_core.generators.layers import EG
 
 
 class MetaEmb(Generator):
-    """EG(z_0): the ad's own attributes alone (Pan et al., SIGIR 2019)."""
+    """EG(z_0): the ad's own attributes alone (Pan et al., SIGIR 2019).
+
+    z_0 holds the ad's attribute embeddings, and EG is a tanh layer.
+    """
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)

@@ -15,7 +15,8 @@ class RndEmb(Generator):
 
     def equation(self, ads: Neighborhood) -> Tensor:
         # Each ad has its own random stream, so that its vector does not depend on the rest of the batch.
-        draws = np.empty((len(ads.ad), len(self.offset)), np.float32)
-        for draw, ad in zip(draws, ads.ad.tolist(), strict=True):
-            draw[:] = np.random.default_rng((self.seed, ad)).normal(0, INITIAL_STD, len(draw))
-        return torch.from_numpy(draws).to(self.offset)
+        dim = len(self.offset)
+        vectors = np.empty((len(ads.ad), dim), np.float32)
+        for vector, ad in zip(vectors, ads.ad.tolist(), strict=True):
+            vector[:] = np.random.default_rng((self.seed, ad)).normal(0, INITIAL_STD, dim)
+        return torch.from_numpy(vectors).to(self.offset.device, self.offset.dtype)

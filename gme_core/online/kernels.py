@@ -1,4 +1,13 @@
-"""The online model's loops, compiled by Numba. The update is assumed-density filtering, one row at a time."""
+"""The online model's loops, compiled by Numba. The update is assumed-density filtering, one row at a time.
+
+A key is one feature value that has a weight, and its slot is its row in `posterior`. `family` gives each slot's
+feature, which is its row in `priors`. A key's weight enters the logit multiplied by the key's scale.
+
+Each weight is the sum of two Gaussians: a lasting part, and a fading part that soon returns to its prior. An ad's
+lasting logit is its own key's mean plus `loading * shared`. Here `shared` is the ranker's logit for the ad plus the
+lasting weights of its attribute values, and the loading falls from 1 toward 0 as the ad's own clicks come in.
+`weights.py` explains this model and the columns.
+"""
 
 import math
 from collections.abc import Callable
@@ -26,7 +35,7 @@ from gme_core.online.weights import (
     predictive_shift,
 )
 
-EMPTY = -1
+EMPTY = -1  # in place of a slot
 # Newton's method works in logits. No step exceeds LONGEST_STEP, and one under SETTLED_STEP is the last.
 LONGEST_STEP = 1.0
 SETTLED_STEP = 0.1
@@ -34,11 +43,12 @@ MOST_STEPS = 30
 # How far ahead of their use rows and keys are fetched from memory.
 ROWS_AHEAD = 2
 KEYS_AHEAD = 16
-# The impressions of an average row that are learned first, and the factor by which the learned share then grows.
+# A row may be a total of many impressions. `learn_rows` first learns this many impressions of an average row, and then
+# multiplies the learned share by PORTION_GROWTH until it is whole.
 FIRST_PORTION = 100
 PORTION_GROWTH = 4
 
-# These loops allocate nothing. Counting references to their arrays would take longer than the arithmetic.
+# These loops allocate nothing, so `_nrt` turns off reference counting, which would take longer than the arithmetic.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 inlined = njit(forceinline=True, **OPTIONS)
 _predictive_shift = inlined(predictive_shift)
@@ -53,21 +63,25 @@ def compile_loop(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class SlotBatch(NamedTuple):
-    """`Events` in which each key is replaced by its slot: its row in the posterior."""
+    """`Events` in which each key is replaced by its slot.
 
-    ad_slots: np.ndarray
-    prior_logit: np.ndarray
+    The `shared_` arrays list the keys of each ad's attribute values, and the `context_` arrays those of each row's
+    context. List `i` runs from `starts[i]` to `starts[i + 1]` in the slots and the scales.
+    """
+
+    ad_slots: np.ndarray  # each ad's own key
+    prior_logit: np.ndarray  # the ranker's logit for each ad in a typical context
     shared_starts: np.ndarray
     shared_slots: np.ndarray
     shared_scales: np.ndarray
-    ad: np.ndarray
-    hour: np.ndarray
+    ad: np.ndarray  # each row's index among the ads
+    hour: np.ndarray  # each row's time, in hours since 1970
     impressions: np.ndarray
     clicks: np.ndarray
-    context_logit: np.ndarray
+    context_logit: np.ndarray  # how far the ranker's logit for each row lies above its ad's `prior_logit`
     bias_slot: int
-    age_slots: np.ndarray
-    activity_slots: np.ndarray
+    age_slots: np.ndarray  # for each row, the key of its ad's age
+    activity_slots: np.ndarray  # entry n is the key of users who have had 2 ** n impressions, but not twice that
     context_starts: np.ndarray
     context_slots: np.ndarray
     context_scales: np.ndarray
@@ -77,23 +91,23 @@ class SlotBatch(NamedTuple):
 def assign_slots(index: np.ndarray, stored: np.ndarray, count: int, keys: np.ndarray, slots: np.ndarray) -> tuple:
     """Fill in the `slots` of the `keys`, and append unknown ones to the `count` keys that are `stored`.
 
-    `index` is a hash table with linear probing. Returns how many keys were done before `stored` filled up,
-    and the new count.
+    `index` is a hash table of slots with linear probing, whose length is a power of two. A key is a hash already.
+    Return how many keys were done before `stored` filled up, and the new count.
     """
     mask = np.uint64(len(index) - 1)
     for done, key in enumerate(keys):
         if done + KEYS_AHEAD < len(keys):
             prefetch(index, keys[done + KEYS_AHEAD] & mask)
-        place = key & mask
-        while index[place] != EMPTY and stored[index[place]] != key:
-            place = (place + np.uint64(1)) & mask
-        if index[place] == EMPTY:
+        bucket = key & mask
+        while index[bucket] != EMPTY and stored[index[bucket]] != key:
+            bucket = (bucket + np.uint64(1)) & mask
+        if index[bucket] == EMPTY:
             if count == len(stored):
                 return done, count
-            index[place] = count
+            index[bucket] = count
             stored[count] = key
             count += 1
-        slots[done] = index[place]
+        slots[done] = index[bucket]
     return len(keys), count
 
 
@@ -115,33 +129,42 @@ def _fade(posterior: np.ndarray, family: np.ndarray, priors: np.ndarray, slot: i
         posterior[slot, LAST_HOUR] = hour
         fading_prior = priors[family[slot], FADING_PRIOR]
         if fading_prior > 0:
-            kept = math.exp(math.log(0.5) * (hour - last_hour) / priors[family[slot], HALF_LIFE])
-            posterior[slot, FADING_MEAN] *= kept
-            posterior[slot, FADING_VARIANCE] += (1 - kept**2) * (fading_prior - posterior[slot, FADING_VARIANCE])
+            decay = math.exp(math.log(0.5) * (hour - last_hour) / priors[family[slot], HALF_LIFE])
+            posterior[slot, FADING_MEAN] *= decay
+            posterior[slot, FADING_VARIANCE] += (1 - decay**2) * (fading_prior - posterior[slot, FADING_VARIANCE])
         # The lasting part fades once a day, which saves most rows an exponential.
         midnights = int(hour) // 24 - int(last_hour) // 24
         if midnights:
-            kept = math.exp(math.log(0.5) * midnights / LASTING_HALF_LIFE_DAYS)
+            decay = math.exp(math.log(0.5) * midnights / LASTING_HALF_LIFE_DAYS)
             lasting_prior = priors[family[slot], LASTING_PRIOR]
-            posterior[slot, MEAN] *= kept
-            posterior[slot, VARIANCE] += (1 - kept**2) * (lasting_prior - posterior[slot, VARIANCE])
-            posterior[slot, LOADING] += (1 - kept) * (1 - posterior[slot, LOADING])
+            posterior[slot, MEAN] *= decay
+            posterior[slot, VARIANCE] += (1 - decay**2) * (lasting_prior - posterior[slot, VARIANCE])
+            posterior[slot, LOADING] += (1 - decay) * (1 - posterior[slot, LOADING])
 
 
 @inlined
-def _update(posterior: np.ndarray, slot: int, lasting: float, fading: float, gradient: float, gain: float) -> None:
-    """Update a key whose two parts enter the logit with the factors `lasting` and `fading`."""
-    covariance = lasting * posterior[slot, VARIANCE]
+def _update(
+    posterior: np.ndarray, slot: int, lasting_factor: float, fading_factor: float, gradient: float, gain: float
+) -> None:
+    """Update a key whose two parts enter the logit with these factors.
+
+    A part's mean moves by its covariance with the logit times `gradient`. Its variance falls by the square of that
+    covariance times `gain`, as in a Kalman filter.
+    """
+    covariance = lasting_factor * posterior[slot, VARIANCE]
     posterior[slot, MEAN] += covariance * gradient
     posterior[slot, VARIANCE] -= covariance * covariance * gain
-    covariance = fading * posterior[slot, FADING_VARIANCE]
+    covariance = fading_factor * posterior[slot, FADING_VARIANCE]
     posterior[slot, FADING_MEAN] += covariance * gradient
     posterior[slot, FADING_VARIANCE] -= covariance * covariance * gain
 
 
 @inlined
 def _most_probable_shift(mean: float, variance: float, impressions: float, clicks: float) -> tuple[float, float, float]:
-    """Return how far a row moves its logit's mode from the `mean`, and the likelihood's curvature and rate there."""
+    """Find by Newton's method the mode of a logit's posterior, given its Gaussian prior and one row's clicks.
+
+    Return the mode's distance from the prior `mean`, and the likelihood's curvature and the click rate near the mode.
+    """
     shift = 0.0
     p = 0.0
     curvature = 0.0
@@ -149,7 +172,7 @@ def _most_probable_shift(mean: float, variance: float, impressions: float, click
         p = 1 / (1 + math.exp(-mean - shift))
         curvature = impressions * p * (1 - p)
         step = (variance * (clicks - impressions * p) - shift) / (1 + variance * curvature)
-        longest = LONGEST_STEP - 0.9 * iteration / MOST_STEPS  # which shrinks, so that the steps cannot cycle
+        longest = LONGEST_STEP - 0.9 * iteration / MOST_STEPS  # the cap shrinks, so that the steps cannot cycle
         shift += min(max(step, -longest), longest)
         if abs(step) < SETTLED_STEP:
             break
@@ -166,18 +189,18 @@ def learn_rows(
     Otherwise the first ads would be fitted for good to shared weights that have yet to settle.
     """
     while start < end:
-        stop = start
+        same_time_end = start
         impressions = 0.0
-        while stop < end and batch.hour[stop] == batch.hour[start]:
-            impressions += batch.impressions[stop]
-            stop += 1
-        learned = 0.0
-        share = min(FIRST_PORTION * (stop - start) / impressions, 1.0)
-        while learned < 1:
-            run_rows(posterior, family, priors, batch, start, stop, share - learned)
-            learned = share
+        while same_time_end < end and batch.hour[same_time_end] == batch.hour[start]:
+            impressions += batch.impressions[same_time_end]
+            same_time_end += 1
+        learned_share = 0.0
+        share = min(FIRST_PORTION * (same_time_end - start) / impressions, 1.0)
+        while learned_share < 1:
+            run_rows(posterior, family, priors, batch, start, same_time_end, share - learned_share)
+            learned_share = share
             share = min(PORTION_GROWTH * share, 1.0)
-        start = stop
+        start = same_time_end
 
 
 @compile_loop
@@ -191,14 +214,14 @@ def run_rows(
             _prefetch_row(posterior, batch, row + ROWS_AHEAD)
         ad = batch.ad[row]
         hour = batch.hour[row]
-        own = batch.ad_slots[ad]
-        _fade(posterior, family, priors, own, hour)
+        ad_slot = batch.ad_slots[ad]
+        _fade(posterior, family, priors, ad_slot, hour)
 
-        # `shared` reaches the logit through the ad's loading, and `rest` reaches it directly.
+        # Sum the row's weights. `shared` reaches the logit through the ad's loading, and `rest` reaches it directly.
         shared_mean = batch.prior_logit[ad]
         shared_variance = 0.0
-        rest_mean = batch.context_logit[row] + posterior[own, FADING_MEAN]
-        rest_variance = posterior[own, FADING_VARIANCE]
+        rest_mean = batch.context_logit[row] + posterior[ad_slot, FADING_MEAN]
+        rest_variance = posterior[ad_slot, FADING_VARIANCE]
         for entry in range(batch.shared_starts[ad], batch.shared_starts[ad + 1]):
             slot = batch.shared_slots[entry]
             scale = batch.shared_scales[entry]
@@ -207,8 +230,8 @@ def run_rows(
             shared_variance += scale * scale * posterior[slot, VARIANCE]
             rest_mean += scale * posterior[slot, FADING_MEAN]
             rest_variance += scale * scale * posterior[slot, FADING_VARIANCE]
-        fading_variance = rest_variance
-        user = EMPTY
+        ad_fading_variance = rest_variance  # so far, only the fading parts of the ad and its attributes
+        user_slot = EMPTY
         for entry in range(batch.context_starts[row], batch.context_starts[row + 1]):
             slot = batch.context_slots[entry]
             scale = batch.context_scales[entry]
@@ -216,35 +239,38 @@ def run_rows(
             rest_mean += scale * (posterior[slot, MEAN] + posterior[slot, FADING_MEAN])
             rest_variance += scale * scale * (posterior[slot, VARIANCE] + posterior[slot, FADING_VARIANCE])
             if family[slot] == USER:
-                user = slot
-        activity = EMPTY
-        if user != EMPTY and posterior[user, IMPRESSIONS] >= 1:
-            bucket = min(int(math.log2(posterior[user, IMPRESSIONS])), len(batch.activity_slots) - 1)
-            activity = batch.activity_slots[bucket]
-        common_slots = batch.bias_slot, np.int64(batch.age_slots[row]), np.int64(activity)
+                user_slot = slot
+        activity_slot = EMPTY
+        if user_slot != EMPTY and posterior[user_slot, IMPRESSIONS] >= 1:
+            bucket = min(int(math.log2(posterior[user_slot, IMPRESSIONS])), len(batch.activity_slots) - 1)
+            activity_slot = batch.activity_slots[bucket]
+        common_slots = batch.bias_slot, np.int64(batch.age_slots[row]), np.int64(activity_slot)
         for slot in common_slots:
             if slot != EMPTY:
                 _fade(posterior, family, priors, slot, hour)
                 rest_mean += posterior[slot, MEAN] + posterior[slot, FADING_MEAN]
                 rest_variance += posterior[slot, VARIANCE] + posterior[slot, FADING_VARIANCE]
 
-        loading = posterior[own, LOADING]
-        ad_mean = posterior[own, MEAN] + loading * shared_mean
-        ad_variance = posterior[own, VARIANCE] + loading * loading * shared_variance
+        loading = posterior[ad_slot, LOADING]
+        ad_mean = posterior[ad_slot, MEAN] + loading * shared_mean
+        ad_variance = posterior[ad_slot, VARIANCE] + loading * loading * shared_variance
         mean = ad_mean + rest_mean
-        published_variance = ad_variance + fading_variance
+        published_variance = ad_variance + ad_fading_variance  # that of the ad's logit, without the context
         if share == 0:
+            # Predict the expected click rate, as serving does, and not the rate at the mean logit.
             mean += _predictive_shift(batch.prior_logit[ad] + batch.context_logit[row], published_variance)
             softplus = max(mean, 0.0) + math.log(1 + math.exp(-abs(mean)))
             loss += batch.impressions[row] * softplus - batch.clicks[row] * mean
             continue
 
+        # Update the logit as a whole, and then give each weight its part of that change.
         variance = ad_variance + rest_variance
         impressions = share * batch.impressions[row]
         shift, curvature, p = _most_probable_shift(mean, variance, impressions, share * batch.clicks[row])
         gain = curvature / (1 + variance * curvature)
-        # The posterior is skewed, so its mean is not its mode. Predictions allow only for the variance of the ad's
-        # logit, so only that variance counts here. The other weights then take up the effect of their own.
+        # The posterior is skewed, so the step to its mode is corrected toward its mean. Predictions allow only for the
+        # variance of the ad's logit, so the correction counts only that variance. The other weights thereby absorb the
+        # effect that their own variance has on the expected click rate.
         skew = published_variance * (0.5 - p) * gain / (1 + variance * curvature)
         gradient = shift / variance - skew
         for entry in range(batch.shared_starts[ad], batch.shared_starts[ad + 1]):
@@ -253,19 +279,21 @@ def run_rows(
         for slot in common_slots:
             if slot != EMPTY:
                 _update(posterior, slot, 1.0, 1.0, gradient, gain)
-        if user != EMPTY:
-            posterior[user, IMPRESSIONS] += impressions
+        if user_slot != EMPTY:
+            posterior[user_slot, IMPRESSIONS] += impressions
         for entry in range(batch.context_starts[row], batch.context_starts[row + 1]):
             scale = batch.context_scales[entry]
             _update(posterior, batch.context_slots[entry], scale, scale, gradient, gain)
 
-        # The ad's lasting logit is updated given `shared`, and its mean then follows from the two new means.
-        _update(posterior, own, 0.0, 1.0, gradient, gain)
-        kept = 1 / (1 + posterior[own, VARIANCE] * curvature / (1 + rest_variance * curvature))
-        posterior[own, VARIANCE] *= kept
-        posterior[own, LOADING] *= kept
+        # The ad's own key comes last. Its fading part is updated like any other.
+        _update(posterior, ad_slot, 0.0, 1.0, gradient, gain)
+        # Its lasting part is conditional on `shared`. The variance and the loading shrink by the same factor, and the
+        # mean then follows from the new means of the ad's logit and of `shared`.
+        shrinkage = 1 / (1 + posterior[ad_slot, VARIANCE] * curvature / (1 + rest_variance * curvature))
+        posterior[ad_slot, VARIANCE] *= shrinkage
+        posterior[ad_slot, LOADING] *= shrinkage
         ad_mean += ad_variance * gradient
         shared_mean += loading * shared_variance * gradient
-        posterior[own, MEAN] = ad_mean - posterior[own, LOADING] * shared_mean
-        posterior[own, OWN_EFFECT] = ad_mean - shared_mean
+        posterior[ad_slot, MEAN] = ad_mean - posterior[ad_slot, LOADING] * shared_mean
+        posterior[ad_slot, OWN_EFFECT] = ad_mean - shared_mean
     return loss

@@ -1,7 +1,8 @@
 """Keys, and the impressions that carry them.
 
-A key is a 64-bit number. Its top bits name its family, such as the brands or the crosses of user and placement.
-The other bits are a hash of its value.
+A key stands for one feature value that has a weight in the online model. It is a 64-bit number. Its top bits name its
+family, which is one feature or one cross of two, such as the brand, or the user with the placement. The other bits are
+a hash of its value.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 FAMILY_BITS = 10
-# These families exist for every log. The caller numbers its own from FIRST_FAMILY on.
+# These families exist for every log: the global bias, the ad's age, the ad, the user, and the user's activity, which is
+# their number of impressions so far. The caller numbers its own from FIRST_FAMILY on.
 BIAS, AGE, AD, USER, ACTIVITY, FIRST_FAMILY = range(6)
 # An ad's age has one key below the first of these hours, one between any two, and one above the last.
 AGE_EDGES = 2.0 ** np.arange(11)
@@ -36,7 +38,7 @@ def hash_numbers(numbers: np.ndarray) -> np.ndarray:
 
 def hash_pairs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Return the hashes of crosses, given those of their two values."""
-    return hash_numbers(first + np.uint64(3) * second)
+    return hash_numbers(first + np.uint64(3) * second)  # the factor makes the order of the two matter
 
 
 BIAS_KEY = keys_of(BIAS, hash_numbers(np.zeros(1)))
@@ -63,6 +65,7 @@ class KeyLists(NamedTuple):
     @classmethod
     def from_blocks(cls, count: int, blocks: Sequence[tuple[np.ndarray, np.ndarray]]) -> "KeyLists":
         """Join blocks of keys and scales, each of the shape [count, width]. A scale of 0 marks padding."""
+        # The empty first block allows for there being no others.
         keys = np.hstack([np.zeros((count, 0), np.uint64), *(keys for keys, _ in blocks)])
         scales = np.hstack([np.zeros((count, 0), np.float32), *(scales for _, scales in blocks)], dtype=np.float32)
         is_key = scales != 0
@@ -76,17 +79,18 @@ class KeyLists(NamedTuple):
 
     def where(self, is_kept: np.ndarray) -> "KeyLists":
         """Return the same lists with only the keys marked in `is_kept`."""
-        return KeyLists(np.append(0, is_kept.cumsum())[self.starts], self.keys[is_kept], self.scales[is_kept])
+        kept_before = np.append(0, is_kept.cumsum())
+        return KeyLists(kept_before[self.starts], self.keys[is_kept], self.scales[is_kept])
 
     def extended(self, other: "KeyLists") -> "KeyLists":
         """Append to each list the corresponding one of `other`."""
-        ends = self.starts[1:][other.owners]
+        ends = self.starts[1:][other.owners]  # for each key of `other`, the end of the list that it joins
         keys = np.insert(self.keys, ends, other.keys)
         return KeyLists(self.starts + other.starts, keys, np.insert(self.scales, ends, other.scales))
 
     def sums(self, values: np.ndarray) -> np.ndarray:
         """Sum `values`, which has an entry for each key, within each list."""
-        return np.bincount(self.owners, values, len(self.starts) - 1)
+        return np.bincount(self.owners, weights=values, minlength=len(self.starts) - 1)
 
 
 class AdKeys(NamedTuple):
@@ -94,7 +98,7 @@ class AdKeys(NamedTuple):
 
     own: np.ndarray  # each ad's key of the family AD
     shared: KeyLists  # the keys of its attribute values, which other ads may hold too
-    prior_logit: np.ndarray  # what the ranker expects of the ad in a typical context
+    prior_logit: np.ndarray  # the ranker's logit for the ad, averaged over some typical contexts
     neighbors: KeyLists  # its neighbors' own keys, with the edges' weights as their scales
 
     @classmethod
@@ -106,9 +110,9 @@ class Events(NamedTuple):
     """Rows to learn from, in order of time. A row stands for any positive number of impressions."""
 
     ads: AdKeys
-    ad: np.ndarray  # each row's place in `ads`
-    hour: np.ndarray  # since 1970
+    ad: np.ndarray  # each row's index in `ads`
+    hour: np.ndarray  # each row's time, in hours since 1970
     impressions: np.ndarray
     clicks: np.ndarray
-    context_logit: np.ndarray  # how far the ranker's logit for the row lies above that in a typical context
+    context_logit: np.ndarray  # how far the ranker's logit for the row lies above its ad's `prior_logit`
     context: KeyLists  # the keys of the context, the user and the crosses

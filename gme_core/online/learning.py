@@ -1,4 +1,7 @@
-"""Updating the online model's weights from events."""
+"""Updating the online model's weights from events.
+
+A key is one feature value that has a weight, and its family is the feature. Its slot is its row in a `Learner`.
+"""
 
 import numpy as np
 
@@ -7,24 +10,28 @@ from gme_core.online.keys import ACTIVITY_KEYS, AGE_KEYS, BIAS_KEY, USER, Events
 from gme_core.online.memory import aligned_zeros
 from gme_core.online.weights import FIRST_HOUR, Weights, prior_rows
 
-# Time is rounded down to about a minute, so that a busy key fades once for many rows.
+# Time is rounded down to about a minute, so that a busy key's decay is computed once for many rows.
 TICKS_PER_HOUR = 64
 FEWEST_SLOTS = 2**12
 
 
 class Learner:
-    """A mutable copy of some weights. How single impressions are cut into batches does not affect the result."""
+    """A mutable copy of some weights. How single impressions are cut into batches does not affect the result.
+
+    `keys`, `family` and `posterior` have a row for each slot, and the first `count` slots are in use. `index` is a hash
+    table from key to slot.
+    """
 
     def __init__(self, weights: Weights) -> None:
         self.priors = weights.priors
         self.count = len(weights.keys)
         self.keys = weights.keys
         self.posterior = weights.posterior
-        self._grow()
+        self._grow()  # this copies them, so `weights` never changes
 
     def learn(self, events: Events) -> None:
         batch = self.batch_of(events)
-        learn_rows(self.posterior, self.family, self.priors, batch, 0, len(events.ad))
+        learn_rows(self.posterior, self.family, self.priors, batch, start=0, end=len(events.ad))
 
     def weights(self) -> Weights:
         """Return an immutable copy of what has been learned so far."""
@@ -40,7 +47,7 @@ class Learner:
         self.posterior[ad_slots, FIRST_HOUR] = first_hour
         context_slots = self._slots_of(events.context.keys)
         has_users = USER in self.family[: self.count]
-        # The types are fixed so that Numba compiles the loop once.
+        # Numba compiles its loop anew for other types, so they are fixed here. "C" is contiguous, and "W" writable.
         return SlotBatch(
             ad_slots=ad_slots,
             prior_logit=np.array(ads.prior_logit, float),
@@ -66,24 +73,25 @@ class Learner:
         slots = np.empty(len(keys), np.uint32)
         start = 0
         while True:
-            known = self.count
-            done, self.count = assign_slots(self.index, self.keys, known, keys[start:], slots[start:])
-            added = slice(known, self.count)
-            self.posterior[added] = prior_rows(self.priors, self.keys[added])
-            self.family[added] = family_of(self.keys[added])
-            start += done
+            count_before = self.count
+            keys_done, self.count = assign_slots(self.index, self.keys, count_before, keys[start:], slots[start:])
+            new_slots = slice(count_before, self.count)
+            self.posterior[new_slots] = prior_rows(self.priors, self.keys[new_slots])
+            self.family[new_slots] = family_of(self.keys[new_slots])
+            start += keys_done
             if start == len(keys):
                 return slots
-            self._grow()
+            self._grow()  # the tables filled up before all keys had a slot
 
     def _grow(self) -> None:
         """Copy the keys into tables with room for more."""
-        capacity = max(FEWEST_SLOTS, 2 ** self.count.bit_length())
+        capacity = max(FEWEST_SLOTS, 2 ** self.count.bit_length())  # the next power of two
         keys = np.array(self.keys[: self.count])
         posterior = aligned_zeros(capacity, self.posterior.shape[1])
         posterior[: self.count] = self.posterior[: self.count]
         self.posterior = posterior
-        self.index = np.full(4 * capacity, EMPTY, np.int32)
+        self.index = np.full(4 * capacity, EMPTY, np.int32)  # at most a quarter full, which keeps the probing short
         self.keys = np.zeros(capacity, np.uint64)
+        # Inserting the keys in order into the empty tables gives each the slot that it had.
         assign_slots(self.index, self.keys, 0, keys, np.empty(len(keys), np.uint32))
         self.family = family_of(self.keys)

@@ -1,4 +1,7 @@
-"""Makes predictions for new ads right on average, through their vectors alone."""
+"""Makes predictions for new ads right on average, through their vectors alone.
+
+`Tasks` holds T ads with their rows, and k is the length of a vector.
+"""
 
 import torch
 from torch import Tensor
@@ -8,46 +11,48 @@ from gme_core.ranker import Ranker, logits_and_slopes
 from gme_core.training.tasks import Tasks
 
 SAMPLE_ROWS = 8192
-STEPS = 3
-# The expected miscalibration, in logits. A handful of ads or clicks moves the offset only part of the way.
+NEWTON_STEPS = 3
+# The offset is shrunk when a handful of ads or clicks leaves the click rate uncertain. These two standard deviations,
+# in logits, say by how much: that of the miscalibration to expect, and that between ads.
 EXPECTED_ERROR = 0.5
 SPREAD_OF_ADS = 0.5
-SCALING_ROWS = 50_000
+SCALING_ROWS = 50_000  # the most rows on which `trusted_scale` compares
 SMALLER_SCALES = (0.5, 0.25, 0.1)
 
 
 def calibrating_offset(ranker: Ranker, vectors: Tensor, tasks: Tasks, threshold: int) -> Tensor:
     """Return the shortest offset [k] to all `vectors` [T, k] that brings the mean prediction to the mean label.
 
-    An ad counts for at most `threshold` rows, since it is new for no more than that.
+    An ad counts for at most `threshold` rows, since with more impressions it is no longer new.
     """
     device = ranker.ad_vectors.device
     offset = torch.zeros(vectors.shape[1], device=device)
-    if not tasks.rarer_outcome():
+    if not tasks.rarer_outcome():  # there are no clicks, or nothing but clicks
         return offset
     # Labels are noisy and all are counted; predictions are not, so a sample of them will do.
-    weight = (threshold / tasks.rows.ad.bincount()).clamp(max=1)
-    row_weight = weight[tasks.rows.ad]
+    ad_weight = (threshold / tasks.rows.ad.bincount()).clamp(max=1)
+    row_weight = ad_weight[tasks.rows.ad]
     click_rate = row_weight @ tasks.rows.label / row_weight.sum()
-    target = click_rate.logit().to(device)
+    target_logit = click_rate.logit().to(device)
     rows = tasks.subsample(SAMPLE_ROWS).rows
-    share = (weight[rows.ad] / weight[rows.ad].sum()).to(device)
+    row_share = (ad_weight[rows.ad] / ad_weight[rows.ad].sum()).to(device)
     inputs = (vectors + tasks.popularity_effect)[rows.ad], tasks.attributes[rows.ad], rows.context
-    start, attributes, context = (part.to(device) for part in inputs)
-    for _ in range(STEPS):
-        logits, slopes = logits_and_slopes(ranker, start + offset, attributes, context)
+    row_vectors, attributes, context = (tensor.to(device) for tensor in inputs)
+    for _ in range(NEWTON_STEPS):
+        logits, slopes = logits_and_slopes(ranker, row_vectors + offset, attributes, context)
         probability = logits.sigmoid()
-        mean = (share @ probability).clamp(1e-6, 1 - 1e-6)
-        gradient = (share * probability * (1 - probability)) @ slopes / (mean * (1 - mean))
-        offset += (target - mean.logit()) * gradient / (gradient.square().sum() + 1e-4)
-    noise = 1 / tasks.rarer_outcome() + SPREAD_OF_ADS**2 / len(tasks)
-    return offset * EXPECTED_ERROR**2 / (EXPECTED_ERROR**2 + noise)
+        mean_prediction = (row_share @ probability).clamp(1e-6, 1 - 1e-6)
+        # This is the gradient of the mean prediction's logit with respect to the offset.
+        gradient = (row_share * probability * (1 - probability)) @ slopes / (mean_prediction * (1 - mean_prediction))
+        offset += (target_logit - mean_prediction.logit()) * gradient / (gradient.square().sum() + 1e-4)
+    target_variance = 1 / tasks.rarer_outcome() + SPREAD_OF_ADS**2 / len(tasks)  # the variance of `target_logit`
+    return offset * EXPECTED_ERROR**2 / (EXPECTED_ERROR**2 + target_variance)
 
 
 def trusted_scale(ranker: Ranker, vectors: Tensor, plain: Tensor, tasks: Tasks) -> float:
-    """Return how far to go from the `plain` vector [k] toward `vectors` [T, k].
+    """Return the factor by which to shrink the generated `vectors` [T, k] toward `plain` [k], one vector for all ads.
 
-    The result is 1, or all the way, unless the plain vector predicts the tasks better.
+    The result is 1, which leaves them as they are, unless the plain vector predicts the tasks better.
     """
     if not tasks.rarer_outcome():
         return 1.0

@@ -6,7 +6,7 @@ import torch
 
 from gme_core.training.shards import Batch
 
-# The first steps allocate the optimizer's state and the libraries' workspaces, which a capture may not.
+# The first steps allocate the optimizer's state and the libraries' workspaces, which must not happen in a capture.
 EAGER_STEPS = 3
 
 
@@ -25,6 +25,7 @@ class CudaGraphStep:
         self.calls += 1
         with torch.cuda.device(self.device):
             if self.calls <= EAGER_STEPS:
+                # PyTorch asks that the steps before a capture run on a side stream.
                 self.stream.wait_stream(torch.cuda.current_stream())
                 with torch.cuda.stream(self.stream):
                     self.step(batch)
@@ -32,9 +33,10 @@ class CudaGraphStep:
                 return
             if self.inputs is None:
                 self.inputs = Batch(*(column.clone() for column in batch))
-                # The capture is thread-local, because the thread that reads ahead may be pinning memory meanwhile.
+                # The capture is thread-local, because the thread that loads the next rows may be pinning memory.
                 with torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="thread_local"):
                     self.step(self.inputs)
+            # A graph reads the tensors that it was captured with, so each batch is copied into those.
             for graph_input, column in zip(self.inputs, batch, strict=True):
                 graph_input.copy_(column)
             self.graph.replay()

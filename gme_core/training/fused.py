@@ -1,4 +1,7 @@
-"""`Trainer.step` without autograd, for long trainings on a CPU. Its result does not depend on the number of cores."""
+"""`Trainer.step` without autograd, for long trainings on a CPU. Its result does not depend on the number of cores.
+
+A batch is cut into parts of a fixed size, whose gradients are computed in parallel. `kernels.py` has the arithmetic.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +24,7 @@ Job = Callable[[], None]
 def fused_steps(trainer: Trainer, size: int, has_linear: bool, has_pairs: bool) -> Iterator[Callable[[Batch], None]]:
     """Yield a compiled step function for batches of `size` rows.
 
+    `has_linear` and `has_pairs` say whether the logit has a linear term and a factorization machine's pairwise term.
     The threads that BLAS would give to each matrix product work on parts of the batch instead.
     """
     blas = ThreadpoolController().select(user_api="blas")
@@ -30,7 +34,7 @@ def fused_steps(trainer: Trainer, size: int, has_linear: bool, has_pairs: bool) 
         threads = min(threads, len(steps.parts))
 
         def run(jobs: Sequence[Job]) -> None:
-            waiting = iter(jobs)
+            waiting = iter(jobs)  # all threads take their jobs from this one iterator
 
             def work() -> None:
                 for job in waiting:
@@ -74,19 +78,23 @@ class FusedSteps:
         self.steps = 0
         self.parts = [slice(start, start + PART_ROWS) for start in range(0, size, PART_ROWS)]
 
+        # The dense parameters are the trend, which is the direction in which popularity moves an ad's vector, and the
+        # MLP's three weight matrices. Each has a gradient for each part of the batch, and Adam's two moments.
         self.dense = [parameter.detach().numpy() for parameter in (trainer.trend, *mlp.parameters())]
         self.gradients = [np.zeros((len(self.parts), *values.shape), np.float32) for values in self.dense]
         self.dense_moments = [np.zeros((2, values.size), np.float32) for values in self.dense]
-        # For each row of a batch: its rows of the table, and the loss's gradient in its logit and in its fields.
-        self.rows = np.empty((size, len(net.offsets)), np.int64)
-        self.slopes = np.empty(size, np.float32)
-        self.back = np.empty((size, self.dense[1].shape[1]), np.float32)
+        # These three have an entry for each impression of a batch.
+        mlp_inputs = self.dense[1].shape[1]
+        self.rows = np.empty((size, len(net.offsets)), np.int64)  # the rows of the embedding table that it uses
+        self.slopes = np.empty(size, np.float32)  # the loss's gradient with respect to its logit
+        self.back = np.empty((size, mlp_inputs), np.float32)  # the same with respect to its field embeddings
 
         sparse = trainer.sparse
         penalty = trainer.penalties.table.numpy() if trainer.penalties else np.zeros(len(net.table), np.float32)
-        self.sparse = sparse.second_moment.numpy(), sparse.last_step.numpy(), sparse.place.fill_(-1).numpy(), penalty
-        # No two fields share a row of the table, so these two groups of columns can be updated in parallel.
-        self.groups = [np.flatnonzero(net.fields % 2 == side) for side in range(2)]
+        scratch = sparse.place.fill_(-1).numpy()  # as `kernels.sparse_adam` expects to find it
+        self.sparse = sparse.second_moment.numpy(), sparse.last_step.numpy(), scratch, penalty
+        # No two fields share a row of the table, so the columns of even and of odd fields can be updated in parallel.
+        self.groups = [np.flatnonzero(net.fields % 2 == parity) for parity in range(2)]
 
     def phases(self, batch: Batch) -> tuple[Sequence[Job], Sequence[Job]]:
         """Return one step's gradient jobs, and then its update jobs. The jobs of a phase may run in parallel."""
@@ -110,26 +118,30 @@ class FusedSteps:
         """Run the forward and the backward pass on one part of the batch."""
         net = self.net
         part = self.parts[part_number]
-        trend, first, second, output = self.dense
+        trend, first_weights, second_weights, output_weights = self.dense
         trend_gradient, first_gradient, second_gradient, output_gradient = (
             gradient[part_number] for gradient in self.gradients
         )
         slopes = self.slopes[part]
         back = self.back[part]
         inputs = np.empty_like(back)
-        sums = np.empty((len(ad), len(trend)), np.float32)
-        kernels.embed(net, trend, ad, context, shown, self.rows[part], inputs, sums, slopes)
-        hidden = inputs @ first.T
+        field_sums = np.empty((len(ad), len(trend)), np.float32)
+
+        # Until `loss_gradient`, `slopes` holds the logits less the MLP's part.
+        kernels.embed(net, trend, ad, context, shown, self.rows[part], inputs, field_sums, slopes)
+        hidden = inputs @ first_weights.T
         kernels.relu(hidden.ravel())
-        last = hidden @ second.T
-        kernels.loss_gradient(net, output[0], ad, label, last, slopes, output_gradient[0])
-        np.matmul(last.T, hidden, second_gradient)
-        hidden_gradient = last @ second
+        last_hidden = hidden @ second_weights.T
+        kernels.loss_gradient(net, output_weights[0], ad, label, last_hidden, slopes, output_gradient[0])
+        last_gradient = last_hidden  # `loss_gradient` has overwritten it
+
+        np.matmul(last_gradient.T, hidden, out=second_gradient)
+        hidden_gradient = last_gradient @ second_weights
         kernels.relu_backward(hidden_gradient.ravel(), hidden.ravel())
-        np.matmul(hidden_gradient.T, inputs, first_gradient)
-        np.matmul(hidden_gradient, first, back)
-        kernels.embed_backward(net, ad, inputs, sums, slopes, back, trend_gradient)
+        np.matmul(hidden_gradient.T, inputs, out=first_gradient)
+        np.matmul(hidden_gradient, first_weights, out=back)
+        kernels.embed_backward(net, ad, inputs, field_sums, slopes, back, trend_gradient)
 
     def _update_dense(self, step: int, rate: float) -> None:
-        for values, parts, moments in zip(self.dense, self.gradients, self.dense_moments, strict=True):
-            kernels.dense_adam(values.reshape(-1), parts.reshape(len(parts), -1), moments, step, rate)
+        for values, part_gradients, moments in zip(self.dense, self.gradients, self.dense_moments, strict=True):
+            kernels.dense_adam(values.reshape(-1), part_gradients.reshape(len(part_gradients), -1), moments, step, rate)

@@ -1,4 +1,7 @@
-"""Meta-learning: a generator's vector should be good at once, and better after one gradient step."""
+"""Meta-learning: a generator's vector should be good at once, and better after one gradient step.
+
+Each ad is one task. Unseen ads are those that the backbone did not learn from.
+"""
 
 import math
 
@@ -13,8 +16,9 @@ from gme_core.ranker import Ranker
 from gme_core.recipe import Recipe
 from gme_core.training.tasks import Tasks
 
-MOST_PASSES = 30
-# On a sparse log a step of `meta_ads` ads holds a click or two, and follows noise.
+MOST_PASSES = 30  # over all the tasks
+# On a sparse log a step of `recipe.meta_ads` ads holds a click or two, and follows noise. So the step is enlarged to
+# about this many clicks, by a factor of at most MOST_GROWTH.
 CLICKS_PER_STEP = 100
 MOST_GROWTH = 32
 
@@ -25,19 +29,20 @@ def meta_loss(
     """Return beta * l_a(r) + (1 - beta) * l_b(r - eta * d l_a / d r), with its second-order gradient.
 
     r is an ad's vector, and l_a and l_b are its losses on the `first` and the `second` batch.
-    One ad is one task, and counts by its rows. The rows' `ad` indexes `vectors` and `attributes`.
+    An ad counts in proportion to its rows. The rows' `ad` indexes `vectors` and `attributes`.
     """
 
     def losses(vectors: Tensor, rows: Rows) -> Tensor:
         logits = ranker.logits(vectors.index_select(0, rows.ad), attributes[rows.ad], rows.context)
         return binary_cross_entropy_with_logits(logits, rows.label, reduction="none")
 
-    before = losses(vectors, first)
+    losses_before = losses(vectors, first)
     # An ad's vector reaches only its own rows, so one backward pass gives every task's gradient.
-    (gradient,) = torch.autograd.grad(before.sum(), vectors, create_graph=True)
-    sizes = first.ad.bincount(minlength=len(vectors)).clamp(min=1)
-    after = losses(vectors - eta * gradient / sizes[:, None], second)
-    return beta * before.mean() + (1 - beta) * after.mean()
+    (gradient,) = torch.autograd.grad(losses_before.sum(), vectors, create_graph=True)
+    rows_per_ad = first.ad.bincount(minlength=len(vectors)).clamp(min=1)
+    adapted_vectors = vectors - eta * gradient / rows_per_ad[:, None]
+    losses_after = losses(adapted_vectors, second)
+    return beta * losses_before.mean() + (1 - beta) * losses_after.mean()
 
 
 @torch.enable_grad()
@@ -52,19 +57,21 @@ def meta_train(generator: Generator, ranker: Ranker, ads: Ads, tasks: Tasks, rec
         return
     random = torch.Generator().manual_seed(recipe.seed)
     optimizer = torch.optim.Adam(parameters, recipe.meta_learning_rate, fused=True)
-    size = ads_per_step(tasks, counts[usable], recipe)
-    steps = min(recipe.meta_steps, math.ceil(MOST_PASSES * len(usable) / size))
-    passes = math.ceil(steps * size / len(usable))
+    step_ads = ads_per_step(tasks, counts[usable], recipe)
+    steps = min(recipe.meta_steps, math.ceil(MOST_PASSES * len(usable) / step_ads))
+    passes = math.ceil(steps * step_ads / len(usable))
     order = torch.cat([usable[torch.randperm(len(usable), generator=random)] for _ in range(passes)])
 
-    for step, chosen in enumerate(order.split(size)[:steps]):
+    for step, chosen in enumerate(order.split(step_ads)[:steps]):
         first, second = two_batches(tasks.rows, starts[chosen], counts[chosen], recipe.task_size, random)
-        vectors = generator(neighborhood(ranker, ads, tasks.ads[chosen])) + tasks.popularity_effect[chosen].to(device)
+        generated = generator(neighborhood(ranker, ads, tasks.ads[chosen]))
+        # An old ad gets what it owes to its popularity for free, so that the generator does not learn that effect.
+        vectors = generated + tasks.popularity_effect[chosen].to(device)
         attributes = tasks.attributes[chosen].to(device)
         loss = meta_loss(ranker, vectors, attributes, first.to(device), second.to(device), recipe.beta, recipe.eta)
         optimizer.zero_grad()
         loss.backward(inputs=parameters)
-        if recipe.unseen_ads:
+        if recipe.unseen_ads:  # the paper's recipe keeps the learning rate constant
             optimizer.param_groups[0]["lr"] = recipe.meta_learning_rate * (1 - step / steps)
         optimizer.step()
 
@@ -77,17 +84,23 @@ def ads_per_step(tasks: Tasks, counts: Tensor, recipe: Recipe) -> int:
     if not recipe.unseen_ads:
         return recipe.meta_ads
     mean_batch_rows = float((counts // 2).clamp(max=recipe.task_size).float().mean())
-    rows = 2 * recipe.meta_ads * mean_batch_rows
-    clicks = rows * max(tasks.rarer_outcome(), 1) / len(tasks.rows)
-    growth = min(int(CLICKS_PER_STEP / clicks), MOST_GROWTH, len(counts) // recipe.meta_ads)
+    rows_per_step = 2 * recipe.meta_ads * mean_batch_rows
+    clicks_per_step = rows_per_step * max(tasks.rarer_outcome(), 1) / len(tasks.rows)
+    growth = min(int(CLICKS_PER_STEP / clicks_per_step), MOST_GROWTH, len(counts) // recipe.meta_ads)
     return recipe.meta_ads * max(1, growth)
 
 
 def two_batches(rows: Rows, starts: Tensor, counts: Tensor, size: int, random: torch.Generator) -> tuple[Rows, Rows]:
-    """Return two disjoint runs of each task's rows, starting at a random place. A short task is cut in half."""
-    sizes = (counts // 2).clamp(max=size)
-    task, step = (torch.arange(size) < sizes[:, None]).nonzero(as_tuple=True)
-    place = torch.randint(2**31, counts.shape, generator=random)[task] + step
-    first = rows[starts[task] + place % counts[task]]
-    second = rows[starts[task] + (place + sizes[task]) % counts[task]]
+    """Return two disjoint batches with up to `size` rows of each task. A short task is cut in half.
+
+    Task i has the `counts[i]` rows from `starts[i]` on. Its first batch starts at a random one of them, the second
+    follows on, and both wrap around at the task's end.
+    """
+    batch_sizes = (counts // 2).clamp(max=size)
+    # These two have an entry for each row of a batch.
+    task, row_in_batch = (torch.arange(size) < batch_sizes[:, None]).nonzero(as_tuple=True)
+    random_starts = torch.randint(2**31, counts.shape, generator=random)
+    position = random_starts[task] + row_in_batch
+    first = rows[starts[task] + position % counts[task]]
+    second = rows[starts[task] + (position + batch_sizes[task]) % counts[task]]
     return Rows(task, first.context, first.label), Rows(task, second.context, second.label)

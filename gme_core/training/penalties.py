@@ -1,4 +1,7 @@
-"""L2 penalties on the embeddings, with one strength per field that is tuned on unseen ads (Rendle, WSDM 2012)."""
+"""L2 penalties on the embeddings, with one strength per field that is tuned on unseen ads (Rendle, WSDM 2012).
+
+A field is one feature. Unseen ads are those that the backbone does not learn from.
+"""
 
 import torch
 from torch import Tensor
@@ -9,61 +12,73 @@ from gme_core.ranker import BackboneRanker, batch_rows
 from gme_core.training.feature_counts import FeatureCounts
 from gme_core.training.tasks import Tasks
 
-PRECISION = 30.0  # at the start, an embedding's entries are expected within 0.18 of zero
-PER_AD = 20.0  # an attribute value is half trusted once this many ads hold it
-FACTOR = 4.0  # wide enough that the three adaptations of four passes span two orders of magnitude
+PRECISION = 30.0  # of the starting Gaussian prior, which gives an embedding's entries a standard deviation of 0.18
+PRIOR_ADS = 20.0  # an attribute value's prior also weighs as much as the rows of this many average ads
+FACTOR = 4.0  # by which one adaptation changes a penalty; the three between four passes can change it 64-fold
 
 
 class Penalties:
     """The L2 penalties of all embeddings.
 
     `table` holds each value's penalty per appearance: first the ads', then the attributes', then the context's.
+    `by_field` holds views of it, for each field but the ad's ID. `shown_share` is the share of rows in which training
+    does not hide that ID.
     """
 
     def __init__(self, layout: Layout, feature_counts: FeatureCounts, shown_share: float, device: torch.device) -> None:
         rate = feature_counts.clicks / feature_counts.rows
+        # This is the Fisher information that an average ad's rows hold about its logit.
         information_per_ad = rate * (1 - rate) * feature_counts.rows / int(feature_counts.ads.count_nonzero())
         counts = (
-            pad(feature_counts.ads, (FIRST_CODE, 0)) * shown_share,
+            pad(feature_counts.ads, (FIRST_CODE, 0)) * shown_share,  # the ID field has the reserved codes too
             feature_counts.attributes,
             feature_counts.context,
         )
-        # A Gaussian prior, spread over the value's rows. An attribute value's prior also weighs as much as
-        # several ads, or a value that few ads hold would become their second ID.
-        precisions = PRECISION, PRECISION + PER_AD * information_per_ad, PRECISION
+        # A value's prior is divided among the rows in which it appears. An attribute value's is stronger, since a value
+        # that few ads hold would otherwise memorize them, as a second ID.
+        precisions = PRECISION, PRECISION + PRIOR_ADS * information_per_ad, PRECISION
         penalties = [precision / count.clamp(min=1) for precision, count in zip(precisions, counts, strict=True)]
         self.table = torch.cat(penalties).to(device)
         sizes = [field.size for field in layout.attributes + layout.context]
         self.by_field = self.table.split([len(counts[0]), *sizes])[1:]
 
     def adapt(self, pressure: Tensor) -> None:
-        """Tighten or loosen the fields whose `pressure` is two standard errors or more."""
-        directions = (pressure / 2).clamp(-1, 1).trunc().tolist()
+        """Raise the penalty of each field whose `pressure`, from `probe`, is 2 or more, and lower it at -2 or less."""
+        directions = (pressure / 2).clamp(-1, 1).trunc().tolist()  # 1, -1 or 0
         for penalty, direction in zip(self.by_field, directions, strict=True):
             penalty *= FACTOR**direction
 
 
 @torch.enable_grad()
 def probe(ranker: BackboneRanker, vectors: Tensor, tasks: Tasks) -> tuple[Tensor, Tensor]:
-    """Return the log loss of unseen ads, and for each field how much shrinking it would help, in standard errors."""
+    """Return the log loss of the unseen ads in `tasks` with these `vectors`, and each field's pressure.
+
+    The pressure is the derivative of that loss with respect to the scale of the field's embeddings, in standard errors
+    over the ads. Where it is positive, shrinking the field would help.
+    """
     device = vectors.device
     rows = tasks.rows.to(device)
     attributes = tasks.attributes.to(device)
     vectors = vectors.detach()
-    parts = []
-    for part in batch_rows(len(rows), device):
-        batch = rows[part]
+    batch_logits = []
+    batch_slopes = []
+    for batch_slice in batch_rows(len(rows), device):
+        batch = rows[batch_slice]
         fields = torch.cat([ranker.attributes(attributes[batch.ad]), ranker.context(batch.context)], 1)
         logits = ranker(vectors[batch.ad], fields.requires_grad_())
         (gradient,) = torch.autograd.grad(logits.sum(), fields)
-        parts.append((logits.detach(), (gradient * fields.detach()).sum(2)))
-    logits, slopes = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
+        batch_logits.append(logits.detach())
+        batch_slopes.append((gradient * fields.detach()).sum(2))
+    logits = torch.cat(batch_logits).cpu()
+    slopes = torch.cat(batch_slopes).cpu()  # the derivative of each row's logit with respect to each field's scale
 
-    # Calibration comes later, so a shared offset must not count for or against anything.
+    # The generator is calibrated later, so an error that all rows share must not count. A few fixed-point steps bring
+    # the mean prediction to the click rate, and the slopes are centered.
     label = tasks.rows.label
     for _ in range(3):
         logits += label.mean().logit() - logits.sigmoid().mean().logit()
-    per_row = (logits.sigmoid() - label)[:, None] * (slopes - slopes.mean(0))
-    per_ad = torch.zeros(len(tasks), slopes.shape[1]).index_add_(0, tasks.rows.ad, per_row)
+    row_derivatives = (logits.sigmoid() - label)[:, None] * (slopes - slopes.mean(0))
+    ad_derivatives = torch.zeros(len(tasks), slopes.shape[1]).index_add_(0, tasks.rows.ad, row_derivatives)
     loss = binary_cross_entropy_with_logits(logits, label)
-    return loss, (per_ad.sum(0) / per_ad.norm(dim=0)).nan_to_num()
+    pressure = ad_derivatives.sum(0) / ad_derivatives.norm(dim=0)
+    return loss, pressure.nan_to_num()

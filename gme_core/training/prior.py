@@ -12,15 +12,18 @@ from gme_core.ranker import Ranker, batched_logits
 from gme_core.training.tasks import Tasks
 from gme_core.warmup.bayesian import bayesian_warm_up
 
+# The covariance is multiplied or divided by FACTOR, up to MOST_MOVES times.
 FACTOR = 3.0
 MOST_MOVES = 5
-# Ads warm up on as many rows as hold this many of the rarer outcome, or on half of theirs.
+# To compare covariances, each ad warms up on the rows that hold about this many clicks (or non-clicks, if those are
+# rarer), but on at most half of its rows. It is then scored on up to SCORED_PER_WARM_ROW times as many later rows.
 WARM_CLICKS = 10
+SCORED_PER_WARM_ROW = 4
 MOST_ROWS = 40_000
 
 
 def vector_covariance(vectors: Tensor) -> Tensor:
-    """Return the covariance [k, k] of trained vectors, shrunk toward a sphere when they are few."""
+    """Return the covariance of trained vectors, regularized by a multiple of the identity when they are few."""
     count, dim = vectors.shape
     centered = (vectors - vectors.mean(0)).double()
     scatter = centered.T @ centered
@@ -28,18 +31,22 @@ def vector_covariance(vectors: Tensor) -> Tensor:
 
 
 def scale_covariance(covariance: Tensor, ranker: Ranker, prior: Tensor, tasks: Tasks, may_narrow: bool) -> Tensor:
-    """Return the multiple of `covariance` with which the tasks' first rows best predict their later ones."""
+    """Return the multiple of `covariance` with which the tasks' first rows best predict their later ones.
+
+    `tasks` holds some ads with their rows, and `prior` their generated vectors. Without `may_narrow`, the multiple is
+    at least 1.
+    """
     if tasks.rarer_outcome() < FEWEST_CLICKS:
         return covariance
     rows = tasks.rows
-    prior = prior + tasks.popularity_effect
-    warm_rows = math.ceil(WARM_CLICKS * len(rows) / tasks.rarer_outcome())
-    position = rows.positions()
-    warm_count = (rows.ad.bincount() // 2).clamp(max=warm_rows)[rows.ad]
-    used = (warm_count > 0) & (position < 5 * warm_count)
-    used &= used.cumsum(0) <= MOST_ROWS
-    first = rows[used & (position < warm_count)]
-    later = rows[used & (position >= warm_count)]
+    prior = prior + tasks.popularity_effect  # what old ads' vectors owe to their popularity
+    most_warm_rows = math.ceil(WARM_CLICKS * len(rows) / tasks.rarer_outcome())
+    position = rows.positions()  # within each ad
+    warm_count = (rows.ad.bincount() // 2).clamp(max=most_warm_rows)[rows.ad]  # for each row, its ad's warm-up rows
+    is_used = (warm_count > 0) & (position < (1 + SCORED_PER_WARM_ROW) * warm_count)
+    is_used &= is_used.cumsum(0) <= MOST_ROWS
+    first = rows[is_used & (position < warm_count)]
+    later = rows[is_used & (position >= warm_count)]
 
     @cache
     def loss(power: int) -> float:

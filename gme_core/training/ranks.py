@@ -13,7 +13,7 @@ def own_rank() -> int:
 
 
 def all_reduce(part: Tensor, device: torch.device) -> Tensor:
-    """Return the sum of every rank's `part`. It travels by `device`, since NCCL carries no CPU tensor."""
+    """Return the sum of every rank's `part`. It is sent from `device`, since NCCL cannot send a CPU tensor."""
     if rank_count() == 1:
         return part
     total = part.to(device, copy=True)

@@ -1,4 +1,7 @@
-"""Reads this rank's training rows one shard ahead, shuffles them, and cuts them into batches of one shape."""
+"""Reads this rank's training rows one shard ahead, shuffles them, and cuts them into batches of one shape.
+
+A shard is a random part of the training rows that is loaded at once. A rank is one process of a distributed training.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -30,21 +33,24 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Shards:
-    """The rows of the `known` old ads. Ranks take turns at the shards, or at the rows if shards are few."""
+    """The rows of the old ads that are marked in `known`, which are those that the backbone may learn from.
+
+    The shards are dealt out to the ranks. If there are fewer shards than ranks, each shard's rows are dealt out.
+    """
 
     data: TrainingData
     known: Tensor
 
     def loaders(self) -> list[Callable[[], Rows]]:
         """Return a function for each of this rank's shards, which loads its rows."""
-        own = slice(own_rank(), None, rank_count())
+        own_share = slice(own_rank(), None, rank_count())
         shards = list(self.data.shards)
         if len(shards) < rank_count():
-            return [partial(self._load, shard, own) for shard in shards]
-        return [partial(self._load, shard, slice(None)) for shard in shards[own]]
+            return [partial(self._load, shard, own_share) for shard in shards]
+        return [partial(self._load, shard, slice(None)) for shard in shards[own_share]]
 
     def batches(self, size: int, hidden_share: float, random: torch.Generator, device: torch.device) -> Iterator[Batch]:
-        """Yield the batches of one pass.
+        """Yield the batches of one pass, with the ad's ID hidden in the share `hidden_share` of the rows.
 
         A whole shard moves to the device at once, so that a step copies nothing from the host.
         """
@@ -53,8 +59,8 @@ class Shards:
             rows = load()
             order = torch.randperm(len(rows), generator=random)
             shown = torch.rand(len(rows), generator=random) >= hidden_share
-            columns = [*(part.index_select(0, order) for part in (rows.ad, rows.context, rows.label)), shown]
-            filler = self.filler(-len(rows) % size)
+            columns = [*(column.index_select(0, order) for column in (rows.ad, rows.context, rows.label)), shown]
+            filler = self.filler(-len(rows) % size)  # up to the next multiple of `size`
             columns = [torch.cat(pair) for pair in zip(columns, filler, strict=True)]
             if device.type != "cuda":
                 return columns
@@ -71,10 +77,15 @@ class Shards:
     def filler(self, size: int) -> Batch:
         """Return `size` rows that only fill a batch up, and have no weight in the loss."""
         context = torch.zeros(size, sum(field.width for field in self.data.layout.context), dtype=torch.int32)
-        return Batch(torch.full((size,), -1), context, torch.zeros(size), torch.zeros(size, dtype=torch.bool))
+        return Batch(
+            ad=torch.full((size,), -1),
+            context=context,
+            label=torch.zeros(size),
+            shown=torch.zeros(size, dtype=torch.bool),
+        )
 
-    def _load(self, shard: Callable[[], Rows], part: slice) -> Rows:
-        rows = shard()[part]
+    def _load(self, shard: Callable[[], Rows], row_slice: slice) -> Rows:
+        rows = shard()[row_slice]
         check_codes(rows.context, self.data.layout.context)  # on every pass, since the compiled step checks none
         if len(rows) and not 0 <= rows.ad.min() <= rows.ad.max() < len(self.known):
             raise ValueError(f"a shard's rows must belong to the old ads, 0 to {len(self.known) - 1}")
@@ -84,7 +95,8 @@ class Shards:
 def read_ahead(loaders: Sequence[Callable[[], T]], device: torch.device) -> Iterator[T]:
     """Yield each loader's result in turn. While a GPU works on one, a thread runs the next loader."""
     if device.type == "cpu":
-        # A reader would start a second OpenMP team, and with more threads than cores they all stop spinning.
+        # A second thread would start its own OpenMP threads. With more threads than cores, OpenMP lets idle ones sleep
+        # instead of spin, and waking them slows the training down.
         yield from (load() for load in loaders)
         return
     with ThreadPoolExecutor(1) as reader:
@@ -92,4 +104,4 @@ def read_ahead(loaders: Sequence[Callable[[], T]], device: torch.device) -> Iter
         for load in loaders[1:]:
             pending.append(reader.submit(load))
             yield pending.pop(0).result()
-        yield from (last.result() for last in pending)
+        yield from (future.result() for future in pending)

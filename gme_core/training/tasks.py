@@ -1,4 +1,7 @@
-"""Ads with their rows, and the split into the ads that train the generator and those that test it."""
+"""Ads with their rows, and the split into the ads that train the generator and those that test it.
+
+In the shapes, A counts all ads and W their columns of attribute codes, and k, or `dim`, is the length of a vector.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,9 +14,10 @@ from gme_core.data import Rows, TrainingData
 from gme_core.ranker import Ranker, batched_logits
 from gme_core.recipe import Recipe
 
+# If old ads must be held out from the backbone, this share of them is, up to MOST_HELD_OUT.
 HELD_OUT_SHARE = 0.15
 MOST_HELD_OUT = 2000
-# With this many ads and clicks under the threshold, the backbone keeps every old ad.
+# With fewer new ads than this, or fewer clicks on them, old ads are held out.
 ENOUGH_NEW_ADS = 100
 ENOUGH_NEW_CLICKS = 500
 
@@ -35,10 +39,12 @@ class Tasks:
     @classmethod
     def of(cls, data: TrainingData, chosen: Tensor, dim: int) -> "Tasks":
         """Return the tasks of the ads marked in `chosen` [A]."""
-        index = chosen[data.tasks.ad].nonzero()[:, 0]
-        rows = data.tasks[index[data.tasks.ad[index].argsort(stable=True)]]
-        ads, local = rows.ad.unique_consecutive(return_inverse=True)
-        return cls(ads, data.ads.attributes[ads], torch.zeros(len(ads), dim), replace(rows, ad=local))
+        row_numbers = chosen[data.tasks.ad].nonzero()[:, 0]
+        order_by_ad = data.tasks.ad[row_numbers].argsort(stable=True)
+        rows = data.tasks[row_numbers[order_by_ad]]
+        ads, task_of_row = rows.ad.unique_consecutive(return_inverse=True)
+        no_popularity_effect = torch.zeros(len(ads), dim)
+        return cls(ads, data.ads.attributes[ads], no_popularity_effect, replace(rows, ad=task_of_row))
 
     def __len__(self) -> int:
         return len(self.ads)
@@ -59,7 +65,7 @@ class Tasks:
     def only(self, chosen: Tensor) -> "Tasks":
         """Return the tasks of the ads marked in `chosen` [T]."""
         rows = self.rows[chosen[self.rows.ad]]
-        rows = replace(rows, ad=chosen.cumsum(0)[rows.ad] - 1)
+        rows = replace(rows, ad=chosen.cumsum(0)[rows.ad] - 1)  # numbers the chosen ads from 0
         return Tasks(self.ads[chosen], self.attributes[chosen], self.popularity_effect[chosen], rows)
 
     def subsample(self, most_rows: int) -> "Tasks":
@@ -98,24 +104,28 @@ class Holdout:
 def hold_out(data: TrainingData, recipe: Recipe, dim: int) -> Holdout:
     """Split the ads among the backbone's training, the generator's training and the test.
 
-    The backbone never sees ads under the threshold, so holding them out costs nothing. Old ads join them when they are
-    too few, or when none has come halfway to the threshold. Such ads are the ones that nobody wanted, and they alone
-    would underrate the ads to come.
+    The backbone never sees new ads, so holding them out costs nothing. Some old ads join them when the new ones are too
+    few, or when none has half the impressions of the least shown old ad. Such new ads are those that the ad server
+    passed over, and a generator that learned from them alone would underrate the ads to come.
     """
-    old = data.ads.slot >= 0
-    has_rows = torch.bincount(data.tasks.ad, minlength=len(old)) > 0
-    unseen = has_rows & ~old
-    new = Tasks.of(data, unseen, dim)
+    is_old = data.ads.slot >= 0
+    has_rows = torch.bincount(data.tasks.ad, minlength=len(is_old)) > 0
+    is_unseen = has_rows & ~is_old
+    new_tasks = Tasks.of(data, is_unseen, dim)
     if not recipe.unseen_ads:
-        return Holdout(old[: data.old_ads], Tasks.of(data, old, dim), new)
+        return Holdout(known=is_old[: data.old_ads], training=Tasks.of(data, is_old, dim), test=new_tasks)
 
-    enough = len(new) >= ENOUGH_NEW_ADS and new.rarer_outcome() >= ENOUGH_NEW_CLICKS
-    if not enough or 2 * data.impressions[unseen].max() < data.impressions[old].min():
+    has_enough_new = len(new_tasks) >= ENOUGH_NEW_ADS and new_tasks.rarer_outcome() >= ENOUGH_NEW_CLICKS
+    if not has_enough_new or 2 * data.impressions[is_unseen].max() < data.impressions[is_old].min():
         most_held = min(int(HELD_OUT_SHARE * data.old_ads), MOST_HELD_OUT)
-        held = (has_rows & old).nonzero()[:, 0][:most_held]
-        non_clicks = (data.impressions - data.clicks) * old
+        held_out_ads = (has_rows & is_old).nonzero()[:, 0][:most_held]  # the old ads are in random order
+        non_clicks = (data.impressions - data.clicks) * is_old
         # The backbone must be left with both clicks and non-clicks.
-        if all(count[held].sum() < count[old].sum() for count in (data.clicks, non_clicks)):
-            unseen[held] = True
-    is_test = unseen & (unseen.cumsum(0) % 2 == 0)
-    return Holdout(~unseen[: data.old_ads], Tasks.of(data, unseen & ~is_test, dim), Tasks.of(data, is_test, dim))
+        if all(count[held_out_ads].sum() < count[is_old].sum() for count in (data.clicks, non_clicks)):
+            is_unseen[held_out_ads] = True
+    is_test = is_unseen & (is_unseen.cumsum(0) % 2 == 0)  # every other unseen ad
+    return Holdout(
+        known=~is_unseen[: data.old_ads],
+        training=Tasks.of(data, is_unseen & ~is_test, dim),
+        test=Tasks.of(data, is_test, dim),
+    )

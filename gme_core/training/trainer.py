@@ -1,4 +1,9 @@
-"""One step of backbone training, and the state that it changes."""
+"""One step of backbone training, and the state that it changes.
+
+Cold-aware training, the default, keeps the network from memorizing ads: see `Recipe`. An ad's vector is its row of the
+embedding table plus its popularity effect, which is the centered log of its impressions times one learned vector, the
+trend. A rank is one process of a distributed training.
+"""
 
 import copy
 import math
@@ -18,7 +23,7 @@ from gme_core.training.ranks import all_gather, all_reduce, rank_count
 from gme_core.training.shards import Batch
 from gme_core.training.sparse_adam import SparseAdam
 
-HIDDEN_IDS = 0.5  # the share of rows on which cold-aware training hides the ad's ID
+HIDDEN_ID_SHARE = 0.5  # the share of rows on which cold-aware training hides the ad's ID
 
 
 class Trainer:
@@ -37,22 +42,24 @@ class Trainer:
             self.embeddings = FieldEmbeddings(fields, recipe.embedding_dim).to(device)
         # The ranker's tables become views of the one table that is trained.
         sizes = [FIRST_CODE, old_ads, len(ranker.attributes.table), len(ranker.context.table)]
-        _, ads, ranker.attributes.table, ranker.context.table = self.embeddings.table.split(sizes)
-        ranker.ad_vectors = ads[:, :-1]
+        _, ad_table, ranker.attributes.table, ranker.context.table = self.embeddings.table.split(sizes)
+        ranker.ad_vectors = ad_table[:, :-1]  # the table's last column holds linear weights, which an ID does not use
 
-        # Downsampling multiplies the odds by a known factor. Adding it here leaves the ranker unbiased.
+        # Downsampling non-clicks multiplies the odds by a known factor. Its log is added to the logit in training only,
+        # which leaves the ranker unbiased.
         self.sampling_logit = -math.log(data.negative_rate)
         self.hidden_share = 0.0
         self.penalties = None
         weight = torch.ones(old_ads)
         if recipe.cold_aware:
-            self.hidden_share = HIDDEN_IDS
-            self.penalties = Penalties(layout, counts, 1 - HIDDEN_IDS, device)
+            self.hidden_share = HIDDEN_ID_SHARE
+            self.penalties = Penalties(layout, counts, shown_share=1 - HIDDEN_ID_SHARE, device=device)
             ranker.base_logit += math.log(counts.clicks / (counts.rows - counts.clicks)) - self.sampling_logit
-            # Attributes learn from the number of ads, so this weight is halfway between counting rows and counting ads.
+            # A few large ads must not define their attributes. A row's weight is therefore halfway, geometrically,
+            # between counting every row alike and every ad alike. It is scaled to a mean of 1 over the rows.
             weight = data.impressions[:old_ads].clamp(min=1) ** -0.5
             weight *= counts.rows / (weight * counts.ads).sum()
-        # The extra last entry is the ad of filler rows: it has no weight and no attributes.
+        # Rows that only fill a batch up have the ad -1. They find this extra last entry, with no weight or attributes.
         self.weight = pad(weight, (0, 1)).to(device)
         self.attributes = pad(data.ads.attributes[:old_ads], (0, 0, 0, 1), value=PADDING).to(device)
         ad_popularity = popularity(data, recipe)
@@ -70,32 +77,36 @@ class Trainer:
 
     @torch.enable_grad()
     def step(self, batch: Batch) -> None:
+        """Update the backbone, the trend and the embeddings on one batch."""
         ad_code = (batch.ad + FIRST_CODE).masked_fill_(~batch.shown, PADDING)
         codes = torch.cat([ad_code[:, None], self.attributes[batch.ad], batch.context], 1)
         fields = self.embeddings(codes).requires_grad_()
-        ad_field, others = fields.split([1, fields.shape[1] - 1], 1)
-        with torch.autocast(self.device.type, torch.bfloat16, self.bfloat16, cache_enabled=False):
-            logits = self.ranker(ad_field[:, 0, :-1] + self.popularity_effect(batch.ad), others)
+        ad_field, other_fields = fields.split([1, fields.shape[1] - 1], 1)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False):
+            vectors = ad_field[:, 0, :-1] + self.popularity_effect(batch.ad)
+            logits = self.ranker(vectors, other_fields)
         loss = binary_cross_entropy_with_logits(
-            logits.float() + self.sampling_logit, batch.label, self.weight[batch.ad], reduction="sum"
+            logits.float() + self.sampling_logit, batch.label, weight=self.weight[batch.ad], reduction="sum"
         )
-        gradient, *dense = torch.autograd.grad(loss, [fields, *self.parameters])
+        field_gradient, *dense_gradients = torch.autograd.grad(loss, [fields, *self.parameters])
         if rank_count() > 1:
+            # Every rank applies all ranks' gradients. The dense ones are summed in a single message.
             codes = all_gather(codes, self.device)
-            gradient = all_gather(gradient, self.device)
-            flat = all_reduce(torch.cat([part.flatten() for part in dense]), self.device)
-            pieces = flat.split([part.numel() for part in dense])
-            dense = [piece.view_as(part) for piece, part in zip(pieces, dense, strict=True)]
-        for parameter, part in zip(self.parameters, dense, strict=True):
-            parameter.grad = part.contiguous()
+            field_gradient = all_gather(field_gradient, self.device)
+            flat = all_reduce(torch.cat([gradient.flatten() for gradient in dense_gradients]), self.device)
+            pieces = flat.split([gradient.numel() for gradient in dense_gradients])
+            dense_gradients = [piece.view_as(gradient) for piece, gradient in zip(pieces, dense_gradients, strict=True)]
+        for parameter, gradient in zip(self.parameters, dense_gradients, strict=True):
+            parameter.grad = gradient.contiguous()
         self.dense.step()
 
         table = self.embeddings.table
         offsets = self.embeddings.offsets
-        by_column = gradient.index_select(1, self.embeddings.fields).flatten(0, 1)
+        # A field's embedding is the sum over its columns of codes, so each column gets its field's gradient.
+        column_gradient = field_gradient.index_select(1, self.embeddings.fields).flatten(0, 1)
         penalty = self.penalties.table if self.penalties else None
-        self.sparse.step((codes + offsets).flatten(), by_column, self.learning_rate, penalty)
-        table.index_fill_(0, offsets + PADDING, 0)
+        self.sparse.step((codes + offsets).flatten(), column_gradient, self.learning_rate, penalty)
+        table.index_fill_(0, offsets + PADDING, 0)  # the step has moved the padding's rows, which must stay zero
 
     @torch.no_grad()
     def frozen(self) -> BackboneRanker:

@@ -8,7 +8,7 @@ from torch import Tensor
 from gme_core.data import Rows
 
 BLOCK_ADS = 4096
-BLOCK_NUMBERS = 2**23
+BLOCK_NUMBERS = 2**23  # the most entries in all the Hessians that are held at once
 
 
 def most_matrices(dim: int) -> int:
@@ -23,7 +23,11 @@ def by_block(
     rows: Rows,
     device: torch.device,
 ) -> Tensor:
-    """Apply `warm(prior, attributes, rows)` to the ads that have rows. The others keep their prior."""
+    """Return the ads' vectors after `warm(prior, attributes, rows)` has been applied to each block of them.
+
+    `prior` holds the vectors to start from, and `rows.ad` indexes it and `attributes`. An ad without rows keeps its
+    prior.
+    """
     vectors = prior.detach().clone()
     if not len(rows):
         return vectors
@@ -31,9 +35,11 @@ def by_block(
     ads, counts = rows.ad[order].unique_consecutive(return_counts=True)
     if ads[0] < 0 or ads[-1] >= len(prior):
         raise ValueError(f"rows.ad must index the {len(prior)} prior vectors")
-    size = min(BLOCK_ADS, most_matrices(prior.shape[1]))
-    block_rows = order.split([int(block.sum()) for block in counts.split(size)])
-    for block, index in zip(ads.split(size), block_rows, strict=True):
-        local = Rows(torch.searchsorted(block, rows.ad[index]), rows.context[index], rows.label[index])
-        vectors[block] = warm(vectors[block].to(device), attributes[block].to(device), local.to(device)).cpu()
+    ads_per_block = min(BLOCK_ADS, most_matrices(prior.shape[1]))
+    rows_per_block = [int(block_counts.sum()) for block_counts in counts.split(ads_per_block)]
+    for block_ads, row_numbers in zip(ads.split(ads_per_block), order.split(rows_per_block), strict=True):
+        ad_in_block = torch.searchsorted(block_ads, rows.ad[row_numbers])
+        block_rows = Rows(ad_in_block, rows.context[row_numbers], rows.label[row_numbers])
+        warmed = warm(vectors[block_ads].to(device), attributes[block_ads].to(device), block_rows.to(device))
+        vectors[block_ads] = warmed.cpu()
     return vectors

@@ -1,4 +1,4 @@
-"""The paper's warm-up, by gradient descent."""
+"""The GME paper's warm-up, by gradient descent."""
 
 import torch
 from torch import Tensor
@@ -15,18 +15,23 @@ BATCH_SIZE = 128
 def gradient_warm_up(
     ranker: Ranker, prior: Tensor, attributes: Tensor, rows: Rows, round_size: int = 20, seed: int = 0
 ) -> Tensor:
-    """Take one Adam pass over each round of `round_size` rows per ad, moving only the ads' vectors."""
+    """Return the ads' vectors after Adam has moved them, and nothing else, from `prior` toward their `rows`.
+
+    The first round holds every ad's first `round_size` rows, the second its next ones, and so on. Each round gets one
+    shuffled pass. `rows.ad` indexes `prior` and `attributes`.
+    """
 
     @torch.enable_grad()
     def warm(prior: Tensor, attributes: Tensor, rows: Rows) -> Tensor:
         vectors = prior.requires_grad_()
         optimizer = torch.optim.Adam([vectors], LEARNING_RATE, fused=True)
         random = torch.Generator().manual_seed(seed)
-        rounds, order = (rows.positions() // round_size).cpu().sort(stable=True)
+        round_of_row = rows.positions() // round_size
+        rounds, order = round_of_row.cpu().sort(stable=True)
         for round_rows in order.split(rounds.bincount().tolist()):
             shuffled = round_rows[torch.randperm(len(round_rows), generator=random)]
-            for index in shuffled.split(BATCH_SIZE):
-                batch = rows[index]
+            for row_numbers in shuffled.split(BATCH_SIZE):
+                batch = rows[row_numbers]
                 logits = ranker.logits(vectors[batch.ad], attributes[batch.ad], batch.context)
                 loss = binary_cross_entropy_with_logits(logits, batch.label)
                 (vectors.grad,) = torch.autograd.grad(loss, vectors)
