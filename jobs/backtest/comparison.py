@@ -1,4 +1,7 @@
-"""Every method's predictions for the periods of a replay. The baselines learn as the replay goes."""
+"""Every method's predictions for the periods of a replay. The baselines learn as the replay goes.
+
+"Our features" are the pipeline's published numbers for each ad. A time `now` is in hours since the Unix epoch.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -22,6 +25,7 @@ from gme_pipeline.jobs.state.offset import scores_in
 from gme_pipeline.jobs.warehouse.published import feature_names
 from gme_pipeline.jobs.warehouse.slices import Slice
 
+# Two methods' names: the user's ranker, by the score that it logged, and that score with our offset.
 LOGGED = "logged"
 WITH_OFFSET = "logged+gme"
 # The trees learn our features from the days before the evaluated ones: at most so many, and this share of the history.
@@ -41,6 +45,7 @@ class Period:
 
 class Comparison:
     def __init__(self, replay: Replay, folder: Path) -> None:
+        """Prepare the baselines. `folder` is for the scratch warehouse of `_earlier_pipeline`."""
         self.replay = replay
         self.folder = folder
         spec = replay.spec
@@ -48,15 +53,20 @@ class Comparison:
             name for name in feature_names([*spec.settings.ads.embedded_attributes]) if name != "logit_offset"
         ]
         self.baselines = Baselines(spec.settings, spec.period_hours, self.our_features)
-        self.history_days = days_between(min(part.day for part in replay.log.slices), spec.first)
+        first_logged_day = min(stored_slice.day for stored_slice in replay.log.slices)
+        self.history_days = days_between(first_logged_day, spec.first)
+        # The baselines wait for late clicks, but for at most half of the history, so that they have rows to fit on.
         delay = delay_of(replay.log.night(shift_day(spec.first, -1)))
         wait_hours = min(delay.hours_until(AWAITED_SHARE), 24 * self.history_days / 2) if delay else 0
         self.waiting_room = WaitingRoom(self.baselines, wait_hours, spec.lag_minutes / 60)
         # The rows that the baselines have yet to learn, by the night on which they arrive and by their own day.
         self.pending_slices = defaultdict[tuple[str, str], list[Slice]](list)
-        for part in replay.evaluated_log.slices:
-            if part.day < max(spec.first, part.arrived):
-                self.pending_slices[max(part.day, part.arrived), part.day].append(part)
+        for stored_slice in replay.evaluated_log.slices:
+            day = stored_slice.day
+            is_history = day < spec.first
+            is_late = day < stored_slice.arrived
+            if is_history or is_late:  # the other rows are learned as they are served
+                self.pending_slices[max(day, stored_slice.arrived), day].append(stored_slice)
 
     def periods(self) -> Iterator[Period]:
         replay = self.replay
@@ -69,17 +79,17 @@ class Comparison:
             if spec.frozen:
                 now = replay.midnight(spec.first)
             elif day != today:
-                self._start_day(day, None)
+                self._start_day(day, pipeline=None)
                 today = day
             self.waiting_room.release(now)
-            served = replay.pipelines[OURS].features(rows)
-            features = self._features(rows, now, served)
+            served_features = replay.pipelines[OURS].features(rows)
+            features = self._features(rows, now, served_features)
             probabilities = {name: pipeline.predict(rows) for name, pipeline in replay.pipelines.items()}
             probabilities |= self.baselines.predict(rows, features)
             if spec.settings.impressions.score:
                 scores = scores_in(rows)
                 probabilities[LOGGED] = scores
-                probabilities[WITH_OFFSET] = expit(logit(scores) + served["logit_offset"].to_numpy())
+                probabilities[WITH_OFFSET] = expit(logit(scores) + served_features["logit_offset"].to_numpy())
             # The first night could not have been published before its day had landed.
             if spec.frozen or now >= replay.midnight(spec.first) + spec.lag_minutes / 60:
                 yield Period(rows, features[:, AD_IMPRESSIONS], features[:, AD_AGE_HOURS], probabilities)
@@ -106,9 +116,12 @@ class Comparison:
             return None
 
     def _start_day(self, today: str, pipeline: Pipeline | None) -> None:
-        """Give the baselines the rows that have arrived by last night, and fit them."""
+        """Give the baselines the rows that have arrived by last night, and fit them.
+
+        The earlier `pipeline` adds our features to the rows that are newer than its night and arrived on time.
+        """
         for night, day in sorted(key for key in self.pending_slices if key[0] < today):
-            is_served = pipeline and pipeline.serving < day == night
+            is_served = pipeline and pipeline.serving < day and day == night
             self._feed_baselines(day, self.pending_slices.pop((night, day)), pipeline if is_served else None)
         if pipeline and pipeline.refused_refreshes:
             say(f"  Gates refused {pipeline.refused_refreshes:,} refreshes before the first day.")
@@ -125,16 +138,16 @@ class Comparison:
             if not len(period):
                 continue
             self.waiting_room.release(now)
-            served = None
+            served_features = None
             if pipeline:
                 pipeline.refresh(time_at(now))
-                served = pipeline.features(period)
+                served_features = pipeline.features(period)
                 pipeline.observe(period)
-            self.waiting_room.observe(period, self._features(period, now, served))
+            self.waiting_room.observe(period, self._features(period, now, served_features))
 
-    def _features(self, rows: pa.Table, now: float, served: pa.Table | None) -> np.ndarray:
-        """Return the counters' features, and after them ours."""
+    def _features(self, rows: pa.Table, now: float, served_features: pa.Table | None) -> np.ndarray:
+        """Return the counters' features, and after them ours, which are NaN if no pipeline served the rows."""
         ours = np.full((len(rows), len(self.our_features)), np.nan)
-        if served:
-            ours = np.column_stack([served[name].to_numpy() for name in self.our_features])
+        if served_features:
+            ours = np.column_stack([served_features[name].to_numpy() for name in self.our_features])
         return np.hstack([self.baselines.counters.features(rows, now), ours], dtype=np.float32)

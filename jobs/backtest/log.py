@@ -29,6 +29,7 @@ from gme_pipeline.schemas.settings import Notify, Publish
 from gme_pipeline.schemas.sources import SCORE
 from gme_pipeline.schemas.tables import ADS, CLICKS, IMPRESSIONS, LABELS, USERS
 
+# `LEARNING` holds a night's steps from `split` through `publish`. A backtest never runs the report.
 INGEST, *LEARNING, _REPORT = STEPS
 
 
@@ -40,17 +41,19 @@ class Log:
         self.settings = settings.on_this_host().model_copy(
             update={"warehouse": folder, "notify": Notify(), "feast": None, "publish": Publish()}
         )
+        # Users whom `gme forget` has erased stay out of the scratch warehouse too.
         Forgotten.read(Warehouse(settings.warehouse)).write(self.night(last).warehouse)
         # The last day's labels keep arriving until its attribution window ends.
         window_days = settings.clicks.window_days if settings.clicks else 0
-        final = min(shift_day(last, window_days), f"{settings.today()}")
-        for ds in dict.fromkeys([max(final, last), last]):
+        last_label_day = min(shift_day(last, window_days), f"{settings.today()}")
+        for ds in dict.fromkeys([max(last_label_day, last), last]):  # once, if the two days are the same
             self.ingest(ds)
         self.last = last
         self.slices = self.night(last).history(IMPRESSIONS)
-        self.label_slices = self.night(final).history(LABELS)
+        self.label_slices = self.night(last_label_day).history(LABELS)
         self.click_slices = stored_slices(self.night(last).warehouse, CLICKS)
         ledgers = (read_ledger(self.night(last).warehouse, stream.ledger_file) for stream in streams_of(settings))
+        # The impressions and clicks of each day and hour, which a refresh's gates check.
         self.hours = hours_by_day(*(ledger.days for ledger in ledgers if ledger))
 
     def copy(self, folder: Path) -> "Log":
@@ -63,14 +66,18 @@ class Log:
     def night(self, ds: str) -> Night:
         return Night(self.settings, ds)
 
+    @property
+    def _warehouse(self) -> Warehouse:
+        return Warehouse(self.settings.warehouse)
+
     def ingest(self, ds: str) -> None:
         """Ingest the day, even if it is empty or a gate would find it unusual."""
-        lenient = self.settings.impressions.model_copy(update={"allow_empty_days": True})
-        night = Night(self.settings.model_copy(update={"impressions": lenient}), ds)
+        allowing_empty_days = self.settings.impressions.model_copy(update={"allow_empty_days": True})
+        night = Night(self.settings.model_copy(update={"impressions": allowing_empty_days}), ds)
         run_step(night, INGEST, Flags(accept_unusual=True))
 
     def try_steps(self, ds: str, steps: Iterable[Step]) -> str | None:
-        """Run these steps of the night, and return why it was refused, or None if it was not."""
+        """Run these steps of the night. If a gate or bad input stops one, return the error's message."""
         try:
             for step in steps:
                 run_step(self.night(ds), step, Flags())
@@ -79,37 +86,39 @@ class Log:
         return None
 
     def rows(self, slices: Iterable[Slice]) -> pa.Table:
-        """Return single impressions in order of time, with their final labels. Late labels have their `known_at`."""
+        """Return a row for each impression, in order of time, with its final label.
+
+        If clicks come in files of their own, `known_at` is the time at which a row's click became known.
+        """
         slices = [*slices]
         table = IMPRESSIONS.with_fields(self.settings.log_fields)
-        rows = self.night("").warehouse.read(table, paths_of(slices))
+        rows = self._warehouse.read(table, paths_of(slices))
         rows = rows.sort_by([("event_time", "ascending"), ("draw", "ascending")])
         if self.settings.clicks:
-            days = {part.day for part in slices}
-            labels = self.labels(part for part in self.label_slices if part.day in days)
+            days = {stored_slice.day for stored_slice in slices}
+            labels = self.labels(stored_slice for stored_slice in self.label_slices if stored_slice.day in days)
             rows = left_join(rows, "event_id", labels.select(["event_id", "known_at"]), "event_id")
             return with_label(rows, pc.or_(rows["known_at"].is_valid(), pc.equal(rows["label"], 1)))
         return expand_totals(rows, *weights_of(rows)) if self.settings.impressions.totals else rows
 
     def labels(self, slices: Iterable[Slice]) -> pa.Table:
-        return self.night("").warehouse.read(LABELS, paths_of(slices))
+        return self._warehouse.read(LABELS, paths_of(slices))
 
     @cached_property
     def scored_clicks(self) -> pa.Array:
         """The event IDs of the clicked impressions that have a score."""
         if not (self.settings.clicks and self.settings.impressions.score):
             return pa.array([], pa.string())
-        rows = self.night("").warehouse.dataset(
-            IMPRESSIONS.with_fields(self.settings.log_fields), paths_of(self.slices)
-        )
+        rows = self._warehouse.dataset(IMPRESSIONS.with_fields(self.settings.log_fields), paths_of(self.slices))
         is_clicked = pc.field("event_id").isin(self.labels(self.label_slices)["event_id"].combine_chunks())
         return rows.to_table(["event_id"], filter=is_clicked & pc.field(SCORE).is_valid())[0].combine_chunks()
 
     def newest_click(self, since: datetime, until: datetime) -> datetime:
-        """Return the clicks' watermark as a refresh at `until` would find it, given that it was `since` before."""
-        first, last = (self.settings.day_and_hour(time)[0] for time in (since, until))
-        slices = (part for part in self.click_slices if first <= part.day and part.arrived <= last)
-        clicks = self.night("").warehouse.read(CLICKS.only("click_time"), paths_of(slices))
+        """Return the clicks' watermark: the time of the newest click before `until`, and at least `since`."""
+        first_day, _ = self.settings.day_and_hour(since)
+        last_day, _ = self.settings.day_and_hour(until)
+        slices = (file for file in self.click_slices if first_day <= file.day and file.arrived <= last_day)
+        clicks = self._warehouse.read(CLICKS.only("click_time"), paths_of(slices))
         newest = pc.max(clicks.filter(pc.field("click_time") < until)["click_time"]).as_py()
         return max(since, newest or since)
 

@@ -22,13 +22,20 @@ from gme_pipeline.jobs.state.serving import Served, features_at
 from gme_pipeline.jobs.state.stored import load_state
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 
+WHOLE_DAY_HOURS = 25  # enough for the day on which daylight saving time ends
+
 
 class Pipeline:
-    """One pipeline in a replay. Its nights run in the log's warehouse, and its refreshes in memory."""
+    """One pipeline in a replay. Its nights run in the log's warehouse, and its refreshes in memory.
+
+    An event has landed once it can be read from the log. A night or a refresh is refused if a gate or bad input stops
+    it, and the last state then goes on serving. `serving` is the date of the night that serves, and `catalog` holds
+    only the ads that are newer than it.
+    """
 
     state: State
     ad_admitter: AdAdmitter
-    watermark: datetime  # of the clicks
+    watermark: datetime  # the time of the newest click that has landed
     read_until: datetime  # the clicks before it have been counted
 
     def __init__(
@@ -36,16 +43,17 @@ class Pipeline:
     ) -> None:
         """Run the first night, and serve it.
 
-        `columns` maps a feature to its column in the evaluated rows, where the names differ. Events take `lag` to land.
+        `columns` maps a feature to its column in the rows to predict, where the names differ. An event lands `lag`
+        after it happens.
         """
         self.log = log
         self.refreshes = refreshes
         self.columns = columns
         self.lag = lag
-        self.refusals: dict[str, str] = {}
+        self.refusals: dict[str, str] = {}  # by refused night, the reason
         self.refused_refreshes = 0
         self.due_nights: list[str] = []  # the nights whose days are over, but have yet to land
-        self.since_night: list[pa.Table] = []  # the impressions that a due night will not have
+        self.since_night: list[pa.Table] = []  # the impressions after a due night's day, to be read again after it
         self.unread: list[pa.Table] = []  # the impressions that no successful refresh has read yet
         self.passed_days: set[str] = set()  # the days all of whose hours have passed the gates
         self.today = first_night
@@ -53,6 +61,7 @@ class Pipeline:
         if refusal := log.try_steps(first_night, LEARNING):
             raise PipelineError(f"The first night, {first_night}, gave nothing to serve. {refusal}")
         self.serve(first_night)
+        # If every day has the same catalog, its ads that are newer than the first night are read only once.
         self.all_later_ads = self._read_later_ads(log.last) if log.has_one_catalog() else None
 
     def start_day(self, day: str) -> None:
@@ -69,7 +78,7 @@ class Pipeline:
     def _read_later_ads(self, day: str) -> pa.Table:
         settings = self.log.settings
         if settings.ads.path:
-            with suppress(PipelineError):  # that day's night is refused for it too
+            with suppress(PipelineError):  # a bad catalog also stops that day's night, which reports it
                 ads = ads_since(self.log.night(self.serving), snapshot_files(settings.ads, "ads", day), day)
                 return with_vectors(settings, ads)
         return no_ads(settings)
@@ -91,14 +100,14 @@ class Pipeline:
             self.start_day(self.today)
         if not self.refreshes:
             return
-        landed = now - self.lag
-        events, waiting = _split_at(self.unread, landed)
-        tomorrow = f"{now + timedelta(days=1):%F}"
-        labels = self.log.labels(part for part in self.log.label_slices if self.serving < part.arrived <= tomorrow)
-        labels = labels.filter((pc.field("known_at") >= self.read_until) & (pc.field("known_at") < landed))
+        landed_until = now - self.lag
+        events, not_landed = _split_at(self.unread, landed_until)
+        tomorrow = f"{now + timedelta(days=1):%F}"  # `now` is in UTC, and the log's time zone may be a day ahead
+        labels = self.log.labels(file for file in self.log.label_slices if self.serving < file.arrived <= tomorrow)
+        labels = labels.filter((pc.field("known_at") >= self.read_until) & (pc.field("known_at") < landed_until))
         labels = labels.append_column("has_score", pc.is_in(labels["event_id"], self.log.scored_clicks))
         if self.log.settings.clicks:
-            self.watermark = self.log.newest_click(self.watermark, landed)
+            self.watermark = self.log.newest_click(self.watermark, landed_until)
         advance = None
         if self._passes_gates(events, now):
             advance = advance_state(self.state, self.ad_admitter, now, self.catalog, events, labels, self.watermark)
@@ -106,8 +115,8 @@ class Pipeline:
             self.refused_refreshes += 1
             return
         self.state = advance.state
-        self.unread = waiting
-        self.read_until = landed
+        self.unread = not_landed
+        self.read_until = landed_until
         self.served = Served.by_state(self.log.settings, self.state)
 
     def predict(self, rows: pa.Table) -> np.ndarray:
@@ -116,7 +125,7 @@ class Pipeline:
         return self.served.probabilities(rows, attributes).numpy()
 
     def features(self, rows: pa.Table) -> pa.Table:
-        """Return the row of `current` for each impression, or what the embedder gives for an ad that it lacks."""
+        """Return each impression's ad's row of `current`. An ad that has none gets a row from its attributes alone."""
         rows = self._own_columns(rows)
         unknown = rows["ad_id"].filter(self.state.rows_of(rows["ad_id"]) < 0)
         return features_at(self.log.settings, self.state, self._ad_attributes(rows, unknown))
@@ -159,25 +168,25 @@ class Pipeline:
     def _passes_gates(self, events: list[pa.Table], now: datetime) -> bool:
         """Tell whether a refresh's gates pass: those on the number of ads, and on the hours that have landed."""
         settings = self.log.settings
-        shown = events[0]["ad_id"].unique() if events else pa.array([], pa.string())
+        shown_ads = events[0]["ad_id"].unique() if events else pa.array([], pa.string())  # it has at most one table
         today, hour = settings.day_and_hour(now - self.lag)
-        limits = [ads_limit(self.state, self.catalog, shown, now, settings.gates)]
+        limits = [ads_limit(self.state, self.catalog, shown_ads, now, settings.gates)]
         for day in self.log.hours:
             if not self.serving < day <= today or day in self.passed_days:
                 continue
-            broken = click_limits(self.log.hours, day, settings, hour if day == today else 25)
-            if day < today and not broken:
+            broken_limits = click_limits(self.log.hours, day, settings, hour if day == today else WHOLE_DAY_HOURS)
+            if day < today and not broken_limits:
                 self.passed_days.add(day)
-            limits += broken
+            limits += broken_limits
         return all(limit.holds for limit in limits)
 
     def _ad_attributes(self, rows: pa.Table, unknown: pa.ChunkedArray) -> pa.Table:
         """Return each row's `ad_id`, with the attributes of at least the `unknown` ads."""
         settings = self.log.settings
-        described = rows.select(["ad_id", *settings.logged_attributes])
+        logged = rows.select(["ad_id", *settings.logged_attributes])
         if not settings.ads.path:
-            return described
-        return left_join(described, "ad_id", with_ended(self.log.night(self.serving), unknown, self.catalog), "ad_id")
+            return logged
+        return left_join(logged, "ad_id", with_ended(self.log.night(self.serving), unknown, self.catalog), "ad_id")
 
     def _own_columns(self, rows: pa.Table) -> pa.Table:
         """Return the columns that this pipeline's settings read, under their own names, with the users' features."""
@@ -188,7 +197,7 @@ class Pipeline:
 
 
 def _split_at(batches: list[pa.Table], time: datetime) -> tuple[list[pa.Table], list[pa.Table]]:
-    """Return the impressions from before the time, and the others."""
+    """Return the impressions from before the time, and the others. Each list has one table, or none without batches."""
     if not batches:
         return [], []
     rows = pa.concat_tables(batches)

@@ -9,14 +9,16 @@ from gme_pipeline.jobs.steps.report.templating import load_template
 
 
 def render_page(replay: Replay, results: pd.DataFrame, sample: Sample) -> str:
-    slices: dict[str, list] = {}
+    """Return the page for the `results`, which have a row for each slice of the impressions, method and metric."""
+    slices: dict[str, list] = {}  # by what they are cut by, such as the ad's age
     for (by, name), rows in results.groupby(["by", "slice"], sort=False):
-        figures = {
+        metrics_by_method = {
             method: method_rows.set_index("metric").to_dict("index")
             for method, method_rows in rows.groupby("method", sort=False)
         }
-        slices.setdefault(by, []).append({"name": name, "verdict": verdict_of(rows), "methods": figures})
+        slices.setdefault(by, []).append({"name": name, "verdict": verdict_of(rows), "methods": metrics_by_method})
     [overall] = slices.pop("all")
+    # The page draws each method's log loss less the pipeline's as a bar, on a scale that the widest gap sets.
     gaps = results.query("by == 'all' and metric == 'logloss'")[["difference", "difference_low", "difference_high"]]
     return load_template("backtest.html", "gme_pipeline.jobs.backtest").render(
         spec=replay.spec,

@@ -1,4 +1,8 @@
-"""A replay of past days as they would have been served. Each period is served before any of its labels is seen."""
+"""A replay of past days as they would have been served.
+
+A period is the time between two refreshes, or without refreshes between two nights. Each is served before any of its
+labels is seen. A time that is given as an hour is counted from the Unix epoch.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,9 +23,10 @@ from gme_pipeline.jobs.features.shown import hours
 from gme_pipeline.jobs.models.recipe import recipe_of
 from gme_pipeline.schemas import Settings
 
+# The names in the results of the pipeline with the user's settings, and with those of --compare.
 OURS = "gme"
 OTHER = "compare"
-LONGEST_DAY_HOURS = 25
+LONGEST_DAY_HOURS = 25  # when daylight saving time ends
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class BacktestSpec:
     every_minutes: int | None = None
     other: Settings | None = None  # further settings for the same log, from --compare
     frozen: bool = False  # nothing learns after the first night
-    lag_minutes: int = 0  # how long events take to land
+    lag_minutes: int = 0  # how long an event takes to land, that is, to become readable in the log
 
     @property
     def period_hours(self) -> float:
@@ -50,7 +55,7 @@ class BacktestSpec:
         if self.frozen and self.every_minutes:
             raise PipelineError("--frozen serves one night throughout, so it takes no --every.")
         for settings in filter(None, (self.settings, self.other)):
-            recipe_of(settings.model)
+            recipe_of(settings.model)  # it raises an error for bad model settings
         must_match = {"ad_id", "time", "label"}
         ours = self.settings.impressions.model_dump(include=must_match)
         if self.other and self.other.impressions.model_dump(include=must_match) != ours:
@@ -64,14 +69,16 @@ class Replay:
         self.spec = spec
         settings = spec.settings
         self.log = Log(settings, folder / OURS, spec.last)
-        self.evaluated_log = self.log  # it may gain the other settings' columns
-        if not any(part.day >= spec.first for part in self.log.slices):
+        self.evaluated_log = self.log  # the rows to predict; `_read_columns_of` may replace it by a wider one
+        if not any(stored_slice.day >= spec.first for stored_slice in self.log.slices):
             raise PipelineError(f"The log has no impressions from {spec.first} to {spec.last}.")
         first_night = shift_day(spec.first, -1)
         refreshes = bool(spec.every_minutes)
-        self.pipelines = {OURS: Pipeline(self.log, first_night, refreshes, {}, spec.lag)}
+        self.pipelines = {OURS: Pipeline(self.log, first_night, refreshes, columns={}, lag=spec.lag)}
         if other := spec.other:
-            other = other.model_copy(update={"impressions": other.impressions.model_copy(update={"score": None})})
+            # Only the first settings' offset is evaluated, so the others need no logged score.
+            without_score = other.impressions.model_copy(update={"score": None})
+            other = other.model_copy(update={"impressions": without_score})
             columns = self._read_columns_of(other, folder / "judged")
             self.pipelines[OTHER] = Pipeline(
                 Log(other, folder / OTHER, spec.last), first_night, refreshes, columns, spec.lag
@@ -96,11 +103,13 @@ class Replay:
         return self.log.with_users(rows, self.pipelines[OURS].serving)
 
     def split_into_periods(self, day: str, rows: pa.Table) -> Iterator[tuple[float, pa.Table]]:
-        """Yield the hour of each of the day's refreshes, with the rows from then until the next."""
+        """Yield the hour at which each of the day's periods starts, with its rows. `rows` are in order of time."""
         spec = self.spec
         midnight = self.midnight(day)
+        # The two small margins keep rounding from starting a period at the next midnight, and from moving a row at
+        # the very start of a period into the one before.
         starts = np.arange(midnight, self.midnight(shift_day(day, 1)) - 1e-6, spec.period_hours)
-        if not spec.every_minutes:  # the night is published once its day has landed
+        if not spec.every_minutes:  # a night is published `lag_minutes` after a midnight, which starts a period too
             starts = np.union1d(starts, [midnight + spec.lag_minutes / 60 % 24])
         cuts = [0, *np.searchsorted(hours(rows), starts[1:] - 1e-9), len(rows)]
         for now, start, end in zip(starts.tolist(), cuts, cuts[1:], strict=False):
@@ -111,13 +120,15 @@ class Replay:
         return self.spec.settings.end_of_day(shift_day(day, -1)).timestamp() / 3600
 
     def _serve_day(self, day: str) -> Iterator[tuple[pa.Table, float]]:
+        """Yield the day's periods. The pipelines are refreshed before each, and get its rows only afterwards."""
         frozen = self.spec.frozen
-        catalogs = {}
+        catalog_nights = {}  # by pipeline, the night whose catalog has the day's ads
         for name, pipeline in self.pipelines.items():
-            catalogs[name] = pipeline.log.night(self.log.last) if frozen else pipeline.ingest(day)
+            catalog_nights[name] = pipeline.log.night(self.log.last) if frozen else pipeline.ingest(day)
             pipeline.start_day(self.log.last if frozen else day)
-        rows = self.evaluated_log.rows(part for part in self.evaluated_log.slices if part.day == day)
-        for now, period in self.split_into_periods(day, self.with_features(rows, catalogs[OURS].ds)):
+        slices = [stored_slice for stored_slice in self.evaluated_log.slices if stored_slice.day == day]
+        rows = self.evaluated_log.rows(slices)
+        for now, period in self.split_into_periods(day, self.with_features(rows, catalog_nights[OURS].ds)):
             for pipeline in self.pipelines.values():
                 pipeline.refresh(time_at(now))
             if len(period):
@@ -130,17 +141,20 @@ class Replay:
                     pipeline.observe(on_time)
 
     def _read_columns_of(self, other: Settings, folder: Path) -> dict[str, str]:
-        """Read the columns that only the other settings use, into a warehouse of their own, and return their names."""
+        """Make `evaluated_log` hold the features that only the other settings read, or that they read differently.
+
+        That takes another warehouse, in `folder`. Return each such feature's column in the evaluated rows.
+        """
         settings = self.spec.settings
         columns = {}
-        extra = {}
+        extra_features = {}
         for name, feature in (other.logged_attributes | other.row_fields).items():
             if settings.log_fields.get(name) != feature:
                 columns[name] = f"other {name}"
                 source_column = None if feature.sql else feature.column or name
-                extra[columns[name]] = feature.model_copy(update={"column": source_column})
-        if extra:
-            log = settings.impressions.model_copy(update={"features": settings.impressions.features | extra})
+                extra_features[columns[name]] = feature.model_copy(update={"column": source_column})
+        if extra_features:
+            log = settings.impressions.model_copy(update={"features": settings.impressions.features | extra_features})
             self.evaluated_log = Log(settings.model_copy(update={"impressions": log}), folder, self.spec.last)
         return columns
 

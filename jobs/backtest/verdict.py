@@ -2,6 +2,10 @@
 
 They say whether the user's ranker should take the pipeline's offset or its features, and whether the pipeline's own
 ranker beats the baselines.
+
+The results have a row for each method and metric. Its `difference` is its `value` less the pipeline's. Its `change` is
+its value less that of the same method without the pipeline's help. `_low` and `_high` are the ends of a 95% interval.
+`LOGGED` is the user's ranker, by the score that it logged.
 """
 
 from typing import NamedTuple
@@ -21,8 +25,8 @@ INTEGRATIONS = {WITH_OFFSET: "the offset", WITH_FEATURES: "the features"}
 
 
 class BacktestVerdict(NamedTuple):
-    state: str  # good, warn or bad
-    word: str
+    state: str  # good, warn or bad, which sets its color on the page
+    word: str  # the conclusion in a few words
     reason: str
 
 
@@ -59,21 +63,22 @@ def _too_few_rows(results: pd.DataFrame) -> BacktestVerdict | None:
 
 def verdict_of(results: pd.DataFrame) -> BacktestVerdict:
     """Compare the pipeline's own ranker with each baseline in one slice, by the paired interval of the log loss."""
-    figures = results.set_index(["metric", "method"])
-    losses = figures.loc["logloss"].drop([OURS, OTHER, *WITHOUT_US], errors="ignore")  # of the baselines alone
-    ours = figures.loc[("logloss", OURS)]
+    metrics = results.set_index(["metric", "method"])
+    not_baselines = [OURS, OTHER, *WITHOUT_US]
+    losses = metrics.loc["logloss"].drop(not_baselines, errors="ignore")
+    our_loss = metrics.loc[("logloss", OURS)]
     if too_few := _too_few_rows(results):
         return too_few
     best = losses.value.idxmin()
-    calibration = figures.value["calibration", OURS]
-    auc = figures.value["auc"]
+    calibration = metrics.value["calibration", OURS]
+    auc = metrics.value["auc"]
     reason = (
-        f"Its log loss is {ours.value:.5f} and its AUC {auc[OURS]:.3f}, against {losses.value[best]:.5f} and "
+        f"Its log loss is {our_loss.value:.5f} and its AUC {auc[OURS]:.3f}, against {losses.value[best]:.5f} and "
         f"{auc[best]:.3f} for the best baseline, {best}. It predicts {calibration:.2f} times the clicks seen."
     )
-    better = losses[losses.difference_high < 0]
-    if better.size:
-        return BacktestVerdict("bad", f"gme loses to {', '.join(better.sort_values('value').index)}", reason)
+    better_baselines = losses[losses.difference_high < 0]
+    if better_baselines.size:
+        return BacktestVerdict("bad", f"gme loses to {', '.join(better_baselines.sort_values('value').index)}", reason)
     if not (losses.difference_low > 0).all():
         return BacktestVerdict("warn", "Too close to tell", reason)
     if abs(calibration - 1) > MOST_MISCALIBRATION:

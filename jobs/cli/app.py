@@ -23,6 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+# The commands, by the heading under which `gme --help` lists them.
 COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Start": [starting.demo, starting.init, starting.check, starting.precompile],
     "Run": [nights.run, nights.refresh, nights.predict],
@@ -37,6 +38,7 @@ for panel, commands in COMMANDS.items():
 
 
 def main() -> None:
+    """Run the command. An error is printed as one line, and the exit code tells whether a retry could succeed."""
     share_cores()
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own pool holds on to freed memory
     atexit.register(gc.freeze)  # collecting the libraries' objects on the way out would take two seconds
@@ -52,8 +54,9 @@ def main() -> None:
         say(f"Error: {one_line(error)}")
         if not wants_traceback and not is_permanent:
             say("For the traceback, set GME_TRACEBACK=1.")
-        if file := os.environ.get(CAUSE_VARIABLE):
+        # Airflow reads the cause from this file. If it ends in `NOTIFIED`, the DAG sends no second alert.
+        if cause_file := os.environ.get(CAUSE_VARIABLE):
             note = f" {NOTIFIED}" if NOTIFIED in getattr(error, "__notes__", ()) else ""
             with suppress(OSError):
-                Path(file).write_text(one_line(error) + note, "utf-8", "replace")
+                Path(cause_file).write_text(one_line(error) + note, encoding="utf-8", errors="replace")
         sys.exit(PERMANENT_EXIT_CODE if is_permanent else 1)

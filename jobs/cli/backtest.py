@@ -15,17 +15,18 @@ from gme_pipeline.jobs.cli.printing import print_table
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.schemas.tables import IMPRESSIONS
 
-EVENT = IMPRESSIONS.only("ad_id", "event_time", "label").arrow_schema
-PREDICTIONS = pa.schema([*EVENT, ("method", pa.string()), ("probability", pa.float32())])
+EVENT_SCHEMA = IMPRESSIONS.only("ad_id", "event_time", "label").arrow_schema
+PREDICTIONS_SCHEMA = pa.schema([*EVENT_SCHEMA, ("method", pa.string()), ("probability", pa.float32())])
 
 
 def run_backtest(spec: BacktestSpec, out: Path) -> None:
     settings = spec.settings
     spec.check()
-    sample = Sample([*settings.ads.embedded_attributes, *settings.context_features])
+    slicing_features = [*settings.ads.embedded_attributes, *settings.context_features]
+    sample = Sample(slicing_features)
     with scratch_folder_in(out) as scratch:
         replay = Replay(spec, scratch)
-        with pq.ParquetWriter(scratch / "predictions.parquet", PREDICTIONS) as writer:
+        with pq.ParquetWriter(scratch / "predictions.parquet", PREDICTIONS_SCHEMA) as writer:
             for period in Comparison(replay, scratch / "earlier").periods():
                 sample.add(period)
                 writer.write_table(_predictions_of(period))
@@ -37,7 +38,7 @@ def run_backtest(spec: BacktestSpec, out: Path) -> None:
         for file in ("predictions.parquet", "results.parquet", "index.html"):
             (scratch / file).replace(out / file)
 
-    overall = results[results.by == "all"]
+    overall = results[results.by == "all"]  # the other rows are of slices, such as by the ad's age
     table = overall.pivot(index="method", columns="metric", values="value").sort_values("logloss")
     rows = [(row.Index, f"{row.auc:.4f}", f"{row.logloss:.5f}", f"{row.calibration:.3f}") for row in table.itertuples()]
     print_table(["method", "AUC", "log loss", "calibration"], rows)
@@ -52,15 +53,15 @@ def run_backtest(spec: BacktestSpec, out: Path) -> None:
 
 def _predictions_of(period: Period) -> pa.Table:
     """Return one row for each impression and method."""
-    events = period.rows.select(EVENT.names).columns
+    events = period.rows.select(EVENT_SCHEMA.names).columns
     return pa.concat_tables(
-        pa.table([*events, pa.repeat(method, len(probability)), probability], schema=PREDICTIONS)
+        pa.table([*events, pa.repeat(method, len(probability)), probability], schema=PREDICTIONS_SCHEMA)
         for method, probability in period.probabilities.items()
     )
 
 
 def print_refusals(replay: Replay) -> None:
-    """Print which nights and how many refreshes of the replay were refused."""
+    """Print which nights of the replay failed on their gates or their input, and how many refreshes did."""
     for method, pipeline in replay.pipelines.items():
         if pipeline.refusals:
             print(f"The last state of {method} served on after the refused nights {', '.join(pipeline.refusals)}.")

@@ -41,26 +41,31 @@ def explain_ad(night: Night, ad_id: str) -> None:
         f"Ad {ad_id!r} is {ad['status']} on night {night.ds}: it has {ad['impressions']:,} impressions{span} "
         f"({ad['clicks']:,} clicked), and old takes more than {split.threshold:,}."
     )
-    for described in rows_of(ADS.with_fields(night.settings.ads.embedded_attributes)):
-        print_table(["attribute", "value"], list(described.items())[1:])
+    for catalog_row in rows_of(ADS.with_fields(night.settings.ads.embedded_attributes)):
+        attributes = list(catalog_row.items())[1:]  # the first column is the ad's ID
+        print_table(["attribute", "value"], attributes)
 
     edges = sorted(rows_of(NEIGHBORS), key=lambda edge: edge["rank"])
-    own, *weights = _attention_weights(night, model, [ad_id, *(edge["neighbor_id"] for edge in edges)])
-    attention = "does not use attention" if own is None else f"puts {own:.3f} of its attention on the ad itself"
+    neighbor_ids = [edge["neighbor_id"] for edge in edges]
+    own_attention, *neighbor_attentions = _attention_weights(night, model, [ad_id, *neighbor_ids])
+    if own_attention is None:
+        attention = "does not use attention"
+    else:
+        attention = f"puts {own_attention:.3f} of its attention on the ad itself"
     print(f"It has {len(edges)} neighbors. The generator {model.core.generator_name} {attention}.")
     if edges:
         rows = [
-            (edge["rank"], edge["weight"], edge["neighbor_id"], edge["score"], attended, edge["shared"])
-            for edge, attended in zip(edges, weights, strict=True)
+            (edge["rank"], edge["weight"], edge["neighbor_id"], edge["score"], neighbor_attention, edge["shared"])
+            for edge, neighbor_attention in zip(edges, neighbor_attentions, strict=True)
         ]
         print_table(["rank", "weight", "neighbor", "score", "attention", "shared"], rows)
-    if 0 in weights:
+    if 0 in neighbor_attentions:
         print("A neighbor gets no attention if the model has no trained vector for it. Its clicks still count.")
 
-    slot = int(positions(pa.array([ad_id]), model.ad_ids))
-    if slot >= 0:
+    embedding_row = int(positions(pa.array([ad_id]), model.ad_ids))  # -1 if the model was not trained on the ad
+    if embedding_row >= 0:
         print(f"Model {model.version} has a trained vector for it, so the night publishes none:")
-        print_table(["vector"], [[model.core.ad_vectors[slot].tolist()]])
+        print_table(["vector"], [[model.core.ad_vectors[embedding_row].tolist()]])
     elif ad["status"] == "old":
         print(f"It crossed the threshold after model {model.version} was trained, so it still gets a vector.")
     _print_history(night, ad_id)
@@ -70,11 +75,13 @@ def explain_ad(night: Night, ad_id: str) -> None:
 def _attention_weights(night: Night, model: LoadedModel, ids: list[str]) -> list[float | None]:
     """Return the generator's attention on the ad and on each neighbor, or all None if it uses no attention."""
     ads = model.ads(night, pa.array(ids))
-    weights = model.core.attention(ads, torch.tensor([0]))
+    own_row = torch.tensor([0])  # the ad is the first of `ids`, and its neighbors follow
+    weights = model.core.attention(ads, own_row)
     return [None] * len(ids) if weights is None else weights[0, : len(ids)].tolist()
 
 
 def _print_history(night: Night, ad_id: str) -> None:
+    """Print the ad's latest published vectors up to the night, each with its distance from the one before."""
     wanted = (pc.field("ad_id") == ad_id) & (pc.field("ds") <= night.ds)
     published = FeatureStore(night.warehouse).dataset().to_table(filter=wanted).to_pylist()
     rows = []

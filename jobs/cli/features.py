@@ -26,15 +26,16 @@ def write_features(spec: BacktestSpec, out: Path) -> None:
     settings = spec.settings
     spec.check()
     attributes = [*settings.ads.embedded_attributes]
-    events = IMPRESSIONS.arrow_schema
-    served = with_effects(HISTORY, attributes).without("ad_id", "embedding").arrow_schema
-    schema = pa.schema([*map(events.field, ("event_id", "ad_id", "event_time", "label")), *served])
-    # The first night must have landed before the first impression.
+    event_fields = [IMPRESSIONS.arrow_schema.field(name) for name in ("event_id", "ad_id", "event_time", "label")]
+    feature_fields = with_effects(HISTORY, attributes).without("ad_id", "embedding").arrow_schema
+    schema = pa.schema([*event_fields, *feature_fields])
+    # With --lag, a night is published only once its day's events have arrived. The replay starts so much earlier that
+    # one has been published by the first impression that is written.
     lag_days = math.ceil(spec.lag_minutes / (24 * 60))
-    early = replace(spec, first=shift_day(spec.first, -lag_days))
+    earlier_spec = replace(spec, first=shift_day(spec.first, -lag_days))
     count = 0
     with scratch_folder_in(out) as scratch:
-        replay = Replay(early, scratch)
+        replay = Replay(earlier_spec, scratch)
         with pq.ParquetWriter(scratch / FILE, schema) as writer:
             for rows in _row_groups(replay, spec.first, schema):
                 writer.write_table(rows)
@@ -50,8 +51,9 @@ def write_features(spec: BacktestSpec, out: Path) -> None:
                 f"WARNING: Impressions from {first_open_day} on may still get clicks, "
                 "so some of their labels of 0 are not final."
             )
-    names = [name for name in feature_names(attributes) if name != "logit_offset" or SCORE in settings.log_fields]
-    print(f"Wrote {count:,} impressions to {out / FILE}, with the features {', '.join(names)}.")
+    has_score = SCORE in settings.log_fields  # the offset corrects the logged score of the user's ranker
+    features = [name for name in feature_names(attributes) if name != "logit_offset" or has_score]
+    print(f"Wrote {count:,} impressions to {out / FILE}, with the features {', '.join(features)}.")
 
 
 def _row_groups(replay: Replay, first: str, schema: pa.Schema) -> Iterator[pa.Table]:

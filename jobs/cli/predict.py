@@ -28,7 +28,7 @@ from gme_pipeline.jobs.sources.reading import read_source
 from gme_pipeline.jobs.sources.values import LATEST
 from gme_pipeline.jobs.state.serving import Served
 
-GIVEN = "_given "  # the prefix of an ad attribute that was read from the input file
+GIVEN_PREFIX = "_given "  # starts the column name of an ad attribute that was read from the input file
 
 
 class AttributeLookup:
@@ -40,22 +40,25 @@ class AttributeLookup:
         self.unknown_rows = 0
 
     def __call__(self, rows: pa.Table) -> pa.Table:
+        """Return each row's `ad_id`, with the attributes of at least the ads that have no vector."""
         settings = self.night.settings
         ads = rows.select(["ad_id"])
         unknown = self.served.without_vector(rows["ad_id"])
         self.unknown_rows += len(unknown)
         if not settings.ads.path or not len(unknown):
             return rows.select(["ad_id", *settings.logged_attributes])
-        listed = left_join(ads, "ad_id", with_ended(self.night, unknown, self._catalog), "ad_id")
+        later_and_ended_ads = with_ended(self.night, unknown, self._later_ads)
+        listed = left_join(ads, "ad_id", later_and_ended_ads, "ad_id")
         for name in settings.ads.parsed:
             column = listed[name]
-            if GIVEN + name in rows.column_names:
-                column = pc.coalesce(rows[GIVEN + name].cast(column.type), column)
+            if GIVEN_PREFIX + name in rows.column_names:
+                column = pc.coalesce(rows[GIVEN_PREFIX + name].cast(column.type), column)
             ads = ads.append_column(name, column)
         return ads
 
     @cached_property
-    def _catalog(self) -> pa.Table:
+    def _later_ads(self) -> pa.Table:
+        """The ads in the newest catalog that the night did not list. `LATEST` is a day far in the future."""
         try:
             return ads_since(self.night, snapshot_files(self.night.settings.ads, "ads", LATEST), LATEST)
         except PipelineError as error:
@@ -64,48 +67,53 @@ class AttributeLookup:
 
 
 def predict_file(night: Night, input: Path, output: Path, is_current: bool = False) -> None:
+    """Score the input by the night's published vectors, or with `is_current` by the table `current`."""
     night = Night(night.settings.on_this_host(), night.ds)
     text_options = text_format(output)
     served = Served.by_current(night) if is_current else Served.by_night(night)
     attributes_of = AttributeLookup(night, served)
     with scratch_folder_in(output.parent) as scratch:
-        parts = _parse(night, input.resolve(), scratch / "parsed")
-        original = pa.schema(pq.read_schema(parts[0]).field("_original").type)
-        if "probability" in original.names:
+        parsed_files = _parse(night, input.resolve(), scratch / "parsed")
+        input_schema = pa.schema(pq.read_schema(parsed_files[0]).field("_original").type)
+        if "probability" in input_schema.names:
             raise PipelineError(f"{input} has a column named probability already.")
-        schema = original.append(pa.field("probability", pa.float32()))
-        finished = scratch / "scored"
+        schema = input_schema.append(pa.field("probability", pa.float32()))
+        scored_file = scratch / "scored"
         count = 0
-        with pq.ParquetWriter(finished, schema) as writer:
-            for rows in _batches(parts):
-                columns = [pc.struct_field(rows["_original"], index) for index in range(len(original))]
+        with pq.ParquetWriter(scored_file, schema) as writer:
+            for rows in _batches(parsed_files):
+                columns = [pc.struct_field(rows["_original"], index) for index in range(len(input_schema))]
                 columns.append(served.probabilities(rows, attributes_of(rows)).numpy())
                 writer.write_table(pa.table(columns, schema=schema))
                 count += len(rows)
         if text_options:
-            finished = convert_output(finished, text_options)
-        finished.replace(output)
+            scored_file = convert_output(scored_file, text_options)
+        scored_file.replace(output)
     if attributes_of.unknown_rows:
         say(f"Rows of ads without a published vector got a generated one: {attributes_of.unknown_rows:,} of them.")
     say(f"Wrote {count:,} rows to {output}, by model {served.model.version}.")
 
 
 def _parse(night: Night, input: Path, folder: Path) -> list[Path]:
-    """Write the features and the `_original` row as parquet, and return the files in the input's order."""
+    """Parse the input into parquet files in the folder, and return those in the input's order.
+
+    Each row has its features, and the input's own columns in the struct `_original`.
+    """
     mapping = _mapping_for(night, input)
     rows = read_source(night.spark, mapping, [str(input)], keep_original=True)
     if rows is None:
         raise PipelineError(f"{input} is empty.")
     rows = rows.withColumnRenamed("_id", "ad_id")
     with name_damaged_file():
-        found = (
+        # `_uri` is a row's file, and `_problem` says why the row is faulty, if it is.
+        file_summaries = (
             rows.groupBy("_uri")
             .agg(F.count("*"), F.count("_problem"), F.min("_problem"), *misread_aggregates())
             .collect()
         )
-    for warning in refuse_misread(mapping, found):
+    for warning in refuse_misread(mapping, file_summaries):
         say(f"WARNING: {warning}")
-    for _, total, faulty, example, *_ in found:
+    for _, total, faulty, example, *_ in file_summaries:
         if 2 * faulty > total:
             raise PipelineError(f"{input} does not read like the log: in {faulty:,} of {total:,} rows, {example}.")
         if faulty:
@@ -117,7 +125,8 @@ def _parse(night: Night, input: Path, folder: Path) -> list[Path]:
 def _mapping_for(night: Night, input: Path) -> ColumnMapping:
     """Return the log's column mapping, adapted to the input file.
 
-    A header that names the ad's ID wins over the log's `columns` and `delimiter`, and may supply ad attributes too.
+    If the file has a header that names the ad's ID, the log's settings `columns` and `delimiter` are ignored, and any
+    ad attributes that the header names are read too.
     """
     settings = night.settings
     features = settings.logged_attributes | settings.row_fields
@@ -130,7 +139,7 @@ def _mapping_for(night: Night, input: Path) -> ColumnMapping:
         columns = {*map(fold_name, dialect.columns)}
         attributes = settings.ads.parsed if settings.ads.path else {}
         given = {
-            GIVEN + name: attribute.model_copy(update={"column": attribute.column or name})
+            GIVEN_PREFIX + name: attribute.model_copy(update={"column": attribute.column or name})
             for name, attribute in attributes.items()
             if not attribute.sql and fold_name(attribute.column or name) in columns and name not in mapping.features
         }
@@ -138,6 +147,6 @@ def _mapping_for(night: Night, input: Path) -> ColumnMapping:
     return mapping
 
 
-def _batches(parts: list[Path]) -> Iterator[pa.Table]:
-    for part in parts:
-        yield from map(pa.table, pq.ParquetFile(part).iter_batches(BATCH_ROWS))
+def _batches(files: list[Path]) -> Iterator[pa.Table]:
+    for file in files:
+        yield from map(pa.table, pq.ParquetFile(file).iter_batches(BATCH_ROWS))

@@ -32,8 +32,10 @@ from gme_pipeline.schemas.tables import (
     WEIGHTS,
 )
 
+# These tables do not go with a night: they are kept for good, or pruned by rules of their own.
 LASTING = (AD_EMBEDDINGS, CURRENT, WEIGHTS, HISTORY, IMPRESSIONS, CLICKS, LABELS, DAILY_COUNTS, ORIGINS, CLICK_ORIGINS)
-# Manifests go first, so that a night is never marked finished without its tables.
+# The folders that have a partition for each night. `SCORED` holds the state that each night's `score` step made.
+# Manifests are deleted first, so that a night is never marked finished without its tables.
 NIGHTLY = [MANIFESTS, REPORTS, SCORED, *(table.name for table in TABLES if table not in LASTING)]
 
 
@@ -51,11 +53,11 @@ def prune_warehouse(settings: Settings, keep_days: int | None, dry_run: bool) ->
         print(f"{verb} the Delta tables' replaced files, and nothing else.")
         return
     first_kept = shift_day(store.nights()[-1], 1 - keep_days)
-    sizes = []
+    deleted_sizes = []
 
     def delete(paths: Iterable[str]) -> None:
         for path in filter(warehouse.storage.exists, paths):
-            sizes.append(sum(warehouse.storage.sizes(path).values()))
+            deleted_sizes.append(sum(warehouse.storage.sizes(path).values()))
             if dry_run:
                 print(path)
             else:
@@ -63,18 +65,19 @@ def prune_warehouse(settings: Settings, keep_days: int | None, dry_run: bool) ->
 
     partitions = {(table, ds) for table in NIGHTLY for ds in warehouse.days(table) if ds < first_kept}
     # A rerun of the first kept night continues the online model from the last state before it.
-    partitions.discard(max((pair for pair in partitions if pair[0] == SCORED), default=None))
+    last_old_state = max(((table, ds) for table, ds in partitions if table == SCORED), default=None)
+    partitions.discard(last_old_state)
     old_nights = sorted({ds for _, ds in partitions})
     for ds in old_nights:
         with warehouse.night_lock(ds):
             delete(warehouse.partition(table, ds) for table in NIGHTLY if (table, ds) in partitions)
             delete(folder for step in STEPS for folder in Staging(warehouse, f"{ds}-{step.name}").folders())
     with warehouse.lock(STORE):
-        unpublished = [ds for ds in store.files() if ds < first_kept]
+        old_published_nights = [ds for ds in store.files() if ds < first_kept]
         if not dry_run:
-            store.remove(unpublished)
+            store.remove(old_published_nights)
             store.sync_with_record(settings, store.nights())
-        for name in (PUBLISHED, HISTORY.name):
+        for name in (PUBLISHED, HISTORY.name):  # `PUBLISHED` holds the states that have served
             delete(warehouse.partition(name, ds) for ds in warehouse.days(name) if ds < first_kept)
     with warehouse.lock(MODELS):
         unneeded = _unneeded_models(store, first_kept)
@@ -82,15 +85,16 @@ def prune_warehouse(settings: Settings, keep_days: int | None, dry_run: bool) ->
     with warehouse.lock(INGEST):
         Staging(warehouse, INGEST).recover()
         first_day = _first_day_needed(settings, first_kept)
-        days = [ds for ds in warehouse.days(IMPRESSIONS.name) if ds < first_day]
-        if days and not dry_run:
+        old_days = [ds for ds in warehouse.days(IMPRESSIONS.name) if ds < first_day]
+        if old_days and not dry_run:  # the file tells `ingest` that those days were pruned, and not lost
             warehouse.storage.write_text(warehouse.path(FIRST_DAY_FILE), first_day)
         for table_name in (IMPRESSIONS.name, CLICKS.name, ORIGINS.name, CLICK_ORIGINS.name, REPLACED):
             delete(warehouse.partition(table_name, ds) for ds in warehouse.days(table_name) if ds < first_day)
         delete(_old_corrections(warehouse, first_kept))
     print(
-        f"{verb} {len(old_nights)} nights before {first_kept} ({len(unpublished)} with "
-        f"published vectors) and {len(days)} days of impressions: {len(sizes):,} folders, {sum(sizes) / 1e6:,.1f} MB."
+        f"{verb} {len(old_nights)} nights before {first_kept} ({len(old_published_nights)} with "
+        f"published vectors) and {len(old_days)} days of impressions: "
+        f"{len(deleted_sizes):,} folders, {sum(deleted_sizes) / 1e6:,.1f} MB."
     )
 
 
@@ -104,7 +108,10 @@ def _delete_replaced_files(store: FeatureStore) -> None:
 
 
 def _old_corrections(warehouse: Warehouse, first_kept: str) -> list[str]:
-    """Return the folders of corrections made before `first_kept` was the newest night, whichever day they corrected."""
+    """Return the folders of corrections made before `first_kept` was the newest night, whichever day they corrected.
+
+    A correction is a load that took rows out of a stored day. Its folder keeps the earlier rows for `gme restore`.
+    """
     records = [path for path in warehouse.storage.sizes(warehouse.path(REPLACED)) if path.endswith(RECORD)]
     folders = [path.rpartition("/")[0] for path in records]
     return [folder for folder in folders if Correction.read(warehouse, folder).night < first_kept]
@@ -116,8 +123,11 @@ def _first_day_needed(settings: Settings, first_kept: str) -> str:
     Without a training window, every model trains on all history. Some earlier days stay in any case, because late
     events are compared with those of the neighboring days.
     """
-    window = settings.split.window_days
-    return shift_day(first_kept, -max(window - 1, 2 * settings.impressions.lateness_days)) if window else ""
+    window_days = settings.split.window_days
+    if not window_days:
+        return ""
+    earlier_days = max(window_days - 1, 2 * settings.impressions.lateness_days)
+    return shift_day(first_kept, -earlier_days)
 
 
 def _unneeded_models(store: FeatureStore, first_kept: str) -> list[str]:
@@ -127,6 +137,7 @@ def _unneeded_models(store: FeatureStore, first_kept: str) -> list[str]:
     used = {store.model_version(ds) for ds in store.nights() if ds >= first_kept}
     trainings = [manifests.get(ds, "train") for ds in manifests.nights() if ds >= first_kept]
     used |= {manifest.model_version for manifest in trainings if manifest}
+    # A version starts with the date of the night that trained it.
     unused = [version for version in models.versions() if version[:10] < first_kept and version not in used]
     records = {version: models.record(version) for version in unused}
     promoted = [version for version, record in records.items() if record and record.verdict != "rejected"]

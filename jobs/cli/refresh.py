@@ -20,6 +20,7 @@ MOST_FAULTS = 5
 
 
 def run_refresh(settings: Settings, as_of: str | None, every: float | None, flags: Flags) -> None:
+    """Refresh once, as of the ISO time `as_of` or of now, or else every so many minutes until stopped."""
     if as_of and every:
         raise PipelineError("--every refreshes as of now, so it takes no --as-of.")
     refresher = Refresher(settings, flags)
@@ -38,7 +39,7 @@ def run_refresh(settings: Settings, as_of: str | None, every: float | None, flag
                 raise
             say(f"Error: {one_line(error)}")
         refresher.flags = Flags()  # --accept-unusual applies to the first refresh only
-        if "spark.cores.max" not in settings.spark.conf:
+        if "spark.cores.max" not in settings.spark.conf:  # Spark may hold all of a cluster's cores, and block a night
             free_cores()
         time.sleep(max(started + every * 60 - time.monotonic(), 0))
 
@@ -56,7 +57,7 @@ def _refresh_and_notify(refresher: Refresher, as_of: datetime | None) -> None:
     except BaseException as error:  # a panic in Rust is no `Exception`
         if not warehouse.storage.exists(failure_file):
             notify(settings, "failed", settings.today().isoformat(), "refresh", one_line(error))
-        error.add_note(NOTIFIED)
+        error.add_note(NOTIFIED)  # so that Airflow does not send an alert of its own
         with suppress(OSError):
             warehouse.storage.write_text(failure_file, one_line(error))
         raise

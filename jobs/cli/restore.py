@@ -1,5 +1,6 @@
 """`gme restore`: bring back the rows that a day's latest correction replaced.
 
+A correction is a load that took rows out of a stored day. Each leaves a copy of the earlier rows in `replaced/`.
 The restore is stored as a correction like any other, so running it again undoes it.
 """
 
@@ -35,18 +36,20 @@ def restore_day(night: Night) -> None:
     with night.lock(INGEST):
         staging = Staging(warehouse, INGEST)
         staging.recover()
-        saved = storage.names(warehouse.partition(REPLACED, day))
-        if not saved:
+        correction_names = storage.names(warehouse.partition(REPLACED, day))  # oldest first
+        if not correction_names:
             raise PipelineError(f"No correction has taken rows from {day}, or `gme prune` has deleted them.")
-        folder = f"{warehouse.partition(REPLACED, day)}/{saved[-1]}"
+        folder = f"{warehouse.partition(REPLACED, day)}/{correction_names[-1]}"
         correction = Correction.read(warehouse, folder)
-        stores = {stream.name: StreamFiles.find(warehouse, stream) for stream in streams_of(night.settings)}
-        stored = stores.get(correction.stream)
+        files_by_stream = {stream.name: StreamFiles.find(warehouse, stream) for stream in streams_of(night.settings)}
+        stored = files_by_stream.get(correction.stream)
         ledger = read_ledger(warehouse, stored.stream.ledger_file) if stored else None
+        # The correction's record holds only while the day's files are those in the ledger, the log is parsed by the
+        # same settings (`mapping_key`), and the ledger has not been rebuilt (`since`).
         if (
             not stored
             or not ledger
-            or day in stored.untracked_days(warehouse, ledger, day)
+            or day in stored.untracked_days(warehouse, ledger, pruned_before=day)
             or not ledger.mapping_key == correction.mapping_key == stored.stream.mapping_key()
             or correction.ledger != ledger.since
         ):
@@ -56,21 +59,24 @@ def restore_day(night: Night) -> None:
             )
         stream = stored.stream
         correcting_parts = sorted(correction.parts.values())
-        earlier = [Slice(day, "", path) for path in warehouse.parquet_files(f"{folder}/{stream.name}")]
-        events, origins = _restored_rows(night, stored, earlier, correcting_parts)
+        earlier_files = warehouse.parquet_files(f"{folder}/{stream.name}")
+        earlier_slices = [Slice(day, name="", path=path) for path in earlier_files]  # only their paths are read
+        events, origins = _restored_rows(night, stored, earlier_slices, correcting_parts)
 
         ledger.loads += 1
         draft = new_draft(night, "ingest", staging, Flags())
-        stores[stream.name] = stage_days(draft, stored, ledger.loads, events, events, origins)
+        files_by_stream[stream.name] = stage_days(draft, stored, ledger.loads, events, counted=events, origins=origins)
         if clicks := night.settings.clicks:
-            first = shift_day(day, -clicks.window_days)
-            stage_labels(night, draft, stores["impressions"].events, stores["clicks"].events, first)
+            first_day = shift_day(day, -clicks.window_days)  # the day's clicks may label impressions from then on
+            impression_slices = files_by_stream["impressions"].events
+            click_slices = files_by_stream["clicks"].events
+            stage_labels(night, draft, impression_slices, click_slices, first_day)
         keep_replaced(staging, stored, day, correction.model_copy(update={"night": ledger.newest_night}))
         for content in ledger.contents.values():
             part = content.parts.get(day)
             if part and part.key in correcting_parts:
                 part.checksum = 0  # so that the file's next version counts as a correction, whatever it holds
-        stores[stream.name].record(warehouse, ledger, [day])
+        files_by_stream[stream.name].record(warehouse, ledger, [day])
         storage.write_text(staging.stage(warehouse.path(stream.ledger_file)), ledger.model_dump_json())
         count = events.rows.count()
         staging.commit(mark=warehouse.path(stream.ledger_file))
@@ -79,7 +85,7 @@ def restore_day(night: Night) -> None:
 
 
 def _restored_rows(
-    night: Night, stored: StreamFiles, earlier: list[Slice], correcting_parts: list[int]
+    night: Night, stored: StreamFiles, earlier_slices: list[Slice], correcting_parts: list[int]
 ) -> tuple[DayChange, DayChange]:
     """Return the day's events and origins as they were before the correction.
 
@@ -87,7 +93,7 @@ def _restored_rows(
     """
     day = night.ds
     stream = stored.stream
-    earlier_events = events_in(night, stream, earlier)
+    earlier_events = events_in(night, stream, earlier_slices)
     current_events = events_in(night, stream, slices_of_days(stored.events, [day]))
     origins = origins_in(night, slices_of_days(stored.origins, [day]))
     is_correcting = F.col("part").isin(correcting_parts)

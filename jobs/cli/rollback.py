@@ -16,12 +16,15 @@ from gme_pipeline.schemas.tables import VECTORS
 
 
 def roll_back(settings: Settings, ds: str | None, version: str | None, undo: bool, allow_erased: bool) -> None:
-    """Withdraw the night `ds` or the model `version`, or with `undo` bring it back."""
+    """Withdraw the night `ds` or the model `version`, or with `undo` bring it back.
+
+    A model is tainted if it learned from users whom `gme forget` has since erased. `allow_erased` lets one serve again.
+    """
     migrate_states(settings)
     warehouse = Warehouse(settings.warehouse)
     with warehouse.lock(STORE):
         store = FeatureStore(warehouse)
-        store.bar_late_commits()
+        store.bar_late_commits()  # so that a stalled `publish` cannot commit on top of the rollback
         store.finish_history()
         withdrawn = repair_withdrawals(warehouse)
         tainted = Forgotten.read(warehouse).models
@@ -37,8 +40,10 @@ def roll_back(settings: Settings, ds: str | None, version: str | None, undo: boo
         try:
             store.sync_with_record(settings, store.nights())
         except Exception:
-            again = f"gme publish --date {serving}" if undo and serving else "this command again"
-            say(f"WARNING: the Delta table is changed, but Feast still serves what it did. Once it is up, run {again}.")
+            remedy = f"gme publish --date {serving}" if undo and serving else "this command again"
+            say(
+                f"WARNING: the Delta table is changed, but Feast still serves what it did. Once it is up, run {remedy}."
+            )
             raise
         if not serving:
             say("WARNING: No night serves now, so no new ad has a vector. Publish a night, or use --undo.")
@@ -86,6 +91,7 @@ def _withdraw(store: FeatureStore, withdrawn: Withdrawals, ds: str | None, versi
         elif ds not in withdrawn.nights:
             raise PipelineError(f"Night {ds} is not published, so there is nothing to withdraw.")
         published = Manifests(store.warehouse).get(ds, "publish")
+        # `after` is the token that identifies the output of `score` that was published. It is blank if unknown.
         withdrawn.nights[ds] = (published and published.after) or ""
         nights = [ds]
     else:
@@ -103,25 +109,26 @@ def _withdraw(store: FeatureStore, withdrawn: Withdrawals, ds: str | None, versi
 
 def _restore_night(store: FeatureStore, withdrawn: Withdrawals, ds: str) -> None:
     """Bring a night back. It is recorded last, so that after a crash the same command finishes it."""
-    kept = WithdrawnVectors(store.warehouse, ds)
-    last = kept.files()[-1:]
+    withdrawn_vectors = WithdrawnVectors(store.warehouse, ds)
+    latest_files = withdrawn_vectors.files()[-1:]  # the file of the night's latest rollback, if it left one
     usable_models = {*Models(store.warehouse).versions()} - {*withdrawn.models}
-    if ds not in withdrawn.nights and not last:
+    if ds not in withdrawn.nights and not latest_files:
         raise PipelineError(f"{ds} is not withdrawn.")
-    if ds not in withdrawn.nights or not last:
+    if ds not in withdrawn.nights or not latest_files:
         print(f"Night {ds} may have any vectors again. To publish those last scored, run `gme publish --date {ds}`.")
-    elif {*kept.read(last[0])["model_version"].unique().to_pylist()} - usable_models:
+    elif {*withdrawn_vectors.read(latest_files[0])["model_version"].unique().to_pylist()} - usable_models:
         print(f"Night {ds} stays out: its model is withdrawn too, or pruned.")
     else:
-        store.replace(ds, last)
-        Manifests(store.warehouse).clear_failure(ds, "publish")  # a rerun that was refused
+        store.replace(ds, latest_files)
+        Manifests(store.warehouse).clear_failure(ds, "publish")  # a rerun may have been refused meanwhile
         print(f"Restored night {ds}.")
     withdrawn.nights.pop(ds, None)
     withdrawn.write(store.warehouse)
-    kept.forget()
+    withdrawn_vectors.forget()
 
 
 def _restore_model(store: FeatureStore, withdrawn: Withdrawals, version: str | None) -> None:
+    """Bring a model back, with each night's vectors that it had published and that are still stored."""
     warehouse = store.warehouse
     manifests = Manifests(warehouse)
     if version not in withdrawn.models:
@@ -135,7 +142,7 @@ def _restore_model(store: FeatureStore, withdrawn: Withdrawals, version: str | N
         files = warehouse.files(VECTORS, night)
         if night in withdrawn.nights or WithdrawnVectors(warehouse, night).contains(warehouse.read(VECTORS, files)):
             print(f"Night {night} stays out: it was withdrawn both as a night and with its model.")
-        elif not scored or scored.token != published.after:
+        elif not scored or scored.token != published.after:  # `score` has another output than was published
             print(f"Night {night} has been scored anew since. Run `gme publish --date {night}`.")
         else:
             store.replace(night, files)

@@ -16,7 +16,9 @@ from gme_pipeline.jobs.warehouse.weights import WeightsTable
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import AD_EMBEDDINGS, CURRENT, TABLES, WEIGHTS
 
+# A view is named after the last part of its table's path, such as `warmup` for `samples/warmup`.
 VIEWS = {table.name.rpartition("/")[2]: table for table in TABLES}
+# The most that is printed of each.
 SAMPLE_ROWS = 5
 PARTITIONS = 7
 QUERY_ROWS = 1000
@@ -24,6 +26,7 @@ LIST_ITEMS = 10
 
 
 def show_tables(settings: Settings, name: str | None, ds: str | None, sql: str | None) -> None:
+    """Run the query `sql`, or else describe the table `name`, or else list all tables. `ds` picks one partition."""
     view = name and name.rstrip("/").rpartition("/")[2]
     if view and view not in VIEWS:
         nearest = difflib.get_close_matches(view, VIEWS, n=1, cutoff=0)[0]
@@ -59,8 +62,10 @@ def _register_view(connection: duckdb.DuckDBPyConnection, warehouse: Warehouse, 
     if files:
         schemas = (warehouse.parquet(file).schema_arrow.remove_metadata() for file in files)
         schema = pa.unify_schemas([*schemas], promote_options="permissive").append(pa.field("ds", pa.string()))
-        days = [pads.field("ds") == file.rpartition("/ds=")[2][:10] for file in files]
-        connection.register(view, warehouse.files_as(schema, files, days))
+        # The column `ds` is not in the files, but in their paths: `.../ds=2024-03-05/...`.
+        days = [file.rpartition("/ds=")[2][:10] for file in files]
+        partition_conditions = [pads.field("ds") == day for day in days]
+        connection.register(view, warehouse.files_as(schema, files, partition_conditions))
     return bool(files)
 
 
@@ -86,7 +91,7 @@ def _print_description(connection: duckdb.DuckDBPyConnection, view: str) -> None
     table = VIEWS[view]
     rows = connection.table(view)
     meanings = {column.name: column.meaning for column in table.columns} | {"ds": "The partition."}
-    partition = "ds" if "ds" in rows.columns else "'all'"
+    partition = "ds" if "ds" in rows.columns else "'all'"  # in SQL, so that a table without `ds` is one partition
     counts = rows.aggregate(f"{partition} AS ds, count(*)").order("ds DESC").fetchall()
     where = f" in {len(counts)} partitions" if partition == "ds" else ""
     print(f"{table.name}: one row per {table.row}. {sum(count for _, count in counts):,} rows{where}.")
@@ -94,7 +99,8 @@ def _print_description(connection: duckdb.DuckDBPyConnection, view: str) -> None
     print_table(["column", "type", "meaning"], [(name, kind, meanings.get(name)) for name, kind in columns])
     print_table(["ds", "rows"], counts[:PARTITIONS])
     if counts:
-        sample = connection.execute(f"FROM {view} WHERE {partition} = ? LIMIT {SAMPLE_ROWS}", [counts[0][0]])
+        newest_partition, _ = counts[0]
+        sample = connection.execute(f"FROM {view} WHERE {partition} = ? LIMIT {SAMPLE_ROWS}", [newest_partition])
         print_table(rows.columns, [[*map(_shorten_list, row)] for row in sample.fetchall()])
 
 

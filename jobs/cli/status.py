@@ -17,7 +17,7 @@ from gme_pipeline.jobs.warehouse.states import REFRESH_FAILURE, Inbox
 from gme_pipeline.jobs.warehouse.withdrawals import FILE, Withdrawals, is_damaged
 from gme_pipeline.schemas import Settings
 
-MISSED_REFRESHES = 3
+MISSED_REFRESHES = 3  # by default, the table `current` is stale after this many intervals without a refresh
 NightState = Literal["published", "failed", "withdrawn", "unfinished"]
 
 
@@ -49,23 +49,27 @@ class Status(BaseModel):
 
 
 def status_of(settings: Settings, nights: int, max_age_hours: float, max_age_minutes: float | None = None) -> Status:
+    """Return the status with the last so many `nights`.
+
+    The serving night is stale `max_age_hours` after its day ended, and `current` is `max_age_minutes` after its update.
+    """
     warehouse = Warehouse(settings.warehouse)
     store = FeatureStore(warehouse)
     withdrawn = Withdrawals.read(warehouse)
     published = store.nights()
     serving = published[-1] if published else None
-    age = (datetime.now(UTC) - settings.end_of_day(serving)).total_seconds() / 3600 if serving else None
+    age_hours = (datetime.now(UTC) - settings.end_of_day(serving)).total_seconds() / 3600 if serving else None
     version = store.model_version(serving) if serving else None
-    record = Models(warehouse).record(version) if version else None
-    recent = Manifests(warehouse).nights()[-nights:]
+    model_record = Models(warehouse).record(version) if version else None
+    recent_nights = Manifests(warehouse).nights()[-nights:]
     state = store.state(published)
     as_of = state.latest.as_of if state else None
-    minutes = (datetime.now(UTC) - as_of).total_seconds() / 60 if as_of else None
+    age_minutes = (datetime.now(UTC) - as_of).total_seconds() / 60 if as_of else None
     most_minutes = max_age_minutes or MISSED_REFRESHES * (settings.refresh.every_minutes or math.inf)
-    inbox = state.latest.inbox if state else Inbox()
+    inbox = state.latest.inbox if state else Inbox()  # what refreshes have read since the night
     watermarks = {name: stream.watermark for name, stream in inbox.streams.items()}
-    is_overdue = (math.inf if minutes is None else minutes) > most_minutes
-    # Refreshes that find nothing keep the table's timestamp fresh, but not its content.
+    is_overdue = (math.inf if age_minutes is None else age_minutes) > most_minutes
+    # A quiet source has stopped delivering. Refreshes then keep the table's timestamp fresh, but not its content.
     has_quiet_source = bool(inbox.quiet and most_minutes < math.inf)
     is_current_stale = is_overdue or has_quiet_source
     failure = warehouse.storage.read_text(warehouse.path(REFRESH_FAILURE))
@@ -74,22 +78,22 @@ def status_of(settings: Settings, nights: int, max_age_hours: float, max_age_min
         notes.append(f"{warehouse.path(FILE)} is damaged. The next `gme run` rebuilds it.")
     if failure:
         notes.append(f"The last refresh failed. {failure}")
-    is_night_stale = age is None or age > max_age_hours
+    is_night_stale = age_hours is None or age_hours > max_age_hours
     return Status(
         stale=is_night_stale or is_current_stale,
         night_stale=is_night_stale,
         current_as_of=as_of,
-        current_age_minutes=minutes and round(minutes, 1),
+        current_age_minutes=age_minutes and round(age_minutes, 1),
         current_stale=is_current_stale,
         watermarks=watermarks,
         quiet_sources=inbox.quiet,
         serving_night=serving,
-        age_hours=age and round(age, 1),
+        age_hours=age_hours and round(age_hours, 1),
         model_version=version,
-        generator=record.generator if record else None,
-        model_verdict=record.verdict if record else None,
+        generator=model_record.generator if model_record else None,
+        model_verdict=model_record.verdict if model_record else None,
         withdrawn_models=withdrawn.models,
-        nights=[_night_status(Night(settings, ds), ds in published, withdrawn) for ds in reversed(recent)],
+        nights=[_night_status(Night(settings, ds), ds in published, withdrawn) for ds in reversed(recent_nights)],
         notes=notes,
     )
 
@@ -125,14 +129,14 @@ def print_status(status: Status) -> None:
 
 def _night_status(night: Night, is_published: bool, withdrawn: Withdrawals) -> NightStatus:
     manifests = {step.name: night.manifests.get(night.ds, step.name) for step in STEPS}
-    steps = {name: manifest for name, manifest in manifests.items() if manifest}
+    finished_steps = {name: manifest for name, manifest in manifests.items() if manifest}
     failure = night.manifests.failure(night.ds)
-    publish = steps.get("publish")
-    notes = [warning for manifest in steps.values() for warning in manifest.warnings]
+    publish = finished_steps.get("publish")
+    notes = [warning for manifest in finished_steps.values() for warning in manifest.warnings]
     notes += [
         f"{night.manifests.path(night.ds, name)} is damaged. Run `gme run --date {night.ds}`."
-        for name in (*(step.name for step in STEPS), "failure")
-        if name not in steps and night.manifests.is_damaged(night.ds, name)
+        for name in (*(step.name for step in STEPS), "failure")  # a failure's record lies beside the manifests
+        if name not in finished_steps and night.manifests.is_damaged(night.ds, name)
     ]
     state: NightState = "published" if is_published else "unfinished"
     if failure:
@@ -149,6 +153,6 @@ def _night_status(night: Night, is_published: bool, withdrawn: Withdrawals) -> N
         state=state,
         vectors=publish.counts["vectors_published"] if publish and is_published else None,
         model_version=publish.model_version if publish else None,
-        seconds=sum(manifest.seconds for manifest in steps.values()),
+        seconds=sum(manifest.seconds for manifest in finished_steps.values()),
         notes=notes,
     )

@@ -22,7 +22,10 @@ def smoothed_rate(impressions: np.ndarray, clicks: np.ndarray, overall: np.ndarr
 
 
 class Counter:
-    """Total and recent counts of impressions and clicks, by key."""
+    """Total and recent counts of impressions and clicks, by key. Times are in hours since the Unix epoch.
+
+    A key is a hashed feature value, and its slot is its row in `counts`.
+    """
 
     def __init__(self, half_life: float) -> None:
         self.slots = KeyIndex()
@@ -33,20 +36,28 @@ class Counter:
         """Return the keys' slots, and a copy of their counts with the recent ones decayed up to `now`."""
         slots = self.slots(keys)
         if len(self.slots.known) > len(self.counts):
-            self.counts = np.pad(self.counts, ((0, len(self.slots.known) // 2 + len(keys)), (0, 0)))
-        found = self.counts[slots]
-        decay = 0.5 ** (np.maximum(now - found[:, DECAYED_UNTIL, None], 0) / self.half_life)
-        found[:, RECENT_IMPRESSIONS : RECENT_CLICKS + 1] *= decay
-        return slots, found
+            added_rows = len(self.slots.known) // 2 + len(keys)  # with room to spare, so that growing is rare
+            self.counts = np.pad(self.counts, ((0, added_rows), (0, 0)))
+        counts = self.counts[slots]
+        decay = 0.5 ** (np.maximum(now - counts[:, DECAYED_UNTIL, None], 0) / self.half_life)
+        counts[:, RECENT_IMPRESSIONS : RECENT_CLICKS + 1] *= decay
+        return slots, counts
 
     def add(self, keys: np.ndarray, label: np.ndarray, hour: np.ndarray) -> None:
+        """Count these impressions, which are in order of time."""
         now = hour.max()
-        slots, found = self.look_up(keys, now)
-        found[:, DECAYED_UNTIL] = np.maximum(now, found[:, DECAYED_UNTIL])
-        found[:, FIRST_HOUR] = np.where(found[:, IMPRESSIONS] > 0, found[:, FIRST_HOUR], hour)
-        self.counts[slots[::-1]] = found[::-1]  # the earliest row of a key is written last
-        recency = 0.5 ** ((found[:, DECAYED_UNTIL] - now) / self.half_life)  # under 1 for rows that come late
-        for column, values in enumerate((np.ones(len(label)), label, recency, recency * label)):
+        slots, counts = self.look_up(keys, now)
+        counts[:, DECAYED_UNTIL] = np.maximum(now, counts[:, DECAYED_UNTIL])
+        counts[:, FIRST_HOUR] = np.where(counts[:, IMPRESSIONS] > 0, counts[:, FIRST_HOUR], hour)
+        self.counts[slots[::-1]] = counts[::-1]  # reversed, so that a key's earliest row sets its FIRST_HOUR
+        recency = 0.5 ** ((counts[:, DECAYED_UNTIL] - now) / self.half_life)  # under 1 for rows that come late
+        increments = {
+            IMPRESSIONS: np.ones(len(label)),
+            CLICKS: label,
+            RECENT_IMPRESSIONS: recency,
+            RECENT_CLICKS: recency * label,
+        }
+        for column, values in increments.items():
             np.add.at(self.counts[:, column], slots, values)
 
 
@@ -58,25 +69,30 @@ class Counters:
 
     def __init__(self, settings: Settings, period_hours: float) -> None:
         features = settings.ads.embedded_attributes | settings.context_features
-        logged = [name for name, feature in settings.impressions.features.items() if feature.type == "category"]
-        user = settings.users.id if settings.users else next((name for name in logged if "user" in name.lower()), None)
+        categories = [name for name, feature in settings.impressions.features.items() if feature.type == "category"]
+        guessed_user = next((name for name in categories if "user" in name.lower()), None)
+        user = settings.users.id if settings.users else guessed_user
         others = [name for name in (*settings.ads.embedded_attributes, *settings.impressions.features) if name != user]
+        # A family is the columns that one counter is keyed by. The empty one counts all traffic.
         families = [(), ("ad_id",), *((name,) for name in features), *((user, name) for name in others if user)]
         self.counters = {family: Counter(max(RECENT_HOURS, period_hours)) for family in families}
         self.numbers = [name for name, feature in features.items() if feature.type == "number"]
 
     def features(self, rows: pa.Table, now: float) -> np.ndarray:
-        """Return the overall click rate, the ad's impressions, clicks and age in hours, then each counter's figures."""
-        everything, ad, *rest = (counter.look_up(keys, now)[1] for counter, keys in self._keys_by_counter(rows))
-        rate = (everything[:, CLICKS] + 0.5) / (everything[:, IMPRESSIONS] + 1)
+        """Return the overall click rate, the ad's impressions, clicks and age in hours, and then the other features.
+
+        Those are each counter's total and recent click rate, each feature counter's impressions, and the raw numbers.
+        """
+        all_traffic, ad, *rest = (counter.look_up(keys, now)[1] for counter, keys in self._keys_by_counter(rows))
+        rate = (all_traffic[:, CLICKS] + 0.5) / (all_traffic[:, IMPRESSIONS] + 1)
         age_hours = np.where(ad[:, IMPRESSIONS] > 0, now - ad[:, FIRST_HOUR], 0)
         columns = [rate, ad[:, IMPRESSIONS], ad[:, CLICKS], age_hours]
-        for found in (everything, ad, *rest):
+        for counts in (all_traffic, ad, *rest):
             for impressions, clicks in ((IMPRESSIONS, CLICKS), (RECENT_IMPRESSIONS, RECENT_CLICKS)):
-                columns.append(smoothed_rate(found[:, impressions], found[:, clicks], rate, PRIOR_CLICKS))
-        columns += [found[:, IMPRESSIONS] for found in rest]
+                columns.append(smoothed_rate(counts[:, impressions], counts[:, clicks], rate, PRIOR_CLICKS))
+        columns += [counts[:, IMPRESSIONS] for counts in rest]
         columns += [rows[name].to_numpy() for name in self.numbers]
-        return np.stack(columns, 1, dtype=np.float32)
+        return np.stack(columns, axis=1, dtype=np.float32)
 
     def observe(self, rows: pa.Table) -> None:
         for counter, keys in self._keys_by_counter(rows):

@@ -18,13 +18,20 @@ from gme_pipeline.jobs.backtest.baselines.logistic import Logistic
 from gme_pipeline.jobs.backtest.baselines.trees import Trees
 from gme_pipeline.schemas import Settings
 
+# Two methods' names: boosted trees on the click counters, and the same with the pipeline's features too.
 TREES = "trees"
 WITH_FEATURES = "trees+gme"
 MOST_ROWS = 1_000_000  # the nightly fits learn from this many of the latest rows; the counters count all
-PRIOR_CLICKS = (1, 2, 4, 8, 16, 32, 64)
+PRIOR_CLICKS = (1, 2, 4, 8, 16, 32, 64)  # the candidates for how strongly an ad's click rate is smoothed
 
 
 class Baselines:
+    """The baselines, and the latest rows to refit them on.
+
+    A matrix of `features` has the columns of `Counters.features`, and after them `our_features`: the numbers that the
+    pipeline publishes for each ad. Those are NaN in the rows that no pipeline served.
+    """
+
     def __init__(self, settings: Settings, period_hours: float, our_features: list[str]) -> None:
         self.counters = Counters(settings, period_hours)
         self.logistic = Logistic(settings)
@@ -42,7 +49,8 @@ class Baselines:
         self.past.append((rows.select([*self.logistic.names, "label"])[-MOST_ROWS:], features[-MOST_ROWS:]))
         self.past_rows += len(self.past[-1][0])
         while self.past_rows - len(self.past[0][0]) >= MOST_ROWS:
-            self.past_rows -= len(self.past.popleft()[0])
+            oldest_rows, _ = self.past.popleft()
+            self.past_rows -= len(oldest_rows)
 
     def fit(self) -> None:
         rows = pa.concat_tables(batch for batch, _ in self.past)
@@ -51,8 +59,9 @@ class Baselines:
         self.prior = min(PRIOR_CLICKS, key=lambda prior: row_losses(label, _ad_click_rates(features, prior)).mean())
         self.mean_logit = logit((label.sum() + 0.5) / (len(label) + 1))
         self.trees = Trees(features[:, self.counter_columns], label, np.full(len(label), self.mean_logit), self.seed)
-        served = ~np.isnan(features[:, self.click_rate_column])
-        self.trees_with_ours = Trees(features[served], label[served], self._our_logit(features[served]), self.seed)
+        is_served = ~np.isnan(features[:, self.click_rate_column])
+        served_features = features[is_served]
+        self.trees_with_ours = Trees(served_features, label[is_served], self._our_logit(served_features), self.seed)
         self.logistic.fit(rows)
         self.is_fitted = True
 
@@ -66,6 +75,7 @@ class Baselines:
         }
 
     def _our_logit(self, features: np.ndarray) -> np.ndarray:
+        """Return the logit of the pipeline's `click_rate`, from which the trees with our features start."""
         return logit(features[:, self.click_rate_column].astype(float).clip(1e-6, 1 - 1e-6))
 
 

@@ -4,11 +4,11 @@ import numpy as np
 import pyarrow as pa
 from scipy.special import expit
 
-NON_CLICKS_PER_CLICK = 10
+NON_CLICKS_PER_CLICK = 10  # at most so many are trained on
 # A leaf needs many clicks, or the trees follow noise.
 CLICKS_PER_LEAF = 100
 MOST_TREES = 300
-PATIENCE = 10
+PATIENCE = 10  # training stops after this many trees that do not improve the validation loss
 VALIDATION_SHARE = 0.1
 SETTINGS = {"objective": "binary", "learning_rate": 0.05, "feature_fraction_bynode": 0.3, "verbose": -1}
 REPEATABLE = {"deterministic": True, "force_row_wise": True}
@@ -32,8 +32,10 @@ class Trees:
         kept = np.flatnonzero((label == 1) | (random.random(len(label)) < kept_share))
         rate = clicks / len(kept)
         minority_rate = max(min(rate, 1 - rate), 1 / len(kept))
-        rows_per_leaf = min(CLICKS_PER_LEAF / minority_rate, len(kept) / 20)
+        rows_per_leaf = min(CLICKS_PER_LEAF / minority_rate, len(kept) / 20)  # a small log still has room for 20 leaves
         is_validating = np.arange(len(kept)) % round(1 / VALIDATION_SHARE) == 1
+        # Dropping non-clicks raises the odds by 1 / kept_share. The start is raised alike, so that the trees learn a
+        # correction that holds for all rows.
         training, validation = (
             lightgbm.Dataset(features[rows], label[rows], init_score=start[rows] - np.log(kept_share))
             for rows in (kept[~is_validating], kept[is_validating])

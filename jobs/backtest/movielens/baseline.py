@@ -13,11 +13,12 @@ def logistic_regression(fold: Fold) -> np.ndarray:
     """Return the test rows' probabilities, from one-hot fields without the movie's ID or its title."""
     data = fold.data
     layout = data.layout
-    columns = [field.name != "title" for field in layout.attributes for _ in range(field.width)]
+    # A field takes `width` columns of the matrix of attribute codes.
+    is_kept_column = [field.name != "title" for field in layout.attributes for _ in range(field.width)]
     fields = [field for field in layout.attributes if field.name != "title"] + list(layout.context)
 
     def codes(rows: Rows, attributes: Tensor) -> Tensor:
-        return cat([attributes[:, columns][rows.ad], rows.context], 1)
+        return cat([attributes[:, is_kept_column][rows.ad], rows.context], dim=1)
 
     shards = [load() for load in data.shards]
     inputs = indicators(cat([codes(rows, data.ads.attributes) for rows in shards]), fields)

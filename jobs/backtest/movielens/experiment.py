@@ -33,14 +33,14 @@ class Trial:
     base: Recipe
     recipe: Recipe
     neighbors: int = NEIGHBORS
-    extra_data: bool = False
-    warm: bool = True
+    extra_data: bool = False  # also learn from the movies that the protocol leaves out
+    warm: bool = True  # also score after each round of warm-up, and not only before the first
     columns: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class TrialResult:
-    """The test rows' probabilities in one phase. `key` holds the columns that tell it from other outcomes."""
+    """The test rows' probabilities after some number of warm-up rows. `key` holds the columns that identify it."""
 
     key: dict[str, Any]
     fold: Fold
@@ -59,6 +59,8 @@ class TrialResult:
 
 @dataclass(frozen=True)
 class Experiment:
+    """A protocol's data, and how many `seeds` to run. `validate` scores the last warm-up round, not the test rows."""
+
     tables: Tables
     seeds: int
     validate: bool = False
@@ -69,22 +71,24 @@ class Experiment:
             for trial, fold, model, online in self._models(trials, seed):
                 rows = fold.test
                 attributes = fold.data.ads.attributes[fold.new]
-                prior = model.generate(fold.data.ads, fold.new)
-                position = fold.warm_up.positions()
-                for count in self._warm_up_sizes(trial):
-                    vectors = model.warm_up(prior, attributes, fold.warm_up[position < count])
+                generated = model.generate(fold.data.ads, fold.new)
+                position = fold.warm_up.positions()  # of each row among its movie's rows
+                for warm_rows in self._warm_up_sizes(trial):
+                    is_warm = position < warm_rows
+                    vectors = model.warm_up(generated, attributes, fold.warm_up[is_warm])
                     logits = model.logits(vectors[rows.ad], attributes[rows.ad], rows.context)
                     if online:
-                        logits += online.added_logits(vectors, position < count)
+                        logits += online.added_logits(vectors, is_warm)
                     probability = logits.sigmoid().numpy()
-                    key = self._key(trial.name, trial.base.backbone, model.generator_name, seed, count)
+                    key = self._key(trial.name, trial.base.backbone, model.generator_name, seed, warm_rows)
                     yield TrialResult(key | trial.columns, fold, probability)
 
     def logistic_regression(self) -> TrialResult:
         """Return the result of logistic regression. It draws nothing at random, so one seed stands for all."""
         say("Logistic regression")
-        fold = fold_of(self.tables, RECIPES["paper"], NEIGHBORS, False, self.validate)
-        return TrialResult(self._key("logistic-regression", "none", "none", 0, 0), fold, logistic_regression(fold))
+        fold = fold_of(self.tables, RECIPES["paper"], NEIGHBORS, extra_data=False, validate=self.validate)
+        key = self._key("logistic-regression", backbone="none", generator="none", seed=0, warm_rows=0)
+        return TrialResult(key, fold, logistic_regression(fold))
 
     def _warm_up_sizes(self, trial: Trial) -> Sequence[int]:
         """Return the numbers of warm-up rows to score after. Validation uses the last round as its test rows."""
@@ -101,6 +105,7 @@ class Experiment:
 
         @cache
         def backbone(base: Recipe, extra_data: bool) -> Model:
+            # Only its ranker is used, so it gets a generator and a warm-up that need no fitting.
             backbone_only = replace(base, seed=seed, generator="rnd-emb", warm_up="gradient")
             try:
                 return train(fold(base, NEIGHBORS, extra_data).data, backbone_only)
@@ -118,6 +123,7 @@ class Experiment:
             ranker = backbone(trial.base, trial.extra_data).ranker
             model = train(trial_fold.data, replace(trial.recipe, seed=seed), ranker=ranker)
             online = None
+            # `levels` applies the online model's weights of the ad, and `all_rows` those of the context.
             if trial.recipe.levels or trial.recipe.all_rows:
                 families, tuned_priors = priors(trial.base, trial.extra_data, trial.recipe.all_rows)
                 online = OnlineTrial(trial_fold, model, families, tuned_priors)

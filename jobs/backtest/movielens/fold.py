@@ -1,4 +1,4 @@
-"""A protocol's rows: those to learn from, and the new movies' warm-up and test rows."""
+"""MovieLens under a protocol, or published split: the rows to learn from, and the new movies' warm-up and test rows."""
 
 import math
 from dataclasses import dataclass, replace
@@ -24,8 +24,9 @@ from gme_pipeline.jobs.steps.samples.training import SHARD_ROWS
 class Fold:
     """The training data and the new movies' warm-up and test rows.
 
-    `new` holds the new movies' rows in `data.ads`, and the `ad` of `warm_up` and `test` indexes it. The tables have the
-    same movies and rows before they were encoded. The seen ratings are in random order.
+    `new` holds the new movies' indices in `data.ads`, and the `ad` of `warm_up` and `test` indexes `new`. The four
+    Arrow tables have the same movies and rows before they were encoded. `seen_ratings` are those that are trained on,
+    in random order.
     """
 
     data: TrainingData
@@ -62,46 +63,51 @@ def fold_of(tables: Tables, recipe: Recipe, neighbors: int, extra_data: bool, va
         raise PipelineError(
             f"Protocol {protocol.name} finds {len(old)} old and {len(new)} new movies in {tables.data}."
         )
-    shuffled = [part.take(random.permutation(len(part))) for part in (old, left_out)]
+    # `TrainingData` wants the old ads first, in random order.
+    shuffled = [group.take(random.permutation(len(group))) for group in (old, left_out)]
     movies = pa.concat_tables([*shuffled, new])
     ids = movies["ad_id"].combine_chunks()
     first_new = len(old) + len(left_out)
 
+    # The paper's recipe, which alone trains its generator on old ads, also gets the paper's graph.
     edges = tables.edges(neighbors, recipe.seed, is_papers=not recipe.unseen_ads)
-    graph = torch.full((len(ids), neighbors), -1, dtype=torch.int32)
+    graph = torch.full((len(ids), neighbors), -1, dtype=torch.int32)  # each movie's neighbors by rank, or -1 for none
     rank = torch.tensor(edges["rank"].to_numpy())
     graph[positions(edges["ad_id"], ids), rank - 1] = positions(edges["neighbor_id"], ids).int()
     attributes = torch.from_numpy(vocabulary.encode("attribute", movies))
-    ads = Ads(attributes, graph, positions(ids, ids[: len(old)]))
+    embedding_rows = positions(ids, ids[: len(old)])  # only old movies have a trained vector, and the others get -1
+    ads = Ads(attributes, graph, embedding_rows)
 
-    if protocol.by_time:
+    if protocol.by_time:  # ties in time are ordered by the user
         order = np.lexsort((ratings["user_id"].cast(pa.int64()).to_numpy(), ratings["event_time"].to_numpy()))
         ratings = ratings.take(order)
     context = vocabulary.encode("context", ratings)
     label = np.array(ratings["label"], np.float32)
     rows = Rows(positions(ratings["ad_id"], ids), torch.from_numpy(context), torch.from_numpy(label))
 
-    seen_movies = first_new if extra_data else len(old)
-    [seen_places] = torch.nonzero(rows.ad < seen_movies, as_tuple=True)
-    seen_places = seen_places[torch.from_numpy(random.permutation(len(seen_places)))]
-    seen = rows[seen_places]
+    seen_movie_count = first_new if extra_data else len(old)
+    [seen_indices] = torch.nonzero(rows.ad < seen_movie_count, as_tuple=True)
+    seen_indices = seen_indices[torch.from_numpy(random.permutation(len(seen_indices)))]
+    seen = rows[seen_indices]
     old_rows = seen[seen.ad < len(old)]
-    shards = math.ceil(len(old_rows) / SHARD_ROWS)
+    shard_count = math.ceil(len(old_rows) / SHARD_ROWS)
+    # A shard is a function that loads its rows.
+    shards = [partial(old_rows.__getitem__, slice(first, None, shard_count)) for first in range(shard_count)]
     data = TrainingData(
         layout_of(vocabulary),
         ads,
         impressions=seen.ad.bincount(minlength=len(ads)),
         clicks=seen.ad[seen.label > 0].bincount(minlength=len(ads)),
-        shards=[partial(old_rows.__getitem__, slice(first, None, shards)) for first in range(shards)],
-        tasks=seen[seen.positions() < tables.settings.model.rows_per_ad],
+        shards=shards,
+        tasks=seen[seen.positions() < tables.settings.model.rows_per_ad],  # the rows that train the generator
     )
 
-    position = rows.positions()
+    position = rows.positions()  # of each row among its movie's rows
     is_new = rows.ad >= first_new
     rows = replace(rows, ad=rows.ad - first_new)
-    start, end = WARM_ROWS[-2:] if validate else (WARM_ROWS[-1], len(rows))
-    is_test = is_new & (position >= start) & (position < end)
-    is_warm_up = is_new & (position < start)
+    test_start, test_end = WARM_ROWS[-2:] if validate else (WARM_ROWS[-1], len(rows))
+    is_test = is_new & (position >= test_start) & (position < test_end)
+    is_warm_up = is_new & (position < test_start)
     return Fold(
         data=data,
         new=torch.arange(first_new, len(ads)),
@@ -109,7 +115,7 @@ def fold_of(tables: Tables, recipe: Recipe, neighbors: int, extra_data: bool, va
         test=rows[is_test],
         vocabulary=vocabulary,
         movies=with_edges(movies, edges),
-        seen_ratings=ratings.take(seen_places.numpy()),
+        seen_ratings=ratings.take(seen_indices.numpy()),
         warm_up_ratings=ratings.filter(is_warm_up.numpy()),
         test_ratings=ratings.filter(is_test.numpy()),
     )

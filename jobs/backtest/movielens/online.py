@@ -1,4 +1,9 @@
-"""The pipeline's online model under a MovieLens protocol, which has no time: nothing fades, and no movie ages."""
+"""The pipeline's online model under a MovieLens protocol, which has no time: nothing fades, and no movie ages.
+
+The model has a weight for each key, which is a hashed feature value. A family is the keys of one field or one cross,
+and they share their priors. An ad's typical logit is its mean logit over a fixed sample of contexts. The seen movies
+are those that are trained on.
+"""
 
 import numpy as np
 import pyarrow as pa
@@ -22,22 +27,27 @@ from gme_pipeline.jobs.state.tuning_samples import TUNING_ROWS
 from gme_pipeline.jobs.state.values import hash_texts
 
 USER = "user_id"
-TUNING_PERIODS = 100
+TUNING_PERIODS = 100  # tuning predicts each period from the earlier ones, so the ratings are cut into this many
 
 
 def tune(fold: Fold, has_context: bool) -> tuple[list[Family], np.ndarray]:
-    """Return the families and their priors, from all the ratings that some of the users gave the seen movies."""
+    """Return the families and their priors, which are tuned on the seen movies' ratings by a sample of the users.
+
+    `has_context` adds the families of the user, the other context fields and the crosses.
+    """
     user_features = {field.name for field in fold.vocabulary.fields("context")} - {USER}
     families = families_for(fold.vocabulary, USER, user_features, has_context)
     rows = fold.seen_ratings
-    user_draw = hash_texts(rows[USER].combine_chunks()) / 2**64
+    user_draw = hash_texts(rows[USER].combine_chunks()) / 2**64  # uniform from 0 to 1, and the same for a user's rows
     rows = rows.filter(user_draw < TUNING_ROWS / len(rows))
     period = np.arange(len(rows)) * TUNING_PERIODS // len(rows)
     impressions = np.ones(len(rows))
     clicks = rows["label"].to_numpy()
-    events = tuning_events(fold.vocabulary, families, fold.movies, rows, 0 * impressions, impressions, clicks)
+    hour = np.zeros(len(rows))
+    events = tuning_events(fold.vocabulary, families, fold.movies, rows, hour, impressions, clicks)
     priors = priors_beside_ranker(tune_priors(events, period, search_for(families)), families, fold.vocabulary, rows)
-    # Only old movies are seen, and they are liked more than new ones. The key that they share must take that up.
+    # Old movies are liked more than new ones, so a global bias that was learned on them would overrate the new ones.
+    # Its prior therefore goes to the family that marks trained movies, and the bias and the age are switched off.
     priors[families.index(Family("trained")), LASTING_PRIOR] = priors[BIAS, LASTING_PRIOR]
     priors[np.ix_([BIAS, AGE], [LASTING_PRIOR, FADING_PRIOR])] = 0
     return families, priors
@@ -49,8 +59,9 @@ class OnlineTrial:
     def __init__(self, fold: Fold, model: Model, families: list[Family], priors: np.ndarray) -> None:
         self.fold = fold
         ids = fold.movies["ad_id"].combine_chunks()
+        old_ids = ids[: fold.data.old_ads]
         contexts = sample_contexts(fold.data)
-        loaded = LoadedModel("", model, fold.vocabulary, ids[: fold.data.old_ads], contexts)
+        loaded = LoadedModel(version="", core=model, vocabulary=fold.vocabulary, ad_ids=old_ids, contexts=contexts)
         online = OnlineModel(loaded, contexts, families, Weights.untrained(priors), period_hours=0)
         codes = fold.data.ads.attributes
         generated = model.generate(fold.data.ads, torch.arange(len(ids)))
@@ -68,7 +79,7 @@ class OnlineTrial:
         online = self.after(is_warm)
         codes = fold.data.ads.attributes[fold.new]
         added = torch.from_numpy(online.added_logits(fold.test_ratings, codes[fold.test.ad]))
-        if online.model.core.recipe.levels:
+        if online.model.core.recipe.levels:  # each movie's typical logit becomes the one that the online model gives it
             shift = self.new_logits(online) - typical_logits(online.model.core, vectors, codes, online.contexts)
             added += shift[fold.test.ad]
         return added
@@ -85,7 +96,10 @@ class OnlineTrial:
     def _learn(self, online: OnlineModel, ratings: pa.Table) -> OnlineModel:
         if not len(ratings):
             return online
+        # All the ratings get the same time, so that nothing fades between them.
         rows = ratings.drop_columns("event_time").append_column("event_time", pa.repeat(0, len(ratings)))
+        impressions = np.ones(len(rows))
+        clicks = rows["label"].to_numpy()
         trainer = OnlineTrainer(online)
-        trainer.learn(online_batch(online, rows, np.ones(len(rows)), rows["label"].to_numpy(), self.ads))
+        trainer.learn(online_batch(online, rows, impressions, clicks, self.ads))
         return trainer.online_model(hour=0, period_hours=0)

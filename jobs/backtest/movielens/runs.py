@@ -24,6 +24,10 @@ def experiment_of(data: Path | None, protocol: str, seeds: int, validate: bool, 
 
 
 def benchmark_trials(recipe: str, backbones: Sequence[str], generators: Sequence[str], extra_data: bool) -> list[Trial]:
+    """Return a trial for each backbone and generator.
+
+    With `extra_data`, each has a second trial that also learns from the movies that the protocol leaves out.
+    """
     _require_choice("--recipe", recipe, RECIPES)
     for name in backbones:
         _require_choice("--backbone", name, [*BACKBONES, "all"])
@@ -48,6 +52,7 @@ def study_trials(name: str, recipe: str) -> list[Trial]:
 
 
 def run_benchmark(experiment: Experiment, trials: list[Trial], out: Path, baseline: bool, predictions: bool) -> None:
+    """Run the trials. `baseline` adds logistic regression, and `predictions` writes every test row's probability."""
     outcomes = chain([experiment.logistic_regression()] if baseline else [], experiment.outcomes(trials))
     results = _collect_results(outcomes, out / "predictions.partial" if predictions else None)
     results.to_parquet(out / "results.parquet", index=False)
@@ -78,7 +83,7 @@ def _collect_results(outcomes: Iterable[TrialResult], predictions: Path | None =
                 table = outcome.predictions()
                 writer = writer or stack.enter_context(pq.ParquetWriter(predictions, table.schema))
                 writer.write_table(table)
-    fold = outcome.fold
+    fold = outcome.fold  # any outcome's will do, since the protocol fixes the old movies and the test rows
     data = fold.data
     say(
         f"{data.old_ads:,} old movies with {int(data.impressions[: data.old_ads].sum()):,} rows; "

@@ -12,6 +12,7 @@ URL = "https://files.grouplens.org/datasets/movielens/ml-1m.zip"
 CHECKSUM = "md5:c4d9eecfca2ab87c1945afe126590906"
 FILES = ("ratings.dat", "movies.dat", "users.dat")
 # A new movie's first rows are three rounds of warm-up, and the rest are its test rows.
+# These are its numbers of warm-up rows before the first round, and after each.
 WARM_ROWS = (0, 20, 40, 60)
 
 
@@ -71,6 +72,7 @@ def settings_of(folder: Path) -> Settings:
         "encoding": "latin-1",
         "id": "movie_id",
         "attributes": {
+            # A title ends in its year, as in "Toy Story (1995)".
             "year": {"type": "category", "sql": "substring(title, -5, 4)"},
             "title": {"type": "text", "sql": "left(title, length(title) - 6)", "max_values": 5},
             "genres": {"type": "list", "separator": "|", "max_values": 5},

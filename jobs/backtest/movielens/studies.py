@@ -7,6 +7,7 @@ from typing import Any
 from gme_core import BACKBONES, RECIPES
 from gme_pipeline.jobs.backtest.movielens.experiment import Trial
 
+# The paper's three generators that use the graph, and with them its three baselines. `gme-r` is our own.
 GRAPH_GENERATORS = ("gme-p", "gme-g", "gme-a")
 PAPER_GENERATORS = ("rnd-emb", "meta-emb", "ngb-emb", *GRAPH_GENERATORS)
 
@@ -32,36 +33,43 @@ def trial(name: str, backbone: str, generator: str, extra_data: bool = False) ->
     return Trial(f"{name}+extra-data" if extra_data else name, base, recipe, extra_data=extra_data)
 
 
-def _cold_trial(name: str, generator: str, **columns: Any) -> Trial:
+def _cold_trial(recipe_name: str, generator: str, **columns: Any) -> Trial:
     """Return a trial without warm-up. The `columns` override its settings, and are added to its results."""
-    plain = trial(name, "dnn", generator)
+    plain = trial(recipe_name, "dnn", generator)
     settings = dict(columns)
     neighbors = settings.pop("neighbors", plain.neighbors)
     return replace(plain, recipe=replace(plain.recipe, **settings), neighbors=neighbors, warm=False, columns=columns)
 
 
-def _table_trials(name: str) -> list[Trial]:
+def _table_trials(recipe_name: str) -> list[Trial]:
     return [
-        replace(trial(name, backbone, generator), warm=False)
+        replace(trial(recipe_name, backbone, generator), warm=False)
         for backbone in BACKBONES
         for generator in PAPER_GENERATORS
     ]
 
 
-def _warm_up_trials(name: str) -> list[Trial]:
-    return [trial(name, "dnn", generator) for generator in PAPER_GENERATORS]
+def _warm_up_trials(recipe_name: str) -> list[Trial]:
+    return [trial(recipe_name, "dnn", generator) for generator in PAPER_GENERATORS]
 
 
 def _sweep(setting: str, values: tuple[float, ...]) -> Callable[[str], list[Trial]]:
-    def trials(name: str) -> list[Trial]:
-        return [_cold_trial(name, generator, **{setting: value}) for generator in GRAPH_GENERATORS for value in values]
+    """Return a study's `trials`, which try each value of one setting with each of the paper's graph generators."""
+
+    def trials(recipe_name: str) -> list[Trial]:
+        return [
+            _cold_trial(recipe_name, generator, **{setting: value})
+            for generator in GRAPH_GENERATORS
+            for value in values
+        ]
 
     return trials
 
 
 def _ablation_trials(_: str) -> list[Trial]:
+    """Return the steps from the paper's recipe to ours. It covers both, so the recipe's name is ignored."""
     paper = RECIPES["paper"]
-    # Without the online model, so that the network must learn every user itself.
+    # `all_rows` and `levels` switch the online model off. The network must then learn every user, however rare.
     ours = replace(RECIPES["default"], all_rows=False, levels=False, min_rows_per_value=1)
     gme_r = replace(ours, generator="gme-r")
     variants = {

@@ -15,9 +15,9 @@ def by_phase(results: pd.DataFrame) -> str:
 
     A recipe that chose different generators for different seeds is one row, which names them all.
     """
-    run = ["recipe", "backbone", "warm_rows"]
-    has_one_generator = results.groupby([*run, "seed"])["generator"].transform("size") == 1
-    generator_names = results.groupby(run)["generator"].transform(lambda names: " / ".join(names.unique()))
+    run_columns = ["recipe", "backbone", "warm_rows"]
+    has_one_generator = results.groupby([*run_columns, "seed"])["generator"].transform("size") == 1
+    generator_names = results.groupby(run_columns)["generator"].transform(lambda names: " / ".join(names.unique()))
     named = results.assign(generator=generator_names.where(has_one_generator, results["generator"]))
     groups = named.groupby(["recipe", "backbone", "generator", "warm_rows"], sort=False)
     return _markdown(groups[list(METRIC_NAMES)].agg(_mean_and_spread).reset_index())
@@ -25,7 +25,7 @@ def by_phase(results: pd.DataFrame) -> str:
 
 def by_setting(results: pd.DataFrame, study: Study) -> str:
     """Return a study's table of AUCs, with a row for each series and a column for each setting."""
-    aucs = results.pivot_table("auc", study.series, study.across, _mean_and_spread, sort=False)
+    aucs = results.pivot_table("auc", index=study.series, columns=study.across, aggfunc=_mean_and_spread, sort=False)
     return _markdown(aucs.reset_index().rename(columns={study.series: f"{study.series} \\ {study.across}"}))
 
 
@@ -34,11 +34,12 @@ def plot(results: pd.DataFrame, study: Study, path: Path) -> None:
     axes = figure.add_subplot(xlabel=study.across.replace("_", " "), ylabel="AUC", title=study.title)
     settings = results[study.across].unique()
     series = results.groupby(study.series, sort=False)
-    line = "o-" if settings.dtype.kind in "if" else "o"
+    is_numeric = settings.dtype.kind in ("i", "f")
+    style = "o-" if is_numeric else "o"  # only numbers are joined by a line
     shifts = np.linspace(-0.02, 0.02, len(series)) * len(series)  # so that the error bars do not overlap
     for shift, (name, rows) in zip(shifts, series, strict=True):
         auc = rows.groupby(study.across)["auc"].agg(["mean", "std"]).reindex(settings)
-        axes.errorbar(np.arange(len(settings)) + shift, auc["mean"], auc["std"], fmt=line, markersize=4, label=name)
+        axes.errorbar(np.arange(len(settings)) + shift, auc["mean"], auc["std"], fmt=style, markersize=4, label=name)
     axes.set_xticks(range(len(settings)), map(str, settings))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.3)

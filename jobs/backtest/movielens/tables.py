@@ -33,6 +33,8 @@ from gme_pipeline.schemas.settings import Graph
 
 
 class Tables:
+    """MovieLens as the pipeline's tables, for one published split. A movie is an ad, and a rating an impression."""
+
     def __init__(self, data: Path, protocol: Protocol, cache: Path) -> None:
         self.data = data
         self.protocol = protocol
@@ -48,7 +50,10 @@ class Tables:
         return pq.read_table(self._ads_file()).sort_by("ad_id")
 
     def edges(self, neighbors: int, seed: int, is_papers: bool) -> pa.Table:
-        """Return the graph's edges. Only old movies can be neighbors, since the others' ratings are test rows."""
+        """Return the graph's edges. Only old movies can be neighbors, since the others' ratings are test rows.
+
+        `is_papers` selects the GME paper's rule for choosing neighbors, in place of our weighted one.
+        """
         # A smaller graph is the first ranks of the default one, so they share a cached file.
         graph = Graph(neighbors=max(neighbors, self.settings.graph.neighbors))
 
@@ -56,9 +61,9 @@ class Tables:
             movies = self._read_frame(self._ads_file())
             by_movie = self._read_frame(self._ratings_file()).groupBy("ad_id")
             counts = by_movie.agg(F.count("*").alias("_impressions"), F.sum("label").alias("_clicks"))
-            old = with_evidence(
-                movies.where("_status = 'old'").join(counts, "ad_id").withColumn("_recency", F.lit(1.0))
-            )
+            old = movies.where("_status = 'old'").join(counts, "ad_id")
+            # A neighbor's weight grows with its recency, which is the same for all here, and with its rating count.
+            old = with_evidence(old.withColumn("_recency", F.lit(1.0)))
             similarity = learn_similarity(old, self.settings.ads.attributes)
             earlier_file = self._cached_file(f"{self.protocol.name}-earlier", earlier_ads(old, similarity).toArrow)
             earlier = pads.dataset(earlier_file)
@@ -89,7 +94,7 @@ class Tables:
         def make() -> pa.Table:
             log = self._read_source(log_mapping(self.settings), "ratings.dat", "ad_id", "event_time", "label")
             users = self._read_source(users_mapping(self.settings), "users.dat", "_id")
-            numbered = log.append_column("_line", pa.array(range(len(log))))
+            numbered = log.append_column("_line", pa.array(range(len(log))))  # to restore the order after the join
             spark = self._spark()
             joined = join_users(spark.createDataFrame(numbered), "user_id", spark.createDataFrame(users))
             return joined.toArrow().sort_by("_line").drop_columns("_line")
@@ -102,7 +107,7 @@ class Tables:
             counts = self._read_frame(self._ratings_file()).withColumns(
                 {"_impressions": F.lit(1), "_clicks": F.col("label")}
             )
-            # Without the total of clicks, which counts test rows.
+            # The total of clicks is dropped, since it would leak the test rows' labels.
             split = split_ads(counts, catalog, self.protocol.threshold).drop("clicks")
             return split.withColumnRenamed("status", "_status").join(catalog, "ad_id", "left").toArrow()
 

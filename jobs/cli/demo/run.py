@@ -25,7 +25,7 @@ from gme_pipeline.schemas import load_settings
 from gme_pipeline.schemas.addresses import address_in, is_address
 
 SETTINGS = files("gme_pipeline.jobs.cli.demo").joinpath("gme.yml").read_text()
-WHOLE_DAYS = 14
+WHOLE_DAYS = 14  # the log has these days for the nights, and today so far for the refresh
 
 
 def write_demo(folder: Path, last_day: date, size: Size, now: datetime | None = None) -> None:
@@ -36,17 +36,18 @@ def write_demo(folder: Path, last_day: date, size: Size, now: datetime | None = 
     server = AdServer(last_day, size)
     settings = SETTINGS
     ads = server.ads
-    days = dict(server.days())
+    logs_by_day = dict(server.days())
     if now:
         campaign_ads, campaign_log = campaigns(server)
         ads = pd.concat([ads, campaign_ads])
         settings = settings.replace("    brand:", "    campaign: category\n    brand:")
-        days = {day: pd.concat([log, campaign_log[campaign_log["ts"].dt.date == day]]) for day, log in days.items()}
-        days = {day: log[log["ts"] < now.replace(tzinfo=None)].sort_values("ts") for day, log in days.items()}
+        for day, steady_log in logs_by_day.items():
+            log = pd.concat([steady_log, campaign_log[campaign_log["ts"].dt.date == day]])
+            logs_by_day[day] = log[log["ts"] < now.replace(tzinfo=None)].sort_values("ts")
     (folder / "logs").mkdir(parents=True)
     ads.to_csv(folder / "ads.csv", index=False)
     server.users.to_csv(folder / "users.csv", index=False)
-    for day, log in days.items():
+    for day, log in logs_by_day.items():
         log.to_csv(folder / "logs" / f"{day}.csv", index=False)
     (folder / "gme.yml").write_text(settings)
 
@@ -62,24 +63,26 @@ def _move_to_bucket(folder: Path, bucket: str) -> None:
     config = folder / "gme.yml"
     bucket = warehouse.root.removesuffix("/warehouse")
     if str(load_settings(config).warehouse) == warehouse.root:
-        return
+        return  # an earlier run has moved it
     targets = {f"{bucket}/{file.relative_to(folder)}": file for file in folder.rglob("*.csv")}
     sizes_to_upload = {target: file.stat().st_size for target, file in targets.items()}
-    # An upload that was cut short has left some of these files, and nothing else.
+    # The folder must be empty, or hold only some of these files, as it does after an upload that was cut short.
     if not warehouse.storage.sizes(bucket).items() <= sizes_to_upload.items():
         raise PipelineError(f"{bucket} holds other files. Give --bucket a new folder.")
     say(f"Uploading it to {bucket}.")
     for target, file in targets.items():
         transfer(str(file), target)
+    # This matches each line of the settings that has a path. Its groups are the key and the path below the folder.
     path_setting = r"(?m)^(warehouse|  path): .*?(warehouse|logs/{ds}.csv|ads.csv|users.csv)'?$"
-    quoted = bucket.replace("'", "''")
+    quoted = bucket.replace("'", "''")  # YAML doubles an apostrophe inside single quotes
     config.write_text(re.sub(path_setting, lambda found: f"{found[1]}: '{quoted}/{found[2]}'", config.read_text()))
 
 
 def run_demo(folder: Path, nights: int, bucket: str | None = None) -> None:
     require_java()
     config = folder / "gme.yml"
-    if config.is_file() and config.read_bytes().startswith(SETTINGS.splitlines()[0].encode()):
+    demo_heading = SETTINGS.splitlines()[0].encode()
+    if config.is_file() and config.read_bytes().startswith(demo_heading):
         say(f"Using the synthetic log that is in {folder} already.")
     elif any(folder.glob("*")):
         raise PipelineError(f"{folder} holds other files. Give --dir a new or empty folder.")
@@ -99,15 +102,16 @@ def run_demo(folder: Path, nights: int, bucket: str | None = None) -> None:
         run_night(night, Flags())
     from gme_pipeline.jobs.refresh.refresher import Refresher  # so that torch loads while Spark starts
 
-    Refresher(settings, Flags()).refresh(None)
+    Refresher(settings, Flags()).refresh(None)  # as of now
     store = FeatureStore(night.warehouse)
     vectors = store.read(night.ds).sort_by([("impressions", "descending"), ("ad_id", "ascending")])
+    example_ad = vectors["ad_id"][len(vectors) // 4]  # one that is shown more than most, so it has clicks to explain
     print(
         f"\nNight {night.ds} published {len(vectors):,} vectors for synthetic ads, then a refresh ran. To look at:\n"
         f"  the report    {page_path(night)}\n"
         f"  the vectors   {store.path}\n"
         f"  the nights    gme status -c {config}\n"
-        f"  one new ad    gme explain {vectors['ad_id'][len(vectors) // 4]} -c {config}\n"
+        f"  one new ad    gme explain {example_ad} -c {config}\n"
         f"  the newest    gme explain {pc.max(read_current(settings.warehouse)['ad_id'])} -c {config}\n"
         f"  any table     gme show neighbors -c {config}"
     )

@@ -41,8 +41,8 @@ def backtest(
     if baseline_column:
         log = settings.impressions.model_copy(update={"score": baseline_column})
         settings = settings.model_copy(update={"impressions": log})
-    other = settings_from(compare) if compare else None
-    run_backtest(BacktestSpec(settings, ds_of(first), ds_of(until), every, other, frozen, lag), out)
+    other_settings = settings_from(compare) if compare else None
+    run_backtest(BacktestSpec(settings, ds_of(first), ds_of(until), every, other_settings, frozen, lag), out)
 
 
 def features(

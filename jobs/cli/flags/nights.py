@@ -48,11 +48,13 @@ def run(
     last = ds_of(until or date)
     if last < first:
         raise PipelineError(f"--until {last} is before --date {first}.")
-    if settings.model.model_fields_set:  # a misspelled name is better found before the log is read
+    # If any setting under `model` is given, it is validated now, so that a misspelling fails before the log is read.
+    if settings.model.model_fields_set:
         from gme_pipeline.jobs.models.recipe import recipe_of
 
         with _notify_on_failure(settings, first, "train"):
             recipe_of(settings.model)
+    # Spark's start is tuned to the sources' size, and the slow imports of the gates and the models run beside it.
     startup.expect(startup.sources_of(settings), startup.GATES, startup.MODELS)
     for offset in range(days_between(first, last) + 1):
         _run_steps(settings, shift_day(first, offset), STEPS, Flags(retrain, reload, accept_unusual))

@@ -55,7 +55,10 @@ def night_or_latest(config: Path | None, day: datetime | None) -> "Night":
 
 
 def start_spark_while_importing(settings: "Settings", sources: "list[Source]", *modules: str) -> None:
-    """Start a local Spark while the `modules` load, so that the command need not wait for one after the other."""
+    """Start a local Spark while the `modules` load, so that the command need not wait for one after the other.
+
+    The start is tuned to the size of the `sources`. With a cluster or with any path in a bucket, this does nothing.
+    """
     from gme_pipeline.jobs.runtime import startup
     from gme_pipeline.jobs.runtime.spark import spark_session
 

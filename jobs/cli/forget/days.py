@@ -34,9 +34,9 @@ def days_of(night: Night, traces: Traces) -> dict[str, int]:
     stream = Stream(night.settings)
     events = events_in(night, stream, StreamFiles.find(night.warehouse, stream).events)
     kept = _without_users(night, events, traces)
-    before = _rows_by_day(events)
-    after = _rows_by_day(kept)
-    return {day: rows - after.get(day, 0) for day, rows in before.items() if rows != after.get(day)}
+    all_counts = _rows_by_day(events)
+    kept_counts = _rows_by_day(kept)
+    return {day: count - kept_counts.get(day, 0) for day, count in all_counts.items() if count != kept_counts.get(day)}
 
 
 def _rows_by_day(events: DataFrame) -> dict[str, int]:
@@ -53,33 +53,39 @@ def erase_days(night: Night, traces: Traces, days: list[str]) -> None:
     draft = new_draft(night, "ingest", staging, Flags())
     log = StreamFiles.find(warehouse, Stream(night.settings))
     events = events_in(night, log.stream, slices_of_days(log.events, days))
-    gone = events.join(_without_users(night, events, traces), "draw", "anti").persist()
-    log = _stage_without(night, draft, log, gone, days)
+    erased = events.join(_without_users(night, events, traces), "draw", "anti").persist()
+    log = _stage_without(night, draft, log, erased, days)
     if night.settings.clicks:
-        clicks = _erase_clicks(night, draft, gone.select("event_id"), shift_day(min(days), -1))
+        first_click_day = shift_day(min(days), -1)  # a click may be stamped up to a day before its impression
+        clicks = _erase_clicks(night, draft, erased.select("event_id"), first_click_day)
         stage_labels(night, draft, log.events, clicks.events, min(days))
     staging.commit(mark=warehouse.path(log.stream.ledger_file))
-    gone.unpersist()
+    erased.unpersist()
 
 
 def _erase_clicks(night: Night, draft: Draft, event_ids: DataFrame, first: str) -> StreamFiles:
-    """Stage the clicks from the day `first` on without those of these events, and record them as forgotten."""
+    """Stage the clicks from the day `first` on without those of these events, and return the stream's new files.
+
+    The click files name no user, so the erased clicks' event IDs are recorded, to keep them from being read in again.
+    """
     warehouse = night.warehouse
     stored = StreamFiles.find(warehouse, ClickStream(night.settings))
-    clicks = events_in(night, stored.stream, [part for part in stored.events if part.day >= first])
-    gone = clicks.join(event_ids, "event_id", "semi")
+    clicks = events_in(night, stored.stream, [file for file in stored.events if file.day >= first])
+    erased = clicks.join(event_ids, "event_id", "semi")
     # In the copies that `gme restore` would bring back, a click is known only by its event ID.
     erased_ids = {event_id for (event_id,) in event_ids.dropna().collect()}
-    Traces(warehouse, erased_ids, set(), {"event_id"}, set()).erase_below(warehouse.path(REPLACED))
-    found = gone.select("event_id", "ds").distinct().collect()
+    click_traces = Traces(warehouse, users=erased_ids, fields=set(), id_fields={"event_id"}, columns=set())
+    click_traces.erase_below(warehouse.path(REPLACED))
+    ids_and_days = erased.select("event_id", "ds").distinct().collect()
     forgotten = Forgotten.read(warehouse)
-    forgotten.clicks = sorted({*forgotten.clicks, *(forgotten.digest(event_id) for event_id, _ in found)})
+    forgotten.clicks = sorted({*forgotten.clicks, *(forgotten.digest(event_id) for event_id, _ in ids_and_days)})
     forgotten.write(warehouse)
-    return _stage_without(night, draft, stored, gone, sorted({day for _, day in found})) if found else stored
+    click_days = sorted({day for _, day in ids_and_days})
+    return _stage_without(night, draft, stored, erased, click_days) if click_days else stored
 
 
-def _stage_without(night: Night, draft: Draft, stored: StreamFiles, gone: DataFrame, days: list[str]) -> StreamFiles:
-    """Stage those days of a stream without the rows that are `gone`, and its ledger."""
+def _stage_without(night: Night, draft: Draft, stored: StreamFiles, erased: DataFrame, days: list[str]) -> StreamFiles:
+    """Stage those days of a stream without the `erased` rows, and its ledger. Return the stream's new files."""
     warehouse = night.warehouse
     stream = stored.stream
     ledger = read_ledger(warehouse, stream.ledger_file)
@@ -87,15 +93,16 @@ def _stage_without(night: Night, draft: Draft, stored: StreamFiles, gone: DataFr
         raise PipelineError(
             f"{stream.ledger_file} is missing or damaged. Run `gme ingest` to rebuild it, and then this again."
         )
-    tracked = {*days} - stored.untracked_days(warehouse, ledger, "")
+    # A day whose files differ from the ledger's entry keeps that entry, so that `ingest` still notices the difference.
+    tracked_days = {*days} - stored.untracked_days(warehouse, ledger, pruned_before="")
     events = events_in(night, stream, slices_of_days(stored.events, days))
-    kept = DayChange(events.join(gone.select("draw"), "draw", "anti"), days)
-    origins = origins_in(night, slices_of_days(stored.origins, days)).join(gone.select("draw"), "draw", "anti")
+    kept = DayChange(events.join(erased.select("draw"), "draw", "anti"), days)
+    origins = origins_in(night, slices_of_days(stored.origins, days)).join(erased.select("draw"), "draw", "anti")
     ledger.loads += 1
-    after = stage_days(draft, stored, ledger.loads, kept, kept, DayChange(origins, days))
-    after.record(warehouse, ledger, tracked)
+    staged = stage_days(draft, stored, ledger.loads, events=kept, counted=kept, origins=DayChange(origins, days))
+    staged.record(warehouse, ledger, tracked_days)
     warehouse.storage.write_text(draft.staging.stage(warehouse.path(stream.ledger_file)), ledger.model_dump_json())
-    return after
+    return staged
 
 
 def _without_users(night: Night, events: DataFrame, traces: Traces) -> DataFrame:

@@ -12,23 +12,25 @@ from gme_pipeline.schemas.sources import Feature, Sql
 class Identity(NamedTuple):
     """What identifies a feature across renames: its section of the settings, its source and its type."""
 
-    section: str  # of the settings
-    origin: str | Sql
+    section: str  # "impressions" or "users"
+    origin: str | Sql  # the source's column, or the expression, that it is read from
     type: str
 
 
 def identities(night: Night) -> dict[str, Identity]:
     """Return the features of the log and of the users' file by name. A name that was reused has its latest meaning."""
-    # Once their nights have been run again without it, only this list still knows a dropped feature.
-    erased_by = Forgotten.read(night.warehouse).origins
-    found = {name: Identity("impressions", origins[-1], "category") for name, origins in erased_by.items()}
+    # Start from the features by which users were erased before. If one has been dropped from the settings, and the
+    # nights have been run again since, no other record of it is left.
+    origins_by_name = Forgotten.read(night.warehouse).origins
+    found = {name: Identity("impressions", origins[-1], "category") for name, origins in origins_by_name.items()}
     for settings in _settings_over_time(night):
         users = settings.get("users") or {}
-        key = {users["id"]: {"type": "category", "sql": users.get("id_sql")}} if users else {}
-        sections = {"impressions": key | settings["impressions"]["features"], "users": users.get("features", {})}
+        # The column that joins the log to the users' file is stored like one of the log's features.
+        join_key = {users["id"]: {"type": "category", "sql": users.get("id_sql")}} if users else {}
+        sections = {"impressions": join_key | settings["impressions"]["features"], "users": users.get("features", {})}
         for section, features in sections.items():
-            for name, given in features.items():
-                feature = Feature.model_construct(**given)
+            for name, definition in features.items():
+                feature = Feature.model_construct(**definition)
                 found[name] = Identity(section, origin_of(name, feature), feature.type)
     return found
 

@@ -14,6 +14,7 @@ from gme_pipeline.jobs.warehouse.slices import REPLACED
 from gme_pipeline.jobs.warehouse.states import PUBLISHED
 from gme_pipeline.schemas.tables import IMPRESSIONS, USERS, WARMUP
 
+# The warehouse's folders whose files may have a user's ID beside other values of that user.
 FOLDERS = IMPRESSIONS.name, REPLACED, USERS.name, WARMUP.name, PUBLISHED, EXPORTS
 
 
@@ -26,10 +27,10 @@ def private_values(traces: Traces, features: dict[str, Identity]) -> dict[str, s
     warehouse = traces.warehouse
     files = [path for folder in FOLDERS for path in warehouse.parquet_files(warehouse.path(folder))]
     text_features = [name for name, identity in features.items() if identity.type != "number"]
-    values = defaultdict[Identity, set[str]](set)
+    values = defaultdict[Identity, set[str]](set)  # by identity, so that a renamed feature has one set of values
     for path in files:
         # The IDs alone are far quicker to read, and most files hold none of these users.
-        if any(pc.any(traces.is_theirs(ids)).as_py() for ids in _batches(traces, path, [])):
+        if any(pc.any(traces.is_theirs(ids)).as_py() for ids in _batches(traces, path, names=[])):
             for rows in _batches(traces, path, text_features):
                 for name, column in _distinct_texts(rows.filter(traces.is_theirs(rows)), text_features):
                     values[features[name]].update(column.to_pylist())
@@ -45,11 +46,12 @@ def private_values(traces: Traces, features: dict[str, Identity]) -> dict[str, s
 
 
 def _batches(traces: Traces, path: str, names: Collection[str]) -> Iterator[pa.Table]:
-    """Yield the IDs and these columns, if the file's rows belong to users."""
+    """Yield the file's columns of user IDs and those of the `names` that it has. Without IDs, yield nothing."""
     with suppress(FileNotFoundError), traces.warehouse.parquet(path) as file:  # a refresh may have replaced it
         stored_columns = {*file.schema_arrow.names}
-        if ids := stored_columns & {*traces.id_fields, USER_ID}:
-            yield from map(pa.table, file.iter_batches(columns=sorted(ids | stored_columns.intersection(names))))
+        if id_columns := stored_columns & {*traces.id_fields, USER_ID}:
+            columns = sorted(id_columns | stored_columns.intersection(names))
+            yield from map(pa.table, file.iter_batches(columns=columns))
 
 
 def _distinct_texts(rows: pa.Table, names: Collection[str]) -> Iterator[tuple[str, pa.Array]]:

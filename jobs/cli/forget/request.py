@@ -40,22 +40,23 @@ def traces_of(night: Night, users: set[str], features: dict[str, Identity], feat
     """Return the users' IDs with every field and column that may hold them. The caller holds the lock `INGEST`."""
     settings = night.settings
     warehouse = night.warehouse
-    names = {name for name, identity in features.items() if identity == features[feature]}
-    fields = names & settings.row_fields.keys()
-    if former := names - settings.log_fields.keys():
-        for part in stored_slices(warehouse, IMPRESSIONS):
-            with warehouse.parquet(part.path) as file:
-                fields |= former.intersection(file.schema_arrow.names)
-    columns = {str(features[feature].origin)}
-    if settings.users and settings.users.id in names:
-        names.add(USER_ID)
-        columns.add(str(settings.users.column or settings.users.id_in_log))
-    return Traces(warehouse, users, fields, names, columns)
+    # These are all the names that the feature has had.
+    id_fields = {name for name, identity in features.items() if identity == features[feature]}
+    fields_in_days = id_fields & settings.row_fields.keys()
+    if former_names := id_fields - settings.log_fields.keys():
+        for stored_slice in stored_slices(warehouse, IMPRESSIONS):
+            with warehouse.parquet(stored_slice.path) as file:
+                fields_in_days |= former_names.intersection(file.schema_arrow.names)
+    source_columns = {str(features[feature].origin)}
+    if settings.users and settings.users.id in id_fields:  # the users' file is keyed by the same IDs
+        id_fields.add(USER_ID)
+        source_columns.add(str(settings.users.column or settings.users.id_in_log))
+    return Traces(warehouse, users, fields_in_days, id_fields, source_columns)
 
 
 def with_former_fields(night: Night, traces: Traces) -> Night:
     """Return a night that reads the IDs from days that were stored before their feature was renamed or dropped."""
     settings = night.settings
-    former = dict.fromkeys(traces.fields - settings.log_fields.keys(), Feature(type="category"))
-    log = settings.impressions.model_copy(update={"features": settings.impressions.features | former})
+    former_features = dict.fromkeys(traces.fields - settings.log_fields.keys(), Feature(type="category"))
+    log = settings.impressions.model_copy(update={"features": settings.impressions.features | former_features})
     return Night(settings.model_copy(update={"impressions": log}), night.ds)

@@ -1,7 +1,8 @@
 """The steps of `gme forget`.
 
 The users' future rows are blocked first. Then they are erased place by place, so a run that was cut short can be
-repeated.
+repeated. A trace is a user's ID or one of their private values, which are those that no other user has, such as an
+e-mail address. A model is tainted if it learned from the users.
 """
 
 from dataclasses import replace
@@ -42,10 +43,12 @@ class Unfinished(BaseModel):
 
 
 def forget_users(settings: Settings, ids: list[str], file: Path | None, feature: str | None) -> None:
+    """Erase the users whose `ids` are given or are in the file. `feature` is the log's feature that holds such IDs."""
     night = Night(settings, settings.today().isoformat())
     warehouse = night.warehouse
     requested = requested_ids(settings, ids, file)
-    users = {*requested, *requested.values()}  # an earlier release stored them as they were written
+    # Both the given and the normalized IDs are erased, since an earlier release stored IDs as they were written.
+    users = {*requested, *requested.values()}
     features = identities(night)
     feature = id_feature(settings, features, feature)
     migrate(settings)
@@ -53,8 +56,8 @@ def forget_users(settings: Settings, ids: list[str], file: Path | None, feature:
         with night.lock(INGEST):
             Staging(warehouse, INGEST).recover()
             traces = traces_of(night, users, features, feature)
-            reader = with_former_fields(night, traces)
-            rows_by_day = days_of(reader, traces)
+            reading_night = with_former_fields(night, traces)
+            rows_by_day = days_of(reading_night, traces)
             unfinished = _note_unfinished(warehouse, private_values(traces, features), rows_by_day)
             traces = replace(traces, private=unfinished.private)
             first_day = min(unfinished.rows_by_day, default=None)
@@ -62,14 +65,15 @@ def forget_users(settings: Settings, ids: list[str], file: Path | None, feature:
             forgotten.add(settings, feature, features[feature].origin, users)
             forgotten.models = sorted({*forgotten.models, *_models_since(warehouse, first_day)})
             forgotten.write(warehouse)
-            erase_days(reader, traces, sorted(rows_by_day))
-            warehouse.storage.delete(warehouse.path(TRANSCODED_FOLDER))
-        nights = {*night.manifests.nights(), *warehouse.days(SCORED)}  # `prune` leaves one night only its state
-        files = sum(_erase_night(Night(settings, ds), traces, first_day) for ds in sorted(nights))
+            erase_days(reading_night, traces, sorted(rows_by_day))
+            warehouse.storage.delete(warehouse.path(TRANSCODED_FOLDER))  # it holds copies of source files
+        # `gme prune` keeps the state of the last night that it deletes, so a state may have no manifests.
+        nights = {*night.manifests.nights(), *warehouse.days(SCORED)}
+        changed_files = sum(_erase_night(Night(settings, ds), traces, first_day) for ds in sorted(nights))
         tainted_models = _retire_models(night, traces, first_day)
-        files += _erase_published(night, traces)
+        changed_files += _erase_published(night, traces)
         warehouse.storage.delete(warehouse.path(UNFINISHED))
-    _print_summary(requested, traces, feature, unfinished.rows_by_day, files, tainted_models)
+    _print_summary(requested, traces, feature, unfinished.rows_by_day, changed_files, tainted_models)
 
 
 def _note_unfinished(warehouse: Warehouse, private: dict[str, set[str]], rows_by_day: dict[str, int]) -> Unfinished:
@@ -88,14 +92,14 @@ def _print_summary(
     traces: Traces,
     feature: str,
     rows_by_day: dict[str, int],
-    files: int,
+    changed_files: int,
     tainted_models: set[str],
 ) -> None:
     unknown = sorted(given for given, stored in requested.items() if traces.found.isdisjoint((given, stored)))
     if found := len(requested) - len(unknown):
         print(
             f"Erased {found:,} of {len(requested):,} users: {sum(rows_by_day.values()):,} rows of "
-            f"{len(rows_by_day):,} days, and their traces in {files:,} other files. "
+            f"{len(rows_by_day):,} days, and their traces in {changed_files:,} other files. "
             "Their rows will be passed over from now on."
         )
     if unknown:
@@ -120,6 +124,7 @@ def _print_summary(
 
 
 def _models_since(warehouse: Warehouse, first_day: str | None) -> set[str]:
+    """Return the models trained from `first_day` on, or none without it. A version starts with its night's date."""
     return {version for version in Models(warehouse).versions() if first_day and version[:10] >= first_day}
 
 
@@ -144,7 +149,7 @@ def _erase_published(night: Night, traces: Traces) -> int:
             Staging(warehouse, name).recover()
         files = sum(traces.erase_below(warehouse.path(folder)) for folder in (PUBLISHED, EXPORTS))
         for ds in warehouse.days(PUBLISHED):
-            StateFolder(warehouse, ds).forget_inbox()
+            StateFolder(warehouse, ds).forget_inbox()  # the inbox holds the events that refreshes have read
         store = FeatureStore(warehouse)
         record = store.state(store.nights())
         WeightsTable(warehouse).rewrite(record.latest if record else None)
@@ -160,7 +165,7 @@ def _erase_night(night: Night, traces: Traces, first_day: str | None) -> int:
     with night.lock():
         for step in STEPS:
             Staging(warehouse, f"{ds}-{step.name}").recover()
-        if first_day and first_day <= ds:  # these hold the users' rows as codes
+        if first_day and first_day <= ds:  # the training samples hold the users' rows in encoded form
             for table in (SHARDS, TASKS):
                 warehouse.storage.delete(warehouse.partition(table.name, ds))
         folders = [SCORED, *(table.name for table in (USERS, QUARANTINE, WARMUP, VOCABULARY))]
@@ -185,7 +190,7 @@ def _erase_models(warehouse: Warehouse, traces: Traces) -> set[str]:
         was_intact = record and models.is_intact(record)
         if traces.erase_below(folder):
             changed.add(version)
-            if record and was_intact:
+            if record and was_intact:  # a model that was damaged before must not pass for intact now
                 record.checksums[VOCABULARY_FILE] = models.checksums(folder)[VOCABULARY_FILE]
                 warehouse.storage.write_text(f"{folder}/{RECORD}", record.model_dump_json(indent=2))
     return changed

@@ -17,19 +17,24 @@ from gme_pipeline.jobs.warehouse.forgotten import TOKEN, spellings, token_counts
 from gme_pipeline.schemas.tables import WEIGHTS
 
 ERASED = "(forgotten)"
-USER_ID = "_id"  # in the table `users`
-QUOTATION = re.compile(r"(?s)(?<!\w)'(.*?)'(?!\w)")  # unlike an apostrophe, its marks have no word on the outside
+USER_ID = "_id"  # the ID's column in the table `users`
+# A text in single quotes. A quote mark that touches a word on its outer side is an apostrophe, and does not count.
+QUOTATION = re.compile(r"(?s)(?<!\w)'(.*?)'(?!\w)")
 
 
 class TextSearch:
-    """A search for values in text that is not split into fields, whatever separators the values hold."""
+    """A search for values in text that is not split into fields, whatever separators the values hold.
+
+    The text is cut into tokens, which are words and single other characters. A value is found if one of its spellings,
+    such as its escaped form in CSV or JSON, equals a run of whole tokens. So the ID `12` is not found in `123`.
+    """
 
     def __init__(self, values: Iterable[str]) -> None:
         self.by_spelling = defaultdict[str, set[str]](set)
         for value in values:
             for spelled in spellings([value]):
                 self.by_spelling[spelled].add(value)
-        self.lengths = token_counts(self.by_spelling)
+        self.lengths = token_counts(self.by_spelling)  # in tokens
 
     def find(self, text: str) -> set[str]:
         tokens = TOKEN.findall(text)
@@ -69,9 +74,9 @@ class Traces:
             self.warehouse.storage.delete(path)  # it counts as absent anyway
             return True
         cleaned: dict[str, object] = {"warnings": [*map(self.redact, record.get("warnings", []))]}
-        if "message" in record:  # of a failure
+        if "message" in record:  # the record of a failure has this in place of warnings
             cleaned = {"message": self.redact(record["message"])}
-        changed = record | cleaned != record
+        changed = (record | cleaned) != record
         if changed:
             self.warehouse.storage.write_text(path, json.dumps(record | cleaned, indent=2))
         return changed
@@ -103,14 +108,15 @@ class Traces:
 
     def _without_users(self, rows: pa.Table) -> pa.Table:
         """Return the rows without the users. Their columns tell which kind of table they are from."""
-        if rows.column_names[:2] == ["role", "field"]:  # a vocabulary keeps its codes, for the weights that follow them
+        if rows.column_names[:2] == ["role", "field"]:
+            # A vocabulary's rows stay, since their codes index the model's embeddings. Only the values are replaced.
             is_theirs = pc.and_(pc.equal(rows["role"], "context"), self._is_their_value(rows["field"], rows["value"]))
-            unnamed = pc.binary_join_element_wise(f"{ERASED} ", rows["code"].cast(pa.string()), "")
-            values = pc.if_else(is_theirs, unnamed, rows["value"])
+            placeholders = pc.binary_join_element_wise(f"{ERASED} ", rows["code"].cast(pa.string()), "")
+            values = pc.if_else(is_theirs, placeholders, rows["value"])
             return rows.set_column(rows.column_names.index("value"), "value", values)
         if {"field", "crossed_field", "weight"} <= {*rows.column_names}:  # the online model's weights
-            for name, value in (("field", "value"), ("crossed_field", "crossed_value")):
-                rows = rows.filter(pc.invert(self._is_their_value(rows[name], rows[value])))
+            for field_column, value_column in (("field", "value"), ("crossed_field", "crossed_value")):
+                rows = rows.filter(pc.invert(self._is_their_value(rows[field_column], rows[value_column])))
             return rows
         if rows.column_names == ["source_file", "reason", "raw"]:  # quarantined rows
             ids_by_row = [self._ids_in(raw) for raw in rows["raw"].to_pylist()]
@@ -119,6 +125,7 @@ class Traces:
         return rows.filter(pc.invert(self.is_theirs(rows)))
 
     def _is_their_value(self, fields: pa.ChunkedArray, values: pa.ChunkedArray) -> pa.ChunkedArray:
+        """Return which pairs of a field's name and a value are an ID or a private value of the users."""
         is_theirs = pa.chunked_array([pa.repeat(False, len(fields))])
         for name, theirs in self._values_by_feature.items():
             is_field = pc.equal(fields, name).fill_null(False)
@@ -132,25 +139,28 @@ class Traces:
             id_values = [value for key, value in json.loads(raw).items() if key in self.id_fields | self.columns]
         except (ValueError, AttributeError):
             id_values = []
-        return self.users & {str(value).strip() for value in id_values} if id_values else self._any_id.find(raw)
+        if not id_values:
+            return self._any_id.find(raw)
+        return self.users & {str(value).strip() for value in id_values}
 
     def _rewrite(self, path: str) -> bool:
         """Rewrite a parquet file without the users, if it has a trace of them, and return whether it had."""
         storage = self.warehouse.storage
-        draft = f"{path}.new"
+        new_path = f"{path}.new"
         with self.warehouse.parquet(path) as file:
             batches = map(pa.table, _batches_to_search(file, self.id_fields))
             if all(self._without_users(rows).equals(rows) for rows in batches):
                 return False
-            with storage.create(draft) as stream, pq.ParquetWriter(stream, file.schema_arrow) as writer:
+            with storage.create(new_path) as stream, pq.ParquetWriter(stream, file.schema_arrow) as writer:
                 for batch in file.iter_batches():
                     writer.write_table(self._without_users(pa.table(batch)).cast(file.schema_arrow))
-        storage.move(draft, path)
+        storage.move(new_path, path)
         return True
 
 
 def _batches_to_search(file: pq.ParquetFile, fields: Set[str]) -> Iterable[pa.RecordBatch]:
     """Return the file's batches, with only the columns that are needed to find a user."""
+    # Beside the ID fields, these are the columns that `_without_users` reads in vocabularies, quarantine and weights.
     wanted = fields | {"role", "code", "source_file", "reason", "raw", *WEIGHTS.arrow_schema.names}
     names = [name for name in file.schema_arrow.names if name in wanted]
     return file.iter_batches(columns=names) if names else []

@@ -1,4 +1,8 @@
-"""`gme check`: read a sample of the sources, and say whether a night would run."""
+"""`gme check`: read a sample of the sources, and say whether a night would run.
+
+The sources' reader adds columns to the rows: `_id` is the source's ID, `_problem` says why a row is faulty, `_passes`
+is whether it meets the source's filter, and `_chosen` marks the one row that is used of each ad or user.
+"""
 
 import os
 from dataclasses import dataclass, field
@@ -50,6 +54,7 @@ class CheckResults:
 def check_settings(settings: Settings, ds: str | None) -> None:
     night = Night(settings, ds or settings.today().isoformat())
     results = CheckResults()
+    # These two calls are made only for the errors that they raise on bad settings.
     recipe_of(settings.model)
     if ranker := own_ranker(settings):
         rankers_vocabulary(ranker, settings)
@@ -59,22 +64,24 @@ def check_settings(settings: Settings, ds: str | None) -> None:
     events, is_whole = _read_log(night, results)
     if settings.clicks:
         events = _with_clicks(night, events, results)
-    [(first, last, rows, shown, clicks)] = events.agg(
+    [(first_day, last_day, row_count, impressions, clicks)] = events.agg(
         F.min("ds"), F.max("ds"), F.count("*"), rounded_sum(events, "_impressions"), rounded_sum(events, "_clicks")
     ).collect()
+    # `with_counts` rounds fractional weights at random by each row's draw, for which any distinct number will do here.
     events = with_counts(events.withColumn("draw", F.monotonically_increasing_id()))
-    if not rows:
+    if not row_count:
         raise PipelineError(f"The log has no usable row up to {night.ds}.")
     print(
-        f"Its events run from {first} to {last}, with a click rate of {clicks / shown:.2%} ({clicks:,} of {shown:,})."
+        f"Its events run from {first_day} to {last_day}, "
+        f"with a click rate of {clicks / impressions:.2%} ({clicks:,} of {impressions:,})."
     )
     _check_totals(night, results)
-    if ds and ds != last and is_whole and not settings.impressions.allow_empty_days:
+    if ds and ds != last_day and is_whole and not settings.impressions.allow_empty_days:
         results.obstacles.append(f"The log has no impressions for {ds}.")
-    night = Night(settings, ds or last)
-    known = events.select("ad_id").limit(0)
+    night = Night(settings, ds or last_day)
+    catalog_ids = events.select("ad_id").limit(0)
     if settings.ads.path:
-        known = _read_snapshot(night, catalog_mapping(settings), events.select("ad_id"), results).toDF("ad_id")
+        catalog_ids = _read_snapshot(night, catalog_mapping(settings), events.select("ad_id"), results).toDF("ad_id")
         for name, attribute in settings.ads.attributes.items():
             flaw = catalog_leak(attribute.column or name) if attribute.type == "number" else None
             if flaw:
@@ -83,8 +90,8 @@ def check_settings(settings: Settings, ds: str | None) -> None:
         _read_snapshot(night, users_mapping(settings), events.select(literal_column(settings.users.id)), results)
     if not settings.ads.attributes:
         results.warn("There are no ads.attributes, so every new ad will start from the same vector.")
-    _check_features(settings, sample_for_guesses(events, rows), results)
-    _check_split(night, events, known, is_whole, results)
+    _check_features(settings, sample_for_guesses(events, row_count), results)
+    _check_split(night, events, catalog_ids, is_whole, results)
     if results.obstacles:
         raise PipelineError(f"Night {night.ds} would fail. {' '.join(results.obstacles)}")
     caveat = ", but see the warnings" if results.warnings else ""
@@ -92,7 +99,7 @@ def check_settings(settings: Settings, ds: str | None) -> None:
 
 
 def _check_warehouse(root: Path | str) -> None:
-    if isinstance(root, str):
+    if isinstance(root, str):  # the address of a bucket
         Warehouse(root)  # opening it lists the bucket, which checks the access
         return
     folder = next(path for path in (root, *root.parents) if path.exists())
@@ -104,8 +111,8 @@ def _read_log(night: Night, results: CheckResults) -> tuple[DataFrame, bool]:
     """Return the log's usable rows up to the night, and whether they are all of them rather than a sample."""
     log = night.settings.impressions
     files = [file for file in list_files(log) if (file.ds or "") <= night.ds]
-    chosen = newest_files(files)
-    parsed = read_source(night.spark, log_mapping(night.settings), chosen)
+    chosen_files = newest_files(files)
+    parsed = read_source(night.spark, log_mapping(night.settings), chosen_files)
     if parsed is None:
         raise PipelineError(f"impressions.path matches no file with content up to {night.ds}: {log.path}")
     rows, survey = survey_rows(Stream(night.settings), parsed.limit(MOST_ROWS))
@@ -114,19 +121,19 @@ def _read_log(night: Night, results: CheckResults) -> tuple[DataFrame, bool]:
         results.warn(warning)
     if survey.filtered:
         print(f"{survey.filtered:,} rows are filtered out.")
-    is_whole = len(chosen) == len(files) and count + survey.filtered < MOST_ROWS
+    is_whole = len(chosen_files) == len(files) and count + survey.filtered < MOST_ROWS
     print(f"The log has {len(files):,} files; {'all its' if is_whole else 'a sample of'} {count:,} rows were read.")
     faulty, example = rows.agg(F.count("_problem"), F.min("_problem")).collect()[0]
     if faulty:
         report = results.obstacles.append if faulty > count / 2 else results.warn
         report(f"{faulty:,} rows would go to quarantine, such as: {example}.")
     events = rows.where(F.col("_problem").isNull() & (F.col("ds") <= night.ds))
-    shown = [
+    shown_columns = [
         F.col("event_time").cast("string"),
         "label",
         *map(literal_column, [*night.settings.log_fields][:SHOWN_FEATURES]),
     ]
-    _print_first_rows(events.select("ad_id", *shown))
+    _print_first_rows(events.select("ad_id", *shown_columns))
     return events, is_whole
 
 
@@ -158,20 +165,22 @@ def _check_totals(night: Night, results: CheckResults) -> None:
         return
     mapping = log_mapping(night.settings)
     dialect, files = next(iter(by_dialect(mapping, newest_files(list_files(log))).items()))
-    count = guesses.first_named(dialect.columns, guesses.COUNT_NAMES)
-    if not count:
+    count_column = guesses.first_named(dialect.columns, guesses.COUNT_NAMES)
+    if not count_column:
         return
-    cells = open_raw_rows(night.spark, log, dialect, files)
+    raw_rows = open_raw_rows(night.spark, log, dialect, files)
     texts = [
-        cells.text(cells.column(name), name).cell.alias(f"_{index}")
-        for index, name in enumerate((count, log.label.column))
+        raw_rows.text(raw_rows.column(name), name).cell.alias(alias)
+        for name, alias in ((count_column, "_count"), (log.label.column, "_label"))
     ]
-    rows = cells.frame.select(texts).limit(MOST_ROWS).toArrow().to_pandas()
-    if guesses.are_totals(rows["_0"], rows["_1"]):
-        shown, clicks = (guesses.as_count(rows[name]).sum() for name in rows)
+    rows = raw_rows.frame.select(texts).limit(MOST_ROWS).toArrow().to_pandas()
+    if guesses.are_totals(rows["_count"], rows["_label"]):
+        impressions = guesses.as_count(rows["_count"]).sum()
+        clicks = guesses.as_count(rows["_label"]).sum()
         results.warn(
-            f"The rows look like totals, of {shown:,.0f} impressions with {clicks / shown:.1%} clicked, but each is "
-            f"read as one impression. Set `count: {count}` and `label: {log.label.column}` under `impressions`."
+            f"The rows look like totals, of {impressions:,.0f} impressions with {clicks / impressions:.1%} clicked, "
+            "but each is read as one impression. "
+            f"Set `count: {count_column}` and `label: {log.label.column}` under `impressions`."
         )
 
 
@@ -182,8 +191,9 @@ def _read_snapshot(night: Night, mapping: ColumnMapping, logged_ids: DataFrame, 
     )
     rows = rows.where("_chosen")
     joined = logged_ids.toDF("_id").join(rows.select("_id", "_chosen"), "_id", "left")
-    share = joined.agg(F.count("_chosen") / F.count("*")).collect()[0][0]
-    print(f"{mapping.name}: {rows.count():,} rows, {tallies['repeated']:,} repeats; {share:.1%} of impressions match.")
+    matched_share = joined.agg(F.count("_chosen") / F.count("*")).collect()[0][0]
+    repeats = tallies["repeated"]
+    print(f"{mapping.name}: {rows.count():,} rows, {repeats:,} repeats; {matched_share:.1%} of impressions match.")
     _print_first_rows(
         rows.select(F.col("_id").alias(str(mapping.id)), *map(literal_column, [*mapping.features][:SHOWN_FEATURES]))
     )
@@ -191,7 +201,7 @@ def _read_snapshot(night: Night, mapping: ColumnMapping, logged_ids: DataFrame, 
         results.warn(warning)
     if mapping.where and not rows.where("_passes").take(1):
         results.obstacles.append("No ad meets ads.active.")
-    if share < 0.5:
+    if matched_share < 0.5:
         results.warn(f"Most impressions are not in {mapping.name}.path. Is '{mapping.id}' the right column?")
     return rows.select("_id")
 
@@ -203,7 +213,7 @@ def _check_features(settings: Settings, sample: DataFrame, results: CheckResults
         for name, feature in fields.items()
     ]
     rows = sample.select("label", *columns).toArrow().to_pandas()
-    label = None if settings.impressions.count else rows["label"]
+    label = None if settings.impressions.count else rows["label"]  # a row of totals has no single label
     for name, feature in fields.items():
         if not rows[name].count():
             results.warn(f"The feature '{name}' is empty in every row that was examined.")
@@ -211,15 +221,21 @@ def _check_features(settings: Settings, sample: DataFrame, results: CheckResults
             results.warn(f"The feature '{name}' {flaw}.")
 
 
-def _check_split(night: Night, events: DataFrame, known: DataFrame, is_whole: bool, results: CheckResults) -> None:
+def _check_split(
+    night: Night, events: DataFrame, catalog_ids: DataFrame, is_whole: bool, results: CheckResults
+) -> None:
+    """Split the ads into old and new, and say whether that is enough to train a model and to evaluate it.
+
+    `is_whole` says that the events are the whole log. If they are a sample, a shortage is only a warning.
+    """
     split = night.settings.split
     if split.window_days:
         events = events.where(F.col("ds") > shift_day(night.ds, -split.window_days))
-    if night.settings.impressions.event_id:
+    if night.settings.impressions.event_id:  # an event that was delivered twice counts once
         events = events.where("event_id IS NULL").unionByName(
             events.dropna(subset="event_id").dropDuplicates(["event_id", "ad_id"])
         )
-    ads = split_ads(events, known, split.threshold).toArrow().to_pandas()
+    ads = split_ads(events, catalog_ids, split.threshold).toArrow().to_pandas()
     old = ads[ads.status == "old"]
     new = ads[ads.status == "new"]
     print(

@@ -8,6 +8,7 @@ import pandas as pd
 
 from gme_pipeline.jobs.sources.values import CLICKED, COMPACT_DAY, HOUR, ISO_DAY, NOT_CLICKED
 
+# Patterns for `first_named`, which matches them against names in lower case. In a tuple, the surest comes first.
 AD_NAMES = (r"^ad_?id$", r"^(ad|adgroup|advert\w*|creative|banner|item|product|offer|listing)_?(id|key)?$", "ad_?id$")
 TIME_NAMES = (r"^(ts|time|timestamp|time_stamp|event_time|datetime)$", r"time|date|hour|_at$|_ts$|^day$")
 LABEL_NAMES = (r"^(is_|was_|has_)?(click|clicked|clk|label)$", r"^(?!no).*(click|clk|conver|label|target)")
@@ -18,16 +19,21 @@ SCORE_NAMES = (
     r"^(p|e|pred\w*|est\w*|expected)_?(ctr|cvr|click)$",
     r"^(ranker_|model_|ctr_|click_)?(score|prob\w*|pred\w*)$",
 )
+# In a log of totals, such columns follow from a row's impressions and clicks.
 OUTCOMES = r"cost|spen[dt]|ctr|cp[acm]|revenue|conver|reach|click|impr|views"
+# In a catalog, such columns are running totals of how the ad has done.
 RESULTS = r"clicks|impressions|views|conversions|spen[dt]|revenue|(^|_)(ctr|cvr)(_|$)"
 USER_NAMES = r"user|device|session|visitor|customer|^uid$"
 CREATED_NAMES = (r"creat(ed|ion)|launch|start|upload",)
 UPDATED_NAMES = (r"updat|modif|chang|edit", r"valid_from|effective|as_of|snapshot|export|synced")
 VERSION_NAMES = (r"(^|_)(version|revision|rev|seq|sequence)(_(id|no|num|number))?$",)
+# Whole numbers under such a name are amounts rather than codes. The last branch matches a plural, such as `likes`.
 QUANTITY = r"price|cost|bid|budget|amount|count|score|rate|duration|weight|size$|(^|_)(n|num|cnt|total)(_|$)|[^su]s$"
-MOST_LIST_VALUES = 8
+MOST_LIST_VALUES = 8  # lists that are longer on average get this as their `max_values`
 FEWEST_IN_VECTOR = 4
+MOST_MATCHED_VALUES = 2000  # a pattern is tried on this many of a column's values
 NUMBER = r"[-+]?\d[\d., ]*([eE][-+]?\d+)?"
+# By the pattern of a column's values, the `format` that reads them. ISO times need none.
 TIME_FORMATS = {
     rf"{ISO_DAY}(\D.*)?": None,
     COMPACT_DAY + HOUR: "yyyyMMddHH",
@@ -36,18 +42,19 @@ TIME_FORMATS = {
     r"(9|1\d)\d{8}(\.\d+)?": "epoch_seconds",
     r"(9|1\d)\d{11}": "epoch_millis",
 }
+# A date such as `5/3/2024 1:30:00 PM`, whose day and month may stand in either order.
 DAY_AND_MONTH = r"(\d\d?)([./-])(\d\d?)\2\d{4}( \d\d?:\d\d)?(:\d\d)?( [AP]M)?"
 
 
 def first_named(columns: Iterable[str], patterns: Iterable[str]) -> str | None:
     """Return the first column whose name matches a pattern, trying the patterns in order."""
-    plain = {name: re.sub(r"\W+", "_", name.strip().lower()) for name in columns}
-    return next((name for pattern in patterns for name in plain if re.search(pattern, plain[name])), None)
+    normalized = {name: re.sub(r"\W+", "_", name.strip().lower()) for name in columns}
+    return next((name for pattern in patterns for name in normalized if re.search(pattern, normalized[name])), None)
 
 
 def mostly(values: pd.Series, pattern: str, share: float = 0.95) -> bool:
-    """Tell whether at least this share of the first 2,000 non-null values match the pattern."""
-    texts = values.dropna().head(2000).astype(str).str.strip()
+    """Tell whether at least this share of the first non-null values match the pattern."""
+    texts = values.dropna().head(MOST_MATCHED_VALUES).astype(str).str.strip()
     return len(texts) > 0 and texts.str.fullmatch(pattern, case=False).mean() >= share
 
 
@@ -63,16 +70,17 @@ def time_formats(values: pd.Series) -> list[str | None]:
     parts = values.dropna().astype(str).str.strip().str.extract(f"^{DAY_AND_MONTH}$").dropna(subset=[0])
     if parts.empty:
         return []
-    _, mark, _, minutes, seconds, am_pm = parts.iloc[0].fillna("")
+    _, mark, _, hours_and_minutes, seconds, am_pm = parts.iloc[0].fillna("")
     clock = ""
-    if minutes:
+    if hours_and_minutes:
         clock += " h:mm" if am_pm else " H:mm"
     if seconds:
         clock += ":ss"
     if am_pm:
         clock += " a"
-    orders = {f"d{mark}M": parts[2], f"M{mark}d": parts[0]}
-    return [f"{order}{mark}yyyy{clock}" for order, month in orders.items() if month.astype(int).max() <= 12]
+    # An order of day and month fits unless it would give a month above 12.
+    months_by_order = {f"d{mark}M": parts[2], f"M{mark}d": parts[0]}
+    return [f"{order}{mark}yyyy{clock}" for order, months in months_by_order.items() if months.astype(int).max() <= 12]
 
 
 def is_binary(values: pd.Series) -> bool:
@@ -80,6 +88,7 @@ def is_binary(values: pd.Series) -> bool:
 
 
 def is_id(name: str) -> bool:
+    """Tell whether a column is named like an ID, such as `id`, `ad_key` or `userId`, but not `paid`."""
     return bool(re.search(r"(?i:(^|[\W_])(id|key|uid))$|[a-z](ID|Id)$", name.strip()))
 
 
@@ -95,35 +104,43 @@ def as_label(values: pd.Series) -> pd.Series:
 
 
 def as_count(values: pd.Series) -> pd.Series:
+    """Parse numbers in which a comma, a period or a space may separate the thousands."""
     return pd.to_numeric(values.str.replace(r"[,. ](?=\d{3})", "", regex=True), errors="coerce")
 
 
 def as_number(values: pd.Series) -> pd.Series:
+    """Parse numbers in which a comma is the decimal mark, if they have one."""
     return pd.to_numeric(values.str.replace(",", "."), errors="coerce")
 
 
 def feature_type(name: str, values: pd.Series) -> str:
+    """Return the `type` of feature that suits the column: vector, list, number, text or category.
+
+    Whole numbers are taken for codes, and so for a category, unless they are many and look like amounts.
+    """
     present = values.dropna()
     if lists_in(present) is not None:
         return "vector" if _is_vector(present) else "list"
     if mostly(present, f"{NUMBER}|null|na|nan") and not is_id(name):
-        has_fractions = mostly(present, r".*[.,]\d*[1-9].*", 0.02)
+        has_fractions = mostly(present, r".*[.,]\d*[1-9].*", share=0.02)
         is_quantity = first_named([name], [QUANTITY]) or _is_long_tailed(as_number(present))
         return "number" if has_fractions or (is_quantity and present.nunique() > 20) else "category"
-    return "text" if mostly(present, r".*\w\s+\w.*", 0.5) and present.nunique() > 30 else "category"
+    has_several_words = mostly(present, r".*\w\s+\w.*", share=0.5)
+    return "text" if has_several_words and present.nunique() > 30 else "category"
 
 
 def separator_in(values: pd.Series) -> str:
-    return "|" if mostly(values, r".*\|.*|\[.*\]", 0.05) else ","
+    """Return `|`, the default separator of lists, if some values hold one or are in brackets, and otherwise a comma."""
+    return "|" if mostly(values, r".*\|.*|\[.*\]", share=0.05) else ","
 
 
 def lists_in(values: pd.Series) -> pd.Series | None:
     """Return each row's items if the column holds lists, and otherwise None."""
-    present = values.dropna().head(2000)
+    present = values.dropna().head(MOST_MATCHED_VALUES)
     if present.map(lambda cell: isinstance(cell, np.ndarray)).any():
         return present
     if separator_in(present) == "|" or _are_comma_lists(present):
-        return present.str.findall(r"[^\s,|\[\]][^,|\[\]]*")
+        return present.str.findall(r"[^\s,|\[\]][^,|\[\]]*")  # what stands between commas, bars and brackets
     return None
 
 
@@ -132,32 +149,46 @@ def _are_comma_lists(present: pd.Series) -> bool:
 
     `20,43` is a list if it stands beside `12,54,60`, or if its parts also occur alone, as decimals do not.
     """
-    if not mostly(present, r"\w[\w-]*(,\w[\w-]*)*") or not mostly(present, ".*,.*", 0.02):
+    are_joined_words = mostly(present, r"\w[\w-]*(,\w[\w-]*)*")
+    if not are_joined_words or not mostly(present, ".*,.*", share=0.02):
         return False
-    if not mostly(present, r"\d+(,\d+)?|\d{1,3}(,\d{3})+") or mostly(present, r"\d+(,\d\d?){2,}", 0.001):
+    could_be_numbers = mostly(present, r"\d+(,\d+)?|\d{1,3}(,\d{3})+")
+    has_longer_lists = mostly(present, r"\d+(,\d\d?){2,}", share=0.001)
+    if not could_be_numbers or has_longer_lists:
         return True
-    pairs = present.str.partition(",")
-    tails = pairs[2][pairs[2] != ""]
-    alone = pairs[0][pairs[2] == ""]
+    pieces = present.str.partition(",")
+    before_comma = pieces[0]
+    after_comma = pieces[2]
+    tails = after_comma[after_comma != ""]
+    alone = before_comma[after_comma == ""]
+    # A tail with a leading zero, as in `3,05`, is a decimal.
     return bool(len(alone) > len(tails) and tails.isin(alone).mean() > 0.8 and not tails.str.startswith("0").any())
 
 
 def _is_vector(present: pd.Series) -> bool:
+    """Tell whether the lists all have one length and hold only numbers, a good part of them with decimals."""
+
     def items_of(value: str | np.ndarray) -> list[str]:
         return re.findall(r"[^\s,;|\[\]']+", " ".join(map(str, np.atleast_1d(value))))
 
     items = present.head(200).map(items_of)
     numbers = items.explode()
     has_one_length = items.map(len).nunique() == 1 and len(items.iloc[0]) >= FEWEST_IN_VECTOR
-    return has_one_length and mostly(numbers, r"[-+]?[\d.]+(e[-+]?\d+)?", 1) and mostly(numbers, r".*\..*", 0.2)
+    return (
+        has_one_length
+        and mostly(numbers, r"[-+]?[\d.]+(e[-+]?\d+)?", share=1)
+        and mostly(numbers, r".*\..*", share=0.2)
+    )
 
 
 def _is_long_tailed(numbers: pd.Series) -> bool:
     """Tell whether small values are far commoner than large ones, as with counts and unlike codes."""
-    return bool(
-        numbers.max() > 10 * (numbers.median() + 1)
-        and numbers.value_counts().sort_index().reset_index().corr("spearman").iloc[0, 1] < -0.6
-    )
+    has_far_outlier = numbers.max() > 10 * (numbers.median() + 1)
+    if not has_far_outlier:
+        return False
+    values_and_counts = numbers.value_counts().sort_index().reset_index()
+    rank_correlation = values_and_counts.corr("spearman").iloc[0, 1]
+    return bool(rank_correlation < -0.6)
 
 
 def version_column(table: pd.DataFrame, key: str) -> str | None:
@@ -171,15 +202,17 @@ def version_column(table: pd.DataFrame, key: str) -> str | None:
 
 
 def joining_column(table: pd.DataFrame, ids: pd.Series, may_repeat: bool = False) -> str | None:
-    """Return the column of a catalog that holds the most of these IDs; of equals, the one named like them.
+    """Return the table's column that joins these IDs: one named like theirs, or else the one that holds most of them.
 
-    With `may_repeat`, it need not be nearly unique if its name is an ID's, as in a catalog with its history.
+    Its values must be mostly distinct. With `may_repeat`, a column that is named like an ID is exempt from that, since
+    a catalog may have a row for each version of an ad.
     """
     wanted = {*ids.dropna()}
-    keys = [name for name in table if table[name].astype(str).nunique() > len(table) / 2]
-    keys += [name for name in table if may_repeat and (is_id(name) or name.casefold() == ids.name.casefold())]
-    shares = {name: len(wanted & {*table[name].astype(str)}) / max(len(wanted), 1) for name in keys}
-    best = max(keys, key=lambda name: shares[name] + (name.casefold() == ids.name.casefold()), default=None)
+    candidates = [name for name in table if table[name].astype(str).nunique() > len(table) / 2]
+    candidates += [name for name in table if may_repeat and (is_id(name) or name.casefold() == ids.name.casefold())]
+    shares = {name: len(wanted & {*table[name].astype(str)}) / max(len(wanted), 1) for name in candidates}
+    # The same name counts as much as holding all the IDs.
+    best = max(candidates, key=lambda name: shares[name] + (name.casefold() == ids.name.casefold()), default=None)
     return best if best and (shares[best] or best.casefold() == ids.name.casefold()) else None
 
 
@@ -187,16 +220,21 @@ def describes_ad(values: pd.Series, ad: pd.Series) -> bool:
     """Tell whether each ad keeps its value, and not merely because nearly all rows have the same one."""
     texts = values.astype(str)
     commonest_counts = texts.groupby([ad, texts]).size().groupby(level=0).max()  # one for each ad
-    repeats = len(texts) - len(commonest_counts)
-    deviating = len(texts) - commonest_counts.sum()
+    repeats = len(texts) - len(commonest_counts)  # the rows beyond each ad's first
+    deviating = len(texts) - commonest_counts.sum()  # the rows without their ad's commonest value
+    # If the values had nothing to do with the ad, about as many would deviate as lack the commonest value of all.
     deviating_by_chance = repeats * (1 - texts.value_counts(normalize=True).iloc[0])
     return bool(repeats > len(commonest_counts) and deviating < 0.02 * deviating_by_chance)
 
 
 def threshold_for(impressions: np.ndarray) -> int:
-    """Return a round threshold that makes the most shown third of the ads old, within what an ID vector needs."""
-    third = int(np.quantile(impressions, 2 / 3))
+    """Return a round `split.threshold` that makes about the most shown third of the ads old.
+
+    It is from 50 to 1,000 impressions, but lower if under a twentieth of the ads would be old. At least one ad is.
+    """
+    top_third_from = int(np.quantile(impressions, 2 / 3))
     lowest = min(50, int(np.quantile(impressions, 0.95)) - 1)
-    value = int(np.clip(third, max(lowest, 0), 1000))
-    unit = 10 ** (len(str(value)) - 1)
-    return min(value // unit * unit, int(impressions.max()) - 1)
+    threshold = int(np.clip(top_third_from, max(lowest, 0), 1000))
+    unit = 10 ** (len(str(threshold)) - 1)
+    rounded = threshold // unit * unit  # down to one significant digit
+    return min(rounded, int(impressions.max()) - 1)

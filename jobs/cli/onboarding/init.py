@@ -37,11 +37,14 @@ def write_settings(config: Path | None, paths: dict[str, str], encoding: str, gi
     if "clicks" in paths and (given.label or given.count or given.weight):
         raise PipelineError("--clicks are joined to single impressions, so leave out --label, --count and --weight.")
     addresses = [str(address_in(path)) for path in paths.values() if is_address(path)]
+    # Spark's start is tuned to the sources' size, and scikit-learn is imported beside it.
     startup.expect([source_at(path, encoding) for path in paths.values()], "sklearn.metrics")
     samples = {}
     for name, path in paths.items():
+        # A column that the user has named tells which of the log's rows is its header.
         anchor = next(iter(given.names), None) if name == "impressions" else None
-        samples[name] = sample_source(path, encoding, target.parent, addresses, anchor, name in ("ads", "users"))
+        is_snapshot = name in ("ads", "users")
+        samples[name] = sample_source(path, encoding, target.parent, addresses, anchor, is_snapshot)
     lines = [HEAD, *SettingsGuess(samples, given).lines()]
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text("\n".join(lines) + "\n", encoding="utf-8")
@@ -65,20 +68,21 @@ class SettingsGuess:
         )
         self.taken_names = set(RESERVED_NAMES)
         self.ad_id = self.columns.ad_id
+        # The log's columns that have no role, such as the time or the label, and so may be features.
         self.others = [name for name in self.log.rows if name not in self.columns.names]
 
     def lines(self) -> list[str]:
         rows = self.log.rows
         columns = self.columns
-        label: str | None = None
-        clicks: pd.Series | None
+        label_setting: str | None = None
+        labels: pd.Series | None
         if self.clicks:
-            clicks = self.clicks.labels_of(rows)
+            labels = self.clicks.labels_of(rows)
         else:
-            label, clicks = self._guess_label()
+            label_setting, labels = self._guess_label()
         attributes = [] if self.ads else [name for name in self.others if self._describes_ad(name)]
         features = rows[[name for name in self.others if name not in attributes]]
-        user_lines = self._user_lines()
+        user_lines = self._user_lines()  # these come first, since `_catalog_lines` forgets which names are taken
         if columns.count:
             print(
                 f"The rows are totals: '{columns.count}' counts their impressions, and '{columns.label}' their clicks."
@@ -86,8 +90,8 @@ class SettingsGuess:
         return [
             "impressions:",
             *_source_lines(self.log),
-            *self._column_lines(label),
-            *self._feature_lines("features", features, clicks),
+            *self._column_lines(label_setting),
+            *self._feature_lines("features", features, labels),
             *self._click_lines(),
             "ads:",
             *(self._catalog_lines(self.ads) if self.ads else self._feature_lines("attributes", rows[attributes])),
@@ -95,12 +99,12 @@ class SettingsGuess:
             *self._split_lines(),
         ]
 
-    def _column_lines(self, label: str | None) -> list[str]:
+    def _column_lines(self, label_setting: str | None) -> list[str]:
         columns = self.columns
         guess_mark = "" if self.given.ad_id else "  # guess"
         lines = [f"  ad_id: {_yaml(self.ad_id)}{guess_mark}", _time_line("time", self.log.rows[columns.time])]
-        if label:
-            lines.append(f"  label: {label}")
+        if label_setting:
+            lines.append(f"  label: {label_setting}")
         if columns.count:
             lines.append(f"  count: {_yaml(columns.count)}  # guess: rows are totals, and the label counts clicks")
         if columns.weight:
@@ -124,6 +128,7 @@ class SettingsGuess:
                 f"'{self.columns.label}' holds neither flags nor numbers. Name another with --label, or write the "
                 """settings by hand, with `label: {sql: "event = 'click'"}`."""
             )
+        # A label such as a rating or a watch time counts as a click from its median on.
         numbers = guesses.as_number(values)
         at_least = max(1.0, numbers.median())
         return f"{{column: {column}, at_least: {at_least:g}}}  # guess", (numbers >= at_least).astype(int)
@@ -141,8 +146,9 @@ class SettingsGuess:
         ]
 
     def _describes_ad(self, name: str) -> bool:
-        ads = self.log.rows[self.ad_id]
-        return ads.is_unique or guesses.describes_ad(self.log.rows[name], ads)
+        """Tell whether a column of the log is an attribute of the ad. If no ad has two rows, every column is."""
+        ad_ids = self.log.rows[self.ad_id]
+        return ad_ids.is_unique or guesses.describes_ad(self.log.rows[name], ad_ids)
 
     def _catalog_lines(self, ads: SourceSample) -> list[str]:
         key = guesses.joining_column(ads.rows, self.log.rows[self.ad_id], may_repeat=True)
@@ -152,7 +158,7 @@ class SettingsGuess:
         created = guesses.first_named(times, guesses.CREATED_NAMES)
         version = guesses.version_column(ads.rows, key)
         attributes = ads.rows.drop(columns=[key, created, version], errors="ignore")
-        self.taken_names = set(RESERVED_NAMES)  # attributes from a catalog have names of their own
+        self.taken_names = set(RESERVED_NAMES)  # a catalog's attribute may have the name of a log's feature
         lines = [*_source_lines(ads), f"  id: {_yaml(key)}  # guess"]
         if created:
             lines.append(_time_line("created", ads.rows[created]))
@@ -165,13 +171,14 @@ class SettingsGuess:
             return []
         rows = self.users.rows
         log = self.log.rows
-        shared = [name for name in self.others if name.casefold() in map(str.casefold, rows)]
-        in_log = guesses.first_named(shared or self.others, (r"^(user|uid|visitor|customer)_?(id)?$", "user|id$"))
-        key = in_log and guesses.joining_column(rows, log[in_log], may_repeat=True)
-        if not in_log or not key:
+        in_both_files = [name for name in self.others if name.casefold() in map(str.casefold, rows)]
+        user_id_patterns = (r"^(user|uid|visitor|customer)_?(id)?$", "user|id$")
+        id_in_log = guesses.first_named(in_both_files or self.others, user_id_patterns)
+        key = id_in_log and guesses.joining_column(rows, log[id_in_log], may_repeat=True)  # in the users' file
+        if not id_in_log or not key:
             raise PipelineError(f"No column of the users' file joins the log; it has {', '.join(rows)[:500]}.")
-        id_lines = [f"  id: {_yaml(in_log)}  # guess"]
-        if key != in_log:
+        id_lines = [f"  id: {_yaml(id_in_log)}  # guess"]
+        if key != id_in_log:
             id_lines.append(f"  column: {_yaml(key)}  # guess")
         if version := guesses.version_column(rows, key):
             id_lines.append(_time_line("version", rows[version]))
@@ -181,14 +188,14 @@ class SettingsGuess:
         return ["users:", *_source_lines(self.users), *id_lines, *self._feature_lines("features", features)]
 
     def _feature_lines(
-        self, key: str, rows: pd.DataFrame, clicks: pd.Series | None = None, is_catalog: bool = False
+        self, key: str, rows: pd.DataFrame, labels: pd.Series | None = None, is_catalog: bool = False
     ) -> list[str]:
-        """Return the lines of a section of features. Harmful ones are commented out, with the reason."""
+        """Return the section `key`, with a feature for each column. Harmful ones are commented out, with the reason."""
         lines = []
         for column in rows:
             values = rows[column]
             kind = guesses.feature_type(column, values)
-            flaw = self._flaw_of(column, values, kind, clicks, is_catalog)
+            flaw = self._flaw_of(column, values, kind, labels, is_catalog)
             name = column
             while name.casefold() in self.taken_names or name.startswith("_"):
                 name = f"the_{name}"
@@ -203,10 +210,10 @@ class SettingsGuess:
         return [f"  {key}:{empty_mapping}  # guesses: category, text, list, number or vector", *lines]
 
     def _flaw_of(
-        self, column: str, values: pd.Series, kind: str, clicks: pd.Series | None, is_catalog: bool
+        self, column: str, values: pd.Series, kind: str, labels: pd.Series | None, is_catalog: bool
     ) -> str | None:
         """Return why the column should not be a feature, or None."""
-        texts = values.dropna().astype(str).reindex(values.index)
+        texts = values.dropna().astype(str).reindex(values.index)  # nulls stay null, and do not become "None"
         if texts.nunique(dropna=False) < 2:
             return "has one value"
         if guesses.mostly(values, r"\d{4}-\d\d-\d\d.*"):
@@ -218,7 +225,8 @@ class SettingsGuess:
         if is_catalog and guesses.mostly(values, guesses.NUMBER) and catalog_leak(column):
             return catalog_leak(column)
         if kind in ("category", "number"):
-            return feature_flaw(guesses.as_number(texts) if kind == "number" else texts, clicks, kind == "number")
+            is_number = kind == "number"
+            return feature_flaw(guesses.as_number(texts) if is_number else texts, labels, is_number)
         return None
 
     def _split_lines(self) -> list[str]:
@@ -244,18 +252,20 @@ def _source_lines(source: SourceSample) -> list[str]:
 
 
 def _list_options(kind: str, values: pd.Series) -> list[str]:
+    """Return the settings that a feature of the type `list` needs beside its type."""
     lists = guesses.lists_in(values) if kind == "list" else None
     if lists is None:
         return []
     is_text = isinstance(values.dropna().iloc[0], str)
     options = ['separator: ","'] if is_text and guesses.separator_in(values) == "," else []
-    # Each shared value counts alike toward a neighbor, so a long list would outvote all other attributes.
+    # Each value that two ads share makes them more alike in the graph, so a long list would outweigh other attributes.
     if lists.map(len).mean() > guesses.MOST_LIST_VALUES:
         options.append(f"max_values: {guesses.MOST_LIST_VALUES}")
     return options
 
 
 def _time_line(key: str, values: pd.Series) -> str:
+    """Return the setting of a time column. If several formats fit, a comment asks the user to choose."""
     formats = guesses.time_formats(values)
     if len(formats) == 1 and formats[0]:
         return f"  {key}: {{column: {_yaml(values.name)}, format: {_yaml(formats[0])}}}  # guess"

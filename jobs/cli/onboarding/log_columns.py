@@ -33,16 +33,17 @@ def guess_log_columns(
     """Return the `given` roles, completed by guesses. Without `has_label`, the clicks come in files of their own."""
     spelled = {role.name: _find_column(rows, role.name, getattr(given, role.name)) for role in fields(LogColumns)}
     given = LogColumns(**spelled)
-    free = [name for name in rows if name not in given.names]
+    # `unassigned` and the other lists below hold the names of the columns that are candidates for a role.
+    unassigned = [name for name in rows if name not in given.names]
 
-    times = [name for name in free if guesses.is_time(rows[name])]
+    times = [name for name in unassigned if guesses.is_time(rows[name])]
     time = given.time or guesses.first_named(times, guesses.TIME_NAMES) or _only(times)
 
-    measures = [name for name in free if name != time and not guesses.is_id(name)]
-    flags = [name for name in measures if guesses.is_binary(rows[name])]
+    measures = [name for name in unassigned if name != time and not guesses.is_id(name)]
+    binary = [name for name in measures if guesses.is_binary(rows[name])]
     numbers = [name for name in measures if guesses.mostly(rows[name], guesses.NUMBER)]
     probabilities = [
-        name for name in numbers if name not in flags and guesses.as_number(rows[name]).dropna().between(0, 1).all()
+        name for name in numbers if name not in binary and guesses.as_number(rows[name]).dropna().between(0, 1).all()
     ]
     score = given.score or guesses.first_named(probabilities, guesses.SCORE_NAMES)
     numbers = [name for name in numbers if name != score]
@@ -50,7 +51,7 @@ def guess_log_columns(
     if has_label:
         label = (
             given.label
-            or guesses.first_named(flags + numbers, guesses.LABEL_NAMES)
+            or guesses.first_named(binary + numbers, guesses.LABEL_NAMES)
             or guesses.first_named(numbers, ["^rating$"])
         )
     counts = [name for name in numbers if label and name != label and guesses.are_totals(rows[name], rows[label])]
@@ -60,9 +61,9 @@ def guess_log_columns(
     if not weight and has_label and not count:
         weight = guesses.first_named(positive, guesses.WEIGHT_NAMES)
 
-    others = [name for name in free if name not in (time, label, count, weight, score)]
+    others = [name for name in unassigned if name not in (time, label, count, weight, score)]
     unique = (name for name in others if rows[name].astype(str).nunique() > 0.9 * len(rows))
-    # In a log of totals, a bare `id` is not taken for an event's.
+    # The second pattern matches a bare `id`, which in a log of totals is not taken for an event's.
     event_names = guesses.EVENT_NAMES[:1] if count else guesses.EVENT_NAMES
     event_id = given.event_id or guesses.first_named(unique, event_names)
 

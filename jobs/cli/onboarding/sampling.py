@@ -67,7 +67,7 @@ def sample_source(
     """Read a sample of a source that has no settings yet, with every field as text, and detect how to read its files.
 
     `folder` is the settings file's folder, and `addresses` are all the sources in buckets. The header is the row that
-    has the column `anchor`. Of daily snapshots, only the newest is read.
+    has the column `anchor`, if that is given. A catalog or a users' file `is_snapshot`: only its newest day is read.
     """
     source = source_at(path, encoding)
     files = list_files(source)
@@ -79,23 +79,27 @@ def sample_source(
     if is_snapshot:
         newest = max((file.ds or "" for file in files), default="")
         files = [file for file in files if (file.ds or "") == newest]
-    groups = by_dialect(ColumnMapping("", source, anchor or "", {}), newest_files(files))
-    if not groups:
+    # A dialect is a file's format, delimiter and header. Only the files that share the first one are sampled.
+    mapping = ColumnMapping(name="", source=source, id=anchor or "", features={})
+    files_by_dialect = by_dialect(mapping, newest_files(files))
+    if not files_by_dialect:
         raise PipelineError(f"{path} matches no file with content.")
-    dialect, chosen = next(iter(groups.items()))
-    cells = open_raw_rows(spark_session(Spark(), addresses=addresses), source, dialect, chosen)
-    named_fields = [field for field in cells.own_fields if not re.fullmatch(r"_c\d+", field.name)]
-    names = _flat_names(T.StructType(named_fields))
-    texts = cells.frame.select([cells.text(cells.column(name), name, "keep")[0].alias(name) for name in names])
+    dialect, sampled_files = next(iter(files_by_dialect.items()))
+    raw_rows = open_raw_rows(spark_session(Spark(), addresses=addresses), source, dialect, sampled_files)
+    # A column without a heading is called `_c0`, `_c1` and so on.
+    named_fields = [field for field in raw_rows.own_fields if not re.fullmatch(r"_c\d+", field.name)]
+    column_names = _flat_names(T.StructType(named_fields))
+    columns = [raw_rows.text(raw_rows.column(name), name, if_array="keep").cell.alias(name) for name in column_names]
+    texts = raw_rows.frame.select(columns)
     with name_damaged_file():
         texts = texts.limit(MOST_ROWS).persist()
         rows = sample_for_guesses(texts, texts.count()).toArrow().to_pandas()
     if rows.empty:
         raise PipelineError(f"{path} has no rows.")
-    if "\ufffd" in "".join(rows):
+    if "\ufffd" in "".join(rows.columns):  # the replacement character, which stands for bytes that cannot be decoded
         raise PipelineError(f"{path} is not valid {encoding}. Give its --encoding, such as cp1252.")
 
-    if not address_in(path):
+    if not address_in(path):  # a local path is written relative to the settings file, unless it is far from there
         relative = os.path.relpath(Path(path).expanduser(), folder)
         path = str(Path(path).expanduser().absolute()) if relative.startswith("../..") else relative
     found: dict[str, str] = {"path": path}
@@ -103,7 +107,7 @@ def sample_source(
         found["encoding"] = encoding
     if dialect.format == "csv":
         numbers = [rows[name].dropna() for name in rows if guesses.feature_type(name, rows[name]) == "number"]
-        delimiters = {file_dialect.delimiter for file_dialect in groups}
+        delimiters = {file_dialect.delimiter for file_dialect in files_by_dialect}
         if len(delimiters) == 1 and dialect.delimiter != ",":
             found["delimiter"] = dialect.delimiter
         if mark := decimal_mark(value for values in numbers for value in values):
@@ -118,6 +122,7 @@ def _daily_pattern(paths: list[str], by_folder: bool) -> str | None:
     """
     patterns = {re.sub(ANY_DAY, "{ds}", glob.escape(path)) for path in paths}
     if len(patterns) > 1 and by_folder:
+        # Cut each pattern after the folder whose name has the day.
         patterns = {re.sub(r"(\{ds\}[^/]*)/.*", r"\1", pattern) for pattern in patterns}
     if len(paths) < 2 or len(patterns) != 1:
         return None
@@ -129,9 +134,9 @@ def _flat_names(fields: T.StructType) -> list[str]:
     """Return the dotted names of the fields that hold a value or a list of values."""
     names = []
     for field in fields:
-        kind = field.dataType.elementType if isinstance(field.dataType, T.ArrayType) else field.dataType
-        if isinstance(kind, T.StructType):
-            names += [f"{field.name}.{inner}" for inner in _flat_names(kind)]
-        elif not isinstance(kind, T.MapType | T.ArrayType):
+        value_type = field.dataType.elementType if isinstance(field.dataType, T.ArrayType) else field.dataType
+        if isinstance(value_type, T.StructType):
+            names += [f"{field.name}.{inner}" for inner in _flat_names(value_type)]
+        elif not isinstance(value_type, T.MapType | T.ArrayType):
             names.append(field.name)
     return names
