@@ -27,10 +27,12 @@ class Engine(ABC):
         """Define a view from a query. With `keep`, its result is computed only once."""
 
     @abstractmethod
-    def fetch(self, query: str) -> list[tuple]: ...
+    def fetch(self, query: str) -> list[tuple]:
+        """Run a query, and return its rows."""
 
     @abstractmethod
-    def register(self, name: str, table: pa.Table) -> None: ...
+    def register(self, name: str, table: pa.Table) -> None:
+        """Define a view from an Arrow table."""
 
     @abstractmethod
     def columns(self, name: str) -> str:
@@ -56,7 +58,7 @@ class SparkEngine(Engine):
 
     def define(self, name: str, query: str, keep: bool = False) -> None:
         rows = self.frame(query)
-        # A cached view keeps its plan, and those of views built on views would grow exponentially.
+        # Unlike a cache, a checkpoint drops the query plan, which would grow exponentially as views build on views.
         self.register_frame(name, rows.localCheckpoint(eager=False) if keep else rows)
 
     def broadcast(self, name: str) -> None:
@@ -84,6 +86,7 @@ class DuckEngine(Engine):
         super().__init__(prefix)
         self.connection = connection
         # Define the Spark functions that the queries use. The hashes need not be the same numbers as Spark's.
+        # DuckDB's are unsigned, so one bit is shifted out to make them fit a BIGINT.
         connection.execute(
             "CREATE OR REPLACE MACRO xxhash64(a, b, c := 0, d := 0) AS "
             "(hash([hash(a), hash(b), hash(c), hash(d)]) >> 1)::BIGINT;"

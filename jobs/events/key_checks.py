@@ -1,4 +1,7 @@
-"""Checks that refuse a load whose keys do not tell its rows apart, since keeping only the newest would lose rows."""
+"""Checks that refuse a load whose keys do not tell its rows apart, since keeping only the newest would lose rows.
+
+They read the view `contested` of `rows.py`, which holds the load's rows whose key recurs, and explains their columns.
+"""
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.events.engines import Engine
@@ -9,14 +12,17 @@ MOST_VERSIONS = 50  # under one event ID
 MOST_VERSIONED_SHARE = 0.25  # of a load's rows
 MOST_SHRINKAGE = 0.1  # of totals, from one file to another that arrives with it
 
-# The rows that another row of the same file, with the same ID, ad and label, would replace.
+# `versions` counts an event ID's rows that another row of the same file, with the same ad and label, would replace.
+# The result is the ID with the most, and the `total` over all IDs.
 OVERUSED_IDS = """
 SELECT event_id, _uri, versions, sum(versions) OVER () AS total FROM (
     SELECT event_id, _uri, count(DISTINCT _content) - count(DISTINCT xxhash64(_event_key, _label)) AS versions
     FROM {contested} WHERE _has_id GROUP BY event_id, _uri
 ) WHERE versions > 0 ORDER BY versions DESC, event_id LIMIT 1
 """
-# Files that arrive together under one `{ds}` may be shards of a report that is broken down by an unmapped column.
+# A `_cohort` is the files that came in one load and have the same `{ds}`, or without that the same day of writing.
+# They may be shards of a report that is broken down by an unmapped column. Two of them look like shards if they differ
+# on a key for which one has several rows, or if the newer has fewer impressions by over the given share.
 CONFLICTING_TOTALS = """
 WITH sums AS (
     SELECT _cohort, _key, _version, _uri, count(*) AS n, sum(_impressions) AS shown, bit_xor(_content) AS content

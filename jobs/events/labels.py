@@ -1,18 +1,23 @@
-"""The join of clicks to impressions, which labels them, and the limits on clicks that match badly."""
+"""The join of clicks to impressions, which labels them, and the limits on clicks that match badly.
+
+A row's `arrived_ds` is the first night that may use it.
+"""
 
 from gme_pipeline.jobs.events.engines import Engine
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.usual import FEWEST_CASES
 
 DAY = 86_400_000_000  # microseconds
-MOST_UNMATCHED, MOST_AMBIGUOUS = 0.99, 0.01
+MOST_UNMATCHED, MOST_AMBIGUOUS = 0.99, 0.01  # as shares of the new clicks
 UNMATCHED = "share of clicks without an impression"
 ADVICE = (
     " Do clicks.event_id and impressions.event_id match? "
     "If one ID has several ads, build both from the ID and the ad, with `sql`."
 )
 
-# A click belongs to the latest impression with its ID. It may precede that by a day, since some times are dates.
+# A click belongs to the latest impression with its ID. It may precede that by a day, since some logs have only dates.
+# It is ambiguous if the impression before that one, with the same ID and under an hour earlier, was of another ad.
+# The parameter is the attribution window, in microseconds.
 PAIRS = f"""
 SELECT * FROM (
     SELECT c.*, s.ad_id, s.event_time, s.label, s.arrived_ds AS _shown_ds,
@@ -38,21 +43,24 @@ FROM {pairs} WHERE _is_new
 
 
 def join_clicks(engine: Engine, window_days: int) -> None:
-    """Define the views `pairs` and `labels` from `clicks` and `shown`. `clicks` must have the column `_is_new`."""
+    """Define the views `pairs` and `labels` from the views `clicks` and `shown`, which holds the impressions."""
     engine.define("pairs", PAIRS % (window_days * DAY), keep=True)
     engine.define("labels", LABELS)
 
 
 def count_new_clicks(engine: Engine) -> dict[str, int]:
-    [figures] = engine.fetch(CLICK_COUNTS)
-    return dict(zip(("clicks", "clicks_late", "clicks_unmatched", "clicks_ambiguous"), figures, strict=True))
+    """Count the clicks for which the view `clicks` has `_is_new` true, and those of them that match badly."""
+    [counts] = engine.fetch(CLICK_COUNTS)
+    return dict(zip(("clicks", "clicks_late", "clicks_unmatched", "clicks_ambiguous"), counts, strict=True))
 
 
 def ambiguity_limit(counts: dict[str, int]) -> Limit:
+    """Return the limit on ambiguous clicks. It has a `usual` value only so that an operator may accept its failure."""
     most = max(MOST_AMBIGUOUS * counts["clicks"], 1)
     return Limit("clicks whose event ID has several ads", counts["clicks_ambiguous"], maximum=most, usual=0)
 
 
 def unmatched_limit(counts: dict[str, int]) -> Limit:
+    """Return the limit on clicks without an impression. Fewer than `FEWEST_CASES` clicks never break it."""
     share = counts["clicks_unmatched"] / max(counts["clicks"], FEWEST_CASES)
     return Limit(UNMATCHED, share, maximum=MOST_UNMATCHED, usual=0)

@@ -1,4 +1,8 @@
-"""One load of a stream, from the parsed rows to the changes that must be made to the stored events."""
+"""One load of a stream, from the parsed rows to the changes that must be made to the stored events.
+
+`plan.py` chooses the parts to take in, and the stored parts to withdraw. `rows.py` then defines two views: `judged` has
+the rows that are taken in, each with its `_fate`, and `removed` has the stored events to delete.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Set
@@ -19,13 +23,21 @@ from gme_pipeline.jobs.gates.usual import FEWEST_CASES
 from gme_pipeline.jobs.warehouse.ledger import Ledger
 from gme_pipeline.schemas.tables import TEXT
 
-FATES = "kept", "duplicate", "outdated", "late", "quarantined", "read_before"
-MOST_FAULTY = 0.5
+FATES = (
+    "kept",  # it is stored as a new event
+    "duplicate",  # it is a copy of a stored or kept event
+    "outdated",  # a newer version of its key wins
+    "late",  # it came too late to be stored
+    "quarantined",  # it is faulty
+    "read_before",  # an earlier load stored it from the same file
+)
+MOST_FAULTY = 0.5  # as a share of a load's rows
 KEPT = "SELECT * FROM {judged} WHERE _fate = 'kept'"
 NEW_ORIGINS = """
 SELECT f.source_file, j._part AS part, j._content AS content, j.draw, j.ds
 FROM {judged} j JOIN {file_names} f ON j._uri = f._uri WHERE j._fate IN ('kept', 'duplicate', 'read_before')
 """
+# The stored rows of `origins` that remain after the load.
 STANDING_ORIGINS = """
 SELECT o.source_file, o.part, o.content, o.draw, o.ds FROM {origins} o
 ANTI JOIN {parts} p ON o.part = p.part AND p.is_withdrawn ANTI JOIN {removed} r ON o.draw = r.draw
@@ -72,6 +84,7 @@ def load_rows(engine: Engine, selection: Selection, survey: Survey, open_days: O
         return load
 
     days = {delivery.day for delivery in plan.deliveries if delivery.day != NO_DAY} | {*plan.withdrawn.values()}
+    # Another version of an event may be stored up to `reach_days` away.
     days = {shift_day(day, step) for day in days for step in range(-request.reach_days, request.reach_days + 1)}
     has_stored_rows = open_days(days)
     _register_plan(engine, plan, survey.uris, days)
@@ -92,8 +105,12 @@ def load_rows(engine: Engine, selection: Selection, survey: Survey, open_days: O
 
 
 def faulty_share_limit(name: str, faulty: int, rows: int, most: float = MOST_FAULTY) -> Limit:
-    """Return the limit that holds however faulty the earlier loads were."""
-    return Limit(name, faulty / max(rows, 1), maximum=max(most, MOST_FAULTY, FEWEST_CASES / max(rows, 1)), usual=0)
+    """Return a limit on the share of faulty rows that needs no history. `most` can only raise it over `MOST_FAULTY`.
+
+    It has a `usual` value only so that an operator may accept its failure.
+    """
+    total = max(rows, 1)
+    return Limit(name, faulty / total, maximum=max(most, MOST_FAULTY, FEWEST_CASES / total), usual=0)
 
 
 def _ledger_after(plan: Plan) -> Ledger:
@@ -108,7 +125,7 @@ def _ledger_after(plan: Plan) -> Ledger:
 
 
 def _register_plan(engine: Engine, plan: Plan, uris: dict[str, str], days: Set[str]) -> None:
-    """Register the plan as the views `deliveries`, `parts` and `file_names`."""
+    """Register the plan as the views `deliveries`, `parts` and `file_names`. `rows.py` explains their columns."""
     contents = plan.contents
     oldest_first = sorted(contents, key=lambda digest: version_of(plan, digest))
     versions = {digest: rank for rank, digest in enumerate(oldest_first)}
@@ -122,7 +139,7 @@ def _register_plan(engine: Engine, plan: Plan, uris: dict[str, str], days: Set[s
             "_uri": uris[delivery.file.path],
             "ds": delivery.day,
             "_arrived": delivery.arrived,
-            "_cohort": f"{load_number} {delivery.file.ds or day_written}",
+            "_cohort": f"{load_number} {delivery.file.ds or day_written}",  # shared by the files that came together
             "_part": part.key,
             "_batch": part.batch,
             "_version": versions[digest],
@@ -130,10 +147,11 @@ def _register_plan(engine: Engine, plan: Plan, uris: dict[str, str], days: Set[s
             "_read_before": delivery.read_before,
         }
         deliveries.append([*row.values()])
-    texts = dict.fromkeys(("_uri", "ds", "_arrived", "_cohort"), TEXT)
-    numbers = dict.fromkeys(("_part", "_batch", "_version"), NUMBER)
-    engine.register_rows("deliveries", deliveries, **texts, **numbers, _too_late=FLAG, _read_before=FLAG)
+    text_types = dict.fromkeys(("_uri", "ds", "_arrived", "_cohort"), TEXT)
+    number_types = dict.fromkeys(("_part", "_batch", "_version"), NUMBER)
+    engine.register_rows("deliveries", deliveries, **text_types, **number_types, _too_late=FLAG, _read_before=FLAG)
 
+    # Each row is a part's key, batch and version, whether its file still exists, and whether it is withdrawn.
     parts: list[tuple] = [(key, None, None, False, True) for key in plan.withdrawn]
     for digest, content in contents.items():
         for day in days & content.parts.keys():

@@ -1,4 +1,8 @@
-"""Measurement of the rows that two files share, from which `repeats.py` decides whether one repeats the other."""
+"""Measurement of the rows that two files share, from which `repeats.py` decides whether one repeats the other.
+
+A part is fresh if this load reads it for the first time. In the queries, `_file` is a file's number, and two rows count
+as equal if they have the same `_key`, which for a row without a key is the hash of its content.
+"""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -6,13 +10,14 @@ from typing import NamedTuple
 from gme_pipeline.jobs.events.engines import FLAG, NUMBER, Engine
 from gme_pipeline.schemas.tables import TEXT
 
-# Fewer rows in common may be chance. It takes more to call a file a corrected version of another.
-FEWEST_COPIED, FEWEST_RESTATED = 5, 20
+FEWEST_COPIED = 5  # two files may have fewer rows than this in common by chance
+FEWEST_RESTATED = 20  # it takes this many rows in common to call a file a corrected version of another
 # In a file with fewer distinct rows than this share, as with times rounded to the hour, equal rows prove little.
 LEAST_DISTINCT = 0.9
 # A row is compared with at most this many earlier files that have it. With all of them, the work would be quadratic.
 NEAREST_FILES = 8
 
+# How often each file has each key, as `n`. Fresh parts are read from the parsed rows, and others from the warehouse.
 TALLIES = """
 SELECT _file, _key, min(_time) AS _time, count(*) AS n
 FROM (
@@ -25,12 +30,15 @@ FROM (
     )
 ) GROUP BY _key, _file
 """
+# The tallies of the keys that several files have. `place` numbers a key's files, from the oldest.
 SHARED = """
 SELECT * FROM (
     SELECT *, row_number() OVER (PARTITION BY _key ORDER BY _file) AS place, count(*) OVER (PARTITION BY _key) AS files
     FROM {tallies}
 ) WHERE files > 1
 """
+# A row for each key that a fresh file shares with one of the files before it. `steps` holds how many places back to
+# look, from 1 on. `is_gone` says that the older file no longer exists. The parameter is the fewest rows in common.
 MATCHES = """
 SELECT * FROM (
     SELECT *, sum(n) OVER (PARTITION BY older, newer) AS pair_rows FROM (
@@ -43,7 +51,8 @@ SELECT * FROM (
     )
 ) WHERE is_gone OR pair_rows >= %d
 """
-# One row for each side of a pair. `span` counts that file's rows from its first shared row to its last.
+# A row for each of a pair's two files, with the fields of `Side`. `sides` counts the shared rows of each time, of which
+# `kinds` are distinct. `times` counts all the file's rows of each time, and `through` is their running total.
 SIDES = """
 WITH sides AS (
     SELECT older, newer, is_gone, _file, _time, sum(n) AS n, count(*) AS kinds FROM (
@@ -75,9 +84,9 @@ class Side(NamedTuple):
     distinct_rows: int
     shared: int
     distinct_shared: int
-    moments: int  # the distinct times of the shared rows
-    span: int  # its rows from the first shared one to the last
-    missing_at_ends: int  # those of the first and the last moment that are not shared
+    moments: int  # how many distinct times the shared rows have
+    span: int  # how many rows it has from the first of those times to the last, shared or not
+    missing_at_ends: int  # how many of its rows at the first and the last of those times are not shared
 
     @property
     def is_coarse(self) -> bool:
@@ -138,7 +147,7 @@ class OverlapQuery(NamedTuple):
 def compare_files(engine: Engine, query: OverlapQuery, uris: dict[str, str]) -> list[Pair]:
     """Return the pairs of files that share many rows, or that share any when the older file is gone.
 
-    It reads the views `parsed`, `stored` and `origins`.
+    It reads the views `parsed`, `stored` and `origins`. `uris` maps each file's path to its `_uri` in `parsed`.
     """
     fresh = [(number, uris[path], day) for number, path, day in query.fresh]
     numbers = {number for number, _, _ in (*query.fresh, *query.earlier)}
@@ -146,8 +155,8 @@ def compare_files(engine: Engine, query: OverlapQuery, uris: dict[str, str]) -> 
     engine.register_rows("earlier_parts", query.earlier, _file=NUMBER, part=NUMBER, ds=TEXT)
     engine.define("tallies", TALLIES)
     engine.define("shared", SHARED, keep=True)
-    [(shared,)] = engine.fetch("SELECT count(*) FROM {shared}")
-    if shared < FEWEST_COPIED:
+    [(shared_tallies,)] = engine.fetch("SELECT count(*) FROM {shared}")
+    if shared_tallies < FEWEST_COPIED:
         return []
     engine.register_rows("files", [(number, number in query.gone) for number in numbers], _file=NUMBER, is_gone=FLAG)
     most_steps = min(NEAREST_FILES, len(numbers) - 1)
@@ -156,6 +165,6 @@ def compare_files(engine: Engine, query: OverlapQuery, uris: dict[str, str]) -> 
     if not engine.fetch("SELECT 1 FROM {matches} LIMIT 1"):
         return []
     sides = defaultdict[tuple[int, int], dict[int, Side]](dict)
-    for older, newer, number, *figures in engine.fetch(SIDES):
-        sides[older, newer][number] = Side(*figures)
+    for older, newer, number, *counts in engine.fetch(SIDES):
+        sides[older, newer][number] = Side(*counts)
     return [Pair(older, newer, both[older], both[newer]) for (older, newer), both in sorted(sides.items())]

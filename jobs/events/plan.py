@@ -1,6 +1,10 @@
 """The file-level half of deduplication: which parts a load takes in, and which stored parts it withdraws.
 
 A part is one file's rows of one day. `repeats.py` then handles files that repeat others, and `rows.py` single rows.
+
+The ledger knows a file by the digest of its bytes, `file.content`, and describes it in a `Content`. A file's `ds`, or
+folder, is the day that `{ds}` matched in its path. Rows count from the night on which they `arrived`: a rerun of an
+earlier night does not see them.
 """
 
 from dataclasses import dataclass, field
@@ -16,6 +20,7 @@ from gme_pipeline.jobs.warehouse.ledger import Content, Part
 
 # A folder of one UTC day may hold a few rows from just after it.
 UTC_FOLDER_SPAN = timedelta(hours=25)
+AFTER_ALL_DAYS = "9"  # as text, it sorts after every date
 
 
 @dataclass
@@ -26,10 +31,10 @@ class Delivery:
     day: str
     part: Part
     arrived: str  # the night from which the rows that are new events count
-    has_keys: bool
+    has_keys: bool  # every row has a key, such as an event ID, by which its copies and versions are found
     is_fresh: bool = True  # the rows have never been compared with other files' rows
     corrects: bool = False  # the rows take the place of a withdrawn part
-    read_before: bool = False  # a row that is stored already is no copy, just the same file again
+    read_before: bool = False  # the file was read before, so a row that is stored already is not counted as a duplicate
 
     def repeat(self, other: Part) -> None:
         """Record that these rows repeat `other`, so that if they are read again they count from when it arrived."""
@@ -41,6 +46,7 @@ class Delivery:
         If the file has grown, the rows that it gained count from now.
         """
         self.repeat(other)
+        # Equal rows in different batches are copies, so whatever `other` was a copy of, these rows are too.
         self.part.batch = max(self.part.batch, other.batch)
         self.corrects = True
         if not has_grown:
@@ -52,12 +58,12 @@ class Plan:
     """The parts that one load takes in and withdraws."""
 
     selection: Selection
-    contents: dict[str, Content]  # as the ledger will list them
+    contents: dict[str, Content]  # by digest, as the ledger will list them
     deliveries: list[Delivery] = field(default_factory=list)
     # The days of the withdrawn parts, by key. Their rows are removed, unless an existing file has them too.
     withdrawn: dict[int, str] = field(default_factory=dict)
-    corrected: set[str] = field(default_factory=set)  # days on which a file, not the mapping, has withdrawn a part
-    future_rows: int = 0
+    corrected: set[str] = field(default_factory=set)  # days on which a part was withdrawn other than to be read again
+    future_rows: int = 0  # left for a later night
     skipped_rows: int = 0  # dealt with by an earlier load
     left_behind: list[str] = field(default_factory=list)  # edited files that dropped whole days, which stay stored
 
@@ -91,10 +97,10 @@ def plan_load(selection: Selection, seen: Seen) -> Plan:
         parts = {day: part for day, part in content.parts.items() if day not in untracked or part.is_replaced}
         contents[digest] = content.model_copy(update={"parts": parts})
     plan = Plan(selection, contents)
-    keys = count(plan.number << 32)  # never one of an earlier load
+    part_keys = count(plan.number << 32)  # the load's number in the high bits keeps them apart from earlier loads' keys
     earlier_versions = {file.content: contents[digest] for digest, file in selection.edited.items()}
     for file in selection.to_read:
-        _deliver_file(plan, file, seen.get(file.path, {}), earlier_versions.get(file.content), keys)
+        _deliver_file(plan, file, seen.get(file.path, {}), earlier_versions.get(file.content), part_keys)
     fresh = {(delivery.file.content, delivery.day): delivery for delivery in plan.deliveries if delivery.is_fresh}
     if selection.is_table:
         _apply_table_snapshot(plan)
@@ -104,7 +110,7 @@ def plan_load(selection: Selection, seen: Seen) -> Plan:
 
 
 def _deliver_file(
-    plan: Plan, file: SourceFile, days: dict[str, Summary], earlier: Content | None, keys: "count[int]"
+    plan: Plan, file: SourceFile, days: dict[str, Summary], earlier: Content | None, part_keys: "count[int]"
 ) -> None:
     """Add a delivery for each of the file's days that is due, and record the file in the plan's contents.
 
@@ -118,20 +124,22 @@ def _deliver_file(
     for day, summary in sorted(days.items()):
         arrived = _arrival_night(selection, file, day, last_time)
         measures = {"rows": summary.rows, "checksum": summary.checksum, "first": summary.first, "last": summary.last}
-        key = next(keys)
+        key = next(part_keys)
+        # Equal rows in different batches are copies, so with `merge` each part is a batch of its own.
         batch = key if request.overlap == "merge" else 0
         part = Part.model_validate({"key": key, "batch": batch, "arrived": arrived} | measures)
         earlier_part = earlier.parts.get(day) if earlier else None
         if earlier and earlier_part and day not in parts and earlier_part.checksum == summary.checksum:
             parts[day] = earlier.parts.pop(day)  # the edit left this day alone
-        if NO_DAY < day < request.pruned_before and not selection.ledger.contents:
-            parts[day] = part  # the ledger has no record of what was read, so assume that a pruned day was
+        is_pruned = day != NO_DAY and day < request.pruned_before
+        if is_pruned and not selection.ledger.contents:
+            parts[day] = part  # the ledger has no record of what was read, so assume that a pruned day was read
         known_part = parts.get(day)
         if max(day, arrived) > selection.through:
             plan.future_rows += summary.rows
         elif known_part and (known_part.is_replaced or not selection.reads_again(file, day)):
             plan.skipped_rows += summary.rows
-        elif known_part:
+        elif known_part:  # it is read again: its stored rows are withdrawn, and the delivery claims them back
             parts[day] = known_part.model_copy(update=measures | {"arrived": min(known_part.arrived, arrived)})
             redelivery = Delivery(
                 file, day, parts[day], parts[day].arrived, summary.has_keys, is_fresh=False, read_before=True
@@ -157,25 +165,33 @@ def _day_written(file: SourceFile) -> str:
 
 
 def _arrival_night(selection: Selection, file: SourceFile, day: str, last_time: int) -> str:
-    """Return the first night that may use the file's rows of that day."""
+    """Return the first night that may use the file's rows of that day.
+
+    `last_time` is the time of the file's last row, in microseconds since 1970.
+    """
     if file.ds:
+        # West of UTC, a folder of one UTC day begins with the local evening before it. Those rows are not late.
         folder_end = datetime.fromisoformat(file.ds).replace(tzinfo=UTC) + UTC_FOLDER_SPAN
         is_utc_folder = selection.request.is_west and last_time < folder_end.timestamp() * 1e6
         return day if is_utc_folder and day == shift_day(file.ds, -1) else file.ds
-    is_repair = day in selection.request.untracked and day in selection.ledger.days
+    is_repair = day in selection.request.untracked and day in selection.ledger.days  # its stored files were damaged
     is_on_time = day > selection.ledger.newest_night or selection.reloads(day) or is_repair
     return day if is_on_time else selection.through
 
 
 def _apply_edit(plan: Plan, digest: str, file: SourceFile, fresh: dict[tuple[str, str], Delivery]) -> None:
-    """Replace an edited file's old parts with its new ones, unless the file has rolled on to a later time."""
+    """Replace an edited file's earlier parts with its new ones.
+
+    `digest` is that of its earlier version, and `fresh` has the fresh deliveries by digest and day. Without `{ds}`, a
+    file may be a rolling log, overwritten with later rows. That is no correction, so its earlier rows stay stored.
+    """
     selection = plan.selection
-    old = selection.ledger.contents[digest]
-    new = plan.contents[file.content]
-    ends_later = _end_of(new) > _end_of(old)
+    before_edit = selection.ledger.contents[digest]
+    after_edit = plan.contents[file.content]
+    ends_later = _end_of(after_edit) > _end_of(before_edit)
     for day, part in plan.open_parts(digest).items():
         delivery = fresh.get((file.content, day))
-        if not selection.dated and day not in new.rows:
+        if not selection.dated and day not in after_edit.rows:
             if not ends_later and file.path not in plan.left_behind:
                 plan.left_behind.append(file.path)
             continue
@@ -197,16 +213,16 @@ def _end_of(content: Content) -> tuple[str, int]:
 
 
 def _apply_table_snapshot(plan: Plan) -> None:
-    """Withdraw the parts of files that have left a table's snapshot, since the snapshot is all of the table's rows.
+    """Withdraw the parts of the files that are no longer in the snapshot of a Delta or Iceberg table.
 
-    Days before the snapshot's first day stay stored, since it is retention that has deleted those.
+    Days before the snapshot's first day stay stored, since the table's retention has deleted those, not a correction.
     """
     selection = plan.selection
     if selection.is_replay:
         return
     live = (plan.contents[digest] for digest in selection.present & plan.contents.keys())
-    first_day = min((day for content in live for day in content.rows if day != NO_DAY), default="9")
-    earliest: dict[str, Part] = {}
+    first_day = min((day for content in live for day in content.rows if day != NO_DAY), default=AFTER_ALL_DAYS)
+    earliest: dict[str, Part] = {}  # for each day, the withdrawn part that arrived first
     for digest, content in plan.contents.items():
         if digest in selection.present or (content.ds or "") > selection.last_folder:
             continue
@@ -222,7 +238,7 @@ def _apply_table_snapshot(plan: Plan) -> None:
 def is_too_late(plan: Plan, delivery: Delivery, first_folder: str) -> bool:
     """Return whether a delivery's day has been pruned, or its rows came more than `lateness_days` after that day.
 
-    `first_folder`, which is the first `{ds}`, may bring any amount of history.
+    Rows in `first_folder`, the log's earliest `{ds}`, may be of any age, since that one often holds the history.
     """
     request = plan.selection.request
     day = delivery.day

@@ -1,4 +1,8 @@
-"""The decision whether each new file repeats other files, replaces them, or is too ambiguous to load."""
+"""The decision whether each new file repeats other files, replaces them, or is too ambiguous to load.
+
+A delivery is a part that the load takes in, and it is fresh if it is read for the first time. A file is gone if the
+ledger knows it but it no longer exists. `request.overlap` is the user's setting for what shared rows mean.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -13,13 +17,14 @@ from gme_pipeline.jobs.events.plan import Delivery, Plan
 class Repeats:
     """The amendments to a plan for files that repeat or replace others.
 
-    Files are identified by number. Those read earlier come first, by age, and then the new ones, from large to small.
+    Files are identified by number, which indexes `digests`, `contents` and `parts`. Those read earlier come first, by
+    age, and then the new ones, from large to small.
     """
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.selection = plan.selection
-        fresh = defaultdict[str, dict[str, Delivery]](dict)
+        fresh = defaultdict[str, dict[str, Delivery]](dict)  # by the file's digest, then by day
         for delivery in plan.deliveries:
             if delivery.is_fresh and delivery.day in plan.open_parts(delivery.file.content):
                 fresh[delivery.file.content][delivery.day] = delivery
@@ -57,10 +62,10 @@ class Repeats:
                 has_delivery = bool(delivery)
                 is_keyless = bool(delivery and not delivery.has_keys)
                 by_day[day].append((number, part.first, part.last, has_delivery, is_keyless, number in self.gone))
-        query = OverlapQuery([], [], self.gone)
-        for day, found in by_day.items():
-            numbers, first, last, is_fresh, lacks_keys, is_gone = map(np.array, zip(*found, strict=True))
-            is_compared = np.zeros(len(found), bool)
+        query = OverlapQuery(fresh=[], earlier=[], gone=self.gone)
+        for day, day_parts in by_day.items():
+            numbers, first, last, is_fresh, lacks_keys, is_gone = map(np.array, zip(*day_parts, strict=True))
+            is_compared = np.zeros(len(day_parts), bool)
             for index in np.flatnonzero(is_fresh):
                 # Rows with keys need no comparison, except to tell whether they replace a file that is gone.
                 overlaps = (first <= last[index]) & (last >= first[index]) & (is_gone | lacks_keys[index])
@@ -74,14 +79,17 @@ class Repeats:
         return query
 
     def _resolve_by_checksums(self) -> None:
-        """Find new files that together have exactly the rows of some others: they were merged, split or recut."""
+        """Find new files that together have exactly the rows of some others, which were merged or split to make them.
+
+        A checksum is the sum of the rows' hashes, so the checksums of two such sets of files have the same sum.
+        """
         figures = [
             (part.rows, part.checksum, part.first, part.last, number)
             for number, parts in enumerate(self.parts)
             for part in parts.values()
         ]
         rows, checksums, firsts, lasts, numbers = np.array(figures, np.int64).T
-        starts = np.flatnonzero(np.diff(numbers, prepend=-1))
+        starts = np.flatnonzero(np.diff(numbers, prepend=-1))  # the index of each file's first part
         # Reduce the figures of the parts to those of their files.
         rows = np.add.reduceat(rows, starts)
         checksums = np.add.reduceat(checksums, starts)
@@ -97,7 +105,8 @@ class Repeats:
                 continue
             within = is_unmatched & (firsts >= firsts[group].min()) & (lasts <= lasts[group].max())
             within[group] = False
-            is_same_folder = folders == folders[group[0]]
+            is_same_folder = folders == folders[group[0]]  # the same `{ds}`
+            # Of the files within the group's span of time, try the sets that it is likeliest to have been made from.
             for others in (within & is_gone, within & ~is_fresh, within & is_same_folder, within):
                 if checksums[others].sum() == checksums[group].sum():
                     for other in files[others].tolist():
@@ -111,6 +120,7 @@ class Repeats:
                     break
 
     def _groups_of_new_files(self) -> Iterator[list[int]]:
+        """Yield each new file alone, then the new files of each `{ds}` or last day, and then all of them together."""
         yield from ([number] for number in self.fresh)
         by_period = defaultdict(list)
         for number, deliveries in self.fresh.items():
@@ -119,7 +129,11 @@ class Repeats:
         yield list(self.fresh)
 
     def _resolve_gone_file(self, number: int, pairs: list[Pair], query: OverlapQuery) -> None:
-        """Replace a missing file with new files that have most of its rows, unless they are just a later export."""
+        """Replace a file that is gone with the new files that have most of its rows. `pairs` compares it with them.
+
+        It is not replaced if they have just one whole stretch of its time, as the next export of a rolling window does,
+        unless they have the same `{ds}`.
+        """
         if not pairs:
             return
         side = pairs[0].older_side
@@ -144,10 +158,11 @@ class Repeats:
         overlap = self.selection.request.overlap
         if pair.older in self.replaced:
             return
+        new_files = self.fresh.keys() & {pair.older, pair.newer}
         if pair.is_copy or (pair.is_alike and self._have_keys([pair.newer])):
             self._mark_as_copies(pair.older, [pair.newer])
-        elif self.fresh.keys() & {pair.older, pair.newer} <= self.explained:
-            return  # an earlier load has already resolved these rows
+        elif new_files <= self.explained:
+            return  # they have exactly the rows of other files, so the overlap is resolved with those
         elif pair.is_alike and overlap == "replace":
             older, newer = sorted(
                 (pair.older, pair.newer), key=lambda number: version_of(self.plan, self.digests[number])
@@ -159,7 +174,7 @@ class Repeats:
             )
 
     def _resolve_reload(self) -> None:
-        """With `--reload`, replace the missing files of a `{ds}` whose present files are all new.
+        """With `--reload`, replace the files that are gone from a `{ds}` whose remaining files are all new.
 
         This does not apply if the new files have under half as many rows.
         """
@@ -176,7 +191,10 @@ class Repeats:
                     self._replace_file(number, sorted(new), self.parts[number])
 
     def _mark_as_copies(self, original: int, copies: list[int]) -> None:
-        """Put the copies in a later batch, so that their rows are the same events as the original's equal rows."""
+        """Record that these files repeat the file `original`.
+
+        Equal rows are separate events within a batch, and one event across batches. So the copies get a later batch.
+        """
         for delivery in self._deliveries(copies):
             if part := self.parts[original].get(delivery.day):
                 delivery.part.batch = max(delivery.part.batch, part.batch + 1)
@@ -187,8 +205,8 @@ class Repeats:
         self.replaced.add(number)
         for day in self.plan.open_parts(self.digests[number]).keys() & {*days}:
             part = self.plan.withdraw(self.digests[number], day)
-            if unread := self.fresh.get(number, {}).get(day):
-                self.plan.deliveries.remove(unread)
+            if own_delivery := self.fresh.get(number, {}).get(day):  # the replaced file is itself new in this load
+                self.plan.deliveries.remove(own_delivery)
                 self.plan.skipped_rows += part.rows
             for delivery in self._deliveries(successors):
                 if delivery.day == day:
@@ -213,6 +231,6 @@ class Repeats:
 
 
 def version_of(plan: Plan, digest: str) -> tuple:
-    """Return what orders the files from the oldest version to the newest."""
+    """Return the key that sorts files from the oldest version to the newest: by `{ds}`, then by `Content.age`."""
     content = plan.contents[digest]
     return content.ds or "", content.age, content.path

@@ -1,6 +1,17 @@
 """The row-level half of deduplication: which delivered rows are new events, copies, or versions of a stored one.
 
 Only the rows that share their key with another go through the sorts here, and most rows do not.
+
+A row is delivered if the plan of `plan.py` takes its part in. A part is withdrawn if a newer file has replaced it, or
+if it is read again. Besides the `KEY_COLUMNS` of `streams.py`, a delivered row has these columns:
+
+- `_version` ranks its file among all files, from the oldest.
+- `_arrived` is the first night that may use it, and `_too_late` says that it came too late to be stored.
+- `_read_before` says that an earlier load has read its file's rows of that day.
+- `_batch` is a group of parts. Equal rows without a key are separate events within a batch, and copies of one event
+  across batches. It is -1 for a row with a key.
+
+Its `_fate` is one of the `FATES` of `load.py`. `classify_rows` shows which query defines each `{view}`.
 """
 
 from gme_pipeline.jobs.events.engines import Engine
@@ -13,9 +24,10 @@ SELECT r.*, d._arrived, d._part, d._version, d._cohort, d._too_late, d._read_bef
     CASE WHEN r._has_key THEN -1 ELSE d._batch END AS _batch
 FROM {parsed} r JOIN {deliveries} d ON r._uri = d._uri AND r.ds = d.ds
 """
+# The view `met`: the stored events that have the key of a delivered row.
 STORED_WITH_SAME_KEY = "SELECT s.* FROM {stored} s SEMI JOIN {delivered} d ON s._key = d._key"
 # The keys that occur more than once. An event ID that recurs over more days than a copy may take to arrive has been
-# reused, and then identifies an event only within each day.
+# reused, and then identifies an event only within each day. A key is known if a stored event has it.
 REPEATED = """
 SELECT _key, max(_day) - min(_day) > %(reach)d AS _is_reused, bool_or(is_stored) AS _is_known FROM (
     SELECT /*+ REPARTITION(%(tasks)d, _key) */ * FROM (
@@ -25,14 +37,15 @@ SELECT _key, max(_day) - min(_day) > %(reach)d AS _is_reused, bool_or(is_stored)
     )
 ) GROUP BY _key HAVING count(*) > 1
 """
-# The delivered rows whose key recurs.
+# The delivered rows whose key recurs. `_event_key` is the key, combined with the day if the key has been reused.
 CONTESTED = """
 SELECT d.*, r._is_known, CASE WHEN r._is_reused THEN xxhash64(d._key, d._day) ELSE d._key END AS _event_key
 FROM {delivered} d JOIN {repeated} r ON d._key = r._key
 """
-# For each stored event, the parts of source files that hold it.
+# The view `holders`: for each stored event, the parts of source files that hold it.
 SOURCE_PARTS = "SELECT o.draw, p.* FROM {origins} o JOIN {parts} p ON o.part = p.part"
-# The stored events that this load affects. One is removed if a withdrawn part had it, and no existing file has it.
+# The stored events that this load affects. One is withdrawn if a withdrawn part had it, and no existing file has it.
+# Its `_version` is that of the newest file that still holds it, or -1 if none does.
 TOUCHED = """
 WITH touched AS (
     SELECT * FROM {met}
@@ -47,6 +60,7 @@ SELECT t.*, coalesce(h.version, -1) AS _version, coalesce(h.goes, false) AS _is_
     CASE WHEN r._is_reused THEN xxhash64(t._key, t._day) ELSE t._key END AS _event_key
 FROM touched t LEFT JOIN held h ON t.draw = h.draw LEFT JOIN {repeated} r ON t._key = r._key
 """
+# The winning version of each key, among delivered and stored rows, with the earliest arrival of any version.
 # The newest file wins. Within one file, a row with a click wins, and then the latest.
 NEWEST = """
 SELECT * FROM (
@@ -64,20 +78,28 @@ SELECT * FROM (
     )
 ) WHERE place = 1
 """
-# One file may have several rows of totals for a key, by columns that are not mapped. All or none are outdated.
+# Whether the row `r` has lost to the winner `n`. Rows of totals are compared by their files, since one file may have
+# several for a key, broken down by columns that are not mapped.
 IS_OUTDATED = "coalesce(CASE WHEN r._has_id THEN r._value <> n._value ELSE r._version < n._version END, false)"
+# A hash that a row shares with its copies.
 SAME_EVENT = "CASE WHEN r._has_id THEN xxhash64(r._event_key, r._value) ELSE r._content END"
+# The delivered rows whose key recurs, compared with the winners.
 VERSIONED = f"""
 SELECT r.*, {IS_OUTDATED} AS _is_outdated, {SAME_EVENT} AS _event,
     coalesce(n._arrived, r._arrived) AS arrived_ds, coalesce(n._too_late, r._too_late) AS _is_late
 FROM {{contested}} r LEFT JOIN {{newest}} n ON r._event_key = n._event_key
 """
+# The affected stored events, compared with the winners. `_goes` marks those to remove, unless a row claims them below.
 STANDING = f"""
 SELECT r.*, r._is_withdrawn OR {IS_OUTDATED} AS _goes, {SAME_EVENT} AS _event
 FROM {{touched}} r LEFT JOIN {{newest}} n ON r._event_key = n._event_key
 """
-# Within a batch, the n-th of some equal rows is the n-th stored event that the batch does not have yet.
-# The others are numbered anew, and those with the same number are one event whatever their batch.
+# Pairs each delivered row with the stored event that it is a copy of, if any, and decides its fate.
+# - `claimable` has the stored events that stay, and those that would go but are delivered again unchanged.
+# - `free` numbers, for each batch, the equal stored events that none of the batch's parts holds yet.
+# - `placed` numbers the equal delivered rows of each batch. Those with an event ID are all number 1.
+# - `numbered` pairs the n-th such row with the n-th free event, and numbers the rows that are left over from 1.
+# Left-over rows with the same `_number` are copies of one new event, whatever their batch, and the first is kept.
 MATCHED = """
 WITH live AS (
     SELECT * FROM {versioned} WHERE NOT _is_outdated
@@ -114,11 +136,13 @@ SELECT %(columns)s, arrived_ds, coalesce(_stored_draw, first_value(_own_draw) OV
 FROM drawn
 WINDOW copies AS (PARTITION BY _event, _is_outdated, _number ORDER BY _is_late, _arrived, _time, _part)
 """
+# The fates of rows that have no copy and no other version.
 UNCONTESTED = """
 SELECT d.*, _arrived AS arrived_ds, %(draw)s AS draw,
     CASE WHEN _problem IS NOT NULL THEN 'quarantined' WHEN _too_late THEN 'late' ELSE 'kept' END AS _fate
 FROM {delivered} d
 """
+# The stored events that are withdrawn or outdated, and that no delivered row has claimed.
 REMOVED = """
 SELECT s.draw, s.ds, s._is_withdrawn FROM {standing} s
 ANTI JOIN {matched} m ON s.draw = m.draw AND m._fate IN ('duplicate', 'read_before') WHERE s._goes
@@ -133,25 +157,27 @@ def classify_rows(engine: Engine, plan: Plan, has_stored_rows: bool) -> int:
     """
     request = plan.selection.request
     is_clicks = request.source == "clicks"
-    # A draw is unique among equal rows by their number, and from those of earlier loads by the load's.
-    # The table of clicks stores no draw, since a click's content is its key.
     if is_clicks:
-        first_draw = "_content"
-        later_draw = "_content"
+        # Equal clicks are always one event, so a click's content serves as its draw.
+        uncontested_draw = "_content"
+        contested_draw = "_content"
     else:
-        first_draw = "xxhash64(_content, 1::BIGINT, _arrived)"
-        later_draw = f"xxhash64(_content, _number, arrived_ds, CASE WHEN _is_known THEN {plan.number} END)"
-    uncontested = UNCONTESTED % {"draw": first_draw}
+        # Equal impressions may be separate events, and each needs a draw of its own. The row's number tells them
+        # apart within this load, where a row without equals is number 1. The load's number tells them from stored ones.
+        uncontested_draw = "xxhash64(_content, 1::BIGINT, _arrived)"
+        contested_draw = f"xxhash64(_content, _number, arrived_ds, CASE WHEN _is_known THEN {plan.number} END)"
+    uncontested = UNCONTESTED % {"draw": uncontested_draw}
     engine.define("delivered", DELIVERED)
-    # An engine drops the joins with a view that it can see to be empty, which it cannot if the view is kept.
+    # An engine skips the joins with a view that it can see to be empty, but `keep` hides that from it. So the views of
+    # stored events are kept only if there are any.
     engine.define("met", STORED_WITH_SAME_KEY, keep=has_stored_rows)
     tasks = 1 + sum(delivery.part.rows for delivery in plan.deliveries) // KEYS_PER_TASK
     engine.define("repeated", REPEATED % {"reach": request.reach_days, "tasks": tasks}, keep=True)
-    [(repeated,)] = engine.fetch("SELECT count(*) FROM {repeated}")
-    if not repeated and not plan.withdrawn:
+    [(repeated_keys,)] = engine.fetch("SELECT count(*) FROM {repeated}")
+    if not repeated_keys and not plan.withdrawn:
         engine.define("judged", uncontested)
         return 0
-    if repeated <= MOST_BROADCAST_KEYS:
+    if repeated_keys <= MOST_BROADCAST_KEYS:
         engine.broadcast("repeated")
     engine.define("contested", CONTESTED, keep=True)
     engine.define("holders", SOURCE_PARTS)
@@ -159,7 +185,7 @@ def classify_rows(engine: Engine, plan: Plan, has_stored_rows: bool) -> int:
     engine.define("newest", NEWEST, keep=has_stored_rows)
     engine.define("versioned", VERSIONED)
     engine.define("standing", STANDING)
-    engine.define("matched", MATCHED % {"draw": later_draw, "columns": engine.columns("delivered")}, keep=True)
+    engine.define("matched", MATCHED % {"draw": contested_draw, "columns": engine.columns("delivered")}, keep=True)
     engine.define("removed", REMOVED, keep=has_stored_rows)
     engine.define("judged", uncontested + "ANTI JOIN {repeated} r ON d._key = r._key UNION ALL SELECT * FROM {matched}")
-    return repeated
+    return repeated_keys

@@ -17,7 +17,16 @@ from gme_pipeline.schemas.tables import CLICK_ORIGINS, CLICKS, IMPRESSIONS, ORIG
 
 NO_DAY = ""  # the `ds` of rows whose time cannot be read
 # The only columns that deduplication reads, besides `ds`.
-KEY_COLUMNS = "_key", "_value", "_content", "_has_key", "_has_id", "_time", "_day", "_label"
+KEY_COLUMNS = (
+    "_key",  # a hash that all versions of one event share; for a row without a key, its `_content`
+    "_value",  # a hash that tells the versions of one event ID apart; 0 for other rows, and for clicks
+    "_content",  # a hash of the whole parsed row
+    "_has_key",  # whether the row has an event ID, or is a row of totals that a later file may restate
+    "_has_id",  # whether it has an event ID
+    "_time",  # in microseconds since 1970
+    "_day",  # in days since 1970
+    "_label",
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +36,7 @@ class Stream:
     settings: Settings
 
     name = "impressions"
-    bare_table = IMPRESSIONS
+    bare_table = IMPRESSIONS  # the declaration without the user's own fields
     origins = ORIGINS
     ledger_file = LEDGER
     time_column = "event_time"
@@ -54,7 +63,7 @@ class Stream:
 
     @property
     def reach_days(self) -> int:
-        """Return how many days apart two versions of one key may be."""
+        """Return how many days apart two rows with one key may be, and still be versions of one event."""
         log = self.settings.impressions
         return log.lateness_days if log.event_id else 0
 
@@ -62,6 +71,7 @@ class Stream:
         return log_mapping(self.settings)
 
     def mapping_key(self) -> str:
+        """Return a digest of the settings by which the files are parsed. If it changes, they are all read again."""
         return mapping_key(self.settings)
 
     def name_columns(self, parsed: DataFrame) -> DataFrame:
@@ -71,16 +81,17 @@ class Stream:
         return parsed.withColumnRenamed("_id", "ad_id")
 
     def with_keys(self, rows: DataFrame) -> DataFrame:
-        """Add `ds` and the `KEY_COLUMNS`. A row without a key has the hash of its content in that place."""
+        """Add `ds` and the `KEY_COLUMNS`."""
         log = self.settings.impressions
         fields = sorted(self.fields)
         content = content_hash(["ad_id", "event_time", "label", "event_id", *fields])
         has_id = F.col("event_id").isNotNull()
+        # Rows of totals are keyed by their ad, time and features, unless the settings say that such rows add up.
         are_keyed_totals = bool(log.count) and log.overlap != "add"
         dimensions = [name for name in fields if name not in log.measures | self.settings.logged_attributes]
-        other_key = content_hash(["ad_id", "event_time", *dimensions]) if are_keyed_totals else F.col("_content")
+        key_without_id = content_hash(["ad_id", "event_time", *dimensions]) if are_keyed_totals else F.col("_content")
         columns = {
-            "_key": F.when(has_id, F.xxhash64("event_id", "ad_id")).otherwise(other_key),
+            "_key": F.when(has_id, F.xxhash64("event_id", "ad_id")).otherwise(key_without_id),
             # A retry may have a new time, so the time is no part of an event's value.
             "_value": F.when(has_id, content_hash(["label", *fields])).otherwise(0),
             "_has_key": has_id | are_keyed_totals,
@@ -96,6 +107,8 @@ class Stream:
 
 
 class ClickStream(Stream):
+    """The stream of clicks that come in files of their own. A click's key is its event ID and its time."""
+
     name = "clicks"
     bare_table = CLICKS
     origins = CLICK_ORIGINS

@@ -1,4 +1,7 @@
-"""Parsing of a stream's files in Spark, with a summary of each file's rows by day."""
+"""Parsing of a stream's files in Spark, with a summary of each file's rows by day.
+
+The columns `_uri`, `_passes`, `_problem` and `_raw` come from `read_source`, and the keys from `Stream.with_keys`.
+"""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -18,7 +21,7 @@ class Summary(NamedTuple):
     """A summary of one file's rows of one day."""
 
     rows: int
-    checksum: int
+    checksum: int  # the sum of the rows' hashes, which does not depend on their order
     first: int  # the earliest and latest times, in microseconds since 1970
     last: int
     has_keys: bool  # whether every row has a key
@@ -44,8 +47,8 @@ def parse_files(spark: SparkSession, stream: Stream, paths: list[str]) -> tuple[
     parsed = read_source(spark, stream.mapping(), paths) if paths else None
     if parsed is None:
         blank = dict.fromkeys(("_uri", "_problem", "_raw", "_cut"), F.lit(None).cast("string"))
-        nothing = read_table(spark, stream.table, []).drop("draw", "arrived_ds").withColumns(blank)
-        return stream.with_keys(nothing), NOTHING_SEEN
+        no_rows = read_table(spark, stream.table, []).drop("draw", "arrived_ds").withColumns(blank)
+        return stream.with_keys(no_rows), NOTHING_SEEN
     return survey_rows(stream, parsed)
 
 
@@ -56,10 +59,11 @@ def survey_rows(stream: Stream, parsed: DataFrame) -> tuple[DataFrame, Survey]:
     # The rows are cached, so that a file which grows meanwhile is the same to every query.
     # A cache in memory would fill the heap with a few million rows.
     rows = rows.persist(StorageLevel.DISK_ONLY)
+    # A note is the reader's remark that a row is faulty, or that its file may have been misread.
     has_note = F.coalesce("_problem", *(f"_{name}" for name in NOTES)).isNotNull()
     figures = {
         "rows": F.count("*"),
-        "checksum": F.sum(F.shiftright(F.xxhash64("_content", "_raw"), 16)),
+        "checksum": F.sum(F.shiftright(F.xxhash64("_content", "_raw"), 16)),  # the shift leaves room for the sum
         "first": F.coalesce(F.min("_time"), F.lit(0)),
         "last": F.coalesce(F.max("_time"), F.lit(0)),
         "has_keys": F.count_if("_has_key") == F.count("*"),
@@ -89,13 +93,14 @@ def _check_notes(stream: Stream, noted_rows: DataFrame, seen: Seen) -> list[str]
 
     This is a query of its own because Spark sorts the rows for any aggregate of text.
     """
+    # This matches the message of `parse_time` for a value that looks like a date, but needs another `time.format`.
     has_unreadable_time = F.col("_passes") & F.col("_problem").rlike(r"holds '\d[\d./-]{5}.*time\.format")
     time_problem = F.min(F.when(has_unreadable_time, F.col("_problem"))).alias("time")
     by_file = noted_rows.groupBy("_uri").agg(time_problem, *misread_aggregates()).collect()
     warnings = refuse_misread(stream.mapping(), by_file)
     for notes in by_file:
         path = path_of(notes["_uri"])
-        if notes["time"] and seen[path].keys() == {NO_DAY}:
+        if notes["time"] and seen[path].keys() == {NO_DAY}:  # none of the file's times could be read
             raise PipelineError(
                 f"{path}: {notes['time']}. Give a pattern such as 'dd/MM/yyyy HH:mm', "
                 "'MM/dd/yyyy HH:mm' or 'yyMMddHH', or epoch_seconds or epoch_millis."

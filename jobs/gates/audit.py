@@ -19,6 +19,8 @@ from gme_pipeline.schemas.declaration import Table
 
 @dataclass(frozen=True)
 class Profile:
+    """What a table's files show as a whole."""
+
     rows: int
     digest: str  # the same for the same rows in any order
     limits: list[Limit]
@@ -29,12 +31,13 @@ def profile_of(staged: Staged) -> Profile:
     if not staged.files:
         return Profile(0, "", [])
     table = staged.table
-    digest, keys = staged.digest_and_keys()
+    digest, distinct_keys = staged.digest_and_keys()
     types_by_file = ([*map(_with_nullable_elements, schema.types)] for schema, _ in staged.footers)
     off_schema = sum(types != table.arrow_schema.types for types in types_by_file)
-    limits = [Limit.exactly("files with other column types than declared", off_schema, 0)]
+    limits = [Limit.exactly("files with other column types than declared", off_schema, expected=0)]
     if table.key:
-        limits.append(Limit.exactly(f"repeats of the key ({', '.join(table.key)})", staged.rows - keys, 0))
+        repeats = staged.rows - distinct_keys
+        limits.append(Limit.exactly(f"repeats of the key ({', '.join(table.key)})", repeats, expected=0))
     return Profile(staged.rows, digest, limits)
 
 
@@ -70,19 +73,20 @@ def audit_limits(table: Table, limits: list[Limit]) -> list[GateResult]:
 
 def _suite_for(table: Table) -> gx.ExpectationSuite:
     """Return the table's row-wise expectations."""
-    found: list[expect.Expectation] = []
+    expectations: list[expect.Expectation] = []
     for column in table.columns:
         if column.required:
-            found.append(expect.ExpectColumnValuesToNotBeNull(column=column.name))
+            expectations.append(expect.ExpectColumnValuesToNotBeNull(column=column.name))
         if column.minimum is not None:
-            found.append(expect.ExpectColumnValuesToBeBetween(column=column.name, min_value=column.minimum))
+            expectations.append(expect.ExpectColumnValuesToBeBetween(column=column.name, min_value=column.minimum))
         if column.allowed:
-            found.append(expect.ExpectColumnValuesToBeInSet(column=column.name, value_set=[*column.allowed]))
-    return gx.ExpectationSuite(table.name, expectations=found)
+            expectations.append(expect.ExpectColumnValuesToBeInSet(column=column.name, value_set=[*column.allowed]))
+    return gx.ExpectationSuite(table.name, expectations=expectations)
 
 
 @cache
 def _batch_definition() -> BatchDefinition:
+    """Return the object through which Great Expectations takes a pandas frame. Its context stores nothing."""
     context = gx.get_context(mode="ephemeral")
     context.variables.progress_bars = ProgressBarsConfig(globally=False)
     asset = context.data_sources.add_pandas("staging").add_dataframe_asset("table")

@@ -7,8 +7,8 @@ from gme_pipeline.jobs.gates.usual import BASELINE_DAYS, FEWEST_CASES, nearby_da
 from gme_pipeline.jobs.warehouse.ledger import StoredDay
 from gme_pipeline.schemas.settings import Gates
 
-MOST_GROWTH = 1.5  # a day that was read twice has grown by 2
-USUAL_MARGIN = 1.25  # but a day that came in part may grow to about the size of its neighbors
+MOST_GROWTH = 1.5  # the factor by which a day may grow; one whose log is stored twice has doubled
+USUAL_MARGIN = 1.25  # a day that was incomplete may grow further, to this multiple of the nearby days' median
 
 
 def change_limits(
@@ -16,7 +16,9 @@ def change_limits(
 ) -> list[Limit]:
     """Return the limits on how far a stored day's impressions and clicks may change.
 
-    Only impressions have a ceiling, since a click that is read twice is still one click.
+    `before` has the stream's days before the change, and `now` is this day after it, or None if it has no rows left.
+    Only impressions have a ceiling, since a click that is read twice is still one click. `same_labels` is false if the
+    settings for parsing the log have changed, and then the impressions' clicks may change freely.
     """
     was = before[day]
     now = now or StoredDay()

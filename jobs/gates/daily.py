@@ -19,16 +19,19 @@ from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import DAILY_COUNTS
 
 LOWEST_SPIKE_RATE = 0.1  # a click rate under this may be an honest ad's, however low the others'
-NAMED = 10  # the most spikes that a message names
+MOST_NAMED = 10  # a message names at most this many spikes
 
-# `wilson` bounds a rate by three standard deviations. Only the few suspects are grouped by day.
-# In a sampled log, an ad's logged non-clicks may be few by chance. The smallest such count of the day
-# bounds how many `unlogged` ones each stands for.
+# In these queries, `n` is impressions and `c` is clicks. An ad's day is a spike if the lower bound of its click odds is
+# over `$ratio` times the upper bound of all other ads' odds. `wilson` is the lower (-1) or upper (1) end of the Wilson
+# interval at three standard deviations. For speed, only the `suspects` are grouped by day. They include the ads with a
+# row of no impressions, which holds clicks that came in files of their own.
+# If non-clicks were sampled, each logged one stands for some `unlogged` ones, and an ad may have few by chance. So its
+# impressions are raised by as many as it may have lost. The day's smallest count of non-clicks bounds that weight.
 SPIKES = """
 CREATE MACRO wilson(c, n, side) AS (c + 4.5 + side * 3 * sqrt(c * (n - c) / n + 2.25)) / (n + 9);
 CREATE MACRO odds(p) AS p / greatest(1 - p, 1e-12);
 WITH suspects AS (SELECT ad_id FROM counts
-    WHERE _impressions = 0 OR _clicks >= greatest($fewest / 4, $calmest * _impressions)),
+    WHERE _impressions = 0 OR _clicks >= greatest($fewest / 4, $least_rate * _impressions)),
 ads AS (SELECT day, ad_id, sum(_impressions) n, sum(_clicks) c
     FROM counts SEMI JOIN suspects USING (ad_id) GROUP BY ALL),
 days AS (SELECT day, sum(_impressions) all_n, sum(_clicks) all_c,
@@ -36,10 +39,12 @@ days AS (SELECT day, sum(_impressions) all_n, sum(_clicks) all_c,
     FROM counts GROUP BY day)
 SELECT day, ad_id, n, c FROM ads JOIN days USING (day),
     LATERAL (SELECT wilson(c, n + 3 * sqrt(greatest(n - c, 0) * unlogged) + 9 * unlogged, -1) AS lowest_rate)
-WHERE c >= $fewest AND all_n > n AND lowest_rate >= $calmest
+WHERE c >= $fewest AND all_n > n AND lowest_rate >= $least_rate
   AND odds(lowest_rate) > $ratio * odds(wilson(all_c - c, all_n - n, 1))
 ORDER BY c DESC, day, ad_id
 """
+# Each ad's day, once for every group of `Traffic` that it is in, which the column `part` names. `side` says whether the
+# ad's clicks before that day were over or under what the average `rate` before that day predicts.
 # The days up to `since` count as one, so that a long history costs a scan and no sort.
 TRAFFIC = """
 WITH ads AS (
@@ -69,11 +74,12 @@ class ClickSpike:
 
 
 def counts_of(warehouse: Warehouse, slices: list[Slice]) -> pads.Dataset:
-    """Return these slices of `daily_counts` as a dataset, with their `_day`."""
+    """Return these slices of `daily_counts` or `labels` as one dataset, with each row's day in the column `DAY`."""
     schema = DAILY_COUNTS.only("ad_id", "_impressions", "_clicks").arrow_schema.append(pa.field(DAY, pa.string()))
     slices = compacted_slices(warehouse, slices)
-    days = [pads.field(DAY) == part.day if part.day else pads.scalar(True) for part in slices]
-    return warehouse.files_as(schema, paths_of(slices), days)
+    # A slice's day is in its path, so Arrow is told it. A compacted file has several days, and a column for them.
+    partitions = [pads.field(DAY) == file.day if file.day else pads.scalar(True) for file in slices]
+    return warehouse.files_as(schema, paths_of(slices), partitions)
 
 
 def register_counts(connection: duckdb.DuckDBPyConnection, counts: pads.Dataset) -> None:
@@ -83,19 +89,22 @@ def register_counts(connection: duckdb.DuckDBPyConnection, counts: pads.Dataset)
 
 
 def may_have_spike(shown: np.ndarray, clicked: np.ndarray, odds_ratio: float) -> bool:
-    """Tell whether any ad of one day would have a click spike if chance were not allowed for."""
+    """Tell quickly whether any ad may have a click spike, given each ad's impressions and clicks of one day.
+
+    It compares the plain odds, without the confidence bounds of `click_spikes_in`.
+    """
     unclicked = shown - clicked
     has_high_odds = clicked * (unclicked.sum() - unclicked) >= odds_ratio * unclicked * (clicked.sum() - clicked)
     return bool((has_high_odds & (clicked.round() >= FEWEST_CASES)).any())
 
 
 def click_spikes_in(counts: pads.Dataset, odds_ratio: float, is_sampled: bool = False) -> list[ClickSpike]:
-    """Return the click spikes in these daily counts, the largest first."""
+    """Return the click spikes in these daily counts, the largest first. `is_sampled` says that rows have weights."""
     with duck.connect() as connection:
         register_counts(connection, counts)
         parameters = {
             "fewest": FEWEST_CASES,
-            "calmest": LOWEST_SPIKE_RATE,
+            "least_rate": LOWEST_SPIKE_RATE,
             "ratio": odds_ratio,
             "is_sampled": is_sampled,
         }
@@ -105,17 +114,20 @@ def click_spikes_in(counts: pads.Dataset, odds_ratio: float, is_sampled: bool = 
 def traffic_by_day(
     counts: pads.Dataset, spikes: list[ClickSpike], threshold: int, since: str = ""
 ) -> dict[str, Traffic]:
-    """Return the traffic of each day after `since`, without the rows of the `spikes`."""
-    parts: dict[str, dict[str, Count]] = defaultdict(lambda: defaultdict(Count))
+    """Return the traffic of each day after `since`, without the rows of the `spikes`.
+
+    An ad is new while it has at most `threshold` impressions.
+    """
+    by_day_and_group: dict[str, dict[str, Count]] = defaultdict(lambda: defaultdict(Count))
     with duck.connect() as connection:
         register_counts(connection, counts)
         connection.register("spikes", spike_table(spikes))
         query = f"SELECT day, part, sum(n), sum(c) FROM ({TRAFFIC}) WHERE part IS NOT NULL GROUP BY ALL"
-        for day, part, *count in connection.execute(query, {"since": since, "threshold": threshold}).fetchall():
-            parts[day][part] = Count(*count)
+        for day, group, *count in connection.execute(query, {"since": since, "threshold": threshold}).fetchall():
+            by_day_and_group[day][group] = Count(*count)
     return {
         day: Traffic(totals["all"].impressions, totals["all"].clicks, totals["new"], totals["better"], totals["worse"])
-        for day, totals in sorted(parts.items())
+        for day, totals in sorted(by_day_and_group.items())
     }
 
 
@@ -133,6 +145,6 @@ def spike_table(spikes: list[ClickSpike]) -> pa.Table:
 def describe_spikes(spikes: list[ClickSpike]) -> str:
     descriptions = [
         f"{spike.ad_id} ({spike.clicks:,} clicks in {spike.impressions:,} impressions on {spike.day})"
-        for spike in spikes[:NAMED]
+        for spike in spikes[:MOST_NAMED]
     ]
-    return ", ".join(descriptions) + (f" and {len(spikes) - NAMED:,} more" if len(spikes) > NAMED else "")
+    return ", ".join(descriptions) + (f" and {len(spikes) - MOST_NAMED:,} more" if len(spikes) > MOST_NAMED else "")

@@ -1,4 +1,8 @@
-"""The limits on each hour of the log. A night and a refresh check the same hours against them."""
+"""The limits on each hour of the log. A night and a refresh check the same hours against them.
+
+An hour is numbered from its day's midnight. Its calm counts leave out the few ads that were clicked furthest above the
+hour's average, so that a click spike on one ad does not break the limit for all.
+"""
 
 import math
 from collections import defaultdict
@@ -20,9 +24,10 @@ from gme_pipeline.jobs.warehouse.ledger import Hour, Hours, StoredDay
 from gme_pipeline.schemas import Settings
 
 FALSE_ALARM_RATE = 1e-6  # the chance of a false alarm is this low because every refresh checks each hour again
-STEADY_SPREAD = 0.5  # of the logarithm of an hour's rows, from day to day
-# So many ads of an hour, or half of them, may do far better than usual without holding up the others, the calm ones.
-MOST_SPIKES = 5
+STEADY_SPREAD = 0.5  # in a steady log, the logarithm of an hour's rows has a lower standard deviation from day to day
+MOST_SPIKES = 5  # an hour's calm counts leave out this many ads, or half of its ads if that is fewer
+WHOLE_DAY_HOURS = 25  # enough for the day on which the clocks go back
+# The fields of `Hour`, by hours since 1970. An ad's `excess` is its clicks beyond those that the hour's rate predicts.
 BY_HOUR = f"""
 WITH ads AS (
     SELECT (epoch_ms(time) // 1000 - $offset) // 3600 AS hour, ad, count(*) AS n,
@@ -52,7 +57,8 @@ def count_hours(rows: pads.Dataset | pa.Table, settings: Settings) -> dict[str, 
         )
     else:
         columns = "event_time AS time, ad_id AS ad, 1 AS shown, label AS clicked"
-    offset = round(settings.end_of_day("2024-01-01").timestamp()) % 3600  # some zones are half an hour off
+    # In some zones the hours begin some minutes after UTC's. The midnight of any day shows by how many seconds.
+    offset = round(settings.end_of_day("2024-01-01").timestamp()) % 3600
     with duck.connect() as connection:
         connection.from_arrow(rows).select(columns).create_view("events")
         hour_totals = connection.execute(BY_HOUR, {"offset": offset}).fetchall()
@@ -68,27 +74,32 @@ def hours_by_day(
 ) -> dict[str, Hours]:
     """Return the impressions and clicks of each day and hour.
 
-    Clicks that come in files of their own count in the hour in which they happened, and have only a lower limit.
+    Clicks that come in files of their own count in the hour in which they happened. Their hours get no calm counts, so
+    their click rate has only a lower limit.
     """
     if clicks is None:
         return {day: stored.hours for day, stored in impressions.items() if stored.hours}
     days = defaultdict[str, Hours](dict)
     for day, stored in impressions.items():
-        clicked = clicks[day].hours if day in clicks else {}
+        click_hours = clicks[day].hours if day in clicks else {}
         for hour, shown in stored.hours.items():
-            days[day][hour] = Hour(shown.rows, shown.impressions, min(clicked.get(hour, Hour()).rows, shown.rows))
+            click_count = min(click_hours.get(hour, Hour()).rows, shown.rows)
+            days[day][hour] = Hour(shown.rows, shown.impressions, click_count)
     return dict(days)
 
 
-def click_limits(days: dict[str, Hours], day: str, settings: Settings, until: int = 25) -> list[Limit]:
-    """Return the broken limits on the click rate of each hour before `until`, and of each run without a click."""
+def click_limits(days: dict[str, Hours], day: str, settings: Settings, until: int = WHOLE_DAY_HOURS) -> list[Limit]:
+    """Return the broken limits on the click rate of each hour before `until`. A run of hours without a click is one.
+
+    A rate breaks its limit only if its log odds are far from those of the earlier days, and chance cannot explain it.
+    """
     from scipy.stats import binom
 
     earlier = nearby_days(days, day)
     hours = {hour: counts for hour, counts in days.get(day, {}).items() if hour < until}
     if not earlier or not hours:
         return []
-    center = median(_count_of(_sum_hours(other.values())).log_odds for other in earlier)
+    center = median(_count_of(_sum_hours(other.values())).log_odds for other in earlier)  # the usual rate's log odds
     usual = float(expit(center))
     # Only hours that should have several clicks say how much the rate varies.
     busy_hours = [_count_of(hour) for other in earlier for hour in other.values() if hour.impressions * usual >= 5]
@@ -117,7 +128,7 @@ def click_limits(days: dict[str, Hours], day: str, settings: Settings, until: in
     return [limit for limit in limits if not limit.holds]
 
 
-def missing_hours(days: dict[str, Hours], day: str, settings: Settings, until: int = 25) -> list[Limit]:
+def missing_hours(days: dict[str, Hours], day: str, settings: Settings, until: int = WHOLE_DAY_HOURS) -> list[Limit]:
     """Return a broken limit for each run of hours without impressions, if every earlier day had many in them."""
     earlier = nearby_days(days, day)
     hours = days.get(day)
@@ -126,10 +137,10 @@ def missing_hours(days: dict[str, Hours], day: str, settings: Settings, until: i
     hours_in_day = round((settings.end_of_day(day) - settings.end_of_day(shift_day(day, -1))).total_seconds() / 3600)
     limits = []
     for run in _runs(list(range(min(until, hours_in_day))), lambda hour: hour not in hours):
-        usual = [sum(other.get(hour, Hour()).rows for hour in run) for other in earlier]
-        if min(usual) >= FEWEST_CASES:
+        earlier_rows = [sum(other.get(hour, Hour()).rows for hour in run) for other in earlier]
+        if min(earlier_rows) >= FEWEST_CASES:
             name = f"{VOLUME} from {run[0]:02}:00 to {run[-1] + 1:02}:00 of {day}"
-            limits.append(Limit(name, 0, minimum=1, usual=median(usual)))
+            limits.append(Limit(name, seen=0, minimum=1, usual=median(earlier_rows)))
     return limits
 
 
@@ -138,9 +149,9 @@ def is_steady(days: dict[str, Hours], day: str) -> bool:
     earlier = nearby_days(days, day)
     deviations = []
     for hour in range(24):
-        sizes = [math.log(other.get(hour, Hour()).rows + 1) for other in earlier]
-        if any(sizes):
-            deviations += [size - median(sizes) for size in sizes]
+        log_sizes = [math.log(other.get(hour, Hour()).rows + 1) for other in earlier]
+        if any(log_sizes):
+            deviations += [log_size - median(log_sizes) for log_size in log_sizes]
     return robust_deviation(deviations) < STEADY_SPREAD
 
 

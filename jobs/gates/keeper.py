@@ -19,9 +19,9 @@ class Gatekeeper:
     staging: Staging
     findings: Findings
     earlier: list[Manifest]  # this step's manifests of the nights before
-    last_run: list[GateResult]  # what an operator accepted then stays accepted
-    accept_unusual: bool = False
-    executors: Executors = field(default=lambda _: None, kw_only=True)
+    last_run: list[GateResult]  # of the step's previous run for this night; what an operator accepted stays accepted
+    accept_unusual: bool = False  # `--accept-unusual`
+    executors: Executors = field(default=lambda _: None, kw_only=True)  # by default, no table is checked in Spark
 
     def staged(self, table: Table, files: list[str]) -> Staged:
         return Staged(self.staging, table, files, self.executors)
@@ -29,6 +29,7 @@ class Gatekeeper:
     def audit(self, table: Table, files: list[str]) -> str:
         """Check the files against the table's declaration, and return a digest of their rows."""
         started = time.monotonic()
+        # Great Expectations takes seconds to load, so it is imported only once it is needed.
         from gme_pipeline.jobs.gates.audit import audit_limits, audit_rows, profile_of
 
         staged = self.staged(table, files)
@@ -38,7 +39,7 @@ class Gatekeeper:
         return profile.digest
 
     def require(self, table: Table, *limits: Limit, advice: str = "") -> None:
-        """Fail unless every limit holds, or is drawn from history and accepted by an operator.
+        """Fail unless every limit holds, or has a `usual` value and is accepted by an operator.
 
         `advice` is added to the message of a failure that an operator could accept.
         """
@@ -75,6 +76,9 @@ class Gatekeeper:
 def _subject(result: GateResult) -> tuple[str, str, str]:
     """Return the table, the figure's name and its value, which identify what an operator accepted.
 
-    The limits are left out: they move as earlier days are corrected, which is no reason to ask again.
+    The allowed range and the usual value are left out: they move as earlier days are corrected, which is no reason to
+    ask again.
     """
-    return result.table, result.expectation.rpartition(": ")[0], result.seen.partition(",")[0]
+    without_range = result.expectation.rpartition(": ")[0]  # `audit_limits` writes `...(NAME: at most 5)`
+    without_usual = result.seen.partition(",")[0]  # `Limit.finding` writes `7, usually 3`
+    return result.table, without_range, without_usual

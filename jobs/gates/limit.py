@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 @dataclass(frozen=True)
 class Limit:
     name: str
-    seen: float
+    seen: float  # the observed value
     minimum: float | None = None
     maximum: float | None = None
-    usual: float | None = None  # set on limits drawn from history, which an operator may accept
+    usual: float | None = None  # the typical value. Only if it is set may an operator accept a failure.
 
     @classmethod
     def exactly(cls, name: str, seen: float, expected: float) -> "Limit":

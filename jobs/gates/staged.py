@@ -18,13 +18,15 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
 MOST_ROWS = 125_000  # Great Expectations validates at most this many rows
-SOUND_ROWS = 100  # it validates this many of a large table in which no row is suspect
+SOUND_ROWS = 100  # it validates this many rows of a large table in which SQL has found no row that could fail
 # Given a number of rows, this returns a Spark session if they are enough to be worth one.
 Executors = Callable[[int], "SparkSession | None"]
 
 
 @dataclass(frozen=True)
 class Staged:
+    """One table's files that a step has written but not yet committed, with the queries that its gate runs on them."""
+
     staging: Staging
     table: Table
     files: list[str]
@@ -66,7 +68,7 @@ class Staged:
                 return str(digest), self.rows
             # Unlike this query, `count(DISTINCT ...)` runs out of memory instead of spilling.
             [(keys,)] = rows.select(f"hash({key})").distinct().count("*").fetchall()
-            if keys < self.rows:  # two keys may only share their hash
+            if keys < self.rows:  # the repeat may be just a hash collision, so count the keys themselves
                 [(keys,)] = rows.select(key).distinct().count("*").fetchall()
             return str(digest), keys
 
@@ -77,15 +79,14 @@ class Staged:
         is_suspect = " OR ".join(map(self._is_suspect, columns)) or "false"
         if self._frame is not None:
             rows = self._frame.selectExpr(*names)
-            return rows.where(is_suspect).limit(MOST_ROWS).toArrow() or rows.limit(SOUND_ROWS).toArrow()
+            suspects = rows.where(is_suspect).limit(MOST_ROWS).toArrow()
+            return suspects if len(suspects) else rows.limit(SOUND_ROWS).toArrow()
         if self.rows <= MOST_ROWS:
             return self.staging.warehouse.read(self.table.only(*(column.name for column in columns)), self.files)
         with self._relation() as relation:
             required = relation.select(", ".join(names))
-            return (
-                required.filter(is_suspect).limit(MOST_ROWS).to_arrow_table()
-                or required.limit(SOUND_ROWS).to_arrow_table()
-            )
+            suspects = required.filter(is_suspect).limit(MOST_ROWS).to_arrow_table()
+            return suspects if len(suspects) else required.limit(SOUND_ROWS).to_arrow_table()
 
     def _is_suspect(self, column: Column) -> str:
         """Return the SQL condition for a value that could fail the column's expectations."""
@@ -111,7 +112,8 @@ class Staged:
 
     @contextmanager
     def _relation(self) -> Iterator[duckdb.DuckDBPyRelation]:
-        spill = self.staging.spill_folder()
+        """Open the files in DuckDB: directly if they are on a disk, and through Arrow if they are in a bucket."""
+        spill = self.staging.spill_folder()  # None in a bucket
         with duck.connect(spill) as connection:
             if spill:
                 yield connection.read_parquet([*map(glob.escape, self.files)], hive_partitioning=False)

@@ -11,9 +11,9 @@ from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.usual import BASELINE_DAYS, FEWEST_CASES, nearby_days, noise_inflation, robust_deviation
 from gme_pipeline.schemas.settings import Gates
 
-FEWEST_DAYS = 3  # before anything counts as usual
-CHANCE = 1e-3  # a count that chance makes more likely than this is never unusual
-VOLUME = "impressions"
+FEWEST_DAYS = 3  # it takes this many other days to say what is usual
+CHANCE = 1e-3  # a count is never unusual if sampling noise gives one as extreme with a higher probability than this
+VOLUME = "impressions"  # the name of the limit on their number
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,15 @@ class Count:
 
     @property
     def noise(self) -> float:
-        """The standard deviation that chance alone gives `log_odds`."""
+        """The standard error of `log_odds`."""
         return math.sqrt(1 / (self.clicks + 0.5) + 1 / (self.impressions - self.clicks + 0.5))
 
 
 @dataclass(frozen=True)
 class Traffic(Count):
-    """A day's impressions and clicks, with the parts of it that can go wrong while the whole looks right."""
+    """A day's impressions and clicks, and those of groups of ads, which can go wrong while the total looks right."""
 
-    new: Count = Count()  # of the ads under the threshold
+    new: Count = Count()  # of the new ads
     better: Count = Count()  # of the ads that were clicked more than the average before this day
     worse: Count = Count()  # of the ads that were clicked less than that average
 
@@ -46,12 +46,12 @@ def day_limits(days: dict[str, Traffic], day: str, gates: Gates) -> list[Limit]:
     earlier = nearby_days(days, day)
     if len(earlier) >= FEWEST_DAYS or not today.impressions:
         return traffic_limits(today, earlier, gates)
-    # A log's first days are often partial, so the later ones speak for their click rate only.
+    # A log's first days are often partial, so only their click rate is compared with the later days, not their volume.
     return _rate_limits("click rate", today, [*earlier, *nearby_days(days, day, range(1, BASELINE_DAYS))], gates)
 
 
 def traffic_limits(today: Traffic, earlier: list[Traffic], gates: Gates) -> list[Limit]:
-    """Return the limits on a day's volume, its click rates and its order of ads, if there are enough earlier days."""
+    """Return the limits on a day's volume, its click rates and which ads do well, if there are enough earlier days."""
     if len(earlier) < FEWEST_DAYS or not today.impressions:
         return []
     return [
@@ -64,47 +64,52 @@ def traffic_limits(today: Traffic, earlier: list[Traffic], gates: Gates) -> list
 
 def fixed_floor(expected: float, ratio: float) -> float:
     """Return `ratio` times the expected count, or less if chance alone could well give a lower count."""
-    from scipy.stats import poisson  # which loads with Great Expectations, while Spark starts
+    from scipy.stats import poisson  # slow to import, so it is left to load with Great Expectations while Spark starts
 
     return min(expected * ratio, float(poisson.ppf(CHANCE, expected))) if expected else 0.0
 
 
 def _volume_limit(seen: int, earlier: list[int], gates: Gates) -> Limit:
+    """Return the limit on a day's impressions: the settings' ratios to the usual number, adapted to its spread."""
     usual = median(earlier)
+    # The factor by which a day may differ from the usual one, going by the earlier days' spread.
     variation = math.exp(gates.max_deviations * robust_deviation([math.log(volume / usual) for volume in earlier]))
     factor = max(variation, gates.max_volume_ratio)
     fewest = fixed_floor(usual, gates.min_volume_ratio)
-    # Quiet weekends widen the spread, but say nothing of how busy a day can be.
+    # Quiet weekends widen the spread, but say nothing of how busy a day can be. So the busiest day caps its effect.
     most = max(usual * gates.max_volume_ratio, min(usual * variation, max(earlier) * gates.max_volume_ratio))
-    if "min_volume_ratio" not in gates.model_fields_set:
+    if "min_volume_ratio" not in gates.model_fields_set:  # the user has not set it
         # A log that comes in bursts has days far under the default ratio.
         fewest = min(fewest, fixed_floor(usual, 1 / variation))
-        fewest = max(fewest, min(fixed_floor(usual, 1 / factor), usual - FEWEST_CASES, min(earlier)))
+        # A steady log gets a higher floor, but never one that an earlier day would have broken.
+        steady_floor = min(fixed_floor(usual, 1 / factor), usual - FEWEST_CASES, min(earlier))
+        fewest = max(fewest, steady_floor)
     elif gates.min_volume_ratio < Gates().min_volume_ratio and "max_volume_ratio" not in gates.model_fields_set:
-        # Whoever lowered the floor has a log that comes in bursts.
+        # A user who has lowered the floor has a log that comes in bursts, so the ceiling is as far above the usual.
         most = max(most, usual / max(gates.min_volume_ratio, 1e-9))
-    return Limit(VOLUME, seen, fewest, max(most, usual + 5 * FEWEST_CASES), usual)
+    most = max(most, usual + 5 * FEWEST_CASES)  # a tiny log may grow by this many, whatever the ratio
+    return Limit(VOLUME, seen, fewest, most, usual)
 
 
 def _rate_limits(name: str, today: Count, earlier: Sequence[Count], gates: Gates) -> list[Limit]:
     """Return the limit on a click rate. It is set in odds, so that a high rate too has a meaningful ceiling."""
     from scipy.stats import binom
 
-    rows = today.impressions
+    impressions = today.impressions
     earlier = [day for day in earlier if day.impressions]
-    if len(earlier) < FEWEST_DAYS or not rows:
+    if len(earlier) < FEWEST_DAYS or not impressions:
         return []
-    rate = sum(day.clicks for day in earlier) / sum(day.impressions for day in earlier)
+    usual_rate = sum(day.clicks for day in earlier) / sum(day.impressions for day in earlier)
     center = median(day.log_odds for day in earlier)
-    noise = Count(rows, round(rows * expit(center))).noise
+    noise = Count(impressions, round(impressions * expit(center))).noise
     deviation = _expected_deviation([(day.log_odds - center, day.noise) for day in earlier], noise)
     width = max(gates.max_deviations * deviation, math.log(gates.max_click_odds_ratio))
-    low, high = binom.ppf([CHANCE, 1 - CHANCE], rows, expit(center)) / rows
-    minimum = fixed_floor(rate * rows, gates.min_click_rate_ratio) / rows
-    if "min_click_rate_ratio" not in gates.model_fields_set:
-        minimum = max(minimum, min(low, expit(center - width), rate))
-    maximum = max(high, expit(center + width), rate)
-    return [Limit(name, today.clicks / rows, float(minimum), float(maximum), rate)]
+    lowest_by_chance, highest_by_chance = binom.ppf([CHANCE, 1 - CHANCE], impressions, expit(center)) / impressions
+    minimum = fixed_floor(usual_rate * impressions, gates.min_click_rate_ratio) / impressions
+    if "min_click_rate_ratio" not in gates.model_fields_set:  # a ratio that the user has set is the only floor
+        minimum = max(minimum, min(lowest_by_chance, expit(center - width), usual_rate))
+    maximum = max(highest_by_chance, expit(center + width), usual_rate)
+    return [Limit(name, today.clicks / impressions, float(minimum), float(maximum), usual_rate)]
 
 
 def _order_limits(today: Traffic, earlier: list[Traffic], gates: Gates) -> list[Limit]:
@@ -126,14 +131,15 @@ def _order_limits(today: Traffic, earlier: list[Traffic], gates: Gates) -> list[
     seen, noise = lead(today)
     center = median(value for value, _ in leads)
     deviation = _expected_deviation([(value - center, own_noise) for value, own_noise in leads], noise)
+    # The lead may always shrink by half.
     width = max(gates.max_deviations * deviation, math.log(gates.max_click_odds_ratio), center / 2)
     name = "click odds of the better ads over the worse"
     return [Limit(name, math.exp(seen), math.exp(center - width), usual=math.exp(center))]
 
 
 def _expected_deviation(earlier: list[tuple[float, float]], noise: float) -> float:
-    """Return the standard deviation to expect of a day whose sampling noise is `noise`.
+    """Return the standard deviation to expect of a day's figure whose standard error is `noise`.
 
-    `earlier` has each earlier day's deviation and sampling noise.
+    `earlier` has each earlier day's deviation from the median, and its standard error.
     """
     return max(robust_deviation([deviation for deviation, _ in earlier]), noise * noise_inflation(earlier))

@@ -12,13 +12,17 @@ from gme_pipeline.jobs.warehouse.manifests import Findings, Manifest
 from gme_pipeline.schemas.settings import Gates
 
 BASELINE_DAYS = 14  # a gate compares a figure with those of this many earlier days, or nights
-FEWEST_CASES = 20  # fewer than this many odd rows or ads are never a jump
+FEWEST_CASES = 20  # a change of fewer rows or ads than this is too small to break a limit
+# A jump is how far a share may rise above its usual value. No setting's default allows a larger one than this.
 LOOSEST_DEFAULT_JUMP = 0.25
 T = TypeVar("T")
 
 
 def robust_deviation(deviations: Sequence[float]) -> float:
-    """Return a standard deviation that one bad day among four does not inflate, widened when the days are few."""
+    """Estimate a standard deviation from some figures' deviations from their center.
+
+    One outlier among four figures does not inflate it. It is widened when the figures are few.
+    """
     sizes = sorted(map(abs, deviations))
     if not sizes:
         return 0.0
@@ -28,7 +32,7 @@ def robust_deviation(deviations: Sequence[float]) -> float:
 
 
 def noise_inflation(deviations: Iterable[tuple[float, float]]) -> float:
-    """Return how many times their sampling noise some figures stray, from each one's deviation and noise.
+    """Return how many times more some figures vary than sampling explains, from their deviations and standard errors.
 
     This is the square root of the overdispersion, and at least 1. Rows come in clumps, such as one user's session, so
     they hold fewer independent trials than their number.
@@ -44,7 +48,8 @@ def nearby_days(days: Mapping[str, T], day: str, offsets: range = range(-BASELIN
 
 def share_limit(name: str, cases: int, total: int, usual: float, jump: float) -> Limit:
     """Return the limit that holds the share `cases / total` to its `usual` value plus `jump`."""
-    if usual + jump >= 1 and jump <= LOOSEST_DEFAULT_JUMP:  # no share could exceed it, and nobody asked for that
+    # No share can break a limit of 1. Unless the user has loosened the setting, go only halfway there.
+    if usual + jump >= 1 and jump <= LOOSEST_DEFAULT_JUMP:
         jump = (1 - usual) / 2
     return Limit(name, cases / total, maximum=min(1, usual + max(jump, FEWEST_CASES / total)), usual=usual)
 
@@ -61,7 +66,11 @@ def share_limits(
 
 
 def size_limits(name: str, size: int, earlier: list[int], gates: Gates) -> list[Limit]:
-    """Return the limit on a catalog's size. A catalog grows, so it is held to its last size and not to the median."""
+    """Return the limit on a catalog's size, given its `earlier` sizes from the oldest on.
+
+    A catalog grows, so it is held to its last size and not to the median. Each bound is the loosest of three: the
+    settings' ratio, the usual change from night to night, and a change of `FEWEST_CASES`.
+    """
     if not earlier or not earlier[-1]:
         return []
     last = earlier[-1]

@@ -12,9 +12,10 @@ def vector_limits(warehouse: Warehouse, files: list[str], count: int, length: in
     rows = misshapen = not_finite = 0
     for batch in warehouse.batches(VECTORS.only("embedding"), files):
         rows += len(batch)
-        lengths = pc.list_value_length(batch[0]).fill_null(0)
+        embeddings = batch[0]
+        lengths = pc.list_value_length(embeddings).fill_null(0)
         misshapen += pc.sum(pc.not_equal(lengths, length)).as_py()
-        is_finite = pc.is_finite(pc.list_flatten(batch[0])).fill_null(False)
+        is_finite = pc.is_finite(pc.list_flatten(embeddings)).fill_null(False)
         not_finite += pc.sum(pc.invert(is_finite), min_count=0).as_py()
     return [
         Limit.exactly("vectors", rows, count),

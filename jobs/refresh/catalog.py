@@ -17,25 +17,28 @@ def read_later_ads(
 ) -> tuple[pa.Table, bool]:
     """Return the catalog's ads that the night did not have, and whether one that has a vector was edited.
 
-    A file is read once a day, and whenever it changes.
+    A file is read once a day, since more of its ads may have been `created` by then, and whenever it changes. The ads
+    are written to the folder `staged` and noted in the `inbox`. Those of earlier refreshes are read from `stored`.
     """
     earlier = no_ads(night.settings)
     if not night.settings.ads.path:
         return earlier, False
     if inbox.later_ads:
         saved = next(stored.blocks([inbox.later_ads]))
-        if saved.schema == earlier.schema:
+        if saved.schema == earlier.schema:  # they differ if the attributes in the settings have changed
             earlier = saved
     files = {f"{day} {file.path}": file for file in snapshot_files(night.settings.ads, "ads", day)}
-    unread = [file for key, file in files.items() if inbox.catalogs.get(key) != file.stat]
+    files_to_read = [file for key, file in files.items() if inbox.catalogs.get(key) != file.stat]
     inbox.catalogs = {key: file.stat for key, file in files.items()}
-    if not unread:
+    if not files_to_read:
         return earlier, False
-    found = ads_since(night, unread, day)
+    found = ads_since(night, files_to_read, day)
     has_vector = state.rows_of(earlier["ad_id"]) >= 0
     is_found = pc.is_in(earlier["ad_id"], found["ad_id"].combine_chunks()).to_numpy()
     # Only a night ends an ad, so one that has a vector stays although the catalog no longer lists it.
-    stays = ~is_found & (has_vector | (len(unread) < len(files)))
+    # If some files were not read, any other ad may still be listed in those.
+    has_skipped_files = len(files_to_read) < len(files)
+    stays = ~is_found & (has_vector | has_skipped_files)
     ads = pa.concat_tables([earlier.filter(stays), found]).combine_chunks()
     inbox.later_ads = staged.write_block(ads) if len(ads) else None
     compared_columns = ["ad_id", *night.settings.ads.embedded_attributes]

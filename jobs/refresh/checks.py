@@ -1,6 +1,9 @@
 """Checking the hours and days since the night against the night's own limits.
 
-Every refresh checks all of them again, so a window that was refused stays refused until it is corrected or accepted.
+Every refresh checks all of them again, so an hour or a day that was refused stays so until it is corrected or accepted.
+
+An `Arrivals` holds one stream's events since the night, in its inbox. `streams` has that of the impressions, and then
+that of the clicks if they come in files of their own. A watermark is the time up to which a stream is complete.
 """
 
 from datetime import datetime, timedelta
@@ -12,7 +15,7 @@ from gme_pipeline.jobs.events.engines import DuckEngine
 from gme_pipeline.jobs.events.labels import join_clicks
 from gme_pipeline.jobs.gates.changes import change_limits
 from gme_pipeline.jobs.gates.daily import counts_of, traffic_since
-from gme_pipeline.jobs.gates.hourly import click_limits, count_hours, hours_by_day, missing_hours
+from gme_pipeline.jobs.gates.hourly import WHOLE_DAY_HOURS, click_limits, count_hours, hours_by_day, missing_hours
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.traffic import day_limits
 from gme_pipeline.jobs.refresh.inbox import Arrivals, micros
@@ -25,7 +28,7 @@ from gme_pipeline.jobs.warehouse.slices import as_of, stored_slices
 from gme_pipeline.schemas.tables import DAILY_COUNTS, LABELS
 
 HOUR = timedelta(hours=1)
-WHOLE_DAY_HOURS = 25  # enough for the day on which the clocks go back
+# The inbox's events as rows of `daily_counts`. The parameters are a row's impressions and its clicks.
 COUNTS = "SELECT ad_id, round(sum(%s))::BIGINT, round(sum(%s))::BIGINT, ds FROM {events} GROUP BY ad_id, ds"
 # As at night, only the labels that came on their impression's own day count.
 SAME_DAY_LABELS = """
@@ -42,22 +45,26 @@ class TrafficVerdict(NamedTuple):
 
 
 def recount_hours(arrivals: Arrivals, since: datetime | None, now: datetime) -> list[Limit]:
-    """Bring the inbox's hourly counts up to `now`. Return the broken limits on what corrections took from a day."""
+    """Bring the inbox's hourly counts up to `now`, and return the limits broken by days that lost too many events.
+
+    Only the hours from `since`, or from the earliest new event if that is earlier, are counted again. After a
+    correction, all are.
+    """
     night = arrivals.night
     ledger = arrivals.inbox.ledger
     settings = night.settings
     midnight = settings.end_of_day(night.ds)
-    starts = [file.first for file in arrivals.inbox.events if file.name in arrivals.new_files]
-    start = 0 if arrivals.has_lost_rows else min([micros(since or midnight), *starts])
-    unchanged_hours = max(timedelta(microseconds=start - micros(midnight)) // HOUR, 0)
-    first_hour = midnight + unchanged_hours * HOUR
-    first = settings.day_and_hour(first_hour)
-    counted = count_hours(arrivals.rows(first_hour, now), settings)
+    new_file_starts = [file.first for file in arrivals.inbox.events if file.name in arrivals.new_files]
+    changed_from_micros = 0 if arrivals.has_lost_rows else min([micros(since or midnight), *new_file_starts])
+    unchanged_hours = max(timedelta(microseconds=changed_from_micros - micros(midnight)) // HOUR, 0)
+    recount_from = midnight + unchanged_hours * HOUR
+    first_day, first_hour = settings.day_and_hour(recount_from)
+    counted = count_hours(arrivals.rows(recount_from, now), settings)
     before = ledger.days
     ledger.days = dict(before)
-    for day in counted.keys() | {day for day in before if day >= first[0]}:
+    for day in counted.keys() | {day for day in before if day >= first_day}:
         stored_hours = before.get(day, StoredDay()).hours
-        unchanged = {hour: counts for hour, counts in stored_hours.items() if (day, hour) < first}
+        unchanged = {hour: counts for hour, counts in stored_hours.items() if (day, hour) < (first_day, first_hour)}
         ledger.days[day] = StoredDay.from_hours(unchanged | counted.get(day, {}))
     days = [day for day in before if day > night.ds and arrivals.has_lost_rows]
     limits = (
@@ -65,25 +72,28 @@ def recount_hours(arrivals: Arrivals, since: datetime | None, now: datetime) -> 
         for day in days
         for limit in change_limits(arrivals.stream.name, day, before, ledger.days[day], settings.gates)
     )
+    # Only the floors apply, since a day that is still coming in may grow by any amount.
     return [limit for limit in limits if limit.seen < (limit.minimum or 0)]
 
 
 def check_traffic(night: Night, draft: Draft, streams: list[Arrivals], passed: dict[str, int]) -> TrafficVerdict:
     """Return the limits that the traffic since the night breaks, except those that the user has accepted.
 
-    `passed` has the size of each whole day that met its limits, so that not every refresh checks it. It is updated.
+    `passed` has the impressions plus clicks of each whole day that met its limits, and is updated. Such a day's limits
+    are checked again only if that sum changes.
     """
     settings = night.settings
     hours = hours_by_day(*(arrivals.inbox.ledger.days for arrivals in streams))
-    last_day, last_hour = settings.day_and_hour(min(arrivals.inbox.watermark for arrivals in streams))
+    watermark = min(arrivals.inbox.watermark for arrivals in streams)
+    last_day, last_hour = settings.day_and_hour(watermark)
     accepted = read_accepted(night.warehouse)
-    verdict = TrafficVerdict([], {})
+    verdict = TrafficVerdict(hours=[], days={})
     for day in sorted(day for day in hours if day > night.ds):
         failure = night.manifests.failure(day)
-        is_refused = bool(failure and failure.step == "ingest")
+        ingest_failed = bool(failure and failure.step == "ingest")
         ingested = night.manifests.get(day, "ingest")
-        if ingested and not is_refused and ingested.started_at >= settings.end_of_day(day):
-            continue
+        if ingested and not ingest_failed and ingested.started_at >= settings.end_of_day(day):
+            continue  # the whole day has passed the gates of its own night, which is not published yet
         if day < last_day:
             complete_hours = WHOLE_DAY_HOURS
         elif day == last_day:
@@ -93,11 +103,11 @@ def check_traffic(night: Night, draft: Draft, streams: list[Arrivals], passed: d
         # Labels that come with their impressions can be checked in an hour that is not over.
         limits = click_limits(hours, day, settings, complete_hours if settings.clicks else WHOLE_DAY_HOURS)
         verdict.hours.extend(limit for limit in limits if limit.name not in accepted)
-        # Nothing wrong is learned from an hour that is missing, so it holds up only its night.
+        # Nothing wrong is learned from an hour that is missing, so a refresh only warns of it.
         for limit in missing_hours(hours, day, settings, complete_hours):
             draft.findings.warn(f"The log has no {limit.name}.")
         size = round(sum(hour.impressions + hour.clicks for hour in hours[day].values()))
-        if (day < last_day or is_refused) and passed.get(day) != size:
+        if (day < last_day or ingest_failed) and passed.get(day) != size:
             broken = [
                 limit for limit in _day_limits(night, streams, day) if not limit.holds and limit.name not in accepted
             ]
@@ -111,12 +121,12 @@ def check_traffic(night: Night, draft: Draft, streams: list[Arrivals], passed: d
 def _day_limits(night: Night, streams: list[Arrivals], day: str) -> list[Limit]:
     """Return the limits that a night would put on the traffic of `day`, with the inbox's events counted in."""
     settings = night.settings
-    log, *clicks = streams
+    impressions, *clicks = streams
     until = settings.end_of_day(day)
     query = COUNTS % (("_impressions", "_clicks") if settings.impressions.totals else ("1", "label"))
     with duck.connect() as connection:
         engine = DuckEngine(connection, "day")
-        engine.register("events", log.rows(until=until))
+        engine.register("events", impressions.rows(until=until))
         if settings.clicks:
             engine.register("all_clicks", clicks[0].rows(until=until))
             engine.define("clicks", "SELECT event_id, click_time, ds AS arrived_ds FROM {all_clicks}")
@@ -125,7 +135,7 @@ def _day_limits(night: Night, streams: list[Arrivals], day: str) -> list[Limit]:
             query += f" UNION ALL {SAME_DAY_LABELS}"
         recent = engine.relation(query).to_arrow_table()
     slices = stored_slices(night.warehouse, DAILY_COUNTS)
-    slices += [part for part in stored_slices(night.warehouse, LABELS) if settings.clicks and part.arrived == part.day]
+    slices += [file for file in stored_slices(night.warehouse, LABELS) if settings.clicks and file.arrived == file.day]
     stored = counts_of(night.warehouse, as_of(slices, night.ds))
     recent = recent.rename_columns(stored.schema.names).cast(stored.schema)
     traffic, _ = traffic_since(pads.dataset([stored, pads.dataset(recent)]), settings, day)

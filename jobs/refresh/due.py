@@ -1,4 +1,8 @@
-"""What the online model has yet to learn in a refresh: impressions, and the labels of clicks that come separately."""
+"""What the online model has yet to learn in a refresh: impressions, and the labels of clicks that come separately.
+
+An `Arrivals` holds one stream's events since the night, and `log` is that of the impressions. `since` is the time up to
+which earlier refreshes have learned, or None if they have learned nothing, and this one learns up to `until`.
+"""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -19,11 +23,14 @@ from gme_pipeline.schemas.declaration import Column, Table
 from gme_pipeline.schemas.sources import SCORE
 from gme_pipeline.schemas.tables import CURRENT, IMPRESSIONS, LABELS, USERS
 
+# The impressions whose clicks refreshes have counted. `has_score` says whether the user's ranker logged a score.
 COUNTED = LABELS.only("ad_id", "event_id", "event_time").with_columns(Column("has_score", pa.bool_(), ""))
+# The clicks that have labeled no impression yet. The gate counts only those between the two times, as `_is_new`.
 OPEN_CLICKS = """
 SELECT c.event_id, c.click_time, c.ds AS arrived_ds, c._time BETWEEN %d AND %d AS _is_new
 FROM {all_clicks} c ANTI JOIN {counted} USING (event_id) ANTI JOIN {nights_labels} USING (event_id)
 """
+# The impressions with the event ID of such a click: `today` has those since the night, and `earlier` the nights' own.
 SHOWN = """
 SELECT * FROM (
     SELECT ad_id, event_id, event_time, label, ds AS arrived_ds, %(has_score)s AS has_score FROM {today}
@@ -38,7 +45,10 @@ FROM {labels} l JOIN {shown} s USING (ad_id, event_id, event_time) GROUP BY ALL
 
 
 def due_rows(arrivals: Arrivals, since: datetime | None, until: datetime) -> tuple[pads.Dataset, pads.Dataset]:
-    """Return the rows before `until` that this refresh read, and those that earlier ones left at `since`."""
+    """Return two sets of rows before `until`: those that this refresh read, and those that earlier ones left unlearned.
+
+    The first may be from before `since`, if they came late.
+    """
     return arrivals.rows(until=until, new=True), arrivals.rows(since, until, new=False)
 
 
@@ -54,8 +64,9 @@ def due_events(log: Arrivals, since: datetime | None, until: datetime) -> Iterat
     users = night.settings.users
     schema = log.table.only("ad_id", "event_time", "label", *night.settings.log_fields).arrow_schema
     with duck.connect() as connection:
-        for name, rows in zip(("fresh", "waiting"), due_rows(log, since, until), strict=True):
-            connection.register(name, rows)
+        fresh, waiting = due_rows(log, since, until)
+        connection.register("fresh", fresh)
+        connection.register("waiting", waiting)
         names = ", ".join(map(duck.quoted, schema.names))
         query = f"SELECT {names} FROM (FROM fresh UNION ALL FROM waiting) ORDER BY _time, _content"
         for batch in connection.sql(query).to_arrow_reader(BATCH_ROWS):
@@ -88,8 +99,8 @@ def due_labels(
         engine.register("nights_labels", stored_rows(LABELS))
         engine.register("today", log.rows(until=until))
         impressions = IMPRESSIONS.with_fields(night.settings.impressions.measures)
-        engine.register("earlier", stored_rows(impressions, has_new_clicks))
-        # Only a click from before the impressions' watermark can be expected to have its impression.
+        engine.register("earlier", stored_rows(impressions, is_needed=has_new_clicks))
+        # A click can be expected to have its impression only if it is from before the newest one, the watermark.
         start = since or night.settings.end_of_day(night.ds)
         engine.define("clicks", OPEN_CLICKS % (micros(start), micros(log.inbox.watermark)), keep=True)
         has_score = f"{SCORE} IS NOT NULL" if night.settings.impressions.score else "false"

@@ -1,6 +1,8 @@
 """Carrying what refreshes have served since midnight over to the night that is about to be published.
 
 A night is published hours after its day has ended. Its own state lacks the ads and the clicks of those hours.
+
+A `Snapshot` is one stored version of the state. Its `inbox` holds the events and ads that refreshes have read.
 """
 
 from collections.abc import Iterable
@@ -25,21 +27,24 @@ from gme_pipeline.schemas.tables import LABELS
 def hand_over(night: Night, scored: StateFolder, start: Snapshot, served: Snapshot, staged: StateFolder) -> Snapshot:
     """Continue the night's state `start` with the events after the night's end that the state `served` had learned.
 
-    Those events have been parsed and have passed their gates, so this needs no Spark.
+    The files of `start` are in the folder `scored`, and those of the result are written to `staged`. The events have
+    been parsed and have passed their gates, so this needs no Spark.
     """
-    stored = StateFolder(night.warehouse, served.ds)
+    served_folder = StateFolder(night.warehouse, served.ds)
     inbox = _inherited_inbox(served.inbox, start)
     for name in inbox.files:
-        night.warehouse.storage.copy(stored.path(name), staged.path(name))
+        night.warehouse.storage.copy(served_folder.path(name), staged.path(name))
     until = inbox.learned_until or start.as_of
     stream = Stream(night.settings)
     events: Iterable[pa.Table] = []
-    log = inbox.streams.get(stream.name)
-    if log and log.ledger.mapping_key == stream.mapping_key():
-        events = due_events(Arrivals(night, stream, log, staged, staged), start.as_of, until)
+    impressions = inbox.streams.get(stream.name)
+    if impressions and impressions.ledger.mapping_key == stream.mapping_key():
+        arrivals = Arrivals(night, stream, impressions, stored=staged, staged=staged)
+        events = due_events(arrivals, start.as_of, until)
     else:  # the settings have changed, so only the next refresh can read those events
         until = start.as_of
     clicks = inbox.streams.get("clicks")
+    # The time up to which the clicks are complete, kept within the hours that are carried over.
     watermark = max(min(clicks.watermark, until), start.as_of) if clicks else start.as_of
 
     state = load_state(night, start, scored)
@@ -56,7 +61,10 @@ def hand_over(night: Night, scored: StateFolder, start: Snapshot, served: Snapsh
 
 
 def _inherited_inbox(inbox: Inbox, start: Snapshot) -> Inbox:
-    """Return the part of an inbox that a rerun of this night would need for its own handover."""
+    """Return a copy of the inbox without its origins, and without the files of events that the night has all of.
+
+    It is stored with the new state, since a rerun of this night needs it for its own handover.
+    """
     inbox = inbox.model_copy(deep=True, update={"is_inherited": True})
     for stream in inbox.streams.values():
         stream.origins = []
@@ -68,7 +76,7 @@ def _later_ads(night: Night, inbox: Inbox, folder: StateFolder, listed: pa.Table
     """Return the ads that refreshes found in the catalog, except those that the night has `listed` as active."""
     empty = no_ads(night.settings)
     ads = next(folder.blocks([inbox.later_ads])) if inbox.later_ads else empty
-    if ads.schema != empty.schema:
+    if ads.schema != empty.schema:  # the attributes in the settings have changed
         return empty
     return ads.filter(~pc.field("ad_id").isin(listed["ad_id"].combine_chunks())) if listed else ads
 

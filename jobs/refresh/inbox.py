@@ -1,6 +1,7 @@
 """The inbox, which holds the events since the night and is stored with the state.
 
-They are deduplicated by the same rule as a night's, that of `jobs/events/`, which here runs in DuckDB.
+They are deduplicated by the same rule as a night's, that of `jobs/events/`, which here runs in DuckDB. So each stream's
+inbox has its own ledger and origins. Its watermark is the time up to which the source is taken to be complete.
 """
 
 from collections.abc import Iterator, Set
@@ -32,18 +33,24 @@ from gme_pipeline.jobs.warehouse.states import EventFile, StateFolder, StreamInb
 from gme_pipeline.schemas.declaration import Column, Table
 from gme_pipeline.schemas.tables import COUNT, CURRENT, ORIGINS, TEXT
 
-PAST = "past"  # the content of every file that has only rows which the night has
-RETRY_SPAN = timedelta(hours=1)  # on either side of midnight, in which a retry of the night's event is looked for
+# In the inbox's ledger, this stands for the digest of every file that the night has read to its end.
+PAST = "past"
+# An event of the night's last hour may be logged again, with the same ID, in the first hour after midnight.
+RETRY_SPAN = timedelta(hours=1)
+FAR_FUTURE = 2**62  # in microseconds since 1970
+# A column's third argument is its description, which these internal ones do without.
 DAY = Column("ds", TEXT, "")
+# The inbox stores each event's draw and `KEY_COLUMNS`, since only Spark can compute the hashes among the latter.
 KEYS = (
     *(Column(name, COUNT, "") for name in ("draw", "_key", "_value", "_content", "_time", "_day", "_label")),
     *(Column(name, pa.bool_(), "") for name in ("_has_key", "_has_id")),
 )
-HELD = ORIGINS.with_columns(DAY)
+INBOX_ORIGINS = ORIGINS.with_columns(DAY)
+# The numbers of rows and of faulty ones, with an example of a fault: once for the rows without a time, once for others.
 FAULTS = """
 SELECT ds = '', count(*), count(_problem), min_by(_uri, _problem), min(_problem) FROM {judged} GROUP BY ds = ''
 """
-RETRIES = """
+WITHOUT_RETRIES = """
 SELECT p.* FROM {read} p ANTI JOIN {evening} e ON p.event_id = e.event_id AND p.ad_id = e.ad_id AND p._problem IS NULL
 """
 
@@ -81,23 +88,26 @@ class Arrivals:
     night: Night
     stream: Stream
     inbox: StreamInbox
-    stored: StateFolder
-    staged: StateFolder
-    new_files: set[str] = field(default_factory=set)
-    has_lost_rows: bool = False
+    stored: StateFolder  # holds the files of earlier refreshes
+    staged: StateFolder  # holds the files that this refresh writes
+    new_files: set[str] = field(default_factory=set)  # the names of those
+    has_lost_rows: bool = False  # whether a correction has removed events that an earlier refresh stored
 
     @property
     def table(self) -> Table:
         """Return the declaration of the inbox's files of events."""
-        own = (name for name in self.stream.table.arrow_schema.names if name not in ("arrived_ds", "draw"))
-        return self.stream.table.only(*own).with_columns(DAY, *KEYS)
+        event_columns = (name for name in self.stream.table.arrow_schema.names if name not in ("arrived_ds", "draw"))
+        return self.stream.table.only(*event_columns).with_columns(DAY, *KEYS)
 
     def rows(
         self, since: datetime | None = None, until: datetime | None = None, new: bool | None = None
     ) -> pads.Dataset:
-        """Return the events of a span of time. With `new`, only those that this refresh did, or did not, read."""
+        """Return the events from `since` up to but excluding `until`.
+
+        If `new` is true, return only those that this refresh has written, and if it is false, only the others.
+        """
         start = micros(since) if since else 0
-        end = micros(until) if until else 2**62
+        end = micros(until) if until else FAR_FUTURE
         files = [file for file in self.inbox.events if file.last >= start and file.first < end]
         if new is not None:
             files = [file for file in files if (file.name in self.new_files) == new]
@@ -109,16 +119,18 @@ class Arrivals:
     def read_new_files(self, draft: Draft, now: datetime) -> None:
         """Read the files that are new or have changed. `draft.ds` is the refresh's day."""
         request = replace(request_for(self.stream, draft.ds), lateness_days=None)
-        selection = Selection(self.inbox.ledger, list_files(self.stream.source, self.night.ds), request)
+        selection = Selection(self.inbox.ledger, list_files(self.stream.source, since=self.night.ds), request)
         survey, parsed, rows_read = self._parse(draft, [file.path for file in selection.to_read])
         with duck.connect(draft.staging.spill_folder()) as connection:
             engine = DuckEngine(connection, "inbox")
             self._register_parsed(engine, parsed, survey)
 
             def open_days(days: Set[str]) -> bool:
+                """Register the views `stored` and `origins`, and tell whether there are events. They get all days."""
                 engine.register("events", self.rows())
                 engine.define("stored", f"SELECT draw, ds, ds AS _arrived, {', '.join(KEY_COLUMNS)} FROM {{events}}")
-                engine.register("origins", self.night.warehouse.dataset(HELD, [*map(self._path, self.inbox.origins)]))
+                origin_paths = [*map(self._path, self.inbox.origins)]
+                engine.register("origins", self.night.warehouse.dataset(INBOX_ORIGINS, origin_paths))
                 return bool(self.inbox.events)
 
             load = load_rows(engine, selection, survey, open_days)
@@ -129,7 +141,10 @@ class Arrivals:
         self._move_watermark(now)
 
     def _parse(self, draft: Draft, paths: list[str]) -> tuple[Survey, pads.Dataset, int]:
-        """Parse the files. Return their survey and their rows for the days since the night, and their total of rows."""
+        """Parse the files, and return a summary of each, their rows, and how many rows were read.
+
+        The summaries and the rows leave out the days that belong to the night, but the count does not.
+        """
         warehouse = self.night.warehouse
         table = self.table.only(*(name for name in self.table.arrow_schema.names if name != "draw"))
         table = table.with_columns(Column("_uri", TEXT, ""), Column("_problem", TEXT, ""))
@@ -157,16 +172,17 @@ class Arrivals:
         """Register the rows as `parsed`. Just after midnight, leave out the retries of events that the night has."""
         midnight = self.night.settings.end_of_day(self.night.ds)
         starts = (summary.first for days in survey.seen.values() for day, summary in days.items() if day != NO_DAY)
-        if not self.stream.reach_days or min(starts, default=2**62) >= micros(midnight + RETRY_SPAN):
+        can_tell_retries = bool(self.stream.reach_days)  # that takes event IDs, which may recur on the next day
+        if not can_tell_retries or min(starts, default=FAR_FUTURE) >= micros(midnight + RETRY_SPAN):
             engine.register("parsed", parsed)
             return
         warehouse = self.night.warehouse
         table = self.stream.table
-        last_day = paths_of(as_of(stored_slices(warehouse, table), self.night.ds, 1))
-        evening = warehouse.dataset(table, last_day).filter(pc.field("event_time") >= midnight - RETRY_SPAN)
+        last_day_paths = paths_of(as_of(stored_slices(warehouse, table), self.night.ds, window_days=1))
+        evening = warehouse.dataset(table, last_day_paths).filter(pc.field("event_time") >= midnight - RETRY_SPAN)
         engine.register("read", parsed)
         engine.register("evening", evening.to_table(["event_id", "ad_id"]))
-        engine.define("parsed", RETRIES)
+        engine.define("parsed", WITHOUT_RETRIES)
 
     def _check_faults(self, draft: Draft, engine: DuckEngine, rows_read: int) -> None:
         """Warn of faulty rows, and fail the gate if their share is too high."""
@@ -180,21 +196,23 @@ class Arrivals:
     def _store(self, engine: DuckEngine, load: Load) -> None:
         """Add the loaded events and their origins to the inbox. After a correction, rewrite the earlier files too."""
         names = ", ".join(map(duck.quoted, self.table.arrow_schema.names))
-        events = f"SELECT {names} FROM ({KEPT})"
-        origins = NEW_ORIGINS
+        events_query = f"SELECT {names} FROM ({KEPT})"
+        origins_query = NEW_ORIGINS
         if load.removed:
             self.has_lost_rows = True
             self.inbox.events = []
-            events += f" UNION ALL SELECT {names} FROM {{events}} e ANTI JOIN {{removed}} r USING (draw)"
+            events_query += f" UNION ALL SELECT {names} FROM {{events}} e ANTI JOIN {{removed}} r USING (draw)"
         if load.rewritten_origins:
             self.inbox.origins = []
-            origins += f" UNION ALL {STANDING_ORIGINS}"
-        [(first, last)] = engine.fetch(f"SELECT min(_time), max(_time) FROM ({events})")
+            origins_query += f" UNION ALL {STANDING_ORIGINS}"
+        [(first, last)] = engine.fetch(f"SELECT min(_time), max(_time) FROM ({events_query})")
         if first is not None:
-            self.inbox.events.append(EventFile(name=self._write(self.table, engine, events), first=first, last=last))
-        self.inbox.origins.append(self._write(HELD, engine, origins))
+            file_name = self._write(self.table, engine, events_query)
+            self.inbox.events.append(EventFile(name=file_name, first=first, last=last))
+        self.inbox.origins.append(self._write(INBOX_ORIGINS, engine, origins_query))
 
     def _write(self, table: Table, engine: DuckEngine, query: str) -> str:
+        """Stage the query's rows as a new file, and return its name."""
         name = new_name(".parquet")
         batches: Iterator[pa.Table] = map(pa.table, engine.relation(query).to_arrow_reader(BATCH_ROWS))
         self.night.warehouse.write(table, self.staged.path(name), batches)
@@ -202,15 +220,18 @@ class Arrivals:
         return name
 
     def _move_watermark(self, now: datetime) -> None:
-        """Move the watermark to the time of the newest row that is not in the future, and update `heard_at`."""
+        """Move the watermark to the time of the newest row that is not in the future.
+
+        Also update `heard_at`, the source's last sign of life, by which a refresh tells that it has gone quiet.
+        """
         if self.has_lost_rows:
             self.inbox.watermark = self.night.settings.end_of_day(self.night.ds)
         times = self.rows(self.inbox.watermark, now).to_table(["_time"])["_time"]
         if len(times):
             self.inbox.watermark = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=pc.max(times).as_py())
         # A row of totals has the time at which its period began, so there a source's sign of life is a new row.
-        is_new_totals = self.night.settings.impressions.count and self.rows(until=now, new=True).count_rows()
-        if is_new_totals:
+        has_new_totals = self.night.settings.impressions.count and self.rows(until=now, new=True).count_rows()
+        if has_new_totals:
             self.inbox.heard_at = now
         else:
             self.inbox.heard_at = max(self.inbox.watermark, self.inbox.heard_at or self.inbox.watermark)

@@ -1,4 +1,8 @@
-"""Running a refresh. It works outside the feature store's lock, and starts over after a night or a rollback."""
+"""Running a refresh. It works outside the feature store's lock, and starts over if a night or a rollback intervenes.
+
+A `Snapshot` is one stored version of the state. A night's `Record` names two: `night`, which is its own, and `latest`,
+which serves. The lock `REFRESH` keeps other refreshes out, and `STORE` guards the record and the published tables.
+"""
 
 import time
 from datetime import UTC, datetime
@@ -45,6 +49,7 @@ class Refresher:
         self.loaded_version: tuple[str, int] | None = None  # the version of the snapshot that `state` is
 
     def refresh(self, as_of: datetime | None) -> None:
+        """Bring the state and the published tables up to `as_of`, or up to now if that is None."""
         if as_of and as_of > datetime.now(UTC):
             raise PipelineError(f"--as-of {as_of.isoformat()} is in the future.")
         with self.undated_night.lock(REFRESH):
@@ -67,24 +72,26 @@ class Refresher:
         record = record or self._rebuild(night)
         if not record:
             return False
-        last = record.latest
+        serving = record.latest
         findings = Findings()
         if now < record.night.as_of:
             raise PipelineError(f"Night {night.ds} serves, and has seen events from after {now.isoformat()}.")
-        if now < last.as_of:
-            say(f"`current` is as of {last.as_of.isoformat()} already.")
-            return self._commit(night, record, last)
-        gate = Gatekeeper(self.staging, findings, [], [], self.flags.accept_unusual)
+        if now < serving.as_of:
+            say(f"`current` is as of {serving.as_of.isoformat()} already.")
+            return self._commit(night, record, serving)  # in case a crash left the tables behind the state
+        gate = Gatekeeper(self.staging, findings, earlier=[], last_run=[], accept_unusual=self.flags.accept_unusual)
         day = now.astimezone(ZoneInfo(self.settings.timezone)).date().isoformat()
-        draft = Draft(day, self.flags, self.staging, gate, findings, None)
+        draft = Draft(day, self.flags, self.staging, gate, findings, previous=None)
         try:
-            if self.loaded_version != self._version_of(last):
-                self.state = load_state(night, last)
-                self.loaded_version = self._version_of(last)
+            if self.loaded_version != self._version_of(serving):
+                self.state = load_state(night, serving)
+                self.loaded_version = self._version_of(serving)
                 self.admitter = AdAdmitter(night, self.state)
-            outcome = Update(night, draft, record, self._staged_folder(night), now).prepare(self.state, self.admitter)
+            update = Update(night, draft, record, self._staged_folder(night), now)
+            outcome = update.prepare(self.state, self.admitter)
         except (OSError, PipelineError, duckdb.Error):
-            if self._serving_night()[1] != record:  # the state was replaced meanwhile, and its files were deleted
+            _, current_record = self._serving_night()
+            if current_record != record:  # the state was replaced meanwhile, and its files were deleted
                 return False
             raise
         if not self._commit(night, record, outcome.snapshot):
@@ -99,8 +106,9 @@ class Refresher:
             watermark = inbox.streams[name].watermark
             message = f"The source of {name} has gone quiet: its newest row is of {watermark:%F %R} UTC."
             findings.warn(message)
-            if name not in last.inbox.quiet:
+            if name not in serving.inbox.quiet:
                 notify(self.settings, "source_quiet", day, "refresh", message)
+        # These limits fail the refresh only now, since the commit had to take the refused day's events out of serving.
         gate.require(CURRENT, *outcome.refused)
         return True
 

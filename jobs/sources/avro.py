@@ -13,6 +13,7 @@ from gme_pipeline.jobs.errors import PipelineError, one_line
 from gme_pipeline.jobs.sources.compression import decompress
 
 BATCH_ROWS = 50_000
+MOST_DECIMAL_DIGITS = 38  # of Arrow's `decimal128`
 PRIMITIVES = {
     "boolean": pa.bool_(),
     "int": pa.int64(),
@@ -36,7 +37,7 @@ LOGICAL_TYPES = {
 
 def avro_schema(path: str) -> pa.Schema:
     with _open_records(path) as records:
-        kind = _arrow_type(records.writer_schema, {})
+        kind = _arrow_type(records.writer_schema, named_types={})
     if not pa.types.is_struct(kind):
         raise PipelineError(f"{path} is Avro, but its rows are not records.")
     return pa.schema(kind)
@@ -70,13 +71,14 @@ def _arrow_type(schema: Any, named_types: dict[str, pa.DataType]) -> pa.DataType
 
     What Arrow has no type for becomes text: a union of different types, or a record that contains itself.
     """
-    if isinstance(schema, str):
+    if isinstance(schema, str):  # a primitive, or the name of an earlier type, perhaps after a namespace and a dot
         return PRIMITIVES.get(schema) or named_types.get(schema.rpartition(".")[2], pa.string())
-    if isinstance(schema, list):
+    if isinstance(schema, list):  # a union
         kinds = {_arrow_type(branch, named_types) for branch in schema if branch != "null"}
         return kinds.pop() if len(kinds) == 1 else pa.string()
     if schema.get("logicalType") == "decimal":
-        kind = pa.decimal128(schema["precision"], schema.get("scale", 0)) if schema["precision"] <= 38 else pa.string()
+        digits = schema["precision"]
+        kind = pa.decimal128(digits, schema.get("scale", 0)) if digits <= MOST_DECIMAL_DIGITS else pa.string()
     elif schema.get("logicalType") in LOGICAL_TYPES:
         kind = LOGICAL_TYPES[schema["logicalType"]]
     elif schema["type"] == "record":

@@ -20,6 +20,7 @@ UNSUPPORTED_FORMATS = {b"\xfd7zXZ": "xz", b"PK\x03\x04": "a spreadsheet or zip f
 PARQUET, ORC, AVRO = b"PAR1", b"ORC", b"Obj\x01"
 HADOOP_SUFFIXES = (".snappy", ".lz4", ".deflate", ".lzo")  # these codecs have no magic bytes
 READ_AHEAD = 8 * 2**20  # in a bucket, each read is a request
+# Arrow's messages for a failure of an object store, which may be transient.
 STORE_FAULT = re.compile("AWS Error (?!ACCESS_DENIED)|google::cloud::Status|Azure Error")
 
 
@@ -51,9 +52,9 @@ def name_file_in_errors(path: str) -> Iterator[None]:
     except (OSError, pa.ArrowException) as error:
         # Arrow reports bad content as an OSError too, but without an errno. The operating system's own errors may be
         # transient, so they stay OSErrors, which are retried.
-        number = getattr(error, "errno", None)
-        if number and not isinstance(error, PermissionError):
-            raise OSError(number, os.strerror(number), path) from error
+        errno = getattr(error, "errno", None)
+        if errno and not isinstance(error, PermissionError):
+            raise OSError(errno, os.strerror(errno), path) from error
         if STORE_FAULT.search(str(error)):
             raise ConnectionError(f"{path}: {error}") from None
         raise PipelineError(f"{path} cannot be read: {error}") from None
@@ -69,6 +70,9 @@ def decompress(path: str) -> Iterator[pa.NativeFile]:
 
 @contextmanager
 def open_text(path: str, encoding: str, errors: str = "strict", line_end: str = "") -> Iterator[io.TextIOWrapper]:
-    """Open the file as decompressed text, skipping any UTF-8 byte-order mark."""
+    """Open the file as decompressed text, skipping any UTF-8 byte-order mark.
+
+    `errors` and `line_end` are the `errors` and `newline` of Python's `open`.
+    """
     with decompress(path) as stream:
         yield io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding, errors, line_end)

@@ -15,23 +15,23 @@ from gme_pipeline.jobs.sources.dialect import fold_name
 from gme_pipeline.jobs.sources.raw_rows import RawRows, as_seen
 from gme_pipeline.schemas.sources import Sql
 
-# The SQL of an ID sees these as text, so that 7.0 and 7 give one ID whatever the format.
+# An ID's SQL sees the columns of these types as normalized text, so that 7.0 and 7 give one ID whatever the format.
 ID_PARTS = T.StringType, T.FractionalType
-MOST_BOOLEANS = 4
-COMPARED = r"\s*(?:[<>!=]=?|<>|between\s)\s*"
+MOST_BOOLEANS = 4  # at most this many columns of one expression are cast to booleans
+COMPARISON = r"\s*(?:[<>!=]=?|<>|between\s)\s*"
 
 
 def with_sql(raw: RawRows, target: str, sql: str, setting: str) -> RawRows:
     """Evaluate a condition or a label's SQL, and add the result as the column `target`.
 
     A text column is cast to a number where it is compared with one, and to a boolean where the SQL needs one. Without
-    these casts, Spark finds '0.5' > 0 false, and NOT 'true' an error.
+    these casts, Spark finds '0.5' > 0 false, and NOT 'true' an error. `setting` names the SQL in messages.
     """
     used = [field for field in raw.own_fields if _is_mentioned(field.name, sql)]
     columns: dict[str, Column] = {}
     for name in (field.name for field in used if isinstance(field.dataType, T.StringType)):
         columns[name] = F.when(~literal_column(name).isin(*raw.source.nulls), as_seen(literal_column(name)))
-        if _is_mentioned(name, sql, after=rf"{COMPARED}-?\d") or _is_mentioned(name, sql, before=rf"\d{COMPARED}"):
+        if _is_mentioned(name, sql, after=rf"{COMPARISON}-?\d") or _is_mentioned(name, sql, before=rf"\d{COMPARISON}"):
             columns[name] = columns[name].cast("decimal(38,9)")
     candidates = [field.name for field in used if isinstance(field.dataType, T.StringType | T.NumericType)]
     errors = []
@@ -49,7 +49,10 @@ def with_sql(raw: RawRows, target: str, sql: str, setting: str) -> RawRows:
 
 
 def with_computed(raw: RawRows, target: str, sql: str, name: str, kinds: tuple[type, ...]) -> RawRows:
-    """Add an ID, time or feature as the column `target`. The SQL sees columns of these `kinds` as normalized text."""
+    """Evaluate the SQL of the ID, time or feature `name`, and add the result as the column `target`.
+
+    The SQL sees the columns of the Spark types `kinds` as normalized text.
+    """
     used = [
         field.name for field in raw.own_fields if isinstance(field.dataType, kinds) and _is_mentioned(field.name, sql)
     ]
@@ -61,7 +64,7 @@ def with_computed(raw: RawRows, target: str, sql: str, name: str, kinds: tuple[t
 
 
 def is_used(column: str, origin: str | Sql) -> bool:
-    """Say whether a setting reads this column."""
+    """Say whether `origin`, which is a column's name or an SQL expression from the settings, reads this column."""
     return _is_mentioned(column, origin.sql) if isinstance(origin, Sql) else fold_name(column) == fold_name(origin)
 
 
@@ -75,6 +78,7 @@ def _is_mentioned(name: str, sql: str, before: str = "", after: str = "") -> boo
 def _evaluate(raw: RawRows, target: str, sql: str, inputs: dict[str, Column]) -> RawRows:
     """Add the SQL's value as the column `target`. For the SQL alone, `inputs` replace the columns of those names."""
     rows = raw.frame.withColumn("_row", F.struct("*")).withColumns(inputs)
-    # Inside another function, Spark refuses `explode`, which would multiply or drop rows.
+    # `coalesce` changes no value. It is here because Spark refuses `explode` inside another function, and that would
+    # multiply or drop rows.
     value = F.coalesce(F.expr(sql))
     return replace(raw, frame=rows.select("_row.*", value.alias(target)))

@@ -26,10 +26,13 @@ from gme_pipeline.schemas.sources import Source
 
 HEAD_BYTES = 256 * 1024
 LONGEST_LINE = 20_000_000  # in characters
-MOST_TITLE_LINES = 50
+MOST_TITLE_LINES = 50  # the header is looked for among this many lines, since a report may have a title above it
+WIDEST_HEADER_LINES = 8  # if no line has a known name, the header is the widest of this many lines
 JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
-# A mark that cannot be a thousands separator: not followed by three digits, or after a zero or long number.
+# A point or comma that cannot be a thousands separator. The first group captures one that is not followed by exactly
+# three digits, as in `1,5`. The second captures one after a lone zero or four digits, as in `0,125`, or after a group
+# of thousands.
 DECIMAL_MARK = re.compile(r"\d([.,])(?:\d{1,2}|\d{4,})$|(?:^-?0|\d{4}|[.,]\d{3}(?=[.,]\d{1,2}$))([.,])\d+$")
 
 
@@ -43,10 +46,10 @@ class Dialect:
     schema: pa.Schema | None = None
     stored_types: tuple[str, ...] = ()  # parquet's physical types, which Spark tells apart where Arrow does not
     delimiter: str = ","
-    escape: str = '"'
+    escape: str = '"'  # the character that escapes a quote inside a quoted field
     top_rows: tuple[tuple[str, ...], ...] = ()  # titles and the header, which are not data
-    decimal: str | None = None
-    line_end: str = "\n"  # a CR before it is trailing white space, so one file may mix both kinds
+    decimal: str | None = None  # the decimal mark, if it is known
+    line_end: str = "\n"  # a CR before it is trailing white space, so one file may mix LF and CRLF
     encoding: str = "utf-8"  # of the file that Spark reads
     is_copy: bool = False  # whether Spark reads a link or a transcoded copy instead of the file itself
 
@@ -64,21 +67,22 @@ def dialect_of(
     A CSV file's header is the first row that holds the most of the column names in `expected`. Its decimal mark is
     inferred from the columns in `numbers`.
     """
-    keys = tuple(part.partition("=")[0] for part in Path(path).parent.parts if "=" in part)
+    folder_keys = tuple(folder.partition("=")[0] for folder in Path(path).parent.parts if "=" in folder)
     with decompress(path) as stream:
         head = stream.read(HEAD_BYTES)
         if head.startswith(PARQUET) or path.lower().endswith(".parquet"):
-            stored = pq.read_metadata(open_raw(path)).schema
-            schema = stored.to_arrow_schema().remove_metadata()
-            types = tuple(column.physical_type for column in stored)
-            return Dialect("parquet", tuple(schema.names), keys, schema, types, decimal=source.decimal)
+            parquet_schema = pq.read_metadata(open_raw(path)).schema
+            schema = parquet_schema.to_arrow_schema().remove_metadata()
+            types = tuple(column.physical_type for column in parquet_schema)
+            return Dialect("parquet", tuple(schema.names), folder_keys, schema, types, decimal=source.decimal)
+        # A text file may begin with the letters ORC too, but has no zero byte.
         if head.startswith(ORC) and (b"\0" in head or path.lower().endswith(".orc")):
             schema = orc.ORCFile(open_raw(path)).schema.remove_metadata()
-            return Dialect("orc", tuple(schema.names), keys, schema, decimal=source.decimal)
+            return Dialect("orc", tuple(schema.names), folder_keys, schema, decimal=source.decimal)
     if head.startswith(AVRO):
         schema = avro_schema(path)
-        return Dialect("avro", tuple(schema.names), keys, schema, decimal=source.decimal)
-    text = head.decode(source.encoding, errors="replace").removeprefix("\ufeff")
+        return Dialect("avro", tuple(schema.names), folder_keys, schema, decimal=source.decimal)
+    text = head.decode(source.encoding, errors="replace").removeprefix("\ufeff")  # the byte-order mark
     if "\0" in text[:1000]:
         raise PipelineError(f"{path} is not {source.encoding} text. If it is text, set `encoding` (utf-16, say).")
     lines = io.StringIO(text, newline=None).readlines()
@@ -87,8 +91,8 @@ def dialect_of(
     if not text.strip():
         return None
     if JSON_START.match(text) or JSON_NAME.search(path):
-        return Dialect("json", _first_json_keys(lines), keys, decimal=source.decimal)
-    dialect = _csv_dialect(lines, source, expected, numbers, keys)
+        return Dialect("json", _first_json_keys(lines), folder_keys, decimal=source.decimal)
+    dialect = _csv_dialect(lines, source, expected, numbers, folder_keys)
     return replace(dialect, line_end="\n" if "\n" in text else "\r")
 
 
@@ -100,7 +104,7 @@ def _first_json_keys(lines: list[str]) -> tuple[str, ...]:
 
 
 def _csv_dialect(
-    lines: list[str], source: Source, expected: Sequence[str], numbers: Collection[str], keys: tuple[str, ...]
+    lines: list[str], source: Source, expected: Sequence[str], numbers: Collection[str], folder_keys: tuple[str, ...]
 ) -> Dialect:
     if source.columns:  # the file has no header
         delimiter = source.delimiter or _sniff_delimiter("".join(lines))
@@ -114,6 +118,7 @@ def _csv_dialect(
         columns = top_rows[-1] if top_rows else ()
         body = lines[header_line + 1 :] if top_rows else lines[header_line:]
     # Some tools end each row with the delimiter, but not the header, or the other way round.
+    # A row's shape is its number of fields, and whether the last one is empty.
     shapes = {(len(row), not row[-1]) for row in _parse_rows(body[:MOST_TITLE_LINES], delimiter)}
     if shapes == {(len(columns) + 1, True)}:
         columns += ("",)
@@ -123,13 +128,13 @@ def _csv_dialect(
     rows = _parse_rows(body, delimiter) if number_positions else []
     number_texts = (row[position] for row in rows for position in number_positions if position < len(row))
     decimal = source.decimal or decimal_mark(number_texts)
-    return Dialect("csv", columns, keys, delimiter=delimiter, top_rows=tuple(top_rows), decimal=decimal)
+    return Dialect("csv", columns, folder_keys, delimiter=delimiter, top_rows=tuple(top_rows), decimal=decimal)
 
 
 def _header_line(lines: list[str], source: Source, expected: Sequence[str]) -> int:
     """Return the index of the first line with the most names of `expected`, or else of the widest of the top lines."""
 
-    def cells(line: str) -> tuple[str, ...]:
+    def fields_of(line: str) -> tuple[str, ...]:
         return next(iter(_parse_rows([line], source.delimiter or _sniff_delimiter(line))), ())
 
     wanted = {*map(fold_name, expected)}
@@ -140,18 +145,18 @@ def _header_line(lines: list[str], source: Source, expected: Sequence[str]) -> i
         # Splitting a line is slow, so a substring search first rules out the lines that cannot win.
         if sum(name in line.casefold() for name in wanted) <= most_matches:
             continue
-        matches = len(wanted & {*map(fold_name, cells(line))})
+        matches = len(wanted & {*map(fold_name, fields_of(line))})
         if matches > most_matches:
             best_index = index
             most_matches = matches
     if best_index is not None:
         return best_index
-    widths = [(sum(map(bool, cells(line))), index) for index, line in candidates[:8]]
-    return max(widths, key=lambda pair: pair[0], default=(0, 0))[1]
+    filled_fields = {index: sum(map(bool, fields_of(line))) for index, line in candidates[:WIDEST_HEADER_LINES]}
+    return max(filled_fields, key=lambda index: filled_fields[index], default=0)
 
 
 def _parse_rows(lines: list[str], delimiter: str) -> list[tuple[str, ...]]:
-    if len(delimiter) > 1:  # the `csv` module takes only a single character
+    if len(delimiter) > 1:  # the `csv` module takes only one character, so it gets the ASCII unit separator
         lines = [line.replace(delimiter, "\x1f") for line in lines]
         delimiter = "\x1f"
     csv.field_size_limit(LONGEST_LINE)

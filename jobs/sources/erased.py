@@ -1,4 +1,7 @@
-"""Detection of erased users' rows in a source, by the source's own columns, whether or not they are features."""
+"""Detection of erased users' rows in a source, by the source's own columns, whether or not they are features.
+
+`gme forget` erases a user, and keeps salted hashes of the user's IDs in `Forgotten`, so that no later read stores them.
+"""
 
 import re
 from dataclasses import replace
@@ -21,18 +24,22 @@ def mark_erased(raw: RawRows, forgotten: Forgotten | None) -> RawRows:
     if not forgotten or not any(forgotten.digests.values()):
         return raw
     for field, digests in forgotten.digests.items():
-        for origin in forgotten.origins[field]:
-            # SQL sees raw columns as a feature and normalized ones as `users.id`, and it may have been either.
+        for origin in forgotten.origins[field]:  # each column or SQL expression that the field has been read from
+            # The SQL of a feature sees the columns as they are, and that of `users.id` sees them as normalized text.
+            # The ID may have come from either, so both are tried.
             variants = [(), ID_PARTS] if isinstance(origin, Sql) else [()]
             for text_types in variants:
                 if with_ids := _with_ids(raw, origin, text_types):
-                    is_named = F.expr(f"exists(_ids, id -> {_is_listed('id', forgotten.salt, digests)})")
-                    raw = _mark_rows(with_ids, F.col(MALFORMED).isNull() & is_named)
+                    has_erased_id = F.expr(f"exists(_ids, id -> {_is_listed('id', forgotten.salt, digests)})")
+                    raw = _mark_rows(with_ids, F.col(MALFORMED).isNull() & has_erased_id)
     return _mark_rows(raw, _malformed_row_has_id(forgotten))
 
 
 def _with_ids(raw: RawRows, origin: str | Sql, text_types: tuple[type, ...]) -> RawRows | None:
-    """Add the array `_ids`, with the ID as it is stored and as it is written. Return None if the files lack it."""
+    """Add the array `_ids`, with the normalized ID and the ID as the file spells it. Return None if the files lack it.
+
+    An `origin` that is SQL sees the columns of the Spark types `text_types` as normalized text.
+    """
     if isinstance(origin, Sql):
         try:
             raw = with_computed(raw, "_computed_id", origin.sql, str(origin), text_types)
@@ -45,13 +52,16 @@ def _with_ids(raw: RawRows, origin: str | Sql, text_types: tuple[type, ...]) -> 
         except NoColumn:
             return None
     text = raw.text(cell, str(origin))
-    # The written one still matches if the ID was erased before a setting or a release changed how it is stored.
+    # The file's spelling still matches if the ID was erased before a setting or a release changed the normalization.
     written = F.trim(as_text(cell, text.kind))
     return _with_column(raw, "_ids", F.array_distinct(F.array(text.cell, written)))
 
 
 def _malformed_row_has_id(forgotten: Forgotten) -> Column:
-    """Return whether a row that could not be parsed holds an erased ID anywhere."""
+    """Return whether a row that could not be parsed holds an erased ID anywhere.
+
+    Such a row has no fields. Its text is cut into tokens, and each run of as many tokens as an erased ID has is hashed.
+    """
     digests = [digest for listed in forgotten.digests.values() for digest in listed]
     is_listed = _is_listed("array_join(slice(tokens, start, length), '')", forgotten.salt, digests)
     at_start = f"exists(array({', '.join(map(str, forgotten.lengths_to_search()))}), length -> {is_listed})"
@@ -66,7 +76,7 @@ def _is_listed(value: str, salt: str, digests: list[str]) -> str:
 
     It is SQL text rather than a `Column`, since each of the many literals would take a call to the JVM.
     """
-    listed = "', '".join(re.findall("[0-9a-f]+", " ".join(digests)))
+    listed = "', '".join(re.findall("[0-9a-f]+", " ".join(digests)))  # only hex digits may get into the SQL
     return f"left(sha2('{salt}' || {value}, 256), {DIGITS}) IN ('{listed}')"
 
 

@@ -28,13 +28,13 @@ def open_raw_rows(spark: SparkSession, source: Source, dialect: Dialect, files: 
     if dialect.format == "csv":
         frame = _read_csv(reader, source, dialect, paths)
     elif dialect.format == "json":
-        reader = reader.options(primitivesAsString=True, encoding=dialect.encoding.replace("utf-8", "") or None)
+        encoding = None if dialect.encoding == "utf-8" else dialect.encoding
+        reader = reader.options(primitivesAsString=True, encoding=encoding)
         schema = _drop_ambiguous_fields(_json_schema(spark, reader, paths), ambiguous_names)
         frame = reader.json(paths, schema).select("*", *_file_position_columns())
     else:
-        frame = _convert_nanosecond_times(
-            reader.load(paths, dialect.format).select("*", *_file_position_columns()), dialect
-        )
+        frame = reader.load(paths, dialect.format).select("*", *_file_position_columns())
+        frame = _convert_nanosecond_times(frame, dialect)
     if dialect.is_copy:
         # A copy's path contains the original's, which is the one that rows must report.
         original = percent_decode(F.regexp_extract("_uri", ORIGINAL, 1))
@@ -42,6 +42,7 @@ def open_raw_rows(spark: SparkSession, source: Source, dialect: Dialect, files: 
         frame = frame.withColumn("_uri", F.regexp_replace(with_bucket_scheme, "^/", "file:/"))
     if MALFORMED not in frame.columns:
         frame = frame.withColumn(MALFORMED, F.lit(None).cast("string"))
+    # A Hive-style folder, `key=value`, gives a column. Its value is escaped twice: by its writer, and in the URI.
     for key in {*dialect.folder_keys}:
         if fold_name(key) not in map(fold_name, frame.columns):
             value = percent_decode(F.regexp_extract(percent_decode(F.col("_uri")), rf".*/\Q{key}\E=([^/]*)/", 1))
@@ -55,6 +56,7 @@ def percent_decode(text: Column) -> Column:
 
 
 def _read_csv(reader: DataFrameReader, source: Source, dialect: Dialect, paths: list[str]) -> DataFrame:
+    """Read every field as text. A column whose name is blank or repeated is named by its position."""
     seen: set[str] = set()
     names = []
     for position, name in enumerate(dialect.columns):
@@ -74,11 +76,13 @@ def _read_csv(reader: DataFrameReader, source: Source, dialect: Dialect, paths: 
     ).select("*", *_file_position_columns())
     # Drop blank rows, titles and headers. Testing the first cell spares most rows the full comparison.
     cells = [F.nullif(F.trim(literal_column(name)), F.lit("")) for name in names]
-    not_data = {UNIT_SEPARATOR.join(filter(None, row[: len(names)])) for row in ((), *dialect.top_rows)}
+    blank_row = ()
+    not_data = {UNIT_SEPARATOR.join(filter(None, row[: len(names)])) for row in (blank_row, *dialect.top_rows)}
     first_cells = {"", *(row[0] for row in dialect.top_rows)}
-    suspect = cells[0].isNull() | F.replace(cells[0], F.lit("\ufeff")).isin(*first_cells)
-    joined = F.replace(F.concat_ws(UNIT_SEPARATOR, *cells), F.lit("\ufeff"))
-    return frame.where(~(suspect & joined.isin(*not_data)))
+    byte_order_mark = F.lit("\ufeff")  # `replace` deletes it, as it is given no replacement
+    is_suspect = cells[0].isNull() | F.replace(cells[0], byte_order_mark).isin(*first_cells)
+    joined = F.replace(F.concat_ws(UNIT_SEPARATOR, *cells), byte_order_mark)
+    return frame.where(~(is_suspect & joined.isin(*not_data)))
 
 
 def _json_schema(spark: SparkSession, reader: DataFrameReader, paths: list[str]) -> T.StructType:
@@ -111,10 +115,12 @@ def _convert_nanosecond_times(frame: DataFrame, dialect: Dialect) -> DataFrame:
             nanos = literal_column(field.name)
             micros = (nanos - nanos % 1000).cast("decimal(19,0)") / 1000
             time = F.timestamp_micros(micros.cast("long"))
+            # A time without a zone is stored as if it were UTC, so undo the cast's shift to the session's zone.
             wall_clock = F.convert_timezone(F.current_timezone(), F.lit("UTC"), time.cast("timestamp_ntz"))
             frame = frame.withColumn(field.name, time if field.type.tz else wall_clock)
     return frame
 
 
 def _file_position_columns() -> list[Column]:
+    """Return `_uri`, which names a row's file, and `_block`, the byte at which Spark's split of that file begins."""
     return [F.col("_metadata.file_path").alias("_uri"), F.col("_metadata.file_block_start").alias("_block")]

@@ -12,7 +12,7 @@ from gme_pipeline.jobs.sources.trees import tree_of, upward
 from gme_pipeline.schemas.settings import Settings
 from gme_pipeline.schemas.sources import Source
 
-SUCCESS = "_SUCCESS"
+SUCCESS = "_SUCCESS"  # the marker file that Spark and Hadoop leave in a folder once they have written all of it
 # How many earlier days, or gaps between snapshots, show what is usual.
 RECENT = 7
 
@@ -30,7 +30,7 @@ def awaited_sources(settings: Settings, ds: str) -> list[str]:
 
 
 def usual_gap(days: Iterable[str]) -> int | None:
-    """Return the median number of days between the latest snapshots, or None if there are fewer than two."""
+    """Return the median gap between the latest of these snapshot dates, in days, or None if there is no gap."""
     gaps = [days_between(earlier, later) for earlier, later in pairwise(sorted({*days}))]
     return median_low(gaps[-RECENT:]) if gaps else None
 
@@ -41,24 +41,26 @@ class _Listing:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.files: list[SourceFile] = matching_files(source).files
-        self.file_counts = Counter(file.ds for file in self.files if file.ds)
+        self.file_counts = Counter(file.ds for file in self.files if file.ds)  # by the day in their path
 
     def why_events_are_awaited(self, ds: str, end_of_day: datetime) -> str | None:
+        """Say why the day's impressions or clicks look incomplete, or return None if they do not."""
         if not self.files:
             return "matches no file"
-        written = [file.modified_ns for file in self.files]
-        if self.source.is_dated:
+        write_times = [file.modified_ns for file in self.files]
+        if self.source.is_dated:  # its path has `{ds}`
             markers = self._markers_around(ds)
             if reason := self._why_day_is_partial(ds, markers):
                 return reason
-            written += markers[ds]
+            write_times += markers[ds]
         # The folder named `ds` is not enough: it may be a UTC day, which ends before the user's day does.
-        newest = datetime.fromtimestamp(max(written) / 1e9, UTC)
+        newest = datetime.fromtimestamp(max(write_times) / 1e9, UTC)
         if newest < end_of_day:
             return f"was last written at {newest:%F %R} UTC, before the day ended at {end_of_day:%F %R} UTC"
         return None
 
     def why_snapshot_is_awaited(self, ds: str) -> str | None:
+        """Say why the night must wait for a snapshot of the ads or the users, or return None if it need not."""
         newest = max(self.file_counts, default=None)
         if newest is None:
             return "matches no file"
@@ -75,8 +77,8 @@ class _Listing:
         if markers[ds] or markers[shift_day(ds, -1)]:
             return _why_markers_are_missing(ds, markers)
         # An export's number of files varies with its size, so the day before alone would often ask for too many.
-        recent = (self.file_counts[shift_day(ds, -back)] for back in range(1, RECENT + 1))
-        fewest = min(filter(None, recent), default=0)
+        recent_counts = (self.file_counts[shift_day(ds, -back)] for back in range(1, RECENT + 1))
+        fewest = min(filter(None, recent_counts), default=0)
         if count < fewest and max(self.file_counts) == ds:
             return f"has {count:,} of the usual {fewest:,} or more files for {ds}, and none for a later day"
         return None
@@ -102,7 +104,7 @@ def _why_markers_are_missing(ds: str, markers: dict[str, list[int]]) -> str | No
     before, count, after = (len(markers[shift_day(ds, days)]) for days in (-1, 0, 1))
     if before and not count:
         return f"has no {SUCCESS} for {ds}, though the day before has one"
-    # A day may have fewer hours than the one before, which shows once the writer has moved on.
+    # A day may have fewer hours than the one before. A marker of the next day shows that the writer is done with it.
     if count < before and not after:
         return f"has {count:,} {SUCCESS} markers for {ds}, where the day before has {before:,}"
     return None

@@ -12,16 +12,16 @@ from gme_pipeline.jobs.sources.compression import open_text
 from gme_pipeline.jobs.sources.dialect import LONGEST_LINE, Dialect
 from gme_pipeline.schemas.sources import Source
 
-JSON_TEXT = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
+JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 TWO_OBJECTS = re.compile(r"\}[ \t]*\{")
 
 
 class Quoting(NamedTuple):
     """The result of reading a CSV file with one candidate escape character."""
 
-    faults: int
+    faults: int  # how often a record had the wrong number of fields, or swallowed other rows
     swallowing_line: int  # the first line with a quote that swallows the rows after it, or 0
-    has_backslashes: bool
+    has_backslashes: bool  # whether a backslash comes before some quote
 
 
 def is_json_lines(path: str, source: Source) -> bool:
@@ -29,11 +29,12 @@ def is_json_lines(path: str, source: Source) -> bool:
 
     The alternatives are an array, objects that span several lines, and several objects on one line.
     """
-    with open_text(path, source.encoding, "replace") as text:
+    with open_text(path, source.encoding, errors="replace") as text:
         for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE), ""), 1):
             if number == 1 and (line.strip() == "{" or line.lstrip().startswith("[")):
                 return False
-            if TWO_OBJECTS.search(line) and TWO_OBJECTS.search(JSON_TEXT.sub("0", line)):
+            # A `}{` inside a string does not count, so a line that has one is searched again without its strings.
+            if TWO_OBJECTS.search(line) and TWO_OBJECTS.search(JSON_STRING.sub("0", line)):
                 return False
             if len(line) == LONGEST_LINE:
                 raise _line_too_long_error(path, number)
@@ -58,11 +59,16 @@ def escape_of(path: str, source: Source, dialect: Dialect) -> str:
 
 
 def _check_quoting(path: str, source: Source, dialect: Dialect, escape: str) -> Quoting:
+    """Count what goes wrong if the file is read with this `escape`.
+
+    Only the records that begin with an odd number of quotes or an escaped quote are parsed. A record is one row, which
+    spans several lines if a quoted field holds a newline.
+    """
     faults = 0
     swallowing_line = 0
     has_backslashes = False
     csv.field_size_limit(LONGEST_LINE)
-    with open_text(path, source.encoding, "replace", dialect.line_end) as text:
+    with open_text(path, source.encoding, errors="replace", line_end=dialect.line_end) as text:
         lines = zip(count(1), iter(partial(text.readline, LONGEST_LINE), ""))
         for number, line in lines:
             if len(line) == LONGEST_LINE:
@@ -73,7 +79,7 @@ def _check_quoting(path: str, source: Source, dialect: Dialect, escape: str) -> 
             if not has_odd_quotes and '\\"' not in line:
                 continue
             record = [line]
-            is_endless = False
+            is_endless = False  # whether a quote is never closed
             width = 0  # stays 0 if the record cannot be parsed
             try:
                 reader = csv.reader(
@@ -101,14 +107,16 @@ def _check_quoting(path: str, source: Source, dialect: Dialect, escape: str) -> 
 def _record_lines(record: list[str], lines: Iterator[tuple[int, str]], delimiter: str) -> Iterator[str]:
     """Yield the record's first line, and then further lines on demand, appending each of those to `record`.
 
-    The lines are rewritten for the `csv` module, with a one-character delimiter and no spaces after a closing quote.
+    The lines are rewritten for the `csv` module, which takes only a one-character delimiter and no spaces after a
+    closing quote. The ASCII unit separator becomes the delimiter.
     """
     while True:
         yield re.sub(r'" +(?=[\x1f\r\n]|$)', '"', record[-1].replace(delimiter, "\x1f"))
         following = next(lines, None)
         if not following:
             return
-        record.append(following[1])
+        _, line = following
+        record.append(line)
 
 
 def _look_like_rows(record: list[str], dialect: Dialect, is_malformed: bool) -> bool:
@@ -124,6 +132,7 @@ def _look_like_rows(record: list[str], dialect: Dialect, is_malformed: bool) -> 
 
     is_full_row = [count_delimiters(line) >= delimiters_per_row for line in record]
     are_mostly_full = is_full_row[0] and sum(is_full_row) >= 0.8 * len(record)
+    # A field of prose may well have one or two bare commas in its later lines.
     is_beyond_chance = is_malformed or delimiter != "," or (len(record) - 1) * delimiters_per_row >= 3
     return bool(delimiters_per_row) and are_mostly_full and is_beyond_chance
 

@@ -9,17 +9,18 @@ from gme_pipeline.jobs.sources.trees import tree_of
 from gme_pipeline.jobs.warehouse.table_files import TableFile
 from gme_pipeline.schemas.sources import Source
 
-# What the latest listing found, so that a file is read as of the snapshot in which it was listed.
+# The tables' files that the latest listing found, by path, so that each is read as of the snapshot that listed it.
 _table_files: dict[str, TableFile] = {}
 
 
 def list_files(source: Source, since: str = "") -> list[SourceFile]:
-    """Return the source's data files; of a table, only those of its snapshot. `since` is the first `{ds}` to list."""
+    """Return the source's data files. If its path has `{ds}`, leave out the days before `since`."""
     matches = matching_files(source, since)
     if not matches.metadata_folders:
         return matches.files
     snapshots = {folder.rpartition("/")[0]: _read_table_snapshot(folder) for folder in sorted(matches.metadata_folders)}
-    # A writer may have committed since the first listing. Its files are there before its commit is.
+    # A writer may have committed since the first listing. It writes its files before it commits, so a second listing
+    # has all the files of the snapshots that were just read.
     matches = matching_files(source, since)
     roots = tuple(f"{root}/" for root in snapshots)
     files = {file.path: file for file in matches.files if not file.path.startswith(roots)}
@@ -29,7 +30,7 @@ def list_files(source: Source, since: str = "") -> list[SourceFile]:
 
 
 def table_file(path: str) -> TableFile | None:
-    """Return what its table says of a file that `list_files` has listed."""
+    """Return the table's entry for a file that `list_files` has listed, or None if the file is in no table."""
     return _table_files.get(path)
 
 
@@ -54,26 +55,29 @@ def _live_files(root: str, snapshot: list[TableFile], matches: Matches) -> Itera
     """Yield the files of the snapshot that the pattern matches, or all of them if it matches the table itself."""
     matched = {file.path: file for file in matches.files}
     table_folder = next((folder for folder in (root, f"{root}/data") if folder in matches.folders), None)
-    for live in snapshot:
-        if live.path in matched:
-            file = matched[live.path]
+    for entry in snapshot:
+        if entry.path in matched:
+            file = matched[entry.path]
         elif table_folder:
-            found = tree_of(live.path).file(live.path)
+            found = tree_of(entry.path).file(entry.path)
             if not found:
-                raise PipelineError(f"The table {root} has the file {live.path}, which is missing.")
-            name = live.path.removeprefix(f"{root}/")
+                raise PipelineError(f"The table {root} has the file {entry.path}, which is missing.")
+            name = entry.path.removeprefix(f"{root}/")
             ds = matches.folders[table_folder]
             file = SourceFile(found.path, found.bytes, found.modified_ns, ds, name, found.change)
-        elif live.path.startswith(f"{root}/"):
+        elif entry.path.startswith(f"{root}/"):
             continue
         else:
-            raise PipelineError(f"The table {root} has files elsewhere, such as {live.path}. Name the whole table.")
-        _table_files[file.path] = live
-        yield replace(file, is_in_table=True, deletes=live.deletes)
+            raise PipelineError(f"The table {root} has files elsewhere, such as {entry.path}. Name the whole table.")
+        _table_files[file.path] = entry
+        yield replace(file, is_in_table=True, deletes=entry.deletes)
 
 
 def snapshot_files(source: Source, name: str, ds: str) -> list[SourceFile]:
-    """Return a catalog's files for night `ds`. With `{ds}` in its path, take the newest snapshot up to that day."""
+    """Return the files of the ads or the users for night `ds`. `name` is the source's section of the settings.
+
+    With `{ds}` in the source's path, take those of the newest day up to `ds`.
+    """
     files = [file for file in list_files(source) if (file.ds or "") <= ds]
     if not files:
         dated = f" for {ds} or an earlier day" if source.is_dated else ""

@@ -16,15 +16,15 @@ class ColumnMapping:
 
     name: str  # the settings section
     source: Source
-    id: str | Sql  # the ad's or user's ID, which becomes `_id`
+    id: str | Sql  # the ad's or user's ID, or a click's event ID, which becomes `_id`
     features: Features
     time: Time | None = None  # becomes `event_time`
     label: Label | None = None
     event_id: str | Sql | None = None
     _: KW_ONLY
     time_is_optional: bool = False
-    version: Time | None = None  # becomes `_version`
-    where: str | None = None  # becomes `_passes`
+    version: Time | None = None  # becomes `_version`, which says which row of an ad or a user is the newest
+    where: str | None = None  # an SQL filter, whose result becomes `_passes`
     shared_folder: str | None = None  # for copies that remote executors must read
     forgotten: Forgotten | None = None  # erased users, whose rows are filtered out
 
@@ -42,7 +42,7 @@ class ColumnMapping:
         return [sql for sql in (self.where, *(getattr(setting, "sql", None) for setting in settings)) if sql]
 
     def may_read(self, column: str) -> bool:
-        """Say whether any setting mentions this column."""
+        """Say whether any setting mentions this column. It errs toward yes, since a part of a longer name counts."""
         mentions = *self.columns, str(self.event_id or ""), *self.expressions
         return any(column.casefold() in mention.casefold() for mention in mentions)
 
@@ -58,6 +58,7 @@ class ColumnMapping:
 
     @property
     def number_columns(self) -> list[str]:
+        """Return the source columns that are parsed as numbers, and so can show a file's decimal mark."""
         columns = [feature.column or name for name, feature in self.features.items() if feature.type == "number"]
         if self.label and self.label.at_least is not None:
             columns.append(self.label.column)
@@ -72,7 +73,7 @@ def log_mapping(settings: Settings) -> ColumnMapping:
         id=log.ad_id,
         features=settings.log_fields,
         time=log.time,
-        label=None if log.count else log.label,
+        label=None if log.count else log.label,  # in rows of totals, the label's column is read as `_clicks`
         event_id=log.event_id,
         where=log.where,
         shared_folder=_shared_folder(settings),

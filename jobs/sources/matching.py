@@ -9,11 +9,12 @@ from typing import NamedTuple
 from gme_pipeline.jobs.sources.trees import Tree, tree_of, upward
 from gme_pipeline.schemas.sources import Source
 
+# These two are the globs that replace `{ds}`. `ANY_DAY` is a regular expression for a date in either form.
 DAY = "[0-9][0-9][0-9][0-9]-[0-1][0-9]-[0-3][0-9]"
 COMPACT_DAY = "[12][09][0-9][0-9][0-1][0-9][0-3][0-9]"
 ANY_DAY = rf"{DAY}|(?<!\d)(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])"
 WILDCARD = re.compile(r"(?<!\[)[*?]|\{ds\}")
-DELTA, ICEBERG, HUDI = "_delta_log", "metadata", ".hoodie"
+DELTA, ICEBERG, HUDI = "_delta_log", "metadata", ".hoodie"  # the metadata folder of each table format
 TABLE_METADATA = DELTA, ICEBERG, HUDI
 HIDDEN = re.compile(r"\.|_[^=]*$")  # other tools' markers and unfinished work, but not a partition such as _day=1
 NOT_DATA = re.compile(
@@ -25,20 +26,24 @@ NOT_DATA = re.compile(
 
 @dataclass(frozen=True)
 class SourceFile:
+    """One of the user's data files, as a listing describes it."""
+
     path: str
     bytes: int
     modified_ns: int
     ds: str | None = None  # what `{ds}` matched
     name: str = ""  # its path from the pattern's first wildcard on, which stays when the whole log moves
-    changed_ns: int = 0  # unlike the time of modification, no copying tool can keep it
-    content: str = ""  # a digest, once `ingest` has taken one
+    # The ctime, or in a bucket a checksum of the ETag. It shows an edit even if a tool has kept `modified_ns`.
+    changed_ns: int = 0
+    content: str = ""  # a digest of its bytes, once a load has taken one
     is_in_table: bool = False  # in a Delta or Iceberg snapshot, so its rows are deleted once it is unlisted
     deletes: str = ""  # a digest of the deletion vector or delete files that apply to it
 
     @property
     def stat(self) -> tuple[int, int, int]:
         """Return a signature that changes whenever the file's rows may have."""
-        return self.bytes, self.modified_ns, self.changed_ns ^ int(self.deletes[:15] or "0", 16)
+        deletes_hash = int(self.deletes[:15] or "0", 16)  # 15 hex digits fit in a signed 64-bit integer
+        return self.bytes, self.modified_ns, self.changed_ns ^ deletes_hash
 
 
 class Matches(NamedTuple):
@@ -53,10 +58,11 @@ def days_in(path: str) -> list[str]:
 
 
 def matching_files(source: Source, since: str = "") -> Matches:
-    """Return what the pattern matches, going by listings alone."""
+    """Return what the source's path matches. If it has `{ds}`, leave out the days before `since`."""
     pattern = source.path or ""
-    parts = pattern.split("/")
-    fixed_depth = len([*takewhile(lambda part: not WILDCARD.search(part), parts[:-1])])
+    pattern_parts = pattern.split("/")
+    folders_before_wildcard = takewhile(lambda part: not WILDCARD.search(part), pattern_parts[:-1])
+    fixed_depth = len([*folders_before_wildcard])
     tree = tree_of(pattern)
     found: dict[str, SourceFile] = {}
     folders: dict[str, str | None] = {}
@@ -69,7 +75,7 @@ def matching_files(source: Source, since: str = "") -> Matches:
                 folders[folder] = ds
             for path in tree.below(match):
                 name_parts = path.split("/")[fixed_depth:]
-                if not _is_data(name_parts, parts):
+                if not _is_data(name_parts, pattern_parts):
                     continue
                 file = tree.file(path)
                 if file and file.bytes:

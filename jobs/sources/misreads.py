@@ -22,19 +22,24 @@ from gme_pipeline.jobs.sources.compression import (
 from gme_pipeline.jobs.sources.formats import percent_decode
 from gme_pipeline.jobs.sources.mapping import ColumnMapping
 
-NOTES = ("ambiguity", "garbled", "doubt")
-LOCAL, AZURE = "^file:/+", "^abfss://([^@]+)@[^/]+"  # as Hadoop spells them
+# The reader's notes on a row. Each is a text column, with `_` before its name, that is null for most rows.
+NOTES = (
+    "ambiguity",  # why the file cannot be read without a setting
+    "garbled",  # where the row has the character that replaces undecodable bytes
+    "doubt",  # why a value may have been misread
+)
+LOCAL, AZURE = "^file:/+", "^abfss://([^@]+)@[^/]+"  # how Hadoop's URIs begin for a local file and for one in Azure
 
 
 def misread_aggregates() -> list[Column]:
-    """Return the aggregates over a file's rows that `refuse_misread` checks."""
+    """Return the aggregates that pick one example of each of the `NOTES` from a file's rows, for `refuse_misread`."""
     return [F.min(f"_{name}").alias(name) for name in NOTES]
 
 
 def refuse_misread(mapping: ColumnMapping, by_file: Iterable[Row | dict]) -> list[str]:
     """Raise an error if reading on would be a guess, and otherwise return at most one warning of a lesser doubt.
 
-    Each row of `by_file` holds `_uri` and the columns of `misread_aggregates`.
+    Each row of `by_file` holds a file's `_uri` and the columns of `misread_aggregates`.
     """
     garbled = {}
     doubts = []
@@ -59,7 +64,8 @@ def refuse_misread(mapping: ColumnMapping, by_file: Iterable[Row | dict]) -> lis
 def name_damaged_file() -> Iterator[None]:
     """Wrap the first pass over a source, so that a damaged parquet file gives an error that names it.
 
-    If Arrow cannot read the file that Spark failed on either, the fault is not transient.
+    Arrow reads the file that Spark failed on. If that fails too, the file is damaged. Otherwise Spark's own error is
+    raised, since the fault may be transient.
     """
     try:
         yield

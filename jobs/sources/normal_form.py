@@ -7,7 +7,10 @@ from gme_pipeline.jobs.sources import patterns
 
 
 def normalize(text: str, whole_numbers: bool = True) -> str:
-    """Return the text in Unicode NFC, without invisible characters, outer spaces or a whole number's `.0`."""
+    """Return the text in Unicode NFC, without invisible characters or outer spaces.
+
+    With `whole_numbers`, `101.0` becomes `101`.
+    """
     if not text.isascii():
         spaced = re.sub(f"[{patterns.NO_BREAK_SPACES}]", " ", text)
         text = unicodedata.normalize("NFC", re.sub(patterns.INVISIBLE, "", spaced))

@@ -1,4 +1,7 @@
-"""Access to a source's raw columns by name, and to their values as normalized text, whatever the file format."""
+"""Access to a source's raw columns by name, and to their values as normalized text, whatever the file format.
+
+A `cell` is the Spark expression for one field of a row, and its `kind` is its Spark type.
+"""
 
 import difflib
 import re
@@ -17,11 +20,11 @@ from gme_pipeline.jobs.sources import patterns
 from gme_pipeline.jobs.sources.dialect import Dialect, fold_name
 from gme_pipeline.schemas.sources import Source
 
-MALFORMED = "_malformed"
+MALFORMED = "_malformed"  # the column with the text of a row that could not be split into fields; null for the others
 UNIT_SEPARATOR = "\x1f"  # joins values, since text does not hold this control character
 DEEPEST_NESTING = 8
 TIMES = T.TimestampType, T.TimestampNTZType, T.DateType
-IfArray = Literal["refuse", "keep", "join"]
+IfArray = Literal["refuse", "keep", "join"]  # raise an error for an array, keep it as one, or join it with spaces
 
 
 class NoColumn(PipelineError):
@@ -40,7 +43,8 @@ class Text(NamedTuple):
 class RawRows:
     """The unparsed rows of a group of files that share a dialect."""
 
-    frame: DataFrame  # the source's columns, `_uri`, `_block`, and MALFORMED with the text of a ragged row
+    # The source's columns, MALFORMED, the file's `_uri`, and `_block`: the byte at which Spark's split of it begins.
+    frame: DataFrame
     source: Source
     dialect: Dialect
     path: str  # the first of the files, for messages
@@ -66,6 +70,7 @@ class RawRows:
         cells = map(literal_column, self.frame.columns[: len(names)])
         row = F.lower(F.concat_ws(UNIT_SEPARATOR, *cells))
         header = F.lit(names)
+        # Only a row with a column's name in one of its first two fields gets the costly comparison.
         is_suspect = reduce(or_, (_is_among(literal_column(name), names) for name in self.frame.columns[:2]))
         shared_names = F.size(F.array_intersect(F.split(row, UNIT_SEPARATOR), header))
         is_same = (row == UNIT_SEPARATOR.join(filter(None, names))) & F.col(MALFORMED).isNull()
@@ -78,26 +83,26 @@ class RawRows:
         """
         fields = self.frame.schema
         top_level_name = self._find_field(fields, name)
-        parts = [top_level_name] if top_level_name else name.split(".")
-        if len(parts) > DEEPEST_NESTING:
+        keys = [top_level_name] if top_level_name else name.split(".")
+        if len(keys) > DEEPEST_NESTING:
             raise PipelineError(f"'{name}' is nested more than {DEEPEST_NESTING} deep.")
-        match = self._find_field(fields, parts[0])
+        match = self._find_field(fields, keys[0])
         if not match:
             raise self._no_column_error(name)
         cell = literal_column(match)
         kind = fields[match].dataType
-        for depth, part in enumerate(parts[1:], 1):
+        for depth, key in enumerate(keys[1:], 1):
             if isinstance(kind, T.StringType) and self.dialect.format == "json":
                 # Spark keeps a key's JSON as text where it is an object in only some of the rows.
-                return F.get_json_object(cell, ".".join(["$", *parts[depth:]]))
+                return F.get_json_object(cell, ".".join(["$", *keys[depth:]]))
             if isinstance(kind, T.MapType):
-                cell = cell[part]
+                cell = cell[key]
                 kind = kind.valueType
                 continue
             inner = kind.elementType if isinstance(kind, T.ArrayType) else kind
             if not isinstance(inner, T.StructType):
                 raise self._no_column_error(name)
-            match = self._find_field(inner, part)
+            match = self._find_field(inner, key)
             if not match:
                 raise self._no_column_error(name)
             cell = cell[match]
@@ -105,7 +110,10 @@ class RawRows:
         return cell
 
     def text(self, cell: Column, name: str, if_array: IfArray = "refuse") -> Text:
-        """Return the cell as text, or as an array of texts if it is one and `if_array` is "keep"."""
+        """Return the cell as text, or as an array of texts if it is one and `if_array` is "keep".
+
+        `name` is the column's name for messages.
+        """
         kind = self.frame.select(cell).schema[0].dataType
         element = kind.elementType if isinstance(kind, T.ArrayType) else kind
         if isinstance(element, T.StructType | T.MapType | T.ArrayType):
@@ -122,22 +130,23 @@ class RawRows:
                 )
             texts = F.transform(cell, lambda value: as_text(value, element))
             if if_array == "keep":
-                return Text(_array_to_nfc(texts) if is_stored_as_text else texts, True, kind)
+                return Text(_array_to_nfc(texts) if is_stored_as_text else texts, is_array=True, kind=kind)
             text = F.array_join(texts, " ")
         else:
             text = as_text(cell, kind)
         if not is_stored_as_text:
-            return Text(self._null_if_missing(text), False, kind)
+            return Text(self._null_if_missing(text), is_array=False, kind=kind)
         if if_array == "keep":
             text = _without_escapes(text)
-        return Text(self._normalize(text), False, kind)
+        return Text(self._normalize(text), is_array=False, kind=kind)
 
     def _normalize(self, text: Column) -> Column:
         """Do in Spark what `normal_form.normalize` does, with a fast path for ASCII without padding, as most is."""
         composed = F.trim(_to_nfc(text))
         if self.source.whole_numbers:
             composed = F.regexp_replace(composed, patterns.WHOLE_NUMBER, "$1")
-        is_plain = (F.octet_length(text) == F.length(F.trim(text))) & ~text.endswith(".0")
+        is_unpadded_ascii = F.octet_length(text) == F.length(F.trim(text))
+        is_plain = is_unpadded_ascii & ~text.endswith(".0")
         return (
             F.when(is_plain, self._null_if_missing(text))
             .when(_is_ascii(text), self._null_if_missing(without_padding(text, self.source.whole_numbers)))
@@ -159,7 +168,7 @@ class RawRows:
         advice = f"Did you mean '{nearest[0]}'?" if nearest else f"It has: {', '.join(names[:30])[:500]}."
         if self.dialect.format == "csv" and not nearest:
             advice += " For another separator set `delimiter`; for a file without a header, `columns`."
-        if "\ufffd" in "".join(names):
+        if "\ufffd" in "".join(names):  # the character that replaces undecodable bytes
             advice = "Its header is in another encoding: set `encoding`."
         return NoColumn(f"{self.path} has no column '{name}'. {advice}")
 
@@ -167,7 +176,8 @@ class RawRows:
 def _is_among(cell: Column, names: list[str]) -> Column:
     """Return whether the cell equals one of the names, ignoring case.
 
-    This avoids `lower`, whose first use takes Spark seconds.
+    This avoids `lower`, whose first use takes Spark seconds. The length and the first letter rule out most cells before
+    the regular expression runs.
     """
     initials = {ord(spelled[0]) for name in names if name for spelled in (name, name.upper())}
     byte_lengths = {len(name.encode()) for name in names}
@@ -184,7 +194,10 @@ def without_padding(text: Column, whole_numbers: bool) -> Column:
 
 
 def as_seen(text: Column) -> Column:
-    """Return the text as it looks on screen, for the user's conditions, which may compare it with '1.0' or ''."""
+    """Return the text as it looks on screen: trimmed, in Unicode NFC, and without invisible characters.
+
+    A `.0` and an empty text stay as they are, since the user's SQL conditions may compare the text with '1.0' or ''.
+    """
     return F.trim(F.when(~_is_ascii(text), _to_nfc(text)).otherwise(text))
 
 
@@ -196,7 +209,7 @@ def _to_nfc(text: Column) -> Column:
     """Return the text in Unicode NFC, without invisible characters. Spark cannot run this inside a lambda."""
     spaced = F.translate(text, patterns.NO_BREAK_SPACES, " " * len(patterns.NO_BREAK_SPACES))
     visible = F.regexp_replace(spaced, patterns.INVISIBLE, "")
-    # Spark has no function for NFC, but it ships with ICU.
+    # Spark has no function for NFC, but it ships with ICU. The last argument, if true, would ask for NFKC.
     return F.reflect(F.lit("com.ibm.icu.text.Normalizer"), F.lit("compose"), visible, F.lit(False))
 
 
@@ -216,9 +229,9 @@ def as_text(value: Column, kind: T.DataType) -> Column:
     if isinstance(kind, T.FloatType | T.DoubleType):
         # pandas turns integers into floats as soon as one is missing: 7.0 is still 7.
         spelled = value.cast("string")
-        large = F.regexp_replace(spelled.cast("decimal(38,6)").cast("string"), r"\.?0+$", "")
-        whole_or_large = (value == F.rint(value)) | (F.abs(value) >= 1e7)
-        return F.when(~F.isnan(value), F.coalesce(F.when(whole_or_large, large), spelled))
+        plain_digits = F.regexp_replace(spelled.cast("decimal(38,6)").cast("string"), r"\.?0+$", "")
+        whole_or_large = (value == F.rint(value)) | (F.abs(value) >= 1e7)  # from 1e7 on, Java writes an exponent
+        return F.when(~F.isnan(value), F.coalesce(F.when(whole_or_large, plain_digits), spelled))
     if isinstance(kind, T.DecimalType):  # data warehouses export whole numbers as decimals too
         return F.when(value == F.floor(value), F.floor(value).cast("string")).otherwise(value.cast("string"))
     if isinstance(kind, T.BinaryType):

@@ -1,10 +1,15 @@
-"""The reader that turns a source's files into one typed DataFrame, following the source's column mapping."""
+"""The reader that turns a source's files into one typed DataFrame, following the source's column mapping.
+
+A `cell` is the Spark expression for one field of a row. An `origin` is where the settings take a value from: a column's
+name, or SQL.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, reduce
+from itertools import chain
 from threading import Thread
 
 from py4j.protocol import Py4JJavaError
@@ -34,13 +39,15 @@ def read_source(
 ) -> DataFrame | None:
     """Read the files into the mapped columns, or return None if they hold only blank lines.
 
-    The result also has `_uri`, `_passes`, `_problem`, `_raw`, `_cut` and the columns that `misread_aggregates` reads.
-    `keep_original` adds the columns of `RawRows.original`.
+    The result also has the file's `_uri`, the columns of `_diagnostic_columns`, and `_passes`. That is false for a row
+    that fails the source's filter, is an erased user's, or has totals of zero. `keep_original` adds the columns of
+    `RawRows.original`.
     """
     _load_case_tables(spark)
     _require_time_format(spark, mapping.time, _time_setting(mapping))
     _require_time_format(spark, mapping.version, f"{mapping.name}.version")
-    groups = [open_raw_rows(spark, mapping.source, *group) for group in by_dialect(mapping, paths).items()]
+    files_by_dialect = by_dialect(mapping, paths)
+    groups = [open_raw_rows(spark, mapping.source, dialect, files) for dialect, files in files_by_dialect.items()]
     lacking = [_absent_features(raw_rows, mapping) for raw_rows in groups]
     frames = [
         _parse_columns(raw_rows, mapping, keep_original, absent)
@@ -68,6 +75,7 @@ def by_dialect(mapping: ColumnMapping, paths: Sequence[str]) -> dict[Dialect, di
     for path, dialect in dialects.items():
         if not dialect:
             continue
+        # A file whose numbers do not show its decimal mark follows the other files with its delimiter.
         if dialect.format == "csv" and not dialect.decimal and dialect.delimiter in decimal_comma_delimiters:
             dialect = replace(dialect, decimal=",")
         readable, dialect = for_spark(path, mapping, dialect)
@@ -80,7 +88,8 @@ def by_dialect(mapping: ColumnMapping, paths: Sequence[str]) -> dict[Dialect, di
 def content_hash(names: list[str]) -> Column:
     """Return a 64-bit hash of these columns."""
     # xxhash64 skips nulls, so without the flags ("a", null) would equal (null, "a").
-    return F.xxhash64(*(part for name in names for part in (literal_column(name).isNull(), literal_column(name))))
+    flags_and_values = ((literal_column(name).isNull(), literal_column(name)) for name in names)
+    return F.xxhash64(*chain.from_iterable(flags_and_values))
 
 
 @cache
@@ -95,10 +104,12 @@ def _load_case_tables(spark: SparkSession) -> None:
 
 
 def _time_setting(mapping: ColumnMapping) -> str:
+    """Return the name of the source's time setting. Only the catalog's, `ads.created`, is optional."""
     return f"{mapping.name}.{'created' if mapping.time_is_optional else 'time'}"
 
 
 def _require_time_format(spark: SparkSession, time: Time | None, setting: str) -> None:
+    """Raise an error if the time has a `format` that is not valid."""
     pattern = time.format if time else None
     if pattern and pattern not in values.EPOCHS:
         try:
@@ -126,6 +137,7 @@ def _absent_features(raw_rows: RawRows, mapping: ColumnMapping) -> set[str]:
 
 
 def _decimal_mark_for(dialect: Dialect, kind: T.DataType) -> str | None:
+    """Return the `decimal` with which `values.py` should parse a column of the Spark type `kind`."""
     if isinstance(kind, T.NumericType):
         return "."
     if dialect.format == "json" and dialect.decimal == ",":  # JSON's native numbers still have decimal points
@@ -140,11 +152,14 @@ class _Texts:
         self.raw_rows = raw_rows
         self.columns: list[Column] = []
         self.times: list[Column] = []  # computed from `columns`, in a later projection
-        self.shown: dict[str, Column] = {}  # the text to show in messages, by the user's name for the column
-        self.written: list[str] = []  # the names of the columns read as text, which may be wrongly decoded
+        self.by_name: dict[str, Column] = {}  # each column's text, by the user's name for the column
+        self.decoded_names: list[str] = []  # of the columns that are read as text, and so may be wrongly decoded
 
     def find(self, origin: str | Sql, name: str, text_types: tuple[type, ...]) -> Column:
-        """Return the source column that `origin` names, or a new column that computes its SQL."""
+        """Return the source column that `origin` names, or a new column that computes its SQL.
+
+        The SQL sees the columns of the Spark types `text_types` as normalized text. `name` is for messages.
+        """
         if isinstance(origin, str):
             return self.raw_rows.column(origin)
         target = f"_computed{len(self.columns)}"
@@ -154,9 +169,9 @@ class _Texts:
     def add(self, cell: Column, name: str, if_array: IfArray = "refuse") -> Text:
         """Add the cell's normalized text to the projection, and return a reference to it."""
         text = self.raw_rows.text(cell, name, if_array)
-        self.shown[name] = self._project(text.cell)
-        self.written.append(name)
-        return text._replace(cell=self.shown[name])
+        self.by_name[name] = self._project(text.cell)
+        self.decoded_names.append(name)
+        return text._replace(cell=self.by_name[name])
 
     def add_id(self, origin: str | Sql) -> Text:
         return self.add(self.find(origin, str(origin), ID_PARTS), str(origin))
@@ -166,17 +181,18 @@ class _Texts:
         name = str(time.origin)
         cell = self.find(time.origin, name, (T.StringType,))
         kind = self.raw_rows.text(cell, name).kind
+        # A typed time need not go through text, unless the setting `nulls` may list a date that stands for no time.
         may_be_null = any(text[:1].isdigit() for text in self.raw_rows.source.nulls)
         if isinstance(kind, TIMES) and not may_be_null:
             cell = self._project(cell)
-            self.shown[name] = as_text(cell, kind)  # computed only for a message
+            self.by_name[name] = as_text(cell, kind)  # computed only for a message
             value = cell.cast("timestamp")
         else:
             zone = self.raw_rows.frame.sparkSession.conf.get("spark.sql.session.timeZone") or "UTC"
             value = values.time_in(self.add(cell, name).cell, time, kind, zone)
         alias = f"_time{len(self.times)}"
         self.times.append(value.alias(alias))
-        return self.shown[name], F.col(alias)
+        return self.by_name[name], F.col(alias)
 
     def _project(self, cell: Column) -> Column:
         alias = f"_text{len(self.columns)}"
@@ -190,9 +206,8 @@ def _parse_feature(texts: _Texts, mapping: ColumnMapping, name: str, is_absent: 
     origin = Sql(sql=feature.sql) if feature.sql else column
     text_types = ID_PARTS if name == COMPUTED_USER_ID else ()
     cell = F.lit(None).cast("string") if is_absent else texts.find(origin, name, text_types)
-    is_prose = feature.type == "text" or (
-        name.startswith("_") and name.endswith("_text")
-    )  # `_NAME_text` feeds an encoder
+    feeds_text_encoder = name.startswith("_") and name.endswith("_text")
+    is_prose = feature.type == "text" or feeds_text_encoder
     if_array: IfArray
     if feature.type in ("list", "vector"):
         if_array = "keep"
@@ -203,6 +218,7 @@ def _parse_feature(texts: _Texts, mapping: ColumnMapping, name: str, is_absent: 
     text = texts.add(cell, column, if_array)
     decimal = _decimal_mark_for(texts.raw_rows.dialect, text.kind)
     is_json = texts.raw_rows.dialect.format == "json"
+    # The ranker's logged score, a row's weight and its totals are listed among the features, under reserved names.
     if name == SCORE:
         return values.parse_score(text.cell, feature.column or "score.sql", decimal)
     if name in ("_impressions", "_clicks") and mapping.has_weights:
@@ -224,9 +240,9 @@ def _parse_columns(raw_rows: RawRows, mapping: ColumnMapping, keep_original: boo
     text = texts.add_id(mapping.id)
     parsed = {"_id": values.parse_id(text.cell, str(mapping.id), text.kind)}
     if mapping.time:
-        written, time = texts.add_time(mapping.time)
-        parsed_time = values.parse_time(written, time, mapping.time, _time_setting(mapping))
-        is_allowed_blank = written.isNull() & F.lit(mapping.time_is_optional)
+        time_text, time = texts.add_time(mapping.time)
+        parsed_time = values.parse_time(time_text, time, mapping.time, _time_setting(mapping))
+        is_allowed_blank = time_text.isNull() & F.lit(mapping.time_is_optional)
         parsed["event_time"] = Parsed(parsed_time.value, F.when(~is_allowed_blank, parsed_time.problem))
     if mapping.version:
         parsed["_version"] = values.parse_version(*texts.add_time(mapping.version), mapping.version)
@@ -238,7 +254,7 @@ def _parse_columns(raw_rows: RawRows, mapping: ColumnMapping, keep_original: boo
     if mapping.event_id:
         parsed["event_id"] = Parsed(texts.add_id(mapping.event_id).cell)
     for name in mapping.features:
-        parsed[name] = _parse_feature(texts, mapping, name, name in absent)
+        parsed[name] = _parse_feature(texts, mapping, name, is_absent=name in absent)
 
     raw_rows = texts.raw_rows
     passes = F.lit(True)
@@ -254,43 +270,48 @@ def _parse_columns(raw_rows: RawRows, mapping: ColumnMapping, keep_original: boo
         parsed["label"] = Parsed(F.lit(0))  # until a click comes
     if mapping.where:
         raw_rows = with_sql(raw_rows, "_where", mapping.where, f"the condition under `{mapping.name}`")
+        # A malformed row cannot be tested. It passes, so that it is reported as faulty.
         passes = F.coalesce(F.col("_where").cast("boolean"), F.lit(False)) | F.col(MALFORMED).isNotNull()
     raw_rows = mark_erased(raw_rows, mapping.forgotten)
     flags = [(passes & ~F.col(IS_ERASED)).alias("_passes"), raw_rows.is_another_header().alias("_is_header")]
     original_columns = (cell.alias(name) for name, cell in original.items())
     rows = raw_rows.frame.select("_uri", MALFORMED, IS_ERASED, *flags, *texts.columns, *original_columns)
     columns = {name: result.value for name, result in parsed.items()}
-    columns |= _diagnostic_columns(dialect, parsed, texts.shown, texts.written)
+    columns |= _diagnostic_columns(dialect, parsed, texts.by_name, texts.decoded_names)
     rows = rows.select("*", *texts.times)
     rows = rows.select("_uri", "_passes", *original, *(column.alias(name) for name, column in columns.items()))
-    raw = F.when(F.col("_problem").isNotNull(), F.col("_raw"))
-    return rows.withColumns({"_raw": raw, "_passes": F.col("_passes") & is_counted})
+    raw_if_faulty = F.when(F.col("_problem").isNotNull(), F.col("_raw"))
+    return rows.withColumns({"_raw": raw_if_faulty, "_passes": F.col("_passes") & is_counted})
 
 
 def _diagnostic_columns(
-    dialect: Dialect, parsed: dict[str, Parsed], shown: dict[str, Column], written: list[str]
+    dialect: Dialect, parsed: dict[str, Parsed], texts: dict[str, Column], decoded_names: list[str]
 ) -> dict[str, Column]:
-    """Return the columns that say what is wrong or doubtful in each row."""
+    """Return the columns that say what is wrong or doubtful in each row.
+
+    `_problem` says why a row is unusable, and `_raw` holds its text. `_ambiguity` stops the load, and `_doubt` gives a
+    warning. `_garbled` says where the row has U+FFFD, the character that replaces undecodable bytes.
+    """
 
     def collect(note: str) -> list[Column]:
         columns = (getattr(result, note) for result in parsed.values())
         return [column for column in columns if column is not None]
 
-    nothing = F.lit(None).cast("string")
+    null_text = F.lit(None).cast("string")  # `coalesce` needs an argument even if `collect` finds none
     malformed = F.col(MALFORMED)
     shape = "is not valid JSON" if dialect.format == "json" else "has more or fewer fields than the header"
-    garbled = [F.when(shown[name].cast("string").contains("\ufffd"), f"column '{name}'") for name in written]
+    garbled = [F.when(texts[name].cast("string").contains("\ufffd"), f"column '{name}'") for name in decoded_names]
     cut = (F.when(result.cut, name) for name, result in parsed.items() if result.cut is not None)
-    is_whole = malformed.isNull() & F.col("_passes")
-    ambiguity = F.when(F.col("_is_header"), SECOND_HEADER).when(is_whole, F.coalesce(nothing, *collect("ambiguity")))
+    is_used = malformed.isNull() & F.col("_passes")
+    ambiguity = F.when(F.col("_is_header"), SECOND_HEADER).when(is_used, F.coalesce(null_text, *collect("ambiguity")))
     if "_version" in parsed:  # the version also orders the rows of ended ads, which do not pass the filter
         ambiguity = F.coalesce(ambiguity, F.when(malformed.isNull(), parsed["_version"].ambiguity))
     return {
         "_problem": F.coalesce(F.when(malformed.isNotNull(), f"the row {shape}"), *collect("problem")),
         "_is_malformed": malformed.isNotNull(),
-        "_raw": F.coalesce(malformed, F.to_json(F.struct(*(text.alias(name) for name, text in shown.items())))),
-        "_cut": F.coalesce(nothing, *cut),  # the first feature that was truncated
+        "_raw": F.coalesce(malformed, F.to_json(F.struct(*(text.alias(name) for name, text in texts.items())))),
+        "_cut": F.coalesce(null_text, *cut),  # the first feature that was truncated
         "_ambiguity": ambiguity,
         "_garbled": F.coalesce(*garbled, F.when(malformed.contains("\ufffd"), "a row")),
-        "_doubt": F.when(~F.col(IS_ERASED), F.coalesce(nothing, *collect("doubt"))),
+        "_doubt": F.when(~F.col(IS_ERASED), F.coalesce(null_text, *collect("doubt"))),
     }

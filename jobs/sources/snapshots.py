@@ -1,4 +1,8 @@
-"""Parsing of a snapshot of the ad catalog or the users file into one row per ID."""
+"""Parsing of a snapshot of the ad catalog or the users file into one row per ID.
+
+The columns `_id`, `_uri`, `_passes`, `_problem` and `_cut` come from `read_source`, which explains them. Here its
+`event_time` is when an ad was `created`.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -15,34 +19,35 @@ from gme_pipeline.jobs.sources.matching import SourceFile, days_in
 from gme_pipeline.jobs.sources.misreads import misread_aggregates, name_damaged_file, path_of, refuse_misread
 from gme_pipeline.jobs.sources.reading import content_hash, read_source
 
+# The rows that are counted: those that another row of their ID beats, faulty ones, and those with a truncated value.
 TALLIES = "repeated", "quarantined", "cut"
 
 
 class ParsedSnapshot(NamedTuple):
     rows: DataFrame  # as `one_row_each` marks them
-    tallies: dict[str, int]
+    tallies: dict[str, int]  # by the names in `TALLIES`
     warnings: list[str]
-    next_created: str | None  # the first later day on which a row begins to exist
+    next_created: str | None  # the first day after the night's on which one of the ads is `created`
 
 
 def one_row_each(rows: DataFrame, mapping: ColumnMapping, ds: str) -> DataFrame:
     """Add `_chosen`, true on one row of each ID that exists on `ds`, and `_repeat` on its other rows.
 
-    The highest version wins, and then the newest `created`. A row that ties with the winner but differs from it has
-    the winner's file in `_tied_with`.
+    A row exists unless it is `created` after `ds`. The highest version wins, and then the newest `created`. A row that
+    ties with the winner but differs from it has the winner's file in `_tied_with`.
     """
     created: Column = F.col("event_time") if mapping.time else F.lit(None).cast("timestamp")
     exists = F.col("_id").isNotNull() & ~F.col("_is_malformed") & F.coalesce(day_of(created) <= ds, F.lit(True))
     version = F.col("_version") if mapping.version else F.lit(0)
     rank = F.struct(exists.alias("exists"), version.alias("version"), created.alias("created"))
     content = content_hash(["_passes", *sorted(mapping.features)])
-    best = Window.partitionBy("_id").orderBy(rank.desc(), content)
-    is_first = F.row_number().over(best) == 1
-    is_tied = exists & rank.eqNullSafe(F.first(rank).over(best)) & (content != F.first(content).over(best))
+    best_first = Window.partitionBy("_id").orderBy(rank.desc(), content)
+    is_first = F.row_number().over(best_first) == 1
+    is_tied = exists & rank.eqNullSafe(F.first(rank).over(best_first)) & (content != F.first(content).over(best_first))
     marks = {
         "_chosen": exists & is_first,
         "_repeat": exists & ~is_first,
-        "_tied_with": F.when(is_tied, F.first("_uri").over(best)),
+        "_tied_with": F.when(is_tied, F.first("_uri").over(best_first)),
     }
     return rows.withColumns(marks)
 
@@ -52,30 +57,31 @@ def parse_snapshot(spark: SparkSession, mapping: ColumnMapping, files: list[Sour
     rows = read_source(spark, mapping, [file.path for file in files])
     if rows is None:
         raise PipelineError(f"{files[0].path} is empty.")
-    if mapping.forgotten:
+    if mapping.forgotten:  # drop erased users. A catalog has none, and keeps its inactive ads, which do not pass.
         rows = rows.where("_passes")
     rows = one_row_each(_reject_total_rows(rows, mapping), mapping, ds).persist(StorageLevel.DISK_ONLY)
-    figures = F.count_if("_repeat"), F.count("_problem"), F.count(F.when(F.col("_chosen"), F.col("_cut")))
-    tallies = [figure.alias(name) for figure, name in zip(figures, TALLIES, strict=True)]
+    counters = F.count_if("_repeat"), F.count("_problem"), F.count(F.when(F.col("_chosen"), F.col("_cut")))
+    tallies = [counter.alias(name) for counter, name in zip(counters, TALLIES, strict=True)]
     tie = F.when(F.col("_tied_with").isNotNull(), F.struct("_id", "_tied_with"))
     diagnostics = [
         F.min("_problem").alias("problem"),
-        F.collect_set("_cut").alias("long"),
+        F.collect_set("_cut").alias("cut_features"),
         *misread_aggregates(),
         F.min(tie).alias("tie"),
     ]
     if mapping.time:
+        # If none of a file's times can be read, the format is at fault, and not the rows.
         format_problem = F.when(F.col("_problem").contains("created.format"), F.col("_problem"))
-        diagnostics.append(F.when(F.count("event_time") == 0, F.min(format_problem)).alias("time"))
+        diagnostics.append(F.when(F.count("event_time") == 0, F.min(format_problem)).alias("format_problem"))
         later_day = F.when(day_of("event_time") > ds, day_of("event_time"))
-        diagnostics.append(F.min(later_day).alias("next"))
+        diagnostics.append(F.min(later_day).alias("next_created"))
     with name_damaged_file():
         by_file = rows.groupBy("_uri").agg(*tallies, *diagnostics).collect()
     warnings = refuse_misread(mapping, by_file)
     for row in by_file:
-        if mapping.time and row["time"]:
-            raise PipelineError(f"{path_of(row['_uri'])}: {row['time']}.")
-    ties = [(*row["tie"], row["_uri"]) for row in by_file if row["tie"]]
+        if mapping.time and row["format_problem"]:
+            raise PipelineError(f"{path_of(row['_uri'])}: {row['format_problem']}.")
+    ties = [(*row["tie"], row["_uri"]) for row in by_file if row["tie"]]  # an ID, and the two files of its rows
     if ties:
         rows.unpersist()
         raise _tie_error(mapping, *min(ties))
@@ -86,9 +92,9 @@ def parse_snapshot(spark: SparkSession, mapping: ColumnMapping, files: list[Sour
     ]
     counts = {name: sum(row[name] for row in by_file) for name in TALLIES}
     if counts["cut"]:
-        cut_features = {f"'{name}'" for row in by_file for name in row["long"] if not name.startswith("_")}
-        long = ", ".join(sorted(cut_features))
-        say(f"  {counts['cut']:,} {mapping.name} are kept, with a long {long or 'text'} cut short; see `max_values`.")
+        cut_features = {f"'{name}'" for row in by_file for name in row["cut_features"] if not name.startswith("_")}
+        cut_names = ", ".join(sorted(cut_features)) or "text"
+        say(f"  {counts['cut']:,} {mapping.name} are kept, with a long {cut_names} cut short; see `max_values`.")
     if not by_file:
         warnings.append(f"{files[0].path} has no rows, so {mapping.name}.path describes nothing.")
     if counts["repeated"] and not mapping.version and _span_several_days(file.path for file in files):
@@ -96,7 +102,7 @@ def parse_snapshot(spark: SparkSession, mapping: ColumnMapping, files: list[Sour
             f"{mapping.name}.path holds snapshots of several days, so an ID that the newest lacks is still read. "
             "Put {ds} in place of the date, and each night takes the newest."
         )
-    next_created = min((row["next"] for row in by_file if mapping.time and row["next"]), default=None)
+    next_created = min((row["next_created"] for row in by_file if mapping.time and row["next_created"]), default=None)
     return ParsedSnapshot(rows, counts, warnings, next_created)
 
 

@@ -28,7 +28,7 @@ from gme_pipeline.jobs.warehouse.table_files import TableFile
 from gme_pipeline.schemas.addresses import is_address
 from gme_pipeline.schemas.sources import Source
 
-PREFIX = "gme-stand-ins-"
+PREFIX = "gme-stand-ins-"  # of the temporary folders that hold the links and copies
 ORIGINAL = rf".*?/{PREFIX}[^/]+(/.*)/data[^/]*$"  # captures the original's path within a copy's
 SPARK_ENCODINGS = ("utf-8", "iso8859-1", "cp1252")  # Java has other names, or other tables, for many of the rest
 SPARK_SUFFIXES = {None: "", "gzip": ".gz", "bz2": ".bz2", "zstd": ".zst"}  # Spark detects codecs by suffix alone
@@ -38,15 +38,16 @@ _cleanup = ExitStack()
 def for_spark(path: str, mapping: ColumnMapping, dialect: Dialect) -> tuple[str, Dialect]:
     """Return the path that Spark should read for this file, and its dialect. Make a link or a copy if needed."""
     shared = mapping.shared_folder
+    # If the executors' shared folder is in a bucket, the copy is made in the system's temporary folder and uploaded.
     folder = None if is_address(shared) else shared
     with name_file_in_errors(path):
-        live = table_file(path)
-        if live and _differs_in_table(live, mapping, dialect):
-            readable, dialect = _transcode(path, live.read(), dialect, folder)
+        in_table = table_file(path)
+        if in_table and _differs_in_table(in_table, mapping, dialect):
+            readable, dialect = _transcode(path, in_table.read(), dialect, folder)
         elif dialect.format == "avro":
             readable, dialect = _transcode(path, read_avro(path), dialect, folder)
         elif dialect.format == "parquet" and _is_unreadable_by_spark(path):
-            readable, dialect = _transcode(path, None, dialect, folder)
+            readable, dialect = _transcode(path, rows=None, dialect=dialect, shared=folder)
         else:
             readable, dialect = _link_or_copy_if_needed(path, mapping.source, dialect, folder)
     if not (shared and is_address(shared) and dialect.is_copy):
@@ -57,11 +58,14 @@ def for_spark(path: str, mapping: ColumnMapping, dialect: Dialect) -> tuple[str,
     return target, dialect
 
 
-def _differs_in_table(live: TableFile, mapping: ColumnMapping, dialect: Dialect) -> bool:
-    """Say whether the table has other rows for this file, or other columns that matter, than the file alone shows."""
-    if live.deletes or (dialect.schema and live.has_old_names(dialect.schema)):
+def _differs_in_table(file: TableFile, mapping: ColumnMapping, dialect: Dialect) -> bool:
+    """Say whether a file of a Delta or Iceberg table would be misread without the table's metadata.
+
+    It would if some of its rows are deleted, its columns have been renamed, or it lacks a column that the settings use.
+    """
+    if file.deletes or (dialect.schema and file.has_old_names(dialect.schema)):
         return True
-    lacking = {*map(fold_name, live.columns)} - {*map(fold_name, dialect.columns + dialect.folder_keys)}
+    lacking = {*map(fold_name, file.columns)} - {*map(fold_name, dialect.columns + dialect.folder_keys)}
     return any(mapping.may_read(name) for name in lacking)
 
 
@@ -85,7 +89,8 @@ def _link_or_copy_if_needed(path: str, source: Source, dialect: Dialect, shared:
     dialect = replace(dialect, encoding=source.encoding)
     suffix = Path(path).suffix
     codec_suffix = suffix if suffix.lower() in (".gz", ".gzip", ".bz2", ".zst", ".zstd") else ""
-    if ":" in storage_of(path).arrow_path(path) or (is_text and codec_suffix != SPARK_SUFFIXES[codec]):
+    has_colon = ":" in storage_of(path).arrow_path(path)  # Hadoop cannot open such a path
+    if has_colon or (is_text and codec_suffix != SPARK_SUFFIXES[codec]):
         target = _prepare_copy_path(path, shared).with_suffix(SPARK_SUFFIXES[codec])
         _link(path, target)
         return str(target), replace(dialect, is_copy=True)
@@ -104,6 +109,7 @@ atexit.register(discard_transcoded_copies)
 
 @cache
 def _temporary_folder(shared: str | None) -> str:
+    """Return this process's folder for copies, which is in `shared`, or else in the system's temporary folder."""
     if shared:
         Path(shared).mkdir(parents=True, exist_ok=True)
     return _cleanup.enter_context(tempfile.TemporaryDirectory(prefix=PREFIX, dir=shared))
@@ -135,26 +141,29 @@ def _link(path: str, target: Path) -> None:
         target.symlink_to(path)
 
 
-def _as_json_lines(path: str, loose: Path) -> Path:
-    """Rewrite `loose`, a UTF-8 copy of the JSON file `path`, with one object per line, and return the new file."""
-    with loose.open("rb") as head:
+def _as_json_lines(path: str, utf8_copy: Path) -> Path:
+    """Rewrite `utf8_copy`, a UTF-8 copy of the JSON file `path`, with one object per line, and return the new file."""
+    with utf8_copy.open("rb") as head:
         layout = "array" if head.read(1000).lstrip().startswith(b"[") else "unstructured"
     objects = "read_json_objects(?, format = ?, maximum_object_size = ?)"
     query = rf"SELECT regexp_replace(json, '[\r\n]', ' ', 'g') FROM {objects}"
-    target = loose.with_suffix(".jsonl")
+    target = utf8_copy.with_suffix(".jsonl")
     try:
         with duck.connect() as connection, target.open("w", encoding="utf-8") as out:
-            connection.execute(query, [glob.escape(str(loose)), layout, LONGEST_LINE])
+            connection.execute(query, [glob.escape(str(utf8_copy)), layout, LONGEST_LINE])
             while rows := connection.fetchmany(10_000):
                 out.writelines(f"{line}\n" for (line,) in rows)
     except duckdb.InvalidInputException as error:
-        reason = str(error).splitlines()[0].replace(str(loose), path)
+        reason = str(error).splitlines()[0].replace(str(utf8_copy), path)
         raise PipelineError(f"{path} is not valid JSON: {reason}") from None
     return target
 
 
 def _is_unreadable_by_spark(path: str) -> bool:
-    """Return whether a parquet file uses a codec or a type that Spark cannot read."""
+    """Return whether a parquet file uses a codec or a type that Spark cannot read.
+
+    Timestamps in nanoseconds count only in a nested column, whose name has a dot. `formats.py` converts the others.
+    """
     metadata = pq.read_metadata(open_raw(path))
     codecs = set()
     if metadata.num_row_groups:
@@ -168,18 +177,21 @@ def _is_unreadable_by_spark(path: str) -> bool:
 def _transcode(
     path: str, rows: pa.RecordBatchReader | None, dialect: Dialect, shared: str | None
 ) -> tuple[str, Dialect]:
-    """Make a copy as parquet that Spark reads: of `rows`, or else of the parquet file itself."""
+    """Write a parquet copy that Spark can read, and return its path and dialect.
+
+    The copy holds `rows`. If that is None, `path` is a parquet file, and the copy holds that file's rows.
+    """
     target = _prepare_copy_path(path, shared)
-    draft = target.with_name("draft")
+    intermediate = target.with_name("draft")
     if rows is None:
-        _link(path, draft)
+        _link(path, intermediate)
     else:
-        _write_parquet(rows, draft)
-    if rows is None or _is_unreadable_by_spark(str(draft)):
-        _write_plain_parquet(draft, target)
-        draft.unlink()
+        _write_parquet(rows, intermediate)
+    if rows is None or _is_unreadable_by_spark(str(intermediate)):
+        _write_plain_parquet(intermediate, target)
+        intermediate.unlink()
     else:
-        draft.rename(target)
+        intermediate.rename(target)
     schema = pq.read_schema(target).remove_metadata()
     copy = Dialect("parquet", tuple(schema.names), dialect.folder_keys, schema, decimal=dialect.decimal, is_copy=True)
     return str(target), copy
@@ -195,6 +207,7 @@ def _write_plain_parquet(original: Path, target: Path) -> None:
     """Rewrite a parquet file through DuckDB, casting the types that Spark cannot read."""
 
     def plain_type(kind: object) -> str:
+        """Return the DuckDB type with microseconds for nanoseconds, and text for UUIDs and times of day."""
         without_nanos = re.sub(r"\bTIMESTAMP_NS\b", "TIMESTAMP", str(kind))
         return re.sub(r"\b(UUID|TIME(_NS| WITH TIME ZONE)?)(?=[,)\[]|$)", "VARCHAR", without_nanos)
 

@@ -19,12 +19,12 @@ class File(NamedTuple):
     path: str
     bytes: int
     modified_ns: int
-    change: int  # differs whenever the content may
+    change: int  # the ctime, or in a bucket a checksum of the ETag: it changes whenever the content may have
 
 
 def upward(path: str) -> Iterator[str]:
     """Yield the path and then each folder above it, up to its bucket or the root."""
-    while not path.endswith(":/"):
+    while not path.endswith(":/"):  # what remains of `s3://bucket` without the bucket
         yield path
         if "/" not in path:
             return
@@ -49,6 +49,7 @@ class DiskTree:
         return File(str(Path(path).resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
     def folder(self, match: str) -> str | None:
+        """Return the resolved path if it is a folder, and otherwise None."""
         return str(Path(match).resolve()) if Path(match).is_dir() else None
 
     def contents(self, folder: str) -> Iterable[str]:
@@ -56,22 +57,23 @@ class DiskTree:
 
 
 class BucketTree:
-    """The objects in a bucket, listed in advance and presented as files and folders."""
+    """The objects in a bucket, listed in advance and presented as files and folders, with the methods of `DiskTree`."""
 
     def __init__(self, pattern: str) -> None:
         """List the folder before the pattern's first wildcard, once."""
         from gme_pipeline.jobs.warehouse import objects  # an Airflow without buckets may lack its dependencies
 
-        self._list = objects.list_objects
+        self._list_objects = objects.list_objects
         self.top = "/".join(takewhile(lambda part: not re.search(r"[*?\[]|\{ds\}", part), pattern.split("/")))
-        single = objects.object_info(self.top) if self.top == pattern else None
+        # A pattern without wildcards may name one object rather than a folder.
+        named_object = objects.object_info(self.top) if self.top == pattern else None
         self.files: dict[str, File] = {}
         self.paths_below = defaultdict[str, list[str]](list)
-        entries = [single] if single and single["size"] else objects.list_objects(self.top)
+        entries = [named_object] if named_object and named_object["size"] else objects.list_objects(self.top)
         for entry in entries:
-            modified = round(entry["last_modified"].timestamp()) * 10**9
+            modified_ns = round(entry["last_modified"].timestamp()) * 10**9
             change = zlib.crc32(str(entry["e_tag"]).encode())
-            self.files[entry["path"]] = File(entry["path"], entry["size"], modified, change)
+            self.files[entry["path"]] = File(entry["path"], entry["size"], modified_ns, change)
             for path in upward(entry["path"]):
                 self.paths_below[path].append(entry["path"])
 
@@ -88,11 +90,12 @@ class BucketTree:
         return None if match in self.files else match
 
     def contents(self, folder: str) -> Iterable[str]:
+        """Yield the paths below a folder. One that the first listing did not cover takes a request of its own."""
         if folder.startswith(f"{self.top}/"):
             yield from self.paths_below.get(folder, ())
             return
         with suppress(PipelineError):  # our permissions may end at the log's own folder
-            yield from (found["path"] for found in self._list(folder))
+            yield from (found["path"] for found in self._list_objects(folder))
 
 
 Tree = DiskTree | BucketTree
@@ -102,10 +105,10 @@ def tree_of(pattern: str) -> Tree:
     return BucketTree(pattern) if is_address(pattern) else DiskTree()
 
 
-def _matches_glob(names: list[str], parts: list[str]) -> bool:
+def _matches_glob(names: list[str], globs: list[str]) -> bool:
     """Return whether a path's components match a pattern's, in which `**` stands for any number of folders."""
-    if parts[:1] == ["**"]:
-        return any(_matches_glob(names[skipped:], parts[1:]) for skipped in range(len(names) + 1))
-    if not names or not parts:
-        return names == parts
-    return fnmatchcase(names[0], parts[0]) and _matches_glob(names[1:], parts[1:])
+    if globs[:1] == ["**"]:
+        return any(_matches_glob(names[skipped:], globs[1:]) for skipped in range(len(names) + 1))
+    if not names or not globs:
+        return names == globs
+    return fnmatchcase(names[0], globs[0]) and _matches_glob(names[1:], globs[1:])

@@ -1,4 +1,8 @@
-"""Spark expressions that parse a cell's text as an ID, a time, a label or a feature."""
+"""Spark expressions that parse a cell's text as an ID, a time, a label or a feature.
+
+A cell is one field of one row. Throughout, `column` is the source column's name for messages, and `kind` is its Spark
+type in the file. `decimal` is the file's decimal mark, `EITHER`, `LIKELY_COMMA`, or None if nothing is known of it.
+"""
 
 import re
 from dataclasses import dataclass, replace
@@ -13,14 +17,16 @@ from gme_pipeline.jobs.sources import patterns
 from gme_pipeline.jobs.sources.raw_rows import TIMES, without_padding
 from gme_pipeline.schemas.sources import LONGEST_VALUE, Feature, Label, Time
 
-LONGEST_ID = 1_000
+LONGEST_ID = 1_000  # in characters
 LONGEST_CELL = 100_000
+COUNT_CEILING = 2**48  # a count or a weight must be below this
 EARLIEST, LATEST = "1971-01-01", "2101-01-01"  # times outside these are placeholders
-NO_NUMBER = ("na", "n/a", "nan", "null", "none", "-", "\\n")
+NO_NUMBER = ("na", "n/a", "nan", "null", "none", "-", "\\n")  # marks for a missing number, in lower case
 CLICKED, NOT_CLICKED = r"1([.,]0+)?|t|true|y|yes", r"0([.,]0+)?|f|false|n|no"
 ISO_DAY, COMPACT_DAY, HOUR = r"\d{4}[-/]\d\d?[-/]\d\d?", r"20[0-3]\d[01]\d[0-3]\d", r"[0-2]\d"
 EPOCHS = {"epoch_seconds": 6, "epoch_millis": 3, "epoch_micros": 0}  # the power of ten to microseconds
-EITHER, LIKELY_COMMA = "either", "likely comma"
+EITHER = "either"  # each number may have either decimal mark
+LIKELY_COMMA = "likely comma"  # no number has shown the mark, but the delimiter is a semicolon
 # An array or an object as text, but neither a name such as `[EU] sale [new]` nor a GUID in braces.
 NESTED = r"""(?s)^(\[(\d*|[\[{].*|[^\[\]]*[,'"][^\[\]]*)\]|\{.*[,:=].*\})$"""
 NOT_A_WORD = r"[^\p{L}\p{M}\p{N}]+"
@@ -31,16 +37,18 @@ class Parsed:
     """A parsed column, with expressions that say what is wrong with each value."""
 
     value: Column
-    problem: Column | None = None  # why the value is unusable
-    ambiguity: Column | None = None  # why the whole file needs a setting
+    problem: Column | None = None  # why the value is unusable, which makes its row faulty
+    ambiguity: Column | None = None  # why the whole file needs a setting, which stops the load
     cut: Column | None = None  # whether the value was truncated
-    doubt: Column | None = None  # why it may be misread
+    doubt: Column | None = None  # why it may be misread, which gives a warning
 
 
 def parse_id(text: Column, column: str, kind: T.DataType) -> Parsed:
+    """Check an ID. One that a spreadsheet or a float has rounded is unusable, since several IDs may round alike."""
     is_rounded = text.contains("+") & text.rlike(r"^\d([.,]\d+)?[eE]\+\d+$")
     if isinstance(kind, T.FloatType | T.DoubleType):
-        is_rounded = F.abs(text.cast("double")) >= 2 ** (24 if isinstance(kind, T.FloatType) else 53)
+        significand_bits = 24 if isinstance(kind, T.FloatType) else 53
+        is_rounded = F.abs(text.cast("double")) >= 2**significand_bits
     problem = (
         F.when(text.isNull(), f"column '{column}' has no ID")
         .when(_is_longer(text, LONGEST_ID), f"column '{column}' has an ID of over {LONGEST_ID:,} characters")
@@ -62,18 +70,20 @@ def time_in(text: Column, time: Time, kind: T.DataType, timezone: str) -> Column
         value = F.coalesce(_parse_epoch(text, EPOCHS[time.format]), iso)
     elif time.format:
         value = F.try_to_timestamp(text, F.lit(time.format))
-        if not re.match(r"y+\W?d", time.format):  # or else ISO would swap the day and the month
+        is_year_day_month = re.match(r"y+\W?d", time.format)  # read as ISO, its day and month would be swapped
+        if not is_year_day_month:
             value = F.coalesce(value, iso)
     else:
+        # A number is an epoch, whose digits tell its unit: seconds, milliseconds, microseconds or nanoseconds.
         value = (
             F.when(~text.rlike(r"^\d+(\.\d+)?$"), iso)
             .when(text.rlike(f"^{COMPACT_DAY}{HOUR}$"), None)  # as likely yyyyMMddHH as an epoch
-            .when(text.rlike(r"^(9\d{8}|\d{10})(\.|$)"), _parse_epoch(text, 6))
-            .when(text.rlike(r"^(9\d{11}|\d{13})(\.|$)"), _parse_epoch(text, 3))
-            .when(text.rlike(r"^1\d{15}$"), _parse_epoch(text, 0))
-            .when(text.rlike(r"^1\d{18}$"), _parse_epoch(F.left(text, F.lit(16)), 0))
+            .when(text.rlike(r"^(9\d{8}|\d{10})(\.|$)"), _parse_epoch(text, EPOCHS["epoch_seconds"]))
+            .when(text.rlike(r"^(9\d{11}|\d{13})(\.|$)"), _parse_epoch(text, EPOCHS["epoch_millis"]))
+            .when(text.rlike(r"^1\d{15}$"), _parse_epoch(text, EPOCHS["epoch_micros"]))
+            .when(text.rlike(r"^1\d{18}$"), _parse_epoch(F.left(text, F.lit(16)), EPOCHS["epoch_micros"]))
         )
-        # The usual form, without a zone's name, needs none of those patterns.
+        # For speed, the usual form skips those patterns. It begins as `2024-03-04` does, and ends in Z or a digit.
         is_plain = (F.substring(text, 5, 1) == "-") & (F.substring(text, 8, 1) == "-")
         is_plain &= text.endswith("Z") | F.substring(text, -1, 1).between("0", "9")
         value = F.coalesce(F.when(is_plain, text.cast("timestamp")), value)
@@ -84,6 +94,7 @@ def parse_time(text: Column, value: Column, time: Time, setting: str) -> Parsed:
     """Check a parsed time, and say why a missing or implausible one is unusable.
 
     `value` must be a separate column that holds the result of `time_in`, or Spark would compute that for each use.
+    `setting` names the time's setting for messages, such as `impressions.time`.
     """
     expected = f"does not fit {setting}.format" if time.format else f"needs {setting}.format to be read"
     usable = value.between(F.lit(EARLIEST).cast("timestamp"), F.lit(LATEST).cast("timestamp"))
@@ -97,7 +108,10 @@ def parse_time(text: Column, value: Column, time: Time, setting: str) -> Parsed:
 
 
 def parse_version(text: Column, time: Column, version: Time) -> Parsed:
-    """Return a number by which versions sort. `time` is what `time_in` makes of the text."""
+    """Return a number that orders the rows of one ad or user: the text's own number, or its time in seconds.
+
+    `time` is what `time_in` makes of the text.
+    """
     value = F.unix_micros(time).cast("decimal(19,0)") / 10**6
     if not version.format:
         value = F.coalesce(text.cast("decimal(38,9)"), value)
@@ -132,10 +146,12 @@ def parse_number(text: Column, column: str, decimal: str | None) -> Parsed:
     A `decimal` of `EITHER` takes whichever mark the text has. With `LIKELY_COMMA`, a point is read as a decimal mark,
     but noted as a doubt where it might mark thousands.
     """
-    comma = F.when(text.rlike(r"^[-+]?(\d*|[1-9]\d{0,2}([. ]\d{3})+)(,\d+)?([eE][-+]?\d+)?$"), text)
-    point = F.when(text.rlike(r"^[-+]?(\d*|[1-9]\d{0,2}([, ]\d{3})+)(\.\d*)?([eE][-+]?\d+)?$"), text)
-    by_comma = F.translate(comma, ",. ", ".").cast("double")
-    by_point = F.translate(point, ", ", "").cast("double")
+    # The first pattern fits numbers such as `1.234,5`, and the second `1,234.5`.
+    comma_text = F.when(text.rlike(r"^[-+]?(\d*|[1-9]\d{0,2}([. ]\d{3})+)(,\d+)?([eE][-+]?\d+)?$"), text)
+    point_text = F.when(text.rlike(r"^[-+]?(\d*|[1-9]\d{0,2}([, ]\d{3})+)(\.\d*)?([eE][-+]?\d+)?$"), text)
+    # `translate` deletes the characters that it has no replacement for, which are the thousands separators.
+    by_comma = F.translate(comma_text, ",. ", ".").cast("double")
+    by_point = F.translate(point_text, ", ", "").cast("double")
     if decimal == ",":
         value = F.coalesce(by_comma, by_point)
     elif decimal == EITHER:
@@ -153,18 +169,18 @@ def parse_number(text: Column, column: str, decimal: str | None) -> Parsed:
         finding = "whose point was read as a decimal mark; set `decimal` to ',' if it marks thousands, or else to '.'"
         doubt = F.when(text.rlike(r"^[-+]?[1-9]\d{0,2}\.\d{3}$"), _describe_value(column, text, finding))
         return Parsed(value, problem, ambiguity, doubt=doubt)
-    return Parsed(value, problem, None if decimal else ambiguity)
+    return Parsed(value, problem, ambiguity=None if decimal else ambiguity)
 
 
 def parse_count(text: Column, column: str, decimal: str | None) -> Parsed:
     """Parse a count of impressions or clicks, where a blank is 0.
 
-    Unless the decimal mark is known, `1,234` in a file with commas counts thousands, and so does `1.234` in a file with
-    semicolons. With the other mark, either may be a fraction, which is an ambiguity.
+    If the decimal mark is unknown, it is taken to be a comma in a file delimited by semicolons, and otherwise a point.
+    Taken as a point, `1,234` is over a thousand, and `1.234` is an ambiguity, since a count may also be a fraction.
     """
     mark = "," if decimal in (",", LIKELY_COMMA) else "."
     number = parse_number(F.coalesce(text, F.lit("0")), column, EITHER if decimal == EITHER else mark).value
-    value = F.when((number >= 0) & (number < 2**48), number)
+    value = F.when((number >= 0) & (number < COUNT_CEILING), number)
     problem = F.when(value.isNull(), _describe_value(column, text, "not a number from 0 up"))
     if decimal not in (None, LIKELY_COMMA):
         return Parsed(value, problem)
@@ -176,10 +192,9 @@ def parse_count(text: Column, column: str, decimal: str | None) -> Parsed:
 def parse_weight(text: Column, column: str, decimal: str | None) -> Parsed:
     """Parse a row's weight. A blank is 1, since loggers often weight only the rows that they sample."""
     number = parse_number(F.coalesce(text, F.lit("1")), column, decimal)
-    value = F.when((number.value > 0) & (number.value < 2**48), number.value)
-    return Parsed(
-        value, F.when(value.isNull(), _describe_value(column, text, "not a weight above 0")), number.ambiguity
-    )
+    value = F.when((number.value > 0) & (number.value < COUNT_CEILING), number.value)
+    problem = F.when(value.isNull(), _describe_value(column, text, "not a weight above 0"))
+    return Parsed(value, problem, number.ambiguity)
 
 
 def parse_score(text: Column, column: str, decimal: str | None) -> Parsed:
@@ -194,7 +209,10 @@ def parse_score(text: Column, column: str, decimal: str | None) -> Parsed:
 
 
 def raise_to_clicks(impressions: Parsed, clicks: Parsed) -> Parsed:
-    """Raise a row's impressions to its clicks. Reports count a click in its own hour, not in its impression's."""
+    """Return a row's count of impressions, or its count of clicks if that is higher.
+
+    It may be, since reports count a click in its own hour, not in its impression's.
+    """
     return replace(
         impressions, value=F.when(clicks.value > impressions.value, clicks.value).otherwise(impressions.value)
     )
@@ -215,7 +233,10 @@ def parse_vector(cell: Column, is_array: bool, column: str) -> Parsed:
 def parse_feature(
     cell: Column, is_array: bool, feature: Feature, column: str, decimal: str | None, whole_numbers: bool
 ) -> Parsed:
-    """Parse a feature by its type. `cell` is text, or for a `list` or `vector` possibly an array of texts."""
+    """Parse a feature by its type. `cell` is text, or for a `list` or `vector` possibly an array of texts.
+
+    With `whole_numbers`, a list's item `101.0` becomes `101`.
+    """
     if feature.type == "vector":
         return parse_vector(cell, is_array, column)
     if feature.type == "number":
@@ -258,12 +279,14 @@ def _is_longer(text: Column, characters: int) -> Column:
 
 
 def _words(text: Column) -> Column:
+    """Split a text into words. In a script without spaces, each pair of neighboring characters is a word."""
     spaced = F.split(F.regexp_replace(text, patterns.UNSPACED_RUN, " "), NOT_A_WORD)
     return F.concat(spaced, F.regexp_extract_all(text, F.lit(patterns.UNSPACED_PAIR), 1))
 
 
 def _list_values(text: Column, separator: str) -> Column:
-    inner = F.substring(text, 2, F.length(text) - 2)
+    """Split a list that is written as JSON, printed as `patterns.PRINTED_LIST` describes, or joined by `separator`."""
+    inner = F.substring(text, 2, F.length(text) - 2)  # without its brackets
     found = F.regexp_extract_all(inner, F.lit(patterns.printed_value(separator)), 0)
     unquoted = F.transform(
         found, lambda item: F.when(~item.isin(*patterns.NO_VALUE), F.regexp_replace(item, patterns.QUOTED, "$2"))
@@ -277,8 +300,9 @@ def _list_values(text: Column, separator: str) -> Column:
 
 
 def _parse_iso(text: Column, timezone: str) -> Column:
-    """Parse an ISO time, reading a zone's abbreviation as that of `timezone` if it has that abbreviation.
+    """Parse an ISO time, in which the date may have slashes.
 
+    The winter and summer abbreviations of `timezone` are replaced by its offsets, since abbreviations are ambiguous:
     Java would take BST for Bangladesh and AST for Alaska.
     """
     seasons = (datetime(2020, month, 1, tzinfo=ZoneInfo(timezone)) for month in (1, 7))
