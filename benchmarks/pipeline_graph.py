@@ -56,8 +56,8 @@ def recall(earlier: pa.Table, edges: pa.Table) -> tuple[float, float]:
     return hits / best.size, sum(map(sum, ours)) / best.sum()
 
 
-def measure(name: str, ads: pa.Table, attributes: Features, is_papers: bool = False) -> None:
-    rule = GraphRule(Similarity.learn(attributes, ads[:LEARNING_ADS]), Graph(), 0, is_papers)
+def measure(name: str, ads: pa.Table, attributes: Features, uses_paper_recipe: bool = False) -> None:
+    rule = GraphRule(Similarity.learn(attributes, ads[:LEARNING_ADS]), Graph(), 0, uses_paper_recipe)
     information = 0.03 * ads["_impressions"].to_numpy()
     earlier = rule.similarity.describe(ads).append_column("recency", ads["_recency"])
     earlier = earlier.append_column("evidence", [information / (information + HALF_EVIDENCE)])
@@ -66,7 +66,7 @@ def measure(name: str, ads: pa.Table, attributes: Features, is_papers: bool = Fa
     built = time.monotonic()
     edges = search.edges(earlier[:ASKING_ADS])
     each = 1e6 * (time.monotonic() - built) / ASKING_ADS
-    quality = "exact" if is_papers else "recall {:.3f}, weight {:.3f}".format(*recall(earlier, edges))
+    quality = "exact" if uses_paper_recipe else "recall {:.3f}, weight {:.3f}".format(*recall(earlier, edges))
     print(f"{len(ads):,} ads, {name}: {built - started:.1f} s to build, {each:.0f} µs an ad, {quality}", flush=True)
 
 
@@ -76,7 +76,7 @@ if __name__ == "__main__":
     everyone = synthetic_ads(int(sys.argv[1]) if sys.argv[1:] else Graph().block_size)
     with threadpool_limits(1):
         for ads in (everyone[: len(everyone) // 10], everyone):
-            measure("the paper's graph", ads, VALUES, is_papers=True)
+            measure("the paper's graph", ads, VALUES, uses_paper_recipe=True)
             measure("values", ads, VALUES)
             measure("vectors", ads, VECTORS)
             measure("values and vectors", ads, VALUES | VECTORS)

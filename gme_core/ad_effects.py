@@ -13,6 +13,8 @@ from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
 from scipy.special import logit
 
+from gme_core.metrics import smoothed_rate
+
 Matrix: TypeAlias = np.ndarray | sparse.csr_array
 # Click rates are smoothed toward their mean with a prior under which ads' logits have this variance.
 USUAL_VARIANCE = 0.2
@@ -42,7 +44,7 @@ def observe(impressions: np.ndarray, clicks: np.ndarray, recency: np.ndarray) ->
     logit too. `recency` is a weight above 0 and at most 1.
     """
     clicks = np.minimum(clicks, impressions)
-    mean_rate = (clicks.sum() + 0.5) / (impressions.sum() + 1)
+    mean_rate = smoothed_rate(clicks.sum(), impressions.sum())
     prior_impressions = 1 / (USUAL_VARIANCE * mean_rate * (1 - mean_rate))
     rate = (clicks + prior_impressions * mean_rate) / (impressions + prior_impressions)
     information = impressions * rate * (1 - rate)  # the Fisher information about the logit

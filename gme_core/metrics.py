@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from scipy import sparse
@@ -10,6 +11,7 @@ METRIC_NAMES = ("auc", "logloss", "calibration")
 RESAMPLES = 200
 AUC_BINS = 1024
 SMALLEST_PROBABILITY = 1e-7
+Counts = TypeVar("Counts", float, np.ndarray)
 Interval = tuple[float, float] | None  # the lower and the upper bound, or None if they are undefined
 
 
@@ -24,6 +26,11 @@ class Scores:
     auc: float | None
     logloss: float
     calibration: float | None
+
+
+def smoothed_rate(clicks: Counts, impressions: Counts) -> Counts:
+    """Return a click rate that is never 0 or 1, so that it has a logit. It is the mean under Jeffreys' prior."""
+    return (clicks + 0.5) / (impressions + 1)
 
 
 def row_losses(label: np.ndarray, probability: np.ndarray) -> np.ndarray:

@@ -17,6 +17,11 @@ def ragged_column(lengths: np.ndarray, values: np.ndarray | pa.Array) -> pa.Arra
     return pa.ListArray.from_arrays(offsets, values)
 
 
+def positions_in_groups(groups: np.ndarray) -> np.ndarray:
+    """Return each entry's position, from 0, among those of its group. `groups` must be sorted."""
+    return np.arange(len(groups)) - np.searchsorted(groups, groups)
+
+
 def array_of(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """Return a writable copy of a column. A column of equally long lists becomes a matrix."""
     if not pa.types.is_list(column.type):

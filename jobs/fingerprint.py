@@ -63,7 +63,7 @@ def step_key(settings: Settings, step: str) -> str:
     optional_ingest_settings = filter(
         None, (clicks_key(settings), settings.ads.active, settings.split.retire_after_days)
     )
-    graph_recipe = ["paper"] if settings.model.is_papers else []
+    graph_recipe = ["paper"] if settings.model.uses_paper_recipe else []
     settings_by_step = {
         "ingest": (mapping_key(settings), settings.ads.attributes, settings.user_features, *optional_ingest_settings),
         "split": settings.split,

@@ -12,9 +12,14 @@ from gme_pipeline.schemas.addresses import is_address, parts_of
 from gme_pipeline.schemas.declaration import Table
 
 
+def spark_quoted(name: str) -> str:
+    """Return the name as a quoted identifier of Spark SQL."""
+    return "`" + name.replace("`", "``") + "`"
+
+
 def literal_column(name: str) -> Column:
     """Return the column with exactly this name, which may hold dots, spaces or backticks."""
-    return F.col("`" + name.replace("`", "``") + "`")
+    return F.col(spark_quoted(name))
 
 
 def hadoop_path(path: str) -> str:

@@ -17,6 +17,7 @@ from gme_pipeline.schemas.secrets import (
     MASK,
     SECRET_NAME,
     cloud_secrets,
+    mask_passwords,
     passwords_in,
     register_secrets,
 )
@@ -85,7 +86,7 @@ class ModelSettings(Section):
     """`module:function` that returns a frozen ranker of your own. No backbone is then trained."""
 
     @property
-    def is_papers(self) -> bool:
+    def uses_paper_recipe(self) -> bool:
         """Return whether the model is trained as in the GME paper."""
         return self.recipe == "paper"
 
@@ -373,14 +374,14 @@ class Settings(Section):
     def without_secrets(self) -> dict[str, Any]:
         """Return the settings as JSON data, with secrets masked and without the sections `notify` and `feast`."""
 
-        def mask_passwords(node: Any) -> Any:
+        def masked(node: Any) -> Any:
             if isinstance(node, dict):
-                return {key: mask_passwords(value) for key, value in node.items()}
+                return {key: masked(value) for key, value in node.items()}
             if isinstance(node, list):
-                return list(map(mask_passwords, node))
+                return list(map(masked, node))
             return mask_passwords(node) if isinstance(node, str) else node
 
-        resolved = mask_passwords(self.model_dump(mode="json", exclude={"notify", "feast"}))
+        resolved = masked(self.model_dump(mode="json", exclude={"notify", "feast"}))
         secrets = self.secrets()
         for key, value in self.spark.conf.items():
             if SECRET_NAME.search(key) or any(secret in str(value) for secret in secrets):

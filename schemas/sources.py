@@ -311,3 +311,8 @@ class Users(Source):
     def id_in_log(self) -> str | Sql:
         """Return the column or the expression that gives the user's ID in the log."""
         return Sql(sql=self.id_sql) if self.id_sql else self.id
+
+
+def origin_of(name: str, feature: Feature) -> str | Sql:
+    """Return the source's column or the expression that a feature is read from."""
+    return Sql(sql=feature.sql) if feature.sql else feature.column or name

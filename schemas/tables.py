@@ -113,7 +113,7 @@ ADS = Table(
     extras="the attributes, and where ads end `_is_active` and `_created`",
 )
 # The further columns of `ADS` that say whether an ad is live. They are stored only if the settings let ads end.
-LIFE = (
+LIVENESS_COLUMNS = (
     Column("_is_active", pa.bool_(), "Whether it meets `ads.active`.", required=False),
     Column("_created", INSTANT, "From `ads.created`.", required=False),
 )

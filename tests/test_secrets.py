@@ -97,7 +97,7 @@ def test_a_redis_address_that_feast_would_misread_is_refused_unquoted(tmp_path, 
 def test_an_unknown_redis_option_is_refused_before_it_is_stored(tmp_path, options):
     night = Project(tmp_path, feast={"redis": f"127.0.0.1:1,{options}"}).night(THIRD)
     with pytest.raises(PipelineError, match="option that Redis does not know"):
-        FeatureStore(night.warehouse).sync_with_record(night.settings, [])
+        FeatureStore(night.warehouse).sync_tables(night.settings, [])
     assert not (tmp_path / "warehouse/feature_store/feast").exists()
 
 

@@ -51,7 +51,7 @@ def train_backbone(
     trainer = Trainer(data, recipe, counts, device)
 
     unseen = holdout.training.subsample(VALIDATION_ROWS)
-    validates = recipe.cold_aware and recipe.unseen_ads and unseen.rarer_outcome() >= FEWEST_CLICKS
+    validates = recipe.cold_aware and recipe.unseen_ads and unseen.rarer_label_count() >= FEWEST_CLICKS
     passes = recipe.passes
     batch_size = recipe.batch_size
     if recipe.cold_aware:

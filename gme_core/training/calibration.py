@@ -27,7 +27,7 @@ def calibrating_offset(ranker: Ranker, vectors: Tensor, tasks: Tasks, threshold:
     """
     device = ranker.ad_vectors.device
     offset = torch.zeros(vectors.shape[1], device=device)
-    if not tasks.rarer_outcome():  # there are no clicks, or nothing but clicks
+    if not tasks.rarer_label_count():  # there are no clicks, or nothing but clicks
         return offset
     # Labels are noisy and all are counted; predictions are not, so a sample of them will do.
     ad_weight = (threshold / tasks.rows.ad.bincount()).clamp(max=1)
@@ -45,7 +45,7 @@ def calibrating_offset(ranker: Ranker, vectors: Tensor, tasks: Tasks, threshold:
         # This is the gradient of the mean prediction's logit with respect to the offset.
         gradient = (row_share * probability * (1 - probability)) @ slopes / (mean_prediction * (1 - mean_prediction))
         offset += (target_logit - mean_prediction.logit()) * gradient / (gradient.square().sum() + 1e-4)
-    target_variance = 1 / tasks.rarer_outcome() + SPREAD_OF_ADS**2 / len(tasks)  # the variance of `target_logit`
+    target_variance = 1 / tasks.rarer_label_count() + SPREAD_OF_ADS**2 / len(tasks)  # the variance of `target_logit`
     return offset * EXPECTED_ERROR**2 / (EXPECTED_ERROR**2 + target_variance)
 
 
@@ -54,7 +54,7 @@ def trusted_scale(ranker: Ranker, vectors: Tensor, plain: Tensor, tasks: Tasks) 
 
     The result is 1, which leaves them as they are, unless the plain vector predicts the tasks better.
     """
-    if not tasks.rarer_outcome():
+    if not tasks.rarer_label_count():
         return 1.0
     tasks = tasks.subsample(SCALING_ROWS)
 

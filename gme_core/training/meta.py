@@ -85,7 +85,7 @@ def ads_per_step(tasks: Tasks, counts: Tensor, recipe: Recipe) -> int:
         return recipe.meta_ads
     mean_batch_rows = float((counts // 2).clamp(max=recipe.task_size).float().mean())
     rows_per_step = 2 * recipe.meta_ads * mean_batch_rows
-    clicks_per_step = rows_per_step * max(tasks.rarer_outcome(), 1) / len(tasks.rows)
+    clicks_per_step = rows_per_step * max(tasks.rarer_label_count(), 1) / len(tasks.rows)
     growth = min(int(CLICKS_PER_STEP / clicks_per_step), MOST_GROWTH, len(counts) // recipe.meta_ads)
     return recipe.meta_ads * max(1, growth)
 

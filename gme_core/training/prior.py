@@ -36,11 +36,11 @@ def scale_covariance(covariance: Tensor, ranker: Ranker, prior: Tensor, tasks: T
     `tasks` holds some ads with their rows, and `prior` their generated vectors. Without `may_narrow`, the multiple is
     at least 1.
     """
-    if tasks.rarer_outcome() < FEWEST_CLICKS:
+    if tasks.rarer_label_count() < FEWEST_CLICKS:
         return covariance
     rows = tasks.rows
     prior = prior + tasks.popularity_effect  # what old ads' vectors owe to their popularity
-    most_warm_rows = math.ceil(WARM_CLICKS * len(rows) / tasks.rarer_outcome())
+    most_warm_rows = math.ceil(WARM_CLICKS * len(rows) / tasks.rarer_label_count())
     position = rows.positions()  # within each ad
     warm_count = (rows.ad.bincount() // 2).clamp(max=most_warm_rows)[rows.ad]  # for each row, its ad's warm-up rows
     is_used = (warm_count > 0) & (position < (1 + SCORED_PER_WARM_ROW) * warm_count)

@@ -21,7 +21,7 @@ from gme_core.evaluation import Evaluation, evaluate, has_enough_evidence
 from gme_core.generators import GENERATORS
 from gme_core.generators.base import Generator
 from gme_core.graph import generate
-from gme_core.metrics import row_losses
+from gme_core.metrics import row_losses, smoothed_rate
 from gme_core.model import Model, build_generator
 from gme_core.ranker import Ranker, logits_and_slopes
 from gme_core.recipe import Recipe
@@ -198,7 +198,7 @@ def _evaluate_generators(
     # `probabilities` adds a popularity effect for old ads, so theirs is the mean vector without that effect.
     is_old = test.ads < len(trained.known)
     baseline_vectors = torch.where(is_old[:, None], trained.center, mean_vector)
-    smoothed_click_rate = (float(training_labels.sum()) + 0.5) / (len(training_labels) + 1)
+    smoothed_click_rate = smoothed_rate(float(training_labels.sum()), len(training_labels))
     predictions["constant"] = np.full(len(label), smoothed_click_rate)
     predictions["mean-vector"] = test.probabilities(ranker, baseline_vectors)
     return evaluate(label, ad, predictions, served)

@@ -82,7 +82,7 @@ class Tasks:
     def probabilities(self, ranker: Ranker, vectors: Tensor) -> np.ndarray:
         return self.logits(ranker, vectors).sigmoid().numpy()
 
-    def rarer_outcome(self) -> int:
+    def rarer_label_count(self) -> int:
         """Return the number of clicks or of non-clicks, whichever is less, as a measure of the evidence."""
         clicks = int(self.rows.label.sum())
         return min(clicks, len(self.rows) - clicks)
@@ -115,7 +115,7 @@ def hold_out(data: TrainingData, recipe: Recipe, dim: int) -> Holdout:
     if not recipe.unseen_ads:
         return Holdout(known=is_old[: data.old_ads], training=Tasks.of(data, is_old, dim), test=new_tasks)
 
-    has_enough_new = len(new_tasks) >= ENOUGH_NEW_ADS and new_tasks.rarer_outcome() >= ENOUGH_NEW_CLICKS
+    has_enough_new = len(new_tasks) >= ENOUGH_NEW_ADS and new_tasks.rarer_label_count() >= ENOUGH_NEW_CLICKS
     if not has_enough_new or 2 * data.impressions[is_unseen].max() < data.impressions[is_old].min():
         most_held = min(int(HELD_OUT_SHARE * data.old_ads), MOST_HELD_OUT)
         held_out_ads = (has_rows & is_old).nonzero()[:, 0][:most_held]  # the old ads are in random order

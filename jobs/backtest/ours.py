@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from gme_pipeline.jobs.backtest.log import INGEST, LEARNING, Log, with_label
 from gme_pipeline.jobs.columns import left_join
+from gme_pipeline.jobs.days import WHOLE_DAY_HOURS
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.catalog import ads_since, no_ads, with_ended
 from gme_pipeline.jobs.features.encoder import with_vectors
@@ -21,8 +22,6 @@ from gme_pipeline.jobs.state.record import State
 from gme_pipeline.jobs.state.serving import Served, features_at
 from gme_pipeline.jobs.state.stored import load_state
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
-
-WHOLE_DAY_HOURS = 25  # enough for the day on which daylight saving time ends
 
 
 class Pipeline:

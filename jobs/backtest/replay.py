@@ -17,7 +17,7 @@ from gme_pipeline.jobs.backtest.log import Log
 from gme_pipeline.jobs.backtest.ours import Pipeline
 from gme_pipeline.jobs.columns import left_join
 from gme_pipeline.jobs.console import say
-from gme_pipeline.jobs.days import days_between, shift_day
+from gme_pipeline.jobs.days import WHOLE_DAY_HOURS, days_between, hour_of, shift_day
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.shown import hours
 from gme_pipeline.jobs.models.recipe import recipe_of
@@ -26,7 +26,6 @@ from gme_pipeline.schemas import Settings
 # The names in the results of the pipeline with the user's settings, and with those of --compare.
 OURS = "gme"
 OTHER = "compare"
-LONGEST_DAY_HOURS = 25  # when daylight saving time ends
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class BacktestSpec:
 
     @property
     def period_hours(self) -> float:
-        return self.every_minutes / 60 if self.every_minutes else LONGEST_DAY_HOURS
+        return self.every_minutes / 60 if self.every_minutes else WHOLE_DAY_HOURS
 
     @property
     def lag(self) -> timedelta:
@@ -117,7 +116,7 @@ class Replay:
 
     def midnight(self, day: str) -> float:
         """Return the hour at which the day starts."""
-        return self.spec.settings.end_of_day(shift_day(day, -1)).timestamp() / 3600
+        return hour_of(self.spec.settings.end_of_day(shift_day(day, -1)))
 
     def _serve_day(self, day: str) -> Iterator[tuple[pa.Table, float]]:
         """Yield the day's periods. The pipelines are refreshed before each, and get its rows only afterwards."""

@@ -11,7 +11,7 @@ from gme_pipeline.jobs.warehouse.current import Current
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import INGEST, MODELS, STORE, Warehouse
 from gme_pipeline.jobs.warehouse.manifests import MANIFESTS, Manifests
-from gme_pipeline.jobs.warehouse.models import EXPORTS, Models
+from gme_pipeline.jobs.warehouse.models import EXPORTS, Models, training_day_of
 from gme_pipeline.jobs.warehouse.slices import FIRST_DAY_FILE, RECORD, REPLACED, Correction
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.jobs.warehouse.states import PUBLISHED, SCORED
@@ -76,7 +76,7 @@ def prune_warehouse(settings: Settings, keep_days: int | None, dry_run: bool) ->
         old_published_nights = [ds for ds in store.files() if ds < first_kept]
         if not dry_run:
             store.remove(old_published_nights)
-            store.sync_with_record(settings, store.nights())
+            store.sync_tables(settings, store.nights())
         for name in (PUBLISHED, HISTORY.name):  # `PUBLISHED` holds the states that have served
             delete(warehouse.partition(name, ds) for ds in warehouse.days(name) if ds < first_kept)
     with warehouse.lock(MODELS):
@@ -138,7 +138,7 @@ def _unneeded_models(store: FeatureStore, first_kept: str) -> list[str]:
     trainings = [manifests.get(ds, "train") for ds in manifests.nights() if ds >= first_kept]
     used |= {manifest.model_version for manifest in trainings if manifest}
     # A version starts with the date of the night that trained it.
-    unused = [version for version in models.versions() if version[:10] < first_kept and version not in used]
+    unused = [version for version in models.versions() if training_day_of(version) < first_kept and version not in used]
     records = {version: models.record(version) for version in unused}
     promoted = [version for version, record in records.items() if record and record.verdict != "rejected"]
     withdrawn = Withdrawals.read(store.warehouse).models

@@ -38,7 +38,7 @@ def roll_back(settings: Settings, ds: str | None, version: str | None, undo: boo
             _restore_model(store, withdrawn, version)
         serving = max(store.nights(), default=None)
         try:
-            store.sync_with_record(settings, store.nights())
+            store.sync_tables(settings, store.nights())
         except Exception:
             remedy = f"gme publish --date {serving}" if undo and serving else "this command again"
             say(

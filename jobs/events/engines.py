@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.dataset as pads
 from pyspark.sql import DataFrame, SparkSession
 
+from gme_pipeline.jobs.frames import spark_quoted
 from gme_pipeline.jobs.warehouse import duck
 
 NUMBER, FLAG = pa.int64(), pa.bool_()
@@ -72,7 +73,7 @@ class SparkEngine(Engine):
 
     def columns(self, name: str) -> str:
         names = self.spark.table(f"{self.prefix}_{name}").columns
-        return ", ".join("`" + column.replace("`", "``") + "`" for column in names)
+        return ", ".join(map(spark_quoted, names))
 
     def register_frame(self, name: str, rows: DataFrame) -> None:
         rows.createOrReplaceTempView(f"{self.prefix}_{name}")

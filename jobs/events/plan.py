@@ -218,7 +218,7 @@ def _apply_table_snapshot(plan: Plan) -> None:
     Days before the snapshot's first day stay stored, since the table's retention has deleted those, not a correction.
     """
     selection = plan.selection
-    if selection.is_replay:
+    if selection.reads_nothing:
         return
     live = (plan.contents[digest] for digest in selection.present & plan.contents.keys())
     first_day = min((day for content in live for day in content.rows if day != NO_DAY), default=AFTER_ALL_DAYS)

@@ -56,10 +56,10 @@ class Selection:
         self._fills_gap = is_rerun and not self.dated and request.is_gap and ds not in ledger.loaded_after
         reads_all = request.remap or bool(request.untracked)
         # A replay is a rerun that reads no file, since without `{ds}` nothing says which files were there on its night.
-        self.is_replay = is_rerun and not (self.dated or reads_all or request.reload or self._fills_gap)
+        self.reads_nothing = is_rerun and not (self.dated or reads_all or request.reload or self._fills_gap)
         self.last_folder = request.last_folder(self.through if reads_all else ds)
 
-        due = [] if self.is_replay else [file for file in files if (file.ds or "") <= self.last_folder]
+        due = [] if self.reads_nothing else [file for file in files if (file.ds or "") <= self.last_folder]
         self.files = with_digests(due, ledger)
         # The digests of the files that exist. One that is not due is taken to be as the ledger last saw it.
         self.present = {file.content for file in self.files}

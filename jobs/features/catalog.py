@@ -13,7 +13,7 @@ from gme_pipeline.jobs.sources.mapping import catalog_mapping
 from gme_pipeline.jobs.sources.snapshots import parse_snapshot
 from gme_pipeline.jobs.warehouse.states import StateFolder
 from gme_pipeline.schemas import Settings
-from gme_pipeline.schemas.tables import ADS, INSTANT, LIFE
+from gme_pipeline.schemas.tables import ADS, INSTANT, LIVENESS_COLUMNS
 
 
 def no_ads(settings: Settings) -> pa.Table:
@@ -47,12 +47,12 @@ def _listed_ids(night: Night) -> DataFrame:
     record = folder.record()
     if record and record.night.listed:
         return night.frame(ADS, [folder.path(record.night.listed)])
-    return night.frame(ADS.with_columns(*LIFE)).where(F.coalesce("_is_active", F.lit(True)))
+    return night.frame(ADS.with_columns(*LIVENESS_COLUMNS)).where(F.coalesce("_is_active", F.lit(True)))
 
 
 def catalog_rows(night: Night, ids: pa.ChunkedArray, later: pa.Table) -> pa.Table:
     """Return the rows of the night's catalog for the ads `ids`, except for those among the `later` ads."""
-    table = ADS.with_fields(night.settings.ads.stored).with_columns(*LIFE)
+    table = ADS.with_fields(night.settings.ads.stored).with_columns(*LIVENESS_COLUMNS)
     ad_id = pc.field("ad_id")
     wanted = ad_id.isin(ids.unique()) & ~ad_id.isin(later["ad_id"].combine_chunks())
     return night.dataset(table).to_table(filter=wanted) if len(ids) else table.arrow_schema.empty_table()

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.dataset as pads
 from duckdb import DuckDBPyConnection, DuckDBPyRelation
 
+from gme_pipeline.jobs.days import hour_of
 from gme_pipeline.jobs.features.delay_curve import Delay
 from gme_pipeline.jobs.features.delays import delay_of
 from gme_pipeline.jobs.runtime.night import Night
@@ -35,14 +36,14 @@ def sample_stored_rows(
         [(count,)] = rows.count("*").fetchall()
         if count > most:  # the low 32 bits of a row's draw are a uniform random number
             rows = rows.filter(f"(draw & {2**32 - 1}) < {2**32 * most // count}")
-        rows = join_users(connection, rows, users_of or night)
+        rows = join_users_in_duckdb(connection, rows, users_of or night)
         yield from map(pa.table, rows.order("draw").to_arrow_reader(BATCH_ROWS))
 
 
 def rows_in_time(night: Night, slices: list[Slice]) -> Iterator[pa.Table]:
     """Yield all the stored rows of these slices, in order of time."""
     with duck.connect() as connection:
-        rows = join_users(connection, stored_rows(connection, night, slices), night)
+        rows = join_users_in_duckdb(connection, stored_rows(connection, night, slices), night)
         yield from map(pa.table, rows.order("event_time, draw").to_arrow_reader(BATCH_ROWS))
 
 
@@ -58,7 +59,7 @@ def stored_rows(connection: DuckDBPyConnection, night: Night, slices: list[Slice
     return rows
 
 
-def join_users(connection: DuckDBPyConnection, rows: DuckDBPyRelation, night: Night) -> DuckDBPyRelation:
+def join_users_in_duckdb(connection: DuckDBPyConnection, rows: DuckDBPyRelation, night: Night) -> DuckDBPyRelation:
     """Return the rows with their users' features as of the night, as `joins.with_users` does in Spark."""
     users = night.settings.users
     if not users:
@@ -99,7 +100,7 @@ def sample_impressions(
     if not tables:
         return
     rows = pa.concat_tables(tables)
-    midnight_hour = night.settings.end_of_day(night.ds).timestamp() / 3600
+    midnight_hour = hour_of(night.settings.end_of_day(night.ds))
     impressions, clicks = weights_of(rows, delay_of(night), midnight_hour)
     kept_share = min(most / impressions.sum(), 1)
     yield from map(pa.table, expand_totals(rows, kept_share * impressions, kept_share * clicks).to_batches(BATCH_ROWS))

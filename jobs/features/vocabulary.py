@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gme_pipeline.jobs.columns import indices_in
+from gme_pipeline.jobs.columns import indices_in, positions_in_groups
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.schemas.declaration import FEATURE_TYPES
 from gme_pipeline.schemas.tables import VOCABULARY
@@ -50,7 +50,7 @@ class FieldVocabulary:
         if pa.types.is_list(column.type):
             values = column.flatten()
             row = pc.list_parent_indices(column).to_numpy()
-            position = np.arange(len(row)) - np.searchsorted(row, row)  # of each value within its list
+            position = positions_in_groups(row)  # of each value within its list
         else:
             values = column.drop_null()
             row = pc.indices_nonzero(column.is_valid()).to_numpy()

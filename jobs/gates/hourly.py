@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.dataset as pads
 from scipy.special import expit
 
-from gme_pipeline.jobs.days import shift_day
+from gme_pipeline.jobs.days import WHOLE_DAY_HOURS, shift_day
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.traffic import FEWEST_DAYS, VOLUME, Count
 from gme_pipeline.jobs.gates.usual import FEWEST_CASES, nearby_days, noise_inflation, robust_deviation
@@ -26,7 +26,6 @@ from gme_pipeline.schemas import Settings
 FALSE_ALARM_RATE = 1e-6  # the chance of a false alarm is this low because every refresh checks each hour again
 STEADY_SPREAD = 0.5  # in a steady log, the logarithm of an hour's rows has a lower standard deviation from day to day
 MOST_SPIKES = 5  # an hour's calm counts leave out this many ads, or half of its ads if that is fewer
-WHOLE_DAY_HOURS = 25  # enough for the day on which the clocks go back
 # The fields of `Hour`, by hours since 1970. An ad's `excess` is its clicks beyond those that the hour's rate predicts.
 BY_HOUR = f"""
 WITH ads AS (

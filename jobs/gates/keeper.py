@@ -52,7 +52,7 @@ class Gatekeeper:
         results = audit_limits(table, list(limits))
         accepted = {_subject(result) for result in self.last_run if result.outcome == "accepted"}
         for limit, result in zip(limits, results, strict=True):
-            if result.outcome == "failed" and limit.usual is not None:
+            if result.outcome == "failed" and limit.may_be_accepted:
                 if self.accept_unusual or _subject(result) in accepted:
                     result.outcome = "accepted"
                     self.findings.warn(f"An operator accepted the unusual {limit.name}: {result.seen}.")

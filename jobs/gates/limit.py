@@ -9,7 +9,8 @@ class Limit:
     seen: float  # the observed value
     minimum: float | None = None
     maximum: float | None = None
-    usual: float | None = None  # the typical value. Only if it is set may an operator accept a failure.
+    usual: float | None = None  # the value on earlier days
+    is_advisory: bool = False  # whether an operator may accept a failure although there is no usual value
 
     @classmethod
     def exactly(cls, name: str, seen: float, expected: float) -> "Limit":
@@ -22,6 +23,10 @@ class Limit:
     def holds(self) -> bool:
         is_high_enough = self.minimum is None or self.seen >= self.minimum
         return is_high_enough and (self.maximum is None or self.seen <= self.maximum)
+
+    @property
+    def may_be_accepted(self) -> bool:
+        return self.is_advisory or self.usual is not None
 
     @property
     def finding(self) -> str:

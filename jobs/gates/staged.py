@@ -44,7 +44,11 @@ class Staged:
 
     def quoted(self, name: str) -> str:
         """Return a column's name, quoted for the engine that reads this table."""
-        return duck.quoted(name) if self._frame is None else "`" + name.replace("`", "``") + "`"
+        if self._frame is None:
+            return duck.quoted(name)
+        from gme_pipeline.jobs.frames import spark_quoted
+
+        return spark_quoted(name)
 
     def figures(self, *aggregates: str) -> tuple:
         """Return the values of these aggregates, which must be in SQL that both DuckDB and Spark accept."""

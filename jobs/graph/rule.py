@@ -26,12 +26,12 @@ ADS_PER_AD_WITH_VECTOR = 4  # an ad with a content vector takes the memory of th
 
 @dataclass(frozen=True)
 class GraphRule:
-    """The similarity and the settings by which neighbors are chosen. `is_papers` selects the paper's graph."""
+    """The similarity and the settings by which neighbors are chosen. `uses_paper_recipe` selects the paper's graph."""
 
     similarity: Similarity
     graph: Graph
     seed: int
-    is_papers: bool
+    uses_paper_recipe: bool
 
     @classmethod
     def of_night(cls, night: Night) -> "GraphRule":
@@ -41,7 +41,7 @@ class GraphRule:
 
     @classmethod
     def of_settings(cls, similarity: Similarity, settings: Settings) -> "GraphRule":
-        return cls(similarity, settings.graph, settings.model.seed, settings.model.is_papers)
+        return cls(similarity, settings.graph, settings.model.seed, settings.model.uses_paper_recipe)
 
     @property
     def block_size(self) -> int:
@@ -61,7 +61,7 @@ class GraphRule:
 
     def search(self, block: pa.Table) -> Search:
         """Return a search over one block of earlier ads."""
-        if self.is_papers:
+        if self.uses_paper_recipe:
             return PaperSearch(block, self.graph, self.seed)
         return WeightedSearch(block, self.graph, self.seed)
 

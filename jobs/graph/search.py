@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gme_pipeline.jobs.columns import ragged_column
+from gme_pipeline.jobs.columns import positions_in_groups, ragged_column
 from gme_pipeline.jobs.graph.similarity import distinct_values, value_matrix
 from gme_pipeline.schemas.settings import Graph
 from gme_pipeline.schemas.tables import NEIGHBORS
@@ -77,7 +77,6 @@ class Search(ABC):
 def best_edges(source: np.ndarray, weight: np.ndarray, tie: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the indices of each source's `most` best edges, in order of source and rank, and their ranks."""
     order = np.lexsort((tie, -weight, source))
-    first_of_source = np.searchsorted(source[order], source[order])
-    rank = np.arange(len(order)) - first_of_source + 1
+    rank = positions_in_groups(source[order]) + 1
     is_kept = rank <= most
     return order[is_kept], rank[is_kept]

@@ -14,7 +14,7 @@ from gme_pipeline.jobs.models.loaded import TEST_ADS_FILE, LoadedModel, load_mod
 from gme_pipeline.jobs.models.own_ranker import own_ranker
 from gme_pipeline.jobs.models.tensors import TrainingNight, old_ids, positions, with_row_numbers
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.models import AD_IDS, Models
+from gme_pipeline.jobs.warehouse.models import AD_IDS, Models, training_day_of
 from gme_pipeline.schemas.tables import AD_SPLIT, IMPRESSIONS
 
 MOST_ROWS = 200_000
@@ -33,7 +33,7 @@ def rejection_reason(night: Night, folder: str, serving: str) -> str | None:
     ads = with_row_numbers(shown_ids).filter(~pc.field("ad_id").isin(champion.ad_ids))
     spiking_ids = spiked_ad_ids(night)
     ads = ads.filter(~pc.field("ad_id").isin(spiking_ids))
-    training_day = serving[:10]  # a version starts with its night's date
+    training_day = training_day_of(serving)
     since = max(training_day, shift_day(night.ds, -BASELINE_DAYS))
     if since == night.ds:  # the serving model has seen every day, so only its own test ads are new to it
         since = shift_day(night.ds, -BASELINE_DAYS)

@@ -1,7 +1,4 @@
-"""Which stored model a night would serve, and whether it should train a new one.
-
-A model's version starts with the date of the night that trained it, so `version[:10]` is that date.
-"""
+"""Which stored model a night would serve, and whether it should train a new one."""
 
 from itertools import chain, groupby
 
@@ -12,7 +9,7 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.files import FORMAT_VERSION
 from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.jobs.warehouse.manifests import Choice
-from gme_pipeline.jobs.warehouse.models import ModelRecord, Models
+from gme_pipeline.jobs.warehouse.models import ModelRecord, Models, training_day_of
 from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals
 from gme_pipeline.schemas.settings import Settings
 
@@ -31,13 +28,13 @@ def choose_model(night: Night, retrain: bool = False, recorded: Choice | None = 
         earlier_version = earlier_run.model_version
     withdrawn = Withdrawals.read(night.warehouse).models
     ranker_digest = own_ranker_digest(night.settings)
-    versions = [version for version in models.versions() if version[:10] <= night.ds]
+    versions = [version for version in models.versions() if training_day_of(version) <= night.ds]
     serving = None
     damaged: list[str] = []
     incompatible: dict[str, str] = {}  # the reason, by version
     # The model that an earlier run of this night kept comes first. Then come each day's models, the newest day first,
     # so that no record older than the serving model's is read.
-    versions_by_day = (list(group) for _, group in groupby(versions[::-1], lambda version: version[:10]))
+    versions_by_day = (list(group) for _, group in groupby(versions[::-1], training_day_of))
     first_group = [version for version in versions if version == earlier_version]
     for group in chain([first_group], versions_by_day):
         records = {version: models.record(version) for version in group if version not in damaged}

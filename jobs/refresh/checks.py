@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import pyarrow.dataset as pads
 
+from gme_pipeline.jobs.days import WHOLE_DAY_HOURS
 from gme_pipeline.jobs.events.engines import DuckEngine
 from gme_pipeline.jobs.events.labels import join_clicks
 from gme_pipeline.jobs.gates.changes import change_limits
 from gme_pipeline.jobs.gates.daily import counts_of, traffic_since
-from gme_pipeline.jobs.gates.hourly import WHOLE_DAY_HOURS, click_limits, count_hours, hours_by_day, missing_hours
+from gme_pipeline.jobs.gates.hourly import click_limits, count_hours, hours_by_day, missing_hours
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.traffic import day_limits
 from gme_pipeline.jobs.refresh.inbox import Arrivals, micros

@@ -142,7 +142,7 @@ class Refresher:
                 return False
             self.store.finish_history()
             StateFolder(night.warehouse, night.ds).commit(record.night, snapshot, self._staged_folder(night).folder)
-            self.store.sync_with_record(self.settings, nights, have_changed=False)
+            self.store.sync_tables(self.settings, nights, have_changed=False)
         return True
 
     def _version_of(self, snapshot: Snapshot) -> tuple[str, int]:

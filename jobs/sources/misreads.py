@@ -21,6 +21,7 @@ from gme_pipeline.jobs.sources.compression import (
 )
 from gme_pipeline.jobs.sources.formats import percent_decode
 from gme_pipeline.jobs.sources.mapping import ColumnMapping
+from gme_pipeline.jobs.warehouse.table_files import AZURE_URI, LOCAL_URI, from_hadoop_uri
 
 # The reader's notes on a row. Each is a text column, with `_` before its name, that is null for most rows.
 NOTES = (
@@ -28,7 +29,6 @@ NOTES = (
     "garbled",  # where the row has the character that replaces undecodable bytes
     "doubt",  # why a value may have been misread
 )
-LOCAL, AZURE = "^file:/+", "^abfss://([^@]+)@[^/]+"  # how Hadoop's URIs begin for a local file and for one in Azure
 
 
 def misread_aggregates() -> list[Column]:
@@ -81,12 +81,13 @@ def name_damaged_file() -> Iterator[None]:
 
 def path_of(uri: str) -> str:
     """Convert a URI, as Spark reports it, to the file's path or bucket address."""
-    return unquote(re.sub(AZURE, "az://\\1", re.sub(LOCAL, "/", uri)))
+    return unquote(from_hadoop_uri(uri))
 
 
 def source_file() -> Column:
     """Return the column `source_file`, which is `path_of` applied to `_uri` in Spark."""
-    return percent_decode(F.regexp_replace(F.regexp_replace("_uri", LOCAL, "/"), AZURE, "az://$1")).alias("source_file")
+    path = F.regexp_replace(F.regexp_replace("_uri", LOCAL_URI, "/"), AZURE_URI, "az://$1")
+    return percent_decode(path).alias("source_file")
 
 
 def _starts_with(path: str, *magic_bytes: bytes) -> bool:

@@ -29,7 +29,7 @@ from gme_pipeline.jobs.sources.mapping import ColumnMapping
 from gme_pipeline.jobs.sources.raw_rows import MALFORMED, TIMES, IfArray, NoColumn, RawRows, Text, as_text
 from gme_pipeline.jobs.sources.transcoding import for_spark
 from gme_pipeline.jobs.sources.values import Parsed
-from gme_pipeline.schemas.sources import COMPUTED_USER_ID, SCORE, Sql, Time
+from gme_pipeline.schemas.sources import COMPUTED_USER_ID, SCORE, Sql, Time, origin_of
 
 SECOND_HEADER = "a second header differs from the first; split the file there, or set `columns`"
 
@@ -203,7 +203,7 @@ class _Texts:
 def _parse_feature(texts: _Texts, mapping: ColumnMapping, name: str, is_absent: bool) -> Parsed:
     feature = mapping.features[name]
     column = feature.column or name
-    origin = Sql(sql=feature.sql) if feature.sql else column
+    origin = origin_of(name, feature)
     text_types = ID_PARTS if name == COMPUTED_USER_ID else ()
     cell = F.lit(None).cast("string") if is_absent else texts.find(origin, name, text_types)
     feeds_text_encoder = name.startswith("_") and name.endswith("_text")

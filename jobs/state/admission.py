@@ -6,11 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gme_pipeline.jobs.days import hour_of
 from gme_pipeline.jobs.features.catalog import catalog_rows
 from gme_pipeline.jobs.features.encoder import with_vectors
 from gme_pipeline.jobs.graph.rule import GraphRule, LocalGraph, earlier_ads_of
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.state.record import State, ad_rows, hour_of
+from gme_pipeline.jobs.state.record import State, ad_rows
 from gme_pipeline.jobs.state.vectors import BLOCK_ADS, VectorMaker, with_edges
 
 # The columns that an ad keeps when the catalog describes it only after the log has shown it.

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.dataset as pads
 from scipy.special import logit
 
+from gme_pipeline.jobs.days import hour_of
 from gme_pipeline.jobs.features.catalog import with_ended
 from gme_pipeline.jobs.features.shown import hours, weights_of
 from gme_pipeline.jobs.gates.daily import ClickSpike, click_spikes_in, may_have_spike
@@ -24,7 +25,7 @@ from gme_pipeline.jobs.state.admission import AdAdmitter, first_rows, rows_to_ad
 from gme_pipeline.jobs.state.learning import OnlineTrainer, keys_of_shown, online_batch
 from gme_pipeline.jobs.state.online import AD_KEYS, REFRESH_HOURS, ad_keys_in
 from gme_pipeline.jobs.state.pending import Totals
-from gme_pipeline.jobs.state.record import State, StateBlock, count_not_finite, hour_of
+from gme_pipeline.jobs.state.record import State, StateBlock, count_not_finite
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.settings import Gates
 

@@ -11,6 +11,7 @@ from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.online import OnlineModel
 from gme_pipeline.jobs.state.online_files import read_online_model
+from gme_pipeline.jobs.warehouse.models import training_day_of
 from gme_pipeline.jobs.warehouse.slices import Slice, digest_of
 from gme_pipeline.jobs.warehouse.states import SCORED, Checkpoint, Snapshot, StateFolder
 from gme_pipeline.schemas.tables import DAILY_COUNTS, LABELS
@@ -43,7 +44,7 @@ def history_digest(night: Night, last_night: str) -> str:
 
 def latest_checkpoint(night: Night, model: LoadedModel) -> Found | None:
     """Return the newest earlier checkpoint that has the same model, and whose rows have not changed since."""
-    training_day = model.version[:10]  # a version starts with its night's date
+    training_day = training_day_of(model.version)
     for folder, snapshot, checkpoint in _earlier_checkpoints(night, since=training_day):
         if snapshot.model_version == model.version and checkpoint.history == history_digest(night, checkpoint.night):
             with suppress(PipelineError):  # it is damaged, or that night is being run again

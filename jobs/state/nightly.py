@@ -20,6 +20,7 @@ from gme_pipeline.jobs.state.replay import NightReplay
 from gme_pipeline.jobs.state.stored import save_night
 from gme_pipeline.jobs.state.vectors import VectorMaker
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
+from gme_pipeline.jobs.warehouse.models import training_day_of
 from gme_pipeline.jobs.warehouse.states import Snapshot, StateFolder
 from gme_pipeline.schemas.tables import AD_SPLIT
 
@@ -77,7 +78,7 @@ def typical_contexts(night: Night, model: LoadedModel) -> Tensor:
     """
     if model.contexts is not None:
         return model.contexts
-    training_night = Night(night.settings, model.version[:10])  # a version starts with its night's date
+    training_night = Night(night.settings, training_day_of(model.version))
     ads = night.read(AD_SPLIT.only("ad_id"))
     # The sample's size is random, so it is drawn far larger than needed.
     sample = sample_stored_rows(night, own_day(training_night), ads, most=10 * TYPICAL_CONTEXTS)

@@ -14,9 +14,11 @@ import pyarrow as pa
 from scipy.special import logit
 from torch import Tensor
 
+from gme_core.metrics import smoothed_rate
 from gme_core.online.keys import AdKeys, Events, KeyLists
 from gme_core.online.tuning import SearchSpace, priors_at, tune_priors
 from gme_core.online.weights import LASTING_PRIOR, Weights, families_in_use
+from gme_pipeline.jobs.days import hour_of
 from gme_pipeline.jobs.features.delays import delay_of
 from gme_pipeline.jobs.features.shown import hours, weights_of
 from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Vocabulary
@@ -115,8 +117,8 @@ def tuning_events(
     key_maker = KeyMaker(vocabulary, tuned_families)
     ids = ads["ad_id"].combine_chunks()
     ad = positions(rows["ad_id"], ids).numpy()
-    smoothed_rate = (clicks.sum() + 0.5) / (impressions.sum() + 1)
-    prior_logit = np.full(len(ads), logit(smoothed_rate))
+    mean_rate = smoothed_rate(clicks.sum(), impressions.sum())
+    prior_logit = np.full(len(ads), logit(mean_rate))
     shared_keys = key_maker.shared_keys(ads, is_trained=np.zeros(len(ads), bool))
     ad_keys = AdKeys.without_neighbors(own_keys(ids), shared_keys, prior_logit)
     context = key_maker.context_keys(rows, vocabulary.encode("attribute", ads)[ad]).lists
@@ -131,7 +133,7 @@ def _best_priors(events: Events | None, search: SearchSpace) -> np.ndarray:
 def _sample_events(night: Night, vocabulary: Vocabulary, families: list[Family], rows: pa.Table) -> Events:
     """Return one of the `TuningSamples` as events, in which each row is weighted by what it stands for."""
     ads = rows_in_order(night.dataset(ADS.with_fields(night.settings.ads.embedded_attributes)), rows["ad_id"].unique())
-    midnight = night.settings.end_of_day(night.ds).timestamp() / 3600
+    midnight = hour_of(night.settings.end_of_day(night.ds))
     impressions, clicks = weights_of(rows, delay_of(night), midnight)
     impressions = impressions * rows["_stands_for"].to_numpy()
     return tuning_events(vocabulary, families, ads, rows, hours(rows), impressions, clicks)

@@ -170,8 +170,3 @@ def ad_rows(online: OnlineModel, embedded: pa.Table, **given: object) -> pa.Tabl
 def rate_deviation(rate: np.ndarray, logit_variance: np.ndarray) -> np.ndarray:
     """Return the standard deviation of a click rate, given the variance of its logit."""
     return rate * (1 - rate) * np.sqrt(logit_variance)
-
-
-def hour_of(time: datetime) -> float:
-    """Return a time as hours since the Unix epoch, which is the online model's clock."""
-    return time.timestamp() / 3600

@@ -24,7 +24,7 @@ from gme_core.online.weights import FADING_PRIOR, LASTING_PRIOR, Weights
 from gme_core.projection import typical_logits
 from gme_pipeline.jobs.columns import left_join, list_column
 from gme_pipeline.jobs.console import say
-from gme_pipeline.jobs.days import shift_day
+from gme_pipeline.jobs.days import hour_of, shift_day
 from gme_pipeline.jobs.features.click_spikes import click_spikes_of
 from gme_pipeline.jobs.features.delays import delay_of
 from gme_pipeline.jobs.features.shown import BATCH_ROWS, rows_in_time, sample_stored_rows, weights_of
@@ -39,6 +39,7 @@ from gme_pipeline.jobs.state.pending import Pending, Totals
 from gme_pipeline.jobs.state.priors import tuned_online_model
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.files import rows_in_order
+from gme_pipeline.jobs.warehouse.models import training_day_of
 from gme_pipeline.jobs.warehouse.slices import Slice
 from gme_pipeline.schemas.tables import ADS, DAILY_COUNTS, IMPRESSIONS
 
@@ -82,12 +83,12 @@ class NightReplay:
         self.click_spikes = spike_table(click_spikes_of(night))
         self.reused_ids = all_reused_ids(night)
         self.reused = pa.table([[*self.reused_ids], [*self.reused_ids.values()]], schema=REUSED)
-        self.midnight = night.settings.end_of_day(night.ds).timestamp() / 3600  # in hours since the Unix epoch
+        self.midnight = hour_of(night.settings.end_of_day(night.ds))
 
     def run(self) -> Replayed:
         night = self.night
         history = night.history(IMPRESSIONS)
-        training_day = self.model.version[:10]  # a version starts with its night's date
+        training_day = training_day_of(self.model.version)
         first_day = shift_day(training_day, 1 - REPLAYED_DAYS)
         first_stored_day = min((stored_slice.day for stored_slice in history), default=first_day)
         first_day = max(first_day, first_stored_day)

@@ -19,7 +19,7 @@ from gme_pipeline.jobs.state.record import State
 from gme_pipeline.jobs.state.replay import Replayed
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.states import Checkpoint, Snapshot, StateFolder
-from gme_pipeline.schemas.tables import ADS, LIFE
+from gme_pipeline.schemas.tables import ADS, LIVENESS_COLUMNS
 
 ADS_PER_FILE = 10_000
 
@@ -29,7 +29,7 @@ def save_night(night: Night, folder: StateFolder, replayed: Replayed, ads: Itera
     blocks = [folder.write_block(block.combine_chunks()) for block in _whole_blocks(ads)]
     snapshot = _write_snapshot(folder, replayed.online, night.settings.end_of_day(night.ds), blocks)
     is_active = pc.field("_is_active").is_null() | pc.field("_is_active")
-    active_ids = night.dataset(ADS.with_columns(*LIFE)).to_table(["ad_id"], filter=is_active)
+    active_ids = night.dataset(ADS.with_columns(*LIVENESS_COLUMNS)).to_table(["ad_id"], filter=is_active)
     snapshot.listed = folder.write_rows([active_ids])
     # If clicks come late, the checkpoint that the next night continues from lags behind, and has weights of its own.
     checkpoint_file = write_weights(folder, replayed.checkpoint) if replayed.online.pending else snapshot.weights

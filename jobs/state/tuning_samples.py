@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gme_pipeline.jobs.features.shown import join_users, stored_rows
+from gme_pipeline.jobs.features.shown import join_users_in_duckdb, stored_rows
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
@@ -59,7 +59,7 @@ def tuning_samples(night: Night, vocabulary: Vocabulary, slices: list[Slice], cl
             if unit_counts[unit] * unit_share < FEWEST_SAMPLED_UNITS:  # too few would be left, so sample rows
                 unit = "draw"
             chosen = thinned.filter(f"hash({duck.quoted(unit)}, 'tuning') % {2**32} < {unit_share * 2**32}")
-            sample = join_users(connection, chosen, night).order("event_time, draw").to_arrow_table()
+            sample = join_users_in_duckdb(connection, chosen, night).order("event_time, draw").to_arrow_table()
             return sample.filter(~pc.field("ad_id").isin(click_spikes["ad_id"].combine_chunks()))
 
         by_ad = sample_by("ad_id")

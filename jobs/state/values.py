@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gme_pipeline.jobs.columns import positions_in_groups
 from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, FieldVocabulary, bucket_labels
 
 # Stands for an attribute that an ad lacks. No stored value is blank.
@@ -37,7 +38,7 @@ class Values:
             return cls(encoded.dictionary, encoded.indices.fill_null(-1).to_numpy()[:, None])
         encoded = column.flatten().dictionary_encode()
         row = pc.list_parent_indices(column).to_numpy()
-        position = np.arange(len(row)) - np.searchsorted(row, row)  # of each value within its list
+        position = positions_in_groups(row)  # of each value within its list
         indices = np.full((len(column), position.max(initial=0) + 1), -1)
         indices[row, position] = encoded.indices.to_numpy()
         return cls(encoded.dictionary, indices)

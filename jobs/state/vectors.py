@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gme_core import Ads, Rows
 from gme_core.projection import shift_directions, typical_logits
-from gme_pipeline.jobs.columns import list_column, ragged_column
+from gme_pipeline.jobs.columns import list_column, positions_in_groups, ragged_column
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import content_in, old_ids, positions, tensor_of
 from gme_pipeline.jobs.runtime.night import Night
@@ -96,7 +96,7 @@ class VectorMaker:
         neighbor_lists = ads["_neighbor_ids"].combine_chunks()
         # These four arrays have an entry for each edge. `rank` is the edge's position in its ad's list.
         ad = pc.list_parent_indices(neighbor_lists).to_numpy()
-        rank = np.arange(len(ad)) - np.searchsorted(ad, ad)
+        rank = positions_in_groups(ad)
         old_row = positions(neighbor_lists.flatten(), self.old_ids).numpy()
         is_old = old_row >= 0
         neighbor_rows, neighbor_index = np.unique(old_row[is_old], return_inverse=True)

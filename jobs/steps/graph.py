@@ -29,7 +29,7 @@ def run(night: Night, draft: Draft) -> None:
     attributes = settings.ads.model_inputs
     catalog = night.frame(ADS.with_fields(attributes))
     shown = _shown_ads(night, catalog)
-    if settings.model.is_papers:  # with the GME paper's recipe, only old ads can be neighbors
+    if settings.model.uses_paper_recipe:  # with the GME paper's recipe, only old ads can be neighbors
         shown = shown.where(F.col("_impressions") > settings.split.threshold)
     shown = with_evidence(shown).persist()  # an ad with more impressions counts for more as a neighbor
     # How much each attribute matters is learned from click rates, so ads that had a click spike are left out.

@@ -20,7 +20,7 @@ def run(night: Night, draft: Draft) -> None:
     store = FeatureStore(night.warehouse)
     withdrawn = Withdrawals.read(night.warehouse)
     if refusal := _refusal_reason(night, score_manifest, withdrawn):
-        store.sync_with_record(night.settings, store.nights())  # the store may have been down during the rollback
+        store.sync_tables(night.settings, store.nights())  # the store may have been down during the rollback
         raise PipelineError(refusal)
     vector_count = score_manifest.rows[VECTORS.name]
     draft.gate.audit(AD_EMBEDDINGS, files)
@@ -37,7 +37,7 @@ def run(night: Night, draft: Draft) -> None:
     if withdrawn.nights.pop(night.ds, None) is not None:
         withdrawn.write(night.warehouse)
     nights = sorted({*store.nights(), night.ds})
-    store.sync_with_record(night.settings, nights)
+    store.sync_tables(night.settings, nights)
     earlier_nights = [ds for ds in nights if ds < night.ds]
     if earlier_nights:  # refreshes now continue from this night, so those of the night before are no longer needed
         StateFolder(night.warehouse, earlier_nights[-1]).forget_refreshes()

@@ -10,7 +10,7 @@ from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.slices import as_of
-from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, LIFE
+from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, LIVENESS_COLUMNS
 
 # The share of the catalog that has ended may rise this far above the usual. A larger rise more likely means that the
 # catalog has renamed the status that `ads.active` looks for.
@@ -26,7 +26,7 @@ def _live_ads(night: Night) -> DataFrame:
     retire_after_days = settings.split.retire_after_days
     history = night.counts(night.history(DAILY_COUNTS))
     last_shown = history.groupBy("ad_id").agg(F.max("event_time").alias("_last_shown"))
-    catalog = night.frame(ADS.with_columns(*LIFE))  # `LIFE` is the columns `_is_active` and `_created`
+    catalog = night.frame(ADS.with_columns(*LIVENESS_COLUMNS))
     ads = catalog.withColumn("_is_listed", F.lit(True)).join(last_shown, "ad_id", "full")
     days_if_unlisted = retire_after_days or (1 if settings.ads.active else None)
     is_live_if_listed = is_recent(night, F.greatest("_last_shown", "_created"), retire_after_days)

@@ -114,7 +114,7 @@ class FeatureStore(LazyDeltaTable):
         record = StateFolder(self.warehouse, nights[-1]).record() if nights else None
         return record if record and self.model_version(nights[-1]) in (None, record.night.model_version) else None
 
-    def sync_with_record(self, settings: Settings, nights: list[str], have_changed: bool = True) -> None:
+    def sync_tables(self, settings: Settings, nights: list[str], have_changed: bool = True) -> None:
         """Bring `weights`, `current`, `history` and any Feast store to the latest state of the published `nights`.
 
         A refresh passes `have_changed=False`, since it changes no night's vectors, and Feast need not get them again.
@@ -122,7 +122,7 @@ class FeatureStore(LazyDeltaTable):
         record = self.state(nights)
         snapshot = record.latest if record else None
         # The weights go first, so that a server that follows `current` finds those of its model.
-        WeightsTable(self.warehouse).sync_with_record(snapshot)
+        WeightsTable(self.warehouse).sync_to(snapshot)
         history = self.sync_with_history(snapshot)
         if settings.feast:
             if not find_spec("feast"):
@@ -134,7 +134,7 @@ class FeatureStore(LazyDeltaTable):
     def sync_with_history(self, snapshot: Snapshot | None) -> History:
         """Bring `current` to the snapshot, and note in `history` since when it has had those rows."""
         current = Current(self.warehouse)
-        has_changed = current.sync_with_record(snapshot)
+        has_changed = current.sync_to(snapshot)
         history = History(self.warehouse)
         if not history.ends_with(snapshot):
             # If the table had the rows already, a command was killed between the two writes.

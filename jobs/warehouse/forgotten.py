@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.schemas.settings import Settings
-from gme_pipeline.schemas.sources import Feature, Sql
+from gme_pipeline.schemas.sources import Sql, origin_of
 
 FORGOTTEN = "forgotten.json"
 DIGITS = 24  # the hex digits that are kept of each digest
@@ -26,11 +26,6 @@ TOKEN = re.compile(r"(?s)[\w.-]+|.")
 JAVA_TOKEN = r"(?s)[\p{L}\p{N}_.-]+|."
 # Earlier releases did not record how many tokens the IDs have.
 UNKNOWN_TOKEN_COUNTS = range(1, 17)
-
-
-def origin_of(name: str, feature: Feature) -> str | Sql:
-    """Return the source's column or the expression that a feature is read from."""
-    return Sql(sql=feature.sql) if feature.sql else feature.column or name
 
 
 def spellings(ids: Iterable[str]) -> set[str]:

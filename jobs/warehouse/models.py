@@ -18,6 +18,11 @@ EXPORTS = "exports"  # has a folder for each model, if `publish.export` is set
 AD_IDS = AD_SPLIT.only("ad_id")
 
 
+def training_day_of(version: str) -> str:
+    """Return the date of the night that trained a model, with which its version starts."""
+    return version[: len("YYYY-MM-DD")]
+
+
 class ModelRecord(BaseModel):
     """What is stored beside a model's files: where it came from, and whether it may serve."""
 

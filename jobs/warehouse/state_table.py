@@ -45,7 +45,7 @@ class StateTable(LazyDeltaTable, ABC):
     def file_names(self) -> list[str]:
         return _file_names(self.table())
 
-    def sync_with_record(self, snapshot: Snapshot | None, anew: bool = False) -> bool:
+    def sync_to(self, snapshot: Snapshot | None, anew: bool = False) -> bool:
         """Bring the table to the snapshot, or to no rows, and return whether it changed.
 
         That takes one commit, which rewrites only the files that differ, or all of them with `anew`.

@@ -9,6 +9,10 @@ import pyarrow as pa
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.schemas.addresses import address_in, is_address
 
+# How Hadoop's URIs begin for a local file, and for one in Azure: abfss://container@account.
+LOCAL_URI = "^file:/+"
+AZURE_URI = "^abfss?://([^@]+)@[^/]+"
+
 
 class TableFile(ABC):
     path: str
@@ -24,10 +28,14 @@ class TableFile(ABC):
         return False
 
 
+def from_hadoop_uri(uri: str) -> str:
+    """Return our path or address for a file that Hadoop names by this URI."""
+    return re.sub(AZURE_URI, r"az://\1", re.sub(LOCAL_URI, "/", uri))
+
+
 def path_named(table: str, location: str) -> str:
     """Return our path or address for an absolute location in the metadata of the table at `table`."""
-    path = re.sub("^file:/+", "/", location)
-    path = re.sub(r"^abfss?://([^@]+)@[^/]+", r"az://\1", path)  # Hadoop names Azure's as abfss://container@account
+    path = from_hadoop_uri(location)
     try:
         address = None if path.startswith("/") else address_in(path)
     except ValueError as error:

@@ -30,7 +30,7 @@ class WeightsTable(StateTable):
 
     def rewrite(self, snapshot: Snapshot | None) -> None:
         """Write the table anew and delete its earlier files at once, since they may name an erased user."""
-        self.sync_with_record(snapshot, anew=True)
+        self.sync_to(snapshot, anew=True)
         kept = {*self.file_names()}
         for name in self.warehouse.storage.names(self.path):
             if name.endswith(".parquet") and name not in kept:

@@ -9,7 +9,7 @@ from project import Project, csv_of
 
 from gme_pipeline.jobs.events import rows as rule
 from gme_pipeline.jobs.sources.matching import SourceFile
-from gme_pipeline.jobs.steps.ingest import cutting
+from gme_pipeline.jobs.steps.ingest import file_layout
 
 pytestmark = pytest.mark.slow
 DAYS = "2024-03-04", "2024-03-05", "2024-03-06"
@@ -40,10 +40,10 @@ def test_no_way_of_joining_or_cutting_changes_a_row(spark, tmp_path, monkeypatch
     plain = stored("plain")
     assert all(sum(counts[fate] for counts in plain[0]) for fate in ("kept", "quarantined", "duplicate"))
     with monkeypatch.context() as patch:
-        patch.setattr(cutting, "MANY_DAYS", 1)
+        patch.setattr(file_layout, "MANY_DAYS", 1)
         patch.setattr(rule, "MOST_BROADCAST_KEYS", 0)
         assert stored("thin") == plain
-    monkeypatch.setattr(cutting, "FULL_FILE_ROWS", 1)
+    monkeypatch.setattr(file_layout, "FULL_FILE_ROWS", 1)
     assert stored("as read") == plain
 
 
@@ -62,4 +62,4 @@ def test_a_load_is_cut_by_its_shape(days, rows, file_bytes, cores, is_first, is_
     files = [SourceFile(str(day), file_bytes, 0) for day in range(days)]
     plan = Like(deliveries=[Like(day=file.path, file=file) for file in files])
     load = Like(plan=plan, rows=days * rows, removed={}, repeated_keys=0 if is_as_read else 10**6)
-    assert cutting.file_layout_for(load, 2e6, cores, is_first).name == expected
+    assert file_layout.file_layout_for(load, 2e6, cores, is_first).name == expected

@@ -39,13 +39,13 @@ def random_ads(seed, count, brands):
     ]
 
 
-def graph_of(spark, folder, ads, is_papers, seed=0, **graph):
+def graph_of(spark, folder, ads, uses_paper_recipe, seed=0, **graph):
     frame = spark.createDataFrame(pa.Table.from_pylist(ads))
     shown = with_evidence(frame.where("_impressions > 0"))
     similarity = learn_similarity(shown, ATTRIBUTES)
     pq.write_table(earlier_ads(shown, similarity).toArrow(), folder / "earlier.parquet")
     earlier = pads.dataset(folder / "earlier.parquet")
-    edges = neighbor_edges(frame, earlier, GraphRule(similarity, Graph(**graph), seed, is_papers)).toArrow()
+    edges = neighbor_edges(frame, earlier, GraphRule(similarity, Graph(**graph), seed, uses_paper_recipe)).toArrow()
     return edges.sort_by([("ad_id", "ascending"), ("rank", "ascending")]).to_pylist(), similarity
 
 
@@ -92,13 +92,13 @@ def assert_best(edges, ads, neighbors, weight):
         assert found[ad["ad_id"]] == pytest.approx(sorted(filter(None, weights), reverse=True)[:neighbors], rel=1e-5)
 
 
-@pytest.mark.parametrize("is_papers", [False, True])
-def test_equals_brute_force_however_the_ads_are_ordered_or_cut(spark, tmp_path, is_papers):
+@pytest.mark.parametrize("uses_paper_recipe", [False, True])
+def test_equals_brute_force_however_the_ads_are_ordered_or_cut(spark, tmp_path, uses_paper_recipe):
     ads = random_ads(0, 300, [None, None, *"xyz", *map(str, range(60))])
-    edges, similarity = graph_of(spark, tmp_path, ads, is_papers, neighbors=5)
-    assert_best(edges, ads, 5, papers_weight if is_papers else default_weight(ads, similarity))
-    assert graph_of(spark, tmp_path, ads[::-1], is_papers, neighbors=5, block_size=70)[0] == edges
-    assert graph_of(spark, tmp_path, ads, is_papers, neighbors=0)[0] == []
+    edges, similarity = graph_of(spark, tmp_path, ads, uses_paper_recipe, neighbors=5)
+    assert_best(edges, ads, 5, papers_weight if uses_paper_recipe else default_weight(ads, similarity))
+    assert graph_of(spark, tmp_path, ads[::-1], uses_paper_recipe, neighbors=5, block_size=70)[0] == edges
+    assert graph_of(spark, tmp_path, ads, uses_paper_recipe, neighbors=0)[0] == []
 
 
 def described(ads, similarity):
@@ -107,16 +107,16 @@ def described(ads, similarity):
     return similarity.describe(ads).append_column("evidence", ones).append_column("recency", ones)
 
 
-def local_edges(ads, attributes, is_papers=False, seed=0, **graph):
+def local_edges(ads, attributes, uses_paper_recipe=False, seed=0, **graph):
     ads = pa.Table.from_pylist(ads) if isinstance(ads, list) else ads
     shown = ads.filter(ads["_impressions"].to_numpy() > 0)
-    rule = GraphRule(Similarity.learn(attributes, shown), Graph(**graph), seed, is_papers)
+    rule = GraphRule(Similarity.learn(attributes, shown), Graph(**graph), seed, uses_paper_recipe)
     return rule.search(described(shown, rule.similarity)).edges(rule.similarity.describe(ads)).to_pylist()
 
 
 def test_in_the_papers_graph_a_popular_value_still_counts():
     ads = random_ads(2, 900, ["unknown"] * 9 + ["acme"])
-    assert_best(local_edges(ads, ATTRIBUTES, is_papers=True, max_holders=200), ads, 10, papers_weight)
+    assert_best(local_edges(ads, ATTRIBUTES, uses_paper_recipe=True, max_holders=200), ads, 10, papers_weight)
 
 
 def test_a_popular_value_costs_the_default_graph_little_of_its_weight():
@@ -129,10 +129,10 @@ def test_a_popular_value_costs_the_default_graph_little_of_its_weight():
 def test_the_papers_ties_favor_no_ad_and_follow_the_seed(max_holders):
     alike = {"brand": "acme", "a.b": "x", "tags": ["t"], "_clicks": 0, "_recency": 1.0}
     ads = [alike | {"ad_id": f"ad{number}", "_impressions": int(number < 600)} for number in range(3000)]
-    edges = local_edges(ads, ATTRIBUTES, is_papers=True, max_holders=max_holders)
+    edges = local_edges(ads, ATTRIBUTES, uses_paper_recipe=True, max_holders=max_holders)
     chosen = Counter(edge["neighbor_id"] for edge in edges)  # 50 each on average, give or take 7
     assert len(chosen) == 600 and min(chosen.values()) > 20 and max(chosen.values()) < 85
-    assert local_edges(ads, ATTRIBUTES, is_papers=True, seed=1, max_holders=max_holders) != edges
+    assert local_edges(ads, ATTRIBUTES, uses_paper_recipe=True, seed=1, max_holders=max_holders) != edges
 
 
 def counted(logit, impressions=500, **columns):

@@ -22,7 +22,8 @@ from gme_pipeline.jobs.refresh.refresher import Refresher
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.sources.mapping import log_mapping, users_mapping
 from gme_pipeline.jobs.sources.reading import read_source
-from gme_pipeline.jobs.warehouse.forgotten import Forgotten, origin_of
+from gme_pipeline.jobs.warehouse.forgotten import Forgotten
+from gme_pipeline.schemas.sources import origin_of
 
 
 def files_that_name(folder, user):

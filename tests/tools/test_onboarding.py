@@ -146,6 +146,12 @@ def test_the_suggested_threshold_leaves_some_ads_old(counts, threshold):
     assert guesses.threshold_for(np.array(counts)) == threshold
 
 
+@pytest.mark.parametrize(("logged", "column"), [("abcd", "creative"), ("1234", "ad"), ("1xyz", "ad"), ("wxyz", "ad")])
+def test_the_column_that_holds_the_logs_ids_beats_a_namesake_that_holds_none(logged, column):
+    catalog = pd.DataFrame({"ad": [*"1234"], "creative": [*"abcd"]})
+    assert guesses.joining_column(catalog, pd.Series([*logged], name="ad")) == column
+
+
 def test_init_and_check_notice_a_feature_that_only_some_clicks_set(project):
     draw = random.Random(0)
     clicks = [draw.random() < 0.1 for _ in range(1500)]

@@ -82,12 +82,12 @@ def test_a_retry_after_half_a_publish_and_a_rollback_is_refused(copy, monkeypatc
         raise ConnectionError("Redis is down")
 
     (copy.warehouse / f"manifests/ds={THIRD}/publish.json").unlink()
-    monkeypatch.setattr(FeatureStore, "sync_with_record", down)
+    monkeypatch.setattr(FeatureStore, "sync_tables", down)
     with pytest.raises(ConnectionError):
         copy.run(THIRD, "publish")
     with pytest.raises(ConnectionError):
         copy.gme("rollback", "--date", THIRD)
-    monkeypatch.setattr(FeatureStore, "sync_with_record", lambda _, settings, nights: synced.append(nights))
+    monkeypatch.setattr(FeatureStore, "sync_tables", lambda _, settings, nights: synced.append(nights))
     refused(copy, "publish")
     assert not copy.published(THIRD) and state(copy) == "withdrawn" and synced == [[FIRST, SECOND]]
 

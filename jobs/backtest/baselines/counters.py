@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
+from gme_core.metrics import smoothed_rate
 from gme_pipeline.jobs.backtest.baselines.keys import KeyIndex, cross_keys, hash_column
 from gme_pipeline.jobs.features.shown import hours
 from gme_pipeline.schemas import Settings
@@ -15,7 +16,7 @@ IMPRESSIONS, CLICKS, RECENT_IMPRESSIONS, RECENT_CLICKS, DECAYED_UNTIL, FIRST_HOU
 OVERALL_RATE, AD_IMPRESSIONS, AD_CLICKS, AD_AGE_HOURS = range(4)
 
 
-def smoothed_rate(impressions: np.ndarray, clicks: np.ndarray, overall: np.ndarray, prior_clicks: float) -> np.ndarray:
+def shrunk_rate(impressions: np.ndarray, clicks: np.ndarray, overall: np.ndarray, prior_clicks: float) -> np.ndarray:
     """Return the click rates, shrunk toward the `overall` rate by a prior that weighs as much as `prior_clicks`."""
     weight = prior_clicks / np.minimum(overall, 1 - overall)
     return (clicks + weight * overall) / (impressions + weight)
@@ -84,12 +85,12 @@ class Counters:
         Those are each counter's total and recent click rate, each feature counter's impressions, and the raw numbers.
         """
         all_traffic, ad, *rest = (counter.look_up(keys, now)[1] for counter, keys in self._keys_by_counter(rows))
-        rate = (all_traffic[:, CLICKS] + 0.5) / (all_traffic[:, IMPRESSIONS] + 1)
+        rate = smoothed_rate(all_traffic[:, CLICKS], all_traffic[:, IMPRESSIONS])
         age_hours = np.where(ad[:, IMPRESSIONS] > 0, now - ad[:, FIRST_HOUR], 0)
         columns = [rate, ad[:, IMPRESSIONS], ad[:, CLICKS], age_hours]
         for counts in (all_traffic, ad, *rest):
             for impressions, clicks in ((IMPRESSIONS, CLICKS), (RECENT_IMPRESSIONS, RECENT_CLICKS)):
-                columns.append(smoothed_rate(counts[:, impressions], counts[:, clicks], rate, PRIOR_CLICKS))
+                columns.append(shrunk_rate(counts[:, impressions], counts[:, clicks], rate, PRIOR_CLICKS))
         columns += [counts[:, IMPRESSIONS] for counts in rest]
         columns += [rows[name].to_numpy() for name in self.numbers]
         return np.stack(columns, axis=1, dtype=np.float32)

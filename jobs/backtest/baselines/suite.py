@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 from scipy.special import logit
 
-from gme_core.metrics import row_losses
+from gme_core.metrics import row_losses, smoothed_rate
 from gme_pipeline.jobs.backtest.baselines.counters import (
     AD_CLICKS,
     AD_IMPRESSIONS,
     OVERALL_RATE,
     Counters,
-    smoothed_rate,
+    shrunk_rate,
 )
 from gme_pipeline.jobs.backtest.baselines.logistic import Logistic
 from gme_pipeline.jobs.backtest.baselines.trees import Trees
@@ -57,7 +57,7 @@ class Baselines:
         features = np.concatenate([batch_features for _, batch_features in self.past])
         label = rows["label"].to_numpy()
         self.prior = min(PRIOR_CLICKS, key=lambda prior: row_losses(label, _ad_click_rates(features, prior)).mean())
-        self.mean_logit = logit((label.sum() + 0.5) / (len(label) + 1))
+        self.mean_logit = logit(smoothed_rate(label.sum(), len(label)))
         self.trees = Trees(features[:, self.counter_columns], label, np.full(len(label), self.mean_logit), self.seed)
         is_served = ~np.isnan(features[:, self.click_rate_column])
         served_features = features[is_served]
@@ -81,4 +81,4 @@ class Baselines:
 
 def _ad_click_rates(features: np.ndarray, prior_clicks: float) -> np.ndarray:
     """Return each ad's click rate, shrunk toward the overall rate."""
-    return smoothed_rate(features[:, AD_IMPRESSIONS], features[:, AD_CLICKS], features[:, OVERALL_RATE], prior_clicks)
+    return shrunk_rate(features[:, AD_IMPRESSIONS], features[:, AD_CLICKS], features[:, OVERALL_RATE], prior_clicks)

@@ -70,7 +70,7 @@ def fold_of(tables: Tables, recipe: Recipe, neighbors: int, extra_data: bool, va
     first_new = len(old) + len(left_out)
 
     # The paper's recipe, which alone trains its generator on old ads, also gets the paper's graph.
-    edges = tables.edges(neighbors, recipe.seed, is_papers=not recipe.unseen_ads)
+    edges = tables.edges(neighbors, recipe.seed, uses_paper_recipe=not recipe.unseen_ads)
     graph = torch.full((len(ids), neighbors), -1, dtype=torch.int32)  # each movie's neighbors by rank, or -1 for none
     rank = torch.tensor(edges["rank"].to_numpy())
     graph[positions(edges["ad_id"], ids), rank - 1] = positions(edges["neighbor_id"], ids).int()

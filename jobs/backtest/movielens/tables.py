@@ -49,10 +49,10 @@ class Tables:
         """Return each movie's `ad_id`, `impressions`, `_status` and attributes."""
         return pq.read_table(self._ads_file()).sort_by("ad_id")
 
-    def edges(self, neighbors: int, seed: int, is_papers: bool) -> pa.Table:
+    def edges(self, neighbors: int, seed: int, uses_paper_recipe: bool) -> pa.Table:
         """Return the graph's edges. Only old movies can be neighbors, since the others' ratings are test rows.
 
-        `is_papers` selects the GME paper's rule for choosing neighbors, in place of our weighted one.
+        `uses_paper_recipe` selects the GME paper's rule for choosing neighbors, in place of our weighted one.
         """
         # A smaller graph is the first ranks of the default one, so they share a cached file.
         graph = Graph(neighbors=max(neighbors, self.settings.graph.neighbors))
@@ -67,9 +67,9 @@ class Tables:
             similarity = learn_similarity(old, self.settings.ads.attributes)
             earlier_file = self._cached_file(f"{self.protocol.name}-earlier", earlier_ads(old, similarity).toArrow)
             earlier = pads.dataset(earlier_file)
-            return neighbor_edges(movies, earlier, GraphRule(similarity, graph, seed, is_papers)).toArrow()
+            return neighbor_edges(movies, earlier, GraphRule(similarity, graph, seed, uses_paper_recipe)).toArrow()
 
-        kind = "paper" if is_papers else "weighted"
+        kind = "paper" if uses_paper_recipe else "weighted"
         name = f"{self.protocol.name}-{kind}-graph-{graph.neighbors}-seed-{seed}"
         edges = pq.read_table(self._cached_file(name, make))
         return edges.filter(pc.field("rank") <= neighbors)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.forgotten import Forgotten, origin_of
+from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.jobs.warehouse.models import Models
-from gme_pipeline.schemas.sources import Feature, Sql
+from gme_pipeline.schemas.sources import Feature, Sql, origin_of
 
 
 class Identity(NamedTuple):

@@ -25,7 +25,7 @@ from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import INGEST, MODELS, REFRESH, STORE, Warehouse
 from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.jobs.warehouse.manifests import MANIFESTS
-from gme_pipeline.jobs.warehouse.models import EXPORTS, RECORD, VOCABULARY_FILE, Models
+from gme_pipeline.jobs.warehouse.models import EXPORTS, RECORD, VOCABULARY_FILE, Models, training_day_of
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.jobs.warehouse.states import PUBLISHED, REFRESH_FAILURE, SCORED, StateFolder
 from gme_pipeline.jobs.warehouse.weights import WeightsTable
@@ -125,7 +125,7 @@ def _print_summary(
 
 def _models_since(warehouse: Warehouse, first_day: str | None) -> set[str]:
     """Return the models trained from `first_day` on, or none without it. A version starts with its night's date."""
-    return {version for version in Models(warehouse).versions() if first_day and version[:10] >= first_day}
+    return {version for version in Models(warehouse).versions() if first_day and training_day_of(version) >= first_day}
 
 
 def _retire_models(night: Night, traces: Traces, first_day: str | None) -> set[str]:

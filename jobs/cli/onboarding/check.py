@@ -12,6 +12,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from gme_core.evaluation import FEWEST_ADS, FEWEST_CLICKS
+from gme_core.training.tasks import HELD_OUT_SHARE
 from gme_pipeline.jobs.cli.onboarding import guesses
 from gme_pipeline.jobs.cli.onboarding.flaws import catalog_leak, feature_flaw
 from gme_pipeline.jobs.cli.onboarding.sampling import MOST_ROWS, newest_files, sample_for_guesses
@@ -242,9 +243,9 @@ def _check_split(
         f"At a threshold of {split.threshold:,}, {len(old):,} ads are old, with {old.impressions.sum():,} impressions "
         f"and {old.clicks.sum():,} clicks, and {len(new):,} are new{'' if is_whole else ', going by the sample'}."
     )
-    # About half of the new ads and a fourteenth of the old ones are held out to evaluate a model.
-    test_ads = len(new[new.impressions > 0]) / 2 + len(old) / 14
-    test_clicks = new.clicks.sum() / 2 + old.clicks.sum() / 14
+    # A model is evaluated on half of the ads that its network has not seen: the new ones, and if need be some old ones.
+    test_ads = (len(new[new.impressions > 0]) + HELD_OUT_SHARE * len(old)) / 2
+    test_clicks = (new.clicks.sum() + HELD_OUT_SHARE * old.clicks.sum()) / 2
     report = results.obstacles.append if is_whole else results.warn
     if old.empty:
         report(f"No ad is old: the most shown has {ads.impressions.max():,} impressions. Lower split.threshold.")

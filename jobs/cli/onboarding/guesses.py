@@ -202,7 +202,7 @@ def version_column(table: pd.DataFrame, key: str) -> str | None:
 
 
 def joining_column(table: pd.DataFrame, ids: pd.Series, may_repeat: bool = False) -> str | None:
-    """Return the table's column that joins these IDs: one named like theirs, or else the one that holds most of them.
+    """Return the table's column that holds most of these IDs, with a preference for one that is named like theirs.
 
     Its values must be mostly distinct. With `may_repeat`, a column that is named like an ID is exempt from that, since
     a catalog may have a row for each version of an ad.
@@ -211,9 +211,10 @@ def joining_column(table: pd.DataFrame, ids: pd.Series, may_repeat: bool = False
     candidates = [name for name in table if table[name].astype(str).nunique() > len(table) / 2]
     candidates += [name for name in table if may_repeat and (is_id(name) or name.casefold() == ids.name.casefold())]
     shares = {name: len(wanted & {*table[name].astype(str)}) / max(len(wanted), 1) for name in candidates}
-    # The same name counts as much as holding all the IDs.
-    best = max(candidates, key=lambda name: shares[name] + (name.casefold() == ids.name.casefold()), default=None)
-    return best if best and (shares[best] or best.casefold() == ids.name.casefold()) else None
+    # The same name counts as much as holding half of the IDs, since the table may be only a sample.
+    scores = {name: share + 0.5 * (name.casefold() == ids.name.casefold()) for name, share in shares.items()}
+    best = max(scores, key=scores.__getitem__, default=None)
+    return best if best and scores[best] else None
 
 
 def describes_ad(values: pd.Series, ad: pd.Series) -> bool:

@@ -15,4 +15,4 @@ def upgrade(night: Night) -> None:
         store = FeatureStore(warehouse)
         record = store.state(store.nights())
         if record and record.latest.weights:  # a damaged state was not converted, and has no weights
-            WeightsTable(warehouse).sync_with_record(record.latest)
+            WeightsTable(warehouse).sync_to(record.latest)

@@ -20,6 +20,7 @@ import numpy as np
 import pyarrow as pa
 
 from gme_core.online.keys import AD, BIAS, BIAS_KEY, FIRST_FAMILY, hash_numbers, keys_of
+from gme_pipeline.jobs.days import hour_of
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.state.effects import Effects
@@ -63,7 +64,7 @@ class Converter:
 
     def _convert_snapshot(self, old: Snapshot) -> Snapshot:
         arrays = self.folder.arrays(old.outlook)
-        hour = old.as_of.timestamp() / 3600
+        hour = hour_of(old.as_of)
         ad_tables = []
         for name, block in zip(old.blocks, self.folder.blocks(old.blocks), strict=True):
             ads = _convert_block(block)

@@ -22,7 +22,7 @@ from gme_pipeline.jobs.frames import cast_to_table
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.steps.ingest.cutting import file_layout_for
+from gme_pipeline.jobs.steps.ingest.file_layout import file_layout_for
 from gme_pipeline.jobs.steps.ingest.new_files import select_files
 from gme_pipeline.jobs.steps.ingest.refusals import new_refusals, quarantine_rows, refused_earlier_tonight
 from gme_pipeline.jobs.steps.ingest.stored import (
@@ -143,7 +143,7 @@ def _stage_load(night: Night, draft: Draft, intake: StreamLoad, engine: SparkEng
         events=with_stored_rows({*load.removed}),
         counted=with_stored_rows({*load.removed} | untracked),
         origins=DayChange(origins, rewritten | untracked),
-        cutting=file_layout_for(load, night.settings.spark.driver_rows, cores, is_first=not stored.events),
+        layout=file_layout_for(load, night.settings.spark.driver_rows, cores, is_first=not stored.events),
     )
     rows_of_rewritten_days = night.warehouse.row_count(
         [slice_.path for slice_ in slices_of_days(stored.events, load.removed)]

@@ -30,7 +30,7 @@ from gme_pipeline.jobs.steps.ingest.stored import StreamFiles
 from gme_pipeline.jobs.warehouse.compaction import stage_compacted_files
 from gme_pipeline.jobs.warehouse.manifests import InputFile
 from gme_pipeline.jobs.warehouse.slices import Slice, as_of, digest_of, stored_slices
-from gme_pipeline.schemas.tables import ADS, LABELS, LIFE, QUARANTINE, USERS
+from gme_pipeline.schemas.tables import ADS, LABELS, LIVENESS_COLUMNS, QUARANTINE, USERS
 
 # A click's impression is looked for this many days past the window, to tell late clicks from unmatched ones.
 FURTHER_DAYS = 14
@@ -155,7 +155,7 @@ def _stage_catalog(night: Night, draft: Draft, intake: StreamLoad) -> list[DataF
         return with_content(night, draft, ads)
 
     if settings.ads.path:
-        active_and_created = LIFE if settings.ads_end else ()
+        active_and_created = LIVENESS_COLUMNS if settings.ads_end else ()
         table = table.with_columns(*active_and_created)
         draft.findings.counts |= {
             f"{name}_encoded": 0 for name, attribute in settings.ads.attributes.items() if attribute.encoder

@@ -18,7 +18,7 @@ from gme_pipeline.jobs.frames import cast_to_table
 from gme_pipeline.jobs.gates.hourly import count_hours
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.steps.ingest.cutting import FileLayout, write_day_files
+from gme_pipeline.jobs.steps.ingest.file_layout import FileLayout, write_day_files
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.ledger import Hours, Ledger, StoredDay
 from gme_pipeline.jobs.warehouse.slices import Slice, paths_of, slice_name, stored_slices
@@ -130,26 +130,26 @@ def stage_days(
     events: DayChange,
     counted: DayChange,
     origins: DayChange,
-    cutting: FileLayout = FileLayout.SHUFFLED,
+    layout: FileLayout = FileLayout.SHUFFLED,
 ) -> StreamFiles:
     """Stage a stream's events, daily counts and origins, and return its files at paths that last until the commit.
 
     `load` is the load's number. `counted` holds the events whose daily counts are written.
     """
     stream = stored.stream
-    staged_events = stage_slices(draft, stream.table, events, stored.events, load, cutting)
+    staged_events = stage_slices(draft, stream.table, events, stored.events, load, layout)
     staged_counts = []
     if not isinstance(stream, ClickStream):
         attributes = stream.settings.logged_attributes
         counts = DayChange(daily_counts(counted.rows, attributes), counted.rewritten)
         # The counts are an aggregate, so they are no longer in the tasks that read the events.
-        counts_layout = FileLayout.SHUFFLED if cutting is FileLayout.AS_READ else cutting
+        counts_layout = FileLayout.SHUFFLED if layout is FileLayout.AS_READ else layout
         staged_counts = stage_slices(
             draft, DAILY_COUNTS.with_fields(attributes), counts, stored.counts, load, counts_layout
         )
     # A slice's name needs a night of arrival. Origins have none, so their own day stands in.
     origins = DayChange(origins.rows.withColumn("arrived_ds", F.col("ds")), origins.rewritten)
-    staged_origins = stage_slices(draft, stream.origins, origins, stored.origins, load, cutting)
+    staged_origins = stage_slices(draft, stream.origins, origins, stored.origins, load, layout)
     return StreamFiles(stream, staged_events, staged_counts, staged_origins)
 
 
@@ -159,7 +159,7 @@ def stage_slices(
     change: DayChange,
     stored: list[Slice],
     load: int,
-    cutting: FileLayout = FileLayout.SHUFFLED,
+    layout: FileLayout = FileLayout.SHUFFLED,
 ) -> list[Slice]:
     """Stage a whole new partition for each day that changes, and return all of the table's slices.
 
@@ -178,7 +178,7 @@ def stage_slices(
         return added[-1].path
 
     rows = cast_to_table(change.rows.withColumn("_arrived", F.col("arrived_ds")), table, "ds", "_arrived")
-    write_day_files(draft.staging, table, rows, cutting, next_path)
+    write_day_files(draft.staging, table, rows, layout, next_path)
     sizes = storage.sizes(draft.staging.staged(warehouse.path(table.name)))
     added = [replace(slice_, bytes=sizes[slice_.path]) for slice_ in added]
     draft.gate.audit(table, paths_of(added))

@@ -7,7 +7,7 @@ import pyarrow as pa
 import torch
 
 from gme_core import intervals, scores
-from gme_core.metrics import mean_interval, row_losses
+from gme_core.metrics import mean_interval, row_losses, smoothed_rate
 from gme_core.online.keys import KeyLists
 from gme_core.online.weights import FADING_VARIANCE, VARIANCE
 from gme_pipeline.jobs.columns import indices_in
@@ -106,7 +106,7 @@ def _smoothed_click_rates(last_night: Night, ids: pa.Array) -> np.ndarray:
     split = last_night.read(AD_SPLIT)
     impressions, clicks = (split[name].to_numpy() for name in ("impressions", "clicks"))
     clicks = np.minimum(clicks / labelled_share(last_night), impressions)
-    rate = (clicks.sum() + 0.5) / (impressions.sum() + 1)
+    rate = smoothed_rate(clicks.sum(), impressions.sum())
     # By the method of moments: what the ads' rates vary by, beyond what chance alone would give.
     shown = impressions > 0
     excess = ((clicks - rate * impressions)[shown] ** 2 / impressions[shown] - rate * (1 - rate)).sum()

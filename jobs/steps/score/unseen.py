@@ -15,6 +15,7 @@ from gme_pipeline.jobs.models.tensors import attributes_of
 from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
+from gme_pipeline.jobs.warehouse.models import training_day_of
 from gme_pipeline.schemas.tables import ADS, VECTORS
 
 MOST_ADS = 20_000
@@ -30,7 +31,7 @@ def check_attributes(night: Night, draft: Draft, model: LoadedModel) -> None:
     catalog_days = [ds for ds in night.warehouse.days(ADS.name) if ds < night.ds]
     if not catalog_days:
         return
-    training_day = _training_day(model)
+    training_day = training_day_of(model.version)
     # If that day's catalog is gone, the next one stands in. If tonight trained the model, the last earlier one does.
     training_night = Night(night.settings, next((ds for ds in catalog_days if ds >= training_day), catalog_days[-1]))
     ingested = night.manifests.get(training_night.ds, "ingest")
@@ -73,7 +74,7 @@ def check_context(night: Night, draft: Draft, model: LoadedModel, rows: pa.Table
         absent = int((codes[name][:, 0] == MISSING).sum())
         limit_name = f"share of impressions without {name}"
         missing_limits += share_limits(draft.findings, draft.gate.earlier, limit_name, absent, len(rows), max_rise)
-        if len(field.values) > MOST_CATEGORY_VALUES and _training_day(model) == night.ds:
+        if len(field.values) > MOST_CATEGORY_VALUES and training_day_of(model.version) == night.ds:
             continue  # the model has seen this day's values, so they say nothing of what is usual
         unseen = round(_unseen_share(codes[name]).sum())
         limit_name = f"share of impressions with an unseen {name}"
@@ -81,10 +82,6 @@ def check_context(night: Night, draft: Draft, model: LoadedModel, rows: pa.Table
             if not limit.holds:
                 draft.findings.warn(f"The {limit.name} is {limit.finding}.{RETRAIN}")
     draft.gate.require(VECTORS, *missing_limits)
-
-
-def _training_day(model: LoadedModel) -> str:
-    return model.version[: len("YYYY-MM-DD")]  # a version starts with the night that trained it
 
 
 def _codes_by_field(vocabulary: Vocabulary, role: Role, codes: NDArray) -> dict[str, NDArray]:

@@ -57,7 +57,7 @@ def file_layout_for(load: Load, driver_rows: int, cores: int, is_first: bool) ->
 
 
 def write_day_files(
-    staging: Staging, table: Table, rows: DataFrame, cutting: FileLayout, path_for: Callable[[str, str], str]
+    staging: Staging, table: Table, rows: DataFrame, layout: FileLayout, path_for: Callable[[str, str], str]
 ) -> None:
     """Write the rows as files that each hold one event day and one night of arrival.
 
@@ -65,7 +65,7 @@ def write_day_files(
     `path_for(ds, arrived)` returns the path of a new file.
     """
     warehouse = staging.warehouse
-    if cutting is FileLayout.ON_DRIVER:
+    if layout is FileLayout.ON_DRIVER:
         ordered = rows.toArrow().sort_by([("ds", "ascending"), ("_arrived", "ascending")])
         keys = zip(ordered["ds"].to_pylist(), ordered["_arrived"].to_pylist(), strict=True)
         start = 0
@@ -74,7 +74,7 @@ def write_day_files(
             warehouse.write(table, path_for(day, arrived), [file_rows])
             start += len(file_rows)
         return
-    if cutting is not FileLayout.AS_READ:
+    if layout is not FileLayout.AS_READ:
         rows = rows.hint("rebalance", "ds", "_arrived")
     scratch = staging.scratch(table.name)
     rows.write.partitionBy("ds", "_arrived").parquet(hadoop_path(scratch))
