@@ -54,7 +54,7 @@ def shift_directions(model: Model, vectors: Tensor, attributes: Tensor, contexts
 
 def adds_first_number(model: Model) -> bool:
     """Return whether the ranker adds a vector's first number to the logit unchanged, in every context."""
-    return model.stores_ranker and model.recipe.reserves_first_number
+    return model.stores_ranker and model.recipe.reserves_first_coordinate
 
 
 def project_shift(model: Model, lines: ShiftDirections, attributes: Tensor, contexts: Tensor, shift: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ class BackboneRanker(nn.Module):
         field_count = 1 + len(layout.attributes) + len(layout.context)  # the first field is the ad's ID
         # `Recipe` explains these two.
         self.cold_aware = recipe.cold_aware
-        self.reserves_first_number = recipe.reserves_first_number
+        self.reserves_first_coordinate = recipe.reserves_first_coordinate
         with seeded(recipe.seed):
             self.attributes = FieldEmbeddings(layout.attributes, dim)
             self.context = FieldEmbeddings(layout.context, dim)
@@ -73,7 +73,7 @@ class BackboneRanker(nn.Module):
     def forward(self, vectors: Tensor, embedded: Tensor) -> Tensor:
         """Return the logits [n]. For each field but the ID, `embedded` holds its embedding and then a linear weight."""
         network_input = vectors
-        if self.reserves_first_number:
+        if self.reserves_first_coordinate:
             # The online model later adds to the first number, which must reach the logit by the direct path alone.
             network_input = pad(vectors[:, 1:], (1, 0))  # puts a zero in its place
         fields = torch.cat([network_input[:, None], embedded[..., :-1]], 1)

@@ -66,7 +66,7 @@ class Recipe:
         self._require("eta", 0 <= self.eta < math.inf, "at least 0")
 
     @property
-    def reserves_first_number(self) -> bool:
+    def reserves_first_coordinate(self) -> bool:
         """Return whether a vector's first number is added to the logit and hidden from the network.
 
         The online model can then shift an ad's logit by an exact amount, by adding to that number.

@@ -65,13 +65,14 @@ class FusedSteps:
             offsets=embeddings.offsets.numpy(),
             fields=embeddings.fields.numpy(),
             attributes=trainer.attributes.numpy(),
-            popularity=trainer.popularity.numpy(),
-            weight=trainer.weight.numpy(),
-            bias=trainer.sampling_logit + float(ranker.base_logit),
+            popularity=trainer.popularity.numpy(),  # each ad's log impressions, centered
+            weight=trainer.weight.numpy(),  # of each ad's rows in the loss
+            bias=trainer.sampling_logit + float(ranker.base_logit),  # the first term undoes negative downsampling
             has_linear=has_linear,
             has_pairs=has_pairs,
+            # A cold-aware ranker adds the first coordinate of an ad's vector straight to the logit.
             has_direct_path=ranker.cold_aware,
-            hides_first=ranker.reserves_first_number,
+            hides_first_coordinate=ranker.reserves_first_coordinate,
         )
         self.net = net
         self.trainer = trainer
@@ -91,7 +92,7 @@ class FusedSteps:
 
         sparse = trainer.sparse
         penalty = trainer.penalties.table.numpy() if trainer.penalties else np.zeros(len(net.table), np.float32)
-        scratch = sparse.place.fill_(-1).numpy()  # as `kernels.sparse_adam` expects to find it
+        scratch = sparse.place.fill_(-1).numpy()  # marks the table's rows that a batch uses; -1 for none
         self.sparse = sparse.second_moment.numpy(), sparse.last_step.numpy(), scratch, penalty
         # No two fields share a row of the table, so the columns of even and of odd fields can be updated in parallel.
         self.groups = [np.flatnonzero(net.fields % 2 == parity) for parity in range(2)]
@@ -113,9 +114,9 @@ class FusedSteps:
         return gradient_jobs, [*sparse_jobs, partial(self._update_dense, self.steps, rate)]
 
     def _compute_gradients(
-        self, part_number: int, ad: np.ndarray, context: np.ndarray, label: np.ndarray, shown: np.ndarray
+        self, part_number: int, ad: np.ndarray, context: np.ndarray, label: np.ndarray, has_id: np.ndarray
     ) -> None:
-        """Run the forward and the backward pass on one part of the batch."""
+        """Run the forward and the backward pass on one part of the batch. `has_id` is False under ID dropout."""
         net = self.net
         part = self.parts[part_number]
         trend, first_weights, second_weights, output_weights = self.dense
@@ -128,7 +129,7 @@ class FusedSteps:
         field_sums = np.empty((len(ad), len(trend)), np.float32)
 
         # Until `loss_gradient`, `slopes` holds the logits less the MLP's part.
-        kernels.embed(net, trend, ad, context, shown, self.rows[part], inputs, field_sums, slopes)
+        kernels.embed(net, trend, ad, context, has_id, self.rows[part], inputs, field_sums, slopes)
         hidden = inputs @ first_weights.T
         kernels.relu(hidden.ravel())
         last_hidden = hidden @ second_weights.T

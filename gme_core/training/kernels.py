@@ -35,18 +35,18 @@ class Network(NamedTuple):
     bias: float  # a constant term of the logit
     has_linear: bool  # whether the logit has a linear term
     has_pairs: bool  # whether it has a factorization machine's pairwise term
-    has_direct_path: bool  # whether a vector's first number is added straight to the logit
-    hides_first: bool  # whether that number is hidden from the backbone
+    has_direct_path: bool  # whether a vector's first coordinate is added straight to the logit
+    hides_first_coordinate: bool  # whether that coordinate is hidden from the backbone
 
 
 @compiled
 def embed(
-    net: Network, trend: np.ndarray, ad: np.ndarray, context: np.ndarray, shown: np.ndarray, rows: np.ndarray,
+    net: Network, trend: np.ndarray, ad: np.ndarray, context: np.ndarray, has_id: np.ndarray, rows: np.ndarray,
     inputs: np.ndarray, sums: np.ndarray, logits: np.ndarray,
 ) -> None:  # fmt: skip
     """Run the forward pass up to the MLP.
 
-    `shown` is False where the ad's ID is hidden. Fill `rows` with each code's row of the table, or -1 for padding,
+    `has_id` is False where the ad's ID is hidden. Fill `rows` with each code's row of the table, or -1 for padding,
     `inputs` with the field embeddings, and `logits` with the logits less the MLP's part. With a pairwise term, `sums`
     gets the sum of the fields' embeddings.
     """
@@ -60,7 +60,7 @@ def embed(
             elif column > 0:
                 code = net.attributes[ad[n], column - 1]
             else:
-                code = ad[n] + FIRST_CODE if shown[n] else PADDING
+                code = ad[n] + FIRST_CODE if has_id[n] else PADDING
             rows[n, column] = -1 if code == PADDING else code + net.offsets[column]
         logit = net.bias
         popularity = net.popularity[ad[n]]
@@ -79,7 +79,7 @@ def embed(
                     logit += table[row, dim]
         if net.has_direct_path:
             logit += inputs[n, 0]
-        if net.hides_first:
+        if net.hides_first_coordinate:
             inputs[n, 0] = 0
         if net.has_pairs:
             # Multiplying each field by the sum of those before it counts every pair once.
@@ -149,7 +149,7 @@ def embed_backward(
             for start in range(0, inputs.shape[1], dim):
                 for k in range(dim):
                     back[n, unsigned(start + k)] += slope * (sums[n, k] - inputs[n, unsigned(start + k)])
-        if net.hides_first:
+        if net.hides_first_coordinate:
             back[n, 0] = 0
         if net.has_direct_path:
             back[n, 0] += slope

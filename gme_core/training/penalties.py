@@ -14,23 +14,25 @@ from gme_core.training.tasks import Tasks
 
 PRECISION = 30.0  # of the starting Gaussian prior, which gives an embedding's entries a standard deviation of 0.18
 PRIOR_ADS = 20.0  # an attribute value's prior also weighs as much as the rows of this many average ads
-FACTOR = 4.0  # by which one adaptation changes a penalty; the three between four passes can change it 64-fold
+FACTOR = 4.0  # by which one adaptation changes a penalty; there is one between each two epochs
 
 
 class Penalties:
     """The L2 penalties of all embeddings.
 
     `table` holds each value's penalty per appearance: first the ads', then the attributes', then the context's.
-    `by_field` holds views of it, for each field but the ad's ID. `shown_share` is the share of rows in which training
+    `by_field` holds views of it, for each field but the ad's ID. `id_kept_share` is the share of rows in which training
     does not hide that ID.
     """
 
-    def __init__(self, layout: Layout, feature_counts: FeatureCounts, shown_share: float, device: torch.device) -> None:
+    def __init__(
+        self, layout: Layout, feature_counts: FeatureCounts, id_kept_share: float, device: torch.device
+    ) -> None:
         rate = feature_counts.clicks / feature_counts.rows
         # This is the Fisher information that an average ad's rows hold about its logit.
         information_per_ad = rate * (1 - rate) * feature_counts.rows / int(feature_counts.ads.count_nonzero())
         counts = (
-            pad(feature_counts.ads, (FIRST_CODE, 0)) * shown_share,  # the ID field has the reserved codes too
+            pad(feature_counts.ads, (FIRST_CODE, 0)) * id_kept_share,  # the ID field has the reserved codes too
             feature_counts.attributes,
             feature_counts.context,
         )
@@ -51,8 +53,9 @@ class Penalties:
 
 @torch.enable_grad()
 def probe(ranker: BackboneRanker, vectors: Tensor, tasks: Tasks) -> tuple[Tensor, Tensor]:
-    """Return the log loss of the unseen ads in `tasks` with these `vectors`, and each field's pressure.
+    """Return the log loss of the unseen ads, and each field's pressure.
 
+    `tasks` has those ads' rows, and `vectors` an ID vector for each of the ads.
     The pressure is the derivative of that loss with respect to the scale of the field's embeddings, in standard errors
     over the ads. Where it is positive, shrinking the field would help.
     """

@@ -21,14 +21,14 @@ T = TypeVar("T")
 class Batch(NamedTuple):
     """The rows of one training step.
 
-    The columns are those of `Rows`, but `ad` is -1 in rows that only fill the batch up. `shown` is False in rows whose
+    The columns are those of `Rows`, but `ad` is -1 in rows that only fill the batch up. `has_id` is False in rows whose
     ad ID is hidden.
     """
 
     ad: Tensor
     context: Tensor
     label: Tensor
-    shown: Tensor
+    has_id: Tensor
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class Shards:
         def prepare_shard(load: Callable[[], Rows]) -> list[Tensor]:
             rows = load()
             order = torch.randperm(len(rows), generator=random)
-            shown = torch.rand(len(rows), generator=random) >= hidden_share
-            columns = [*(column.index_select(0, order) for column in (rows.ad, rows.context, rows.label)), shown]
+            has_id = torch.rand(len(rows), generator=random) >= hidden_share
+            columns = [*(column.index_select(0, order) for column in (rows.ad, rows.context, rows.label)), has_id]
             filler = self.filler(-len(rows) % size)  # up to the next multiple of `size`
             columns = [torch.cat(pair) for pair in zip(columns, filler, strict=True)]
             if device.type != "cuda":
@@ -81,7 +81,7 @@ class Shards:
             ad=torch.full((size,), -1),
             context=context,
             label=torch.zeros(size),
-            shown=torch.zeros(size, dtype=torch.bool),
+            has_id=torch.zeros(size, dtype=torch.bool),
         )
 
     def _load(self, shard: Callable[[], Rows], row_slice: slice) -> Rows:

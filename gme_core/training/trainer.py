@@ -53,7 +53,7 @@ class Trainer:
         weight = torch.ones(old_ads)
         if recipe.cold_aware:
             self.hidden_share = HIDDEN_ID_SHARE
-            self.penalties = Penalties(layout, counts, shown_share=1 - HIDDEN_ID_SHARE, device=device)
+            self.penalties = Penalties(layout, counts, id_kept_share=1 - HIDDEN_ID_SHARE, device=device)
             ranker.base_logit += math.log(counts.clicks / (counts.rows - counts.clicks)) - self.sampling_logit
             # A few large ads must not define their attributes. A row's weight is therefore halfway, geometrically,
             # between counting every row alike and every ad alike. It is scaled to a mean of 1 over the rows.
@@ -78,7 +78,7 @@ class Trainer:
     @torch.enable_grad()
     def step(self, batch: Batch) -> None:
         """Update the backbone, the trend and the embeddings on one batch."""
-        ad_code = (batch.ad + FIRST_CODE).masked_fill_(~batch.shown, PADDING)
+        ad_code = (batch.ad + FIRST_CODE).masked_fill_(~batch.has_id, PADDING)
         codes = torch.cat([ad_code[:, None], self.attributes[batch.ad], batch.context], 1)
         fields = self.embeddings(codes).requires_grad_()
         ad_field, other_fields = fields.split([1, fields.shape[1] - 1], 1)

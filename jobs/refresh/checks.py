@@ -1,9 +1,10 @@
 """Checking the hours and days since the night against the night's own limits.
 
-Every refresh checks all of them again, so an hour or a day that was refused stays so until it is corrected or accepted.
+A broken limit fails the whole refresh. Every refresh checks all hours and days again, so they keep failing until the
+log is corrected or an operator accepts the failure.
 
-An `Arrivals` holds one stream's events since the night, in its inbox. `streams` has that of the impressions, and then
-that of the clicks if they come in files of their own. A watermark is the time up to which a stream is complete.
+An `Arrivals` holds one stream's inbox. `streams` has that of the impressions, and then that of the clicks if they come
+in files of their own. A watermark is the time up to which a stream is complete.
 """
 
 from datetime import datetime, timedelta
@@ -48,8 +49,8 @@ class TrafficVerdict(NamedTuple):
 def recount_hours(arrivals: Arrivals, since: datetime | None, now: datetime) -> list[Limit]:
     """Bring the inbox's hourly counts up to `now`, and return the limits broken by days that lost too many events.
 
-    Only the hours from `since`, or from the earliest new event if that is earlier, are counted again. After a
-    correction, all are.
+    `since` is the time of the last refresh, if any. Only the hours from then, or from the earliest new event if that
+    is earlier, are counted again. All are if a revised file has removed or replaced a stored event.
     """
     night = arrivals.night
     ledger = arrivals.inbox.ledger
@@ -108,6 +109,7 @@ def check_traffic(night: Night, draft: Draft, streams: list[Arrivals], passed: d
         for limit in missing_hours(hours, day, settings, complete_hours):
             draft.findings.warn(f"The log has no {limit.name}.")
         size = round(sum(hour.impressions + hour.clicks for hour in hours[day].values()))
+        # A day that its own night refused counts as whole, so that a refresh does not learn from it either.
         if (day < last_day or ingest_failed) and passed.get(day) != size:
             broken = [
                 limit for limit in _day_limits(night, streams, day) if not limit.holds and limit.name not in accepted

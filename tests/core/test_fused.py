@@ -41,7 +41,7 @@ def batches_for(trainer, passes):
 
 
 def codes_of(trainer, batch):
-    ad_code = (batch.ad + FIRST_CODE).masked_fill(~batch.shown, PADDING)
+    ad_code = (batch.ad + FIRST_CODE).masked_fill(~batch.has_id, PADDING)
     return torch.cat([ad_code[:, None], trainer.attributes[batch.ad], batch.context], 1)
 
 
@@ -68,7 +68,7 @@ def test_its_gradients_are_those_of_autograd(name, variant):
     for batch in batches_for(trainer, passes=2):
         _, near_kink = exact_gradients(trainer, batch)
         assert (near_kink & (batch.ad >= 0)).sum() < 0.05 * SIZE
-        batch = batch._replace(ad=batch.ad.masked_fill(near_kink, -1), shown=batch.shown & ~near_kink)
+        batch = batch._replace(ad=batch.ad.masked_fill(near_kink, -1), has_id=batch.has_id & ~near_kink)
         expected, _ = exact_gradients(trainer, batch)
         gradient_jobs, update_jobs = steps.phases(batch)
         for job in gradient_jobs:

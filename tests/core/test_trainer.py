@@ -29,13 +29,13 @@ def batches(shards=SHARDS, hidden_share=0.0):
 
 def test_a_pass_holds_each_row_of_the_known_ads_once():
     found = batches(Shards(DATA, torch.arange(20) >= 5), hidden_share=0.25)
-    ad, context, label, shown = (torch.cat(column) for column in zip(*found, strict=True))
+    ad, context, label, has_id = (torch.cat(column) for column in zip(*found, strict=True))
     rows, real = DATA.tasks[DATA.tasks.ad >= 5], ad >= 0
     assert {len(batch.ad) for batch in found} == {64}
     assert sorted(torch.column_stack([ad, context, label])[real].tolist()) == sorted(
         torch.column_stack([rows.ad, rows.context, rows.label]).tolist()
     )
-    assert shown[real].float().mean() == pytest.approx(0.75, abs=0.06)
+    assert has_id[real].float().mean() == pytest.approx(0.75, abs=0.06)
 
 
 @pytest.mark.parametrize("fixed_shapes", [False, True])
@@ -77,7 +77,7 @@ def test_filler_rows_and_hidden_ids_teach_nothing():
     plain, filled = (trainer_of(Recipe(mixed_precision=False)) for _ in range(2))
     start = plain.ranker.ad_vectors.clone()
     for batch in batches()[:3]:
-        batch = batch._replace(shown=batch.ad != 3)
+        batch = batch._replace(has_id=batch.ad != 3)
         plain.step(batch)
         filled.step(Batch(*map(torch.cat, zip(batch, SHARDS.filler(30), strict=True))))
     torch.testing.assert_close(filled.frozen().state_dict(), plain.frozen().state_dict(), atol=1e-4, rtol=0)
