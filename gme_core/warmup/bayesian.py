@@ -18,7 +18,8 @@ STEPS = 5
 # Steps are capped at this many prior standard deviations, since a rare click makes the plain Newton step enormous.
 LONGEST_STEP = 4.0
 # A step that promises to lower the loss by fewer nats is taken unchecked, and the ad's rows are not read again.
-SMALLEST_GAIN = 0.05
+UNCHECKED_GAIN = 0.05
+SMALLEST_GAIN = 1e-4  # a step that promises less is not taken at all
 
 
 class Posterior(NamedTuple):
@@ -74,7 +75,7 @@ def _most_probable_vectors(
     u = torch.zeros_like(prior)
     best = posterior(u, rows)
     for _ in range(steps):
-        unconverged = best.gain > SMALLEST_GAIN
+        unconverged = best.gain > UNCHECKED_GAIN
         if not unconverged.any():
             break
         trial = posterior(u + best.step, rows[unconverged[rows.ad]])
@@ -86,6 +87,6 @@ def _most_probable_vectors(
             step=torch.where(better[:, None], trial.step, best.step / shortening[:, None]),
             gain=torch.where(better, trial.gain, best.gain / shortening),
         )
-    converged = best.gain <= SMALLEST_GAIN
-    u += best.step * converged[:, None]  # the last, short step
+    has_short_step = (best.gain > SMALLEST_GAIN) & (best.gain <= UNCHECKED_GAIN)
+    u += best.step * has_short_step[:, None]
     return prior + u @ root

@@ -4,12 +4,14 @@ import json
 import os
 import tarfile
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 from project import Project
 from record import FOLDER
 
+from gme_core.warmup import bayesian
 from gme_pipeline.schemas.tables import AD_EMBEDDINGS, TABLES
 
 HERE = Path(__file__).parent
@@ -51,7 +53,9 @@ def assert_same_vectors(rows, expected, atol=1e-3):
 
 def assert_scores_as_it_did(project, ds, moved_numbers):
     """Score a stored night again, with its stored graph. Another learner now moves the first `moved_numbers`."""
-    project.gme("score", "--date", ds)
+    # The releases' warm-up checked every step. With that rule, any difference comes from the stored model.
+    with patch.object(bayesian, "UNCHECKED_GAIN", bayesian.SMALLEST_GAIN):
+        project.gme("score", "--date", ds)
     ours, theirs = (
         sorted(rows, key=lambda row: row["ad_id"]) for rows in (project.rows("vectors", ds), project.published(ds))
     )
