@@ -49,12 +49,12 @@ def test_it_opens_whole_predicts_the_same_and_runs_its_next_night(released, name
         # This ranker predicts over twice the log's rate of 2.7%. New ads now join that scale, and `weights` mends it.
         with pytest.raises(PipelineError, match="mean predicted click rate"):
             project.gme("run", "--date", UNRUN)
-        assert_has_retrained(project, UNRUN)
-        project.gme("run", "--date", UNRUN, "--accept-unusual")
+        project.gme("score", "--date", UNRUN, "--accept-unusual")
+        project.gme("publish", "--date", UNRUN)
         assert project.current().click_rate.mean() == pytest.approx(0.027, rel=0.25)
     else:
         project.gme("run", "--date", UNRUN)
-        assert_has_retrained(project, UNRUN)
+    assert_has_retrained(project, UNRUN)
     assert project.published()[: len(served)] == served
     assert impressions_by_day(project) == [DAILY_ROWS] * 7
 
