@@ -371,7 +371,7 @@ class Settings(Section):
         ]
         return list(filter(None, found))
 
-    def without_secrets(self) -> dict[str, Any]:
+    def without_secrets(self, exclude_unset: bool = False) -> dict[str, Any]:
         """Return the settings as JSON data, with secrets masked and without the sections `notify` and `feast`."""
 
         def masked(node: Any) -> Any:
@@ -381,7 +381,7 @@ class Settings(Section):
                 return list(map(masked, node))
             return mask_passwords(node) if isinstance(node, str) else node
 
-        resolved = masked(self.model_dump(mode="json", exclude={"notify", "feast"}))
+        resolved = masked(self.model_dump(mode="json", exclude={"notify", "feast"}, exclude_unset=exclude_unset))
         secrets = self.secrets()
         for key, value in self.spark.conf.items():
             if SECRET_NAME.search(key) or any(secret in str(value) for secret in secrets):

@@ -22,7 +22,8 @@ def fit_on_ranks(night: Night, folder: str) -> None:
     warehouse = night.warehouse
     settings = night.settings
     # The ranks need no Spark, and may run in another working directory.
-    rank_settings = settings.without_secrets() | {"spark": {}, "warehouse": warehouse.root}
+    # Defaults stay unset, since writing out `whole_numbers` would change the digest of the settings.
+    rank_settings = settings.without_secrets(exclude_unset=True) | {"spark": {}, "warehouse": warehouse.root}
     job = {"ds": night.ds, "settings": rank_settings, "settings_folder": str(settings.folder), "folder": folder}
     warehouse.storage.write_text(warehouse.path(JOB), json.dumps(job))
     torchrun = [sys.executable, "-m", "torch.distributed.run", *settings.model.torchrun]

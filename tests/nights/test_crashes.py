@@ -75,7 +75,8 @@ def rerun(whole, step, scene):
     names = [each.name for each in STEPS]
     scene.run(UNRUN, *names[names.index(step) :], retrain=True)
     assert scene.published() == whole.published()
-    assert all(scene.rows(table.name, UNRUN) == whole.rows(table.name, UNRUN) for table in NIGHTLY)
+    for table in NIGHTLY:
+        assert scene.rows(table.name, UNRUN) == whole.rows(table.name, UNRUN), table.name
     assert not list((scene.warehouse / "_staging").iterdir())
 
 
