@@ -12,7 +12,7 @@ from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.jobs.warehouse.storage import Disk
-from gme_pipeline.schemas.tables import TABLES
+from gme_pipeline.schemas.tables import HISTORY, TABLES
 
 NIGHTLY = [table for table in TABLES if table.step != "publish"]
 
@@ -76,7 +76,12 @@ def rerun(whole, step, scene):
     scene.run(UNRUN, *names[names.index(step) :], retrain=True)
     assert scene.published() == whole.published()
     for table in NIGHTLY:
-        assert scene.rows(table.name, UNRUN) == whole.rows(table.name, UNRUN), table.name
+        if table is HISTORY:  # it is append-only, so a second publishing adds the same rows with a later time
+            columns = table.without("as_of").arrow_schema.names
+            ours, undisturbed = ({*map(repr, project.rows(table.name, UNRUN, *columns))} for project in (scene, whole))
+            assert ours == undisturbed
+        else:
+            assert scene.rows(table.name, UNRUN) == whole.rows(table.name, UNRUN), table.name
     assert not list((scene.warehouse / "_staging").iterdir())
 
 

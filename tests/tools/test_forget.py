@@ -168,6 +168,10 @@ def test_a_user_is_erased_from_days_stored_under_a_former_name(project):
     project.run(DAY, "ingest")
     assert not files_that_name(project.warehouse, "u:1")
     assert project.rows("impressions", DAY, "ad_id") == [("b",), ("c",)]
+    # Unchanged rows keep their former column. A day that is read anew does not have it.
+    for file in project.warehouse.glob(f"impressions/ds={DAY}/*.parquet"):
+        file.unlink()
+    project.run(DAY, "ingest")
     assert "no longer have 'user'" in project.gme("forget", "--user", "v", "--feature", "user")
     project.run(DAY, "ingest", reload=True, accept_unusual=True)
     assert project.rows("impressions", DAY, "ad_id") == [("c",)]
