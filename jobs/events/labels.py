@@ -57,10 +57,10 @@ def count_new_clicks(engine: Engine) -> dict[str, int]:
 def ambiguity_limit(counts: dict[str, int]) -> Limit:
     """Return the limit on ambiguous clicks."""
     most = max(MOST_AMBIGUOUS * counts["clicks"], 1)
-    return Limit("clicks whose event ID has several ads", counts["clicks_ambiguous"], maximum=most, is_advisory=True)
+    return Limit("clicks whose event ID has several ads", counts["clicks_ambiguous"], maximum=most, is_overridable=True)
 
 
 def unmatched_limit(counts: dict[str, int]) -> Limit:
     """Return the limit on clicks without an impression. Fewer than `FEWEST_CASES` clicks never break it."""
     share = counts["clicks_unmatched"] / max(counts["clicks"], FEWEST_CASES)
-    return Limit(UNMATCHED, share, maximum=MOST_UNMATCHED, is_advisory=True)
+    return Limit(UNMATCHED, share, maximum=MOST_UNMATCHED, is_overridable=True)

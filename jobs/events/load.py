@@ -107,7 +107,7 @@ def load_rows(engine: Engine, selection: Selection, survey: Survey, open_days: O
 def faulty_share_limit(name: str, faulty: int, rows: int, most: float = MOST_FAULTY) -> Limit:
     """Return a limit on the share of faulty rows that needs no history. `most` can only raise `MOST_FAULTY`."""
     total = max(rows, 1)
-    return Limit(name, faulty / total, maximum=max(most, MOST_FAULTY, FEWEST_CASES / total), is_advisory=True)
+    return Limit(name, faulty / total, maximum=max(most, MOST_FAULTY, FEWEST_CASES / total), is_overridable=True)
 
 
 def _ledger_after(plan: Plan) -> Ledger:

@@ -10,7 +10,7 @@ class Limit:
     minimum: float | None = None
     maximum: float | None = None
     usual: float | None = None  # the value on earlier days
-    is_advisory: bool = False  # whether an operator may accept a failure although there is no usual value
+    is_overridable: bool = False  # whether an operator may accept a failure although there is no usual value
 
     @classmethod
     def exactly(cls, name: str, seen: float, expected: float) -> "Limit":
@@ -26,7 +26,7 @@ class Limit:
 
     @property
     def may_be_accepted(self) -> bool:
-        return self.is_advisory or self.usual is not None
+        return self.is_overridable or self.usual is not None
 
     @property
     def finding(self) -> str:

@@ -60,7 +60,7 @@ def check_drift(night: Night, draft: Draft, model: LoadedModel, files: list[str]
     low, high = expit(logit(usual) + np.array([-max_logit_change, max_logit_change])).tolist()
     limits = [
         Limit("mean predicted click rate", float(after.mean()), low, high, usual),
-        Limit("share of ads whose prediction leapt", moved_share, maximum=MOST_MOVED, is_advisory=True),
+        Limit("share of ads whose prediction leapt", moved_share, maximum=MOST_MOVED, is_overridable=True),
     ]
     if _are_comparable(Models(night.warehouse), model.version, published_version):
         draft.gate.require(VECTORS, *limits)
