@@ -33,7 +33,7 @@ DAYS = {"upworthy": ("2014-09-20", "2014-10-18", "2014-10-31"), "kuairand": ("20
 def scored_log(settings: Settings, first: str, last: str, period_hours: int, folder: Path) -> pd.DataFrame:
     """Return the log in its own columns, with the trees' `score` from the day `first` on."""
     log = Log(settings, folder, last)
-    rows = log.with_users(left_join(log.rows(log.slices), "ad_id", log.catalog(last), "ad_id"), last)
+    rows = log.with_users(left_join(log.rows(log.day_files), "ad_id", log.catalog(last), "ad_id"), last)
     counters = Counters(settings, period_hours)
     period = hours(rows) // period_hours
     starts = np.flatnonzero(np.diff(period, prepend=-1))

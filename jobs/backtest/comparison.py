@@ -22,8 +22,8 @@ from gme_pipeline.jobs.days import days_between, shift_day
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.delays import delay_of
 from gme_pipeline.jobs.state.offset import scores_in
+from gme_pipeline.jobs.warehouse.day_files import DayFile
 from gme_pipeline.jobs.warehouse.published import feature_names
-from gme_pipeline.jobs.warehouse.slices import Slice
 
 # Two methods' names: the user's ranker, by the score that it logged, and that score with our offset.
 LOGGED = "logged"
@@ -53,20 +53,20 @@ class Comparison:
             name for name in feature_names([*spec.settings.ads.embedded_attributes]) if name != "logit_offset"
         ]
         self.baselines = Baselines(spec.settings, spec.period_hours, self.our_features)
-        first_logged_day = min(stored_slice.day for stored_slice in replay.log.slices)
+        first_logged_day = min(day_file.day for day_file in replay.log.day_files)
         self.history_days = days_between(first_logged_day, spec.first)
         # The baselines wait for late clicks, but for at most half of the history, so that they have rows to fit on.
         delay = delay_of(replay.log.night(shift_day(spec.first, -1)))
         wait_hours = min(delay.hours_until(AWAITED_SHARE), 24 * self.history_days / 2) if delay else 0
         self.waiting_room = WaitingRoom(self.baselines, wait_hours, spec.lag_minutes / 60)
         # The rows that the baselines have yet to learn, by the night on which they arrive and by their own day.
-        self.pending_slices = defaultdict[tuple[str, str], list[Slice]](list)
-        for stored_slice in replay.evaluated_log.slices:
-            day = stored_slice.day
+        self.pending_files = defaultdict[tuple[str, str], list[DayFile]](list)
+        for day_file in replay.evaluated_log.day_files:
+            day = day_file.day
             is_history = day < spec.first
-            is_late = day < stored_slice.arrived
+            is_late = day < day_file.arrived
             if is_history or is_late:  # the other rows are learned as they are served
-                self.pending_slices[max(day, stored_slice.arrived), day].append(stored_slice)
+                self.pending_files[max(day, day_file.arrived), day].append(day_file)
 
     def periods(self) -> Iterator[Period]:
         replay = self.replay
@@ -120,20 +120,20 @@ class Comparison:
 
         The earlier `pipeline` adds our features to the rows that are newer than its night and arrived on time.
         """
-        for night, day in sorted(key for key in self.pending_slices if key[0] < today):
+        for night, day in sorted(key for key in self.pending_files if key[0] < today):
             is_served = pipeline and pipeline.serving < day and day == night
-            self._feed_baselines(day, self.pending_slices.pop((night, day)), pipeline if is_served else None)
+            self._feed_baselines(day, self.pending_files.pop((night, day)), pipeline if is_served else None)
         if pipeline and pipeline.refused_refreshes:
             say(f"  Gates refused {pipeline.refused_refreshes:,} refreshes before the first day.")
         self.waiting_room.release(self.replay.midnight(today))
         self.baselines.fit()
 
-    def _feed_baselines(self, day: str, slices: list[Slice], pipeline: Pipeline | None) -> None:
+    def _feed_baselines(self, day: str, day_files: list[DayFile], pipeline: Pipeline | None) -> None:
         """Pass a past day's rows to the baselines, with our features if there is a `pipeline` to serve them."""
         replay = self.replay
         if pipeline:
             pipeline.start_day(day)
-        rows = replay.with_features(replay.evaluated_log.rows(slices), replay.pipelines[OURS].serving)
+        rows = replay.with_features(replay.evaluated_log.rows(day_files), replay.pipelines[OURS].serving)
         for now, period in replay.split_into_periods(day, rows):
             if not len(period):
                 continue

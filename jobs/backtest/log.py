@@ -19,10 +19,10 @@ from gme_pipeline.jobs.gates.hourly import hours_by_day
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import run_step
 from gme_pipeline.jobs.runtime.step_list import STEPS, Flags, Step
+from gme_pipeline.jobs.warehouse.day_files import DayFile, paths_of, stored_day_files
 from gme_pipeline.jobs.warehouse.files import MODELS, Warehouse
 from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.jobs.warehouse.ledger import read_ledger
-from gme_pipeline.jobs.warehouse.slices import Slice, paths_of, stored_slices
 from gme_pipeline.jobs.warehouse.states import SCORED
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.settings import Notify, Publish
@@ -49,9 +49,9 @@ class Log:
         for ds in dict.fromkeys([max(last_label_day, last), last]):  # once, if the two days are the same
             self.ingest(ds)
         self.last = last
-        self.slices = self.night(last).history(IMPRESSIONS)
-        self.label_slices = self.night(last_label_day).history(LABELS)
-        self.click_slices = stored_slices(self.night(last).warehouse, CLICKS)
+        self.day_files = self.night(last).day_files(IMPRESSIONS)
+        self.label_files = self.night(last_label_day).day_files(LABELS)
+        self.click_files = stored_day_files(self.night(last).warehouse, CLICKS)
         ledgers = (read_ledger(self.night(last).warehouse, stream.ledger_file) for stream in streams_of(settings))
         # The impressions and clicks of each day and hour, which a refresh's gates check.
         self.hours = hours_by_day(*(ledger.days for ledger in ledgers if ledger))
@@ -85,40 +85,40 @@ class Log:
             return str(error)
         return None
 
-    def rows(self, slices: Iterable[Slice]) -> pa.Table:
+    def rows(self, day_files: Iterable[DayFile]) -> pa.Table:
         """Return a row for each impression, in order of time, with its final label.
 
         If clicks come in files of their own, `known_at` is the time at which a row's click became known.
         """
-        slices = [*slices]
+        day_files = [*day_files]
         table = IMPRESSIONS.with_fields(self.settings.log_fields)
-        rows = self._warehouse.read(table, paths_of(slices))
+        rows = self._warehouse.read(table, paths_of(day_files))
         rows = rows.sort_by([("event_time", "ascending"), ("draw", "ascending")])
         if self.settings.clicks:
-            days = {stored_slice.day for stored_slice in slices}
-            labels = self.labels(stored_slice for stored_slice in self.label_slices if stored_slice.day in days)
+            days = {day_file.day for day_file in day_files}
+            labels = self.labels(day_file for day_file in self.label_files if day_file.day in days)
             rows = left_join(rows, "event_id", labels.select(["event_id", "known_at"]), "event_id")
             return with_label(rows, pc.or_(rows["known_at"].is_valid(), pc.equal(rows["label"], 1)))
         return expand_totals(rows, *weights_of(rows)) if self.settings.impressions.totals else rows
 
-    def labels(self, slices: Iterable[Slice]) -> pa.Table:
-        return self._warehouse.read(LABELS, paths_of(slices))
+    def labels(self, day_files: Iterable[DayFile]) -> pa.Table:
+        return self._warehouse.read(LABELS, paths_of(day_files))
 
     @cached_property
     def scored_clicks(self) -> pa.Array:
         """The event IDs of the clicked impressions that have a score."""
         if not (self.settings.clicks and self.settings.impressions.score):
             return pa.array([], pa.string())
-        rows = self._warehouse.dataset(IMPRESSIONS.with_fields(self.settings.log_fields), paths_of(self.slices))
-        is_clicked = pc.field("event_id").isin(self.labels(self.label_slices)["event_id"].combine_chunks())
+        rows = self._warehouse.dataset(IMPRESSIONS.with_fields(self.settings.log_fields), paths_of(self.day_files))
+        is_clicked = pc.field("event_id").isin(self.labels(self.label_files)["event_id"].combine_chunks())
         return rows.to_table(["event_id"], filter=is_clicked & pc.field(SCORE).is_valid())[0].combine_chunks()
 
     def newest_click(self, since: datetime, until: datetime) -> datetime:
         """Return the clicks' watermark: the time of the newest click before `until`, and at least `since`."""
         first_day, _ = self.settings.day_and_hour(since)
         last_day, _ = self.settings.day_and_hour(until)
-        slices = (file for file in self.click_slices if first_day <= file.day and file.arrived <= last_day)
-        clicks = self._warehouse.read(CLICKS.only("click_time"), paths_of(slices))
+        day_files = (file for file in self.click_files if first_day <= file.day and file.arrived <= last_day)
+        clicks = self._warehouse.read(CLICKS.only("click_time"), paths_of(day_files))
         newest = pc.max(clicks.filter(pc.field("click_time") < until)["click_time"]).as_py()
         return max(since, newest or since)
 

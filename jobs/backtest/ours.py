@@ -102,7 +102,7 @@ class Pipeline:
         landed_until = now - self.lag
         events, not_landed = _split_at(self.unread, landed_until)
         tomorrow = f"{now + timedelta(days=1):%F}"  # `now` is in UTC, and the log's time zone may be a day ahead
-        labels = self.log.labels(file for file in self.log.label_slices if self.serving < file.arrived <= tomorrow)
+        labels = self.log.labels(file for file in self.log.label_files if self.serving < file.arrived <= tomorrow)
         labels = labels.filter((pc.field("known_at") >= self.read_until) & (pc.field("known_at") < landed_until))
         labels = labels.append_column("has_score", pc.is_in(labels["event_id"], self.log.scored_clicks))
         if self.log.settings.clicks:

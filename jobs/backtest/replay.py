@@ -69,7 +69,7 @@ class Replay:
         settings = spec.settings
         self.log = Log(settings, folder / OURS, spec.last)
         self.evaluated_log = self.log  # the rows to predict; `_read_columns_of` may replace it by a wider one
-        if not any(stored_slice.day >= spec.first for stored_slice in self.log.slices):
+        if not any(day_file.day >= spec.first for day_file in self.log.day_files):
             raise PipelineError(f"The log has no impressions from {spec.first} to {spec.last}.")
         first_night = shift_day(spec.first, -1)
         refreshes = bool(spec.every_minutes)
@@ -125,8 +125,8 @@ class Replay:
         for name, pipeline in self.pipelines.items():
             catalog_nights[name] = pipeline.log.night(self.log.last) if frozen else pipeline.ingest(day)
             pipeline.start_day(self.log.last if frozen else day)
-        slices = [stored_slice for stored_slice in self.evaluated_log.slices if stored_slice.day == day]
-        rows = self.evaluated_log.rows(slices)
+        day_files = [day_file for day_file in self.evaluated_log.day_files if day_file.day == day]
+        rows = self.evaluated_log.rows(day_files)
         for now, period in self.split_into_periods(day, self.with_features(rows, catalog_nights[OURS].ds)):
             for pipeline in self.pipelines.values():
                 pipeline.refresh(time_at(now))

@@ -38,7 +38,7 @@ def run_backtest(spec: BacktestSpec, out: Path) -> None:
         for file in ("predictions.parquet", "results.parquet", "index.html"):
             (scratch / file).replace(out / file)
 
-    overall = results[results.by == "all"]  # the other rows are of slices, such as by the ad's age
+    overall = results[results.by == "all"]  # the other rows are of day files, such as by the ad's age
     table = overall.pivot(index="method", columns="metric", values="value").sort_values("logloss")
     rows = [(row.Index, f"{row.auc:.4f}", f"{row.logloss:.5f}", f"{row.calibration:.3f}") for row in table.itertuples()]
     print_table(["method", "AUC", "log loss", "calibration"], rows)

@@ -8,11 +8,11 @@ from gme_pipeline.jobs.migrations import migrate_states
 from gme_pipeline.jobs.runtime.step_list import STEPS
 from gme_pipeline.jobs.steps.report.page import REPORTS
 from gme_pipeline.jobs.warehouse.current import Current
+from gme_pipeline.jobs.warehouse.day_files import FIRST_DAY_FILE, RECORD, REPLACED, Correction
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.files import INGEST, MODELS, STORE, Warehouse
 from gme_pipeline.jobs.warehouse.manifests import MANIFESTS, Manifests
 from gme_pipeline.jobs.warehouse.models import EXPORTS, Models, training_day_of
-from gme_pipeline.jobs.warehouse.slices import FIRST_DAY_FILE, RECORD, REPLACED, Correction
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.jobs.warehouse.states import PUBLISHED, SCORED
 from gme_pipeline.jobs.warehouse.weights import WeightsTable

@@ -19,13 +19,13 @@ from gme_pipeline.jobs.steps.ingest.stored import (
     DayChange,
     StreamFiles,
     events_in,
+    files_of_days,
     origins_in,
-    slices_of_days,
     stage_days,
 )
+from gme_pipeline.jobs.warehouse.day_files import REPLACED, Correction, DayFile
 from gme_pipeline.jobs.warehouse.files import INGEST
 from gme_pipeline.jobs.warehouse.ledger import read_ledger
-from gme_pipeline.jobs.warehouse.slices import REPLACED, Correction, Slice
 from gme_pipeline.jobs.warehouse.staging import Staging
 
 
@@ -60,17 +60,17 @@ def restore_day(night: Night) -> None:
         stream = stored.stream
         correcting_parts = sorted(correction.parts.values())
         earlier_files = warehouse.parquet_files(f"{folder}/{stream.name}")
-        earlier_slices = [Slice(day, name="", path=path) for path in earlier_files]  # only their paths are read
-        events, origins = _restored_rows(night, stored, earlier_slices, correcting_parts)
+        earlier_day_files = [DayFile(day, name="", path=path) for path in earlier_files]  # only their paths are read
+        events, origins = _restored_rows(night, stored, earlier_day_files, correcting_parts)
 
         ledger.loads += 1
         draft = new_draft(night, "ingest", staging, Flags())
         files_by_stream[stream.name] = stage_days(draft, stored, ledger.loads, events, counted=events, origins=origins)
         if clicks := night.settings.clicks:
             first_day = shift_day(day, -clicks.window_days)  # the day's clicks may label impressions from then on
-            impression_slices = files_by_stream["impressions"].events
-            click_slices = files_by_stream["clicks"].events
-            stage_labels(night, draft, impression_slices, click_slices, first_day)
+            impression_files = files_by_stream["impressions"].events
+            click_files = files_by_stream["clicks"].events
+            stage_labels(night, draft, impression_files, click_files, first_day)
         keep_replaced(staging, stored, day, correction.model_copy(update={"night": ledger.newest_night}))
         for content in ledger.contents.values():
             part = content.parts.get(day)
@@ -85,7 +85,7 @@ def restore_day(night: Night) -> None:
 
 
 def _restored_rows(
-    night: Night, stored: StreamFiles, earlier_slices: list[Slice], correcting_parts: list[int]
+    night: Night, stored: StreamFiles, earlier_day_files: list[DayFile], correcting_parts: list[int]
 ) -> tuple[DayChange, DayChange]:
     """Return the day's events and origins as they were before the correction.
 
@@ -93,9 +93,9 @@ def _restored_rows(
     """
     day = night.ds
     stream = stored.stream
-    earlier_events = events_in(night, stream, earlier_slices)
-    current_events = events_in(night, stream, slices_of_days(stored.events, [day]))
-    origins = origins_in(night, slices_of_days(stored.origins, [day]))
+    earlier_events = events_in(night, stream, earlier_day_files)
+    current_events = events_in(night, stream, files_of_days(stored.events, [day]))
+    origins = origins_in(night, files_of_days(stored.origins, [day]))
     is_correcting = F.col("part").isin(correcting_parts)
     only_in_correction = origins.where(is_correcting).join(origins.where(~is_correcting), "draw", "anti")
     leaving = only_in_correction.join(earlier_events, "draw", "anti")

@@ -6,7 +6,7 @@ from pyspark.sql import functions as F
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.frames import day_of, literal_column
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.slices import Slice
+from gme_pipeline.jobs.warehouse.day_files import DayFile
 from gme_pipeline.schemas.sources import Features
 
 
@@ -62,13 +62,13 @@ def split_ads(counts: DataFrame, known: DataFrame, threshold: int) -> DataFrame:
     return totals.withColumn("status", F.when(F.col("impressions") > threshold, "old").otherwise("new"))
 
 
-def logged_ads(night: Night, slices: list[Slice]) -> DataFrame:
+def logged_ads(night: Night, day_files: list[DayFile]) -> DataFrame:
     """Return the ads of these daily counts, with their attributes and when they were last `_shown`.
 
     This takes the place of a catalog where there is none.
     """
     attributes = night.settings.logged_attributes
-    counts = night.counts(slices, attributes)
+    counts = night.counts(day_files, attributes)
     return counts.groupBy("ad_id").agg(F.max("event_time").alias("_shown"), *latest(attributes))
 
 

@@ -9,7 +9,7 @@ from gme_pipeline.jobs.features.delay_curve import STEPS_PER_DOUBLING, Delay
 from gme_pipeline.jobs.gates.daily import counts_of, register_counts
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.slices import as_of, paths_of
+from gme_pipeline.jobs.warehouse.day_files import as_of, paths_of
 from gme_pipeline.schemas.tables import DAILY_COUNTS, LABELS
 
 MATURE_DAYS = 28  # the delay is learned from the click window plus this many days
@@ -31,7 +31,7 @@ def delay_of(night: Night) -> Delay | None:
     days = clicks.window_days + MATURE_DAYS
     midnight = night.settings.end_of_day(night.ds)
     with duck.connect() as connection:
-        labels = night.warehouse.dataset(LABELS, paths_of(as_of(night.history(LABELS), night.ds, days)))
+        labels = night.warehouse.dataset(LABELS, paths_of(as_of(night.day_files(LABELS), night.ds, days)))
         connection.register("labels", labels)
         label_counts = connection.execute(DELAYS, {"now": midnight.timestamp() * 1e6}).fetchall()
     delay_steps, age_steps, counts = np.reshape(label_counts, (-1, 3)).T
@@ -53,8 +53,8 @@ def labelled_share(night: Night) -> float:
 def _daily_totals(night: Night, most: int | None) -> np.ndarray:
     """Return three arrays over the last `most` days: each day's mean age in hours, its impressions and its labels."""
     with duck.connect() as connection:
-        slices = as_of(night.history(DAILY_COUNTS), night.ds, most)
-        register_counts(connection, counts_of(night.warehouse, slices))
+        day_files = as_of(night.day_files(DAILY_COUNTS), night.ds, most)
+        register_counts(connection, counts_of(night.warehouse, day_files))
         days = connection.sql(
             "SELECT day, sum(_impressions), sum(_clicks) FROM counts GROUP BY 1 ORDER BY 1"
         ).fetchall()

@@ -16,15 +16,15 @@ from gme_pipeline.jobs.features.delay_curve import Delay
 from gme_pipeline.jobs.features.delays import delay_of
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.day_files import DayFile, paths_of
 from gme_pipeline.jobs.warehouse.files import stream_batches
-from gme_pipeline.jobs.warehouse.slices import Slice, paths_of
 from gme_pipeline.schemas.tables import DAILY_COUNTS, IMPRESSIONS, LABELS, USERS
 
 BATCH_ROWS = 250_000
 
 
 def sample_stored_rows(
-    night: Night, slices: list[Slice], ads: pa.Table, most: int, users_of: Night | None = None
+    night: Night, day_files: list[DayFile], ads: pa.Table, most: int, users_of: Night | None = None
 ) -> Iterator[pa.Table]:
     """Yield the stored rows of these `ads`, joined with the ads' columns and the users' features.
 
@@ -32,7 +32,7 @@ def sample_stored_rows(
     The users' features are those of the night `users_of`, if that is given.
     """
     with duck.connect() as connection:
-        rows = stored_rows(connection, night, slices).join(connection.from_arrow(ads), "ad_id")
+        rows = stored_rows(connection, night, day_files).join(connection.from_arrow(ads), "ad_id")
         [(count,)] = rows.count("*").fetchall()
         if count > most:  # the low 32 bits of a row's draw are a uniform random number
             rows = rows.filter(f"(draw & {2**32 - 1}) < {2**32 * most // count}")
@@ -40,19 +40,19 @@ def sample_stored_rows(
         yield from map(pa.table, rows.order("draw").to_arrow_reader(BATCH_ROWS))
 
 
-def rows_in_time(night: Night, slices: list[Slice]) -> Iterator[pa.Table]:
-    """Yield all the stored rows of these slices, in order of time."""
+def rows_in_time(night: Night, day_files: list[DayFile]) -> Iterator[pa.Table]:
+    """Yield all the stored rows of these day files, in order of time."""
     with duck.connect() as connection:
-        rows = join_users_in_duckdb(connection, stored_rows(connection, night, slices), night)
+        rows = join_users_in_duckdb(connection, stored_rows(connection, night, day_files), night)
         yield from map(pa.table, rows.order("event_time, draw").to_arrow_reader(BATCH_ROWS))
 
 
-def stored_rows(connection: DuckDBPyConnection, night: Night, slices: list[Slice]) -> DuckDBPyRelation:
-    """Return the impressions of these slices, with their labels as of the night."""
+def stored_rows(connection: DuckDBPyConnection, night: Night, day_files: list[DayFile]) -> DuckDBPyRelation:
+    """Return the impressions of these day files, with their labels as of the night."""
     table = IMPRESSIONS.with_fields(night.settings.row_fields | night.settings.impressions.measures)
-    rows = connection.from_arrow(night.warehouse.dataset(table, paths_of(slices)))
+    rows = connection.from_arrow(night.warehouse.dataset(table, paths_of(day_files)))
     if night.settings.clicks:
-        labels = night.warehouse.dataset(LABELS, paths_of(labels_of(night, slices)))
+        labels = night.warehouse.dataset(LABELS, paths_of(labels_of(night, day_files)))
         clicked = connection.from_arrow(labels).select("event_id, event_time, _clicks AS _label")
         rows = rows.join(clicked, "event_id, event_time", how="left")
         rows = rows.select("* EXCLUDE (_label, label), coalesce(_label::INTEGER, label) AS label")
@@ -86,13 +86,13 @@ def sample_ad_ids(rows: pads.Dataset, one_in: int) -> pa.Array:
 
 
 def sample_impressions(
-    night: Night, slices: list[Slice], ads: pa.Table, most: int, users_of: Night | None = None
+    night: Night, day_files: list[DayFile], ads: pa.Table, most: int, users_of: Night | None = None
 ) -> Iterator[pa.Table]:
     """Yield the rows of `sample_stored_rows` as single impressions.
 
     To correct for delayed feedback, recent impressions without a label are thinned by their `Delay.weight`.
     """
-    batches = sample_stored_rows(night, slices, ads, most, users_of)
+    batches = sample_stored_rows(night, day_files, ads, most, users_of)
     if not (night.settings.clicks or night.settings.impressions.totals):
         yield from batches
         return
@@ -130,10 +130,10 @@ def expand_totals(rows: pa.Table, impressions: np.ndarray, clicks: np.ndarray) -
     return features.take(place // 2).append_column("label", label)
 
 
-def labels_of(night: Night, slices: list[Slice]) -> list[Slice]:
-    """Return the slices of `labels` for the days of these slices of impressions."""
-    days = {stored_slice.day for stored_slice in slices}
-    return [stored_slice for stored_slice in night.history(LABELS) if stored_slice.day in days]
+def labels_of(night: Night, day_files: list[DayFile]) -> list[DayFile]:
+    """Return the day files of `labels` for the days of these day files of impressions."""
+    days = {day_file.day for day_file in day_files}
+    return [day_file for day_file in night.day_files(LABELS) if day_file.day in days]
 
 
 def hours(rows: pa.Table, column: str = "event_time") -> np.ndarray:
@@ -141,12 +141,12 @@ def hours(rows: pa.Table, column: str = "event_time") -> np.ndarray:
     return rows[column].cast(pa.int64()).to_numpy() / 3.6e9  # the microseconds in an hour
 
 
-def own_day(night: Night) -> list[Slice]:
-    """Return the slices of impressions of the night's own day."""
-    return [stored_slice for stored_slice in night.history(IMPRESSIONS) if stored_slice.day == night.ds]
+def own_day(night: Night) -> list[DayFile]:
+    """Return the day files of impressions of the night's own day."""
+    return [day_file for day_file in night.day_files(IMPRESSIONS) if day_file.day == night.ds]
 
 
 def ads_of_own_day(night: Night) -> pa.Array:
     """Return the sorted IDs of the ads that were shown on the night's own day."""
-    counts = [stored_slice for stored_slice in night.history(DAILY_COUNTS) if stored_slice.day == night.ds]
+    counts = [day_file for day_file in night.day_files(DAILY_COUNTS) if day_file.day == night.ds]
     return night.warehouse.read(DAILY_COUNTS.only("ad_id"), paths_of(counts))["ad_id"].unique().sort()

@@ -12,9 +12,9 @@ from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.gates.traffic import Count, Traffic
 from gme_pipeline.jobs.gates.usual import BASELINE_DAYS, FEWEST_CASES
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.compaction import DAY, compacted_slices
+from gme_pipeline.jobs.warehouse.compaction import DAY, compacted_day_files
+from gme_pipeline.jobs.warehouse.day_files import DayFile, paths_of
 from gme_pipeline.jobs.warehouse.files import Warehouse
-from gme_pipeline.jobs.warehouse.slices import Slice, paths_of
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import DAILY_COUNTS
 
@@ -73,13 +73,13 @@ class ClickSpike:
     clicks: int
 
 
-def counts_of(warehouse: Warehouse, slices: list[Slice]) -> pads.Dataset:
-    """Return these slices of `daily_counts` or `labels` as one dataset, with each row's day in the column `DAY`."""
+def counts_of(warehouse: Warehouse, day_files: list[DayFile]) -> pads.Dataset:
+    """Return these day files of `daily_counts` or `labels` as one dataset, with each row's day in the column `DAY`."""
     schema = DAILY_COUNTS.only("ad_id", "_impressions", "_clicks").arrow_schema.append(pa.field(DAY, pa.string()))
-    slices = compacted_slices(warehouse, slices)
-    # A slice's day is in its path, so Arrow is told it. A compacted file has several days, and a column for them.
-    partitions = [pads.field(DAY) == file.day if file.day else pads.scalar(True) for file in slices]
-    return warehouse.files_as(schema, paths_of(slices), partitions)
+    day_files = compacted_day_files(warehouse, day_files)
+    # A day file's day is in its path, so Arrow is told it. A compacted file has several days, and a column for them.
+    partitions = [pads.field(DAY) == file.day if file.day else pads.scalar(True) for file in day_files]
+    return warehouse.files_as(schema, paths_of(day_files), partitions)
 
 
 def register_counts(connection: duckdb.DuckDBPyConnection, counts: pads.Dataset) -> None:

@@ -38,11 +38,11 @@ def rejection_reason(night: Night, folder: str, serving: str) -> str | None:
     if since == night.ds:  # the serving model has seen every day, so only its own test ads are new to it
         since = shift_day(night.ds, -BASELINE_DAYS)
         ads = ads.filter(pc.field("ad_id").isin(_test_ad_ids(night, Models(night.warehouse).folder(serving))))
-    slices = [stored_slice for stored_slice in night.history(IMPRESSIONS) if stored_slice.day > since]
+    day_files = [day_file for day_file in night.day_files(IMPRESSIONS) if day_file.day > since]
     # The second comparison includes the ads that trained the new model's generator, which favor that model.
     # But they are many more than its test ads, and if it loses even on them, it is surely worse.
     for is_compared in (pc.field("ad_id").isin(test_ids), ~pc.field("ad_id").isin(challenger.ad_ids)):
-        batches = list(sample_impressions(night, slices, ads.filter(is_compared), MOST_ROWS))
+        batches = list(sample_impressions(night, day_files, ads.filter(is_compared), MOST_ROWS))
         if not batches:
             continue
         rows = pa.concat_tables(batches)

@@ -25,8 +25,8 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.accepted import read_accepted
+from gme_pipeline.jobs.warehouse.day_files import as_of, stored_day_files
 from gme_pipeline.jobs.warehouse.ledger import StoredDay
-from gme_pipeline.jobs.warehouse.slices import as_of, stored_slices
 from gme_pipeline.schemas.tables import DAILY_COUNTS, LABELS
 
 HOUR = timedelta(hours=1)
@@ -137,9 +137,11 @@ def _day_limits(night: Night, streams: list[Arrivals], day: str) -> list[Limit]:
             join_clicks(engine, settings.clicks.window_days)
             query += f" UNION ALL {SAME_DAY_LABELS}"
         recent = engine.relation(query).to_arrow_table()
-    slices = stored_slices(night.warehouse, DAILY_COUNTS)
-    slices += [file for file in stored_slices(night.warehouse, LABELS) if settings.clicks and file.arrived == file.day]
-    stored = counts_of(night.warehouse, as_of(slices, night.ds))
+    day_files = stored_day_files(night.warehouse, DAILY_COUNTS)
+    day_files += [
+        file for file in stored_day_files(night.warehouse, LABELS) if settings.clicks and file.arrived == file.day
+    ]
+    stored = counts_of(night.warehouse, as_of(day_files, night.ds))
     recent = recent.rename_columns(stored.schema.names).cast(stored.schema)
     traffic, _ = traffic_since(pads.dataset([stored, pads.dataset(recent)]), settings, day)
     limits = day_limits(traffic, day, settings.gates)

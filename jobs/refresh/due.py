@@ -18,7 +18,7 @@ from gme_pipeline.jobs.features.shown import BATCH_ROWS
 from gme_pipeline.jobs.refresh.inbox import Arrivals, micros
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.slices import as_of, paths_of, stored_slices
+from gme_pipeline.jobs.warehouse.day_files import as_of, paths_of, stored_day_files
 from gme_pipeline.schemas.declaration import Column, Table
 from gme_pipeline.schemas.sources import SCORE
 from gme_pipeline.schemas.tables import CURRENT, IMPRESSIONS, LABELS, USERS
@@ -89,8 +89,8 @@ def due_labels(
     has_new_clicks = any(rows.count_rows() for rows in due_rows(clicks, since, until))
 
     def stored_rows(table: Table, is_needed: bool = True) -> pads.Dataset:
-        slices = as_of(stored_slices(night.warehouse, table), night.ds, window_days + 1) if is_needed else []
-        return night.warehouse.dataset(table, paths_of(slices))
+        day_files = as_of(stored_day_files(night.warehouse, table), night.ds, window_days + 1) if is_needed else []
+        return night.warehouse.dataset(table, paths_of(day_files))
 
     with duck.connect(draft.staging.spill_folder()) as connection:
         engine = DuckEngine(connection, "due")

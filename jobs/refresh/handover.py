@@ -19,7 +19,7 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.admission import AdAdmitter
 from gme_pipeline.jobs.state.advancing import advance_state
 from gme_pipeline.jobs.state.stored import load_state, save_refresh
-from gme_pipeline.jobs.warehouse.slices import as_of, paths_of, stored_slices
+from gme_pipeline.jobs.warehouse.day_files import as_of, paths_of, stored_day_files
 from gme_pipeline.jobs.warehouse.states import Inbox, Snapshot, StateFolder
 from gme_pipeline.schemas.tables import LABELS
 
@@ -86,6 +86,6 @@ def _later_labels(night: Night, inbox: Inbox, folder: StateFolder) -> pa.Table |
     if not (inbox.labels and night.settings.clicks):
         return None
     labels = next(folder.blocks([inbox.labels]))
-    slices = as_of(stored_slices(night.warehouse, LABELS), night.ds, night.settings.clicks.window_days + 1)
-    known = night.warehouse.read(LABELS.only("event_id"), paths_of(slices))["event_id"].combine_chunks()
+    day_files = as_of(stored_day_files(night.warehouse, LABELS), night.ds, night.settings.clicks.window_days + 1)
+    known = night.warehouse.read(LABELS.only("event_id"), paths_of(day_files))["event_id"].combine_chunks()
     return labels.filter(~pc.field("event_id").isin(known))

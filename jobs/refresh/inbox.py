@@ -27,8 +27,8 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import list_files
 from gme_pipeline.jobs.sources.misreads import path_of
 from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.day_files import as_of, paths_of, stored_day_files
 from gme_pipeline.jobs.warehouse.ledger import Content, Ledger, read_ledger
-from gme_pipeline.jobs.warehouse.slices import as_of, paths_of, stored_slices
 from gme_pipeline.jobs.warehouse.states import EventFile, StateFolder, StreamInbox, new_name
 from gme_pipeline.schemas.declaration import Column, Table
 from gme_pipeline.schemas.tables import COUNT, CURRENT, ORIGINS, TEXT
@@ -178,7 +178,7 @@ class Arrivals:
             return
         warehouse = self.night.warehouse
         table = self.stream.table
-        last_day_paths = paths_of(as_of(stored_slices(warehouse, table), self.night.ds, window_days=1))
+        last_day_paths = paths_of(as_of(stored_day_files(warehouse, table), self.night.ds, window_days=1))
         evening = warehouse.dataset(table, last_day_paths).filter(pc.field("event_time") >= midnight - RETRY_SPAN)
         engine.register("read", parsed)
         engine.register("evening", evening.to_table(["event_id", "ad_id"]))

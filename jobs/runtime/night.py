@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.dataset as pads
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.warehouse.compaction import compacted_slices
+from gme_pipeline.jobs.warehouse.compaction import compacted_day_files
+from gme_pipeline.jobs.warehouse.day_files import DayFile, as_of, paths_of, stored_day_files
 from gme_pipeline.jobs.warehouse.files import INGEST, Warehouse
 from gme_pipeline.jobs.warehouse.manifests import Manifests
-from gme_pipeline.jobs.warehouse.slices import Slice, as_of, paths_of, stored_slices
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.settings import Settings
@@ -69,9 +69,9 @@ class Night:
 
         return read_table(self.spark, table, self.files(table) if files is None else files)
 
-    def counts(self, slices: list[Slice], attributes: Features | None = None) -> "DataFrame":
-        """Return these slices of `daily_counts` and `labels` as a Spark frame."""
-        files = paths_of(compacted_slices(self.warehouse, slices, attributes))
+    def counts(self, day_files: list[DayFile], attributes: Features | None = None) -> "DataFrame":
+        """Return these day files of `daily_counts` and `labels` as a Spark frame."""
+        files = paths_of(compacted_day_files(self.warehouse, day_files, attributes))
         return self.frame(DAILY_COUNTS.with_fields(attributes or {}), files)
 
     def read(self, table: Table) -> pa.Table:
@@ -81,20 +81,20 @@ class Night:
         """Return the night's partition of a table as an Arrow dataset."""
         return self.warehouse.dataset(table, self.files(table))
 
-    def history(self, table: Table) -> list[Slice]:
-        """Return the slices that the night may see of `impressions`, `labels` or `daily_counts`.
+    def day_files(self, table: Table) -> list[DayFile]:
+        """Return the day files that the night may see of `impressions`, `labels` or `daily_counts`.
 
         Those of `daily_counts` include `labels`. All three are listed together, when the step first asks for any.
         """
-        return self._history[table.name]
+        return self._day_files[table.name]
 
     @cached_property
-    def _history(self) -> dict[str, list[Slice]]:
+    def _day_files(self) -> dict[str, list[DayFile]]:
         with self.lock(INGEST):  # so that no list comes from the middle of a commit
             Staging(self.warehouse, INGEST).recover()
-            events = as_of(stored_slices(self.warehouse, IMPRESSIONS), self.ds)
-            counts = as_of(stored_slices(self.warehouse, DAILY_COUNTS), self.ds)
-            labels = as_of(stored_slices(self.warehouse, LABELS), self.ds)
+            events = as_of(stored_day_files(self.warehouse, IMPRESSIONS), self.ds)
+            counts = as_of(stored_day_files(self.warehouse, DAILY_COUNTS), self.ds)
+            labels = as_of(stored_day_files(self.warehouse, LABELS), self.ds)
         labels = labels if self.settings.clicks else []
         return {IMPRESSIONS.name: events, LABELS.name: labels, DAILY_COUNTS.name: counts + labels}
 

@@ -61,7 +61,7 @@ def run_step(night: Night, step: Step, flags: Flags) -> Manifest:
             stack.callback(staging.recover)
             if step.engine == "spark" and shared_lock != INGEST:
                 # The listing is cached now, since it takes a lock, and waiting for one ends the Spark application.
-                night.history(IMPRESSIONS)
+                night.day_files(IMPRESSIONS)
             draft = new_draft(night, step.name, staging, flags)
             findings = draft.findings
             manifest = _execute_step(night, step, draft)

@@ -11,8 +11,8 @@ from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.online import OnlineModel
 from gme_pipeline.jobs.state.online_files import read_online_model
+from gme_pipeline.jobs.warehouse.day_files import DayFile, digest_of
 from gme_pipeline.jobs.warehouse.models import training_day_of
-from gme_pipeline.jobs.warehouse.slices import Slice, digest_of
 from gme_pipeline.jobs.warehouse.states import SCORED, Checkpoint, Snapshot, StateFolder
 from gme_pipeline.schemas.tables import DAILY_COUNTS, LABELS
 
@@ -24,21 +24,21 @@ class Found(NamedTuple):
     night: str  # the last night whose impressions it has learned
 
 
-def night_of(part: Slice) -> str:
-    """Return the first night that may learn from the slice: that of its day, unless its rows arrived later."""
+def night_of(part: DayFile) -> str:
+    """Return the first night that may learn from the day file: that of its day, unless its rows arrived later."""
     return max(part.day, part.arrived)
 
 
 def history_digest(night: Night, last_night: str) -> str:
     """Return a digest that changes whenever the rows or labels up to the `last_night` do."""
-    labels = {*night.history(LABELS)}
+    labels = {*night.day_files(LABELS)}
 
-    def is_covered(stored_slice: Slice) -> bool:
+    def is_covered(day_file: DayFile) -> bool:
         # A label belongs to its impression's day, however late it arrived.
-        first_night = stored_slice.day if stored_slice in labels else night_of(stored_slice)
+        first_night = day_file.day if day_file in labels else night_of(day_file)
         return first_night <= last_night
 
-    counts = list(filter(is_covered, night.history(DAILY_COUNTS)))  # these include the labels
+    counts = list(filter(is_covered, night.day_files(DAILY_COUNTS)))  # these include the labels
     return fingerprint(digest_of(counts), mapping_key(night.settings), step_key(night.settings, "score"))
 
 

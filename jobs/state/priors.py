@@ -29,8 +29,8 @@ from gme_pipeline.jobs.state.families import Family, KeyMaker, families_for, own
 from gme_pipeline.jobs.state.offset import OffsetModel, scores_in
 from gme_pipeline.jobs.state.online import OnlineModel
 from gme_pipeline.jobs.state.tuning_samples import tuning_samples
+from gme_pipeline.jobs.warehouse.day_files import DayFile
 from gme_pipeline.jobs.warehouse.files import rows_in_order
-from gme_pipeline.jobs.warehouse.slices import Slice
 from gme_pipeline.schemas.tables import ADS
 
 # The share of a value's variance that the frozen model is taken to explain, if it has learned that value.
@@ -45,7 +45,7 @@ def tuned_online_model(
     night: Night,
     model: LoadedModel,
     contexts: Tensor,
-    slices: list[Slice],
+    day_files: list[DayFile],
     click_spikes: pa.Table,
     mean_prior_logit: float,
 ) -> OnlineModel:
@@ -54,7 +54,7 @@ def tuned_online_model(
     `mean_prior_logit` is the mean logit of the shown ads' generated vectors.
     """
     vocabulary = model.vocabulary
-    samples = tuning_samples(night, vocabulary, slices, click_spikes)
+    samples = tuning_samples(night, vocabulary, day_files, click_spikes)
     user = samples.user
     rows = samples.by_ad
     families = families_for(vocabulary, user, {*night.settings.user_features}, has_context=model.core.recipe.all_rows)

@@ -38,9 +38,9 @@ from gme_pipeline.jobs.state.online import NIGHT_HOURS, Intercepts, OnlineModel
 from gme_pipeline.jobs.state.pending import Pending, Totals
 from gme_pipeline.jobs.state.priors import tuned_online_model
 from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.day_files import DayFile
 from gme_pipeline.jobs.warehouse.files import rows_in_order
 from gme_pipeline.jobs.warehouse.models import training_day_of
-from gme_pipeline.jobs.warehouse.slices import Slice
 from gme_pipeline.schemas.tables import ADS, DAILY_COUNTS, IMPRESSIONS
 
 # The days up to a model's training that are replayed row by row.
@@ -87,59 +87,59 @@ class NightReplay:
 
     def run(self) -> Replayed:
         night = self.night
-        history = night.history(IMPRESSIONS)
+        history = night.day_files(IMPRESSIONS)
         training_day = training_day_of(self.model.version)
         first_day = shift_day(training_day, 1 - REPLAYED_DAYS)
-        first_stored_day = min((stored_slice.day for stored_slice in history), default=first_day)
+        first_stored_day = min((day_file.day for day_file in history), default=first_day)
         first_day = max(first_day, first_stored_day)
         checkpoint_night = night.ds
         if night.settings.clicks:  # the days within the click window may still get clicks
             checkpoint_night = shift_day(night.ds, -night.settings.clicks.window_days - 1)
-        slices = [stored_slice for stored_slice in history if stored_slice.day >= first_day]
-        earlier_counts = [stored_slice for stored_slice in night.history(DAILY_COUNTS) if stored_slice.day < first_day]
+        day_files = [day_file for day_file in history if day_file.day >= first_day]
+        earlier_counts = [day_file for day_file in night.day_files(DAILY_COUNTS) if day_file.day < first_day]
 
         earlier_checkpoint = latest_checkpoint(night, self.model)
         newly_reused = sum(day == shift_day(night.ds, -1) for day in self.reused_ids.values())
         if newly_reused:
             say(f"  {newly_reused:,} ads' IDs have gone to other creatives, and start afresh")
         if earlier_checkpoint:
-            slices = [stored_slice for stored_slice in slices if night_of(stored_slice) > earlier_checkpoint.night]
+            day_files = [day_file for day_file in day_files if night_of(day_file) > earlier_checkpoint.night]
             online = _without_ads(earlier_checkpoint.online, self._reused_since(earlier_checkpoint.night))
-            self.ads = self._describe_ads(online, slices, counts=[])
+            self.ads = self._describe_ads(online, day_files, counts=[])
         else:
             say("  tuning the online model")
-            until_training = [stored_slice for stored_slice in slices if night_of(stored_slice) <= training_day]
-            tuning_slices = until_training or slices
+            until_training = [day_file for day_file in day_files if night_of(day_file) <= training_day]
+            tuning_files = until_training or day_files
             mean_prior_logit = pc.mean(self.priors["prior_logit"]).as_py() or 0.0
             online = tuned_online_model(
-                night, self.model, self.contexts, tuning_slices, self.click_spikes, mean_prior_logit
+                night, self.model, self.contexts, tuning_files, self.click_spikes, mean_prior_logit
             )
-            self.ads = self._describe_ads(online, slices, earlier_counts)
+            self.ads = self._describe_ads(online, day_files, earlier_counts)
             online = self._learn_counts(online, earlier_counts)
 
-        say(f"  replaying {len({stored_slice.day for stored_slice in slices}):,} days through the online model")
-        checkpoint_slices = [stored_slice for stored_slice in slices if night_of(stored_slice) <= checkpoint_night]
-        checkpoint = _without_pending(self._learn(online, checkpoint_slices))
+        say(f"  replaying {len({day_file.day for day_file in day_files}):,} days through the online model")
+        checkpoint_files = [day_file for day_file in day_files if night_of(day_file) <= checkpoint_night]
+        checkpoint = _without_pending(self._learn(online, checkpoint_files))
         online = checkpoint
         if self.delay:
-            recent_slices = [stored_slice for stored_slice in slices if night_of(stored_slice) > checkpoint_night]
-            online = self._learn(checkpoint, recent_slices)
-        if slices:
-            last_day = max(stored_slice.day for stored_slice in slices)
-            last_slices = [stored_slice for stored_slice in slices if stored_slice.day == last_day]
-            online = replace(online, intercepts=self._intercepts(online, last_slices))
+            recent_files = [day_file for day_file in day_files if night_of(day_file) > checkpoint_night]
+            online = self._learn(checkpoint, recent_files)
+        if day_files:
+            last_day = max(day_file.day for day_file in day_files)
+            last_files = [day_file for day_file in day_files if day_file.day == last_day]
+            online = replace(online, intercepts=self._intercepts(online, last_files))
         return Replayed(online, replace(checkpoint, intercepts=online.intercepts), checkpoint_night, self.reused_ids)
 
     def _reused_since(self, day: str) -> pa.Array:
         """Return the IDs that may still have been an earlier creative's on the `day`."""
         return self.reused.filter(pc.field("last_day") >= day)["reused_id"].combine_chunks()
 
-    def _describe_ads(self, online: OnlineModel, slices: list[Slice], counts: list[Slice]) -> pa.Table:
-        """Return the ads of these slices of impressions and of daily `counts`, as `online_batch` takes them."""
+    def _describe_ads(self, online: OnlineModel, day_files: list[DayFile], counts: list[DayFile]) -> pa.Table:
+        """Return the ads of these day files of impressions and of daily `counts`, as `online_batch` takes them."""
         night = self.night
-        days = {stored_slice.day for stored_slice in slices}
+        days = {day_file.day for day_file in day_files}
         with duck.connect() as connection:
-            counts_of_days = [stored_slice for stored_slice in night.history(DAILY_COUNTS) if stored_slice.day in days]
+            counts_of_days = [day_file for day_file in night.day_files(DAILY_COUNTS) if day_file.day in days]
             register_counts(connection, counts_of(night.warehouse, counts + counts_of_days))
             ids = connection.sql("SELECT DISTINCT ad_id FROM counts ORDER BY 1").to_arrow_table()[0]
         ids = ids.cast(pa.string()).combine_chunks()
@@ -160,7 +160,7 @@ class NightReplay:
         }
         return online.with_references(pa.table({"ad_id": ids, **columns, **online.key_columns(ads, prior_logit)}))
 
-    def _learn_counts(self, online: OnlineModel, counts: list[Slice]) -> OnlineModel:
+    def _learn_counts(self, online: OnlineModel, counts: list[DayFile]) -> OnlineModel:
         """Learn each ad's daily totals. They say when it was first shown, but not how it fared at which age."""
         if not counts:
             return online
@@ -181,8 +181,8 @@ class NightReplay:
         without_age_keys = weights.where(family_of(weights.keys) != AGE)
         return replace(online, weights=replace(without_age_keys, priors=priors))
 
-    def _learn(self, online: OnlineModel, slices: list[Slice]) -> OnlineModel:
-        """Learn the slices row by row, in the order in which nights would have seen them.
+    def _learn(self, online: OnlineModel, day_files: list[DayFile]) -> OnlineModel:
+        """Learn the day files row by row, in the order in which nights would have seen them.
 
         Keys whose weights have decayed back to their priors are then dropped.
         """
@@ -193,7 +193,7 @@ class NightReplay:
         pending = Pending(self.delay, no_totals, counted_until=self.midnight) if self.delay else None
         scored_pending = replace(pending, are_scored=True) if pending else None
         # Preparing a batch takes far longer than learning it, and does not depend on what has been learned.
-        for batch in self.model.map_blocks(partial(self._training_batch, online), self._rows_by_night(slices)):
+        for batch in self.model.map_blocks(partial(self._training_batch, online), self._rows_by_night(day_files)):
             trainer.learn(batch)
             if pending and scored_pending:
                 # The batch's impressions are discounted for their age, and those that wait must count in full.
@@ -206,14 +206,14 @@ class NightReplay:
             offset = replace(offset, weights=offset.weights.without_faded(self.midnight), pending=scored_pending)
         return replace(online, weights=weights, pending=pending, offset=offset)
 
-    def _rows_by_night(self, slices: list[Slice]) -> Iterator[pa.Table]:
-        """Yield the slices' rows in batches: by the night that first saw them, and within it by time."""
+    def _rows_by_night(self, day_files: list[DayFile]) -> Iterator[pa.Table]:
+        """Yield the day files' rows in batches: by the night that first saw them, and within it by time."""
 
-        def night_and_day(stored_slice: Slice) -> tuple[str, str]:
-            return night_of(stored_slice), stored_slice.day
+        def night_and_day(day_file: DayFile) -> tuple[str, str]:
+            return night_of(day_file), day_file.day
 
-        for (_, day), day_slices in groupby(sorted(slices, key=night_and_day), key=night_and_day):
-            yield from self._without_excluded_ads(day, rows_in_time(self.night, [*day_slices]))
+        for (_, day), files_of_day in groupby(sorted(day_files, key=night_and_day), key=night_and_day):
+            yield from self._without_excluded_ads(day, rows_in_time(self.night, [*files_of_day]))
 
     def _training_batch(self, online: OnlineModel, rows: pa.Table) -> OnlineBatch:
         return online_batch(online, rows, *weights_of(rows, self.delay, self.midnight), self.ads)
@@ -224,10 +224,10 @@ class NightReplay:
         excluded = pa.concat_arrays([spiking.combine_chunks(), self._reused_since(day)])
         return filter(len, (rows.filter(~pc.field("ad_id").isin(excluded)) for rows in batches))
 
-    def _intercepts(self, online: OnlineModel, slices: list[Slice]) -> Intercepts:
-        """Measure the intercepts on a sample of one day's slices."""
-        sample = sample_stored_rows(self.night, slices, self.ads.select(["ad_id"]), INTERCEPT_ROWS)
-        batches = list(self._without_excluded_ads(slices[0].day, sample))
+    def _intercepts(self, online: OnlineModel, day_files: list[DayFile]) -> Intercepts:
+        """Measure the intercepts on a sample of one day's day files."""
+        sample = sample_stored_rows(self.night, day_files, self.ads.select(["ad_id"]), INTERCEPT_ROWS)
+        batches = list(self._without_excluded_ads(day_files[0].day, sample))
         if not batches:
             return online.intercepts
         training_batch = self._training_batch(online, pa.concat_tables(batches))

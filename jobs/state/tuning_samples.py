@@ -13,7 +13,7 @@ from gme_pipeline.jobs.features.shown import join_users_in_duckdb, stored_rows
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.slices import Slice
+from gme_pipeline.jobs.warehouse.day_files import DayFile
 
 # A few dozen priors are chosen on about this many rows. The weights themselves learn from every row.
 TUNING_ROWS = 200_000
@@ -33,12 +33,14 @@ class TuningSamples(NamedTuple):
     by_user: pa.Table | None  # None if the log has no user, or if `by_ad` has all the ads
 
 
-def tuning_samples(night: Night, vocabulary: Vocabulary, slices: list[Slice], click_spikes: pa.Table) -> TuningSamples:
+def tuning_samples(
+    night: Night, vocabulary: Vocabulary, day_files: list[DayFile], click_spikes: pa.Table
+) -> TuningSamples:
     """Thin the rows without a click. If too many rows are left, drop whole ads, and for a second sample whole users."""
     logged = {name for name, feature in night.settings.impressions.features.items() if feature.type == "category"}
     categories = [field.name for field in vocabulary.fields("context") if field.name in logged]
     with duck.connect() as connection:
-        rows = stored_rows(connection, night, slices)
+        rows = stored_rows(connection, night, day_files)
         units = ["ad_id", *categories]
         distinct_counts = [f"approx_count_distinct({duck.quoted(name)})" for name in units]
         aggregates = ", ".join(["count(*), coalesce(count_if(label = 1), 0)", *distinct_counts])

@@ -14,7 +14,7 @@ from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.slices import as_of
+from gme_pipeline.jobs.warehouse.day_files import as_of
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, ATTRIBUTE_WEIGHTS, DAILY_COUNTS, EARLIER_ADS, NEIGHBORS
 
 RECENCY_HALF_LIFE_DAYS = 90
@@ -74,7 +74,7 @@ def _write_graph(
 def _shown_ads(night: Night, catalog: DataFrame) -> DataFrame:
     """Return the ads that have been shown, ended ones included, with their attributes, counts and `_recency`."""
     settings = night.settings
-    history = night.history(DAILY_COUNTS)
+    history = night.day_files(DAILY_COUNTS)
     idle_days = F.datediff(F.lit(night.ds), day_of(F.max("event_time")))
     counts = (
         night.counts(as_of(history, night.ds, settings.split.window_days))

@@ -9,7 +9,7 @@ from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.slices import as_of
+from gme_pipeline.jobs.warehouse.day_files import as_of
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, LIVENESS_COLUMNS
 
 # The share of the catalog that has ended may rise this far above the usual. A larger rise more likely means that the
@@ -24,7 +24,7 @@ def _live_ads(night: Night) -> DataFrame:
     """
     settings = night.settings
     retire_after_days = settings.split.retire_after_days
-    history = night.counts(night.history(DAILY_COUNTS))
+    history = night.counts(night.day_files(DAILY_COUNTS))
     last_shown = history.groupBy("ad_id").agg(F.max("event_time").alias("_last_shown"))
     catalog = night.frame(ADS.with_columns(*LIVENESS_COLUMNS))
     ads = catalog.withColumn("_is_listed", F.lit(True)).join(last_shown, "ad_id", "full")
@@ -37,7 +37,7 @@ def _live_ads(night: Night) -> DataFrame:
 
 def run(night: Night, draft: Draft) -> None:
     split = night.settings.split
-    history = night.history(DAILY_COUNTS)
+    history = night.day_files(DAILY_COUNTS)
     counts = night.counts(as_of(history, night.ds, split.window_days))
     known_ads = night.frame(ADS)
     if split.window_days:  # an ad last shown before the window still exists

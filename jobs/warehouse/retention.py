@@ -2,8 +2,8 @@
 
 from datetime import date
 
+from gme_pipeline.jobs.warehouse.day_files import FIRST_DAY_FILE
 from gme_pipeline.jobs.warehouse.files import Warehouse
-from gme_pipeline.jobs.warehouse.slices import FIRST_DAY_FILE
 from gme_pipeline.schemas.tables import IMPRESSIONS
 
 

@@ -8,7 +8,7 @@ from project import Project, csv_of
 
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.gates.daily import counts_of
-from gme_pipeline.jobs.warehouse.compaction import compacted_slices
+from gme_pipeline.jobs.warehouse.compaction import compacted_day_files
 from gme_pipeline.schemas.tables import DAILY_COUNTS
 
 DAYS = [shift_day("2024-01-01", day) for day in range(58)]
@@ -29,10 +29,10 @@ def test_packs_hold_the_same_counts_in_few_files_and_give_way_to_a_correction(sp
         expected = [(ad, len(own), sum(int(row[2]) for row in own)) for ad, own in by_ad]
         assert project.rows("ad_split", ds, "ad_id", "impressions", "clicks") == expected
         assert project.rows("ads", ds, "ad_id", "brand") == [(ad, own[-1][3]) for ad, own in by_ad]
-        warehouse, slices = project.night(ds).warehouse, project.night(ds).history(DAILY_COUNTS)
-        days = counts_of(warehouse, slices).to_table().to_pandas().groupby("_day")["_impressions"].sum()
+        warehouse, day_files = project.night(ds).warehouse, project.night(ds).day_files(DAILY_COUNTS)
+        days = counts_of(warehouse, day_files).to_table().to_pandas().groupby("_day")["_impressions"].sum()
         assert days.to_dict() == {day: len(log[day]) for day in DAYS if day <= ds}
-        return len(compacted_slices(warehouse, slices))
+        return len(compacted_day_files(warehouse, day_files))
 
     assert night(DAYS[40]) == 17
     assert night(DAYS[56]) == 17 and len([*project.warehouse.glob("_packs/*")]) == 2
@@ -40,4 +40,4 @@ def test_packs_hold_the_same_counts_in_few_files_and_give_way_to_a_correction(sp
     log[DAYS[2]].pop()
     assert night(DAYS[57]) == 17
     shutil.rmtree(project.warehouse / "_packs")
-    assert len(compacted_slices(project.night("").warehouse, project.night(DAYS[57]).history(DAILY_COUNTS))) == 58
+    assert len(compacted_day_files(project.night("").warehouse, project.night(DAYS[57]).day_files(DAILY_COUNTS))) == 58

@@ -16,7 +16,7 @@ from gme_pipeline.jobs.gates.usual import share_limit, size_limits
 from gme_pipeline.jobs.runtime import runner
 from gme_pipeline.jobs.runtime.step_list import STEPS, Flags
 from gme_pipeline.jobs.steps.ingest.checks import LogDays, check_days
-from gme_pipeline.jobs.warehouse.slices import Slice
+from gme_pipeline.jobs.warehouse.day_files import DayFile
 from gme_pipeline.schemas.settings import Gates
 from gme_pipeline.schemas.tables import DAILY_COUNTS
 
@@ -47,11 +47,11 @@ def ingest(tmp_path, monkeypatch):
                 name = f"arrived-{day}-load-1-part-0.parquet"
                 path = f"{draft.staging.stage(night.warehouse.partition(DAILY_COUNTS.name, day))}/{name}"
                 night.warehouse.write(DAILY_COUNTS.only(*table.columns), path, [pa.table(table)])
-                counts[day] = Slice(day, name, path)
+                counts[day] = DayFile(day, name, path)
             check_days(night, draft, LogDays([*stored.values()], {}), LogDays([*counts.values()], {}), [], {*days})
             for day in days:
                 name = counts[day].name
-                stored[day] = Slice(day, name, f"{night.warehouse.partition(DAILY_COUNTS.name, day)}/{name}")
+                stored[day] = DayFile(day, name, f"{night.warehouse.partition(DAILY_COUNTS.name, day)}/{name}")
 
         monkeypatch.setattr("gme_pipeline.jobs.steps.ingest.step.run", judge)
         return runner.run_step(project.night(ds), STEPS[0], Flags(**flags))

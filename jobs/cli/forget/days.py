@@ -18,14 +18,14 @@ from gme_pipeline.jobs.steps.ingest.stored import (
     DayChange,
     StreamFiles,
     events_in,
+    files_of_days,
     origins_in,
-    slices_of_days,
     stage_days,
 )
+from gme_pipeline.jobs.warehouse.day_files import REPLACED
 from gme_pipeline.jobs.warehouse.files import INGEST
 from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.jobs.warehouse.ledger import read_ledger
-from gme_pipeline.jobs.warehouse.slices import REPLACED
 from gme_pipeline.jobs.warehouse.staging import Staging
 
 
@@ -52,7 +52,7 @@ def erase_days(night: Night, traces: Traces, days: list[str]) -> None:
         return
     draft = new_draft(night, "ingest", staging, Flags())
     log = StreamFiles.find(warehouse, Stream(night.settings))
-    events = events_in(night, log.stream, slices_of_days(log.events, days))
+    events = events_in(night, log.stream, files_of_days(log.events, days))
     erased = events.join(_without_users(night, events, traces), "draw", "anti").persist()
     log = _stage_without(night, draft, log, erased, days)
     if night.settings.clicks:
@@ -95,9 +95,9 @@ def _stage_without(night: Night, draft: Draft, stored: StreamFiles, erased: Data
         )
     # A day whose files differ from the ledger's entry keeps that entry, so that `ingest` still notices the difference.
     tracked_days = {*days} - stored.untracked_days(warehouse, ledger, pruned_before="")
-    events = events_in(night, stream, slices_of_days(stored.events, days))
+    events = events_in(night, stream, files_of_days(stored.events, days))
     kept = DayChange(events.join(erased.select("draw"), "draw", "anti"), days)
-    origins = origins_in(night, slices_of_days(stored.origins, days)).join(erased.select("draw"), "draw", "anti")
+    origins = origins_in(night, files_of_days(stored.origins, days)).join(erased.select("draw"), "draw", "anti")
     ledger.loads += 1
     staged = stage_days(draft, stored, ledger.loads, events=kept, counted=kept, origins=DayChange(origins, days))
     staged.record(warehouse, ledger, tracked_days)

@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 from gme_pipeline.jobs.cli.forget.features import Identity
 from gme_pipeline.jobs.cli.forget.traces import USER_ID, Traces
+from gme_pipeline.jobs.warehouse.day_files import REPLACED
 from gme_pipeline.jobs.warehouse.models import EXPORTS
-from gme_pipeline.jobs.warehouse.slices import REPLACED
 from gme_pipeline.jobs.warehouse.states import PUBLISHED
 from gme_pipeline.schemas.tables import IMPRESSIONS, USERS, WARMUP
 

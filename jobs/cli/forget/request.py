@@ -7,7 +7,7 @@ from gme_pipeline.jobs.cli.forget.traces import USER_ID, Traces
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.normal_form import normalize
-from gme_pipeline.jobs.warehouse.slices import stored_slices
+from gme_pipeline.jobs.warehouse.day_files import stored_day_files
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.sources import Feature
 from gme_pipeline.schemas.tables import IMPRESSIONS
@@ -44,8 +44,8 @@ def traces_of(night: Night, users: set[str], features: dict[str, Identity], feat
     id_fields = {name for name, identity in features.items() if identity == features[feature]}
     fields_in_days = id_fields & settings.row_fields.keys()
     if former_names := id_fields - settings.log_fields.keys():
-        for stored_slice in stored_slices(warehouse, IMPRESSIONS):
-            with warehouse.parquet(stored_slice.path) as file:
+        for day_file in stored_day_files(warehouse, IMPRESSIONS):
+            with warehouse.parquet(day_file.path) as file:
                 fields_in_days |= former_names.intersection(file.schema_arrow.names)
     source_columns = {str(features[feature].origin)}
     if settings.users and settings.users.id in id_fields:  # the users' file is keyed by the same IDs

@@ -23,7 +23,7 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import new_draft
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.sources.listing import SourceFile, list_files
-from gme_pipeline.jobs.steps.ingest.stored import DayChange, StreamFiles, events_in, stage_slices
+from gme_pipeline.jobs.steps.ingest.stored import DayChange, StreamFiles, events_in, stage_day_files
 from gme_pipeline.jobs.warehouse.ledger import Content, Ledger, Part, Sighting
 from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.schemas import Settings
@@ -64,8 +64,8 @@ def stage_origins(night: Night, staging: Staging, old: OldLedger) -> Ledger:
     origins = rows_with_source.join(part_keys, ["source_file", "ds"])
     origins = origins.withColumns({"content": F.col("_content"), "arrived_ds": F.col("ds")})
     draft = new_draft(night, "ingest", staging, Flags())
-    slices = stage_slices(draft, ORIGINS, DayChange(origins, rewritten=()), stored=[], load=ledger.loads)
-    stored = replace(stored, origins=slices)
+    day_files = stage_day_files(draft, ORIGINS, DayChange(origins, rewritten=()), stored=[], load=ledger.loads)
+    stored = replace(stored, origins=day_files)
     ledger.days = stored.ledger_days(night.warehouse, stored.day_digests())
     night.spark.catalog.clearCache()
     return ledger

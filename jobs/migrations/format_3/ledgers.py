@@ -13,10 +13,10 @@ from gme_pipeline.jobs.gates.daily import counts_of
 from gme_pipeline.jobs.gates.hourly import count_hours
 from gme_pipeline.jobs.gates.usual import BASELINE_DAYS
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.steps.ingest.stored import StreamFiles, slices_of_days
+from gme_pipeline.jobs.steps.ingest.stored import StreamFiles, files_of_days
 from gme_pipeline.jobs.warehouse import duck
+from gme_pipeline.jobs.warehouse.day_files import paths_of
 from gme_pipeline.jobs.warehouse.ledger import CLICK_LEDGER, LEDGER, Ledger, read_ledger
-from gme_pipeline.jobs.warehouse.slices import paths_of
 from gme_pipeline.schemas.tables import IMPRESSIONS, ORIGINS
 
 # `origins` names the part, which is one file's rows of one day, that each event came from. `draw` is the event's key.
@@ -50,10 +50,10 @@ def _add_times(night: Night, ledger: Ledger, stored: StreamFiles) -> None:
         ledger.days.keys() - stored.untracked_days(warehouse, ledger, pruned_before="")
     )
     for day in tracked_days:
-        files = paths_of(slices_of_days(stored.events, [day]))
+        files = paths_of(files_of_days(stored.events, [day]))
         with duck.connect() as connection:
             connection.register("events", warehouse.dataset(IMPRESSIONS, files))
-            connection.register("origins", warehouse.dataset(ORIGINS, paths_of(slices_of_days(stored.origins, [day]))))
+            connection.register("origins", warehouse.dataset(ORIGINS, paths_of(files_of_days(stored.origins, [day]))))
             spans = connection.sql(PART_TIME_RANGES).fetchall()
         for key, first, last in spans:
             if key in parts:
@@ -76,7 +76,7 @@ def _click_ledger(night: Night, impression_ledger: Ledger) -> Ledger:
     """
     stored = StreamFiles.find(night.warehouse, ClickStream(night.settings))
     format_3_ledger = json.loads(night.warehouse.storage.read_text(night.warehouse.path(LEDGER)) or "{}")
-    last_load = max((stored_slice.load for stored_slice in stored.events), default=0)
+    last_load = max((day_file.load for day_file in stored.events), default=0)
     days = stored.ledger_days(night.warehouse, stored.day_digests())
     return Ledger(
         timezone=impression_ledger.timezone,

@@ -10,10 +10,10 @@ from gme_pipeline.jobs.gates.traffic import VOLUME, Traffic, day_limits
 from gme_pipeline.jobs.gates.usual import size_limits
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.steps.ingest.stored import slices_of_days
+from gme_pipeline.jobs.steps.ingest.stored import files_of_days
 from gme_pipeline.jobs.warehouse.accepted import read_accepted
+from gme_pipeline.jobs.warehouse.day_files import DayFile, as_of
 from gme_pipeline.jobs.warehouse.ledger import Hours
-from gme_pipeline.jobs.warehouse.slices import Slice, as_of
 from gme_pipeline.schemas.tables import ADS, IMPRESSIONS
 
 MOST_NAMED = 10  # the most broken limits of other days that a message names; any one of them stops the night
@@ -23,12 +23,12 @@ LATE_ROWS_FACTOR = 1.1  # a few late rows move a day's metric by less than this 
 class LogDays(NamedTuple):
     """The log's daily counts, and its totals by day and hour."""
 
-    counts: list[Slice]
+    counts: list[DayFile]
     hours: dict[str, Hours]
 
 
 def check_days(
-    night: Night, draft: Draft, before: LogDays, after: LogDays, labels: list[Slice], changed: set[str]
+    night: Night, draft: Draft, before: LogDays, after: LogDays, labels: list[DayFile], changed: set[str]
 ) -> None:
     """Check the traffic of the night's own day, of the changed days, and of the days that no night has checked.
 
@@ -39,7 +39,7 @@ def check_days(
     only a warning: in the history that the first load brings, or if this load has not made that day worse.
     """
     # Only labels that arrived on their own day count, so that all days have waited equally long for theirs.
-    labels = [slice_ for slice_ in labels if slice_.arrived == slice_.day]
+    labels = [day_file for day_file in labels if day_file.arrived == day_file.day]
     ds = night.ds
     settings = night.settings
     manifests = night.manifests
@@ -56,7 +56,7 @@ def check_days(
         return day in begun_nights and manifests.failure(day) is not None
 
     # A day that was stored ahead of its night is checked by that night. If that night is skipped, the next one does it.
-    earlier_days = {slice_.day for slice_ in after.counts if slice_.day < ds}
+    earlier_days = {day_file.day for day_file in after.counts if day_file.day < ds}
     if previous_night:
         skipped_days = {day for day in earlier_days if day > previous_night}
     else:
@@ -86,8 +86,10 @@ def check_days(
     broken = [(day, limit) for day in other_days for limit in broken_limits(traffic_by_day, after, day)]
     stored_traffic: dict[str, Traffic] = {}  # as it was before this load
     if broken:
-        slices = before.counts + slices_of_days(labels, {slice_.day for slice_ in before.counts})
-        stored_traffic, _ = traffic_since(counts_of(night.warehouse, as_of(slices, as_of_night)), settings, first_day)
+        day_files = before.counts + files_of_days(labels, {day_file.day for day_file in before.counts})
+        stored_traffic, _ = traffic_since(
+            counts_of(night.warehouse, as_of(day_files, as_of_night)), settings, first_day
+        )
     refused: list[Limit] = []
     tolerated: list[Limit] = []
     for day, limit in broken:

@@ -4,9 +4,9 @@ from gme_pipeline.jobs.gates.changes import change_limits
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.ingest.intake import StreamLoad
-from gme_pipeline.jobs.steps.ingest.stored import StreamFiles, slices_of_days
+from gme_pipeline.jobs.steps.ingest.stored import StreamFiles, files_of_days
+from gme_pipeline.jobs.warehouse.day_files import RECORD, REPLACED, Correction
 from gme_pipeline.jobs.warehouse.ledger import StoredDay
-from gme_pipeline.jobs.warehouse.slices import RECORD, REPLACED, Correction
 from gme_pipeline.jobs.warehouse.staging import Staging
 
 SHOWN_LIMITS = 6  # the most limits that are reported, the failed ones first
@@ -79,8 +79,8 @@ def keep_replaced(staging: Staging, stored: StreamFiles, day: str, correction: C
     folder_names = warehouse.storage.names(partition) + warehouse.storage.names(staging.staged(partition))
     number = max((int(name.removeprefix("load-")) for name in folder_names), default=0) + 1
     folder = staging.stage(f"{partition}/load-{number:08}")
-    for slice_ in slices_of_days(stored.events, [day]):
-        warehouse.storage.copy(slice_.path, f"{folder}/{stored.stream.name}/{slice_.name}")
+    for day_file in files_of_days(stored.events, [day]):
+        warehouse.storage.copy(day_file.path, f"{folder}/{stored.stream.name}/{day_file.name}")
     warehouse.storage.write_text(f"{folder}/{RECORD}", correction.model_dump_json())
 
 

@@ -29,8 +29,8 @@ from gme_pipeline.jobs.steps.ingest.stored import (
     DayChange,
     StreamFiles,
     events_in,
+    files_of_days,
     origins_in,
-    slices_of_days,
     stage_days,
 )
 
@@ -70,14 +70,14 @@ def load_stream(night: Night, draft: Draft, stored: StreamFiles) -> StreamLoad:
 
     def open_days(days: Set[str]) -> bool:
         """Register the views `stored` and `origins` for these days, and tell whether they have stored events."""
-        events = events_in(night, stream, slices_of_days(stored.events, days), retyped)
+        events = events_in(night, stream, files_of_days(stored.events, days), retyped)
         engine.register_frame(
             "stored", events.select("draw", "ds", F.col("arrived_ds").alias("_arrived"), *KEY_COLUMNS)
         )
         engine.register_frame(
-            "origins", origins_in(night, slices_of_days(stored.origins, days - selection.request.untracked))
+            "origins", origins_in(night, files_of_days(stored.origins, days - selection.request.untracked))
         )
-        return bool(slices_of_days(stored.events, days))
+        return bool(files_of_days(stored.events, days))
 
     show_progress("looking for copies and newer versions")
     load = load_rows(engine, selection, survey, open_days)
@@ -127,7 +127,7 @@ def _stage_load(night: Night, draft: Draft, intake: StreamLoad, engine: SparkEng
         """Return the kept rows together with the stored rows that remain on these days, which are rewritten."""
         if not days:
             return DayChange(kept, days)
-        staying = events_in(night, stored.stream, slices_of_days(stored.events, days), retyped).join(
+        staying = events_in(night, stored.stream, files_of_days(stored.events, days), retyped).join(
             removed, "draw", "anti"
         )
         return DayChange(kept.unionByName(cast_to_table(staying, table, "ds")), days)
@@ -146,7 +146,7 @@ def _stage_load(night: Night, draft: Draft, intake: StreamLoad, engine: SparkEng
         layout=file_layout_for(load, night.settings.spark.driver_rows, cores, is_first=not stored.events),
     )
     rows_of_rewritten_days = night.warehouse.row_count(
-        [slice_.path for slice_ in slices_of_days(stored.events, load.removed)]
+        [day_file.path for day_file in files_of_days(stored.events, load.removed)]
     )
     expected = intake.counts["kept"] + rows_of_rewritten_days - load.removed.total()
     draft.gate.require(table, Limit.exactly("rows written", draft.findings.rows[table.name], expected))
@@ -162,7 +162,7 @@ def _record_mapping(draft: Draft, intake: StreamLoad, retyped: Set[str]) -> None
         digests_of_gone_files = load.plan.contents.keys() - selection.present
         outdated_days = {day for digest in digests_of_gone_files for day in load.plan.open_parts(digest)}
         delivered_days = {delivery.day for delivery in load.plan.deliveries}
-        outdated_days |= {slice_.day for slice_ in intake.before.events} - delivered_days
+        outdated_days |= {day_file.day for day_file in intake.before.events} - delivered_days
     if outdated_days and retyped:
         raise PipelineError(
             f"'{min(retyped)}' has a new type, but the files of {len(outdated_days)} stored days are gone, "

@@ -16,9 +16,9 @@ from gme_pipeline.jobs.events.labels import (
 from gme_pipeline.jobs.frames import day_of
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.steps.ingest.stored import DayChange, stage_slices
+from gme_pipeline.jobs.steps.ingest.stored import DayChange, stage_day_files
+from gme_pipeline.jobs.warehouse.day_files import DayFile, paths_of, stored_day_files
 from gme_pipeline.jobs.warehouse.retention import pruned_before
-from gme_pipeline.jobs.warehouse.slices import Slice, paths_of, stored_slices
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.tables import CLICKS, IMPRESSIONS, LABELS
 
@@ -28,13 +28,13 @@ IMPRESSION_KEY = ["ad_id", "event_id", "event_time"]
 def stage_labels(
     night: Night,
     draft: Draft,
-    impressions: list[Slice],
-    clicks: list[Slice],
+    impressions: list[DayFile],
+    clicks: list[DayFile],
     first: str,
     may_lose: bool = True,
-    new_clicks: list[Slice] | None = None,
-) -> list[Slice]:
-    """Label the impressions from the day `first` on. Return all slices, at paths that can be read until the commit.
+    new_clicks: list[DayFile] | None = None,
+) -> list[DayFile]:
+    """Label the impressions from the day `first` on. Return all day files, at paths that can be read until the commit.
 
     `may_lose` says that stored rows have gone. Only then are stored labels checked for ones that no longer apply. The
     `new_clicks` are counted and gated.
@@ -42,18 +42,18 @@ def stage_labels(
     assert night.settings.clicks
     first = max(first, pruned_before(night.warehouse) or "")
 
-    def rows_since(table: Table, slices: list[Slice], day: str, time_column: str) -> DataFrame:
+    def rows_since(table: Table, day_files: list[DayFile], day: str, time_column: str) -> DataFrame:
         """Return the rows from `day` on, with an `arrived_ds` that is no earlier than the row's own day."""
-        rows = night.frame(table, paths_of(slice_ for slice_ in slices if slice_.day >= day))
+        rows = night.frame(table, paths_of(day_file for day_file in day_files if day_file.day >= day))
         return rows.withColumn("arrived_ds", F.greatest("arrived_ds", day_of(time_column)))
 
-    def clicks_in(slices: list[Slice], are_new: bool) -> DataFrame:
+    def clicks_in(day_files: list[DayFile], are_new: bool) -> DataFrame:
         # A click may precede its impression by up to a day, since some times are only dates.
-        return rows_since(CLICKS, slices, shift_day(first, -1), "click_time").withColumn("_is_new", F.lit(are_new))
+        return rows_since(CLICKS, day_files, shift_day(first, -1), "click_time").withColumn("_is_new", F.lit(are_new))
 
     engine = SparkEngine(night.spark, "labels")
     new_clicks = new_clicks or []
-    older_clicks = sorted({*clicks} - {*new_clicks}, key=lambda slice_: slice_.path)
+    older_clicks = sorted({*clicks} - {*new_clicks}, key=lambda day_file: day_file.path)
     all_clicks = clicks_in(new_clicks, are_new=True).unionByName(clicks_in(older_clicks, are_new=False))
     engine.register_frame("clicks", all_clicks)
     engine.register_frame("shown", rows_since(IMPRESSIONS, impressions, first, "event_time"))
@@ -61,7 +61,7 @@ def stage_labels(
     if new_clicks:
         _check_new_clicks(night, draft, count_new_clicks(engine))
 
-    stored = stored_slices(night.warehouse, LABELS)
+    stored = stored_day_files(night.warehouse, LABELS)
     stored_labels = rows_since(LABELS, stored, first, "event_time").withColumn("ds", day_of("event_time"))
     wanted = engine.frame("SELECT * FROM {labels}")
     days_losing_labels = []
@@ -77,8 +77,8 @@ def stage_labels(
     # A day that loses a label is written anew with all of its labels. Any other day gets only those that it lacks.
     staying = stored_labels.where(~F.col("ds").isin(days_losing_labels))
     added = wanted.join(staying, IMPRESSION_KEY, "anti").withColumns(columns)
-    load_number = max((slice_.load for slice_ in stored), default=0) + 1
-    return stage_slices(draft, LABELS, DayChange(added, days_losing_labels), stored, load_number)
+    load_number = max((day_file.load for day_file in stored), default=0) + 1
+    return stage_day_files(draft, LABELS, DayChange(added, days_losing_labels), stored, load_number)
 
 
 def _check_new_clicks(night: Night, draft: Draft, counts: dict[str, int]) -> None:

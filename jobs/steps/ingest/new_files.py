@@ -31,7 +31,7 @@ def select_files(night: Night, draft: Draft, stored: StreamFiles) -> Selection:
     untracked = stored.untracked_days(warehouse, ledger, first_day)
     if damaged := sorted(untracked & ledger.days.keys()):
         draft.findings.warn(f"Stored files of {', '.join(damaged[:10])} were changed, so the log is read again.")
-    has_rows_on_time = any(slice_.day == slice_.arrived == night.ds for slice_ in stored.events)
+    has_rows_on_time = any(day_file.day == day_file.arrived == night.ds for day_file in stored.events)
     request = replace(
         request_for(stream, night.ds),
         reload=draft.flags.reload,
@@ -46,8 +46,8 @@ def select_files(night: Night, draft: Draft, stored: StreamFiles) -> Selection:
 def _rebuild_ledger(night: Night, draft: Draft, stored: StreamFiles) -> Ledger:
     """Return a ledger that lists no file and no day, so that each file is read again and matched to the stored rows."""
     stream = stored.stream
-    slices = stored.events + stored.counts + stored.origins
-    if not slices:
+    day_files = stored.events + stored.counts + stored.origins
+    if not day_files:
         return Ledger(timezone=night.settings.timezone, mapping_key=stream.mapping_key())
     draft.findings.warn(
         f"{stream.ledger_file} was missing or damaged, so it is rebuilt from the stored days and the log."
@@ -57,8 +57,8 @@ def _rebuild_ledger(night: Night, draft: Draft, stored: StreamFiles) -> Ledger:
     # The stored rows were parsed with the last run's settings, which may differ from tonight's.
     if last_run := max(runs, key=lambda run: run.started_at, default=None):
         stream = replace(stream, settings=Settings.model_validate(last_run.settings))
-    last_load = max(slice_.load for slice_ in slices)
-    nights = sorted({run.ds for run in runs} | {slice_.arrived for slice_ in stored.counts})
+    last_load = max(day_file.load for day_file in day_files)
+    nights = sorted({run.ds for run in runs} | {day_file.arrived for day_file in stored.counts})
     return Ledger(
         timezone=stream.settings.timezone,
         mapping_key=stream.mapping_key(),

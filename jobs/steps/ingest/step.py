@@ -28,8 +28,8 @@ from gme_pipeline.jobs.steps.ingest.labels import stage_labels
 from gme_pipeline.jobs.steps.ingest.snapshots import stage_snapshot
 from gme_pipeline.jobs.steps.ingest.stored import StreamFiles
 from gme_pipeline.jobs.warehouse.compaction import stage_compacted_files
+from gme_pipeline.jobs.warehouse.day_files import DayFile, as_of, digest_of, stored_day_files
 from gme_pipeline.jobs.warehouse.manifests import InputFile
-from gme_pipeline.jobs.warehouse.slices import Slice, as_of, digest_of, stored_slices
 from gme_pipeline.schemas.tables import ADS, LABELS, LIVENESS_COLUMNS, QUARANTINE, USERS
 
 # A click's impression is looked for this many days past the window, to tell late clicks from unmatched ones.
@@ -96,8 +96,8 @@ def _record_counts(draft: Draft, intake: StreamLoad) -> None:
 
 def _label_impressions(
     night: Night, draft: Draft, log: StreamLoad, clicks: StreamLoad, changed: set[str]
-) -> list[Slice]:
-    """Stage the impressions' labels, and return the slices of `labels` as they will be after the commit.
+) -> list[DayFile]:
+    """Stage the impressions' labels, and return the day files of `labels` as they will be after the commit.
 
     `changed` has the days whose impressions this load changed.
     """
@@ -123,12 +123,14 @@ def _label_impressions(
     # Files were read again if the parsing settings had changed, or if the ledger did not match the stored days.
     is_reread = any(request.remap or request.untracked for request in requests)
     if is_reread:
-        first_days |= {slice_.day for slice_ in log.after.events}
+        first_days |= {day_file.day for day_file in log.after.events}
     if not first_days:
-        return stored_slices(night.warehouse, LABELS)
+        return stored_day_files(night.warehouse, LABELS)
     may_lose_labels = is_reread or bool(log.load.removed or clicks.load.removed)
     new_clicks = [
-        slice_ for slice_ in {*clicks.after.events} - {*clicks.before.events} if slice_.day not in clicks.load.removed
+        day_file
+        for day_file in {*clicks.after.events} - {*clicks.before.events}
+        if day_file.day not in clicks.load.removed
     ]
     labels = stage_labels(
         night, draft, log.after.events, clicks.after.events, min(first_days), may_lose_labels, new_clicks
@@ -184,7 +186,7 @@ def _check_rows(night: Night, draft: Draft, intake: StreamLoad) -> None:
         draft.findings.warn(refusal)
     if counts["outdated"]:
         draft.findings.warn(f"{counts['outdated']:,} rows of the log gave way to newer versions of their keys.")
-    has_own_day = any(slice_.day == night.ds for slice_ in as_of(intake.after.counts, night.ds))
+    has_own_day = any(day_file.day == night.ds for day_file in as_of(intake.after.counts, night.ds))
     if not has_own_day and not log.allow_empty_days:
         days = [day for content in intake.load.ledger.contents.values() for day in content.rows if day]
         explanation = refusal or (f"Its events run from {min(days)} to {max(days)}." if days else "")

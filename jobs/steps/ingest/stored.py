@@ -19,9 +19,9 @@ from gme_pipeline.jobs.gates.hourly import count_hours
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.ingest.file_layout import FileLayout, write_day_files
+from gme_pipeline.jobs.warehouse.day_files import DayFile, day_file_name, paths_of, stored_day_files
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.ledger import Hours, Ledger, StoredDay
-from gme_pipeline.jobs.warehouse.slices import Slice, paths_of, slice_name, stored_slices
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.tables import DAILY_COUNTS, ORIGINS
 
@@ -33,42 +33,44 @@ class StreamFiles:
     """The stored files of one stream: its events, their daily counts and their origins."""
 
     stream: Stream
-    events: list[Slice]
-    counts: list[Slice]  # empty for the stream of clicks, which has no daily counts
-    origins: list[Slice]
+    events: list[DayFile]
+    counts: list[DayFile]  # empty for the stream of clicks, which has no daily counts
+    origins: list[DayFile]
 
     @classmethod
     def find(cls, warehouse: Warehouse, stream: Stream) -> "StreamFiles":
-        counts = [] if isinstance(stream, ClickStream) else stored_slices(warehouse, DAILY_COUNTS)
-        return cls(stream, stored_slices(warehouse, stream.table), counts, stored_slices(warehouse, stream.origins))
+        counts = [] if isinstance(stream, ClickStream) else stored_day_files(warehouse, DAILY_COUNTS)
+        return cls(
+            stream, stored_day_files(warehouse, stream.table), counts, stored_day_files(warehouse, stream.origins)
+        )
 
     def day_digests(self) -> dict[str, str]:
         """Return, for each day, a fingerprint of its files' names and sizes."""
         files = defaultdict(list)
-        for table_number, slices in enumerate((self.events, self.counts, self.origins)):
-            for slice_ in slices:
-                files[slice_.day].append((table_number, slice_.name, slice_.bytes))
-        return {day: fingerprint(sorted(day_files)) for day, day_files in files.items()}
+        for table_number, day_files in enumerate((self.events, self.counts, self.origins)):
+            for day_file in day_files:
+                files[day_file.day].append((table_number, day_file.name, day_file.bytes))
+        return {day: fingerprint(sorted(entries)) for day, entries in files.items()}
 
     def untracked_days(self, warehouse: Warehouse, ledger: Ledger, pruned_before: str) -> set[str]:
         """Return the days from `pruned_before` on whose files are not those that the ledger lists."""
         actual = self.day_digests()
         listed = {day: stored.files for day, stored in ledger.days.items()}
         days = {day for day in actual | listed if day >= pruned_before and actual.get(day) != listed.get(day)}
-        for slice_ in slices_of_days(self.events, days):
+        for day_file in files_of_days(self.events, days):
             try:
-                warehouse.row_count([slice_.path])  # only to see whether the file can be read
+                warehouse.row_count([day_file.path])  # only to see whether the file can be read
             except pa.ArrowInvalid:
                 raise PipelineError(
-                    f"{slice_.path} is damaged. Delete it and run `gme ingest` again, to read that day from the log."
+                    f"{day_file.path} is damaged. Delete it and run `gme ingest` again, to read that day from the log."
                 ) from None
         return days
 
     def ledger_days(self, warehouse: Warehouse, days: Collection[str]) -> dict[str, StoredDay]:
         """Return the ledger's entry for each of these days that has any file."""
         hours: dict[str, Hours] = {}
-        for slices in _whole_days(slices_of_days(self.events, days)):
-            hours |= count_hours(warehouse.dataset(self.stream.table, paths_of(slices)), self.stream.settings)
+        for day_files in _whole_days(files_of_days(self.events, days)):
+            hours |= count_hours(warehouse.dataset(self.stream.table, paths_of(day_files)), self.stream.settings)
         digests = self.day_digests()
         return {day: StoredDay.from_hours(hours.get(day, {}), digests[day]) for day in days if day in digests}
 
@@ -78,41 +80,41 @@ class StreamFiles:
         ledger.days = others | self.ledger_days(warehouse, days)
 
 
-def slices_of_days(slices: list[Slice], days: Collection[str]) -> list[Slice]:
-    return [slice_ for slice_ in slices if slice_.day in days]
+def files_of_days(day_files: list[DayFile], days: Collection[str]) -> list[DayFile]:
+    return [day_file for day_file in day_files if day_file.day in days]
 
 
-def _whole_days(slices: list[Slice]) -> Iterator[list[Slice]]:
-    """Yield the slices in groups of whole days, each of which ends once it has `BYTES_AT_ONCE`."""
-    group: list[Slice] = []
-    for _, day_slices in groupby(sorted(slices, key=attrgetter("day")), attrgetter("day")):
-        group += day_slices
-        if sum(slice_.bytes for slice_ in group) >= BYTES_AT_ONCE:
+def _whole_days(day_files: list[DayFile]) -> Iterator[list[DayFile]]:
+    """Yield the day files in groups of whole days, each of which ends once it has `BYTES_AT_ONCE`."""
+    group: list[DayFile] = []
+    for _, files_of_day in groupby(sorted(day_files, key=attrgetter("day")), attrgetter("day")):
+        group += files_of_day
+        if sum(day_file.bytes for day_file in group) >= BYTES_AT_ONCE:
             yield group
             group = []
     if group:
         yield group
 
 
-def events_in(night: Night, stream: Stream, slices: list[Slice], retyped: Collection[str] = ()) -> DataFrame:
+def events_in(night: Night, stream: Stream, day_files: list[DayFile], retyped: Collection[str] = ()) -> DataFrame:
     """Return stored rows, with the key columns by which they are deduplicated.
 
     The `retyped` fields have another type in the files than in the settings, and read as missing.
     """
     table = stream.table
     readable = table.only(*(name for name in table.arrow_schema.names if name not in retyped))
-    rows = night.frame(readable, paths_of(slices))
+    rows = night.frame(readable, paths_of(day_files))
     nulls = {name: F.lit(None).cast(table.spark_schema[name].dataType) for name in retyped}
     rows = stream.with_keys(rows.withColumns(nulls))
     # Clicks are stored without a draw. Theirs is `_content`, the hash of the row.
     return rows if "draw" in rows.columns else rows.withColumn("draw", F.col("_content"))
 
 
-def origins_in(night: Night, slices: list[Slice]) -> DataFrame:
-    """Return the rows of these slices of `origins`, with the `ds` that their paths give."""
-    path = F.col("_metadata.file_path") if slices else F.lit("")  # a frame of no files has no `_metadata`
+def origins_in(night: Night, day_files: list[DayFile]) -> DataFrame:
+    """Return the rows of these day files of `origins`, with the `ds` that their paths give."""
+    path = F.col("_metadata.file_path") if day_files else F.lit("")  # a frame of no files has no `_metadata`
     day = F.regexp_extract(path, r".*/ds=([\d-]{10})/", 1)
-    return night.frame(ORIGINS, paths_of(slices)).withColumn("ds", day)
+    return night.frame(ORIGINS, paths_of(day_files)).withColumn("ds", day)
 
 
 @dataclass(frozen=True)
@@ -137,56 +139,56 @@ def stage_days(
     `load` is the load's number. `counted` holds the events whose daily counts are written.
     """
     stream = stored.stream
-    staged_events = stage_slices(draft, stream.table, events, stored.events, load, layout)
+    staged_events = stage_day_files(draft, stream.table, events, stored.events, load, layout)
     staged_counts = []
     if not isinstance(stream, ClickStream):
         attributes = stream.settings.logged_attributes
         counts = DayChange(daily_counts(counted.rows, attributes), counted.rewritten)
         # The counts are an aggregate, so they are no longer in the tasks that read the events.
         counts_layout = FileLayout.SHUFFLED if layout is FileLayout.AS_READ else layout
-        staged_counts = stage_slices(
+        staged_counts = stage_day_files(
             draft, DAILY_COUNTS.with_fields(attributes), counts, stored.counts, load, counts_layout
         )
-    # A slice's name needs a night of arrival. Origins have none, so their own day stands in.
+    # A day file's name needs a night of arrival. Origins have none, so their own day stands in.
     origins = DayChange(origins.rows.withColumn("arrived_ds", F.col("ds")), origins.rewritten)
-    staged_origins = stage_slices(draft, stream.origins, origins, stored.origins, load, layout)
+    staged_origins = stage_day_files(draft, stream.origins, origins, stored.origins, load, layout)
     return StreamFiles(stream, staged_events, staged_counts, staged_origins)
 
 
-def stage_slices(
+def stage_day_files(
     draft: Draft,
     table: Table,
     change: DayChange,
-    stored: list[Slice],
+    stored: list[DayFile],
     load: int,
     layout: FileLayout = FileLayout.SHUFFLED,
-) -> list[Slice]:
-    """Stage a whole new partition for each day that changes, and return all of the table's slices.
+) -> list[DayFile]:
+    """Stage a whole new partition for each day that changes, and return all of the table's day files.
 
-    A commit replaces whole partitions, so a day that only gains rows gets copies of its `stored` slices too.
+    A commit replaces whole partitions, so a day that only gains rows gets copies of its `stored` day files too.
     """
     warehouse = draft.staging.warehouse
     storage = warehouse.storage
-    added: list[Slice] = []
+    added: list[DayFile] = []
 
     def folder_of(day: str) -> str:
         return draft.staging.stage(warehouse.partition(table.name, day))
 
     def next_path(day: str, arrived: str) -> str:
-        name = slice_name(arrived, load, len(added))
-        added.append(Slice(day, name, f"{folder_of(day)}/{name}"))
+        name = day_file_name(arrived, load, len(added))
+        added.append(DayFile(day, name, f"{folder_of(day)}/{name}"))
         return added[-1].path
 
     rows = cast_to_table(change.rows.withColumn("_arrived", F.col("arrived_ds")), table, "ds", "_arrived")
     write_day_files(draft.staging, table, rows, layout, next_path)
     sizes = storage.sizes(draft.staging.staged(warehouse.path(table.name)))
-    added = [replace(slice_, bytes=sizes[slice_.path]) for slice_ in added]
+    added = [replace(day_file, bytes=sizes[day_file.path]) for day_file in added]
     draft.gate.audit(table, paths_of(added))
-    days_with_new_rows = {slice_.day for slice_ in added}
-    emptied_days = {slice_.day for slice_ in slices_of_days(stored, change.rewritten)} - days_with_new_rows
+    days_with_new_rows = {day_file.day for day_file in added}
+    emptied_days = {day_file.day for day_file in files_of_days(stored, change.rewritten)} - days_with_new_rows
     for day in emptied_days:
         storage.write_text(f"{folder_of(day)}/_empty", "")  # a folder needs a file in order to replace the stored one
-    unchanged = [slice_ for slice_ in stored if slice_.day not in change.rewritten]
-    for slice_ in slices_of_days(unchanged, days_with_new_rows):
-        storage.copy(slice_.path, f"{folder_of(slice_.day)}/{slice_.name}")
+    unchanged = [day_file for day_file in stored if day_file.day not in change.rewritten]
+    for day_file in files_of_days(unchanged, days_with_new_rows):
+        storage.copy(day_file.path, f"{folder_of(day_file.day)}/{day_file.name}")
     return unchanged + added

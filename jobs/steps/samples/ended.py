@@ -7,7 +7,7 @@ from gme_pipeline.jobs.graph.edges import neighbor_edges
 from gme_pipeline.jobs.graph.rule import GraphRule, earlier_ads_of
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.slices import as_of
+from gme_pipeline.jobs.warehouse.day_files import as_of
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, ENDED_ADS, ENDED_NEIGHBORS, ENDED_SPLIT
 
 
@@ -17,7 +17,7 @@ def training_ads(night: Night, draft: Draft) -> tuple[DataFrame, DataFrame]:
     The night's own split and graph have only live ads, so the same tables are staged for the ended ones, for `train`.
     """
     settings = night.settings
-    history = night.history(DAILY_COUNTS)
+    history = night.day_files(DAILY_COUNTS)
     split = night.frame(AD_SPLIT)
     ads = night.frame(ADS.with_fields(settings.ads.stored))
     if not settings.ads_end:

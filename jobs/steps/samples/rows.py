@@ -16,7 +16,7 @@ from gme_pipeline.jobs.features.shown import labels_of
 from gme_pipeline.jobs.frames import day_of
 from gme_pipeline.jobs.gates.daily import ClickSpike, spike_table
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.slices import Slice, paths_of
+from gme_pipeline.jobs.warehouse.day_files import DayFile, paths_of
 from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS
 
 # These seeds are negative, so that no model.seed can equal them.
@@ -24,18 +24,18 @@ DELAY_SEED = -1
 ROUNDING_SEED = -2
 
 
-def impressions_in(night: Night, slices: list[Slice]) -> DataFrame:
-    """Return the impressions of these slices, with their labels as of the night.
+def impressions_in(night: Night, day_files: list[DayFile]) -> DataFrame:
+    """Return the impressions of these day files, with their labels as of the night.
 
     To correct for delayed feedback, a recent impression without a label is kept only with the probability that
     `Delay.weight` gives for its age.
     """
     settings = night.settings
-    rows = night.frame(IMPRESSIONS.with_fields(settings.row_fields | settings.impressions.totals), paths_of(slices))
+    rows = night.frame(IMPRESSIONS.with_fields(settings.row_fields | settings.impressions.totals), paths_of(day_files))
     delay = delay_of(night)
     if not delay:
         return with_counts(rows) if settings.impressions.totals else rows
-    labels = night.frame(LABELS.only("event_id", "event_time", "_clicks"), paths_of(labels_of(night, slices)))
+    labels = night.frame(LABELS.only("event_id", "event_time", "_clicks"), paths_of(labels_of(night, day_files)))
     rows = rows.join(labels, ["event_id", "event_time"], "left")
     rows = rows.withColumn("label", F.coalesce(F.col("_clicks").cast("int"), "label"))
     age_minutes = (F.lit(settings.end_of_day(night.ds).timestamp()) - F.unix_seconds("event_time")) / 60

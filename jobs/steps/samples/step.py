@@ -9,7 +9,7 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.samples.rows import impressions_in
 from gme_pipeline.jobs.steps.samples.warmup import write_warmup_rows
-from gme_pipeline.jobs.warehouse.slices import as_of, digest_of
+from gme_pipeline.jobs.warehouse.day_files import as_of, digest_of
 from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS, WARMUP
 
 
@@ -17,20 +17,20 @@ def run(night: Night, draft: Draft) -> None:
     settings = night.settings
     findings = draft.findings
     previous = draft.previous
-    slices = night.history(IMPRESSIONS)
-    if digest_of(slices + night.history(LABELS)) != finished_manifest(night, "ingest").history:
+    day_files = night.day_files(IMPRESSIONS)
+    if digest_of(day_files + night.day_files(LABELS)) != finished_manifest(night, "ingest").history:
         raise PipelineError(
             f"The stored impressions have changed since this night took them in. Run `gme ingest --date {night.ds}`."
         )
-    slices = as_of(slices, night.ds, settings.split.window_days)
-    findings.history = digest_of(slices)
+    day_files = as_of(day_files, night.ds, settings.split.window_days)
+    findings.history = digest_of(day_files)
     choice = choose_model(night, draft.flags.retrain)
     findings.choice = choice
     if choice.due:
         from gme_pipeline.jobs.steps.samples.training import write_training_input  # imported late: it loads torch
 
         say(f"  A model is due: {choice.due}.")
-        write_training_input(night, draft, impressions_in(night, slices))
+        write_training_input(night, draft, impressions_in(night, day_files))
     elif previous and (previous.after, previous.settings_key) == (
         input_token(night, "samples"),
         step_key(settings, "samples"),
@@ -38,4 +38,4 @@ def run(night: Night, draft: Draft) -> None:
         # This is a rerun with the same input and settings, so what the earlier run wrote for training still stands.
         findings.rows |= {name: rows for name, rows in previous.rows.items() if name != WARMUP.name}
         findings.shares = previous.shares
-    write_warmup_rows(night, draft, slices, choice.serving)
+    write_warmup_rows(night, draft, day_files, choice.serving)

@@ -15,17 +15,17 @@ from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.samples.rows import capped_rows, impressions_in, without_spikes
+from gme_pipeline.jobs.warehouse.day_files import DayFile, as_of, digest_of
 from gme_pipeline.jobs.warehouse.models import AD_IDS, Models
-from gme_pipeline.jobs.warehouse.slices import Slice, as_of, digest_of
 from gme_pipeline.schemas.tables import AD_SPLIT, DAILY_COUNTS, WARMUP
 
 MANY_ADS = 50_000  # with more, each Spark task has enough rows for a file of its own
 
 
-def write_warmup_rows(night: Night, draft: Draft, history: list[Slice], serving: str | None) -> None:
+def write_warmup_rows(night: Night, draft: Draft, history: list[DayFile], serving: str | None) -> None:
     """Write a capped sample of the impressions of each ad that may need a warm-up.
 
-    `history` has the slices of `impressions` to sample from. `serving` is the version of the serving model, if any.
+    `history` has the day files of `impressions` to sample from. `serving` is the version of the serving model, if any.
     """
     settings = night.settings
     spikes = click_spikes_of(night)
@@ -40,7 +40,7 @@ def write_warmup_rows(night: Night, draft: Draft, history: list[Slice], serving:
             rows = without_spikes(night, impressions_in(night, history), spikes)
         else:
             known_last_night = {*as_of(history, shift_day(night.ds, -1))}
-            arrived = impressions_in(night, [slice_ for slice_ in history if slice_ not in known_last_night])
+            arrived = impressions_in(night, [day_file for day_file in history if day_file not in known_last_night])
             rows = carried.unionByName(
                 without_spikes(night, arrived, spikes).select(*map(literal_column, carried.columns))
             )
@@ -59,7 +59,7 @@ def _ads_to_warm(night: Night, serving: str | None, spikes: list[ClickSpike]) ->
     """
     settings = night.settings
     window = settings.split.window_days
-    counts = without_spikes(night, night.counts(as_of(night.history(DAILY_COUNTS), night.ds, window)), spikes)
+    counts = without_spikes(night, night.counts(as_of(night.day_files(DAILY_COUNTS), night.ds, window)), spikes)
 
     def impressions_as_of(days_ago: int) -> Column:
         is_known = F.greatest("arrived_ds", day_of("event_time")) <= shift_day(night.ds, -days_ago)
@@ -82,7 +82,7 @@ def _ads_to_warm(night: Night, serving: str | None, spikes: list[ClickSpike]) ->
     return ads if settings.model.ranker else ads.where(~F.col("is_trained"))
 
 
-def _last_nights_rows(night: Night, history: list[Slice], ads: DataFrame, stack: ExitStack) -> DataFrame | None:
+def _last_nights_rows(night: Night, history: list[DayFile], ads: DataFrame, stack: ExitStack) -> DataFrame | None:
     """Return last night's warm-up rows, or None unless they are just what the history up to then would give.
 
     Last night's lock is held until `stack` closes.

@@ -1,4 +1,4 @@
-"""Slices: the files of `impressions`, `daily_counts` and `origins`.
+"""Day files, which are the files of `impressions`, `daily_counts` and `origins`.
 
 Each holds rows of one day that arrived together, and never changes.
 """
@@ -15,14 +15,14 @@ from gme_pipeline.jobs.fingerprint import fingerprint
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.schemas.declaration import Table
 
-SLICE_PATH = re.compile(r"/ds=([\d-]{10})/(arrived-[\d-]{10}-load-\d+-part-\d+\.parquet)$")
+DAY_FILE_PATH = re.compile(r"/ds=([\d-]{10})/(arrived-[\d-]{10}-load-\d+-part-\d+\.parquet)$")
 REPLACED = "replaced"  # the folder of the rows that corrections took out of stored days
 RECORD = "correction.json"
 FIRST_DAY_FILE = "pruned_before.txt"  # the day before which `gme prune` has deleted impressions
 
 
 @dataclass(frozen=True)
-class Slice:
+class DayFile:
     day: str
     name: str
     path: str
@@ -63,29 +63,29 @@ class Correction(BaseModel):
         return correction
 
 
-def slice_name(arrived: str, load: int, part: int) -> str:
-    """Return a slice's file name. `part` only numbers the files of one load, and is not a part in the ledger."""
+def day_file_name(arrived: str, load: int, part: int) -> str:
+    """Return a day file's file name. `part` only numbers the files of one load, and is not a part in the ledger."""
     return f"arrived-{arrived}-load-{load}-part-{part}.parquet"
 
 
-def stored_slices(warehouse: Warehouse, table: Table) -> list[Slice]:
+def stored_day_files(warehouse: Warehouse, table: Table) -> list[DayFile]:
     sizes = warehouse.storage.sizes(warehouse.path(table.name))
-    slices = []
+    day_files = []
     for path, size in sizes.items():
-        if match := SLICE_PATH.search(path):
-            slices.append(Slice(day=match[1], name=match[2], path=path, bytes=size))
-    return slices
+        if match := DAY_FILE_PATH.search(path):
+            day_files.append(DayFile(day=match[1], name=match[2], path=path, bytes=size))
+    return day_files
 
 
-def as_of(slices: Iterable[Slice], ds: str, window_days: int | None = None) -> list[Slice]:
-    """Return the slices that night `ds` may see, optionally only those of its last `window_days` days."""
+def as_of(day_files: Iterable[DayFile], ds: str, window_days: int | None = None) -> list[DayFile]:
+    """Return the day files that night `ds` may see, optionally only those of its last `window_days` days."""
     day_before_window = shift_day(ds, -window_days) if window_days else ""
-    return [slice_ for slice_ in slices if day_before_window < slice_.day <= ds and slice_.arrived <= ds]
+    return [day_file for day_file in day_files if day_before_window < day_file.day <= ds and day_file.arrived <= ds]
 
 
-def paths_of(slices: Iterable[Slice]) -> list[str]:
-    return [slice_.path for slice_ in slices]
+def paths_of(day_files: Iterable[DayFile]) -> list[str]:
+    return [day_file.path for day_file in day_files]
 
 
-def digest_of(slices: Iterable[Slice]) -> str:
-    return fingerprint(sorted((slice_.day, slice_.name) for slice_ in slices))
+def digest_of(day_files: Iterable[DayFile]) -> str:
+    return fingerprint(sorted((day_file.day, day_file.name) for day_file in day_files))
