@@ -18,7 +18,8 @@ from gme_pipeline.jobs.gates.daily import click_spikes_in, traffic_by_day
 from gme_pipeline.jobs.gates.hourly import click_limits, count_hours, is_steady, missing_hours
 from gme_pipeline.jobs.gates.traffic import Count, Traffic, day_limits
 from gme_pipeline.jobs.gates.usual import BASELINE_DAYS, size_limits
-from gme_pipeline.schemas.settings import Gates, Settings, SplitSettings
+from gme_pipeline.schemas.sections import Gates, SplitSettings
+from gme_pipeline.schemas.settings import Settings
 
 RATINGS = "read_csv($data || '/ml-1m/ratings.dat', delim='::', names=['user', 'movie', 'rating', 'second'])"
 LOGS = {

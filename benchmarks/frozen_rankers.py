@@ -25,7 +25,7 @@ from gme_pipeline.jobs.backtest.movielens.fold import Fold, fold_of
 from gme_pipeline.jobs.backtest.movielens.online import OnlineTrial, tune
 from gme_pipeline.jobs.backtest.movielens.runs import experiment_of
 from gme_pipeline.jobs.backtest.movielens.tables import Tables
-from gme_pipeline.schemas.settings import Graph
+from gme_pipeline.schemas.sections import Graph
 
 # The sizes are those of the library's ranking examples, and the optimizer is its trainer's default.
 DIM, BATCH_ROWS, MOST_EPOCHS = 16, 2048, 10

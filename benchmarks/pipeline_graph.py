@@ -16,7 +16,7 @@ from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.graph.edges import HALF_EVIDENCE, LEARNING_ADS
 from gme_pipeline.jobs.graph.rule import GraphRule
 from gme_pipeline.jobs.graph.similarity import Similarity, distinct_values, value_matrix, vector_matrix
-from gme_pipeline.schemas.settings import Graph
+from gme_pipeline.schemas.sections import Graph
 from gme_pipeline.schemas.sources import Feature, Features
 
 ASKING_ADS, CHECKED_ADS = 2_000, 200

@@ -1,7 +1,6 @@
 """The tasks of the DAGs. Each step runs the `gme` command in a process of its own."""
 
 import os
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from airflow.sdk.exceptions import AirflowException, AirflowFailException
 from airflow.sdk.log import mask_secret
 
 from gme_pipeline.jobs.days import shift_day
-from gme_pipeline.jobs.errors import CAUSE_VARIABLE, NOTIFIED, PERMANENT_EXIT_CODE, PipelineError
+from gme_pipeline.jobs.errors import CAUSE_VARIABLE, NOTIFIED, PERMANENT_EXIT_CODE, PipelineError, cause_in
 from gme_pipeline.jobs.runtime.notify import notify
 from gme_pipeline.jobs.sources.landing import awaited_sources
 from gme_pipeline.schemas import load_settings
@@ -27,8 +26,6 @@ FLAGS = ("retrain", "reload", "accept_unusual")  # the DAG run's parameters that
 # would shadow others of the same name.
 ENVIRONMENT = {"PYTHONSAFEPATH": "1", "GME_TRACEBACK": "1"}
 CLOCK_SKEW = timedelta(hours=1)  # how far ahead the clock of a browser that triggers a run may be
-# A line of a Java stack trace that names no cause. The last, empty alternative matches a blank line.
-STACK_FRAME = re.compile(r"at \S+\(.*\).*|\.\.\. \d+ more|")
 
 
 class StepRefused(AirflowFailException):
@@ -60,15 +57,6 @@ def notify_failure(context: Context) -> None:
     if not isinstance(error, StepRefused):
         message = cause_in(str(error or "The task was killed, or its worker was lost.")) or repr(error)
         notify(load_settings(), "failed", night_of(context), context["ti"].task_id, message)
-
-
-def cause_in(output: str) -> str:
-    """Return the innermost cause of a Java stack trace, or else the last line that says something."""
-    lines = [line for line in map(str.strip, output.splitlines()) if not STACK_FRAME.fullmatch(line)]
-    causes = [line for line in lines if line.startswith("Caused by: ")]
-    if causes:
-        return causes[-1]
-    return lines[-1] if lines else ""
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Errors that a retry cannot fix, and a one-line description of any error."""
 
+import re
 import traceback
 
 # sysexits' EX_DATAERR. The DAG retries a task after any other exit code.
@@ -9,6 +10,8 @@ PERMANENT_EXIT_CODE = 65
 CAUSE_VARIABLE = "GME_CAUSE_FILE"
 # A failed refresh that has sent a notification ends the cause with this note, so that the DAG does not send a second.
 NOTIFIED = "The refresh has seen to its own notification."
+# A line of a Java stack trace that names no cause. The last, empty alternative matches a blank line.
+STACK_FRAME = re.compile(r"at \S+\(.*\).*|\.\.\. \d+ more|")
 
 
 class PipelineError(Exception):
@@ -29,15 +32,20 @@ def one_line(error: BaseException) -> str:
     if isinstance(error, ConnectionError) and "py4j" in "".join(traceback.format_tb(error.__traceback__)):
         return "Spark's JVM has ended. It may have run out of memory, so raise spark.driver.memory in `spark.conf`."
     without_stack = text.split("JVM stacktrace:")[0]
-    lines = [line.strip() for line in without_stack.splitlines() if line.strip()]
+    is_traceback = type(error).__name__ == "PythonException"  # from a Spark worker's Python
+    return f"{type(error).__name__}: {cause_in(without_stack, is_output=is_traceback)}"
+
+
+def cause_in(text: str, is_output: bool = True) -> str:
+    """Return the innermost cause of a Java stack trace in the text, or else the line that is likeliest to say it.
+
+    That is the last line of a process's output or a traceback, and the first line of an error's message.
+    """
+    lines = [line for line in map(str.strip, text.splitlines()) if not STACK_FRAME.fullmatch(line)]
     # Py4J starts the line of the outermost Java exception with ": ". The innermost cause comes last.
     causes = [line for line in lines if line.startswith(("Caused by: ", ": "))]
-    if type(error).__name__ == "PythonException":  # the traceback of a Spark worker's Python, with its error last
-        causes = lines
     if causes:
-        cause = causes[-1]
-    elif lines:
-        cause = lines[0]
-    else:
-        cause = ""
-    return f"{type(error).__name__}: {cause.lstrip(': ')}"
+        return causes[-1].lstrip(": ")
+    if not lines:
+        return ""
+    return lines[-1] if is_output else lines[0]

@@ -26,7 +26,7 @@ SMALL_DATA = {"spark.executor.extraJavaOptions": QUICK_START} | INTERPRETED
 @pytest.fixture(scope="session")
 def spark():
     from gme_pipeline.jobs.runtime.spark import spark_session
-    from gme_pipeline.schemas.settings import Spark
+    from gme_pipeline.schemas.sections import Spark
 
     logging.getLogger("py4j").setLevel(logging.WARNING)  # importing Airflow turns every logger up
     return spark_session(Spark(master="local[2]", conf=SMALL_DATA))

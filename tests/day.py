@@ -20,6 +20,10 @@ def between(start, end):
     return LOG[(LOG.ts >= at(start)) & (LOG.ts < at(end))].sort_values("ts")
 
 
+def vectors(rows):
+    return np.stack(rows.embedding)
+
+
 def shown(ad, rows, clicks, hour=1):
     times = at(hour) + pd.to_timedelta(np.arange(rows), "s")
     return pd.DataFrame({"ad": ad, "ts": times, "slot": 1, "click": np.diff(np.arange(rows + 1) * clicks // rows)})

@@ -16,7 +16,7 @@ from gme_pipeline.jobs.runtime import webhook as delivery
 from gme_pipeline.jobs.runtime.notify import notify
 from gme_pipeline.jobs.sources.dialect import dialect_of
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
-from gme_pipeline.schemas.settings import Notify
+from gme_pipeline.schemas.sections import Notify
 
 RECORD = {
     "event": "failed",

@@ -9,7 +9,7 @@ from project import FIRST, Project
 
 from gme_pipeline.jobs.runtime import progress, startup
 from gme_pipeline.jobs.runtime.spark_conf import JAVA_OPTIONS, launch_conf
-from gme_pipeline.schemas.settings import Spark
+from gme_pipeline.schemas.sections import Spark
 
 
 @pytest.fixture(autouse=True)

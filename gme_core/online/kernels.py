@@ -17,7 +17,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit
 
-from gme_core.online.keys import USER
+from gme_core.online.decay import (
+    LASTING_HALF_LIFE_DAYS,
+    decay_after,
+    decayed_loading,
+    decayed_variance,
+    midnights_between,
+)
+from gme_core.online.keys import USER, activity_buckets
 from gme_core.online.memory import prefetch
 from gme_core.online.weights import (
     FADING_MEAN,
@@ -26,7 +33,6 @@ from gme_core.online.weights import (
     HALF_LIFE,
     IMPRESSIONS,
     LAST_HOUR,
-    LASTING_HALF_LIFE_DAYS,
     LASTING_PRIOR,
     LOADING,
     MEAN,
@@ -51,6 +57,12 @@ PORTION_GROWTH = 4
 # These loops allocate nothing, so `_nrt` turns off reference counting, which would take longer than the arithmetic.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 inlined = njit(forceinline=True, **OPTIONS)
+# The formulas that the predictions use too, compiled for single numbers.
+_activity_bucket = inlined(activity_buckets)
+_decay_after = inlined(decay_after)
+_decayed_loading = inlined(decayed_loading)
+_decayed_variance = inlined(decayed_variance)
+_midnights_between = inlined(midnights_between)
 _predictive_shift = inlined(predictive_shift)
 
 
@@ -129,17 +141,16 @@ def _fade(posterior: np.ndarray, family: np.ndarray, priors: np.ndarray, slot: i
         posterior[slot, LAST_HOUR] = hour
         fading_prior = priors[family[slot], FADING_PRIOR]
         if fading_prior > 0:
-            decay = math.exp(math.log(0.5) * (hour - last_hour) / priors[family[slot], HALF_LIFE])
+            decay = _decay_after(hour - last_hour, priors[family[slot], HALF_LIFE])
             posterior[slot, FADING_MEAN] *= decay
-            posterior[slot, FADING_VARIANCE] += (1 - decay**2) * (fading_prior - posterior[slot, FADING_VARIANCE])
-        # The lasting part fades once a day, which saves most rows an exponential.
-        midnights = int(hour) // 24 - int(last_hour) // 24
+            posterior[slot, FADING_VARIANCE] = _decayed_variance(posterior[slot, FADING_VARIANCE], fading_prior, decay)
+        midnights = _midnights_between(last_hour, hour)
         if midnights:
-            decay = math.exp(math.log(0.5) * midnights / LASTING_HALF_LIFE_DAYS)
+            decay = _decay_after(midnights, LASTING_HALF_LIFE_DAYS)
             lasting_prior = priors[family[slot], LASTING_PRIOR]
             posterior[slot, MEAN] *= decay
-            posterior[slot, VARIANCE] += (1 - decay**2) * (lasting_prior - posterior[slot, VARIANCE])
-            posterior[slot, LOADING] += (1 - decay) * (1 - posterior[slot, LOADING])
+            posterior[slot, VARIANCE] = _decayed_variance(posterior[slot, VARIANCE], lasting_prior, decay)
+            posterior[slot, LOADING] = _decayed_loading(posterior[slot, LOADING], decay)
 
 
 @inlined
@@ -242,8 +253,7 @@ def run_rows(
                 user_slot = slot
         activity_slot = EMPTY
         if user_slot != EMPTY and posterior[user_slot, IMPRESSIONS] >= 1:
-            bucket = min(int(math.log2(posterior[user_slot, IMPRESSIONS])), len(batch.activity_slots) - 1)
-            activity_slot = batch.activity_slots[bucket]
+            activity_slot = batch.activity_slots[_activity_bucket(posterior[user_slot, IMPRESSIONS])]
         common_slots = batch.bias_slot, np.int64(batch.age_slots[row]), np.int64(activity_slot)
         for slot in common_slots:
             if slot != EMPTY:

@@ -6,7 +6,7 @@ a hash of its value.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,8 +43,17 @@ def hash_pairs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 BIAS_KEY = keys_of(BIAS, hash_numbers(np.zeros(1)))
 # A user who has had at least 2 ** n impressions, and fewer than twice that, also has the n-th of these keys.
-ACTIVITY_KEYS = keys_of(ACTIVITY, hash_numbers(np.arange(16)))
+ACTIVITY_BUCKETS = 16
+ACTIVITY_KEYS = keys_of(ACTIVITY, hash_numbers(np.arange(ACTIVITY_BUCKETS)))
 AGE_KEYS = keys_of(AGE, hash_numbers(np.arange(len(AGE_EDGES) + 1)))
+
+
+def activity_buckets(impressions: Any) -> Any:
+    """Return the index in `ACTIVITY_KEYS` for each user's number of impressions, which must be at least 1.
+
+    It takes an array, or in the compiled loops one number.
+    """
+    return np.int64(np.minimum(np.log2(impressions), ACTIVITY_BUCKETS - 1))
 
 
 def age_buckets(age_hours: np.ndarray) -> np.ndarray:

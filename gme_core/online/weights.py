@@ -20,7 +20,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gme_core.online.keys import ACTIVITY_KEYS, AD, AGE_KEYS, BIAS_KEY, USER, AdKeys, KeyLists, age_buckets, family_of
+from gme_core.online.decay import (
+    LASTING_HALF_LIFE_DAYS,
+    decay_after,
+    decayed_loading,
+    decayed_variance,
+    midnights_between,
+)
+from gme_core.online.keys import (
+    ACTIVITY_KEYS,
+    AD,
+    AGE_KEYS,
+    BIAS_KEY,
+    USER,
+    AdKeys,
+    KeyLists,
+    activity_buckets,
+    age_buckets,
+    family_of,
+)
 
 # The columns of the priors, which have a row for each family: the prior variances of the two parts, whose prior means
 # are 0, and the fading part's half-life in hours.
@@ -33,7 +51,6 @@ MEAN, VARIANCE, FADING_MEAN, FADING_VARIANCE, LAST_HOUR, LOADING, FIRST_HOUR, IM
 # In that last column, an ad's key holds the ad's own effect as of its last impression.
 OWN_EFFECT = IMPRESSIONS
 
-LASTING_HALF_LIFE_DAYS = 180
 FORGOTTEN_AFTER_HALF_LIVES = 5
 AGES_IN_A_PERIOD = 4  # the times within a period over which the weight of an ad's age is averaged
 # Neighbors of this total weight count as much as the prior does, for an ad's mean and for its variance.
@@ -113,7 +130,7 @@ class Weights:
         means = rows[:, MEAN] + rows[:, FADING_MEAN]
         is_active = (family_of(keys) == USER) & (rows[:, IMPRESSIONS] >= 1)
         if is_active.any():
-            bucket = np.log2(rows[is_active, IMPRESSIONS]).astype(int).clip(max=len(ACTIVITY_KEYS) - 1)
+            bucket = activity_buckets(rows[is_active, IMPRESSIONS])
             means[is_active] += self.means(ACTIVITY_KEYS, hour)[bucket]
         return means
 
@@ -195,13 +212,12 @@ class Weights:
         rows = self.posterior[row_numbers]
         priors = self.priors[family_of(self.keys[row_numbers])]
         last_hour = rows[:, LAST_HOUR]
-        # As in `kernels._fade`, the lasting part decays only once a day.
-        midnights = np.maximum(hour // 24 - np.floor(last_hour / 24), 0)
-        lasting_decay = np.exp2(-midnights / LASTING_HALF_LIFE_DAYS)
-        fading_decay = np.exp2(-np.maximum(hour - last_hour, 0) / priors[:, HALF_LIFE])
-        rows[:, MEAN] *= lasting_decay
-        rows[:, VARIANCE] += (1 - lasting_decay**2) * (priors[:, LASTING_PRIOR] - rows[:, VARIANCE])
-        rows[:, LOADING] += (1 - lasting_decay) * (1 - rows[:, LOADING])
-        rows[:, FADING_MEAN] *= fading_decay
-        rows[:, FADING_VARIANCE] += (1 - fading_decay**2) * (priors[:, FADING_PRIOR] - rows[:, FADING_VARIANCE])
+        later_hour = np.maximum(hour, last_hour)
+        decay = decay_after(midnights_between(last_hour, later_hour), LASTING_HALF_LIFE_DAYS)
+        rows[:, MEAN] *= decay
+        rows[:, VARIANCE] = decayed_variance(rows[:, VARIANCE], priors[:, LASTING_PRIOR], decay)
+        rows[:, LOADING] = decayed_loading(rows[:, LOADING], decay)
+        decay = decay_after(later_hour - last_hour, priors[:, HALF_LIFE])
+        rows[:, FADING_MEAN] *= decay
+        rows[:, FADING_VARIANCE] = decayed_variance(rows[:, FADING_VARIANCE], priors[:, FADING_PRIOR], decay)
         return rows

@@ -49,10 +49,10 @@ class Comparison:
         self.replay = replay
         self.folder = folder
         spec = replay.spec
-        self.our_features = [
+        self.our_feature_names = [
             name for name in feature_names([*spec.settings.ads.embedded_attributes]) if name != "logit_offset"
         ]
-        self.baselines = Baselines(spec.settings, spec.period_hours, self.our_features)
+        self.baselines = Baselines(spec.settings, spec.period_hours, self.our_feature_names)
         first_logged_day = min(day_file.day for day_file in replay.log.day_files)
         self.history_days = days_between(first_logged_day, spec.first)
         # The baselines wait for late clicks, but for at most half of the history, so that they have rows to fit on.
@@ -147,7 +147,7 @@ class Comparison:
 
     def _features(self, rows: pa.Table, now: float, served_features: pa.Table | None) -> np.ndarray:
         """Return the counters' features, and after them ours, which are NaN if no pipeline served the rows."""
-        ours = np.full((len(rows), len(self.our_features)), np.nan)
+        ours = np.full((len(rows), len(self.our_feature_names)), np.nan)
         if served_features:
-            ours = np.column_stack([served_features[name].to_numpy() for name in self.our_features])
+            ours = np.column_stack([served_features[name].to_numpy() for name in self.our_feature_names])
         return np.hstack([self.baselines.counters.features(rows, now), ours], dtype=np.float32)

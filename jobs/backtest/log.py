@@ -25,7 +25,7 @@ from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.jobs.warehouse.ledger import read_ledger
 from gme_pipeline.jobs.warehouse.states import SCORED
 from gme_pipeline.schemas import Settings
-from gme_pipeline.schemas.settings import Notify, Publish
+from gme_pipeline.schemas.sections import Notify, Publish
 from gme_pipeline.schemas.sources import SCORE
 from gme_pipeline.schemas.tables import ADS, CLICKS, IMPRESSIONS, LABELS, USERS
 
@@ -54,7 +54,7 @@ class Log:
         self.click_files = stored_day_files(self.night(last).warehouse, CLICKS)
         ledgers = (read_ledger(self.night(last).warehouse, stream.ledger_file) for stream in streams_of(settings))
         # The impressions and clicks of each day and hour, which a refresh's gates check.
-        self.hours = hours_by_day(*(ledger.days for ledger in ledgers if ledger))
+        self.hourly_counts = hours_by_day(*(ledger.days for ledger in ledgers if ledger))
 
     def copy(self, folder: Path) -> "Log":
         """Return the same log in another warehouse, in which no model has been trained."""

@@ -68,11 +68,11 @@ class Pipeline:
         settings = self.log.settings
         self.today = day
         if self.all_later_ads is None:
-            self.catalog = self._read_later_ads(day)
+            self.later_ads = self._read_later_ads(day)
         else:
             created = pc.field("_created")
             is_due = (created >= settings.end_of_day(self.serving)) & (created < settings.end_of_day(day))
-            self.catalog = self.all_later_ads.filter(is_due)
+            self.later_ads = self.all_later_ads.filter(is_due)
 
     def _read_later_ads(self, day: str) -> pa.Table:
         settings = self.log.settings
@@ -109,7 +109,7 @@ class Pipeline:
             self.watermark = self.log.newest_click(self.watermark, landed_until)
         advance = None
         if self._passes_gates(events, now):
-            advance = advance_state(self.state, self.ad_admitter, now, self.catalog, events, labels, self.watermark)
+            advance = advance_state(self.state, self.ad_admitter, now, self.later_ads, events, labels, self.watermark)
         if not advance or not all(limit.holds for limit in advance.limits):
             self.refused_refreshes += 1
             return
@@ -169,11 +169,13 @@ class Pipeline:
         settings = self.log.settings
         shown_ads = events[0]["ad_id"].unique() if events else pa.array([], pa.string())  # it has at most one table
         today, hour = settings.day_and_hour(now - self.lag)
-        limits = [ads_limit(self.state, self.catalog, shown_ads, now, settings.gates)]
-        for day in self.log.hours:
+        limits = [ads_limit(self.state, self.later_ads, shown_ads, now, settings.gates)]
+        for day in self.log.hourly_counts:
             if not self.serving < day <= today or day in self.passed_days:
                 continue
-            broken_limits = click_limits(self.log.hours, day, settings, hour if day == today else WHOLE_DAY_HOURS)
+            broken_limits = click_limits(
+                self.log.hourly_counts, day, settings, hour if day == today else WHOLE_DAY_HOURS
+            )
             if day < today and not broken_limits:
                 self.passed_days.add(day)
             limits += broken_limits
@@ -185,7 +187,7 @@ class Pipeline:
         logged = rows.select(["ad_id", *settings.logged_attributes])
         if not settings.ads.path:
             return logged
-        return left_join(logged, "ad_id", with_ended(self.log.night(self.serving), unknown, self.catalog), "ad_id")
+        return left_join(logged, "ad_id", with_ended(self.log.night(self.serving), unknown, self.later_ads), "ad_id")
 
     def _own_columns(self, rows: pa.Table) -> pa.Table:
         """Return the columns that this pipeline's settings read, under their own names, with the users' features."""

@@ -25,7 +25,7 @@ from gme_pipeline.jobs.sources.listing import snapshot_files
 from gme_pipeline.jobs.sources.mapping import ColumnMapping, log_mapping
 from gme_pipeline.jobs.sources.misreads import misread_aggregates, name_damaged_file, refuse_misread
 from gme_pipeline.jobs.sources.reading import read_source
-from gme_pipeline.jobs.sources.values import LATEST
+from gme_pipeline.jobs.sources.times import LATEST
 from gme_pipeline.jobs.state.serving import Served
 
 GIVEN_PREFIX = "_given "  # starts the column name of an ad attribute that was read from the input file

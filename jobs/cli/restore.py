@@ -21,7 +21,7 @@ from gme_pipeline.jobs.steps.ingest.stored import (
     events_in,
     files_of_days,
     origins_in,
-    stage_days,
+    rewrite_days,
 )
 from gme_pipeline.jobs.warehouse.day_files import REPLACED, Correction, DayFile
 from gme_pipeline.jobs.warehouse.files import INGEST
@@ -63,21 +63,18 @@ def restore_day(night: Night) -> None:
         earlier_day_files = [DayFile(day, name="", path=path) for path in earlier_files]  # only their paths are read
         events, origins = _restored_rows(night, stored, earlier_day_files, correcting_parts)
 
-        ledger.loads += 1
+        for content in ledger.contents.values():
+            part = content.parts.get(day)
+            if part and part.key in correcting_parts:
+                part.checksum = 0  # so that the file's next version counts as a correction, whatever it holds
         draft = new_draft(night, "ingest", staging, Flags())
-        files_by_stream[stream.name] = stage_days(draft, stored, ledger.loads, events, counted=events, origins=origins)
+        files_by_stream[stream.name] = rewrite_days(draft, stored, ledger, events, origins)
         if clicks := night.settings.clicks:
             first_day = shift_day(day, -clicks.window_days)  # the day's clicks may label impressions from then on
             impression_files = files_by_stream["impressions"].events
             click_files = files_by_stream["clicks"].events
             stage_labels(night, draft, impression_files, click_files, first_day)
         keep_replaced(staging, stored, day, correction.model_copy(update={"night": ledger.newest_night}))
-        for content in ledger.contents.values():
-            part = content.parts.get(day)
-            if part and part.key in correcting_parts:
-                part.checksum = 0  # so that the file's next version counts as a correction, whatever it holds
-        files_by_stream[stream.name].record(warehouse, ledger, [day])
-        storage.write_text(staging.stage(warehouse.path(stream.ledger_file)), ledger.model_dump_json())
         count = events.rows.count()
         staging.commit(mark=warehouse.path(stream.ledger_file))
     night.spark.catalog.clearCache()

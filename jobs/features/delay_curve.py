@@ -17,6 +17,11 @@ def step_of(hours: np.ndarray) -> np.ndarray:
     return STEPS_PER_DOUBLING * np.log2(np.maximum(hours * 60, 1))
 
 
+def step_sql(minutes: str) -> str:
+    """Return `step_of` as SQL for both DuckDB and Spark, given an expression for the age in minutes."""
+    return f"{STEPS_PER_DOUBLING} * log2(greatest({minutes}, 1))"
+
+
 def hours_at(step: np.ndarray) -> np.ndarray:
     """Return the age in hours at each step, which is the inverse of `step_of`."""
     return 2 ** (step / STEPS_PER_DOUBLING) / 60

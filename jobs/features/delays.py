@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gme_pipeline.jobs.days import days_between
-from gme_pipeline.jobs.features.delay_curve import STEPS_PER_DOUBLING, Delay
+from gme_pipeline.jobs.features.delay_curve import Delay, step_sql
 from gme_pipeline.jobs.gates.daily import counts_of, register_counts
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
@@ -15,9 +15,9 @@ from gme_pipeline.schemas.tables import DAILY_COUNTS, LABELS
 MATURE_DAYS = 28  # the delay is learned from the click window plus this many days
 HIGHEST_RATE = 0.9  # at a click rate of 1, impressions without a label would have no weight
 # Counts the labels by their delay and by their impression's age. Both are in the logarithmic steps of
-# `delay_curve.step_of`, which start at a minute, or 6e7 microseconds.
+# `delay_curve.step_of`. A minute has 6e7 microseconds.
 DELAYS = f"""
-CREATE MACRO steps(micros) AS {STEPS_PER_DOUBLING} * log2(greatest(micros / 6e7, 1));
+CREATE MACRO steps(micros) AS {step_sql("micros / 6e7")};
 SELECT ceil(steps(epoch_us(known_at) - epoch_us(event_time))), floor(steps($now - epoch_us(event_time))), count(*)
 FROM labels GROUP BY ALL ORDER BY ALL
 """

@@ -53,7 +53,7 @@ def audit_rows(staged: Staged) -> list[GateResult]:
 def audit_limits(table: Table, limits: list[Limit]) -> list[GateResult]:
     """Validate the limits' figures as a table of one row, and return a result for each limit."""
     suite = gx.ExpectationSuite(f"{table.name} as a whole")
-    figures = pd.DataFrame({limit.name: [limit.seen] for limit in limits})
+    figures = pd.DataFrame({limit.name: [limit.observed] for limit in limits})
     batch = _batch_definition().get_batch({"dataframe": figures})
     for limit in limits:
         suite.add_expectation(

@@ -5,7 +5,7 @@ from statistics import median
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.usual import BASELINE_DAYS, FEWEST_CASES, nearby_days
 from gme_pipeline.jobs.warehouse.ledger import StoredDay
-from gme_pipeline.schemas.settings import Gates
+from gme_pipeline.schemas.sections import Gates
 
 MOST_GROWTH = 1.5  # the factor by which a day may grow; one whose log is stored twice has doubled
 USUAL_MARGIN = 1.25  # a day that was incomplete may grow further, to this multiple of the nearby days' median

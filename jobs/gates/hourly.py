@@ -139,7 +139,7 @@ def missing_hours(days: dict[str, Hours], day: str, settings: Settings, until: i
         earlier_rows = [sum(other.get(hour, Hour()).rows for hour in run) for other in earlier]
         if min(earlier_rows) >= FEWEST_CASES:
             name = f"{VOLUME} from {run[0]:02}:00 to {run[-1] + 1:02}:00 of {day}"
-            limits.append(Limit(name, seen=0, minimum=1, usual=median(earlier_rows)))
+            limits.append(Limit(name, observed=0, minimum=1, usual=median(earlier_rows)))
     return limits
 
 

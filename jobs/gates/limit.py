@@ -6,23 +6,23 @@ from dataclasses import dataclass, replace
 @dataclass(frozen=True)
 class Limit:
     name: str
-    seen: float  # the observed value
+    observed: float
     minimum: float | None = None
     maximum: float | None = None
     usual: float | None = None  # the value on earlier days
     is_overridable: bool = False  # whether an operator may accept a failure although there is no usual value
 
     @classmethod
-    def exactly(cls, name: str, seen: float, expected: float) -> "Limit":
-        return cls(name, seen, expected, expected)
+    def exactly(cls, name: str, observed: float, expected: float) -> "Limit":
+        return cls(name, observed, expected, expected)
 
     def of_day(self, day: str) -> "Limit":
         return replace(self, name=f"{self.name} on {day}")
 
     @property
     def holds(self) -> bool:
-        is_high_enough = self.minimum is None or self.seen >= self.minimum
-        return is_high_enough and (self.maximum is None or self.seen <= self.maximum)
+        is_high_enough = self.minimum is None or self.observed >= self.minimum
+        return is_high_enough and (self.maximum is None or self.observed <= self.maximum)
 
     @property
     def may_be_accepted(self) -> bool:
@@ -31,7 +31,7 @@ class Limit:
     @property
     def finding(self) -> str:
         """The observed value, and the usual one if there is any, as text for a message."""
-        return figure(self.seen) + ("" if self.usual is None else f", usually {figure(self.usual)}")
+        return figure(self.observed) + ("" if self.usual is None else f", usually {figure(self.usual)}")
 
 
 def figure(value: float) -> str:

@@ -50,7 +50,7 @@ class Staged:
 
         return spark_quoted(name)
 
-    def figures(self, *aggregates: str) -> tuple:
+    def aggregate(self, *aggregates: str) -> tuple:
         """Return the values of these aggregates, which must be in SQL that both DuckDB and Spark accept."""
         if self._frame is not None:
             return tuple(self._frame.selectExpr(*aggregates).collect()[0])
@@ -63,7 +63,7 @@ class Staged:
         key = ", ".join(map(self.quoted, self.table.key))
         frame = self._frame
         if frame is not None:
-            [digest] = self.figures(f"sum(xxhash64({columns})::DECIMAL(30))")
+            [digest] = self.aggregate(f"sum(xxhash64({columns})::DECIMAL(30))")
             keys = frame.selectExpr(*map(self.quoted, self.table.key)).distinct().count() if key else self.rows
             return str(digest), keys
         with self._relation() as rows:

@@ -9,7 +9,7 @@ from scipy.special import expit
 
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.usual import BASELINE_DAYS, FEWEST_CASES, nearby_days, noise_inflation, robust_deviation
-from gme_pipeline.schemas.settings import Gates
+from gme_pipeline.schemas.sections import Gates
 
 FEWEST_DAYS = 3  # it takes this many other days to say what is usual
 CHANCE = 1e-3  # a count is never unusual if sampling noise gives one as extreme with a higher probability than this

@@ -9,7 +9,7 @@ from typing import TypeVar
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.warehouse.manifests import Findings, Manifest
-from gme_pipeline.schemas.settings import Gates
+from gme_pipeline.schemas.sections import Gates
 
 BASELINE_DAYS = 14  # a gate compares a figure with those of this many earlier days, or nights
 FEWEST_CASES = 20  # a change of fewer rows or ads than this is too small to break a limit

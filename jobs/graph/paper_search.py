@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from gme_pipeline.jobs.graph.search import Search
 from gme_pipeline.jobs.graph.similarity import value_matrix
-from gme_pipeline.schemas.settings import Graph
+from gme_pipeline.schemas.sections import Graph
 
 # For a value that more than this share of the ads hold, adding a dense row is faster than visiting its posting list.
 DENSE_SHARE = 1 / 128

@@ -18,7 +18,8 @@ from gme_pipeline.jobs.graph.similarity import Similarity
 from gme_pipeline.jobs.graph.weighted_search import WeightedSearch
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.files import rows_of_ads
-from gme_pipeline.schemas.settings import Graph, Settings
+from gme_pipeline.schemas.sections import Graph
+from gme_pipeline.schemas.settings import Settings
 from gme_pipeline.schemas.tables import ATTRIBUTE_WEIGHTS, EARLIER_ADS
 
 ADS_PER_AD_WITH_VECTOR = 4  # an ad with a content vector takes the memory of this many without

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from gme_pipeline.jobs.columns import positions_in_groups, ragged_column
 from gme_pipeline.jobs.graph.similarity import distinct_values, value_matrix
-from gme_pipeline.schemas.settings import Graph
+from gme_pipeline.schemas.sections import Graph
 from gme_pipeline.schemas.tables import NEIGHBORS
 
 # Of two edges with the same weight, the one with the lower `tie` ranks first.

@@ -16,7 +16,7 @@ from sparse_dot_topn import sp_matmul_topn
 
 from gme_pipeline.jobs.graph.search import Search
 from gme_pipeline.jobs.graph.similarity import value_matrix, vector_matrix
-from gme_pipeline.schemas.settings import Graph
+from gme_pipeline.schemas.sections import Graph
 
 CANDIDATES_PER_NEIGHBOR = 4
 PAIRS_AT_ONCE = 20_000

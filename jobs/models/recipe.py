@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 
 from gme_core import RECIPES, Recipe
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.schemas.settings import ModelSettings
+from gme_pipeline.schemas.sections import ModelSettings
 
 
 def recipe_of(model: ModelSettings) -> Recipe:

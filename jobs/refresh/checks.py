@@ -75,7 +75,7 @@ def recount_hours(arrivals: Arrivals, since: datetime | None, now: datetime) -> 
         for limit in change_limits(arrivals.stream.name, day, before, ledger.days[day], settings.gates)
     )
     # Only the floors apply, since a day that is still coming in may grow by any amount.
-    return [limit for limit in limits if limit.seen < (limit.minimum or 0)]
+    return [limit for limit in limits if limit.observed < (limit.minimum or 0)]
 
 
 def check_traffic(night: Night, draft: Draft, streams: list[Arrivals], passed: dict[str, int]) -> TrafficVerdict:

@@ -15,7 +15,7 @@ from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.runtime.connectors import secret_conf
 from gme_pipeline.jobs.runtime.spark_conf import OURS, launch_conf, redaction_pattern
 from gme_pipeline.jobs.runtime.startup import expected_bytes, importing_meanwhile
-from gme_pipeline.schemas.settings import Spark
+from gme_pipeline.schemas.sections import Spark
 
 TIME_ZONE = "spark.sql.session.timeZone"
 SQL_REDACTION = "spark.sql.redaction.options.regex"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gme_pipeline.jobs.runtime.connectors import connector_conf
 from gme_pipeline.schemas.secrets import PASSWORD, SECRET_NAME, mask_secrets
-from gme_pipeline.schemas.settings import Spark
+from gme_pipeline.schemas.sections import Spark
 
 OURS = "spark.gme.launched"  # marks an application that we may stop
 REDACTION = "spark.redaction.regex"

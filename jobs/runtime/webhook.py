@@ -10,7 +10,7 @@ from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from tenacity import RetryCallState, retry, retry_if_exception, stop_after_attempt
 
-from gme_pipeline.schemas.settings import Notify
+from gme_pipeline.schemas.sections import Notify
 
 FORMAT_BY_DOMAIN = {
     "chat.googleapis.com": "google-chat",

@@ -34,7 +34,7 @@ class SourceFile:
     ds: str | None = None  # what `{ds}` matched
     name: str = ""  # its path from the pattern's first wildcard on, which stays when the whole log moves
     # The ctime, or in a bucket a checksum of the ETag. It shows an edit even if a tool has kept `modified_ns`.
-    changed_ns: int = 0
+    change_token: int = 0
     content: str = ""  # a digest of its bytes, once a load has taken one
     is_in_table: bool = False  # in a Delta or Iceberg snapshot, so its rows are deleted once it is unlisted
     deletes: str = ""  # a digest of the deletion vector or delete files that apply to it
@@ -43,7 +43,7 @@ class SourceFile:
     def stat(self) -> tuple[int, int, int]:
         """Return a signature that changes whenever the file's rows may have."""
         deletes_hash = int(self.deletes[:15] or "0", 16)  # 15 hex digits fit in a signed 64-bit integer
-        return self.bytes, self.modified_ns, self.changed_ns ^ deletes_hash
+        return self.bytes, self.modified_ns, self.change_token ^ deletes_hash
 
 
 class Matches(NamedTuple):

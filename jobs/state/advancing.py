@@ -27,7 +27,7 @@ from gme_pipeline.jobs.state.online import AD_KEYS, REFRESH_HOURS, ad_keys_in
 from gme_pipeline.jobs.state.pending import Totals
 from gme_pipeline.jobs.state.record import State, StateBlock, count_not_finite
 from gme_pipeline.schemas import Settings
-from gme_pipeline.schemas.settings import Gates
+from gme_pipeline.schemas.sections import Gates
 
 # An ad without events gets a new vector only once it has drifted by this much, in logits.
 WORTH_MOVING = 0.01

@@ -42,7 +42,7 @@ def run(night: Night, draft: Draft) -> None:
 
     draft.findings.popular_values = _popular_values(earlier, settings.graph.max_holders)
     aggregates = "count(CASE WHEN rank = 1 THEN 1 END)", "count(CASE WHEN ad_id = neighbor_id THEN 1 END)", "max(rank)"
-    connected, self_edges, highest_rank = draft.gate.staged(NEIGHBORS, neighbor_files).figures(*aggregates)
+    connected, self_edges, highest_rank = draft.gate.staged(NEIGHBORS, neighbor_files).aggregate(*aggregates)
     isolated = live_count - connected
     draft.findings.counts = {"edges": draft.findings.rows[NEIGHBORS.name], "ads_without_neighbors": isolated}
     draft.gate.require(

@@ -53,7 +53,7 @@ def run(night: Night, draft: Draft) -> None:
 
     live_count = draft.findings.rows[AD_SPLIT.name]
     gates = night.settings.gates
-    [old_count] = draft.gate.staged(AD_SPLIT, files).figures("count(CASE WHEN status = 'old' THEN 1 END)")
+    [old_count] = draft.gate.staged(AD_SPLIT, files).aggregate("count(CASE WHEN status = 'old' THEN 1 END)")
     draft.findings.counts = {
         "old_ads": old_count,
         "new_ads": live_count - old_count,

@@ -18,7 +18,7 @@ from gme_pipeline.jobs.warehouse.feast_mount import CURRENT_VIEW, OFFLINE_FILES,
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.redis_address import options_of
-from gme_pipeline.schemas.settings import Feast
+from gme_pipeline.schemas.sections import Feast
 from gme_pipeline.schemas.tables import VECTORS
 
 FOLDER = "feature_store/feast"

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.published import published_rows
-from gme_pipeline.jobs.warehouse.states import PUBLISHED, Snapshot, StateFolder
+from gme_pipeline.jobs.warehouse.states import Snapshot, StateFolder
 from gme_pipeline.schemas.declaration import Column, Table
 from gme_pipeline.schemas.tables import HISTORY, REAL, RETIRED, with_effects
 
@@ -134,9 +134,7 @@ class History:
         """Write a file atomically, with nulls in any column that a batch lacks."""
         empty = table.arrow_schema.empty_table()
         filled = (pa.concat_tables([empty, rows], promote_options="permissive") for rows in batches)
-        draft = self.warehouse.path(PUBLISHED, "history.draft")
-        self.warehouse.write(table, draft, filled)
-        self.warehouse.storage.move(draft, path)
+        self.warehouse.replace_file(table, path, filled)
 
 
 def _with_as_of(rows: pa.Table, time: datetime) -> pa.Table:

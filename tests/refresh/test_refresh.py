@@ -1,37 +1,28 @@
 """`gme refresh`, on a synthetic log."""
 
-import os
 import re
 import shutil
-import signal
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from day import ADS, LOG, NIGHT, TODAY, Day, at, between, shown
+from day import ADS, LOG, NIGHT, TODAY, Day, at, between, shown, vectors
 from deltalake import DeltaTable
-from processes import finish, wait_until
 from project import ROOT
 from scipy.special import logit
 
-from gme_pipeline.jobs.api import GateFailed, PipelineError, load_embedder, read_current
+from gme_pipeline.jobs.api import PipelineError, load_embedder, read_current
 from gme_pipeline.jobs.models.loaded import load_model
-from gme_pipeline.jobs.refresh import update
-from gme_pipeline.jobs.state import advancing, record, stored
+from gme_pipeline.jobs.state import advancing, stored
 from gme_pipeline.jobs.state.stored import load_online_model
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
-from gme_pipeline.jobs.warehouse.storage import Disk
 
 pytestmark = pytest.mark.slow
 
 
 def commits(day):
     return DeltaTable(day.warehouse / "feature_store/current").version()
-
-
-def vectors(rows):
-    return np.stack(rows.embedding)
 
 
 def by_the_docs_join(day, ads):
@@ -197,126 +188,12 @@ def test_history_ends_with_a_night_that_is_published_after_refreshes(day):
     assert by_the_docs_join(day, rates.index) == rates.to_dict() == pytest.approx(refreshed.click_rate.to_dict())
 
 
-@pytest.mark.long
-def test_a_refresh_starts_over_when_a_new_model_is_published_meanwhile(day, monkeypatch):
-    day.drop("today.csv", between(0, 27))
-
-    def interrupted(*arguments):
-        monkeypatch.undo()
-        advance = advancing.advance_state(*arguments)
-        day.run(TODAY, retrain=True)
-        return advance
-
-    monkeypatch.setattr(update, "advance_state", interrupted)
-    current = day.refresh(27)
-    assert current.model_version.iloc[0].startswith(TODAY)
-    assert current.impressions[current.impressions > 0].to_dict() == LOG.ad[LOG.ts < at(27)].value_counts().to_dict()
-
-
-@pytest.mark.long
-def test_a_refresh_may_die_at_any_change_to_a_file(evening, tmp_path, monkeypatch):
-    class Killed(KeyboardInterrupt):
-        pass
-
-    def fused(method):
-        def call(*arguments, **named):
-            nonlocal left
-            if (left := left - 1) < 0:
-                raise Killed
-            return method(*arguments, **named)
-
-        return call
-
-    for kind, name in ((Disk, "install"), (Disk, "delete"), (DeltaTable, "create_write_transaction")):
-        monkeypatch.setattr(kind, name, fused(getattr(kind, name)))
-    left, rows = np.inf, between(0, 2)
-    (start := evening.copy(tmp_path / "start")).drop("1.csv", rows)
-    before, ends = start.refresh(1), []
-    start.drop("2.csv", rows[-5:].assign(slot=9))
-    for fuse in range(100):
-        shutil.copytree(start.warehouse, folder := tmp_path / str(fuse))
-        day, left = Day(start.folder, start.given, warehouse=str(folder)), fuse
-        day.warehouse = folder
-        day.refresh(2)
-        was_killed, left, seen = day.exit_code, np.inf, day.current()
-        ends.append(after := day.refresh(2))
-        assert any(seen.impressions.equals(each.impressions) for each in (before, after))
-        assert day.counted() == pd.concat([rows, rows[-5:]]).ad.value_counts().to_dict()
-        assert vectors(after) == pytest.approx(vectors(ends[0]))
-        assert len(pd.read_parquet(day.warehouse / "feature_store/history").query("as_of == @at(2)")) == sum(
-            after.as_of == at(2)
-        )
-        if not was_killed:
-            break
-    assert 8 < fuse < 99
-
-
-@pytest.mark.long
-def test_a_loop_beside_another_refresh_outlasts_bad_input(day, synthetic):
-    day.change(spark=synthetic["spark"]).drop("1.csv", between(0, 1))
-    loop = day.spawn("refresh", "--every", "0.02", start_new_session=True)
-    try:
-        finish(day.spawn("refresh"))
-        bad = day.write("logs/2.csv", "other,columns\n1,2\n")
-        wait_until(lambda: "has no column" in day.gme("status"), "the refusal")
-        between(1, 2).to_csv(whole := day.folder / "whole.csv", index=False)
-        whole.replace(bad)
-        wait_until(lambda: "refresh failed" not in day.gme("status"), "the next refresh")
-    finally:
-        os.killpg(loop.pid, signal.SIGKILL)
-        loop.communicate()
-    assert day.counted() == between(0, 2).ad.value_counts().to_dict()
-
-
-@pytest.mark.parametrize(
-    ("spoil", "gate"),
-    [
-        (lambda day: day.drop("x.csv", between(0, 4).assign(click=0)), "click rate from 00:00"),
-        (lambda day: day.drop("x.csv", between(0, 4).eval("click = 1 - click")), "click rate from 00:00"),
-        (lambda day: day.drop("x.csv", between(0, 4).assign(click="maybe")), "share of faulty rows"),
-        (lambda day: day.list_ads(ad=[*map(str, range(900))], campaign="x", created=at(1)), "ads: at most"),
-    ],
-)
-def test_the_last_state_serves_after_a_gate_until_an_operator_accepts(day, evening, webhook, spoil, gate):
-    spoil(day.change(notify={"webhook": webhook.url}))
-    for hour in (4, 5):
-        with pytest.raises(GateFailed, match=gate):
-            day.refresh(hour)
-    pd.testing.assert_frame_equal(day.current(), evening.current())
-    assert [each["step"] for each in webhook.received] == ["refresh"] and gate in day.gme("status")
-    assert day.refresh(5, "--accept-unusual").as_of.max() == at(5) and gate not in day.gme("status")
-
-
-def test_one_surprising_ad_holds_up_no_refresh(day):
-    day.drop("1.csv", pd.concat([shown("hit", 19, 19), shown("other", 2, 0)]))
-    assert day.refresh(2).impressions.hit == 19
-
-
-def test_vectors_that_are_not_finite_are_refused(day, monkeypatch):
-    monkeypatch.setattr(record, "project_shift", lambda model, lines, *_: lines.start * np.nan)
-    with pytest.raises(GateFailed, match="not finite"):
-        day.refresh(4, "--accept-unusual")
-
-
-@pytest.mark.long
-def test_a_storm_of_clicks_moves_neither_its_ad_nor_the_siblings(day, evening, tmp_path):
-    calm = evening.copy(tmp_path / "calm")
-    for each in (calm, day):
-        each.drop("1.csv", between(0, 4).query("ad != 'a180'"))
-    day.drop("bot.csv", pd.concat([shown("a180", 3000, 3000, hour=1), shown("a160", 600, 600)]))
-    stormy, expected = day.refresh(4), calm.refresh(4)
-    moved = (stormy.click_rate - expected.click_rate).abs()
-    assert moved.a180 < 0.02 and moved.drop("a180").max() < 0.003
-    assert stormy.click_rate_sd.a160 == pytest.approx(expected.click_rate_sd.a160, rel=0.05)  # it keeps its own past
-    assert "spike of clicks hit a180" in day.output
-
-
 def test_small_blocks_of_ads_and_of_keys_give_the_same_refresh(day, evening, tmp_path, monkeypatch):
     whole = evening.copy(tmp_path / "whole")
     for project in (whole, day):
         project.drop("1.csv", between(0, 4))
     expected = whole.refresh(4)
-    monkeypatch.setattr("gme_pipeline.jobs.state.record.BLOCK_ADS", 7)
+    monkeypatch.setattr("gme_pipeline.jobs.state.record.ADS_PER_FILE", 7)
     monkeypatch.setattr("gme_pipeline.jobs.state.online_files.KEYS_AT_ONCE", 11)
     found = day.refresh(4)
     assert (found.as_of > at(0)).sum() > 7
@@ -344,32 +221,6 @@ def test_only_blocks_that_changed_are_rewritten_and_prune_drops_the_old_ones(day
     pd.testing.assert_frame_equal(day.current(), after)
 
 
-def test_status_fails_when_refreshes_are_missed(day):
-    patient = "status", "--max-age-hours", 10**6
-    assert "as of 2024-03-04 00:00" in day.gme(*patient) and day.exit_code == 0
-    said = day.change(refresh={"every_minutes": 15}).gme(*patient)
-    assert said.startswith("Fresh: night") and "STALE: the table" in said and day.exit_code == 1
-    day.drop("now.csv", shown("a0", 1, 0).assign(ts=pd.Timestamp.now("UTC")))
-    day.gme("refresh")
-    assert '"current_stale": false' in day.gme(*patient, "--json") and day.exit_code == 0
-
-
-@pytest.mark.long
-def test_a_lost_state_is_rebuilt_and_a_damaged_one_named(day, evening):
-    folder = day.warehouse / f"feature_store/states/ds={NIGHT}"
-    day.drop("1.csv", between(0, 1))
-    expected = day.refresh(1)
-    (folder / "record.json").write_text("")
-    assert vectors(day.refresh(1)) == pytest.approx(vectors(expected), abs=1e-4)
-    for pattern in ("*.safetensors", "*.arrow"):
-        for file in folder.glob(pattern):
-            file.write_bytes(b"cut")
-        with pytest.raises(PipelineError, match=f"damaged. Run `gme run --date {NIGHT}`"):
-            day.refresh(2)
-    day.run(NIGHT)
-    assert vectors(day.refresh(1)) == pytest.approx(vectors(expected), abs=1e-4)
-
-
 @pytest.mark.long
 def test_attributes_may_come_from_the_log(spark, tmp_path, evening):
     rows = LOG.merge(ADS[["ad", "campaign"]])
@@ -382,16 +233,3 @@ def test_attributes_may_come_from_the_log(spark, tmp_path, evening):
     day.drop("twin.csv", shown("twin", 1, 0).assign(campaign=ADS.campaign[0]))
     current = day.refresh(3)
     assert [*current.attributes.twin] == [*current.attributes.a0] != [*current.attributes.a5]
-
-
-@pytest.mark.parametrize(
-    ("flags", "error"),
-    [
-        (["--as-of", "noon"], "not an ISO time"),
-        (["--as-of", "2999-01-01"], "future"),
-        (["--as-of", TODAY, "--every", 1], "no --as-of"),
-    ],
-)
-def test_senseless_times_are_refused(day, flags, error):
-    with pytest.raises(PipelineError, match=error):
-        day.gme("refresh", *flags)

@@ -10,7 +10,7 @@ from project import Project
 pytestmark = pytest.mark.slow
 START = """
 from gme_pipeline.jobs.runtime.spark import spark_session
-from gme_pipeline.schemas.settings import Spark
+from gme_pipeline.schemas.sections import Spark
 print(spark_session(Spark()).range(5).count())
 """
 

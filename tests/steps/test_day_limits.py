@@ -17,7 +17,7 @@ from gme_pipeline.jobs.runtime import runner
 from gme_pipeline.jobs.runtime.step_list import STEPS, Flags
 from gme_pipeline.jobs.steps.ingest.checks import LogDays, check_days
 from gme_pipeline.jobs.warehouse.day_files import DayFile
-from gme_pipeline.schemas.settings import Gates
+from gme_pipeline.schemas.sections import Gates
 from gme_pipeline.schemas.tables import DAILY_COUNTS
 
 SERVER = AdServer(date.fromisoformat(DAYS[-1]), Size(7, 4000, first_ads=100, daily_ads=10, users=200))

@@ -9,7 +9,7 @@ from gme_pipeline.jobs.gates.vectors import vector_limits
 from gme_pipeline.jobs.runtime.runner import new_draft
 from gme_pipeline.jobs.runtime.step_list import Flags
 from gme_pipeline.jobs.warehouse.staging import Staging
-from gme_pipeline.schemas.settings import Gates
+from gme_pipeline.schemas.sections import Gates
 from gme_pipeline.schemas.tables import AD_SPLIT, VECTORS
 
 DAYS = [f"2024-03-0{day}" for day in range(1, 6)]
@@ -79,7 +79,7 @@ def test_a_share_may_not_jump_above_its_usual_value(tmp_path):
 
 def test_no_clicks_is_a_collapse_only_where_chance_cannot_explain_it():
     def passes(today, usual):
-        return [limit.seen >= limit.minimum for limit in traffic_limits(today, [usual] * 3, Gates())]
+        return [limit.observed >= limit.minimum for limit in traffic_limits(today, [usual] * 3, Gates())]
 
     assert passes(Traffic(1000, 0), Traffic(1000, 30)) == [True, False]
     assert passes(Traffic(1000, 0), Traffic(1000, 3)) == [True, True]

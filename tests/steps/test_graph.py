@@ -16,7 +16,7 @@ from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.graph.edges import earlier_ads, learn_similarity, neighbor_edges, with_evidence
 from gme_pipeline.jobs.graph.rule import GraphRule, LocalGraph, earlier_ads_of
 from gme_pipeline.jobs.graph.similarity import Attribute, Similarity
-from gme_pipeline.schemas.settings import Graph
+from gme_pipeline.schemas.sections import Graph
 from gme_pipeline.schemas.sources import Feature
 from gme_pipeline.schemas.tables import ADS
 

@@ -28,16 +28,16 @@ PRIOR_CLICKS = (1, 2, 4, 8, 16, 32, 64)  # the candidates for how strongly an ad
 class Baselines:
     """The baselines, and the latest rows to refit them on.
 
-    A matrix of `features` has the columns of `Counters.features`, and after them `our_features`: the numbers that the
-    pipeline publishes for each ad. Those are NaN in the rows that no pipeline served.
+    A matrix of `features` has the columns of `Counters.features`, and after them the numbers that the pipeline
+    publishes for each ad, which `our_feature_names` lists. Those are NaN in the rows that no pipeline served.
     """
 
-    def __init__(self, settings: Settings, period_hours: float, our_features: list[str]) -> None:
+    def __init__(self, settings: Settings, period_hours: float, our_feature_names: list[str]) -> None:
         self.counters = Counters(settings, period_hours)
         self.logistic = Logistic(settings)
         self.seed = settings.model.seed
-        self.click_rate_column = our_features.index("click_rate") - len(our_features)  # counted from the end
-        self.counter_columns = slice(-len(our_features))  # our features follow these
+        self.click_rate_column = our_feature_names.index("click_rate") - len(our_feature_names)  # counted from the end
+        self.counter_columns = slice(-len(our_feature_names))  # our features follow these
         self.past: deque[tuple[pa.Table, np.ndarray]] = deque()  # rows, and their features as they were then
         self.past_rows = 0
         self.is_fitted = False

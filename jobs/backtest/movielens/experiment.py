@@ -17,7 +17,7 @@ from gme_pipeline.jobs.backtest.movielens.tables import Tables
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.state.families import Family
-from gme_pipeline.schemas.settings import Graph
+from gme_pipeline.schemas.sections import Graph
 
 NEIGHBORS = Graph().neighbors
 

@@ -29,7 +29,7 @@ from gme_pipeline.jobs.graph.rule import GraphRule
 from gme_pipeline.jobs.runtime.spark import spark_session
 from gme_pipeline.jobs.sources.mapping import ColumnMapping, catalog_mapping, log_mapping, users_mapping
 from gme_pipeline.jobs.sources.reading import read_source
-from gme_pipeline.schemas.settings import Graph
+from gme_pipeline.schemas.sections import Graph
 
 
 class Tables:

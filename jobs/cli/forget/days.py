@@ -20,7 +20,7 @@ from gme_pipeline.jobs.steps.ingest.stored import (
     events_in,
     files_of_days,
     origins_in,
-    stage_days,
+    rewrite_days,
 )
 from gme_pipeline.jobs.warehouse.day_files import REPLACED
 from gme_pipeline.jobs.warehouse.files import INGEST
@@ -93,16 +93,10 @@ def _stage_without(night: Night, draft: Draft, stored: StreamFiles, erased: Data
         raise PipelineError(
             f"{stream.ledger_file} is missing or damaged. Run `gme ingest` to rebuild it, and then this again."
         )
-    # A day whose files differ from the ledger's entry keeps that entry, so that `ingest` still notices the difference.
-    tracked_days = {*days} - stored.untracked_days(warehouse, ledger, pruned_before="")
     events = events_in(night, stream, files_of_days(stored.events, days))
     kept = DayChange(events.join(erased.select("draw"), "draw", "anti"), days)
     origins = origins_in(night, files_of_days(stored.origins, days)).join(erased.select("draw"), "draw", "anti")
-    ledger.loads += 1
-    staged = stage_days(draft, stored, ledger.loads, events=kept, counted=kept, origins=DayChange(origins, days))
-    staged.record(warehouse, ledger, tracked_days)
-    warehouse.storage.write_text(draft.staging.stage(warehouse.path(stream.ledger_file)), ledger.model_dump_json())
-    return staged
+    return rewrite_days(draft, stored, ledger, kept, DayChange(origins, days))
 
 
 def _without_users(night: Night, events: DataFrame, traces: Traces) -> DataFrame:

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from gme_pipeline.jobs.sources.values import CLICKED, COMPACT_DAY, HOUR, ISO_DAY, NOT_CLICKED
+from gme_pipeline.jobs.sources.times import COMPACT_DAY, HOUR, ISO_DAY
+from gme_pipeline.jobs.sources.values import CLICKED, NOT_CLICKED
 
 # Patterns for `first_named`, which matches them against names in lower case. In a tuple, the surest comes first.
 AD_NAMES = (r"^ad_?id$", r"^(ad|adgroup|advert\w*|creative|banner|item|product|offer|listing)_?(id|key)?$", "ad_?id$")

@@ -22,7 +22,7 @@ from gme_pipeline.jobs.sources.matching import ANY_DAY
 from gme_pipeline.jobs.sources.misreads import name_damaged_file
 from gme_pipeline.jobs.sources.reading import by_dialect
 from gme_pipeline.schemas.addresses import address_in
-from gme_pipeline.schemas.settings import Spark
+from gme_pipeline.schemas.sections import Spark
 from gme_pipeline.schemas.sources import Source
 
 MOST_BYTES = 128 * 2**20

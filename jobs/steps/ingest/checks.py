@@ -103,7 +103,7 @@ def check_days(
             broken_before = broken_limits(with_stored_traffic, with_stored_hours, day)
             is_tolerated = _is_no_worse(limit, broken_before)
         else:  # the first few rows of a day that earlier nights went without
-            has_too_few_rows = limit.name.startswith(VOLUME) and limit.seen < (limit.minimum or 0)
+            has_too_few_rows = limit.name.startswith(VOLUME) and limit.observed < (limit.minimum or 0)
             is_tolerated = has_too_few_rows and not has_failed(day)
         if is_tolerated:
             tolerated.append(limit)
@@ -130,7 +130,7 @@ def check_catalog(night: Night, draft: Draft, files: list[str]) -> None:
         earlier_sizes = [manifest.rows[ADS.name] for manifest in draft.gate.earlier if manifest.settings["ads"]["path"]]
         draft.gate.require(ADS, *size_limits("ads in the catalog", total, earlier_sizes, gates))
     staged = draft.gate.staged(ADS.with_fields(attributes), files)
-    non_null_counts = staged.figures(*(f"count({staged.quoted(name)})" for name in attributes)) if attributes else ()
+    non_null_counts = staged.aggregate(*(f"count({staged.quoted(name)})" for name in attributes)) if attributes else ()
     for name, count in zip(attributes, non_null_counts, strict=True):
         max_rise = gates.max_missing_attribute_jump
         draft.gate.require_usual_share(ADS, f"share of ads without {name}", total - count, total, max_rise)
@@ -145,7 +145,7 @@ def _is_no_worse(broken: Limit, before: list[Limit]) -> bool:
     gap_prefix = f"{VOLUME} from"  # a gap's limit is named like "impressions from 02:00 to 05:00 of DAY"
     if broken.name.startswith(gap_prefix):
         return any(limit.name.startswith(gap_prefix) for limit in before)
-    earlier_values = [limit.seen for limit in before if limit.name == broken.name]
-    if broken.seen < (broken.minimum or 0):
-        return any(value <= broken.seen * LATE_ROWS_FACTOR for value in earlier_values)
-    return any(value * LATE_ROWS_FACTOR >= broken.seen for value in earlier_values)
+    earlier_values = [limit.observed for limit in before if limit.name == broken.name]
+    if broken.observed < (broken.minimum or 0):
+        return any(value <= broken.observed * LATE_ROWS_FACTOR for value in earlier_values)
+    return any(value * LATE_ROWS_FACTOR >= broken.observed for value in earlier_values)

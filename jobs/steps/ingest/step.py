@@ -26,7 +26,7 @@ from gme_pipeline.jobs.steps.ingest.corrections import record_changes
 from gme_pipeline.jobs.steps.ingest.intake import StreamLoad, load_stream
 from gme_pipeline.jobs.steps.ingest.labels import stage_labels
 from gme_pipeline.jobs.steps.ingest.snapshots import stage_snapshot
-from gme_pipeline.jobs.steps.ingest.stored import StreamFiles
+from gme_pipeline.jobs.steps.ingest.stored import StreamFiles, stage_ledger
 from gme_pipeline.jobs.warehouse.compaction import stage_compacted_files
 from gme_pipeline.jobs.warehouse.day_files import DayFile, as_of, digest_of, stored_day_files
 from gme_pipeline.jobs.warehouse.manifests import InputFile
@@ -73,8 +73,7 @@ def run(night: Night, draft: Draft) -> None:
         stage_compacted_files(draft.staging, intake.after.counts + labels, night.ds, settings.logged_attributes)
     draft.findings.history = digest_of(as_of(intake.after.events + labels, night.ds))
     for stream_intake in intakes:
-        target = warehouse.path(stream_intake.before.stream.ledger_file)
-        warehouse.storage.write_text(draft.staging.stage(target), stream_intake.load.ledger.model_dump_json())
+        stage_ledger(draft, stream_intake.before.stream, stream_intake.load.ledger)
 
 
 def _record_counts(draft: Draft, intake: StreamLoad) -> None:

@@ -155,6 +155,25 @@ def stage_days(
     return StreamFiles(stream, staged_events, staged_counts, staged_origins)
 
 
+def rewrite_days(
+    draft: Draft, stored: StreamFiles, ledger: Ledger, events: DayChange, origins: DayChange
+) -> StreamFiles:
+    """Stage days that a command has edited, as a load of their own, and the ledger. Return the stream's new files."""
+    warehouse = draft.staging.warehouse
+    # A day whose files differ from the ledger's entry keeps that entry, so that `ingest` still notices the difference.
+    tracked_days = {*events.rewritten} - stored.untracked_days(warehouse, ledger, pruned_before=min(events.rewritten))
+    ledger.loads += 1
+    staged = stage_days(draft, stored, ledger.loads, events, counted=events, origins=origins)
+    staged.record(warehouse, ledger, tracked_days)
+    stage_ledger(draft, stored.stream, ledger)
+    return staged
+
+
+def stage_ledger(draft: Draft, stream: Stream, ledger: Ledger) -> None:
+    warehouse = draft.staging.warehouse
+    warehouse.storage.write_text(draft.staging.stage(warehouse.path(stream.ledger_file)), ledger.model_dump_json())
+
+
 def stage_day_files(
     draft: Draft,
     table: Table,

@@ -9,7 +9,7 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.features.counts import with_counts
-from gme_pipeline.jobs.features.delay_curve import STEPS_PER_DOUBLING, hours_at
+from gme_pipeline.jobs.features.delay_curve import hours_at, step_sql
 from gme_pipeline.jobs.features.delays import delay_of
 from gme_pipeline.jobs.features.joins import of_ads
 from gme_pipeline.jobs.features.shown import labels_of
@@ -38,9 +38,9 @@ def impressions_in(night: Night, day_files: list[DayFile]) -> DataFrame:
     labels = night.frame(LABELS.only("event_id", "event_time", "_clicks"), paths_of(labels_of(night, day_files)))
     rows = rows.join(labels, ["event_id", "event_time"], "left")
     rows = rows.withColumn("label", F.coalesce(F.col("_clicks").cast("int"), "label"))
-    age_minutes = (F.lit(settings.end_of_day(night.ds).timestamp()) - F.unix_seconds("event_time")) / 60
+    age_minutes = f"({int(settings.end_of_day(night.ds).timestamp())} - unix_seconds(event_time)) / 60"
     # The delay curve is tabulated by age in logarithmic steps. An impression that is past its last step weighs 1.
-    age_step = F.round(STEPS_PER_DOUBLING * F.log2(F.greatest(age_minutes, F.lit(1)))).cast("int")
+    age_step = F.round(F.expr(step_sql(age_minutes))).cast("int")
     weight_by_step = delay.weight(hours_at(np.arange(len(delay.shares)))).tolist()
     weight = F.coalesce(F.get(F.lit(weight_by_step), age_step), F.lit(1))
     return rows.where((F.col("label") == 1) | (_uniform_hash("draw", DELAY_SEED) < weight)).drop("_clicks")
