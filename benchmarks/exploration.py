@@ -105,7 +105,7 @@ def main(folder: Path) -> None:
     ads = pd.read_parquet(data / "ads.parquet").merge(totals).astype({"ad_id": str})
     ads["start"] = pd.to_datetime(ads.groupby("test_id").created.transform("max"), utc=True).dt.ceil("h")
     settings = Backtest("upworthy", NIGHT, NIGHT, encoder=True).settings(folder, {})
-    ours = Pipeline(Log(settings, folder / "warehouse", NIGHT), NIGHT, True, {})
+    ours = Pipeline(Log(settings, folder / "warehouse", NIGHT), NIGHT, refreshes=True)
     ours.start_day(LAST)
     is_later = ads.start > settings.end_of_day(NIGHT)
     clicks = pd.DataFrame([compare(ads[is_later], ads[~is_later], ours, seed) for seed in range(SEEDS)])

@@ -21,7 +21,9 @@ from gme_pipeline.jobs.sources.landing import awaited_sources
 from gme_pipeline.schemas import load_settings
 from gme_pipeline.schemas.secrets import mask_secrets
 
-FLAGS = ("retrain", "reload", "accept_unusual")  # the DAG run's parameters that become flags of the command
+# The DAG run's parameters that become flags of the command. They train a model although none is due, replace the
+# night's stored rows by what its files hold now, and override the gates that compare a figure with its usual value.
+FLAGS = ("retrain", "reload", "accept_unusual")
 # `spark-submit` runs `jobs/__main__.py` as a script. PYTHONSAFEPATH keeps that folder off sys.path, where its modules
 # would shadow others of the same name.
 ENVIRONMENT = {"PYTHONSAFEPATH": "1", "GME_TRACEBACK": "1"}
@@ -133,26 +135,30 @@ class PythonStep(BaseOperator):
         self.hook.send_sigterm()
 
 
-class PruneStep(PythonStep):
-    def arguments(self, context: Context) -> list[str]:
-        keep_days = load_settings().airflow.keep_days
-        return ["prune", "--keep-days", str(keep_days)] if keep_days else ["prune", "--replaced-only"]
-
-
-class RefreshStep(PythonStep):
-    """A task that refreshes as of now, whatever the run's date."""
-
-    def arguments(self, context: Context) -> list[str]:
-        return ["refresh", "--accept-unusual"] if context["params"]["accept_unusual"] else ["refresh"]
+class UpkeepStep(PythonStep):
+    """A task whose command is no step of a night, so that its exit code does not tell whether it has notified."""
 
     def execute(self, context: Context) -> None:
         try:
             super().execute(context)
         except AirflowException as error:
-            # A refresh that has sent its own notification says so at the end of its error. The exit code cannot tell
-            # that, since the command may fail before it is able to notify, as on an import.
+            # A command that has sent its own notification says so at the end of its error. `gme prune` never
+            # notifies, and a refresh may fail before it is able to, as on an import.
             kind = StepRefused if str(error).endswith(NOTIFIED) else AirflowException
             raise kind(str(error)) from None
+
+
+class PruneStep(UpkeepStep):
+    def arguments(self, context: Context) -> list[str]:
+        keep_days = load_settings().airflow.keep_days
+        return ["prune", "--keep-days", str(keep_days)] if keep_days else ["prune", "--replaced-only"]
+
+
+class RefreshStep(UpkeepStep):
+    """A task that refreshes as of now, whatever the run's date."""
+
+    def arguments(self, context: Context) -> list[str]:
+        return ["refresh", "--accept-unusual"] if context["params"]["accept_unusual"] else ["refresh"]
 
 
 def step_arguments(step: str, context: Context) -> list[str]:

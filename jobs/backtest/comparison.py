@@ -1,6 +1,9 @@
 """Every method's predictions for the periods of a replay. The baselines learn as the replay goes.
 
 "Our features" are the pipeline's published numbers for each ad. A time `now` is in hours since the Unix epoch.
+An event lands, or becomes readable in the log, `spec.lag` after it happens. That is apart from a click's own delay.
+With `spec.frozen`, the first night serves throughout, and no method learns after it.
+`replay.evaluated_log` has the rows of `replay.log`, with any further columns that a compared pipeline reads.
 """
 
 from collections import defaultdict
@@ -14,7 +17,7 @@ from scipy.special import expit, logit
 
 from gme_pipeline.jobs.backtest.baselines.counters import AD_AGE_HOURS, AD_IMPRESSIONS
 from gme_pipeline.jobs.backtest.baselines.suite import Baselines
-from gme_pipeline.jobs.backtest.baselines.waiting import AWAITED_SHARE, WaitingRoom
+from gme_pipeline.jobs.backtest.baselines.waiting import CLICK_DELAY_QUANTILE, WaitingRoom
 from gme_pipeline.jobs.backtest.ours import Pipeline
 from gme_pipeline.jobs.backtest.replay import OURS, Replay, is_on_time, time_at
 from gme_pipeline.jobs.console import say
@@ -57,7 +60,7 @@ class Comparison:
         self.history_days = days_between(first_logged_day, spec.first)
         # The baselines wait for late clicks, but for at most half of the history, so that they have rows to fit on.
         delay = delay_of(replay.log.night(shift_day(spec.first, -1)))
-        wait_hours = min(delay.hours_until(AWAITED_SHARE), 24 * self.history_days / 2) if delay else 0
+        wait_hours = min(delay.hours_until(CLICK_DELAY_QUANTILE), 24 * self.history_days / 2) if delay else 0
         self.waiting_room = WaitingRoom(self.baselines, wait_hours, spec.lag_minutes / 60)
         # The rows that the baselines have yet to learn, by the night on which they arrive and by their own day.
         self.pending_files = defaultdict[tuple[str, str], list[DayFile]](list)
@@ -110,7 +113,7 @@ class Comparison:
         try:
             first_night = shift_day(replay.spec.first, -days - 1)
             log = replay.log.copy(self.folder)
-            return Pipeline(log, first_night, refreshes=True, columns={}, lag=replay.spec.lag)
+            return Pipeline(log, first_night, refreshes=True, lag=replay.spec.lag)
         except PipelineError as error:
             say(f"  The trees get our features only from the first judged day on. {error}")
             return None
@@ -121,7 +124,7 @@ class Comparison:
         The earlier `pipeline` adds our features to the rows that are newer than its night and arrived on time.
         """
         for night, day in sorted(key for key in self.pending_files if key[0] < today):
-            is_served = pipeline and pipeline.serving < day and day == night
+            is_served = pipeline and pipeline.served_night < day and day == night
             self._feed_baselines(day, self.pending_files.pop((night, day)), pipeline if is_served else None)
         if pipeline and pipeline.refused_refreshes:
             say(f"  Gates refused {pipeline.refused_refreshes:,} refreshes before the first day.")
@@ -133,7 +136,7 @@ class Comparison:
         replay = self.replay
         if pipeline:
             pipeline.start_day(day)
-        rows = replay.with_features(replay.evaluated_log.rows(day_files), replay.pipelines[OURS].serving)
+        rows = replay.with_features(replay.evaluated_log.rows(day_files), replay.pipelines[OURS].served_night)
         for now, period in replay.split_into_periods(day, rows):
             if not len(period):
                 continue

@@ -28,8 +28,8 @@ class Pipeline:
     """One pipeline in a replay. Its nights run in the log's warehouse, and its refreshes in memory.
 
     An event has landed once it can be read from the log. A night or a refresh is refused if a gate or bad input stops
-    it, and the last state then goes on serving. `serving` is the date of the night that serves, and `catalog` holds
-    only the ads that are newer than it.
+    it, and the last state then goes on serving. `served_night` is the date of the night that serves, and
+    `later_ads` are the catalog's ads that are newer than it.
     """
 
     state: State
@@ -38,7 +38,12 @@ class Pipeline:
     read_until: datetime  # the clicks before it have been counted
 
     def __init__(
-        self, log: Log, first_night: str, refreshes: bool, columns: dict[str, str], lag: timedelta = timedelta(0)
+        self,
+        log: Log,
+        first_night: str,
+        refreshes: bool,
+        lag: timedelta = timedelta(0),
+        columns: dict[str, str] | None = None,
     ) -> None:
         """Run the first night, and serve it.
 
@@ -47,7 +52,7 @@ class Pipeline:
         """
         self.log = log
         self.refreshes = refreshes
-        self.columns = columns
+        self.columns = columns or {}
         self.lag = lag
         self.refusals: dict[str, str] = {}  # by refused night, the reason
         self.refused_refreshes = 0
@@ -71,14 +76,14 @@ class Pipeline:
             self.later_ads = self._read_later_ads(day)
         else:
             created = pc.field("_created")
-            is_due = (created >= settings.end_of_day(self.serving)) & (created < settings.end_of_day(day))
+            is_due = (created >= settings.end_of_day(self.served_night)) & (created < settings.end_of_day(day))
             self.later_ads = self.all_later_ads.filter(is_due)
 
     def _read_later_ads(self, day: str) -> pa.Table:
         settings = self.log.settings
         if settings.ads.path:
             with suppress(PipelineError):  # a bad catalog also stops that day's night, which reports it
-                ads = ads_since(self.log.night(self.serving), snapshot_files(settings.ads, "ads", day), day)
+                ads = ads_since(self.log.night(self.served_night), snapshot_files(settings.ads, "ads", day), day)
                 return with_vectors(settings, ads)
         return no_ads(settings)
 
@@ -102,7 +107,7 @@ class Pipeline:
         landed_until = now - self.lag
         events, not_landed = _split_at(self.unread, landed_until)
         tomorrow = f"{now + timedelta(days=1):%F}"  # `now` is in UTC, and the log's time zone may be a day ahead
-        labels = self.log.labels(file for file in self.log.label_files if self.serving < file.arrived <= tomorrow)
+        labels = self.log.labels(file for file in self.log.label_files if self.served_night < file.arrived <= tomorrow)
         labels = labels.filter((pc.field("known_at") >= self.read_until) & (pc.field("known_at") < landed_until))
         labels = labels.append_column("has_score", pc.is_in(labels["event_id"], self.log.scored_clicks))
         if self.log.settings.clicks:
@@ -141,7 +146,7 @@ class Pipeline:
 
     def _run_nights(self, now: datetime) -> bool:
         """Run the nights whose days have landed, and return whether one of them now serves."""
-        serving = self.serving
+        served_before = self.served_night
         while self.due_nights and self.log.settings.end_of_day(self.due_nights[0]) + self.lag <= now:
             day = self.due_nights.pop(0)
             _, self.since_night = _split_at(self.since_night, self.log.settings.end_of_day(day))
@@ -149,14 +154,14 @@ class Pipeline:
                 self.refusals[day] = refusal
             else:
                 self.serve(day)
-        return self.serving != serving
+        return self.served_night != served_before
 
     def serve(self, ds: str) -> None:
         """Start serving the published night `ds`."""
         night = self.log.night(ds)
         record = FeatureStore(night.warehouse).state([ds])
         assert record, "it was published just now"
-        self.serving = ds
+        self.served_night = ds
         self.state = load_state(night, record.night)
         self.read_until = self.state.as_of
         self.watermark = self.state.as_of
@@ -171,7 +176,7 @@ class Pipeline:
         today, hour = settings.day_and_hour(now - self.lag)
         limits = [ads_limit(self.state, self.later_ads, shown_ads, now, settings.gates)]
         for day in self.log.hourly_counts:
-            if not self.serving < day <= today or day in self.passed_days:
+            if not self.served_night < day <= today or day in self.passed_days:
                 continue
             broken_limits = click_limits(
                 self.log.hourly_counts, day, settings, hour if day == today else WHOLE_DAY_HOURS
@@ -187,14 +192,16 @@ class Pipeline:
         logged = rows.select(["ad_id", *settings.logged_attributes])
         if not settings.ads.path:
             return logged
-        return left_join(logged, "ad_id", with_ended(self.log.night(self.serving), unknown, self.later_ads), "ad_id")
+        return left_join(
+            logged, "ad_id", with_ended(self.log.night(self.served_night), unknown, self.later_ads), "ad_id"
+        )
 
     def _own_columns(self, rows: pa.Table) -> pa.Table:
         """Return the columns that this pipeline's settings read, under their own names, with the users' features."""
         settings = self.log.settings
         fields = [name for name in settings.log_fields if name not in settings.impressions.totals]
         names = {name: name for name in ("ad_id", "event_time", "label", *fields)} | self.columns
-        return self.log.with_users(pa.table({name: rows[column] for name, column in names.items()}), self.serving)
+        return self.log.with_users(pa.table({name: rows[column] for name, column in names.items()}), self.served_night)
 
 
 def _split_at(batches: list[pa.Table], time: datetime) -> tuple[list[pa.Table], list[pa.Table]]:

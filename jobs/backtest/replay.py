@@ -73,14 +73,14 @@ class Replay:
             raise PipelineError(f"The log has no impressions from {spec.first} to {spec.last}.")
         first_night = shift_day(spec.first, -1)
         refreshes = bool(spec.every_minutes)
-        self.pipelines = {OURS: Pipeline(self.log, first_night, refreshes, columns={}, lag=spec.lag)}
+        self.pipelines = {OURS: Pipeline(self.log, first_night, refreshes, lag=spec.lag)}
         if other := spec.other:
             # Only the first settings' offset is evaluated, so the others need no logged score.
             without_score = other.impressions.model_copy(update={"score": None})
             other = other.model_copy(update={"impressions": without_score})
             columns = self._read_columns_of(other, folder / "judged")
             self.pipelines[OTHER] = Pipeline(
-                Log(other, folder / OTHER, spec.last), first_night, refreshes, columns, spec.lag
+                Log(other, folder / OTHER, spec.last), first_night, refreshes, spec.lag, columns
             )
 
     def served_periods(self) -> Iterator[tuple[pa.Table, float]]:
@@ -99,7 +99,7 @@ class Replay:
         """Return the rows with the ads' attributes and the users' features."""
         if self.log.settings.ads.path:
             rows = left_join(rows, "ad_id", self.log.catalog(catalog_night), "ad_id")
-        return self.log.with_users(rows, self.pipelines[OURS].serving)
+        return self.log.with_users(rows, self.pipelines[OURS].served_night)
 
     def split_into_periods(self, day: str, rows: pa.Table) -> Iterator[tuple[float, pa.Table]]:
         """Yield the hour at which each of the day's periods starts, with its rows. `rows` are in order of time."""

@@ -30,15 +30,20 @@ def run_backtest(spec: BacktestSpec, out: Path) -> None:
             for period in Comparison(replay, scratch / "earlier").periods():
                 sample.add(period)
                 writer.write_table(_predictions_of(period))
-        if not sample.count:
+        if not sample.count and sample.unscored:
             raise PipelineError(f"No impression from {spec.first} to {spec.last} has a score.")
+        if not sample.count:
+            raise PipelineError(
+                f"The first {spec.lag_minutes:,} minutes of --lag are not judged, and no impression is left by "
+                f"{spec.last}. Choose an earlier --from or a later --until."
+            )
         results = sample.results()
         results.to_parquet(scratch / "results.parquet", index=False)
         (scratch / "index.html").write_text(render_page(replay, results, sample), encoding="utf-8")
         for file in ("predictions.parquet", "results.parquet", "index.html"):
             (scratch / file).replace(out / file)
 
-    overall = results[results.by == "all"]  # the other rows are of day files, such as by the ad's age
+    overall = results[results.by == "all"]  # the other rows are of slices, such as by the ad's age
     table = overall.pivot(index="method", columns="metric", values="value").sort_values("logloss")
     rows = [(row.Index, f"{row.auc:.4f}", f"{row.logloss:.5f}", f"{row.calibration:.3f}") for row in table.itertuples()]
     print_table(["method", "AUC", "log loss", "calibration"], rows)

@@ -24,8 +24,8 @@ class Engine(ABC):
         self.prefix = prefix
 
     @abstractmethod
-    def define(self, name: str, query: str, keep: bool = False) -> None:
-        """Define a view from a query. With `keep`, its result is computed only once."""
+    def define(self, name: str, query: str, cache: bool = False) -> None:
+        """Define a view from a query. With `cache`, its result is computed only once."""
 
     @abstractmethod
     def fetch(self, query: str) -> list[tuple]:
@@ -57,10 +57,10 @@ class SparkEngine(Engine):
         super().__init__(f"gme_{prefix}")
         self.spark = spark
 
-    def define(self, name: str, query: str, keep: bool = False) -> None:
+    def define(self, name: str, query: str, cache: bool = False) -> None:
         rows = self.frame(query)
         # Unlike a cache, a checkpoint drops the query plan, which would grow exponentially as views build on views.
-        self.register_frame(name, rows.localCheckpoint(eager=False) if keep else rows)
+        self.register_frame(name, rows.localCheckpoint(eager=False) if cache else rows)
 
     def broadcast(self, name: str) -> None:
         self.register_frame(name, self.spark.table(f"{self.prefix}_{name}").hint("broadcast"))
@@ -94,8 +94,8 @@ class DuckEngine(Engine):
             "CREATE OR REPLACE MACRO unix_micros(time) AS epoch_us(time)"
         )
 
-    def define(self, name: str, query: str, keep: bool = False) -> None:
-        kind = "TABLE" if keep else "VIEW"
+    def define(self, name: str, query: str, cache: bool = False) -> None:
+        kind = "TABLE" if cache else "VIEW"
         self.connection.execute(f"CREATE OR REPLACE {kind} {self.prefix}_{name} AS {self.resolve(query)}")
 
     def fetch(self, query: str) -> list[tuple]:

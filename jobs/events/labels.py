@@ -44,7 +44,7 @@ FROM {pairs} WHERE _is_new
 
 def join_clicks(engine: Engine, window_days: int) -> None:
     """Define the views `pairs` and `labels` from the views `clicks` and `shown`, which holds the impressions."""
-    engine.define("pairs", PAIRS % (window_days * DAY), keep=True)
+    engine.define("pairs", PAIRS % (window_days * DAY), cache=True)
     engine.define("labels", LABELS)
 
 

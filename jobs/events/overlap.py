@@ -1,7 +1,7 @@
 """Measurement of the rows that two files share, from which `repeats.py` decides whether one repeats the other.
 
 A part is fresh if this load reads it for the first time. In the queries, `_file` is a file's number, and two rows count
-as equal if they have the same `_key`, which for a row without a key is the hash of its content.
+as equal if they have the same `_key`, which is the hash of the event's key or, if it has none, of its content.
 """
 
 from collections import defaultdict
@@ -140,13 +140,14 @@ class OverlapQuery(NamedTuple):
     """The parts to compare. Their files are numbered so that new ones come last."""
 
     fresh: list[tuple[int, str, str]]  # the file's number, its path and the day
-    earlier: list[tuple[int, int, str]]  # the file's number, the part's key and the day
+    earlier: list[tuple[int, int, str]]  # the file's number, the part's ID in `origins`, and the day
     gone: set[int]  # the numbers of the files that no longer exist
 
 
 def compare_files(engine: Engine, query: OverlapQuery, uris: dict[str, str]) -> list[Pair]:
-    """Return the pairs of files that share many rows, or that share any when the older file is gone.
+    """Return the pairs of files that share many rows.
 
+    If the older file is gone, a few are enough, since its rows may have been spread over many new files.
     It reads the views `parsed`, `stored` and `origins`. `uris` maps each file's path to its `_uri` in `parsed`.
     """
     fresh = [(number, uris[path], day) for number, path, day in query.fresh]
@@ -154,14 +155,14 @@ def compare_files(engine: Engine, query: OverlapQuery, uris: dict[str, str]) -> 
     engine.register_rows("fresh_parts", fresh, _file=NUMBER, _uri=TEXT, ds=TEXT)
     engine.register_rows("earlier_parts", query.earlier, _file=NUMBER, part=NUMBER, ds=TEXT)
     engine.define("tallies", TALLIES)
-    engine.define("shared", SHARED, keep=True)
+    engine.define("shared", SHARED, cache=True)
     [(shared_tallies,)] = engine.fetch("SELECT count(*) FROM {shared}")
     if shared_tallies < FEWEST_COPIED:
         return []
     engine.register_rows("files", [(number, number in query.gone) for number in numbers], _file=NUMBER, is_gone=FLAG)
     most_steps = min(NEAREST_FILES, len(numbers) - 1)
     engine.register_rows("steps", [(step,) for step in range(1, most_steps + 1)], step=NUMBER)
-    engine.define("matches", MATCHES % FEWEST_COPIED, keep=True)
+    engine.define("matches", MATCHES % FEWEST_COPIED, cache=True)
     if not engine.fetch("SELECT 1 FROM {matches} LIMIT 1"):
         return []
     sides = defaultdict[tuple[int, int], dict[int, Side]](dict)

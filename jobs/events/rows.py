@@ -168,24 +168,24 @@ def classify_rows(engine: Engine, plan: Plan, has_stored_rows: bool) -> int:
         contested_draw = f"xxhash64(_content, _number, arrived_ds, CASE WHEN _is_known THEN {plan.number} END)"
     uncontested = UNCONTESTED % {"draw": uncontested_draw}
     engine.define("delivered", DELIVERED)
-    # An engine skips the joins with a view that it can see to be empty, but `keep` hides that from it. So the views of
+    # An engine skips the joins with a view that it can see to be empty, but `cache` hides that from it. So the views of
     # stored events are kept only if there are any.
-    engine.define("met", STORED_WITH_SAME_KEY, keep=has_stored_rows)
+    engine.define("met", STORED_WITH_SAME_KEY, cache=has_stored_rows)
     tasks = 1 + sum(delivery.part.rows for delivery in plan.deliveries) // KEYS_PER_TASK
-    engine.define("repeated", REPEATED % {"reach": request.reach_days, "tasks": tasks}, keep=True)
+    engine.define("repeated", REPEATED % {"reach": request.reach_days, "tasks": tasks}, cache=True)
     [(repeated_keys,)] = engine.fetch("SELECT count(*) FROM {repeated}")
     if not repeated_keys and not plan.withdrawn:
         engine.define("judged", uncontested)
         return 0
     if repeated_keys <= MOST_BROADCAST_KEYS:
         engine.broadcast("repeated")
-    engine.define("contested", CONTESTED, keep=True)
+    engine.define("contested", CONTESTED, cache=True)
     engine.define("holders", SOURCE_PARTS)
-    engine.define("touched", TOUCHED, keep=has_stored_rows)
-    engine.define("newest", NEWEST, keep=has_stored_rows)
+    engine.define("touched", TOUCHED, cache=has_stored_rows)
+    engine.define("newest", NEWEST, cache=has_stored_rows)
     engine.define("versioned", VERSIONED)
     engine.define("standing", STANDING)
-    engine.define("matched", MATCHED % {"draw": contested_draw, "columns": engine.columns("delivered")}, keep=True)
-    engine.define("removed", REMOVED, keep=has_stored_rows)
+    engine.define("matched", MATCHED % {"draw": contested_draw, "columns": engine.columns("delivered")}, cache=True)
+    engine.define("removed", REMOVED, cache=has_stored_rows)
     engine.define("judged", uncontested + "ANTI JOIN {repeated} r ON d._key = r._key UNION ALL SELECT * FROM {matched}")
     return repeated_keys

@@ -102,7 +102,7 @@ def due_labels(
         engine.register("earlier", stored_rows(impressions, is_needed=has_new_clicks))
         # A click can be expected to have its impression only if it is from before the newest one, the watermark.
         start = since or night.settings.end_of_day(night.ds)
-        engine.define("clicks", OPEN_CLICKS % (micros(start), micros(log.inbox.watermark)), keep=True)
+        engine.define("clicks", OPEN_CLICKS % (micros(start), micros(log.inbox.watermark)), cache=True)
         has_score = f"{SCORE} IS NOT NULL" if night.settings.impressions.score else "false"
         engine.define("shown", SHOWN % {"has_score": has_score})
         join_clicks(engine, window_days)

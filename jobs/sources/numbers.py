@@ -70,7 +70,7 @@ def parse_weight(text: Column, column: str, decimal: str | None) -> Parsed:
     number = parse_number(F.coalesce(text, F.lit("1")), column, decimal)
     value = F.when((number.value > 0) & (number.value < COUNT_CEILING), number.value)
     problem = F.when(value.isNull(), describe_value(column, text, "not a weight above 0"))
-    return Parsed(value, problem, number.ambiguity)
+    return Parsed(value, problem, number.ambiguity, doubt=number.doubt)
 
 
 def parse_score(text: Column, column: str, decimal: str | None) -> Parsed:

@@ -45,19 +45,17 @@ def parse_id(text: Column, column: str, kind: T.DataType) -> Parsed:
 def parse_label(text: Column, label: Label, decimal: str | None) -> Parsed:
     column = label.column or "label.sql"
     if label.at_least is not None:
-        number = parse_number(text, column, decimal)
-        value = (number.value >= label.at_least).cast("int")
-        ambiguity = number.ambiguity
+        parsed = parse_number(text, column, decimal)
+        value = (parsed.value >= label.at_least).cast("int")
         advice = "which is not a number"
     else:
-        ambiguity = None
+        parsed = Parsed(text)
         value = F.when(text == "0", 0).when(text == "1", 1)
         value = value.when(text.rlike(f"(?i)^({NOT_CLICKED})$"), 0).when(text.rlike(f"(?i)^({CLICKED})$"), 1)
         advice = "which is not 0/1, true/false or yes/no; for a count or rating set label.at_least"
-    problem = F.when(text.isNull(), f"column '{column}' has no label").when(
-        value.isNull(), describe_value(column, text, advice)
-    )
-    return Parsed(value, problem, ambiguity)
+    problem = F.when(text.isNull(), f"column '{column}' has no label")
+    problem = problem.when(value.isNull(), describe_value(column, text, advice))
+    return replace(parsed, value=value, problem=problem)
 
 
 def parse_vector(cell: Column, is_array: bool, column: str) -> Parsed:

@@ -235,11 +235,12 @@ def _click_spikes(state: State, settings: Settings) -> list[ClickSpike]:
     if not may_have_spike(shown, clicked, settings.gates.max_ad_odds_ratio):
         return []
     counts = state.ads.select(["ad_id", "shown", "clicked"]).filter(pc.field("shown") > 0)
+    today, _ = settings.day_and_hour(state.as_of)
     columns = {
         "ad_id": counts["ad_id"],
         "_impressions": counts["shown"].to_numpy().round().astype(np.int64),
         "_clicks": counts["clicked"].to_numpy().round().astype(np.int64),
-        "day": pa.repeat(f"{state.as_of:%F}", len(counts)),
+        "day": pa.repeat(today, len(counts)),
     }
     daily_counts = pads.dataset(pa.table(columns))
     return click_spikes_in(daily_counts, settings.gates.max_ad_odds_ratio, is_sampled=bool(settings.impressions.weight))

@@ -40,7 +40,7 @@ COLUMNS = pa.schema(
     ]
 )
 # Work on all ads is done in blocks, since it takes several times the memory of the ads' own rows.
-ADS_PER_FILE = 50_000
+ADS_AT_ONCE = 50_000
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ class State:
 
     def blocks(self, which: np.ndarray) -> Iterator["StateBlock"]:
         """Cut the state into blocks of ads. Each gets those of the rows `which` that it holds, which must be sorted."""
-        for start in range(0, len(self.ads), ADS_PER_FILE):
-            rows = slice(start, start + ADS_PER_FILE)
+        for start in range(0, len(self.ads), ADS_AT_ONCE):
+            rows = slice(start, start + ADS_AT_ONCE)
             first, last = np.searchsorted(which, [rows.start, rows.stop])
             yield StateBlock(replace(self, ads=self.ads[rows]), rows, which[first:last] - start)
 

@@ -134,6 +134,7 @@ def test_nights_alone_serve_what_predict_gives_and_outlast_an_empty_day(project)
     [
         (["--baseline-column", "slot"], (FIRST, LAST), "must be a probability"),
         ([], ("2024-04-01", "2024-04-02"), "no impressions from 2024-04-01"),
+        (["--lag", 1440], (FIRST, FIRST), "first 1,440 minutes of --lag are not judged"),
     ],
 )
 def test_a_log_that_cannot_answer_is_refused(project, flags, days, error):

@@ -125,7 +125,10 @@ def test_a_restore_spares_later_rows_holds_and_is_undone_by_another(loaded):
 @pytest.mark.parametrize("path", [DATED, pytest.param(UNDATED, marks=slow)])
 def test_an_empty_ledger_is_rebuilt(loaded, path):
     (project := loaded(path)).write("warehouse/ledger.json", "")
-    assert "rebuilt" in next_night(project).warnings[0]
+    if path == DATED:  # had the settings changed, this day could not be read again, and a warning would say so
+        shutil.rmtree(project.folder / "logs" / ONE)
+    [warning] = next_night(project).warnings
+    assert "rebuilt" in warning
     assert [stored(project, day) for day in (ONE, TWO, THREE)] == [ROWS + 2, ROWS, ROWS]
 
 

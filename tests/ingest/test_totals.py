@@ -36,6 +36,13 @@ def test_a_count_that_may_be_thousands_or_a_fraction_is_refused(project):
     assert read(project.change(impressions={"decimal": ","}))[0]["_impressions"] == 1200
 
 
+@pytest.mark.parametrize("setting", [{"weight": "n"}, {"label": {"column": "n", "at_least": 2}}])
+def test_a_weight_or_a_rating_whose_point_may_mark_thousands_gets_a_warning(project, setting):
+    project.change(impressions=setting).write(f"logs/{DS}.csv", csv_of(f"{DS};a;1.000;1", header="ts;ad;n;click"))
+    read(project)
+    assert "'1.000', whose point was read as a decimal mark" in project.warnings[0]
+
+
 def test_a_filter_and_a_label_by_sql_read_text_as_it_is_meant(project):
     rows = ["a,click\u00a0,false,0.5", "b,view,false,10", "c,click,true,0.5", "d,click,false,0", "e,click,,1"]
     project.write(f"logs/{DS}.csv", csv_of(*(f"{DS},{row}" for row in rows), header="ts,ad,event,is_bot,bid"))

@@ -193,7 +193,7 @@ def test_small_blocks_of_ads_and_of_keys_give_the_same_refresh(day, evening, tmp
     for project in (whole, day):
         project.drop("1.csv", between(0, 4))
     expected = whole.refresh(4)
-    monkeypatch.setattr("gme_pipeline.jobs.state.record.ADS_PER_FILE", 7)
+    monkeypatch.setattr("gme_pipeline.jobs.state.record.ADS_AT_ONCE", 7)
     monkeypatch.setattr("gme_pipeline.jobs.state.online_files.KEYS_AT_ONCE", 11)
     found = day.refresh(4)
     assert (found.as_of > at(0)).sum() > 7

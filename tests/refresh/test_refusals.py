@@ -1,12 +1,15 @@
 """What a refresh refuses, and what it lets through, on a synthetic log."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from day import TODAY, at, between, shown
 
 from gme_pipeline.jobs.api import GateFailed, PipelineError
-from gme_pipeline.jobs.state import record
+from gme_pipeline.jobs.state import advancing, record
 
 pytestmark = pytest.mark.slow
 
@@ -52,6 +55,13 @@ def test_a_spike_of_clicks_moves_neither_its_ad_nor_the_siblings(day, evening, t
     assert moved.a180 < 0.02 and moved.drop("a180").max() < 0.003
     assert stormy.click_rate_sd.a160 == pytest.approx(expected.click_rate_sd.a160, rel=0.05)  # it keeps its own past
     assert "spike of clicks hit a180" in day.output
+
+
+def test_a_spike_is_dated_in_the_logs_time_zone(project):
+    ads = pa.table({"ad_id": [*"abcdefgh"], "shown": [3000.0] * 8, "clicked": [3000.0] + [30.0] * 7})
+    state = SimpleNamespace(ads=ads, column=lambda name: ads[name].to_numpy(), as_of=at(26).to_pydatetime())
+    [spike] = advancing._click_spikes(state, project.change(timezone="America/Los_Angeles").settings)
+    assert (spike.ad_id, spike.day) == ("a", "2024-03-04")
 
 
 @pytest.mark.parametrize(

@@ -188,6 +188,13 @@ def test_a_refresh_that_fails_before_it_can_notify_is_notified_by_the_dag(operat
     assert message.startswith("Exit code")
 
 
+def test_a_prune_that_is_refused_is_notified_by_the_dag(operators, tmp_path, webhook):
+    project = Project(tmp_path, notify={"webhook": webhook.url}, airflow={"python": str(tmp_path / "python")})
+    project.write("python", f"#!{sys.executable}\nraise SystemExit(65)").chmod(0o755)
+    _, message = alert_of(operators, operators.PruneStep(task_id="prune"), webhook)
+    assert message.startswith("Exit code 65")
+
+
 def test_a_refresh_that_has_notified_its_fault_is_not_notified_again(operators, tmp_path, webhook):
     project = Project(tmp_path, notify={"webhook": webhook.url})
     project.write("warehouse/_staging/refresh/journal.json/in the way", "")

@@ -77,6 +77,16 @@ def test_check_warns_of_leaks_and_says_what_would_fail(project):
         project.change(warehouse="log.jsonl/warehouse").gme("check")
 
 
+@pytest.mark.slow
+def test_check_allows_as_many_faulty_rows_as_the_night_does(project):
+    rows = [f"a{n % 3},{FIRST} 10:00:{n % 60:02},{n % 2 if n < 40 else 'maybe'}" for n in range(100)]
+    project.write(f"logs/{FIRST}.csv", csv_of(*rows))
+    with pytest.raises(PipelineError, match=r"would fail\. 60 rows would go to quarantine"):
+        project.gme("check")
+    assert "60 rows would go to quarantine" in project.change(gates={"max_quarantined_jump": 0.7}).gme("check")
+    assert project.run(FIRST, "ingest").counts["quarantined"] == 60
+
+
 def test_init_says_what_it_cannot_find(project):
     project.config.unlink()
     with pytest.raises(PipelineError, match="matches no file"):

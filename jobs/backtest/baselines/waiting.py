@@ -7,7 +7,7 @@ from gme_pipeline.jobs.backtest.baselines.suite import Baselines
 from gme_pipeline.jobs.backtest.log import with_label
 from gme_pipeline.jobs.features.shown import hours
 
-AWAITED_SHARE = 0.95  # an impression waits for as long as this share of the clicks takes to arrive
+CLICK_DELAY_QUANTILE = 0.95  # an impression waits for as long as this share of the clicks takes to arrive
 
 
 class WaitingRoom:

@@ -1,4 +1,7 @@
-"""Whom `gme forget` was asked to erase, and under which names the warehouse knows them."""
+"""Whom `gme forget` was asked to erase, and under which names the warehouse knows them.
+
+A feature's `Identity` is what stays when it is renamed: its section of the settings, its source column and its type.
+"""
 
 from pathlib import Path
 
@@ -14,7 +17,7 @@ from gme_pipeline.schemas.tables import IMPRESSIONS
 
 
 def requested_ids(settings: Settings, ids: list[str], file: Path | None) -> dict[str, str]:
-    """Return each ID as it was given, with the form in which the log's reader stores it."""
+    """Return each ID as it was given, with the form in which the log's reader stores it, such as `12` for `12.0`."""
     try:
         lines = file.read_text("utf-8-sig").splitlines() if file else []
     except UnicodeError:
@@ -42,16 +45,19 @@ def traces_of(night: Night, users: set[str], features: dict[str, Identity], feat
     warehouse = night.warehouse
     # These are all the names that the feature has had.
     id_fields = {name for name, identity in features.items() if identity == features[feature]}
+    # Of those, the stored days have the ones that are still features of an impression, and may have former ones.
     fields_in_days = id_fields & settings.row_fields.keys()
     if former_names := id_fields - settings.log_fields.keys():
         for day_file in stored_day_files(warehouse, IMPRESSIONS):
             with warehouse.parquet(day_file.path) as file:
                 fields_in_days |= former_names.intersection(file.schema_arrow.names)
     source_columns = {str(features[feature].origin)}
-    if settings.users and settings.users.id in id_fields:  # the users' file is keyed by the same IDs
+    # If this is the feature that joins the log to the users' file, the IDs are also in that file and in its table.
+    if settings.users and settings.users.id in id_fields:
         id_fields.add(USER_ID)
-        source_columns.add(str(settings.users.column or settings.users.id_in_log))
-    return Traces(warehouse, users, fields_in_days, id_fields, source_columns)
+        column_in_users_file = settings.users.column or settings.users.id_in_log
+        source_columns.add(str(column_in_users_file))
+    return Traces(warehouse, users, fields=fields_in_days, id_fields=id_fields, columns=source_columns)
 
 
 def with_former_fields(night: Night, traces: Traces) -> Night:

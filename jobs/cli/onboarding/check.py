@@ -19,6 +19,7 @@ from gme_pipeline.jobs.cli.onboarding.sampling import MOST_ROWS, newest_files, s
 from gme_pipeline.jobs.cli.printing import print_table
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.events.load import faulty_share_limit
 from gme_pipeline.jobs.events.streams import Stream
 from gme_pipeline.jobs.events.survey import survey_rows
 from gme_pipeline.jobs.features.counts import rounded_sum, split_ads, with_counts
@@ -126,7 +127,8 @@ def _read_log(night: Night, results: CheckResults) -> tuple[DataFrame, bool]:
     print(f"The log has {len(files):,} files; {'all its' if is_whole else 'a sample of'} {count:,} rows were read.")
     faulty, example = rows.agg(F.count("_problem"), F.min("_problem")).collect()[0]
     if faulty:
-        report = results.obstacles.append if faulty > count / 2 else results.warn
+        limit = faulty_share_limit("faulty rows", faulty, count, night.settings.gates.max_quarantined_jump)
+        report = results.warn if limit.holds else results.obstacles.append
         report(f"{faulty:,} rows would go to quarantine, such as: {example}.")
     events = rows.where(F.col("_problem").isNull() & (F.col("ds") <= night.ds))
     shown_columns = [

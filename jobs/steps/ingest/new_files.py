@@ -1,5 +1,6 @@
 """The starting point of a stream's load: its ledger, which is rebuilt if need be, and its source files."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 from gme_pipeline.jobs.errors import PipelineError
@@ -9,6 +10,7 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import list_files
 from gme_pipeline.jobs.steps.ingest.stored import StreamFiles
 from gme_pipeline.jobs.warehouse.ledger import Ledger, read_ledger
+from gme_pipeline.jobs.warehouse.manifests import Manifest
 from gme_pipeline.jobs.warehouse.retention import pruned_before
 from gme_pipeline.schemas import Settings
 
@@ -56,7 +58,7 @@ def _rebuild_ledger(night: Night, draft: Draft, stored: StreamFiles) -> Ledger:
     runs = [run for run in manifests if run]
     # The stored rows were parsed with the last run's settings, which may differ from tonight's.
     if last_run := max(runs, key=lambda run: run.started_at, default=None):
-        stream = replace(stream, settings=Settings.model_validate(last_run.settings))
+        stream = replace(stream, settings=_settings_of(last_run, night.settings))
     last_load = max(day_file.load for day_file in day_files)
     nights = sorted({run.ds for run in runs} | {day_file.arrived for day_file in stored.counts})
     return Ledger(
@@ -67,3 +69,18 @@ def _rebuild_ledger(night: Night, draft: Draft, stored: StreamFiles) -> Ledger:
         since=last_load,
         loaded_after=dict(zip(nights, ["", *nights], strict=False)),  # the nights are assumed to have run in order
     )
+
+
+def _settings_of(run: Manifest, tonight: Settings) -> Settings:
+    """Return an earlier run's settings.
+
+    A manifest spells out every default, but `whole_numbers` enters a fingerprint only if the user wrote it.
+    So it is taken to have been unset where it is unset tonight, unless its value was another.
+    """
+    written = deepcopy(run.settings)
+    for name, source in (("impressions", tonight.impressions), ("clicks", tonight.clicks)):
+        section = written.get(name) or {}
+        is_unset = source and "whole_numbers" not in source.model_fields_set
+        if is_unset and section.get("whole_numbers"):
+            del section["whole_numbers"]
+    return Settings.model_validate(written)
