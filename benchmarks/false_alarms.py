@@ -58,7 +58,7 @@ def replay(name: str, query: str, data: Path) -> None:
         params={"data": str(data)},
     ).to_arrow_table()
     hours = count_hours(rows, SETTINGS)
-    storms = click_spikes_in(pads.dataset(counts), GATES.max_ad_odds_ratio)
+    storms = click_spikes_in(pads.dataset(counts), SETTINGS)
     days = traffic_by_day(pads.dataset(counts), storms, SplitSettings().threshold)
     # None has a catalog with a history, so an ad is in it from its first impression.
     births = sorted(counts.group_by("ad_id").aggregate([("day", "min")])["day_min"].to_pylist())

@@ -215,11 +215,12 @@ class Settings(Section):
 
     def day_and_hour(self, instant: datetime) -> tuple[str, int]:
         """Return the instant's day in the pipeline's time zone, and the whole hours since that day began."""
-        zone = ZoneInfo(self.timezone)
-        day = instant.astimezone(zone).date()
-        midnight = datetime.combine(day, time(), zone)
-        return day.isoformat(), int((instant.timestamp() - midnight.timestamp()) // 3600)
+        day = instant.astimezone(ZoneInfo(self.timezone)).date().isoformat()
+        return day, int((instant.timestamp() - self.start_of_day(day).timestamp()) // 3600)
+
+    def start_of_day(self, ds: str) -> datetime:
+        return datetime.combine(date.fromisoformat(ds), time(), ZoneInfo(self.timezone)).astimezone(UTC)
 
     def end_of_day(self, ds: str) -> datetime:
         next_day = date.fromisoformat(ds) + timedelta(days=1)
-        return datetime.combine(next_day, time(), ZoneInfo(self.timezone)).astimezone(UTC)
+        return self.start_of_day(next_day.isoformat())

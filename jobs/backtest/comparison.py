@@ -67,8 +67,7 @@ class Comparison:
         for day_file in replay.evaluated_log.day_files:
             day = day_file.day
             is_history = day < spec.first
-            is_late = day < day_file.arrived
-            if is_history or is_late:  # the other rows are learned as they are served
+            if is_history or not day_file.is_on_time:  # the other rows are learned as they are served
                 self.pending_files[max(day, day_file.arrived), day].append(day_file)
 
     def periods(self) -> Iterator[Period]:

@@ -116,7 +116,7 @@ class Replay:
 
     def midnight(self, day: str) -> float:
         """Return the hour at which the day starts."""
-        return hour_of(self.spec.settings.end_of_day(shift_day(day, -1)))
+        return hour_of(self.spec.settings.start_of_day(day))
 
     def _serve_day(self, day: str) -> Iterator[tuple[pa.Table, float]]:
         """Yield the day's periods. The pipelines are refreshed before each, and get its rows only afterwards."""

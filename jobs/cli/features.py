@@ -58,7 +58,7 @@ def write_features(spec: BacktestSpec, out: Path) -> None:
 
 def _row_groups(replay: Replay, first: str, schema: pa.Schema) -> Iterator[pa.Table]:
     """Yield the impressions from the day `first` on, with their features, in batches that suit a parquet file."""
-    start = replay.spec.settings.end_of_day(shift_day(first, -1))
+    start = replay.spec.settings.start_of_day(first)
     group = schema.empty_table()
     for impressions, _ in replay.served_periods():
         impressions = impressions.filter(pc.field("event_time") >= start)

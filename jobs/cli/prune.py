@@ -71,7 +71,7 @@ def prune_warehouse(settings: Settings, keep_days: int | None, dry_run: bool) ->
     for ds in old_nights:
         with warehouse.night_lock(ds):
             delete(warehouse.partition(table, ds) for table in NIGHTLY if (table, ds) in partitions)
-            delete(folder for step in STEPS for folder in Staging(warehouse, f"{ds}-{step.name}").folders())
+            delete(folder for step in STEPS for folder in Staging(warehouse, step.staging_name(ds)).folders())
     with warehouse.lock(STORE):
         old_published_nights = [ds for ds in store.files() if ds < first_kept]
         if not dry_run:

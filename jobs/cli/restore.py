@@ -26,16 +26,13 @@ from gme_pipeline.jobs.steps.ingest.stored import (
 from gme_pipeline.jobs.warehouse.day_files import REPLACED, Correction, DayFile
 from gme_pipeline.jobs.warehouse.files import INGEST
 from gme_pipeline.jobs.warehouse.ledger import read_ledger
-from gme_pipeline.jobs.warehouse.staging import Staging
 
 
 def restore_day(night: Night) -> None:
     warehouse = night.warehouse
     storage = warehouse.storage
     day = night.ds
-    with night.lock(INGEST):
-        staging = Staging(warehouse, INGEST)
-        staging.recover()
+    with night.lock_and_recover(INGEST) as staging:
         correction_names = storage.names(warehouse.partition(REPLACED, day))  # oldest first
         if not correction_names:
             raise PipelineError(f"No correction has taken rows from {day}, or `gme prune` has deleted them.")

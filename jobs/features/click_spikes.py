@@ -7,16 +7,12 @@ import pyarrow as pa
 
 from gme_pipeline.jobs.gates.daily import ClickSpike, click_spikes_in, counts_of
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.day_files import as_of
 from gme_pipeline.schemas.tables import DAILY_COUNTS
 
 
 def click_spikes_of(night: Night) -> list[ClickSpike]:
-    day_files = as_of(night.day_files(DAILY_COUNTS), night.ds, night.settings.split.window_days)
-    counts = counts_of(night.warehouse, day_files)
-    return click_spikes_in(
-        counts, night.settings.gates.max_ad_odds_ratio, is_sampled=bool(night.settings.impressions.weight)
-    )
+    counts = counts_of(night.warehouse, night.day_files_in_window(DAILY_COUNTS))
+    return click_spikes_in(counts, night.settings)
 
 
 def spiked_ad_ids(night: Night) -> pa.Array:

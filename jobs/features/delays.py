@@ -29,7 +29,7 @@ def delay_of(night: Night) -> Delay | None:
     if not clicks:
         return None
     days = clicks.window_days + MATURE_DAYS
-    midnight = night.settings.end_of_day(night.ds)
+    midnight = night.end_of_day
     with duck.connect() as connection:
         labels = night.warehouse.dataset(LABELS, paths_of(as_of(night.day_files(LABELS), night.ds, days)))
         connection.register("labels", labels)

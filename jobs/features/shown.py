@@ -100,7 +100,7 @@ def sample_impressions(
     if not tables:
         return
     rows = pa.concat_tables(tables)
-    midnight_hour = hour_of(night.settings.end_of_day(night.ds))
+    midnight_hour = hour_of(night.end_of_day)
     impressions, clicks = weights_of(rows, delay_of(night), midnight_hour)
     kept_share = min(most / impressions.sum(), 1)
     yield from map(pa.table, expand_totals(rows, kept_share * impressions, kept_share * clicks).to_batches(BATCH_ROWS))

@@ -98,15 +98,15 @@ def may_have_spike(shown: np.ndarray, clicked: np.ndarray, odds_ratio: float) ->
     return bool((has_high_odds & (clicked.round() >= FEWEST_CASES)).any())
 
 
-def click_spikes_in(counts: pads.Dataset, odds_ratio: float, is_sampled: bool = False) -> list[ClickSpike]:
-    """Return the click spikes in these daily counts, the largest first. `is_sampled` says that rows have weights."""
+def click_spikes_in(counts: pads.Dataset, settings: Settings) -> list[ClickSpike]:
+    """Return the click spikes in these daily counts, the largest first."""
     with duck.connect() as connection:
         register_counts(connection, counts)
         parameters = {
             "fewest": FEWEST_CASES,
             "least_rate": LOWEST_SPIKE_RATE,
-            "ratio": odds_ratio,
-            "is_sampled": is_sampled,
+            "ratio": settings.gates.max_ad_odds_ratio,
+            "is_sampled": bool(settings.impressions.weight),
         }
         return [ClickSpike(*row) for row in connection.execute(SPIKES, parameters).fetchall()]
 
@@ -133,7 +133,7 @@ def traffic_by_day(
 
 def traffic_since(counts: pads.Dataset, settings: Settings, first: str) -> tuple[dict[str, Traffic], list[ClickSpike]]:
     """Return the traffic of the days from `first` on and of those that they are compared with, and all spikes."""
-    spikes = click_spikes_in(counts, settings.gates.max_ad_odds_ratio, bool(settings.impressions.weight))
+    spikes = click_spikes_in(counts, settings)
     return traffic_by_day(counts, spikes, settings.split.threshold, shift_day(first, -BASELINE_DAYS - 1)), spikes
 
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.dataset as pads
 from scipy.special import expit
 
-from gme_pipeline.jobs.days import WHOLE_DAY_HOURS, shift_day
+from gme_pipeline.jobs.days import WHOLE_DAY_HOURS
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.traffic import FEWEST_DAYS, VOLUME, Count
 from gme_pipeline.jobs.gates.usual import FEWEST_CASES, nearby_days, noise_inflation, robust_deviation
@@ -133,7 +133,7 @@ def missing_hours(days: dict[str, Hours], day: str, settings: Settings, until: i
     hours = days.get(day)
     if len(earlier) < FEWEST_DAYS or not hours:
         return []
-    hours_in_day = round((settings.end_of_day(day) - settings.end_of_day(shift_day(day, -1))).total_seconds() / 3600)
+    hours_in_day = round((settings.end_of_day(day) - settings.start_of_day(day)).total_seconds() / 3600)
     limits = []
     for run in _runs(list(range(min(until, hours_in_day))), lambda hour: hour not in hours):
         earlier_rows = [sum(other.get(hour, Hour()).rows for hour in run) for other in earlier]

@@ -1,6 +1,5 @@
 """Checking one step's staged output, and recording the results."""
 
-import time
 from dataclasses import dataclass, field
 
 from gme_pipeline.jobs.errors import GateFailed
@@ -28,14 +27,13 @@ class Gatekeeper:
 
     def audit(self, table: Table, files: list[str]) -> str:
         """Check the files against the table's declaration, and return a digest of their rows."""
-        started = time.monotonic()
         # Great Expectations takes seconds to load, so it is imported only once it is needed.
         from gme_pipeline.jobs.gates.audit import audit_limits, audit_rows, profile_of
 
         staged = self.staged(table, files)
         profile = profile_of(staged)
         self.findings.rows[table.name] = profile.rows
-        self._record_results(audit_limits(table, profile.limits) + audit_rows(staged), started)
+        self._record_results(audit_limits(table, profile.limits) + audit_rows(staged))
         return profile.digest
 
     def require(self, table: Table, *limits: Limit, advice: str = "") -> None:
@@ -45,7 +43,6 @@ class Gatekeeper:
         """
         if not limits:
             return
-        started = time.monotonic()
         hint = ""
         from gme_pipeline.jobs.gates.audit import audit_limits
 
@@ -58,16 +55,15 @@ class Gatekeeper:
                     self.findings.warn(f"An operator accepted the unusual {limit.name}: {result.seen}.")
                 else:
                     hint = f" If the data is right, rerun with --accept-unusual.{advice}"
-        self._record_results(results, started, hint)
+        self._record_results(results, hint)
 
     def require_usual_share(self, table: Table, name: str, cases: int, total: int, jump: float) -> None:
         """Record the share `cases / total`, and fail if it is more than `jump` above its usual value."""
         self.require(table, *share_limits(self.findings, self.earlier, name, cases, total, jump))
 
-    def _record_results(self, results: list[GateResult], started: float, hint: str = "") -> None:
-        """Record the results and the time that they took, and raise `GateFailed` if any failed."""
+    def _record_results(self, results: list[GateResult], hint: str = "") -> None:
+        """Record the results, and raise `GateFailed` if any failed."""
         self.findings.gates += results
-        self.findings.gate_seconds += time.monotonic() - started
         if failed := [result for result in results if result.outcome == "failed"]:
             seen = "; ".join(f"{result.expectation} saw {result.seen}" for result in failed)
             raise GateFailed(f"The gate of {failed[0].table} failed: {seen}. Nothing was changed.{hint}")

@@ -25,6 +25,10 @@ class Limit:
         return is_high_enough and (self.maximum is None or self.observed <= self.maximum)
 
     @property
+    def is_too_low(self) -> bool:
+        return self.observed < (self.minimum or 0)
+
+    @property
     def may_be_accepted(self) -> bool:
         return self.is_overridable or self.usual is not None
 

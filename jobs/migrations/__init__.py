@@ -5,7 +5,6 @@ import importlib
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.files import FORMAT_FILE, FORMAT_VERSION, INGEST, format_stamp
-from gme_pipeline.jobs.warehouse.staging import Staging
 from gme_pipeline.schemas import Settings
 
 
@@ -19,9 +18,7 @@ def migrate(settings: Settings) -> None:
     warehouse = night.warehouse
     if warehouse.stored_format() == FORMAT_VERSION:
         return
-    with night.lock(INGEST):
-        staging = Staging(warehouse, INGEST)
-        staging.recover()
+    with night.lock_and_recover(INGEST) as staging:
         for version in range(warehouse.stored_format(), FORMAT_VERSION):
             say(f"Upgrading {warehouse.root} from format {version} to format {version + 1}.")
             migration = importlib.import_module(f"{__name__}.format_{version}")

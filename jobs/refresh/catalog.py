@@ -20,13 +20,9 @@ def read_later_ads(
     A file is read once a day, since more of its ads may have been `created` by then, and whenever it changes. The ads
     are written to the folder `staged` and noted in the `inbox`. Those of earlier refreshes are read from `stored`.
     """
-    earlier = no_ads(night.settings)
     if not night.settings.ads.path:
-        return earlier, False
-    if inbox.later_ads:
-        saved = next(stored.blocks([inbox.later_ads]))
-        if saved.schema == earlier.schema:  # they differ if the attributes in the settings have changed
-            earlier = saved
+        return no_ads(night.settings), False
+    earlier = stored_later_ads(night, inbox, stored)
     files = {f"{day} {file.path}": file for file in snapshot_files(night.settings.ads, "ads", day)}
     files_to_read = [file for key, file in files.items() if inbox.catalogs.get(key) != file.stat]
     inbox.catalogs = {key: file.stat for key, file in files.items()}
@@ -47,3 +43,10 @@ def read_later_ads(
         return ads, False
     is_unchanged = np.isin(row_hashes(served), row_hashes(found.select(compared_columns)))
     return ads, not is_unchanged.all()
+
+
+def stored_later_ads(night: Night, inbox: Inbox, folder: StateFolder) -> pa.Table:
+    """Return the ads that earlier refreshes found in the catalog, unless the settings' attributes have changed."""
+    empty = no_ads(night.settings)
+    ads = next(folder.blocks([inbox.later_ads])) if inbox.later_ads else empty
+    return ads if ads.schema == empty.schema else empty

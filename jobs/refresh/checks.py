@@ -55,7 +55,7 @@ def recount_hours(arrivals: Arrivals, since: datetime | None, now: datetime) -> 
     night = arrivals.night
     ledger = arrivals.inbox.ledger
     settings = night.settings
-    midnight = settings.end_of_day(night.ds)
+    midnight = night.end_of_day
     new_file_starts = [file.first for file in arrivals.inbox.events if file.name in arrivals.new_files]
     changed_from_micros = 0 if arrivals.has_lost_rows else min([micros(since or midnight), *new_file_starts])
     unchanged_hours = max(timedelta(microseconds=changed_from_micros - micros(midnight)) // HOUR, 0)
@@ -75,7 +75,7 @@ def recount_hours(arrivals: Arrivals, since: datetime | None, now: datetime) -> 
         for limit in change_limits(arrivals.stream.name, day, before, ledger.days[day], settings.gates)
     )
     # Only the floors apply, since a day that is still coming in may grow by any amount.
-    return [limit for limit in limits if limit.observed < (limit.minimum or 0)]
+    return [limit for limit in limits if limit.is_too_low]
 
 
 def check_traffic(night: Night, draft: Draft, streams: list[Arrivals], passed: dict[str, int]) -> TrafficVerdict:
@@ -138,9 +138,7 @@ def _day_limits(night: Night, streams: list[Arrivals], day: str) -> list[Limit]:
             query += f" UNION ALL {SAME_DAY_LABELS}"
         recent = engine.relation(query).to_arrow_table()
     day_files = stored_day_files(night.warehouse, DAILY_COUNTS)
-    day_files += [
-        file for file in stored_day_files(night.warehouse, LABELS) if settings.clicks and file.arrived == file.day
-    ]
+    day_files += [file for file in stored_day_files(night.warehouse, LABELS) if settings.clicks and file.is_on_time]
     stored = counts_of(night.warehouse, as_of(day_files, night.ds))
     recent = recent.rename_columns(stored.schema.names).cast(stored.schema)
     traffic, _ = traffic_since(pads.dataset([stored, pads.dataset(recent)]), settings, day)

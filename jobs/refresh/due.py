@@ -17,8 +17,9 @@ from gme_pipeline.jobs.events.labels import ADVICE, ambiguity_limit, count_new_c
 from gme_pipeline.jobs.features.shown import BATCH_ROWS
 from gme_pipeline.jobs.refresh.inbox import Arrivals, micros
 from gme_pipeline.jobs.runtime.draft import Draft
+from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.day_files import as_of, paths_of, stored_day_files
+from gme_pipeline.jobs.warehouse.day_files import DayFile, as_of, paths_of, stored_day_files
 from gme_pipeline.schemas.declaration import Column, Table
 from gme_pipeline.schemas.sources import SCORE
 from gme_pipeline.schemas.tables import CURRENT, IMPRESSIONS, LABELS, USERS
@@ -78,6 +79,12 @@ def due_events(log: Arrivals, since: datetime | None, until: datetime) -> Iterat
             yield rows
 
 
+def day_files_in_click_window(night: Night, table: Table) -> list[DayFile]:
+    """Return the night's day files of the days whose impressions a click after the night may still label."""
+    assert night.settings.clicks
+    return as_of(stored_day_files(night.warehouse, table), night.ds, night.settings.clicks.window_days + 1)
+
+
 def due_labels(
     draft: Draft, log: Arrivals, clicks: Arrivals, counted: pa.Table, since: datetime | None, until: datetime
 ) -> pa.Table:
@@ -89,7 +96,7 @@ def due_labels(
     has_new_clicks = any(rows.count_rows() for rows in due_rows(clicks, since, until))
 
     def stored_rows(table: Table, is_needed: bool = True) -> pads.Dataset:
-        day_files = as_of(stored_day_files(night.warehouse, table), night.ds, window_days + 1) if is_needed else []
+        day_files = day_files_in_click_window(night, table) if is_needed else []
         return night.warehouse.dataset(table, paths_of(day_files))
 
     with duck.connect(draft.staging.spill_folder()) as connection:
@@ -101,7 +108,7 @@ def due_labels(
         impressions = IMPRESSIONS.with_fields(night.settings.impressions.measures)
         engine.register("earlier", stored_rows(impressions, is_needed=has_new_clicks))
         # A click can be expected to have its impression only if it is from before the newest one, the watermark.
-        start = since or night.settings.end_of_day(night.ds)
+        start = since or night.end_of_day
         engine.define("clicks", OPEN_CLICKS % (micros(start), micros(log.inbox.watermark)), cache=True)
         has_score = f"{SCORE} IS NOT NULL" if night.settings.impressions.score else "false"
         engine.define("shown", SHOWN % {"has_score": has_score})

@@ -12,14 +12,14 @@ import pyarrow.compute as pc
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.events.streams import Stream
-from gme_pipeline.jobs.features.catalog import no_ads
-from gme_pipeline.jobs.refresh.due import due_events
+from gme_pipeline.jobs.refresh.catalog import stored_later_ads
+from gme_pipeline.jobs.refresh.due import day_files_in_click_window, due_events
 from gme_pipeline.jobs.refresh.inbox import Arrivals, micros
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.admission import AdAdmitter
 from gme_pipeline.jobs.state.advancing import advance_state
 from gme_pipeline.jobs.state.stored import load_state, save_refresh
-from gme_pipeline.jobs.warehouse.day_files import as_of, paths_of, stored_day_files
+from gme_pipeline.jobs.warehouse.day_files import paths_of
 from gme_pipeline.jobs.warehouse.states import Inbox, Snapshot, StateFolder
 from gme_pipeline.schemas.tables import LABELS
 
@@ -74,10 +74,7 @@ def _inherited_inbox(inbox: Inbox, start: Snapshot) -> Inbox:
 
 def _later_ads(night: Night, inbox: Inbox, folder: StateFolder, listed: pa.Table | None) -> pa.Table:
     """Return the ads that refreshes found in the catalog, except those that the night has `listed` as active."""
-    empty = no_ads(night.settings)
-    ads = next(folder.blocks([inbox.later_ads])) if inbox.later_ads else empty
-    if ads.schema != empty.schema:  # the attributes in the settings have changed
-        return empty
+    ads = stored_later_ads(night, inbox, folder)
     return ads.filter(~pc.field("ad_id").isin(listed["ad_id"].combine_chunks())) if listed else ads
 
 
@@ -86,6 +83,6 @@ def _later_labels(night: Night, inbox: Inbox, folder: StateFolder) -> pa.Table |
     if not (inbox.labels and night.settings.clicks):
         return None
     labels = next(folder.blocks([inbox.labels]))
-    day_files = as_of(stored_day_files(night.warehouse, LABELS), night.ds, night.settings.clicks.window_days + 1)
+    day_files = day_files_in_click_window(night, LABELS)
     known = night.warehouse.read(LABELS.only("event_id"), paths_of(day_files))["event_id"].combine_chunks()
     return labels.filter(~pc.field("event_id").isin(known))

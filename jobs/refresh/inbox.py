@@ -73,7 +73,7 @@ def open_inbox(night: Night, stream: Stream) -> StreamInbox:
         ledger.contents = {PAST: Content(path="", ds=None, rows={}, parts={})}
         since = shift_day(night.ds, -BASELINE_DAYS)
         ledger.days = {day: stored_day for day, stored_day in night_ledger.days.items() if since < day <= night.ds}
-    return StreamInbox(ledger=ledger, watermark=night.settings.end_of_day(night.ds))
+    return StreamInbox(ledger=ledger, watermark=night.end_of_day)
 
 
 def _has_unread_days(content: Content) -> bool:
@@ -96,8 +96,7 @@ class Arrivals:
     @property
     def table(self) -> Table:
         """Return the declaration of the inbox's files of events."""
-        event_columns = (name for name in self.stream.table.arrow_schema.names if name not in ("arrived_ds", "draw"))
-        return self.stream.table.only(*event_columns).with_columns(DAY, *KEYS)
+        return self.stream.table.without("arrived_ds", "draw").with_columns(DAY, *KEYS)
 
     def rows(
         self, since: datetime | None = None, until: datetime | None = None, new: bool | None = None
@@ -146,8 +145,7 @@ class Arrivals:
         The summaries and the rows leave out the days that belong to the night, but the count does not.
         """
         warehouse = self.night.warehouse
-        table = self.table.only(*(name for name in self.table.arrow_schema.names if name != "draw"))
-        table = table.with_columns(Column("_uri", TEXT, ""), Column("_problem", TEXT, ""))
+        table = self.table.without("draw").with_columns(Column("_uri", TEXT, ""), Column("_problem", TEXT, ""))
         if not paths:
             return NOTHING_SEEN, warehouse.dataset(table, []), 0
         # A late click of the night's own day still labels its impression. A late impression waits for the next night.
@@ -170,7 +168,7 @@ class Arrivals:
 
     def _register_parsed(self, engine: DuckEngine, parsed: pads.Dataset, survey: Survey) -> None:
         """Register the rows as `parsed`. Just after midnight, leave out the retries of events that the night has."""
-        midnight = self.night.settings.end_of_day(self.night.ds)
+        midnight = self.night.end_of_day
         starts = (summary.first for days in survey.seen.values() for day, summary in days.items() if day != NO_DAY)
         can_tell_retries = bool(self.stream.reach_days)  # that takes event IDs, which may recur on the next day
         if not can_tell_retries or min(starts, default=FAR_FUTURE) >= micros(midnight + RETRY_SPAN):
@@ -225,7 +223,7 @@ class Arrivals:
         Also update `heard_at`, the source's last sign of life, by which a refresh tells that it has gone quiet.
         """
         if self.has_lost_rows:
-            self.inbox.watermark = self.night.settings.end_of_day(self.night.ds)
+            self.inbox.watermark = self.night.end_of_day
         times = self.rows(self.inbox.watermark, now).to_table(["_time"])["_time"]
         if len(times):
             self.inbox.watermark = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=pc.max(times).as_py())

@@ -6,7 +6,6 @@ which serves. The lock `REFRESH` keeps other refreshes out, and `STORE` guards t
 
 import time
 from datetime import UTC, datetime
-from zoneinfo import ZoneInfo
 
 import duckdb
 
@@ -80,7 +79,7 @@ class Refresher:
             say(f"`current` is as of {serving.as_of.isoformat()} already.")
             return self._commit(night, record, serving)  # in case a crash left the tables behind the state
         gate = Gatekeeper(self.staging, findings, earlier=[], last_run=[], accept_unusual=self.flags.accept_unusual)
-        day = now.astimezone(ZoneInfo(self.settings.timezone)).date().isoformat()
+        day, _ = self.settings.day_and_hour(now)
         draft = Draft(day, self.flags, self.staging, gate, findings, previous=None)
         try:
             if self.loaded_version != self._version_of(serving):

@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.events.streams import streams_of
 from gme_pipeline.jobs.gates.daily import describe_spikes
 from gme_pipeline.jobs.gates.limit import Limit
@@ -123,7 +122,7 @@ class Update:
         verdict = check_traffic(self.night, draft, self.streams, self.inbox.passed_days)
         broken = [*(limit for limits in verdict.days.values() for limit in limits), *verdict.hours]
         if verdict.days and learned_until and not draft.flags.accept_unusual and not corrections:
-            start = self.night.settings.end_of_day(shift_day(min(verdict.days), -1))
+            start = self.night.settings.start_of_day(min(verdict.days))
             if start < learned_until:
                 return start, broken[:MOST_NAMED]
         draft.gate.require(CURRENT, *corrections, *broken[:MOST_NAMED])

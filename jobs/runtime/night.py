@@ -1,8 +1,10 @@
 """One night of the pipeline, and read access to its tables."""
 
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -31,6 +33,10 @@ class Night:
     settings: Settings
     ds: str
 
+    @property
+    def end_of_day(self) -> datetime:
+        return self.settings.end_of_day(self.ds)
+
     @cached_property
     def warehouse(self) -> Warehouse:
         return Warehouse(self.settings.warehouse)
@@ -45,6 +51,11 @@ class Night:
 
         return spark_session(self.settings.spark, self.settings.timezone, self.settings.addresses)
 
+    @property
+    def started_spark(self) -> "SparkSession | None":
+        """The Spark session if this night has asked for one, or else None. Unlike `spark`, this never starts one."""
+        return vars(self).get("spark")
+
     def executors_for(self, rows: int) -> "SparkSession | None":
         """Return the Spark session if a pass over so many `rows` should run on its executors, or None for the driver.
 
@@ -54,8 +65,7 @@ class Night:
         is_limit_set_by_user = "driver_rows" in spark.model_fields_set
         if spark.is_in_process and not is_limit_set_by_user:
             return None  # on the same cores, DuckDB is faster
-        started_session = vars(self).get("spark")  # `self.spark` would start one
-        return started_session if rows > spark.driver_rows else None
+        return self.started_spark if rows > spark.driver_rows else None
 
     def files(self, table: Table) -> list[str]:
         files = self.warehouse.files(table, self.ds)
@@ -88,10 +98,13 @@ class Night:
         """
         return self._day_files[table.name]
 
+    def day_files_in_window(self, table: Table) -> list[DayFile]:
+        """Return those of `day_files` that are within `split.window_days`, or all of them if that is not set."""
+        return as_of(self.day_files(table), self.ds, self.settings.split.window_days)
+
     @cached_property
     def _day_files(self) -> dict[str, list[DayFile]]:
-        with self.lock(INGEST):  # so that no list comes from the middle of a commit
-            Staging(self.warehouse, INGEST).recover()
+        with self.lock_and_recover(INGEST):  # so that no list comes from the middle of a commit
             events = as_of(stored_day_files(self.warehouse, IMPRESSIONS), self.ds)
             counts = as_of(stored_day_files(self.warehouse, DAILY_COUNTS), self.ds)
             labels = as_of(stored_day_files(self.warehouse, LABELS), self.ds)
@@ -115,3 +128,11 @@ class Night:
             if spark_module := sys.modules.get("gme_pipeline.jobs.runtime.spark"):
                 spark_module.free_cores()
         return take(wait=True)
+
+    @contextmanager
+    def lock_and_recover(self, name: str) -> Iterator[Staging]:
+        """Take the named lock, finish or drop what its last owner left staged, and yield that staging area."""
+        with self.lock(name):
+            staging = Staging(self.warehouse, name)
+            staging.recover()
+            yield staging

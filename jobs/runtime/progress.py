@@ -38,8 +38,10 @@ def reporting(night: Night) -> Iterator[None]:
 
 
 def _describe_tasks(night: Night) -> str:
-    with suppress(Exception):  # Spark may not have started, or be stopping
-        session = vars(night)["spark"]  # `night.spark` would start one
+    session = night.started_spark
+    if not session:
+        return ""
+    with suppress(Exception):  # Spark may be stopping
         tracker = session.sparkContext.statusTracker()
         stages = [stage for stage in map(tracker.getStageInfo, tracker.getActiveStageIds()) if stage]
         if stages:

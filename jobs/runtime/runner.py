@@ -53,7 +53,7 @@ def run_step(night: Night, step: Step, flags: Flags) -> Manifest:
         stack.enter_context(night.lock())
         if shared_lock := SHARED_LOCKS.get(step.name):
             stack.enter_context(night.lock(shared_lock))
-        staging = Staging(warehouse, shared_lock or f"{night.ds}-{step.name}")
+        staging = Staging(warehouse, shared_lock or step.staging_name(night.ds))
         findings = Findings()
         try:
             # This finishes or drops what a killed run has left, and on the way out does the same for this run.
@@ -116,7 +116,7 @@ def _execute_step(night: Night, step: Step, draft: Draft) -> Manifest:
         with reporting(night):
             importlib.import_module(f"gme_pipeline.jobs.steps.{step.module}").run(night, draft)
     finally:
-        if "spark" in vars(night):  # the step has used Spark; `night.spark` would start it
+        if night.started_spark:
             discard_transcoded_copies()  # of source files that Spark could not read as they were
             with suppress(Exception):  # with a dead JVM, this error would hide the step's own
                 night.spark.catalog.clearCache()

@@ -12,6 +12,10 @@ class Step:
     engine: Literal["spark", "gpu", "python"]  # what the step's worker needs; "gpu" falls back on the CPU
     summary: str
 
+    def staging_name(self, ds: str) -> str:
+        """Return the name under which the step stages its output of night `ds`, unless it takes a shared lock."""
+        return f"{ds}-{self.name}"
+
 
 @dataclass(frozen=True)
 class Flags:

@@ -26,7 +26,7 @@ class AdAdmitter:
         self.settings = night.settings
         self.model = state.online.model
         self.contexts = state.online.contexts
-        self.midnight = hour_of(night.settings.end_of_day(night.ds))
+        self.midnight = hour_of(night.end_of_day)
 
     def admit(self, state: State, ads: pa.Table, awaits_catalog: bool = False) -> State:
         """Return the state with these `ads`, which are rows of the catalog or of the log.

@@ -41,7 +41,6 @@ class Advance:
 
     state: State
     changed: np.ndarray  # the rows of `state.ads` that differ from before
-    events: int  # how many impressions were added
     click_spikes: list[ClickSpike]  # the ads whose clicks became implausibly many with these events
     limits: list[Limit]  # unless all hold, the state must not serve
 
@@ -113,7 +112,7 @@ def advance_state(
     earlier_rows = slice(len(before.ads))
     is_touched[earlier_rows] |= state.column("shown")[earlier_rows] != before.column("shown")
     if now == before.as_of and not is_touched.any():
-        return Advance(before, changed=np.zeros(0, np.int64), events=0, click_spikes=[], limits=[])
+        return Advance(before, changed=np.zeros(0, np.int64), click_spikes=[], limits=[])
 
     online = replace(trainer.online_model(hour_of(now), REFRESH_HOURS), pending=pending)
     if offset and online.offset:
@@ -123,9 +122,8 @@ def advance_state(
     limits = [Limit.exactly("numbers that are not finite", not_finite, 0)]
     spikes = _click_spikes(state, settings)
     earlier_spike_ids = {spike.ad_id for spike in _click_spikes(before, settings)} if spikes else set()
-    event_count = round(state.column("shown").sum() - before.column("shown").sum())
     new_spikes = [spike for spike in spikes if spike.ad_id not in earlier_spike_ids]
-    return Advance(state, changed, event_count, new_spikes, limits)
+    return Advance(state, changed, new_spikes, limits)
 
 
 def ads_limit(state: State, catalog: pa.Table, shown: pa.Array, now: datetime, gates: Gates) -> Limit:
@@ -243,7 +241,7 @@ def _click_spikes(state: State, settings: Settings) -> list[ClickSpike]:
         "day": pa.repeat(today, len(counts)),
     }
     daily_counts = pads.dataset(pa.table(columns))
-    return click_spikes_in(daily_counts, settings.gates.max_ad_odds_ratio, is_sampled=bool(settings.impressions.weight))
+    return click_spikes_in(daily_counts, settings)
 
 
 def _spiking_ids(state: State, settings: Settings) -> pa.Array:

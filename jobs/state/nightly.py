@@ -37,7 +37,7 @@ def write_state(night: Night, maker: VectorMaker, blocks: Blocks, folder: StateF
     ]
     generated_vectors = pa.concat_tables(shown_ads).rename_columns(["ad_id", "generated", "prior_logit"])
     replayed = NightReplay(night, maker.model, maker.contexts, generated_vectors).run()
-    midnight = night.settings.end_of_day(night.ds)
+    midnight = night.end_of_day
     return save_night(night, folder, replayed, _state_rows(replayed.online, midnight, blocks))
 
 

@@ -133,7 +133,7 @@ def _best_priors(events: Events | None, search: SearchSpace) -> np.ndarray:
 def _sample_events(night: Night, vocabulary: Vocabulary, families: list[Family], rows: pa.Table) -> Events:
     """Return one of the `TuningSamples` as events, in which each row is weighted by what it stands for."""
     ads = rows_in_order(night.dataset(ADS.with_fields(night.settings.ads.embedded_attributes)), rows["ad_id"].unique())
-    midnight = hour_of(night.settings.end_of_day(night.ds))
+    midnight = hour_of(night.end_of_day)
     impressions, clicks = weights_of(rows, delay_of(night), midnight)
     impressions = impressions * rows["_stands_for"].to_numpy()
     return tuning_events(vocabulary, families, ads, rows, hours(rows), impressions, clicks)

@@ -83,7 +83,7 @@ class NightReplay:
         self.click_spikes = spike_table(click_spikes_of(night))
         self.reused_ids = all_reused_ids(night)
         self.reused = pa.table([[*self.reused_ids], [*self.reused_ids.values()]], schema=REUSED)
-        self.midnight = hour_of(night.settings.end_of_day(night.ds))
+        self.midnight = hour_of(night.end_of_day)
 
     def run(self) -> Replayed:
         night = self.night

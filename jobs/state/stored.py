@@ -27,7 +27,7 @@ ADS_PER_FILE = 10_000
 def save_night(night: Night, folder: StateFolder, replayed: Replayed, ads: Iterable[pa.Table]) -> Snapshot:
     """Write a night's state. Its `ads` come in tables of any size, and are never all in memory."""
     blocks = [folder.write_block(block.combine_chunks()) for block in _whole_blocks(ads)]
-    snapshot = _write_snapshot(folder, replayed.online, night.settings.end_of_day(night.ds), blocks)
+    snapshot = _write_snapshot(folder, replayed.online, night.end_of_day, blocks)
     is_active = pc.field("_is_active").is_null() | pc.field("_is_active")
     active_ids = night.dataset(ADS.with_columns(*LIVENESS_COLUMNS)).to_table(["ad_id"], filter=is_active)
     snapshot.listed = folder.write_rows([active_ids])

@@ -14,7 +14,6 @@ from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.day_files import as_of
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, ATTRIBUTE_WEIGHTS, DAILY_COUNTS, EARLIER_ADS, NEIGHBORS
 
 RECENCY_HALF_LIFE_DAYS = 90
@@ -77,7 +76,7 @@ def _shown_ads(night: Night, catalog: DataFrame) -> DataFrame:
     history = night.day_files(DAILY_COUNTS)
     idle_days = F.datediff(F.lit(night.ds), day_of(F.max("event_time")))
     counts = (
-        night.counts(as_of(history, night.ds, settings.split.window_days))
+        night.counts(night.day_files_in_window(DAILY_COUNTS))
         .groupBy("ad_id")
         .agg(
             F.sum("_impressions").alias("_impressions"),

@@ -9,7 +9,6 @@ from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.day_files import as_of
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, LIVENESS_COLUMNS
 
 # The share of the catalog that has ended may rise this far above the usual. A larger rise more likely means that the
@@ -37,11 +36,11 @@ def _live_ads(night: Night) -> DataFrame:
 
 def run(night: Night, draft: Draft) -> None:
     split = night.settings.split
-    history = night.day_files(DAILY_COUNTS)
-    counts = night.counts(as_of(history, night.ds, split.window_days))
+    counts = night.counts(night.day_files_in_window(DAILY_COUNTS))
     known_ads = night.frame(ADS)
     if split.window_days:  # an ad last shown before the window still exists
-        known_ads = known_ads.unionByName(night.counts(history).select("ad_id"))
+        history = night.counts(night.day_files(DAILY_COUNTS))
+        known_ads = known_ads.unionByName(history.select("ad_id"))
     ads = split_ads(counts, known_ads, split.threshold)
     catalog_count = finished_manifest(night, "ingest").rows[ADS.name]
     listed_count = catalog_count  # of the live ads that are in the catalog

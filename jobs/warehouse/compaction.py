@@ -93,7 +93,7 @@ def _group_by_kind(day_files: list[DayFile]) -> dict[str, list[DayFile]]:
     kinds = defaultdict(list)
     for day_file in day_files:
         table = day_file.path.split("/")[-3]  # a path ends in TABLE/ds=DAY/FILE
-        is_late_label = table == LABELS.name and day_file.arrived > day_file.day
+        is_late_label = table == LABELS.name and not day_file.is_on_time
         kinds[f"late-{table}" if is_late_label else table].append(day_file)
     return kinds
 

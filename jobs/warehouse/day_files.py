@@ -34,6 +34,11 @@ class DayFile:
         return self.name.removeprefix("arrived-")[: len("YYYY-MM-DD")]
 
     @property
+    def is_on_time(self) -> bool:
+        """Whether these rows arrived by the night of their own day."""
+        return self.arrived <= self.day
+
+    @property
     def load(self) -> int:
         """The number of the load that wrote the file, from its name `arrived-YYYY-MM-DD-load-N-part-M.parquet`."""
         return int(self.name.split("-")[5])

@@ -56,7 +56,6 @@ class Findings(BaseModel):
     """What a step has to tell the later steps, the report and the operator."""
 
     seconds: float = 0
-    gate_seconds: float = 0
     inputs: list[InputFile] = []
     rows: dict[str, int] = {}  # written, by table
     counts: dict[str, int] = {}

@@ -57,13 +57,14 @@ def test_a_blank_weight_is_one_and_a_senseless_one_is_quarantined(project):
     assert ["not a weight above 0" in reason for (reason,) in project.rows("quarantine", FIRST, "reason")] == [True] * 2
 
 
-def test_an_ad_with_few_sampled_non_clicks_is_no_storm():
+def test_an_ad_with_few_sampled_non_clicks_is_no_storm(tmp_path):
     random = np.random.default_rng(0)
     clicks = np.append(random.poisson(25, 2000), 5000)
     counts = {"_clicks": clicks, "_impressions": clicks + 1000 * random.poisson(2.5, 2001)}
     counts = pads.dataset(pa.table({"day": [FIRST] * 2001, "ad_id": np.arange(2001).astype(str), **counts}))
-    assert [storm.ad_id for storm in click_spikes_in(counts, 10, is_sampled=True)] == ["2000"]
-    assert len(click_spikes_in(counts, 10)) > 100
+    sampled = Project(tmp_path, impressions={"weight": "w"}).settings
+    assert [storm.ad_id for storm in click_spikes_in(counts, sampled)] == ["2000"]
+    assert len(click_spikes_in(counts, Project(tmp_path).settings)) > 100
 
 
 def test_totals_take_no_weight(tmp_path):

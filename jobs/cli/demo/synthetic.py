@@ -48,9 +48,9 @@ class AdServer:
     its relative traffic. For each user, `interest` is a category, and `eagerness` the user's term in the logit.
     """
 
-    def __init__(self, last_day: date, size: Size, seed: int = 0) -> None:
+    def __init__(self, last_day: date, size: Size) -> None:
         self.size = size
-        self.random = np.random.default_rng(seed)
+        self.random = np.random.default_rng(0)
         self.first_day = last_day - timedelta(days=size.days - 1)
         random = self.random
         ad_count = size.first_ads + size.daily_ads * size.days

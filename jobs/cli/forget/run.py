@@ -53,8 +53,7 @@ def forget_users(settings: Settings, ids: list[str], file: Path | None, feature:
     feature = id_feature(settings, features, feature)
     migrate(settings)
     with night.lock("forget"):
-        with night.lock(INGEST):
-            Staging(warehouse, INGEST).recover()
+        with night.lock_and_recover(INGEST):
             traces = traces_of(night, users, features, feature)
             reading_night = with_former_fields(night, traces)
             rows_by_day = days_of(reading_night, traces)
@@ -131,8 +130,7 @@ def _models_since(warehouse: Warehouse, first_day: str | None) -> set[str]:
 def _retire_models(night: Night, traces: Traces, first_day: str | None) -> set[str]:
     """Record the models that learned from the users, so that the next night replaces them, and return those."""
     warehouse = night.warehouse
-    with night.lock(MODELS):
-        Staging(warehouse, MODELS).recover()
+    with night.lock_and_recover(MODELS):
         tainted_models = _erase_models(warehouse, traces) | _models_since(warehouse, first_day)
     with night.lock(INGEST):  # this lock guards the list of forgotten users
         forgotten = Forgotten.read(warehouse)
@@ -144,9 +142,7 @@ def _retire_models(night: Night, traces: Traces, first_day: str | None) -> set[s
 def _erase_published(night: Night, traces: Traces) -> int:
     """Erase the users from what serves, and return how many files had a trace."""
     warehouse = night.warehouse
-    with night.lock(REFRESH), night.lock(STORE):
-        for name in (REFRESH, STORE):
-            Staging(warehouse, name).recover()
+    with night.lock_and_recover(REFRESH), night.lock_and_recover(STORE):
         files = sum(traces.erase_below(warehouse.path(folder)) for folder in (PUBLISHED, EXPORTS))
         for ds in warehouse.days(PUBLISHED):
             StateFolder(warehouse, ds).forget_inbox()  # the inbox holds the events that refreshes have read
@@ -164,7 +160,7 @@ def _erase_night(night: Night, traces: Traces, first_day: str | None) -> int:
     ds = night.ds
     with night.lock():
         for step in STEPS:
-            Staging(warehouse, f"{ds}-{step.name}").recover()
+            Staging(warehouse, step.staging_name(ds)).recover()
         if first_day and first_day <= ds:  # the training samples hold the users' rows in encoded form
             for table in (SHARDS, TASKS):
                 warehouse.storage.delete(warehouse.partition(table.name, ds))

@@ -39,7 +39,7 @@ def check_days(
     only a warning: in the history that the first load brings, or if this load has not made that day worse.
     """
     # Only labels that arrived on their own day count, so that all days have waited equally long for theirs.
-    labels = [day_file for day_file in labels if day_file.arrived == day_file.day]
+    labels = [day_file for day_file in labels if day_file.is_on_time]
     ds = night.ds
     settings = night.settings
     manifests = night.manifests
@@ -103,7 +103,7 @@ def check_days(
             broken_before = broken_limits(with_stored_traffic, with_stored_hours, day)
             is_tolerated = _is_no_worse(limit, broken_before)
         else:  # the first few rows of a day that earlier nights went without
-            has_too_few_rows = limit.name.startswith(VOLUME) and limit.observed < (limit.minimum or 0)
+            has_too_few_rows = limit.name.startswith(VOLUME) and limit.is_too_low
             is_tolerated = has_too_few_rows and not has_failed(day)
         if is_tolerated:
             tolerated.append(limit)
@@ -146,6 +146,6 @@ def _is_no_worse(broken: Limit, before: list[Limit]) -> bool:
     if broken.name.startswith(gap_prefix):
         return any(limit.name.startswith(gap_prefix) for limit in before)
     earlier_values = [limit.observed for limit in before if limit.name == broken.name]
-    if broken.observed < (broken.minimum or 0):
+    if broken.is_too_low:
         return any(value <= broken.observed * LATE_ROWS_FACTOR for value in earlier_values)
     return any(value * LATE_ROWS_FACTOR >= broken.observed for value in earlier_values)

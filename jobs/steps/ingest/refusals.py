@@ -39,7 +39,7 @@ def new_refusals(night: Night, stream: Stream, judged: DataFrame, standing: list
     Then it has tonight's earlier refusals, and rows that any night has already quarantined are left out.
     """
     lateness_format = f"late: an event of %s arrived on %s, past impressions.lateness_days ({stream.lateness_days})"
-    columns = [literal_column(name) for name in stream.table.arrow_schema.names if name not in ("arrived_ds", "draw")]
+    columns = [literal_column(name) for name in stream.table.without("arrived_ds", "draw").arrow_schema.names]
     # Only a faulty row has a `_problem` and its `_raw` text. For a late row, both are made here.
     reasons = {
         "_problem": F.coalesce("_problem", F.format_string(lateness_format, "ds", "arrived_ds")),

@@ -102,8 +102,7 @@ def events_in(night: Night, stream: Stream, day_files: list[DayFile], retyped: C
     The `retyped` fields have another type in the files than in the settings, and read as missing.
     """
     table = stream.table
-    readable = table.only(*(name for name in table.arrow_schema.names if name not in retyped))
-    rows = night.frame(readable, paths_of(day_files))
+    rows = night.frame(table.without(*retyped), paths_of(day_files))
     nulls = {name: F.lit(None).cast(table.spark_schema[name].dataType) for name in retyped}
     rows = stream.with_keys(rows.withColumns(nulls))
     # Clicks are stored without a draw. Theirs is `_content`, the hash of the row.

@@ -5,7 +5,6 @@ import pyarrow as pa
 from scipy.special import expit, logit
 
 from gme_core.metrics import mean_interval, row_losses
-from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.features.shown import ads_of_own_day, own_day, sample_impressions
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.offset import scores_in
@@ -25,9 +24,8 @@ ON r.ad_id = h.ad_id AND r.event_time >= h.as_of WHERE {SCORE} IS NOT NULL AND l
 
 def measure_offset(night: Night) -> Change | None:
     """Return by how much the offset changed the ranker's log loss, unless no scored impression had one."""
-    settings = night.settings
-    start = settings.end_of_day(shift_day(night.ds, -1))
-    files = History(night.warehouse).files_between(start, settings.end_of_day(night.ds))
+    start = night.settings.start_of_day(night.ds)
+    files = History(night.warehouse).files_between(start, night.end_of_day)
     ads = ads_of_own_day(night)
     shown = list(sample_impressions(night, own_day(night), pa.table({"ad_id": ads}), MOST_ROWS))
     if not shown:

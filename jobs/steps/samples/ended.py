@@ -7,7 +7,6 @@ from gme_pipeline.jobs.graph.edges import neighbor_edges
 from gme_pipeline.jobs.graph.rule import GraphRule, earlier_ads_of
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.warehouse.day_files import as_of
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, DAILY_COUNTS, ENDED_ADS, ENDED_NEIGHBORS, ENDED_SPLIT
 
 
@@ -22,7 +21,7 @@ def training_ads(night: Night, draft: Draft) -> tuple[DataFrame, DataFrame]:
     ads = night.frame(ADS.with_fields(settings.ads.stored))
     if not settings.ads_end:
         return split, ads
-    counts = night.counts(as_of(history, night.ds, settings.split.window_days))
+    counts = night.counts(night.day_files_in_window(DAILY_COUNTS))
     ended_counts = counts.join(split, "ad_id", "left_anti")
     no_ads = split.limit(0)  # an ended ad without impressions is of no use to training, so none is added
     ended_files = draft.write_frame(ENDED_SPLIT, split_ads(ended_counts, no_ads, settings.split.threshold))

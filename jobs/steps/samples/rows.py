@@ -38,7 +38,7 @@ def impressions_in(night: Night, day_files: list[DayFile]) -> DataFrame:
     labels = night.frame(LABELS.only("event_id", "event_time", "_clicks"), paths_of(labels_of(night, day_files)))
     rows = rows.join(labels, ["event_id", "event_time"], "left")
     rows = rows.withColumn("label", F.coalesce(F.col("_clicks").cast("int"), "label"))
-    age_minutes = f"({int(settings.end_of_day(night.ds).timestamp())} - unix_seconds(event_time)) / 60"
+    age_minutes = f"({int(night.end_of_day.timestamp())} - unix_seconds(event_time)) / 60"
     # The delay curve is tabulated by age in logarithmic steps. An impression that is past its last step weighs 1.
     age_step = F.round(F.expr(step_sql(age_minutes))).cast("int")
     weight_by_step = delay.weight(hours_at(np.arange(len(delay.shares)))).tolist()

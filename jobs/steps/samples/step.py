@@ -9,7 +9,7 @@ from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.samples.rows import impressions_in
 from gme_pipeline.jobs.steps.samples.warmup import write_warmup_rows
-from gme_pipeline.jobs.warehouse.day_files import as_of, digest_of
+from gme_pipeline.jobs.warehouse.day_files import digest_of
 from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS, WARMUP
 
 
@@ -17,12 +17,12 @@ def run(night: Night, draft: Draft) -> None:
     settings = night.settings
     findings = draft.findings
     previous = draft.previous
-    day_files = night.day_files(IMPRESSIONS)
-    if digest_of(day_files + night.day_files(LABELS)) != finished_manifest(night, "ingest").history:
+    history = night.day_files(IMPRESSIONS) + night.day_files(LABELS)
+    if digest_of(history) != finished_manifest(night, "ingest").history:
         raise PipelineError(
             f"The stored impressions have changed since this night took them in. Run `gme ingest --date {night.ds}`."
         )
-    day_files = as_of(day_files, night.ds, settings.split.window_days)
+    day_files = night.day_files_in_window(IMPRESSIONS)
     findings.history = digest_of(day_files)
     choice = choose_model(night, draft.flags.retrain)
     findings.choice = choice

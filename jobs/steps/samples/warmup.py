@@ -58,8 +58,7 @@ def _ads_to_warm(night: Night, serving: str | None, spikes: list[ClickSpike]) ->
     tonight's may be rejected, and a night that runs beside this one may supply it.
     """
     settings = night.settings
-    window = settings.split.window_days
-    counts = without_spikes(night, night.counts(as_of(night.day_files(DAILY_COUNTS), night.ds, window)), spikes)
+    counts = without_spikes(night, night.counts(night.day_files_in_window(DAILY_COUNTS)), spikes)
 
     def impressions_as_of(days_ago: int) -> Column:
         is_known = F.greatest("arrived_ds", day_of("event_time")) <= shift_day(night.ds, -days_ago)

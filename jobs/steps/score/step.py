@@ -119,6 +119,6 @@ def _vector_rows(night: Night, model: LoadedModel, ads: pa.Table, warmed_ids: pa
         "source": pc.if_else(is_warmed, "warmed", "generated"),
         "generator": pa.repeat(model.core.generator_name, len(ads)),
         "model_version": pa.repeat(model.version, len(ads)),
-        "event_timestamp": pa.repeat(night.settings.end_of_day(night.ds), len(ads)),
+        "event_timestamp": pa.repeat(night.end_of_day, len(ads)),
     }
     return pa.table(columns)
