@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from pathlib import Path
 
 # sysexits' EX_DATAERR. The DAG retries a task after any other exit code.
 PERMANENT_EXIT_CODE = 65
@@ -20,6 +21,10 @@ class PipelineError(Exception):
 
 class GateFailed(PipelineError):
     """A step's output failed one of its gate's checks, so it was not made visible."""
+
+
+def nothing_published(warehouse: Path | str, advice: str = " Run `gme run --date D`.") -> PipelineError:
+    return PipelineError(f"No night has been published in {warehouse}.{advice}")
 
 
 def one_line(error: BaseException) -> str:

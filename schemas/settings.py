@@ -32,7 +32,16 @@ from gme_pipeline.schemas.sections import (
     Spark,
     SplitSettings,
 )
-from gme_pipeline.schemas.sources import RESERVED_NAMES, Catalog, Clicks, Feature, Features, Impressions, Users
+from gme_pipeline.schemas.sources import (
+    RESERVED_NAMES,
+    Catalog,
+    Clicks,
+    Feature,
+    Features,
+    Impressions,
+    Users,
+    source_column_of,
+)
 from gme_pipeline.schemas.strict import Section, settings_folder
 
 
@@ -113,7 +122,7 @@ class Settings(Section):
                     continue
                 raise ValueError(f"'{name}' {problem}; write `other_name: {{type: ..., column: {name}}}`")
         for name, feature in (self.impressions.features | self.logged_attributes).items():
-            if label and not feature.sql and (feature.column or name) == label.column:
+            if label and source_column_of(name, feature) == label.column:
                 raise ValueError(f"the feature '{name}' is the label's own column")
         if label and self.impressions.score == label.column:
             raise ValueError("impressions.score is the label's own column")

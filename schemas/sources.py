@@ -258,7 +258,7 @@ class Catalog(Source):
     def contents(self) -> Features:
         """Return the stored vector columns: the user's own vectors, and those of the encoded texts."""
         names = (
-            f"_{name}_vector" if feature.encoder else name
+            vector_column_of(name) if feature.encoder else name
             for name, feature in self.attributes.items()
             if feature.is_content
         )
@@ -275,9 +275,9 @@ class Catalog(Source):
         texts = {}
         for name, feature in self.attributes.items():
             if feature.encoder:
-                column = None if feature.sql else (feature.column or name)
+                column = source_column_of(name, feature)
                 # The type `category` keeps the text in one piece.
-                texts[f"_{name}_text"] = Feature(type="category", column=column, sql=feature.sql)
+                texts[text_column_of(name)] = Feature(type="category", column=column, sql=feature.sql)
         return self.attributes | texts
 
     @property
@@ -312,7 +312,33 @@ class Users(Source):
         """Return the column or the expression that gives the user's ID in the log."""
         return Sql(sql=self.id_sql) if self.id_sql else self.id
 
+    @property
+    def id_in_file(self) -> str | Sql:
+        """Return the column or the expression that gives the user's ID in the users' file."""
+        return self.column or self.id_in_log
+
 
 def origin_of(name: str, feature: Feature) -> str | Sql:
     """Return the source's column or the expression that a feature is read from."""
     return Sql(sql=feature.sql) if feature.sql else feature.column or name
+
+
+def source_column_of(name: str, feature: Feature) -> str | None:
+    """Return the source's column that a feature is read from, or None if SQL computes it."""
+    origin = origin_of(name, feature)
+    return None if isinstance(origin, Sql) else origin
+
+
+def text_column_of(attribute: str) -> str:
+    """Return the stored column with the untokenized text of an attribute that has an encoder."""
+    return f"_{attribute}_text"
+
+
+def is_text_column(name: str) -> bool:
+    """Tell whether `name` is one that `text_column_of` gives."""
+    return name.startswith("_") and name.endswith("_text")
+
+
+def vector_column_of(attribute: str) -> str:
+    """Return the stored column with the vector that an attribute's encoder makes of its text."""
+    return f"_{attribute}_vector"

@@ -22,6 +22,7 @@ from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.shown import hours
 from gme_pipeline.jobs.models.recipe import recipe_of
 from gme_pipeline.schemas import Settings
+from gme_pipeline.schemas.sources import source_column_of
 
 # The names in the results of the pipeline with the user's settings, and with those of --compare.
 OURS = "gme"
@@ -150,7 +151,7 @@ class Replay:
         for name, feature in (other.logged_attributes | other.row_fields).items():
             if settings.log_fields.get(name) != feature:
                 columns[name] = f"other {name}"
-                source_column = None if feature.sql else feature.column or name
+                source_column = source_column_of(name, feature)
                 extra_features[columns[name]] = feature.model_copy(update={"column": source_column})
         if extra_features:
             log = settings.impressions.model_copy(update={"features": settings.impressions.features | extra_features})

@@ -1,6 +1,5 @@
 """Writing a command's output: in a scratch folder first, and in the format that the file's name says."""
 
-import glob
 import re
 import tempfile
 from collections.abc import Iterator
@@ -44,7 +43,7 @@ def convert_output(parquet: Path, options: str) -> Path:
     """Write the parquet file's rows, in the same order, to a text file beside it, and return that file."""
     text_file = parquet.with_suffix(".text")
     with duck.connect() as connection:
-        rows = connection.read_parquet(glob.escape(str(parquet)), hive_partitioning=False)
+        rows = duck.read_parquet(connection, parquet)
         if options.startswith("FORMAT csv"):
             rows = _without_formulas(rows)
         rows.create_view("rows")

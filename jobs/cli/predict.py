@@ -27,6 +27,7 @@ from gme_pipeline.jobs.sources.misreads import misread_aggregates, name_damaged_
 from gme_pipeline.jobs.sources.reading import read_source
 from gme_pipeline.jobs.sources.times import LATEST
 from gme_pipeline.jobs.state.serving import Served
+from gme_pipeline.schemas.sources import source_column_of
 
 GIVEN_PREFIX = "_given "  # starts the column name of an ad attribute that was read from the input file
 
@@ -138,11 +139,11 @@ def _mapping_for(night: Night, input: Path) -> ColumnMapping:
         mapping = replace(mapping, source=source_with_header)
         columns = {*map(fold_name, dialect.columns)}
         attributes = settings.ads.parsed if settings.ads.path else {}
-        given = {
-            GIVEN_PREFIX + name: attribute.model_copy(update={"column": attribute.column or name})
-            for name, attribute in attributes.items()
-            if not attribute.sql and fold_name(attribute.column or name) in columns and name not in mapping.features
-        }
+        given = {}
+        for name, attribute in attributes.items():
+            column = source_column_of(name, attribute)
+            if column is not None and fold_name(column) in columns and name not in mapping.features:
+                given[GIVEN_PREFIX + name] = attribute.model_copy(update={"column": column})
         return replace(mapping, features=mapping.features | given)
     return mapping
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.events.streams import NO_DAY, Stream
 from gme_pipeline.jobs.sources.compression import decompress
-from gme_pipeline.jobs.sources.matching import SourceFile
+from gme_pipeline.jobs.sources.matching import SourceFile, files_up_to
 from gme_pipeline.jobs.warehouse.ledger import Ledger, Sighting
 from gme_pipeline.schemas.sources import Overlap
 
@@ -59,7 +59,7 @@ class Selection:
         self.reads_nothing = is_rerun and not (self.dated or reads_all or request.reload or self._fills_gap)
         self.last_folder = request.last_folder(self.through if reads_all else ds)
 
-        due = [] if self.reads_nothing else [file for file in files if (file.ds or "") <= self.last_folder]
+        due = [] if self.reads_nothing else files_up_to(files, self.last_folder)
         self.files = with_digests(due, ledger)
         # The digests of the files that exist. One that is not due is taken to be as the ledger last saw it.
         self.present = {file.content for file in self.files}
@@ -149,10 +149,9 @@ def with_digests(files: list[SourceFile], ledger: Ledger) -> list[SourceFile]:
             return replace(file, content=last_seen.content)
         # Two files of a table are never copies, even if they have the same bytes, so their names are hashed too.
         # So are their deletes, which change a file's rows but not its bytes.
-        digest = hashlib.sha256((file.name + file.deletes).encode() if file.is_in_table else b"")
+        prefix = (file.name + file.deletes).encode() if file.is_in_table else b""
         with decompress(file.path) as stream:
-            while block := stream.read(1 << 20):
-                digest.update(block)
+            digest = hashlib.file_digest(stream, lambda: hashlib.sha256(prefix))
         return replace(file, content=digest.hexdigest()[:32])
 
     with ThreadPoolExecutor() as pool:

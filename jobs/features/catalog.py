@@ -10,7 +10,7 @@ from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import SourceFile
 from gme_pipeline.jobs.sources.mapping import catalog_mapping
-from gme_pipeline.jobs.sources.snapshots import parse_snapshot
+from gme_pipeline.jobs.sources.snapshots import creation_time, parse_snapshot
 from gme_pipeline.jobs.warehouse.states import StateFolder
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.tables import ADS, INSTANT, LIVENESS_COLUMNS
@@ -31,7 +31,7 @@ def ads_since(night: Night, files: list[SourceFile], day: str) -> pa.Table:
     rows, _, warnings, _ = parse_snapshot(night.spark, mapping, files, day)
     for warning in warnings:
         say(f"  WARNING: {warning}")
-    created = F.col("event_time") if mapping.time else F.lit(None).cast("timestamp")
+    created = creation_time(mapping.time)
     # `_chosen` marks the one row that describes each ID, and `_passes` the ads that meet `ads.active`.
     ads = rows.where("_chosen AND _passes").select(
         F.col("_id").alias("ad_id"), *map(literal_column, settings.ads.parsed), created.alias("_created")

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.errors import PipelineError, one_line
 from gme_pipeline.schemas import Settings
+from gme_pipeline.schemas.sources import text_column_of, vector_column_of
 
 
 def encode_texts(encoder: str, folder: Path, texts: list[str]) -> pa.Array:
@@ -23,8 +24,8 @@ def encode_texts(encoder: str, folder: Path, texts: list[str]) -> pa.Array:
 def with_vectors(settings: Settings, ads: pa.Table) -> pa.Table:
     """Return these rows of the catalog with a vector for each encoded attribute of which they have only the text."""
     for name, attribute in settings.ads.attributes.items():
-        text_column = f"_{name}_text"
-        vector_column = f"_{name}_vector"
+        text_column = text_column_of(name)
+        vector_column = vector_column_of(name)
         is_lacking = text_column in ads.column_names and vector_column not in ads.column_names
         if not attribute.encoder or not is_lacking:
             continue

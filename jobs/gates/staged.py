@@ -1,6 +1,5 @@
 """Passes over a table's staged files: in DuckDB, or for a large table on Spark's executors."""
 
-import glob
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -120,6 +119,6 @@ class Staged:
         spill = self.staging.spill_folder()  # None in a bucket
         with duck.connect(spill) as connection:
             if spill:
-                yield connection.read_parquet([*map(glob.escape, self.files)], hive_partitioning=False)
+                yield duck.read_parquet(connection, *self.files)
             else:
                 yield connection.from_arrow(self.staging.warehouse.dataset(self.table, self.files))

@@ -24,7 +24,7 @@ def convert_states(warehouse: Warehouse, convert: Callable[[StateFolder, list[Sn
                 nights_snapshot, latest_snapshot = convert(folder, [record.night, record.latest])
                 folder.commit(nights_snapshot, latest_snapshot, folder.folder)
     for ds in warehouse.days(SCORED):
-        folder = StateFolder(warehouse, ds, warehouse.partition(SCORED, ds))
+        folder = StateFolder.scored(warehouse, ds)
         with suppress(PipelineError, FileNotFoundError):
             if snapshot := folder.scored_snapshot():
                 [converted] = convert(folder, [snapshot])

@@ -17,7 +17,7 @@ from gme_pipeline.jobs.models.tensors import attributes_of
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.models import EXPORTS
-from gme_pipeline.jobs.warehouse.states import SCORED, Snapshot, StateFolder
+from gme_pipeline.jobs.warehouse.states import Snapshot, StateFolder
 from gme_pipeline.jobs.warehouse.weights import published_weights
 from gme_pipeline.schemas.sources import Feature
 from gme_pipeline.schemas.tables import USERS, VECTORS, WEIGHTS
@@ -49,7 +49,7 @@ def keep_export(night: Night, version: str | None, scratch: str) -> None:
     target = night.warehouse.path(EXPORTS, version or "")
     if not storage.exists(f"{target}/encoding.json"):
         model = load_model(night, version)
-        state_folder = StateFolder(night.warehouse, night.ds, night.warehouse.partition(SCORED, night.ds))
+        state_folder = StateFolder.scored(night.warehouse, night.ds)
         with storage.on_disk(scratch, changing=True) as local:
             ads = with_trained(model, night.read(VECTORS))
             _write_export(night, model, ads, state_folder, state_folder.scored_snapshot(), local)

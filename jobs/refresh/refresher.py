@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 import duckdb
 
 from gme_pipeline.jobs.console import say
-from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.errors import PipelineError, nothing_published
 from gme_pipeline.jobs.gates.keeper import Gatekeeper
 from gme_pipeline.jobs.refresh.update import Update
 from gme_pipeline.jobs.runtime.draft import Draft
@@ -116,9 +116,7 @@ class Refresher:
         with self.undated_night.lock(STORE):
             nights = self.store.nights()
             if not nights:
-                raise PipelineError(
-                    f"No night has been published in {self.settings.warehouse}. Run `gme run --date D`."
-                )
+                raise nothing_published(self.settings.warehouse)
             return Night(self.settings, nights[-1]), self.store.state(nights)
 
     def _rebuild(self, night: Night) -> Record | None:
@@ -150,8 +148,7 @@ class Refresher:
         `gme forget` shortens that file in place, after which the state in memory must not serve.
         """
         folder = StateFolder(self.undated_night.warehouse, snapshot.ds)
-        weights_path = folder.storage.arrow_path(folder.path(snapshot.weights))
-        return snapshot.id, folder.storage.fs.get_file_info(weights_path).size
+        return snapshot.id, folder.storage.size(folder.path(snapshot.weights))
 
     def _staged_folder(self, night: Night) -> StateFolder:
         return StateFolder(night.warehouse, night.ds, self.staging.scratch("state"))

@@ -4,7 +4,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.sources.matching import DELTA, ICEBERG, Matches, SourceFile, in_order, matching_files
+from gme_pipeline.jobs.sources.matching import (
+    DELTA,
+    ICEBERG,
+    Matches,
+    SourceFile,
+    files_of_newest_day,
+    files_up_to,
+    in_order,
+    matching_files,
+)
 from gme_pipeline.jobs.sources.trees import tree_of
 from gme_pipeline.jobs.warehouse.table_files import TableFile
 from gme_pipeline.schemas.sources import Source
@@ -78,9 +87,8 @@ def snapshot_files(source: Source, name: str, ds: str) -> list[SourceFile]:
 
     With `{ds}` in the source's path, take those of the newest day up to `ds`.
     """
-    files = [file for file in list_files(source) if (file.ds or "") <= ds]
+    files = files_up_to(list_files(source), ds)
     if not files:
         dated = f" for {ds} or an earlier day" if source.is_dated else ""
         raise PipelineError(f"{name}.path matches no file with content{dated}: {source.path}")
-    newest = max(file.ds or "" for file in files)
-    return [file for file in files if (file.ds or "") == newest]
+    return files_of_newest_day(files)

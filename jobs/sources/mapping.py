@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.schemas.settings import Settings
-from gme_pipeline.schemas.sources import Features, Label, Source, Sql, Time
+from gme_pipeline.schemas.sources import Features, Label, Source, Sql, Time, source_column_of
 
 TRANSCODED_FOLDER = "_stand_ins"  # the warehouse's folder for transcoded copies of source files
 
@@ -32,7 +32,7 @@ class ColumnMapping:
     def columns(self) -> list[str]:
         """Return the source columns that are named as the ID, the time, the label, the version or a feature."""
         named = [setting.column for setting in (self.time, self.label, self.version) if setting and setting.column]
-        features = (feature.column or name for name, feature in self.features.items() if not feature.sql)
+        features = (source_column_of(name, feature) for name, feature in self.features.items())
         return [name for name in (self.id, *named, *features) if name and isinstance(name, str)]
 
     @property
@@ -114,12 +114,11 @@ def catalog_mapping(settings: Settings) -> ColumnMapping:
 def users_mapping(settings: Settings) -> ColumnMapping:
     users = settings.users
     assert users
-    column = users.column or users.id_in_log
-    forgotten = Forgotten.read(Warehouse(settings.warehouse)).in_users(settings, column)
+    forgotten = Forgotten.read(Warehouse(settings.warehouse)).in_users(settings, users.id_in_file)
     return ColumnMapping(
         "users",
         users,
-        id=column,
+        id=users.id_in_file,
         features=users.features,
         version=users.version,
         shared_folder=_shared_folder(settings),

@@ -46,6 +46,17 @@ class SourceFile:
         return self.bytes, self.modified_ns, self.change_token ^ deletes_hash
 
 
+def files_up_to(files: list[SourceFile], ds: str) -> list[SourceFile]:
+    """Return the files whose `{ds}` is no later than `ds`, and those that have none."""
+    return [file for file in files if (file.ds or "") <= ds]
+
+
+def files_of_newest_day(files: list[SourceFile]) -> list[SourceFile]:
+    """Return the files with the latest `{ds}`, or all of them if none has one."""
+    newest = max((file.ds or "" for file in files), default="")
+    return [file for file in files if (file.ds or "") == newest]
+
+
 class Matches(NamedTuple):
     files: list[SourceFile]
     folders: dict[str, str | None]  # the folders that the pattern itself matches, with what `{ds}` matched

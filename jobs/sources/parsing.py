@@ -15,7 +15,7 @@ from gme_pipeline.jobs.sources.erased import IS_ERASED, mark_erased
 from gme_pipeline.jobs.sources.mapping import ColumnMapping
 from gme_pipeline.jobs.sources.parsed import Parsed
 from gme_pipeline.jobs.sources.raw_rows import MALFORMED, TIMES, IfArray, RawRows, Text, as_text
-from gme_pipeline.schemas.sources import COMPUTED_USER_ID, SCORE, Sql, Time, origin_of
+from gme_pipeline.schemas.sources import COMPUTED_USER_ID, SCORE, Sql, Time, is_text_column, origin_of
 
 SECOND_HEADER = "a second header differs from the first; split the file there, or set `columns`"
 
@@ -95,7 +95,7 @@ def _parse_feature(texts: _Texts, mapping: ColumnMapping, name: str, is_absent: 
     origin = origin_of(name, feature)
     text_types = ID_PARTS if name == COMPUTED_USER_ID else ()
     cell = F.lit(None).cast("string") if is_absent else texts.find(origin, name, text_types)
-    feeds_text_encoder = name.startswith("_") and name.endswith("_text")
+    feeds_text_encoder = is_text_column(name)
     is_prose = feature.type == "text" or feeds_text_encoder
     if_array: IfArray
     if feature.type in ("list", "vector"):

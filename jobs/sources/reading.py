@@ -22,7 +22,7 @@ from gme_pipeline.jobs.sources.mapping import ColumnMapping
 from gme_pipeline.jobs.sources.parsing import parse_columns, time_setting
 from gme_pipeline.jobs.sources.raw_rows import NoColumn, RawRows
 from gme_pipeline.jobs.sources.transcoding import for_spark
-from gme_pipeline.schemas.sources import SCORE, Time
+from gme_pipeline.schemas.sources import SCORE, Time, source_column_of
 
 
 def read_source(
@@ -114,9 +114,10 @@ def _absent_features(raw_rows: RawRows, mapping: ColumnMapping) -> set[str]:
     """
     lacking = set()
     for name, feature in mapping.features.items():
+        column = source_column_of(name, feature)
         try:
-            if not feature.sql and (raw_rows.dialect.format == "json" or name == SCORE):
-                raw_rows.column(feature.column or name)
+            if column is not None and (raw_rows.dialect.format == "json" or name == SCORE):
+                raw_rows.column(column)
         except NoColumn:
             lacking.add(name)
     return lacking

@@ -18,6 +18,7 @@ from gme_pipeline.jobs.sources.mapping import ColumnMapping
 from gme_pipeline.jobs.sources.matching import SourceFile, days_in
 from gme_pipeline.jobs.sources.misreads import misread_aggregates, name_damaged_file, path_of, refuse_misread
 from gme_pipeline.jobs.sources.reading import content_hash, read_source
+from gme_pipeline.schemas.sources import Time
 
 # The rows that are counted: those that another row of their ID beats, faulty ones, and those with a truncated value.
 TALLIES = "repeated", "quarantined", "cut"
@@ -30,13 +31,18 @@ class ParsedSnapshot(NamedTuple):
     next_created: str | None  # the first day after the night's on which one of the ads is `created`
 
 
+def creation_time(setting: Time | None) -> Column:
+    """Return when each of the reader's rows was created, which is null without the setting `ads.created`."""
+    return F.col("event_time") if setting else F.lit(None).cast("timestamp")
+
+
 def one_row_each(rows: DataFrame, mapping: ColumnMapping, ds: str) -> DataFrame:
     """Add `_chosen`, true on one row of each ID that exists on `ds`, and `_repeat` on its other rows.
 
     A row exists unless it is `created` after `ds`. The highest version wins, and then the newest `created`. A row that
     ties with the winner but differs from it has the winner's file in `_tied_with`.
     """
-    created: Column = F.col("event_time") if mapping.time else F.lit(None).cast("timestamp")
+    created = creation_time(mapping.time)
     exists = F.col("_id").isNotNull() & ~F.col("_is_malformed") & F.coalesce(day_of(created) <= ds, F.lit(True))
     version = F.col("_version") if mapping.version else F.lit(0)
     rank = F.struct(exists.alias("exists"), version.alias("version"), created.alias("created"))

@@ -213,7 +213,7 @@ def _write_plain_parquet(original: Path, target: Path) -> None:
 
     with duck.connect() as connection:
         try:
-            rows = connection.read_parquet(glob.escape(str(original)), hive_partitioning=False)
+            rows = duck.read_parquet(connection, original)
             names = map(duck.quoted, rows.columns)
             casts = (f"{name}::{plain_type(kind)} AS {name}" for name, kind in zip(names, rows.types, strict=True))
             batches = rows.select(", ".join(casts)).to_arrow_reader()

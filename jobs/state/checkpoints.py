@@ -67,7 +67,7 @@ def _earlier_checkpoints(night: Night, since: str) -> Iterator[tuple[StateFolder
     """Yield the checkpoints of the earlier nights from `since` on, the newest first. A blank `since` is no bound."""
     warehouse = night.warehouse
     for ds in reversed(warehouse.days(SCORED)):
-        folder = StateFolder(warehouse, ds, warehouse.partition(SCORED, ds))
+        folder = StateFolder.scored(warehouse, ds)
         if not since <= ds < night.ds:
             continue
         snapshot = folder.scored_snapshot()

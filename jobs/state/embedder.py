@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.errors import PipelineError, nothing_published
 from gme_pipeline.jobs.features.encoder import with_vectors
 from gme_pipeline.jobs.models.loaded import load_model
 from gme_pipeline.jobs.runtime.night import Night
@@ -25,7 +25,7 @@ from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.published import feature_names
 from gme_pipeline.schemas import Settings
 from gme_pipeline.schemas.declaration import FEATURE_TYPES
-from gme_pipeline.schemas.sources import LONGEST_VALUE, Feature, Features, Source
+from gme_pipeline.schemas.sources import LONGEST_VALUE, Feature, Features, Source, text_column_of
 
 # Loading takes no lock, so a refresh may replace the files meanwhile.
 LOAD_ATTEMPTS = 3
@@ -40,7 +40,7 @@ class Embedder:
         for attempt in range(1, LOAD_ATTEMPTS + 1):
             nights = store.nights()
             if not nights:
-                raise PipelineError(f"No night has been published in {settings.warehouse}.")
+                raise nothing_published(settings.warehouse, advice="")
             night = Night(settings, nights[-1])
             record = store.state(nights)
             try:
@@ -93,7 +93,7 @@ class Embedder:
         columns = {"ad_id": pa.array([""]), **_parse_columns(attributes, declared, "an attribute", lambda _: source)}
         for name, given in attributes.items():
             if declared[name].encoder and with_content:
-                columns[f"_{name}_text"] = pa.array([_text(given, source)[:LONGEST_VALUE] or None], pa.string())
+                columns[text_column_of(name)] = pa.array([_text(given, source)[:LONGEST_VALUE] or None], pa.string())
         return with_vectors(self._settings, pa.table(columns))
 
 

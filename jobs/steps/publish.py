@@ -9,7 +9,7 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.manifests import Manifest
 from gme_pipeline.jobs.warehouse.models import Models
-from gme_pipeline.jobs.warehouse.states import SCORED, Snapshot, StateFolder, new_name
+from gme_pipeline.jobs.warehouse.states import Snapshot, StateFolder, new_name
 from gme_pipeline.jobs.warehouse.withdrawals import Withdrawals, WithdrawnVectors
 from gme_pipeline.schemas.tables import AD_EMBEDDINGS, VECTORS
 
@@ -54,7 +54,7 @@ def _publish_state(night: Night, draft: Draft, store: FeatureStore) -> None:
     """
     warehouse = night.warehouse
     published = StateFolder(warehouse, night.ds)
-    scored_folder = StateFolder(warehouse, night.ds, warehouse.partition(SCORED, night.ds))
+    scored_folder = StateFolder.scored(warehouse, night.ds)
     snapshot = scored_folder.scored_snapshot()
     if not snapshot:
         warehouse.storage.delete(published.folder)

@@ -1,8 +1,10 @@
 """DuckDB, for joins and sorts outside Spark that may not fit in memory."""
 
+import glob
 import tempfile
 import uuid
 from functools import cache
+from pathlib import Path
 
 import duckdb
 
@@ -46,6 +48,11 @@ def _thread_count() -> int:
     with duckdb.connect() as connection:
         [(cores, memory)] = connection.sql(query).fetchall()
     return max(1, min(cores, memory // 2**20 // 6 // MEGABYTES_PER_THREAD))
+
+
+def read_parquet(connection: duckdb.DuckDBPyConnection, *paths: str | Path) -> duckdb.DuckDBPyRelation:
+    """Open exactly these files: no character of a path is a wildcard, and no folder's name becomes a column."""
+    return connection.read_parquet([glob.escape(str(path)) for path in paths], hive_partitioning=False)
 
 
 def quoted(name: str) -> str:

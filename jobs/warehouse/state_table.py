@@ -102,10 +102,9 @@ class StateTable(LazyDeltaTable, ABC):
         """Flush a newly written file to disk, and return the Delta action that adds it to the table."""
         storage = self.warehouse.storage
         storage.sync(path)
-        size = storage.fs.get_file_info(storage.arrow_path(path)).size
         return AddAction(
             path=path.rpartition("/")[2],
-            size=size,
+            size=storage.size(path),
             partition_values={},
             modification_time=_now_milliseconds(),
             data_change=True,

@@ -121,6 +121,11 @@ class StateFolder:
         self.ds = ds
         self.folder = folder or warehouse.partition(PUBLISHED, ds)
 
+    @classmethod
+    def scored(cls, warehouse: Warehouse, ds: str) -> "StateFolder":
+        """Return the folder of the state that the night's `score` step wrote."""
+        return cls(warehouse, ds, warehouse.partition(SCORED, ds))
+
     def path(self, name: str) -> str:
         return f"{self.folder}/{name}"
 

@@ -92,6 +92,9 @@ class Storage(ABC):
         entries = self.fs.get_file_info(FileSelector(self.arrow_path(folder), allow_not_found=True))
         return sorted({entry.base_name for entry in entries})
 
+    def size(self, path: str) -> int:
+        return self.fs.get_file_info(self.arrow_path(path)).size
+
     def sizes(self, folder: str) -> dict[str, int]:
         """Return the size of every file below the folder, by path."""
         entries = self.fs.get_file_info(FileSelector(self.arrow_path(folder), allow_not_found=True, recursive=True))

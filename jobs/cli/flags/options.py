@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gme_pipeline.jobs.errors import PipelineError
+from gme_pipeline.jobs.errors import PipelineError, nothing_published
 
 if TYPE_CHECKING:
     from gme_pipeline.jobs.runtime.night import Night
@@ -50,7 +50,7 @@ def night_or_latest(config: Path | None, day: datetime | None) -> "Night":
     migrate_states(settings)
     nights = [ds_of(day)] if day else FeatureStore(Warehouse(settings.warehouse)).nights()
     if not nights:
-        raise PipelineError(f"No night has been published in {settings.warehouse}. Run `gme run --date D`.")
+        raise nothing_published(settings.warehouse)
     return Night(settings, nights[-1])
 
 

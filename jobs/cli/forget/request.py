@@ -55,8 +55,7 @@ def traces_of(night: Night, users: set[str], features: dict[str, Identity], feat
     # If this is the feature that joins the log to the users' file, the IDs are also in that file and in its table.
     if settings.users and settings.users.id in id_fields:
         id_fields.add(USER_ID)
-        column_in_users_file = settings.users.column or settings.users.id_in_log
-        source_columns.add(str(column_in_users_file))
+        source_columns.add(str(settings.users.id_in_file))
     return Traces(warehouse, users, fields=fields_in_days, id_fields=id_fields, columns=source_columns)
 
 

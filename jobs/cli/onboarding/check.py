@@ -30,6 +30,7 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.formats import open_raw_rows
 from gme_pipeline.jobs.sources.listing import list_files, snapshot_files
 from gme_pipeline.jobs.sources.mapping import ColumnMapping, catalog_mapping, clicks_mapping, log_mapping, users_mapping
+from gme_pipeline.jobs.sources.matching import files_up_to
 from gme_pipeline.jobs.sources.misreads import name_damaged_file
 from gme_pipeline.jobs.sources.reading import by_dialect, read_source
 from gme_pipeline.jobs.sources.snapshots import parse_snapshot
@@ -112,7 +113,7 @@ def _check_warehouse(root: Path | str) -> None:
 def _read_log(night: Night, results: CheckResults) -> tuple[DataFrame, bool]:
     """Return the log's usable rows up to the night, and whether they are all of them rather than a sample."""
     log = night.settings.impressions
-    files = [file for file in list_files(log) if (file.ds or "") <= night.ds]
+    files = files_up_to(list_files(log), night.ds)
     chosen_files = newest_files(files)
     parsed = read_source(night.spark, log_mapping(night.settings), chosen_files)
     if parsed is None:
@@ -143,7 +144,7 @@ def _read_log(night: Night, results: CheckResults) -> tuple[DataFrame, bool]:
 def _with_clicks(night: Night, events: DataFrame, results: CheckResults) -> DataFrame:
     """Return the impressions, labeled by the clicks' own files."""
     mapping = clicks_mapping(night.settings)
-    files = [file for file in list_files(mapping.source) if (file.ds or "") <= night.ds]
+    files = files_up_to(list_files(mapping.source), night.ds)
     rows = read_source(night.spark, mapping, newest_files(files))
     if rows is None:
         raise PipelineError(f"clicks.path matches no file with content up to {night.ds}: {mapping.source.path}")

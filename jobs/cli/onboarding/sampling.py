@@ -18,7 +18,7 @@ from gme_pipeline.jobs.sources.dialect import decimal_mark
 from gme_pipeline.jobs.sources.formats import open_raw_rows
 from gme_pipeline.jobs.sources.listing import SourceFile, list_files
 from gme_pipeline.jobs.sources.mapping import ColumnMapping
-from gme_pipeline.jobs.sources.matching import ANY_DAY
+from gme_pipeline.jobs.sources.matching import ANY_DAY, files_of_newest_day
 from gme_pipeline.jobs.sources.misreads import name_damaged_file
 from gme_pipeline.jobs.sources.reading import by_dialect
 from gme_pipeline.schemas.addresses import address_in
@@ -77,8 +77,7 @@ def sample_source(
         source = source_at(path, encoding)
         files = list_files(source)
     if is_snapshot:
-        newest = max((file.ds or "" for file in files), default="")
-        files = [file for file in files if (file.ds or "") == newest]
+        files = files_of_newest_day(files)
     # A dialect is a file's format, delimiter and header. Only the files that share the first one are sampled.
     mapping = ColumnMapping(name="", source=source, id=anchor or "", features={})
     files_by_dialect = by_dialect(mapping, newest_files(files))

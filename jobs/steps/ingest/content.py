@@ -15,6 +15,7 @@ from gme_pipeline.jobs.frames import literal_column
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.schemas.declaration import Table
+from gme_pipeline.schemas.sources import text_column_of, vector_column_of
 from gme_pipeline.schemas.tables import ADS
 
 BATCH_TEXTS = 5000
@@ -46,8 +47,8 @@ def with_content(night: Night, draft: Draft, ads: DataFrame) -> DataFrame:
 def _with_text_vectors(night: Night, draft: Draft, ads: DataFrame, name: str, encoder: str) -> DataFrame:
     """Return the ads with a vector for the text attribute `name`. Only texts that stored catalogs lack are encoded."""
     warehouse = night.warehouse
-    text_column = f"_{name}_text"
-    vector_column = f"_{name}_vector"
+    text_column = text_column_of(name)
+    vector_column = vector_column_of(name)
     text_vector_table = ADS.with_fields(night.settings.ads.stored).only(text_column, vector_column)
     newest_first = warehouse.days(ADS.name)[::-1]
     # Of the catalogs that used this encoder, take the newest of all and the newest up to this night.

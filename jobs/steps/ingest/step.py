@@ -20,6 +20,7 @@ from gme_pipeline.jobs.gates.hourly import hours_by_day
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.mapping import catalog_mapping, users_mapping
+from gme_pipeline.jobs.sources.snapshots import creation_time
 from gme_pipeline.jobs.steps.ingest.checks import LogDays, check_catalog, check_days
 from gme_pipeline.jobs.steps.ingest.content import with_content
 from gme_pipeline.jobs.steps.ingest.corrections import record_changes
@@ -150,8 +151,8 @@ def _stage_catalog(night: Night, draft: Draft, intake: StreamLoad) -> list[DataF
     table = ADS.with_fields(settings.ads.stored)
 
     def to_catalog_rows(ads: DataFrame) -> DataFrame:
-        # The reader names any source's ID `_id` and its time `event_time`. Here `_passes` is the test `ads.active`.
-        created = F.col("event_time") if settings.ads.created else F.lit(None)
+        # The reader names any source's ID `_id`. Here `_passes` is the test `ads.active`.
+        created = creation_time(settings.ads.created)
         ads = ads.withColumnRenamed("_id", "ad_id").withColumns({"_is_active": F.col("_passes"), "_created": created})
         return with_content(night, draft, ads)
 
