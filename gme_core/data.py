@@ -166,6 +166,16 @@ def column_offsets(fields: Sequence[Field]) -> Tensor:
     return (sizes.cumsum(0) - sizes)[column_fields(fields)]
 
 
+def total_width(fields: Sequence[Field]) -> int:
+    """Return the number of columns that the fields take side by side."""
+    return sum(field.width for field in fields)
+
+
+def total_size(fields: Sequence[Field]) -> int:
+    """Return the number of rows in one table that holds all the fields' values."""
+    return sum(field.size for field in fields)
+
+
 def check_codes(codes: Tensor, fields: Sequence[Field]) -> None:
     """Raise a ValueError unless the codes fit their fields.
 
@@ -181,7 +191,7 @@ def check_codes(codes: Tensor, fields: Sequence[Field]) -> None:
 
 
 def check_content(content: Tensor, fields: Sequence[Field]) -> None:
-    width = sum(field.width for field in fields)
+    width = total_width(fields)
     if content.shape[1] != width:
         raise ValueError(f"expected {width} columns of content, got {content.shape[1]}")
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gme_core.data import PADDING, Field, column_fields, column_offsets
+from gme_core.data import PADDING, Field, column_fields, column_offsets, total_size
 
 # The GME paper draws every embedding from a normal distribution of this standard deviation.
 INITIAL_STD = 0.01
@@ -25,7 +25,7 @@ class FieldEmbeddings(nn.Module):
         self.field_count = len(fields)
         self.register_buffer("offsets", column_offsets(fields), persistent=False)
         self.register_buffer("fields", column_fields(fields), persistent=False)
-        value_count = sum(field.size for field in fields)
+        value_count = total_size(fields)
         # The table is a buffer and not a parameter, because training updates only the rows of each batch.
         self.register_buffer("table", torch.randn(value_count, dim + 1).mul_(INITIAL_STD))
         self.table[:, -1] = 0  # the linear weights

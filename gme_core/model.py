@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from gme_core.data import MISSING, Ads, Field, Layout, Rows, check_codes, check_content, check_labels
+from gme_core.data import MISSING, Ads, Field, Layout, Rows, check_codes, check_content, check_labels, total_width
 from gme_core.embeddings import INITIAL_STD
 from gme_core.evaluation import Evaluation
 from gme_core.generators import GENERATORS
@@ -46,7 +46,7 @@ def build_generator(name: str, ranker: Ranker, layout: Layout, recipe: Recipe) -
     device = ranker.ad_vectors.device
     old_ads, dim = ranker.ad_vectors.shape
     # A user's ranker does not declare the length of its attribute embeddings, so it is measured on one blank ad.
-    code_columns = sum(field.width for field in layout.attributes)
+    code_columns = total_width(layout.attributes)
     blank_ad = torch.full((1, code_columns), MISSING, dtype=torch.int32, device=device)
     attribute_dim = ranker.embed_attributes(blank_ad).shape[1]
     blueprint = Blueprint(

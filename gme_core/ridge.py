@@ -7,7 +7,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from gme_core.data import PADDING, UNSEEN, Field, column_offsets
+from gme_core.data import PADDING, UNSEEN, Field, column_offsets, total_size
 
 STRENGTHS = (1.0, 3.0, 10.0, 30.0, 100.0, 1000.0)
 FOLDS = 3
@@ -19,7 +19,7 @@ def indicators(codes: Tensor, fields: Sequence[Field]) -> sparse.csr_array:
     is_value = (codes != PADDING) & (codes != UNSEEN)
     rows = is_value.nonzero()[:, 0].numpy().astype(np.int32)
     columns = (codes + column_offsets(fields))[is_value].numpy().astype(np.int32)
-    shape = len(codes), sum(field.size for field in fields)
+    shape = len(codes), total_size(fields)
     return sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape=shape)
 
 

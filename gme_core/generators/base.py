@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from gme_core.data import Field
+from gme_core.data import Field, total_width
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Generator(nn.Module):
         super().__init__()
         self.register_buffer("scale", torch.ones(()))
         self.register_buffer("offset", torch.zeros(blueprint.dim))
-        width = sum(field.width for field in blueprint.content)
+        width = total_width(blueprint.content)
         has_content = bool(width)  # without content, the next two are not saved
         self.register_buffer("content_center", torch.zeros(width), persistent=has_content)
         self.register_buffer("content_effect", torch.zeros(width, blueprint.dim), persistent=has_content)

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor, nn
 
-from gme_core.data import FIRST_CODE, column_offsets
+from gme_core.data import FIRST_CODE, column_offsets, total_size
 from gme_core.generators.base import Blueprint, Generator, Neighborhood
 from gme_core.generators.layers import EG, masked_softmax
 from gme_core.ridge import indicators, ridge
@@ -30,7 +30,7 @@ class GmeR(Generator):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
         self.blueprint = blueprint
-        value_count = sum(field.size for field in blueprint.attributes)
+        value_count = total_size(blueprint.attributes)
         self.register_buffer("columns", column_offsets(blueprint.attributes), persistent=False)
         self.register_buffer("mean", torch.zeros(blueprint.dim))
         self.register_buffer("effect", torch.zeros(value_count, blueprint.dim))

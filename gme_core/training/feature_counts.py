@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gme_core.data import TooLittleData, check_labels, column_offsets
+from gme_core.data import TooLittleData, check_labels, column_offsets, total_size
 from gme_core.training.ranks import all_reduce
 from gme_core.training.shards import Shards, read_ahead
 
@@ -36,8 +36,7 @@ def count_features(shards: Shards, device: torch.device) -> FeatureCounts:
     ad_counts = torch.zeros(data.old_ads, dtype=torch.int64)
     clicks = torch.zeros(1, dtype=torch.int64)
     attribute_counts, context_counts = (
-        torch.zeros(sum(field.size for field in fields), dtype=torch.int64)
-        for fields in (layout.attributes, layout.context)
+        torch.zeros(total_size(fields), dtype=torch.int64) for fields in (layout.attributes, layout.context)
     )
     shard_rows = []
     for rows in read_ahead(shards.loaders(), device):

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from gme_core.data import Rows, TrainingData, check_codes
+from gme_core.data import Rows, TrainingData, check_codes, total_width
 from gme_core.training.ranks import own_rank, rank_count
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class Shards:
 
     def filler(self, size: int) -> Batch:
         """Return `size` rows that only fill a batch up, and have no weight in the loss."""
-        context = torch.zeros(size, sum(field.width for field in self.data.layout.context), dtype=torch.int32)
+        context = torch.zeros(size, total_width(self.data.layout.context), dtype=torch.int32)
         return Batch(
             ad=torch.full((size,), -1),
             context=context,

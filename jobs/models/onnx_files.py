@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gme_core import Neighborhood
+from gme_core.data import total_width
 from gme_core.embeddings import FieldEmbeddings
 from gme_pipeline.jobs.models.loaded import LoadedModel
 
@@ -74,9 +75,9 @@ def write_onnx(model: LoadedModel, folder: Path) -> None:
     This rebuilds the model's embedding layers, so the model is not for further use.
     """
     layout = model.core.layout
-    attribute_width = sum(field.width for field in layout.attributes)
-    context_width = sum(field.width for field in layout.context)
-    content_width = sum(field.width for field in layout.content)
+    attribute_width = total_width(layout.attributes)
+    context_width = total_width(layout.context)
+    content_width = total_width(layout.content)
     # The example inputs have two rows, since the exporter would take a size of 1 for a constant.
     codes = {
         "attributes": torch.ones(2, attribute_width, dtype=torch.int32),
