@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from scipy.special import expit, logit
+from scipy.special import logit
 
 from gme_core import scores
 from gme_core.metrics import mean_interval, row_losses
@@ -23,7 +23,7 @@ from gme_pipeline.jobs.backtest.replay import OURS, BacktestSpec, Replay
 from gme_pipeline.jobs.columns import left_join
 from gme_pipeline.jobs.features.shown import hours
 from gme_pipeline.jobs.runtime.threads import share_cores
-from gme_pipeline.jobs.state.offset import scores_in
+from gme_pipeline.jobs.state.offset import apply_offset, scores_in
 from gme_pipeline.schemas import Settings, load_settings
 
 # The first day that has scores, and the first and the last judged day.
@@ -70,7 +70,7 @@ def main(name: str, freshness: str, folder: Path) -> None:
     rows = pa.concat_tables(periods)
 
     label = rows["label"].to_numpy()
-    methods = {"trees": scores_in(rows), "with the offset": expit(logit(scores_in(rows)) + rows["offset"].to_numpy())}
+    methods = {"trees": scores_in(rows), "with the offset": apply_offset(scores_in(rows), rows["offset"].to_numpy())}
     for method, probability in methods.items():
         found = scores(label, probability)
         print(f"{method}: AUC {found.auc:.4f}, log loss {found.logloss:.5f}, calibration {found.calibration:.3f}")

@@ -30,6 +30,18 @@ def array_of(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     return values.reshape(len(column), len(values) // max(len(column), 1))
 
 
+def list_matrix(column: pa.Array | pa.ChunkedArray, width: int) -> np.ndarray:
+    """Return a column of lists of `width` numbers as a matrix, which may be read-only. It may have no rows."""
+    return pc.list_flatten(column).to_numpy(zero_copy_only=False).reshape(len(column), width)
+
+
+def rows_and_values(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """Return the row of each value in a column, and those values. A list gives its entries, and a null row nothing."""
+    if pa.types.is_list(column.type):
+        return pc.list_parent_indices(column).to_numpy(), column.flatten()
+    return pc.indices_nonzero(column.is_valid()).to_numpy().astype(np.int64), column.drop_null()
+
+
 def indices_in(values: pa.Array | pa.ChunkedArray, among: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """Return the first index of each of the `values` in `among`, or -1 for one that is not there."""
     if len(among) <= 2 * len(values):

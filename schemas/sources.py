@@ -20,6 +20,7 @@ Overlap = Literal["add", "merge", "replace"]
 LONGEST_VALUE = 1_000  # in characters; a longer one is cut
 COMPUTED_USER_ID = "user_key"  # the name under which a `users.id` by SQL is stored
 SCORE = "_score"  # the name under which `impressions.score` is stored
+LOGGED = "logged"  # the method, in the report and the backtest, whose predictions are those scores
 # The warehouse has columns of these names, so no feature may take one.
 RESERVED_NAMES = frozenset({"ad_id", "arrived_ds", "draw", "ds", "event_id", "event_time", "label", "probability"})
 

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from scipy.special import expit, logit
 
 from gme_pipeline.jobs.backtest.baselines.counters import AD_AGE_HOURS, AD_IMPRESSIONS
 from gme_pipeline.jobs.backtest.baselines.suite import Baselines
@@ -24,13 +23,12 @@ from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.days import days_between, shift_day
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.delays import delay_of
-from gme_pipeline.jobs.state.offset import scores_in
+from gme_pipeline.jobs.state.offset import apply_offset, scores_in
 from gme_pipeline.jobs.warehouse.day_files import DayFile
 from gme_pipeline.jobs.warehouse.published import feature_names
+from gme_pipeline.schemas.sources import LOGGED
 
-# Two methods' names: the user's ranker, by the score that it logged, and that score with our offset.
-LOGGED = "logged"
-WITH_OFFSET = "logged+gme"
+WITH_OFFSET = "logged+gme"  # the method whose predictions are the user's logged scores with our offset
 # The trees learn our features from the days before the evaluated ones: at most so many, and this share of the history.
 MOST_TRAINING_DAYS = 28
 TRAINING_SHARE = 0.75
@@ -91,7 +89,7 @@ class Comparison:
             if spec.settings.impressions.score:
                 scores = scores_in(rows)
                 probabilities[LOGGED] = scores
-                probabilities[WITH_OFFSET] = expit(logit(scores) + served_features["logit_offset"].to_numpy())
+                probabilities[WITH_OFFSET] = apply_offset(scores, served_features["logit_offset"].to_numpy())
             # The first night could not have been published before its day had landed.
             if spec.frozen or now >= replay.midnight(spec.first) + spec.lag_minutes / 60:
                 yield Period(rows, features[:, AD_IMPRESSIONS], features[:, AD_AGE_HOURS], probabilities)

@@ -14,8 +14,9 @@ import pyarrow.compute as pc
 from gme_core.metrics import METRIC_NAMES, bootstrap, resample_scorer, scores
 from gme_pipeline.jobs.backtest.baselines.keys import flatten_lists
 from gme_pipeline.jobs.backtest.baselines.suite import TREES, WITH_FEATURES
-from gme_pipeline.jobs.backtest.comparison import LOGGED, WITH_OFFSET, Period
+from gme_pipeline.jobs.backtest.comparison import WITH_OFFSET, Period
 from gme_pipeline.jobs.backtest.replay import OURS
+from gme_pipeline.schemas.sources import LOGGED
 
 # For each method that uses the pipeline's help, the same method without it.
 WITHOUT_US = {WITH_OFFSET: LOGGED, WITH_FEATURES: TREES}

@@ -13,9 +13,10 @@ from typing import NamedTuple
 import pandas as pd
 
 from gme_pipeline.jobs.backtest.baselines.suite import WITH_FEATURES
-from gme_pipeline.jobs.backtest.comparison import LOGGED, WITH_OFFSET
+from gme_pipeline.jobs.backtest.comparison import WITH_OFFSET
 from gme_pipeline.jobs.backtest.replay import OTHER, OURS
 from gme_pipeline.jobs.backtest.results import WITHOUT_US
+from gme_pipeline.schemas.sources import LOGGED
 
 FEWEST_CLICKS = 100
 FEWEST_ADS = 10

@@ -106,6 +106,12 @@ def sample_impressions(
     yield from map(pa.table, expand_totals(rows, kept_share * impressions, kept_share * clicks).to_batches(BATCH_ROWS))
 
 
+def sample_as_table(night: Night, day_files: list[DayFile], ads: pa.Table, most: int) -> pa.Table | None:
+    """Return the rows of `sample_impressions` as one table, or None if there are none."""
+    batches = list(sample_impressions(night, day_files, ads, most))
+    return pa.concat_tables(batches) if batches else None
+
+
 def weights_of(rows: pa.Table, delay: Delay | None = None, now: float = 0) -> tuple[np.ndarray, np.ndarray]:
     """Return how many impressions and clicks each row counts for.
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Literal, Self
 
 import numpy as np
@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gme_pipeline.jobs.columns import indices_in, positions_in_groups
+from gme_pipeline.jobs.columns import indices_in, positions_in_groups, rows_and_values
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.schemas.declaration import FEATURE_TYPES
 from gme_pipeline.schemas.tables import VOCABULARY
@@ -47,14 +47,9 @@ class FieldVocabulary:
         column = rows[self.name].combine_chunks()
         if column.type.id != FEATURE_TYPES[self.type].id:
             raise PipelineError(f"The model reads '{self.name}' as a {self.type}, but it is stored as {column.type}.")
-        if pa.types.is_list(column.type):
-            values = column.flatten()
-            row = pc.list_parent_indices(column).to_numpy()
-            position = positions_in_groups(row)  # of each value within its list
-        else:
-            values = column.drop_null()
-            row = pc.indices_nonzero(column.is_valid()).to_numpy()
-            position = np.zeros(len(row), np.int64)
+        row, values = rows_and_values(column)
+        # This is each value's position within its list.
+        position = positions_in_groups(row) if pa.types.is_list(column.type) else np.zeros(len(row), np.int64)
         if self.type == "number":
             index = np.searchsorted(self.values.to_numpy(), values.to_numpy(), side="right") - 1
         elif len(rows) == 1:  # Arrow would scan the whole vocabulary on every call
@@ -114,6 +109,12 @@ class Vocabulary:
         """Return the codes of the role's fields side by side, in the shape [rows, the sum of their widths]."""
         no_columns = np.empty((len(rows), 0), np.int32)  # the result if the role has no field
         return np.hstack([no_columns, *(field.encode(rows) for field in self.fields(role))])
+
+    def codes_by_field(self, role: Role, codes: NDArray) -> dict[str, NDArray]:
+        """Split a matrix of codes into each field's columns. A text or a list has several, and any other field one."""
+        fields = self.fields(role)
+        ends = accumulate(field.width for field in fields)
+        return {field.name: codes[:, end - field.width : end] for field, end in zip(fields, ends, strict=True)}
 
 
 def quantile_edges(values: np.ndarray) -> list[float]:

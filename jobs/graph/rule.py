@@ -7,11 +7,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.dataset as pads
 
+from gme_pipeline.jobs.columns import indices_in
 from gme_pipeline.jobs.graph.paper_search import PaperSearch
 from gme_pipeline.jobs.graph.search import CANDIDATE_EDGES, Search, best_edges
 from gme_pipeline.jobs.graph.similarity import Similarity
@@ -85,7 +84,7 @@ class LocalGraph:
         candidates = pa.concat_tables(
             [CANDIDATE_EDGES.empty_table(), *(search.edges(described) for search in self.searches)]
         )
-        ad_of_edge = np.asarray(pc.index_in(candidates["ad_id"], ads["ad_id"].combine_chunks()))
+        ad_of_edge = indices_in(candidates["ad_id"], ads["ad_id"].combine_chunks())
         best, rank = best_edges(
             ad_of_edge, candidates["weight"].to_numpy(), candidates["tie"].to_numpy(), self.rule.graph.neighbors
         )

@@ -8,9 +8,8 @@ from abc import ABC, abstractmethod
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from gme_pipeline.jobs.columns import positions_in_groups, ragged_column
+from gme_pipeline.jobs.columns import indices_in, positions_in_groups, ragged_column
 from gme_pipeline.jobs.graph.similarity import distinct_values, value_matrix
 from gme_pipeline.schemas.sections import Graph
 from gme_pipeline.schemas.tables import NEIGHBORS
@@ -44,7 +43,7 @@ class Search(ABC):
 
     def own_places(self, ads: pa.Table) -> np.ndarray:
         """Return each ad's own row among the earlier ads, or -1 if it is not one of them."""
-        return pc.index_in(ads["ad_id"], self.ids).fill_null(-1).to_numpy()
+        return indices_in(ads["ad_id"], self.ids)
 
     def edge_table(self, ads: pa.Table, source: np.ndarray, target: np.ndarray, weight: np.ndarray) -> pa.Table:
         """Rank candidate edges, and return each ad's best with the columns `CANDIDATE_EDGES`.

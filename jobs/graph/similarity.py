@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from gme_pipeline.jobs.columns import list_column, ragged_column
+from gme_pipeline.jobs.columns import indices_in, list_column, ragged_column, rows_and_values
 from gme_pipeline.jobs.features.content import matrix_of
 from gme_pipeline.jobs.features.vocabulary import bucket_labels, quantile_edges
 from gme_pipeline.schemas.sources import Features
@@ -56,17 +56,12 @@ class Attribute:
         """
         name = self.attribute
         column = ads[name].combine_chunks() if name in ads.column_names else pa.nulls(0, pa.string())
-        if pa.types.is_list(column.type):
-            rows = pc.list_parent_indices(column).to_numpy()
-            values = column.flatten()
-        else:
-            rows = pc.indices_nonzero(column.is_valid()).to_numpy().astype(np.int64)
-            values = column.drop_null()
+        rows, values = rows_and_values(column)
         if self.type == "number":
             edges = self.bucket_edges or [-np.inf]
             buckets = np.searchsorted(edges, values.cast(pa.float64()).to_numpy(), side="right") - 1
             values = pa.array(bucket_labels(edges)).take(buckets)
-        common_index = pc.index_in(values, pa.array(self.common_values, pa.string())).fill_null(-1).to_numpy()
+        common_index = indices_in(values, pa.array(self.common_values, pa.string()))
         # The index -1, of a value that is not common, picks the highest rarity.
         rarity = np.append(self.rarities, np.log1p(1 / RAREST_SHARE))[common_index]
         scales = np.sqrt(self.weight * rarity / np.bincount(rows, rarity)[rows])

@@ -8,7 +8,7 @@ from gme_core.evaluation import has_enough_evidence, is_clearly_worse
 from gme_core.metrics import row_losses
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.features.click_spikes import spiked_ad_ids
-from gme_pipeline.jobs.features.shown import sample_impressions
+from gme_pipeline.jobs.features.shown import sample_as_table
 from gme_pipeline.jobs.gates.usual import BASELINE_DAYS
 from gme_pipeline.jobs.models.loaded import TEST_ADS_FILE, LoadedModel, load_model, model_in
 from gme_pipeline.jobs.models.own_ranker import own_ranker
@@ -42,10 +42,9 @@ def rejection_reason(night: Night, folder: str, serving: str) -> str | None:
     # The second comparison includes the ads that trained the new model's generator, which favor that model.
     # But they are many more than its test ads, and if it loses even on them, it is surely worse.
     for is_compared in (pc.field("ad_id").isin(test_ids), ~pc.field("ad_id").isin(challenger.ad_ids)):
-        batches = list(sample_impressions(night, day_files, ads.filter(is_compared), MOST_ROWS))
-        if not batches:
+        rows = sample_as_table(night, day_files, ads.filter(is_compared), MOST_ROWS)
+        if rows is None:
             continue
-        rows = pa.concat_tables(batches)
         label = rows["label"].to_numpy()
         ad = rows["_row"].to_numpy()
         if not has_enough_evidence(label, ad):

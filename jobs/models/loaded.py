@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gme_core import Ads, Model, Ranker
 from gme_core.model import DESCRIPTION, WEIGHTS
-from gme_pipeline.jobs.columns import list_column
+from gme_pipeline.jobs.columns import list_column, list_matrix
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
 from gme_pipeline.jobs.models.choice import incompatibility
@@ -65,8 +65,7 @@ class LoadedModel:
 
     def vectors_in(self, rows: pa.Table) -> Tensor:
         """Return the column `embedding` as a matrix, with a row for each ad."""
-        values = torch.tensor(pc.list_flatten(rows["embedding"]).to_numpy())
-        return values.reshape(len(rows), self.core.ad_vectors.shape[1])
+        return torch.tensor(list_matrix(rows["embedding"], self.core.ad_vectors.shape[1]))
 
 
 def load_model(night: Night, version: str | None, as_it_served: bool = False) -> LoadedModel:

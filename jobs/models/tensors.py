@@ -167,4 +167,4 @@ def _shuffle(ids: pa.Array | pa.ChunkedArray, seed: int) -> pa.Array:
 def _rows_by_draw(table: pa.Table, ids: pa.Array) -> Rows:
     """Return encoded rows in the order of their draws, which does not depend on how Spark partitioned them."""
     rows = Rows(positions(table["ad_id"], ids), tensor_of(table["context"]), tensor_of(table["label"]).float())
-    return rows[torch.tensor(table["draw"].to_numpy()).argsort()]
+    return rows[tensor_of(table["draw"]).argsort()]

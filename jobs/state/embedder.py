@@ -19,7 +19,7 @@ from gme_pipeline.jobs.models.loaded import load_model
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources import patterns
 from gme_pipeline.jobs.sources.normal_form import normalize
-from gme_pipeline.jobs.state.serving import unknown_features
+from gme_pipeline.jobs.state.serving import embed_unknown, unknown_features
 from gme_pipeline.jobs.state.stored import load_online_model
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.published import feature_names
@@ -57,7 +57,7 @@ class Embedder:
     def vector(self, attributes: Mapping[str, Any]) -> np.ndarray:
         """Return the vector of an ad with these attributes, by their names in the settings. Any left out is missing."""
         ad = self._parse_attributes(attributes)
-        vectors, _ = self._online.unknown_ads(ad) if self._online else self._model.generated_alone(ad)
+        vectors, _ = embed_unknown(self._model, self._online, ad)
         return vectors[0].numpy()
 
     def features(self, attributes: Mapping[str, Any]) -> dict[str, float | None]:

@@ -151,12 +151,10 @@ class KeyMaker:
         for field in self.vocabulary.fields("context"):
             if field.name in needed_fields:
                 values[field.name] = Values.of_field(field, rows)
-        first_column = 0
+        codes = self.vocabulary.codes_by_field("attribute", attribute_codes)
         for field in self.vocabulary.fields("attribute"):
             if ATTRIBUTE_PREFIX + field.name in needed_fields:
-                codes = attribute_codes[:, first_column : first_column + field.width]
-                values[ATTRIBUTE_PREFIX + field.name] = Values.of_codes(field, codes)
-            first_column += field.width
+                values[ATTRIBUTE_PREFIX + field.name] = Values.of_codes(field, codes[field.name])
         return ContextKeys(len(rows), families, values)
 
 

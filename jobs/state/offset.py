@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
-from scipy.special import logit
+from scipy.special import expit, logit
 
 from gme_core.online.keys import AdKeys, KeyLists, hash_numbers, keys_of
 from gme_core.online.weights import Weights
@@ -61,6 +61,11 @@ def scores_in(rows: pa.Table) -> np.ndarray:
     if SCORE not in rows.column_names:
         return np.full(len(rows), np.nan)
     return rows[SCORE].to_numpy().clip(LEAST_SCORE, 1 - LEAST_SCORE)
+
+
+def apply_offset(scores: np.ndarray, logit_offset: np.ndarray) -> np.ndarray:
+    """Return the probabilities of the user's ranker once the offset is added to its logit."""
+    return expit(logit(scores) + logit_offset)
 
 
 def scored_totals(rows: Totals, scores: np.ndarray, starts: np.ndarray) -> Totals:

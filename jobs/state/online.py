@@ -18,7 +18,7 @@ from torch import Tensor
 from gme_core.online.keys import AD, AdKeys, KeyLists, family_of
 from gme_core.online.weights import LOADING, Weights, predictive_shift
 from gme_core.projection import adds_first_number, project_shift, shift_directions, typical_logits
-from gme_pipeline.jobs.columns import array_of, indices_in, list_column
+from gme_pipeline.jobs.columns import array_of, indices_in, list_column, list_matrix, ragged_column
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import tensor_of
 from gme_pipeline.jobs.state.families import Family, KeyMaker, own_keys
@@ -98,11 +98,11 @@ class OnlineModel:
         shared = self.key_maker.shared_keys(ads, self.is_trained(ids))
         if "_neighbor_ids" in ads.column_names:
             shared = shared.extended(_neighbor_keys(ads))
-        starts = shared.starts.astype(np.int32)
+        lengths = np.diff(shared.starts)
         return {
             "key": pa.array(own_keys(ids)),
-            "shared_keys": pa.ListArray.from_arrays(starts, shared.keys),
-            "shared_scales": pa.ListArray.from_arrays(starts, shared.scales),
+            "shared_keys": ragged_column(lengths, shared.keys),
+            "shared_scales": ragged_column(lengths, shared.scales),
             "prior_logit": pa.array(prior_logit, pa.float32()),
         }
 
@@ -132,6 +132,13 @@ class OnlineModel:
         """Return the click rates, in the log's average context, of vectors with these typical logits."""
         return expit(typical_logit + self.published_bias + self.intercepts.rate)
 
+    def served_click_rates(self, ad_logit: np.ndarray, unmoved_logit: np.ndarray) -> np.ndarray:
+        """Return the click rates of vectors that are moved from their `unmoved_logit` to this model's `ad_logit`.
+
+        Under a recipe that keeps the online weights out of the vectors, they stay at the former.
+        """
+        return self.click_rates(ad_logit if self.model.core.recipe.levels else unmoved_logit)
+
     def added_logits(self, rows: pa.Table, attribute_codes: Tensor) -> np.ndarray:
         """Return what the table `weights` adds to the ranker's logit for each impression."""
         keys = self.key_maker.context_keys(rows, attribute_codes.numpy()).lists
@@ -157,6 +164,16 @@ class OnlineModel:
         prior_logit = typical_logits(self.model.core, vectors, codes, self.contexts)
         return ad_keys_in(pa.table(self.key_columns(ads, prior_logit.numpy())))
 
+    def batch_ads(self, ads: pa.Table, codes: np.ndarray, generated: np.ndarray, prior_logit: np.ndarray) -> pa.Table:
+        """Return these rows of a catalog as `online_batch` takes them, given their codes and `generated` vectors."""
+        columns = {
+            "ad_id": ads["ad_id"].combine_chunks(),
+            "attributes": list_column(codes),
+            "generated": list_column(generated),
+            **self.key_columns(ads, prior_logit),
+        }
+        return self.with_references(pa.table(columns))
+
     def with_references(self, ads: pa.Table) -> pa.Table:
         """Add each ad's `reference` vector and its typical logit, the `reference_logit`.
 
@@ -169,7 +186,7 @@ class OnlineModel:
         core = self.model.core
         embedding_rows = indices_in(ads["ad_id"], self.model.ad_ids)
         is_trained = embedding_rows >= 0
-        vectors = array_of(ads["generated"]).reshape(len(ads), core.ad_vectors.shape[1])
+        vectors = list_matrix(ads["generated"], core.ad_vectors.shape[1]).copy()
         vectors[is_trained] = core.ad_vectors.numpy()[embedding_rows[is_trained]]
         logits = array_of(ads["prior_logit"])
         if "start" in ads.column_names:  # a state has that logit already, which saves a pass through the ranker

@@ -87,8 +87,7 @@ class State:
 
     def click_rates(self, ad_logit: np.ndarray) -> np.ndarray:
         """Return every ad's click rate in the log's average context, were its vector moved to `ad_logit`."""
-        moves_vectors = self.online.model.core.recipe.levels
-        return self.online.click_rates(ad_logit if moves_vectors else self.column("logit"))
+        return self.online.served_click_rates(ad_logit, self.column("logit"))
 
     def move_vectors(self, which: np.ndarray, ad_logit: np.ndarray, variance: np.ndarray) -> "State":
         """Return a state in which the vectors of the sorted rows `which` are moved to their `ad_logit`.

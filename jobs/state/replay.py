@@ -22,7 +22,7 @@ from torch import Tensor
 from gme_core.online.keys import AGE, family_of
 from gme_core.online.weights import FADING_PRIOR, LASTING_PRIOR, Weights
 from gme_core.projection import typical_logits
-from gme_pipeline.jobs.columns import left_join, list_column
+from gme_pipeline.jobs.columns import left_join, list_matrix
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.days import hour_of, shift_day
 from gme_pipeline.jobs.features.click_spikes import click_spikes_of
@@ -148,17 +148,12 @@ class NightReplay:
         prior_logit = priors["prior_logit"].to_numpy().copy()
         generated = np.empty((len(ids), self.model.core.ad_vectors.shape[1]), np.float32)
         has_ended = np.isnan(prior_logit)  # `priors` has only the live ads
-        live_numbers = pc.list_flatten(priors["generated"].filter(~has_ended)).to_numpy()
-        generated[~has_ended] = live_numbers.reshape(-1, generated.shape[1])
+        generated[~has_ended] = list_matrix(priors["generated"].filter(~has_ended), generated.shape[1])
         if has_ended.any():
             vectors, codes = self.model.generated_alone(ads.filter(has_ended))
             generated[has_ended] = vectors.numpy()
             prior_logit[has_ended] = typical_logits(self.model.core, vectors, codes, self.contexts).numpy()
-        columns = {
-            "attributes": list_column(self.model.vocabulary.encode("attribute", ads)),
-            "generated": list_column(generated),
-        }
-        return online.with_references(pa.table({"ad_id": ids, **columns, **online.key_columns(ads, prior_logit)}))
+        return online.batch_ads(ads, self.model.vocabulary.encode("attribute", ads), generated, prior_logit)
 
     def _learn_counts(self, online: OnlineModel, counts: list[DayFile]) -> OnlineModel:
         """Learn each ad's daily totals. They say when it was first shown, but not how it fared at which age."""

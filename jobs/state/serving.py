@@ -85,10 +85,15 @@ class Served:
         is_unknown = ad < 0
         if is_unknown.any():
             ads, distinct_index = _distinct_ads(self.settings, described.filter(is_unknown.numpy()))
-            generated, codes = self.online.unknown_ads(ads) if self.online else self.model.generated_alone(ads)
+            generated, codes = embed_unknown(self.model, self.online, ads)
             vectors[is_unknown] = generated[distinct_index]
             attributes[is_unknown] = codes[distinct_index]
         return predict(self.model, self.online, rows, vectors, attributes)
+
+
+def embed_unknown(model: LoadedModel, online: OnlineModel | None, ads: pa.Table) -> tuple[Tensor, Tensor]:
+    """Return the vectors that a server would generate for these rows of a catalog, and their attribute codes."""
+    return online.unknown_ads(ads) if online else model.generated_alone(ads)
 
 
 def predict(model: LoadedModel, online: OnlineModel | None, rows: pa.Table, vectors: Tensor, codes: Tensor) -> Tensor:
@@ -122,8 +127,7 @@ def unknown_features(online: OnlineModel, ads: pa.Table) -> pa.Table:
     """Return rows of `history`, without a vector or a time, for ads that no night or refresh has taken in."""
     keys = online.keys_of_generated(ads, *online.model.generated_alone(ads))
     logit, variance = online.ad_logits(keys)
-    # Under a recipe that keeps the online weights out of the vectors, the generated vector's own logit serves.
-    rate = online.click_rates(logit if online.model.core.recipe.levels else keys.prior_logit)
+    rate = online.served_click_rates(logit, keys.prior_logit)
     effects = effects_of(online, keys)
     columns = {
         **effects._asdict(),

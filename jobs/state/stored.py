@@ -75,14 +75,20 @@ def _whole_blocks(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
 
 def load_online_model(night: Night, snapshot: Snapshot, model: LoadedModel | None = None) -> OnlineModel:
     """Read a published snapshot's online model. Pass its frozen `model` if that is loaded already."""
+    return _online_model_in(night, StateFolder(night.warehouse, snapshot.ds), snapshot, model)
+
+
+def _online_model_in(
+    night: Night, folder: StateFolder, snapshot: Snapshot, model: LoadedModel | None = None
+) -> OnlineModel:
     model = model or load_model(night, snapshot.model_version)
-    return read_online_model(StateFolder(night.warehouse, snapshot.ds), model, snapshot.outlook, snapshot.weights)
+    return read_online_model(folder, model, snapshot.outlook, snapshot.weights)
 
 
 def load_state(night: Night, snapshot: Snapshot, folder: StateFolder | None = None) -> State:
     """Read a snapshot's state from the `folder`, which by default is that of the published state."""
     folder = folder or StateFolder(night.warehouse, snapshot.ds)
-    online = read_online_model(folder, load_model(night, snapshot.model_version), snapshot.outlook, snapshot.weights)
+    online = _online_model_in(night, folder, snapshot)
     return State(online, pa.concat_tables(folder.blocks(snapshot.blocks)), snapshot.as_of)
 
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from deltalake.transaction import AddAction
 
-from gme_pipeline.jobs.columns import list_column
+from gme_pipeline.jobs.columns import list_column, list_matrix
 from gme_pipeline.jobs.warehouse.published import published_rows
 from gme_pipeline.jobs.warehouse.state_table import StateTable
 from gme_pipeline.jobs.warehouse.states import Snapshot, StateFolder
@@ -57,7 +57,7 @@ def _current_rows(ads: pa.Table, prior_covariance: np.ndarray, snapshot: Snapsho
     That is a rank-one update along `direction`, the move of the ad's vector that raises its logit by about 1. It takes
     the logit's variance from `spread`, which it has under the prior, to the state's `variance`.
     """
-    direction = ads["direction"].combine_chunks().flatten().to_numpy().reshape(len(ads), len(prior_covariance))
+    direction = list_matrix(ads["direction"], len(prior_covariance))
     variance_change = (ads["variance"].to_numpy() - ads["spread"].to_numpy()).astype(np.float32)
     covariance = prior_covariance + direction[:, :, None] * direction[:, None, :] * variance_change[:, None, None]
     rows = published_rows(ads, snapshot.model_version, snapshot.attributes)

@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
+from gme_pipeline.jobs.columns import list_matrix
 from gme_pipeline.schemas.tables import HISTORY, effect_column, with_effects
 
 # These describe a row, and are no use to a ranker.
@@ -19,7 +20,7 @@ def published_rows(ads: pa.Table, model_version: str, attributes: list[str]) -> 
     """Return rows of `history` for these rows of a state, whose model has these `attributes`."""
     columns = {name: ads[name] for name in HISTORY.without("model_version").arrow_schema.names}
     columns["model_version"] = pa.repeat(model_version, len(ads))
-    effects = ads["attribute_effects"].combine_chunks().flatten().to_numpy().reshape(len(ads), len(attributes))
+    effects = list_matrix(ads["attribute_effects"], len(attributes))
     # An attribute's effect is its part in the logit of the ad's prior click rate. Each gets a column of its own.
     for attribute, effect in zip(attributes, effects.T, strict=True):
         name = effect_column(attribute)

@@ -16,7 +16,6 @@ from gme_core.online.tuning import tune_priors
 from gme_core.online.weights import FADING_PRIOR, LASTING_PRIOR, Weights
 from gme_core.projection import typical_logits
 from gme_pipeline.jobs.backtest.movielens.fold import Fold
-from gme_pipeline.jobs.columns import list_column
 from gme_pipeline.jobs.models.fitting import sample_contexts
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.state.families import Family, families_for
@@ -65,9 +64,8 @@ class OnlineTrial:
         online = OnlineModel(loaded, contexts, families, Weights.untrained(priors), period_hours=0)
         codes = fold.data.ads.attributes
         generated = model.generate(fold.data.ads, torch.arange(len(ids)))
-        keys = online.key_columns(fold.movies, typical_logits(model, generated, codes, contexts).numpy())
-        matrices = {"attributes": list_column(codes.numpy()), "generated": list_column(generated.numpy())}
-        self.ads = online.with_references(pa.table({"ad_id": ids, **matrices, **keys}))
+        prior_logit = typical_logits(model, generated, codes, contexts)
+        self.ads = online.batch_ads(fold.movies, codes.numpy(), generated.numpy(), prior_logit.numpy())
         self.online = self._learn(online, fold.seen_ratings)
 
     def added_logits(self, vectors: Tensor, is_warm: Tensor) -> Tensor:

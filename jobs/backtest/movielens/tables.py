@@ -18,7 +18,7 @@ from gme_core import Recipe
 from gme_pipeline.jobs.backtest.movielens.source import FILES, Protocol, settings_of
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.features.counts import split_ads
+from gme_pipeline.jobs.features.counts import split_ads, with_counts
 from gme_pipeline.jobs.features.fit_vocabulary import fit_vocabularies
 from gme_pipeline.jobs.features.joins import join_users
 from gme_pipeline.jobs.features.vocabulary import Vocabulary
@@ -104,9 +104,7 @@ class Tables:
     def _ads_file(self) -> Path:
         def make() -> pa.Table:
             catalog = self._read_frame(self._cached_file("movies", movies))
-            counts = self._read_frame(self._ratings_file()).withColumns(
-                {"_impressions": F.lit(1), "_clicks": F.col("label")}
-            )
+            counts = with_counts(self._read_frame(self._ratings_file()))
             # The total of clicks is dropped, since it would leak the test rows' labels.
             split = split_ads(counts, catalog, self.protocol.threshold).drop("clicks")
             return split.withColumnRenamed("status", "_status").join(catalog, "ad_id", "left").toArrow()

@@ -18,10 +18,11 @@ from gme_pipeline.jobs.models.tensors import attributes_of, positions, with_row_
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.offset import scores_in
 from gme_pipeline.jobs.state.online import OnlineModel, ad_keys_in
-from gme_pipeline.jobs.state.serving import predict
+from gme_pipeline.jobs.state.serving import embed_unknown, predict
 from gme_pipeline.jobs.state.stored import nights_online_model
-from gme_pipeline.jobs.steps.report.verdicts import FEWEST_ADS, LOGGED
+from gme_pipeline.jobs.steps.report.verdicts import FEWEST_ADS
 from gme_pipeline.jobs.warehouse.files import rows_in_order
+from gme_pipeline.schemas.sources import LOGGED
 from gme_pipeline.schemas.tables import AD_SPLIT, ADS, METRICS
 
 MOST_ROWS = 1_000_000  # of a busier day, a uniform sample is measured
@@ -57,7 +58,7 @@ def replay_day(night: Night, last_night: Night, model: LoadedModel, published: p
     ids = pa.concat_arrays([known[: len(published)], unknown])  # the measured ads: first the published, then the rest
     unknown_ads = rows_in_order(night.dataset(ADS.with_fields(night.settings.ads.model_inputs)), unknown)
     online = nights_online_model(last_night, model)
-    unknown_vectors, unknown_codes = online.unknown_ads(unknown_ads) if online else model.generated_alone(unknown_ads)
+    unknown_vectors, unknown_codes = embed_unknown(model, online, unknown_ads)
     attributes = torch.cat([attributes_of(last_night, model.vocabulary, known[: len(published)]), unknown_codes])
     group = np.arange(len(ids))  # each published ad is a group of its own
     if online and len(unknown):

@@ -2,12 +2,11 @@
 
 import numpy as np
 import pyarrow as pa
-from scipy.special import expit, logit
 
 from gme_core.metrics import mean_interval, row_losses
-from gme_pipeline.jobs.features.shown import ads_of_own_day, own_day, sample_impressions
+from gme_pipeline.jobs.features.shown import ads_of_own_day, own_day, sample_as_table
 from gme_pipeline.jobs.runtime.night import Night
-from gme_pipeline.jobs.state.offset import scores_in
+from gme_pipeline.jobs.state.offset import apply_offset, scores_in
 from gme_pipeline.jobs.steps.report.live import MOST_ROWS
 from gme_pipeline.jobs.warehouse import duck
 from gme_pipeline.jobs.warehouse.history import History
@@ -27,18 +26,18 @@ def measure_offset(night: Night) -> Change | None:
     start = night.settings.start_of_day(night.ds)
     files = History(night.warehouse).files_between(start, night.end_of_day)
     ads = ads_of_own_day(night)
-    shown = list(sample_impressions(night, own_day(night), pa.table({"ad_id": ads}), MOST_ROWS))
-    if not shown:
+    shown = sample_as_table(night, own_day(night), pa.table({"ad_id": ads}), MOST_ROWS)
+    if shown is None:
         return None
     with duck.connect() as connection:
-        connection.register("shown", pa.concat_tables(shown))
+        connection.register("shown", shown)
         connection.register("history", night.warehouse.dataset(HISTORY.only("ad_id", "as_of", "logit_offset"), files))
         rows = connection.sql(AS_SERVED).to_arrow_table()
     if not len(rows):
         return None
     label = rows["label"].to_numpy()
     scores = scores_in(rows)
-    with_offset = expit(logit(scores) + rows["logit_offset"].to_numpy())
+    with_offset = apply_offset(scores, rows["logit_offset"].to_numpy())
     changes = row_losses(label, with_offset) - row_losses(label, scores)
     ad_numbers = np.asarray(rows["ad_id"].combine_chunks().dictionary_encode().indices)
     low, high = mean_interval(changes, ad_numbers) or (None, None)

@@ -7,8 +7,9 @@ that whole interval agrees. Calibration is the ratio of predicted to observed cl
 
 from typing import Any
 
+from gme_pipeline.schemas.sources import LOGGED
+
 Row = dict[str, Any]
-LOGGED = "logged"  # the method whose predictions are the scores in the user's log
 BASELINES = {
     "mean-vector": "the old ads' mean vector",
     "random": "a random vector",

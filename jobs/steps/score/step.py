@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gme_pipeline.jobs.columns import indices_in
-from gme_pipeline.jobs.features.shown import own_day, sample_impressions
+from gme_pipeline.jobs.features.shown import own_day, sample_as_table
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.vectors import vector_limits
 from gme_pipeline.jobs.models.loaded import LoadedModel, load_model
@@ -61,10 +61,10 @@ def run(night: Night, draft: Draft) -> None:
     not_finite = sum(count_not_finite(ads, has_offset) for ads in folder.blocks(snapshot.blocks))
     finite_limit = Limit.exactly("numbers of all ads' states that are not finite", not_finite, 0)
     draft.gate.require(VECTORS, *vector_limits(warehouse, files, new_count, vector_length), finite_limit)
-    sample = list(sample_impressions(night, own_day(night), shown.select(["ad_id"]), SAMPLE_ROWS))
-    if sample:
-        check_context(night, draft, model, pa.concat_tables(sample))
-        check_drift(night, draft, model, files, pa.concat_tables(sample))
+    sample = sample_as_table(night, own_day(night), shown.select(["ad_id"]), SAMPLE_ROWS)
+    if sample is not None:
+        check_context(night, draft, model, sample)
+        check_drift(night, draft, model, files, sample)
     draft.findings.model_version = model.version
     draft.findings.vector_length = vector_length
     draft.findings.counts = {"generated": new_count - len(warmed_ids), "warmed": len(warmed_ids)}

@@ -1,14 +1,12 @@
 """Checks that the serving model's vocabulary still covers the night's ads and impressions."""
 
-from itertools import accumulate
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from gme_pipeline.jobs.features.shown import sample_ad_ids
-from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, MISSING, UNSEEN, Role, Vocabulary
+from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, MISSING, UNSEEN
 from gme_pipeline.jobs.gates.usual import share_limit, share_limits
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import attributes_of
@@ -45,10 +43,8 @@ def check_attributes(night: Night, draft: Draft, model: LoadedModel) -> None:
     ids = ids.filter(pc.is_in(ids, earlier_ids))
     if not len(ids):
         return
-    before = _codes_by_field(
-        model.vocabulary, "attribute", attributes_of(training_night, model.vocabulary, ids).numpy()
-    )
-    after = _codes_by_field(model.vocabulary, "attribute", attributes_of(night, model.vocabulary, ids).numpy())
+    before = model.vocabulary.codes_by_field("attribute", attributes_of(training_night, model.vocabulary, ids).numpy())
+    after = model.vocabulary.codes_by_field("attribute", attributes_of(night, model.vocabulary, ids).numpy())
     limits = []
     for name, codes in after.items():
         had_value = before[name][:, 0] != MISSING
@@ -68,7 +64,7 @@ def check_context(night: Night, draft: Draft, model: LoadedModel, rows: pa.Table
     """
     max_rise = night.settings.gates.max_unseen_jump
     missing_limits = []
-    codes = _codes_by_field(model.vocabulary, "context", model.vocabulary.encode("context", rows))
+    codes = model.vocabulary.codes_by_field("context", model.vocabulary.encode("context", rows))
     for field in model.vocabulary.fields("context"):
         name = field.name
         absent = int((codes[name][:, 0] == MISSING).sum())
@@ -82,13 +78,6 @@ def check_context(night: Night, draft: Draft, model: LoadedModel, rows: pa.Table
             if not limit.holds:
                 draft.findings.warn(f"The {limit.name} is {limit.finding}.{RETRAIN}")
     draft.gate.require(VECTORS, *missing_limits)
-
-
-def _codes_by_field(vocabulary: Vocabulary, role: Role, codes: NDArray) -> dict[str, NDArray]:
-    """Split a matrix of codes into each field's columns. A text or a list has several, and any other field one."""
-    fields = vocabulary.fields(role)
-    ends = accumulate(field.width for field in fields)
-    return {field.name: codes[:, end - field.width : end] for field, end in zip(fields, ends, strict=True)}
 
 
 def _unseen_share(codes: NDArray) -> NDArray:
