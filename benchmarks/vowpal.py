@@ -52,7 +52,8 @@ def vowpal_predictions(settings: Settings, first: str, hourly: bool, folder: Pat
     is_judged = (log.time >= start).to_numpy()[is_predicted]
     runs = (predict(*choice) for choice in itertools.product(LEARNING_RATES, CROSSES if settings.users else [()]))
     best = min(runs, key=lambda found: row_losses(label[is_predicted][~is_judged], found[~is_judged]).mean())
-    rows = pd.DataFrame({"ad_id": log[settings.impressions.ad_id].astype(str), "event_time": log.time, "label": label})
+    ad_id = log[settings.impressions.ad_id].astype(str)
+    rows = pd.DataFrame({"ad_id": ad_id, "event_time": pd.to_datetime(log.time, utc=True), "label": label})
     return rows[log.time >= start].assign(**{"vowpal-wabbit": best[is_judged]})
 
 
