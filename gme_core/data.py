@@ -17,7 +17,7 @@ from torch import Tensor
 PADDING = 0  # fills the columns that a short list leaves empty
 MISSING = 1  # the row has no value
 UNSEEN = 2  # the value is not in the vocabulary
-FIRST_CODE = 3  # the vocabulary's values start here
+FIRST_KNOWN_CODE = 3  # the vocabulary's values start here
 
 
 class TooLittleData(ValueError):
@@ -37,7 +37,7 @@ class Field:
     width: int = 1
 
     def __post_init__(self) -> None:
-        if self.size < FIRST_CODE or self.width < 1:
+        if self.size < FIRST_KNOWN_CODE or self.width < 1:
             raise ValueError(f"field {self.name!r} needs a size of at least 3 and a width of at least 1")
 
 

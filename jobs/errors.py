@@ -23,8 +23,8 @@ class GateFailed(PipelineError):
     """A step's output failed one of its gate's checks, so it was not made visible."""
 
 
-def nothing_published(warehouse: Path | str, advice: str = " Run `gme run --date D`.") -> PipelineError:
-    return PipelineError(f"No night has been published in {warehouse}.{advice}")
+def nothing_published(warehouse: Path | str) -> PipelineError:
+    return PipelineError(f"No night has been published in {warehouse}. Run `gme run --date D`.")
 
 
 def one_line(error: BaseException) -> str:

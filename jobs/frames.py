@@ -17,7 +17,7 @@ def spark_quoted(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 
-def literal_column(name: str) -> Column:
+def quoted_column(name: str) -> Column:
     """Return the column with exactly this name, which may hold dots, spaces or backticks."""
     return F.col(spark_quoted(name))
 
@@ -47,7 +47,7 @@ def read_table(spark: SparkSession, table: Table, files: Iterable[str]) -> DataF
 
 def cast_to_table(frame: DataFrame, table: Table, *extra: str) -> DataFrame:
     """Select the table's columns with their declared types, followed by the `extra` columns."""
-    columns = [literal_column(field.name).cast(field.dataType).alias(field.name) for field in table.spark_schema]
+    columns = [quoted_column(field.name).cast(field.dataType).alias(field.name) for field in table.spark_schema]
     return frame.select(*columns, *extra)
 
 

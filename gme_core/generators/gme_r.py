@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor, nn
 
-from gme_core.data import FIRST_CODE, column_offsets, total_size
+from gme_core.data import FIRST_KNOWN_CODE, column_offsets, total_size
 from gme_core.generators.base import Blueprint, Generator, Neighborhood
 from gme_core.generators.layers import EG, masked_softmax
 from gme_core.ridge import indicators, ridge
@@ -57,7 +57,7 @@ class GmeR(Generator):
 
     def attention(self, ads: Neighborhood) -> Tensor:
         values = ads.codes + self.columns
-        is_real_value = ads.codes[:, 0] >= FIRST_CODE  # not padding, missing or unseen
+        is_real_value = ads.codes[:, 0] >= FIRST_KNOWN_CODE  # not padding, missing or unseen
         weight = self.rarity[values[:, 0]] * is_real_value
         # For each ad, neighbor and value of the ad, this says whether the neighbor has that value too.
         is_shared = (values[:, :1, :, None] == values[:, 1:, None, :]).any(3)

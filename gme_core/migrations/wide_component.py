@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from gme_core.data import FIRST_CODE, Layout, column_offsets
+from gme_core.data import FIRST_KNOWN_CODE, Layout, column_offsets
 from gme_core.ranker import BackboneRanker
 from gme_core.recipe import Recipe
 
@@ -38,7 +38,7 @@ class BlendedRanker(BackboneRanker):
             users = codes[:, stored["user"]].long()
             values = codes[:, crossed_columns]
             hashes = ((users * 1_103_515_245) % PRIME + values + stored["offsets"][crossed_columns]) * 48_271 % PRIME
-            is_known = (users >= FIRST_CODE) & (values >= FIRST_CODE)
+            is_known = (users >= FIRST_KNOWN_CODE) & (values >= FIRST_KNOWN_CODE)
             wide_logits = wide_logits + (stored["pairs"][hashes % len(stored["pairs"])] * is_known).sum(1)
         network_logits = super().logits(vectors, attributes, context)
         return network_logits + stored["share"] * (wide_logits - network_logits)

@@ -65,7 +65,7 @@ class SearchSpace(NamedTuple):
 
     @classmethod
     def for_errors(cls, is_shared: np.ndarray) -> "SearchSpace":
-        """Return the search for the model of the offset that corrects the logits of the user's own ranker.
+        """Return the search for the model of the offset that corrects the logits of the logged ranker.
 
         No weight lasts, as that ranker may change at any time. `is_shared` marks the families whose values several ads
         can share, such as the brand.

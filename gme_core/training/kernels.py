@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from gme_core.data import FIRST_CODE, PADDING
+from gme_core.data import FIRST_KNOWN_CODE, PADDING
 from gme_core.training.sparse_adam import DECAY, EPSILON
 
 MOMENTUM = 0.9  # Adam's beta 1. DECAY is its beta 2.
@@ -60,7 +60,7 @@ def embed(
             elif column > 0:
                 code = net.attributes[ad[n], column - 1]
             else:
-                code = ad[n] + FIRST_CODE if has_id[n] else PADDING
+                code = ad[n] + FIRST_KNOWN_CODE if has_id[n] else PADDING
             rows[n, column] = -1 if code == PADDING else code + net.offsets[column]
         logit = net.bias
         popularity = net.popularity[ad[n]]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, pad
 
-from gme_core.data import FIRST_CODE, Layout
+from gme_core.data import FIRST_KNOWN_CODE, Layout
 from gme_core.ranker import BackboneRanker, batch_rows
 from gme_core.training.feature_counts import FeatureCounts
 from gme_core.training.tasks import Tasks
@@ -32,7 +32,7 @@ class Penalties:
         # This is the Fisher information that an average ad's rows hold about its logit.
         information_per_ad = rate * (1 - rate) * feature_counts.rows / int(feature_counts.ads.count_nonzero())
         counts = (
-            pad(feature_counts.ads, (FIRST_CODE, 0)) * id_kept_share,  # the ID field has the reserved codes too
+            pad(feature_counts.ads, (FIRST_KNOWN_CODE, 0)) * id_kept_share,  # the ID field has the reserved codes too
             feature_counts.attributes,
             feature_counts.context,
         )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, pad
 
-from gme_core.data import FIRST_CODE, PADDING, Field, TrainingData
+from gme_core.data import FIRST_KNOWN_CODE, PADDING, Field, TrainingData
 from gme_core.embeddings import FieldEmbeddings
 from gme_core.ranker import BackboneRanker, seeded
 from gme_core.recipe import Recipe
@@ -38,10 +38,10 @@ class Trainer:
         ranker = BackboneRanker(layout, old_ads, recipe).to(device)
         self.ranker = ranker
         with seeded(recipe.seed + 1):
-            fields = Field("ad", FIRST_CODE + old_ads), *layout.attributes, *layout.context
+            fields = Field("ad", FIRST_KNOWN_CODE + old_ads), *layout.attributes, *layout.context
             self.embeddings = FieldEmbeddings(fields, recipe.embedding_dim).to(device)
         # The ranker's tables become views of the one table that is trained.
-        sizes = [FIRST_CODE, old_ads, len(ranker.attributes.table), len(ranker.context.table)]
+        sizes = [FIRST_KNOWN_CODE, old_ads, len(ranker.attributes.table), len(ranker.context.table)]
         _, ad_table, ranker.attributes.table, ranker.context.table = self.embeddings.table.split(sizes)
         ranker.ad_vectors = ad_table[:, :-1]  # the table's last column holds linear weights, which an ID does not use
 
@@ -78,7 +78,7 @@ class Trainer:
     @torch.enable_grad()
     def step(self, batch: Batch) -> None:
         """Update the backbone, the trend and the embeddings on one batch."""
-        ad_code = (batch.ad + FIRST_CODE).masked_fill_(~batch.has_id, PADDING)
+        ad_code = (batch.ad + FIRST_KNOWN_CODE).masked_fill_(~batch.has_id, PADDING)
         codes = torch.cat([ad_code[:, None], self.attributes[batch.ad], batch.context], 1)
         fields = self.embeddings(codes).requires_grad_()
         ad_field, other_fields = fields.split([1, fields.shape[1] - 1], 1)

@@ -14,7 +14,7 @@ from gme_pipeline.jobs.columns import left_join
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.events.streams import streams_of
-from gme_pipeline.jobs.features.shown import expand_totals, weights_of
+from gme_pipeline.jobs.features.shown import expand_totals, weighted_counts
 from gme_pipeline.jobs.gates.hourly import hours_by_day
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import run_step
@@ -99,7 +99,7 @@ class Log:
             labels = self.labels(day_file for day_file in self.label_files if day_file.day in days)
             rows = left_join(rows, "event_id", labels.select(["event_id", "known_at"]), "event_id")
             return with_label(rows, pc.or_(rows["known_at"].is_valid(), pc.equal(rows["label"], 1)))
-        return expand_totals(rows, *weights_of(rows)) if self.settings.impressions.totals else rows
+        return expand_totals(rows, *weighted_counts(rows)) if self.settings.impressions.totals else rows
 
     def labels(self, day_files: Iterable[DayFile]) -> pa.Table:
         return self._warehouse.read(LABELS, paths_of(day_files))

@@ -63,7 +63,7 @@ def _too_few_rows(results: pd.DataFrame) -> BacktestVerdict | None:
 
 
 def verdict_of(results: pd.DataFrame) -> BacktestVerdict:
-    """Compare the pipeline's own ranker with each baseline in one slice, by the paired interval of the log loss."""
+    """Compare the built-in ranker with each baseline in one slice, by the paired interval of the log loss."""
     metrics = results.set_index(["metric", "method"])
     not_baselines = [OURS, OTHER, *WITHOUT_US]
     losses = metrics.loc["logloss"].drop(not_baselines, errors="ignore")

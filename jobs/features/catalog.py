@@ -6,7 +6,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.console import say
-from gme_pipeline.jobs.frames import literal_column
+from gme_pipeline.jobs.frames import quoted_column
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.listing import SourceFile
 from gme_pipeline.jobs.sources.mapping import catalog_mapping
@@ -34,7 +34,7 @@ def ads_since(night: Night, files: list[SourceFile], day: str) -> pa.Table:
     created = creation_time(mapping.time)
     # `_chosen` marks the one row that describes each ID, and `_passes` the ads that meet `ads.active`.
     ads = rows.where("_chosen AND _passes").select(
-        F.col("_id").alias("ad_id"), *map(literal_column, settings.ads.parsed), created.alias("_created")
+        F.col("_id").alias("ad_id"), *map(quoted_column, settings.ads.parsed), created.alias("_created")
     )
     unlisted = ads.join(_listed_ids(night), "ad_id", "left_anti").toArrow()
     rows.unpersist()

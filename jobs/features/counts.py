@@ -4,7 +4,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.days import shift_day
-from gme_pipeline.jobs.frames import day_of, literal_column
+from gme_pipeline.jobs.frames import day_of, quoted_column
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.warehouse.day_files import DayFile
 from gme_pipeline.schemas.sources import Features
@@ -84,7 +84,7 @@ def latest(attributes: Features) -> list[Column]:
     """Return aggregates that take each attribute's latest value. A row that lacks the value does not erase it."""
     aggregates = []
     for name in attributes:
-        column = literal_column(name)
+        column = quoted_column(name)
         # Structs compare by their first field, so the greatest is the latest.
         timed_value = F.when(column.isNotNull(), F.struct("event_time", column.alias("value")))
         aggregates.append(F.max(timed_value)["value"].alias(name))

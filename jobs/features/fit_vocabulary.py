@@ -8,7 +8,7 @@ from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.features.vocabulary import FieldVocabulary, Role, quantile_edges
-from gme_pipeline.jobs.frames import literal_column
+from gme_pipeline.jobs.frames import quoted_column
 from gme_pipeline.schemas.sources import Features
 
 SAMPLE_ROWS = 100_000
@@ -38,12 +38,12 @@ def fit_vocabularies(
     # Each field is named by its index. All are stacked into rows of (field, value), so that one pass counts them.
     # `width` is the length of the list that a value came from.
     single_valued = {
-        index: literal_column(name) for index, name in enumerate(categorical) if not features[name].is_multivalued
+        index: quoted_column(name) for index, name in enumerate(categorical) if not features[name].is_multivalued
     }
     if single_valued:
         fields = rows.select(weight, *(column.alias(str(index)) for index, column in single_valued.items()))
         stacked.append(fields.unpivot("rows", None, "field", "value").withColumn("width", F.lit(1)))
-    multivalued = {index: literal_column(name) for index, name in enumerate(categorical) if index not in single_valued}
+    multivalued = {index: quoted_column(name) for index, name in enumerate(categorical) if index not in single_valued}
     if multivalued:
         columns = (column.cast("array<string>").alias(str(index)) for index, column in multivalued.items())
         fields = rows.select(weight, *columns).unpivot("rows", None, "field", "values")
@@ -74,7 +74,7 @@ def bucket_edges(rows: DataFrame, name: str, key: str) -> list[float]:
     The quantiles are those of a sample fixed by the column `key`: Spark's approximate ones would depend
     on how the rows are partitioned.
     """
-    known = rows.where(literal_column(name).isNotNull())
-    shuffled = known.orderBy(F.xxhash64(key), literal_column(name))
-    sample = shuffled.limit(SAMPLE_ROWS).select(literal_column(name)).toArrow()
+    known = rows.where(quoted_column(name).isNotNull())
+    shuffled = known.orderBy(F.xxhash64(key), quoted_column(name))
+    sample = shuffled.limit(SAMPLE_ROWS).select(quoted_column(name)).toArrow()
     return quantile_edges(sample[0].to_numpy())

@@ -3,7 +3,7 @@
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from gme_pipeline.jobs.frames import literal_column
+from gme_pipeline.jobs.frames import quoted_column
 from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.schemas.tables import AD_SPLIT, USERS
@@ -37,4 +37,4 @@ def with_users(night: Night, rows: DataFrame) -> DataFrame:
 
 def join_users(rows: DataFrame, key: str, users: DataFrame) -> DataFrame:
     """Left-join the users to the rows, whose column `key` holds the user's ID."""
-    return rows.join(users, literal_column(key) == F.col("_id"), "left").drop("_id")
+    return rows.join(users, quoted_column(key) == F.col("_id"), "left").drop("_id")

@@ -101,7 +101,7 @@ def sample_impressions(
         return
     rows = pa.concat_tables(tables)
     midnight_hour = hour_of(night.end_of_day)
-    impressions, clicks = weights_of(rows, delay_of(night), midnight_hour)
+    impressions, clicks = weighted_counts(rows, delay_of(night), midnight_hour)
     kept_share = min(most / impressions.sum(), 1)
     yield from map(pa.table, expand_totals(rows, kept_share * impressions, kept_share * clicks).to_batches(BATCH_ROWS))
 
@@ -112,7 +112,7 @@ def sample_as_table(night: Night, day_files: list[DayFile], ads: pa.Table, most:
     return pa.concat_tables(batches) if batches else None
 
 
-def weights_of(rows: pa.Table, delay: Delay | None = None, now: float = 0) -> tuple[np.ndarray, np.ndarray]:
+def weighted_counts(rows: pa.Table, delay: Delay | None = None, now: float = 0) -> tuple[np.ndarray, np.ndarray]:
     """Return how many impressions and clicks each row counts for.
 
     With a `delay`, a row without a click counts for less the younger it is at `now`, in hours since 1970.

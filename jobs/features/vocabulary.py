@@ -22,7 +22,7 @@ from gme_pipeline.schemas.tables import VOCABULARY
 
 Role = Literal["attribute", "context"]
 # Three codes are reserved, in gme_core too: for a list's unused places, no value, and a value outside the vocabulary.
-PADDING, MISSING, UNSEEN, FIRST_CODE = range(4)
+PADDING, MISSING, UNSEEN, FIRST_KNOWN_CODE = range(4)
 BUCKETS = 10  # a number is encoded as its decile
 
 
@@ -57,7 +57,7 @@ class FieldVocabulary:
         else:
             index = indices_in(values, self.values)
         fits = position < self.width
-        codes[row[fits], position[fits]] = index[fits] + FIRST_CODE  # not found is -1, which gives UNSEEN
+        codes[row[fits], position[fits]] = index[fits] + FIRST_KNOWN_CODE  # not found is -1, which gives UNSEEN
         return codes
 
     @cached_property
@@ -66,7 +66,7 @@ class FieldVocabulary:
 
     def to_table(self) -> pa.Table:
         """Return the field's rows of the table `vocabulary`, one for each code. The reserved codes have no value."""
-        size = FIRST_CODE + len(self.values)
+        size = FIRST_KNOWN_CODE + len(self.values)
         is_number = self.type == "number"
         texts = pa.array(bucket_labels(self.values.to_pylist()), pa.string()) if is_number else self.values
         lower_ends = self.values if is_number else pa.nulls(len(self.values), pa.float64())
@@ -74,7 +74,7 @@ class FieldVocabulary:
             [
                 *(pa.repeat(constant, size) for constant in (self.role, self.name, self.type, self.width)),
                 np.arange(size),
-                *(pa.concat_arrays([pa.nulls(FIRST_CODE, array.type), array]) for array in (texts, lower_ends)),
+                *(pa.concat_arrays([pa.nulls(FIRST_KNOWN_CODE, array.type), array]) for array in (texts, lower_ends)),
             ],
             schema=VOCABULARY.arrow_schema,
         )
@@ -91,7 +91,7 @@ class Vocabulary:
         fields = []
         for field in table.filter(pc.field("code") == 0).to_pylist():  # one row of each field
             is_field = (pc.field("role") == field["role"]) & (pc.field("field") == field["field"])
-            rows = table.filter(is_field).sort_by("code").slice(FIRST_CODE)
+            rows = table.filter(is_field).sort_by("code").slice(FIRST_KNOWN_CODE)
             values = rows["lower" if field["type"] == "number" else "value"].combine_chunks()
             fields.append(FieldVocabulary(field["role"], field["field"], field["type"], field["width"], values))
         return cls(fields)

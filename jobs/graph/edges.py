@@ -14,7 +14,7 @@ from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema
 
-from gme_pipeline.jobs.frames import literal_column
+from gme_pipeline.jobs.frames import quoted_column
 from gme_pipeline.jobs.graph.rule import GraphRule
 from gme_pipeline.jobs.graph.search import CANDIDATE_EDGES
 from gme_pipeline.jobs.graph.similarity import Similarity
@@ -46,7 +46,7 @@ def learn_similarity(earlier: DataFrame, attributes: Features) -> Similarity:
     """
     strongest = earlier.orderBy(F.desc(F.col("_evidence") * F.col("_recency")), "ad_id").limit(LEARNING_ADS)
     columns = "ad_id", "_impressions", "_clicks", "_recency", *attributes
-    return Similarity.learn(attributes, strongest.select(*map(literal_column, columns)).toArrow())
+    return Similarity.learn(attributes, strongest.select(*map(quoted_column, columns)).toArrow())
 
 
 def earlier_ads(earlier: DataFrame, similarity: Similarity) -> DataFrame:
@@ -98,5 +98,5 @@ def _map_tables(
         for table in function(tables):
             yield from table.select(schema.names).cast(schema).to_batches()
 
-    structs = ads.select(F.struct(*map(literal_column, ads.columns)).alias("ad"))
+    structs = ads.select(F.struct(*map(quoted_column, ads.columns)).alias("ad"))
     return structs.mapInArrow(on_batches, from_arrow_schema(schema))

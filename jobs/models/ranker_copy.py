@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gme_core import Ranker
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Role, Vocabulary
+from gme_pipeline.jobs.features.vocabulary import FIRST_KNOWN_CODE, Role, Vocabulary
 from gme_pipeline.jobs.models.own_ranker import OwnRanker
 
 COPY_FILE = "ranker.safetensors"
@@ -71,7 +71,7 @@ def _probe_logits(ranker: Ranker, vocabulary: Vocabulary) -> Tensor:
 
     def codes(role: Role) -> Tensor:
         """Return a vocabulary code for each row and column, but never 0, which is padding."""
-        sizes = [FIRST_CODE + len(field.values) for field in vocabulary.fields(role) for _ in range(field.width)]
+        sizes = [FIRST_KNOWN_CODE + len(field.values) for field in vocabulary.fields(role) for _ in range(field.width)]
         # Each column steps through its codes by a large odd stride of its own, so that the rows vary with no seed.
         strides = 7919 + 2 * torch.arange(len(sizes))
         nonzero_code_counts = torch.tensor(sizes, dtype=torch.int64) - 1

@@ -19,7 +19,7 @@ from gme_pipeline.jobs.columns import array_of, indices_in
 from gme_pipeline.jobs.features.click_spikes import spiked_ad_ids
 from gme_pipeline.jobs.features.content import matrix_of
 from gme_pipeline.jobs.features.delays import labelled_share
-from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Role, Vocabulary
+from gme_pipeline.jobs.features.vocabulary import FIRST_KNOWN_CODE, Role, Vocabulary
 from gme_pipeline.jobs.graph.rule import earlier_ads_of
 from gme_pipeline.jobs.graph.similarity import value_matrix
 from gme_pipeline.jobs.models.own_ranker import own_ranker
@@ -70,7 +70,7 @@ def layout_of(vocabulary: Vocabulary) -> Layout:
 
     def fields(role: Role) -> tuple[Field, ...]:
         return tuple(
-            Field(field.name, FIRST_CODE + len(field.values), field.width) for field in vocabulary.fields(role)
+            Field(field.name, FIRST_KNOWN_CODE + len(field.values), field.width) for field in vocabulary.fields(role)
         )
 
     return Layout(fields("attribute"), fields("context"))
@@ -141,7 +141,7 @@ def training_data(night: Night, vocabulary: Vocabulary) -> tuple[TrainingData, p
     contents = _contents(night, ids)
     widths = {name: pc.max(pc.list_value_length(contents[name])).as_py() for name in sorted(settings.ads.contents)}
     # A content vector has no values to encode, so its field has only the reserved codes.
-    content = tuple(Field(name, FIRST_CODE, width) for name, width in widths.items() if width)
+    content = tuple(Field(name, FIRST_KNOWN_CODE, width) for name, width in widths.items() if width)
     data = TrainingData(
         replace(layout_of(vocabulary), content=content),
         ads_of(night, vocabulary, ids, old_ad_ids, content),

@@ -10,7 +10,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from gme_pipeline.jobs.errors import PipelineError, one_line
-from gme_pipeline.jobs.frames import literal_column
+from gme_pipeline.jobs.frames import quoted_column
 from gme_pipeline.jobs.sources.dialect import fold_name
 from gme_pipeline.jobs.sources.raw_rows import RawRows, as_seen
 from gme_pipeline.schemas.sources import Sql
@@ -30,7 +30,7 @@ def with_sql(raw: RawRows, target: str, sql: str, setting: str) -> RawRows:
     used = [field for field in raw.own_fields if _is_mentioned(field.name, sql)]
     columns: dict[str, Column] = {}
     for name in (field.name for field in used if isinstance(field.dataType, T.StringType)):
-        columns[name] = F.when(~literal_column(name).isin(*raw.source.nulls), as_seen(literal_column(name)))
+        columns[name] = F.when(~quoted_column(name).isin(*raw.source.nulls), as_seen(quoted_column(name)))
         if _is_mentioned(name, sql, after=rf"{COMPARISON}-?\d") or _is_mentioned(name, sql, before=rf"\d{COMPARISON}"):
             columns[name] = columns[name].cast("decimal(38,9)")
     candidates = [field.name for field in used if isinstance(field.dataType, T.StringType | T.NumericType)]
@@ -38,7 +38,7 @@ def with_sql(raw: RawRows, target: str, sql: str, setting: str) -> RawRows:
     # Only Spark's analyzer knows which columns must be booleans, so try each set of them, the smallest first.
     subsets = (subset for count in range(MOST_BOOLEANS + 1) for subset in combinations(candidates, count))
     for booleans in subsets:
-        typed = columns | {name: columns.get(name, literal_column(name)).cast("boolean") for name in booleans}
+        typed = columns | {name: columns.get(name, quoted_column(name)).cast("boolean") for name in booleans}
         try:
             return _evaluate(raw, target, sql, typed)
         except (AnalysisException, ParseException) as error:
@@ -57,7 +57,7 @@ def with_computed(raw: RawRows, target: str, sql: str, name: str, kinds: tuple[t
         field.name for field in raw.own_fields if isinstance(field.dataType, kinds) and _is_mentioned(field.name, sql)
     ]
     try:
-        texts = {column: raw.text(literal_column(column), column).cell for column in used}
+        texts = {column: raw.text(quoted_column(column), column).cell for column in used}
         return _evaluate(raw, target, sql, texts)
     except (AnalysisException, ParseException) as error:
         raise PipelineError(f"{raw.path}: the sql of '{name}' fails: {one_line(error)}") from None

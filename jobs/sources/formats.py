@@ -7,7 +7,7 @@ from pyspark.sql import Column, DataFrame, DataFrameReader, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from gme_pipeline.jobs.frames import literal_column, literal_paths
+from gme_pipeline.jobs.frames import literal_paths, quoted_column
 from gme_pipeline.jobs.sources.dialect import Dialect, fold_name
 from gme_pipeline.jobs.sources.raw_rows import MALFORMED, UNIT_SEPARATOR, RawRows
 from gme_pipeline.jobs.sources.transcoding import ORIGINAL
@@ -75,7 +75,7 @@ def _read_csv(reader: DataFrameReader, source: Source, dialect: Dialect, paths: 
         ignoreTrailingWhiteSpace=True,
     ).select("*", *_file_position_columns())
     # Drop blank rows, titles and headers. Testing the first cell spares most rows the full comparison.
-    cells = [F.nullif(F.trim(literal_column(name)), F.lit("")) for name in names]
+    cells = [F.nullif(F.trim(quoted_column(name)), F.lit("")) for name in names]
     blank_row = ()
     not_data = {UNIT_SEPARATOR.join(filter(None, row[: len(names)])) for row in (blank_row, *dialect.top_rows)}
     first_cells = {"", *(row[0] for row in dialect.top_rows)}
@@ -112,7 +112,7 @@ def _convert_nanosecond_times(frame: DataFrame, dialect: Dialect) -> DataFrame:
     """Convert nanosecond timestamps, which Spark reads as plain integers, to Spark's timestamps."""
     for field in dialect.schema or ():
         if pa.types.is_timestamp(field.type) and isinstance(frame.schema[field.name].dataType, T.LongType):
-            nanos = literal_column(field.name)
+            nanos = quoted_column(field.name)
             micros = (nanos - nanos % 1000).cast("decimal(19,0)") / 1000
             time = F.timestamp_micros(micros.cast("long"))
             # A time without a zone is stored as if it were UTC, so undo the cast's shift to the session's zone.

@@ -15,7 +15,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.frames import literal_column
+from gme_pipeline.jobs.frames import quoted_column
 from gme_pipeline.jobs.sources import patterns
 from gme_pipeline.jobs.sources.dialect import Dialect, fold_name
 from gme_pipeline.schemas.sources import Source
@@ -58,7 +58,7 @@ class RawRows:
     def original(self) -> dict[str, Column]:
         """Return columns that hold the row as the file has it, and a key that restores the order of a file's rows."""
         return {
-            "_original": F.struct(*(literal_column(field.name).alias(field.name) for field in self.own_fields)),
+            "_original": F.struct(*(quoted_column(field.name).alias(field.name) for field in self.own_fields)),
             "_position": F.struct("_block", F.monotonically_increasing_id()),
         }
 
@@ -67,11 +67,11 @@ class RawRows:
         names = [name.lower() for name in self.dialect.columns]
         if self.dialect.format != "csv" or self.source.columns or len(names) < 2:
             return F.lit(False)
-        cells = map(literal_column, self.frame.columns[: len(names)])
+        cells = map(quoted_column, self.frame.columns[: len(names)])
         row = F.lower(F.concat_ws(UNIT_SEPARATOR, *cells))
         header = F.lit(names)
         # Only a row with a column's name in one of its first two fields gets the costly comparison.
-        is_suspect = reduce(or_, (_is_among(literal_column(name), names) for name in self.frame.columns[:2]))
+        is_suspect = reduce(or_, (_is_among(quoted_column(name), names) for name in self.frame.columns[:2]))
         shared_names = F.size(F.array_intersect(F.split(row, UNIT_SEPARATOR), header))
         is_same = (row == UNIT_SEPARATOR.join(filter(None, names))) & F.col(MALFORMED).isNull()
         return F.when(is_suspect, (shared_names >= max(2, len(names) / 2)) & ~is_same)
@@ -89,7 +89,7 @@ class RawRows:
         match = self._find_field(fields, keys[0])
         if not match:
             raise self._no_column_error(name)
-        cell = literal_column(match)
+        cell = quoted_column(match)
         kind = fields[match].dataType
         for depth, key in enumerate(keys[1:], 1):
             if isinstance(kind, T.StringType) and self.dialect.format == "json":

@@ -14,7 +14,7 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.frames import literal_column
+from gme_pipeline.jobs.frames import quoted_column
 from gme_pipeline.jobs.sources import times
 from gme_pipeline.jobs.sources.dialect import Dialect, dialect_of
 from gme_pipeline.jobs.sources.formats import open_raw_rows
@@ -79,7 +79,7 @@ def by_dialect(mapping: ColumnMapping, paths: Sequence[str]) -> dict[Dialect, di
 def content_hash(names: list[str]) -> Column:
     """Return a 64-bit hash of these columns."""
     # xxhash64 skips nulls, so without the flags ("a", null) would equal (null, "a").
-    flags_and_values = ((literal_column(name).isNull(), literal_column(name)) for name in names)
+    flags_and_values = ((quoted_column(name).isNull(), quoted_column(name)) for name in names)
     return F.xxhash64(*chain.from_iterable(flags_and_values))
 
 

@@ -13,7 +13,7 @@ from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.frames import day_of, literal_column
+from gme_pipeline.jobs.frames import day_of, quoted_column
 from gme_pipeline.jobs.sources.mapping import ColumnMapping
 from gme_pipeline.jobs.sources.matching import SourceFile, days_in
 from gme_pipeline.jobs.sources.misreads import misread_aggregates, name_damaged_file, path_of, refuse_misread
@@ -138,6 +138,6 @@ def _reject_total_rows(rows: DataFrame, mapping: ColumnMapping) -> DataFrame:
     is_total = F.col("_id").rlike(r"(?i)^(grand )?totals?(:.*)?$")
     for name, feature in mapping.features.items():
         if feature.type != "number":
-            is_total &= literal_column(name).isNull()
+            is_total &= quoted_column(name).isNull()
     overrides = {"_id": F.lit(None), "_problem": F.lit("it is a row of totals"), "_raw": F.col("_id")}
     return rows.withColumns({name: F.when(is_total, value).otherwise(F.col(name)) for name, value in overrides.items()})

@@ -16,7 +16,7 @@ from scipy.special import logit
 
 from gme_pipeline.jobs.days import hour_of
 from gme_pipeline.jobs.features.catalog import with_ended
-from gme_pipeline.jobs.features.shown import hours, weights_of
+from gme_pipeline.jobs.features.shown import hours, weighted_counts
 from gme_pipeline.jobs.gates.daily import ClickSpike, click_spikes_in, may_have_spike
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.usual import FEWEST_CASES
@@ -82,7 +82,7 @@ def advance_state(
         # These are the columns that `with_references` and `online_batch` read.
         ads = state.ads.select(["ad_id", "attributes", "generated", "start", "logit", *AD_KEYS.names])
         ads = state.online.with_references(ads.filter(pc.is_in(ads["ad_id"], rows["ad_id"].unique())))
-        batch = online_batch(state.online, rows, *weights_of(rows), ads)
+        batch = online_batch(state.online, rows, *weighted_counts(rows), ads)
         if pending:
             shown.append(batch.totals())
             scored.append(batch.scored)
@@ -160,7 +160,7 @@ def _count_impressions(state: State, admitter: AdAdmitter, catalog: pa.Table, ro
         state = admitter.admit(state, only_in_log, awaits_catalog=bool(settings.ads.path))
         ad = state.rows_of(rows["ad_id"])
     shown_ads, group = np.unique(ad, return_inverse=True)
-    impressions, clicks = weights_of(rows)
+    impressions, clicks = weighted_counts(rows)
     # `shown` and `clicked` count since the night, and may be fractional. `impressions` and `clicks` are whole totals.
     shown_earlier = state.column("shown", shown_ads)
     shown = shown_earlier + np.bincount(group, impressions)

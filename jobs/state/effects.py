@@ -20,7 +20,7 @@ class Effects(NamedTuple):
     own_effect: np.ndarray
     age_effect: np.ndarray
     attribute_effects: np.ndarray  # with a column for each of the model's attributes
-    logit_offset: np.ndarray  # what to add to the logit of the user's own ranker
+    logit_offset: np.ndarray  # what to add to the logit of the logged ranker
 
 
 def effects_of(online: OnlineModel, ads: AdKeys) -> Effects:

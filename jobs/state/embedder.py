@@ -40,7 +40,7 @@ class Embedder:
         for attempt in range(1, LOAD_ATTEMPTS + 1):
             nights = store.nights()
             if not nights:
-                raise nothing_published(settings.warehouse, advice="")
+                raise nothing_published(settings.warehouse)
             night = Night(settings, nights[-1])
             record = store.state(nights)
             try:

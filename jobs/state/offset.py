@@ -1,4 +1,4 @@
-"""The online model on top of the user's own ranker, from which `logit_offset` comes.
+"""The online model on top of the logged ranker, from which `logit_offset` comes.
 
     logit = the logit of `impressions.score` + the sum of the weights of the ad's keys
 

@@ -116,7 +116,7 @@ class OnlineModel:
         return mean + predictive_shift(self.intercepts.usual, variance) - self.intercepts.anchor, variance
 
     def logit_offsets(self, ads: AdKeys) -> np.ndarray:
-        """Return what to add to the logit of the user's own ranker, or NaN if the log lacks its scores."""
+        """Return what to add to the logit of the logged ranker, or NaN if the log lacks its scores."""
         if not self.offset:
             return np.full(len(ads.own), np.nan)
         neighbor_logit, _ = self.weights.neighbor_prior(ads)

@@ -57,7 +57,7 @@ class Pending:
     delay: Delay
     waiting: Totals
     counted_until: float  # the watermark: the model has learned the impressions with their weights at this hour
-    are_scored: bool = False  # if so, their `context_logit` is a whole logit: that of the user's own ranker
+    are_scored: bool = False  # if so, their `context_logit` is a whole logit: that of the logged ranker
 
     @property
     def base_logit(self) -> float:

@@ -1,10 +1,12 @@
 """Choosing the online model's families and priors for a new model, on the days up to its training.
 
-A family is the weights of one field or cross, and a key names one of them. A weight is the sum of a lasting part and a
-fading part. A family's priors are those two parts' variances, and the fading part's half-life in hours.
+A weight is the sum of a lasting part and a fading part. A family's priors are those two parts' variances, and the
+fading part's half-life in hours. Tuning switches a useless family off, with variances of 0.
+`Family` lists the kinds of family. Those here are `attribute` (an attribute's whole value), `parts` (its words),
+`trained` (whether the network was trained on the ad) and `activity` (a user's number of impressions, in buckets).
 
-The ranker has been trained on those days, so it would make every field look less useful than it will be later. The
-search therefore runs without the ranker, and the priors of what the ranker already knows are narrowed afterwards.
+The network has been trained on those days, so it would make every field look less useful than it will be later. The
+search therefore runs without the network, and the priors of what the network already knows are narrowed afterwards.
 """
 
 from collections.abc import Collection
@@ -20,8 +22,8 @@ from gme_core.online.tuning import SearchSpace, priors_at, tune_priors
 from gme_core.online.weights import LASTING_PRIOR, Weights, families_in_use
 from gme_pipeline.jobs.days import hour_of
 from gme_pipeline.jobs.features.delays import delay_of
-from gme_pipeline.jobs.features.shown import hours, weights_of
-from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, Vocabulary
+from gme_pipeline.jobs.features.shown import hours, weighted_counts
+from gme_pipeline.jobs.features.vocabulary import FIRST_KNOWN_CODE, Vocabulary
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import positions
 from gme_pipeline.jobs.runtime.night import Night
@@ -33,8 +35,8 @@ from gme_pipeline.jobs.warehouse.day_files import DayFile
 from gme_pipeline.jobs.warehouse.files import rows_in_order
 from gme_pipeline.schemas.tables import ADS
 
-# The share of a value's variance that the frozen model is taken to explain, if it has learned that value.
-EXPLAINED_BY_RANKER = 0.8
+# The share of a value's variance that the network is taken to explain, if it has learned that value.
+EXPLAINED_BY_NETWORK = 0.8
 # The offset model corrects the logged scores of the user's ranker. These are the priors of its weight on the
 # generator's logit: the lasting variance, the fading variance and the half-life.
 # They are not tuned, because the generator has seen the rows that would tune them.
@@ -51,19 +53,22 @@ def tuned_online_model(
 ) -> OnlineModel:
     """Return an online model that has its priors, and has learned nothing yet.
 
+    `contexts` are the sample over which typical logits are taken.
     `mean_prior_logit` is the mean logit of the shown ads' generated vectors.
     """
     vocabulary = model.vocabulary
     samples = tuning_samples(night, vocabulary, day_files, click_spikes)
-    user = samples.user
+    user_field = samples.user_field
+    # A large log is sampled twice: by whole ads, and by whole users for the families that are keyed by the user.
     rows = samples.by_ad
-    families = families_for(vocabulary, user, {*night.settings.user_features}, has_context=model.core.recipe.all_rows)
+    has_context = model.core.recipe.all_rows  # that setting switches on the weights of the context
+    families = families_for(vocabulary, user_field, {*night.settings.user_features}, has_context=has_context)
     events = _sample_events(night, vocabulary, families, rows) if len(rows) else None
     search = search_for(families)
     if not samples.by_user:
         priors = _best_priors(events, search)
     else:
-        is_of_user = np.array([family.kind == "activity" or family.is_keyed_by(user) for family in families])
+        is_of_user = np.array([family.kind == "activity" or family.is_keyed_by(user_field) for family in families])
         user_events = _sample_events(night, vocabulary, families, samples.by_user)
         priors = _best_priors(events, search.only(~is_of_user))
         priors[is_of_user] = _best_priors(user_events, search.only(is_of_user))[is_of_user]
@@ -80,20 +85,20 @@ def tuned_online_model(
 def priors_beside_ranker(
     priors: np.ndarray, families: list[Family], vocabulary: Vocabulary, rows: pa.Table, encoded: Collection[str] = ()
 ) -> np.ndarray:
-    """Narrow the lasting priors of what the frozen model already explains.
+    """Narrow the lasting priors of what the network already explains.
 
-    The words of an `encoded` text are narrowed in full, since the model reads that text through a text encoder. A
+    The words of an `encoded` text are narrowed in full, since the network reads that text through a text encoder. A
     context field is narrowed in proportion to the share of the `rows` whose value is in the model's vocabulary.
     """
     priors = priors.copy()
     is_encoded = [family.kind == "parts" and family.field in encoded for family in families]
-    priors[is_encoded, LASTING_PRIOR] *= 1 - EXPLAINED_BY_RANKER
+    priors[is_encoded, LASTING_PRIOR] *= 1 - EXPLAINED_BY_NETWORK
     if not len(rows):
         return priors
     for field in vocabulary.fields("context"):
-        known_share = (field.encode(rows)[:, 0] >= FIRST_CODE).mean()
+        known_share = (field.encode(rows)[:, 0] >= FIRST_KNOWN_CODE).mean()
         is_of_field = [family.is_keyed_by(field.name) for family in families]
-        priors[is_of_field, LASTING_PRIOR] *= 1 - EXPLAINED_BY_RANKER * known_share
+        priors[is_of_field, LASTING_PRIOR] *= 1 - EXPLAINED_BY_NETWORK * known_share
     return priors
 
 
@@ -111,7 +116,7 @@ def tuning_events(
     impressions: np.ndarray,
     clicks: np.ndarray,
 ) -> Events:
-    """Return `rows`, which are in order of time, as events in which the log's mean logit replaces the ranker's."""
+    """Return `rows`, which are in order of time, as events in which the log's mean logit replaces the network's."""
     # Which ads end up trained is not known at their launch, so that family keeps its starting prior.
     tuned_families = {number: family for number, family in enumerate(families) if family.kind != "trained"}
     key_maker = KeyMaker(vocabulary, tuned_families)
@@ -134,13 +139,13 @@ def _sample_events(night: Night, vocabulary: Vocabulary, families: list[Family],
     """Return one of the `TuningSamples` as events, in which each row is weighted by what it stands for."""
     ads = rows_in_order(night.dataset(ADS.with_fields(night.settings.ads.embedded_attributes)), rows["ad_id"].unique())
     midnight = hour_of(night.end_of_day)
-    impressions, clicks = weights_of(rows, delay_of(night), midnight)
+    impressions, clicks = weighted_counts(rows, delay_of(night), midnight)
     impressions = impressions * rows["_stands_for"].to_numpy()
     return tuning_events(vocabulary, families, ads, rows, hours(rows), impressions, clicks)
 
 
 def _offset_priors(events: Events | None, scores: np.ndarray, is_shared: np.ndarray) -> np.ndarray:
-    """Tune the offset model's priors on the events that have a score from the user's own ranker.
+    """Tune the offset model's priors on the events that have a score from the logged ranker.
 
     `is_shared` marks the families of attribute values, whose keys several ads share.
     """

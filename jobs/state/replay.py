@@ -27,7 +27,7 @@ from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.days import hour_of, shift_day
 from gme_pipeline.jobs.features.click_spikes import click_spikes_of
 from gme_pipeline.jobs.features.delays import delay_of
-from gme_pipeline.jobs.features.shown import BATCH_ROWS, rows_in_time, sample_stored_rows, weights_of
+from gme_pipeline.jobs.features.shown import BATCH_ROWS, rows_in_time, sample_stored_rows, weighted_counts
 from gme_pipeline.jobs.gates.daily import counts_of, register_counts, spike_table
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.runtime.night import Night
@@ -211,7 +211,7 @@ class NightReplay:
             yield from self._without_excluded_ads(day, rows_in_time(self.night, [*files_of_day]))
 
     def _training_batch(self, online: OnlineModel, rows: pa.Table) -> OnlineBatch:
-        return online_batch(online, rows, *weights_of(rows, self.delay, self.midnight), self.ads)
+        return online_batch(online, rows, *weighted_counts(rows, self.delay, self.midnight), self.ads)
 
     def _without_excluded_ads(self, day: str, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
         """Leave out an ad's day if it had a click spike, or if its ID has since gone to another creative."""

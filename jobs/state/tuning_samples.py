@@ -28,7 +28,7 @@ FEWEST_SAMPLED_UNITS = 100  # a unit is what a sample keeps or drops whole: an a
 class TuningSamples(NamedTuple):
     """Rows in order of time, each with the number of rows that it `_stands_for`."""
 
-    user: str | None  # the field that names the user
+    user_field: str | None  # the field that names the user
     by_ad: pa.Table
     by_user: pa.Table | None  # None if the log has no user, or if `by_ad` has all the ads
 

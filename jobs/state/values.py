@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gme_pipeline.jobs.columns import positions_in_groups
-from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, FieldVocabulary, bucket_labels
+from gme_pipeline.jobs.features.vocabulary import FIRST_KNOWN_CODE, FieldVocabulary, bucket_labels
 
 # Stands for an attribute that an ad lacks. No stored value is blank.
 NO_VALUE = ""
@@ -49,7 +49,7 @@ class Values:
         labels = field.values
         if field.type == "number":
             labels = pa.array(bucket_labels(field.values.to_pylist()), pa.string())
-        label_indices = np.maximum(codes - FIRST_CODE, -1)  # -1 for padding, and for a missing or unseen value
+        label_indices = np.maximum(codes - FIRST_KNOWN_CODE, -1)  # -1 for padding, and for a missing or unseen value
         used, indices = np.unique(label_indices, return_inverse=True)
         # If -1 occurs, it sorts first. Skipping it and counting from the next entry gives its places -1 again.
         skipped = int((used < 0).sum())

@@ -6,7 +6,7 @@ from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.features.click_spikes import spiked_ad_ids
 from gme_pipeline.jobs.features.counts import logged_ads
-from gme_pipeline.jobs.frames import day_of, literal_column
+from gme_pipeline.jobs.frames import day_of, quoted_column
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.graph.edges import describe_earlier, earlier_ads, learn_similarity, neighbor_edges, with_evidence
 from gme_pipeline.jobs.graph.rule import GraphRule, LocalGraph
@@ -86,7 +86,7 @@ def _shown_ads(night: Night, catalog: DataFrame) -> DataFrame:
     )
     if settings.ads_end and not settings.ads.path:  # the table `ads` then has only the live ones
         ended = logged_ads(night, history).join(catalog, "ad_id", "left_anti")
-        catalog = catalog.unionByName(ended, allowMissingColumns=True).select(*map(literal_column, catalog.columns))
+        catalog = catalog.unionByName(ended, allowMissingColumns=True).select(*map(quoted_column, catalog.columns))
     return counts.where("_impressions > 0").join(catalog, "ad_id")
 
 

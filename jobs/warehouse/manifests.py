@@ -62,7 +62,7 @@ class Findings(BaseModel):
     shares: dict[str, float] = {}  # later nights compare their own shares with these
     popular_values: dict[str, int] = {}  # the most widely held attribute values, with their numbers of ads
     reliability: list[tuple[float, float]] = []  # predicted and seen click rates
-    offset_change: Change | None = None  # what `logit_offset` did to the user's own ranker on the day
+    offset_change: Change | None = None  # what `logit_offset` did to the logged ranker on the day
     gates: list[GateResult] = []
     warnings: list[str] = []
     choice: Choice | None = None

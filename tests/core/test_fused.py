@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from gme_core import RECIPES, Recipe
-from gme_core.data import FIRST_CODE, PADDING
+from gme_core.data import FIRST_KNOWN_CODE, PADDING
 from gme_core.training import backbone, fused
 from gme_core.training.feature_counts import count_features
 from gme_core.training.shards import Shards
@@ -41,7 +41,7 @@ def batches_for(trainer, passes):
 
 
 def codes_of(trainer, batch):
-    ad_code = (batch.ad + FIRST_CODE).masked_fill(~batch.has_id, PADDING)
+    ad_code = (batch.ad + FIRST_KNOWN_CODE).masked_fill(~batch.has_id, PADDING)
     return torch.cat([ad_code[:, None], trainer.attributes[batch.ad], batch.context], 1)
 
 

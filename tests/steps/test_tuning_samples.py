@@ -19,7 +19,7 @@ def test_a_large_log_keeps_whole_ads_for_the_ads_priors_and_whole_users_for_the_
     day_files = night.day_files(IMPRESSIONS)
     monkeypatch.setattr(tuning_samples, "FEWEST_NON_CLICKS", 10**9)
     whole = tuning_samples.tuning_samples(night, model.vocabulary, day_files, spike_table([]))
-    assert (whole.user, len(whole.by_ad), whole.by_user) == ("user_id", 6 * 4000, None)
+    assert (whole.user_field, len(whole.by_ad), whole.by_user) == ("user_id", 6 * 4000, None)
 
     monkeypatch.setattr(tuning_samples, "TUNING_ROWS", 8000)
     monkeypatch.setattr(tuning_samples, "FEWEST_SAMPLED_UNITS", 10)

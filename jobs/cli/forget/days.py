@@ -8,7 +8,7 @@ from gme_pipeline.jobs.cli.forget.traces import Traces
 from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.events.streams import ClickStream, Stream
-from gme_pipeline.jobs.frames import literal_column
+from gme_pipeline.jobs.frames import quoted_column
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.runtime.runner import new_draft
@@ -102,5 +102,5 @@ def _stage_without(night: Night, draft: Draft, stored: StreamFiles, erased: Data
 def _without_users(night: Night, events: DataFrame, traces: Traces) -> DataFrame:
     users = F.broadcast(night.spark.createDataFrame(pa.table({"_user": sorted(traces.users)})))
     for field in traces.fields:
-        events = events.join(users, literal_column(field) == F.col("_user"), "left_anti")
+        events = events.join(users, quoted_column(field) == F.col("_user"), "left_anti")
     return events

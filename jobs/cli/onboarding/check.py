@@ -23,7 +23,7 @@ from gme_pipeline.jobs.events.load import faulty_share_limit
 from gme_pipeline.jobs.events.streams import Stream
 from gme_pipeline.jobs.events.survey import survey_rows
 from gme_pipeline.jobs.features.counts import rounded_sum, split_ads, with_counts
-from gme_pipeline.jobs.frames import literal_column
+from gme_pipeline.jobs.frames import quoted_column
 from gme_pipeline.jobs.models.own_ranker import own_ranker, rankers_vocabulary
 from gme_pipeline.jobs.models.recipe import recipe_of
 from gme_pipeline.jobs.runtime.night import Night
@@ -90,7 +90,7 @@ def check_settings(settings: Settings, ds: str | None) -> None:
             if flaw:
                 results.warn(f"The attribute '{name}' {flaw}.")
     if settings.users:
-        _read_snapshot(night, users_mapping(settings), events.select(literal_column(settings.users.id)), results)
+        _read_snapshot(night, users_mapping(settings), events.select(quoted_column(settings.users.id)), results)
     if not settings.ads.attributes:
         results.warn("There are no ads.attributes, so every new ad will start from the same vector.")
     _check_features(settings, sample_for_guesses(events, row_count), results)
@@ -135,7 +135,7 @@ def _read_log(night: Night, results: CheckResults) -> tuple[DataFrame, bool]:
     shown_columns = [
         F.col("event_time").cast("string"),
         "label",
-        *map(literal_column, [*night.settings.log_fields][:SHOWN_FEATURES]),
+        *map(quoted_column, [*night.settings.log_fields][:SHOWN_FEATURES]),
     ]
     _print_first_rows(events.select("ad_id", *shown_columns))
     return events, is_whole
@@ -199,7 +199,7 @@ def _read_snapshot(night: Night, mapping: ColumnMapping, logged_ids: DataFrame, 
     repeats = tallies["repeated"]
     print(f"{mapping.name}: {rows.count():,} rows, {repeats:,} repeats; {matched_share:.1%} of impressions match.")
     _print_first_rows(
-        rows.select(F.col("_id").alias(str(mapping.id)), *map(literal_column, [*mapping.features][:SHOWN_FEATURES]))
+        rows.select(F.col("_id").alias(str(mapping.id)), *map(quoted_column, [*mapping.features][:SHOWN_FEATURES]))
     )
     for warning in warnings:
         results.warn(warning)
@@ -213,7 +213,7 @@ def _read_snapshot(night: Night, mapping: ColumnMapping, logged_ids: DataFrame, 
 def _check_features(settings: Settings, sample: DataFrame, results: CheckResults) -> None:
     fields = settings.logged_attributes | settings.impressions.features
     columns = [
-        F.array_join(literal_column(name), "|").alias(name) if feature.is_multivalued else literal_column(name)
+        F.array_join(quoted_column(name), "|").alias(name) if feature.is_multivalued else quoted_column(name)
         for name, feature in fields.items()
     ]
     rows = sample.select("label", *columns).toArrow().to_pandas()

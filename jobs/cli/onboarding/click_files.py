@@ -7,7 +7,7 @@ import pandas as pd
 from gme_pipeline.jobs.cli.onboarding import guesses
 from gme_pipeline.jobs.cli.onboarding.sampling import SourceSample
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.frames import literal_column
+from gme_pipeline.jobs.frames import quoted_column
 from gme_pipeline.jobs.sources.dialect import fold_name
 
 # A column may be the event ID if more than this share of its values are distinct. It is so low because an ID repeats
@@ -40,7 +40,7 @@ class ClickFiles:
         ids_by_column = {}
         matches = {}
         for click_column in _possible_ids(clicks.rows.drop(columns=time)):
-            ids = clicks.texts.select(literal_column(click_column)).toArrow()[0].to_pandas().dropna()
+            ids = clicks.texts.select(quoted_column(click_column)).toArrow()[0].to_pandas().dropna()
             ids_by_column[click_column] = ids
             for log_column in given_columns or _possible_ids(log.rows):
                 matches[click_column, log_column] = int(log.rows[log_column].isin(ids).sum())

@@ -15,7 +15,7 @@ from gme_pipeline.jobs.cli.onboarding.flaws import catalog_leak, feature_flaw
 from gme_pipeline.jobs.cli.onboarding.log_columns import LogColumns, guess_log_columns
 from gme_pipeline.jobs.cli.onboarding.sampling import SourceSample, sample_source, source_at
 from gme_pipeline.jobs.errors import PipelineError
-from gme_pipeline.jobs.frames import literal_column
+from gme_pipeline.jobs.frames import quoted_column
 from gme_pipeline.jobs.runtime import startup
 from gme_pipeline.schemas.addresses import address_in, is_address
 from gme_pipeline.schemas.settings_file import settings_path
@@ -233,8 +233,8 @@ class SettingsGuess:
         count = F.lit(1)
         if self.columns.count:
             # Drop the decimals and the thousands separators.
-            count = F.regexp_replace(literal_column(self.columns.count), r"[.,](?!\d{3}(\D|$))\d*$|\D", "").cast("long")
-        by_ad = self.log.texts.groupBy(literal_column(str(self.ad_id)).alias("ad")).agg(
+            count = F.regexp_replace(quoted_column(self.columns.count), r"[.,](?!\d{3}(\D|$))\d*$|\D", "").cast("long")
+        by_ad = self.log.texts.groupBy(quoted_column(str(self.ad_id)).alias("ad")).agg(
             F.sum(count).alias("impressions")
         )
         counts = by_ad.toArrow()["impressions"].fill_null(0).to_numpy()

@@ -11,7 +11,7 @@ from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.features.encoder import encode_texts
 from gme_pipeline.jobs.fingerprint import fingerprint
-from gme_pipeline.jobs.frames import literal_column
+from gme_pipeline.jobs.frames import quoted_column
 from gme_pipeline.jobs.runtime.draft import Draft
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.schemas.declaration import Table
@@ -29,8 +29,8 @@ def with_content(night: Night, draft: Draft, ads: DataFrame) -> DataFrame:
         elif attribute.type == "vector":
             # Each row has a length, one ad whose vector has that length, and the number of such ads.
             lengths = (
-                ads.where(literal_column(name).isNotNull())
-                .groupBy(F.size(literal_column(name)))
+                ads.where(quoted_column(name).isNotNull())
+                .groupBy(F.size(quoted_column(name)))
                 .agg(F.min("ad_id"), F.count("*"))
             )
             commonest_first = sorted(lengths.collect(), key=lambda row: -row[2])
@@ -58,9 +58,9 @@ def _with_text_vectors(night: Night, draft: Draft, ads: DataFrame, name: str, en
         catalog_days.update(islice(with_same_encoder, 1))
     stored = night.frame(text_vector_table, [file for ds in sorted(catalog_days) for file in warehouse.files(ADS, ds)])
     not_yet_encoded = (
-        ads.select(literal_column(text_column))
-        .where(literal_column(text_column).isNotNull())
-        .subtract(stored.select(literal_column(text_column)))
+        ads.select(quoted_column(text_column))
+        .where(quoted_column(text_column).isNotNull())
+        .subtract(stored.select(quoted_column(text_column)))
     )
     texts = not_yet_encoded.toArrow()[0].sort().to_pylist()
     file = draft.staging.scratch(f"{fingerprint(name)}.parquet")
@@ -68,8 +68,8 @@ def _with_text_vectors(night: Night, draft: Draft, ads: DataFrame, name: str, en
     draft.findings.counts[f"{name}_encoded"] = len(texts)
     known = (
         stored.unionByName(night.frame(text_vector_table, [file]))
-        .groupBy(literal_column(text_column))
-        .agg(F.min(literal_column(vector_column)).alias(vector_column))
+        .groupBy(quoted_column(text_column))
+        .agg(F.min(quoted_column(vector_column)).alias(vector_column))
     )
     return ads.join(known, text_column, "left")
 

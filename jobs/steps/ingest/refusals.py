@@ -7,7 +7,7 @@ from pyspark.sql import functions as F
 
 from gme_pipeline.jobs.events.selection import Selection
 from gme_pipeline.jobs.events.streams import Stream
-from gme_pipeline.jobs.frames import literal_column
+from gme_pipeline.jobs.frames import quoted_column
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.sources.misreads import source_file
 from gme_pipeline.schemas.tables import QUARANTINE
@@ -39,7 +39,7 @@ def new_refusals(night: Night, stream: Stream, judged: DataFrame, standing: list
     Then it has tonight's earlier refusals, and rows that any night has already quarantined are left out.
     """
     lateness_format = f"late: an event of %s arrived on %s, past impressions.lateness_days ({stream.lateness_days})"
-    columns = [literal_column(name) for name in stream.table.without("arrived_ds", "draw").arrow_schema.names]
+    columns = [quoted_column(name) for name in stream.table.without("arrived_ds", "draw").arrow_schema.names]
     # Only a faulty row has a `_problem` and its `_raw` text. For a late row, both are made here.
     reasons = {
         "_problem": F.coalesce("_problem", F.format_string(lateness_format, "ds", "arrived_ds")),

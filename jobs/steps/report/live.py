@@ -79,7 +79,7 @@ def replay_day(night: Night, last_night: Night, model: LoadedModel, published: p
     impressions = np.concatenate([published["impressions"].to_numpy(), np.full(len(unknown), NO_VECTOR)])
     methods = dict(zip(vectors, probabilities, strict=True))
     methods["counters"] = _smoothed_click_rates(last_night, ids)[row_ads]
-    # The log may have the scores of the user's own ranker. A row without one takes our prediction, and so is a tie.
+    # The log may have the scores of the logged ranker. A row without one takes our prediction, and so is a tie.
     if not np.isnan(logged_scores).all():
         methods[LOGGED] = np.where(np.isnan(logged_scores), methods["published"], logged_scores)
     return Outcomes(row_ads, group[row_ads], impressions[row_ads], label, methods)

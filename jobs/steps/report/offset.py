@@ -1,4 +1,4 @@
-"""The effect of `logit_offset` on the user's own ranker over one day, with the values that were really served."""
+"""The effect of `logit_offset` on the logged ranker over one day, with the values that were really served."""
 
 import numpy as np
 import pyarrow as pa

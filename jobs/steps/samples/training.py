@@ -14,7 +14,7 @@ from gme_pipeline.jobs.features.click_spikes import click_spikes_of
 from gme_pipeline.jobs.features.fit_vocabulary import fit_vocabularies
 from gme_pipeline.jobs.features.joins import of_ads, with_attributes, with_users
 from gme_pipeline.jobs.features.vocabulary import FieldVocabulary, Vocabulary
-from gme_pipeline.jobs.frames import literal_column
+from gme_pipeline.jobs.frames import quoted_column
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.models.own_ranker import own_ranker, rankers_vocabulary, require_gradients
 from gme_pipeline.jobs.models.recipe import recipe_of
@@ -56,7 +56,7 @@ def write_training_input(night: Night, draft: Draft, impressions: DataFrame) -> 
     impressions = without_spikes(night, impressions, spikes)
 
     def columns_to_encode(rows: DataFrame) -> DataFrame:
-        return with_users(night, rows).select("ad_id", "label", "draw", *map(literal_column, settings.context_features))
+        return with_users(night, rows).select("ad_id", "label", "draw", *map(quoted_column, settings.context_features))
 
     old_totals = totals["old"]
     share = 1.0  # of the clicks that are kept; of the non-clicks, `negative_rate` times this share are
@@ -131,7 +131,7 @@ def _context_vocabularies(night: Night, rows: DataFrame, fewest_rows: int) -> li
         numbers = {name: feature for name, feature in users.features.items() if feature.type == "number"}
         others = {name: feature for name, feature in users.features.items() if name not in numbers}
         # Values can be counted from one row for each user, weighted by `_rows`, which is far fewer rows to join.
-        by_user = rows.groupBy(literal_column(users.id)).agg(F.count("*").alias("_rows"))
+        by_user = rows.groupBy(quoted_column(users.id)).agg(F.count("*").alias("_rows"))
         fitted += fit(with_users(night, rows), features=numbers) + fit(with_users(night, by_user), features=others)
     return fitted
 

@@ -9,7 +9,7 @@ from gme_pipeline.jobs.days import shift_day
 from gme_pipeline.jobs.features.click_spikes import click_spikes_of
 from gme_pipeline.jobs.features.joins import of_ads, with_users
 from gme_pipeline.jobs.fingerprint import step_key
-from gme_pipeline.jobs.frames import day_of, literal_column
+from gme_pipeline.jobs.frames import day_of, quoted_column
 from gme_pipeline.jobs.gates.daily import ClickSpike
 from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.draft import Draft
@@ -42,7 +42,7 @@ def write_warmup_rows(night: Night, draft: Draft, history: list[DayFile], servin
             known_last_night = {*as_of(history, shift_day(night.ds, -1))}
             arrived = impressions_in(night, [day_file for day_file in history if day_file not in known_last_night])
             rows = carried.unionByName(
-                without_spikes(night, arrived, spikes).select(*map(literal_column, carried.columns))
+                without_spikes(night, arrived, spikes).select(*map(quoted_column, carried.columns))
             )
         rows = with_users(night, capped_rows(night, rows, ads))
         is_large = finished_manifest(night, "split").rows[AD_SPLIT.name] > MANY_ADS
@@ -71,7 +71,7 @@ def _ads_to_warm(night: Night, serving: str | None, spikes: list[ClickSpike]) ->
         impressions_as_of(days_ago=1).alias("last_night"),
         was_old_long_ago.alias("is_trained"),
     )
-    if settings.ads_end:
+    if settings.ads_end:  # the split has only the live ads
         ads = ads.join(night.frame(AD_SPLIT), "ad_id", "left_semi")
     if serving:
         trained = night.frame(AD_IDS, [Models(night.warehouse).ad_ids_file(serving)])

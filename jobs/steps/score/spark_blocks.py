@@ -11,7 +11,7 @@ from pyspark import Broadcast
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from gme_pipeline.jobs.frames import hadoop_path, literal_column
+from gme_pipeline.jobs.frames import hadoop_path, quoted_column
 from gme_pipeline.jobs.runtime.chain import finished_manifest
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.nightly import Blocks
@@ -39,7 +39,7 @@ def embed_on_executors(night: Night, maker: VectorMaker, folder: str) -> Blocks:
     block = F.pmod(F.xxhash64("ad_id"), F.lit(block_count)).alias("block")
     # The columns travel in one struct, `row`, so that no feature's name can clash with `block`.
     ads, rows = (
-        frame.select(block, F.struct(*map(literal_column, frame.columns)).alias("row")).repartition(tasks, "block")
+        frame.select(block, F.struct(*map(quoted_column, frame.columns)).alias("row")).repartition(tasks, "block")
         for frame in (_ads_to_embed(night), _warm_up_rows(night, maker))
     )
     shared_maker = spark_context.broadcast(maker)

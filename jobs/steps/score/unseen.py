@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from gme_pipeline.jobs.features.shown import sample_ad_ids
-from gme_pipeline.jobs.features.vocabulary import FIRST_CODE, MISSING, UNSEEN
+from gme_pipeline.jobs.features.vocabulary import FIRST_KNOWN_CODE, MISSING, UNSEEN
 from gme_pipeline.jobs.gates.usual import share_limit, share_limits
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import attributes_of
@@ -83,5 +83,5 @@ def check_context(night: Night, draft: Draft, model: LoadedModel, rows: pa.Table
 def _unseen_share(codes: NDArray) -> NDArray:
     """Return the share of each row's values that the vocabulary lacks."""
     unseen = (codes == UNSEEN).sum(1)
-    known = (codes >= FIRST_CODE).sum(1)  # the lower codes mean padding, missing or unseen
+    known = (codes >= FIRST_KNOWN_CODE).sum(1)  # the lower codes mean padding, missing or unseen
     return unseen / np.maximum(unseen + known, 1)
