@@ -44,12 +44,13 @@ def scored_log(settings: Settings, first: str, last: str, period_hours: int, fol
     features = np.concatenate(parts)
 
     label = rows["label"].to_numpy()
+    ad = rows["ad_id"].to_numpy()
     day = hours(rows) // 24
     score = np.full(len(rows), np.nan)
     for today in np.unique(day[day >= pd.Timestamp(first).value // 86_400e9]):
         past = np.flatnonzero(day < today)[-MOST_ROWS:]
         start = logit(label[past].mean())
-        trees = Trees(features[past], label[past], np.full(len(past), start), seed=0)
+        trees = Trees(features[past], label[past], ad[past], np.full(len(past), start), seed=0)
         score[day == today] = trees.predict(features[day == today], start)
     own = settings.impressions
     names = {"ad_id": own.ad_id, "event_time": own.time.column, "label": own.label.column}

@@ -6,10 +6,12 @@ import pyarrow as pa
 import pytest
 from campaigns import campaign_log, campaign_project
 from project import Project
+from scipy.special import expit, logit
 from sklearn.metrics import log_loss, roc_auc_score
 
 from gme_pipeline.jobs.backtest import results
 from gme_pipeline.jobs.backtest.baselines.counters import Counter
+from gme_pipeline.jobs.backtest.baselines.trees import Trees
 from gme_pipeline.jobs.backtest.comparison import Period
 from gme_pipeline.jobs.backtest.verdict import advice_of, verdict_of
 from gme_pipeline.jobs.errors import PipelineError
@@ -150,6 +152,21 @@ def test_senseless_questions_are_refused(tmp_path):
         replay(project, "--frozen", "--every", 5)
     with pytest.raises(PipelineError, match="must describe the same log"):
         replay(project, "--compare", other.config)
+
+
+def test_the_trees_learn_what_holds_for_new_ads_and_do_not_memorize_the_old_ones():
+    random = np.random.default_rng(0)
+    features, own_effect = random.random((400, 5)), random.normal(0, 0.8, 400)
+    ad = random.integers(200, size=40_000)
+
+    def logits_of_new_ads(shared_effect):
+        label = random.random(len(ad)) < expit(shared_effect + own_effect)[ad]
+        trees = Trees(features[ad], label.astype(int), ad, np.zeros(len(ad)), seed=0)
+        return logit(trees.predict(features[200:], 0.0))
+
+    assert logits_of_new_ads(0).std() < 0.15
+    effect = 4 * (features[:, 0] - 0.5)
+    assert np.corrcoef(logits_of_new_ads(effect), effect[200:])[0, 1] > 0.8
 
 
 def measured(ours, theirs, rows=4000, **others):

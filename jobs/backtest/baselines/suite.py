@@ -14,6 +14,7 @@ from gme_pipeline.jobs.backtest.baselines.counters import (
     Counters,
     shrunk_rate,
 )
+from gme_pipeline.jobs.backtest.baselines.keys import hash_column
 from gme_pipeline.jobs.backtest.baselines.logistic import Logistic
 from gme_pipeline.jobs.backtest.baselines.trees import Trees
 from gme_pipeline.schemas import Settings
@@ -58,10 +59,13 @@ class Baselines:
         label = rows["label"].to_numpy()
         self.prior = min(PRIOR_CLICKS, key=lambda prior: row_losses(label, _ad_click_rates(features, prior)).mean())
         self.mean_logit = logit(smoothed_rate(label.sum(), len(label)))
-        self.trees = Trees(features[:, self.counter_columns], label, np.full(len(label), self.mean_logit), self.seed)
+        ad = hash_column(rows["ad_id"])
+        mean_logits = np.full(len(label), self.mean_logit)
+        self.trees = Trees(features[:, self.counter_columns], label, ad, mean_logits, self.seed)
         is_served = ~np.isnan(features[:, self.click_rate_column])
         served_features = features[is_served]
-        self.trees_with_ours = Trees(served_features, label[is_served], self._our_logit(served_features), self.seed)
+        our_logits = self._our_logit(served_features)
+        self.trees_with_ours = Trees(served_features, label[is_served], ad[is_served], our_logits, self.seed)
         self.logistic.fit(rows)
         self.is_fitted = True
 
