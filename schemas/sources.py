@@ -271,7 +271,7 @@ class Catalog(Source):
         return self.embedded_attributes | self.contents
 
     @property
-    def parsed(self) -> Features:
+    def fields_to_parse(self) -> Features:
         """Return the columns to parse: the attributes, and the untokenized text of each one that has an encoder."""
         texts = {}
         for name, feature in self.attributes.items():
@@ -284,7 +284,7 @@ class Catalog(Source):
     @property
     def stored(self) -> Features:
         """Return all of the catalog's stored attribute columns."""
-        return self.parsed | self.contents
+        return self.fields_to_parse | self.contents
 
 
 class Users(Source):

@@ -50,7 +50,7 @@ class AttributeLookup:
             return rows.select(["ad_id", *settings.logged_attributes])
         later_and_ended_ads = with_ended(self.night, unknown, self._later_ads)
         listed = left_join(ads, "ad_id", later_and_ended_ads, "ad_id")
-        for name in settings.ads.parsed:
+        for name in settings.ads.fields_to_parse:
             column = listed[name]
             if GIVEN_PREFIX + name in rows.column_names:
                 column = pc.coalesce(rows[GIVEN_PREFIX + name].cast(column.type), column)
@@ -138,7 +138,7 @@ def _mapping_for(night: Night, input: Path) -> ColumnMapping:
     if dialect and any(is_used(name, mapping.id) for name in dialect.columns):
         mapping = replace(mapping, source=source_with_header)
         columns = {*map(fold_name, dialect.columns)}
-        attributes = settings.ads.parsed if settings.ads.path else {}
+        attributes = settings.ads.fields_to_parse if settings.ads.path else {}
         given = {}
         for name, attribute in attributes.items():
             column = source_column_of(name, attribute)

@@ -18,7 +18,9 @@ from gme_pipeline.schemas.tables import ADS, INSTANT, LIVENESS_COLUMNS
 
 def no_ads(settings: Settings) -> pa.Table:
     """Return an empty table with the columns that `ads_since` gives."""
-    return ADS.with_fields(settings.ads.parsed).arrow_schema.append(pa.field("_created", INSTANT)).empty_table()
+    return (
+        ADS.with_fields(settings.ads.fields_to_parse).arrow_schema.append(pa.field("_created", INSTANT)).empty_table()
+    )
 
 
 def ads_since(night: Night, files: list[SourceFile], day: str) -> pa.Table:
@@ -34,7 +36,7 @@ def ads_since(night: Night, files: list[SourceFile], day: str) -> pa.Table:
     created = creation_time(mapping.time)
     # `_chosen` marks the one row that describes each ID, and `_passes` the ads that meet `ads.active`.
     ads = rows.where("_chosen AND _passes").select(
-        F.col("_id").alias("ad_id"), *map(quoted_column, settings.ads.parsed), created.alias("_created")
+        F.col("_id").alias("ad_id"), *map(quoted_column, settings.ads.fields_to_parse), created.alias("_created")
     )
     unlisted = ads.join(_listed_ids(night), "ad_id", "left_anti").toArrow()
     rows.unpersist()

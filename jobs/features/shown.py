@@ -147,7 +147,7 @@ def hours(rows: pa.Table, column: str = "event_time") -> np.ndarray:
     return rows[column].cast(pa.int64()).to_numpy() / 3.6e9  # the microseconds in an hour
 
 
-def own_day(night: Night) -> list[DayFile]:
+def files_of_own_day(night: Night) -> list[DayFile]:
     """Return the day files of impressions of the night's own day."""
     return [day_file for day_file in night.day_files(IMPRESSIONS) if day_file.day == night.ds]
 

@@ -23,10 +23,12 @@ MOST_NAMED = 10  # a message names at most this many spikes
 
 # In these queries, `n` is impressions and `c` is clicks. An ad's day is a spike if the lower bound of its click odds is
 # over `$ratio` times the upper bound of all other ads' odds. `wilson` is the lower (-1) or upper (1) end of the Wilson
-# interval at three standard deviations. For speed, only the `suspects` are grouped by day. They include the ads with a
-# row of no impressions, which holds clicks that came in files of their own.
+# interval at three standard deviations. For speed, only the `suspects` are grouped by day. An ad's day has a row for
+# each night on which some of it arrived, so a row with a quarter of the fewest clicks makes a suspect. So does a row of
+# no impressions, which holds clicks that came in files of their own.
 # If non-clicks were sampled, each logged one stands for some `unlogged` ones, and an ad may have few by chance. So its
-# impressions are raised by as many as it may have lost. The day's smallest count of non-clicks bounds that weight.
+# impressions are raised by as many as it may have lost: three standard deviations of a Poisson count, plus nine times
+# `unlogged` for an ad that has none. The day's smallest count of non-clicks bounds that weight.
 SPIKES = """
 CREATE MACRO wilson(c, n, side) AS (c + 4.5 + side * 3 * sqrt(c * (n - c) / n + 2.25)) / (n + 9);
 CREATE MACRO odds(p) AS p / greatest(1 - p, 1e-12);

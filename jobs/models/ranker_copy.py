@@ -1,4 +1,7 @@
-"""A copy of the weights of the user's ranker, with which its vectors can be measured after it has been retrained."""
+"""A copy of the weights of the user's own ranker.
+
+`report` evaluates last night's vectors with the weights that they were made for, even if the user has since retrained.
+"""
 
 import copy
 from collections.abc import Callable
@@ -70,7 +73,10 @@ def _probe_logits(ranker: Ranker, vocabulary: Vocabulary) -> Tensor:
     vectors = ranker.ad_vectors
 
     def codes(role: Role) -> Tensor:
-        """Return a vocabulary code for each row and column, but never 0, which is padding."""
+        """Return a vocabulary code for each row and column, but never 0, which is padding.
+
+        A text or a list takes `width` columns, one for each of its values.
+        """
         sizes = [FIRST_KNOWN_CODE + len(field.values) for field in vocabulary.fields(role) for _ in range(field.width)]
         # Each column steps through its codes by a large odd stride of its own, so that the rows vary with no seed.
         strides = 7919 + 2 * torch.arange(len(sizes))

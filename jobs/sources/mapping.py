@@ -7,7 +7,8 @@ from gme_pipeline.jobs.warehouse.forgotten import Forgotten
 from gme_pipeline.schemas.settings import Settings
 from gme_pipeline.schemas.sources import Features, Label, Source, Sql, Time, source_column_of
 
-TRANSCODED_FOLDER = "_stand_ins"  # the warehouse's folder for transcoded copies of source files
+# The warehouse's folder for copies, in UTF-8 or plain parquet, of source files that Spark cannot read as they are.
+TRANSCODED_FOLDER = "_stand_ins"
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class ColumnMapping:
     def number_columns(self) -> list[str]:
         """Return the source columns that are parsed as numbers, and so can show a file's decimal mark."""
         columns = [feature.column or name for name, feature in self.features.items() if feature.type == "number"]
-        if self.label and self.label.at_least is not None:
+        if self.label and self.label.at_least is not None:  # the label is a number, such as a rating, with a threshold
             columns.append(self.label.column)
         return columns
 
@@ -102,7 +103,7 @@ def catalog_mapping(settings: Settings) -> ColumnMapping:
         "ads",
         ads,
         id=ads.id or settings.impressions.ad_id,
-        features=ads.parsed,
+        features=ads.fields_to_parse,
         time=ads.created,
         time_is_optional=True,
         version=ads.version,

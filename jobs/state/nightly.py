@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from torch import Tensor
 
 from gme_core.online.weights import LAST_HOUR
-from gme_pipeline.jobs.features.shown import own_day, sample_stored_rows
+from gme_pipeline.jobs.features.shown import files_of_own_day, sample_stored_rows
 from gme_pipeline.jobs.models.loaded import TYPICAL_CONTEXTS, LoadedModel, load_model
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.families import own_keys
@@ -81,7 +81,7 @@ def typical_contexts(night: Night, model: LoadedModel) -> Tensor:
     training_night = Night(night.settings, training_day_of(model.version))
     ads = night.read(AD_SPLIT.only("ad_id"))
     # The sample's size is random, so it is drawn far larger than needed.
-    sample = sample_stored_rows(night, own_day(training_night), ads, most=10 * TYPICAL_CONTEXTS)
+    sample = sample_stored_rows(night, files_of_own_day(training_night), ads, most=10 * TYPICAL_CONTEXTS)
     row_without_features = pa.table({"ad_id": [""]})
     rows = next(sample, row_without_features)
     count = TYPICAL_CONTEXTS if model.core.layout.context else 1  # without such features, all contexts are alike

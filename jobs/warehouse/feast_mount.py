@@ -11,10 +11,10 @@ from typing import Any
 from feast import FeatureView, RepoConfig
 from feast.infra.offline_stores.duckdb import DuckDBOfflineStore, DuckDBOfflineStoreConfig
 
-VIEW = "ad_embeddings"
+NIGHTLY_VIEW = "ad_embeddings"
 CURRENT_VIEW = "current"
 # Each view's files, relative to the repository's folder.
-OFFLINE_FILES = {VIEW: "offline/*.parquet", CURRENT_VIEW: "../history/*/*.parquet"}
+OFFLINE_FILES = {NIGHTLY_VIEW: "offline/*.parquet", CURRENT_VIEW: "../history/*/*.parquet"}
 STORE_TYPE = f"{__name__}.MountedOfflineStore"
 
 

@@ -14,7 +14,7 @@ from feast.repo_config import load_repo_config
 
 from gme_pipeline.jobs.errors import PipelineError
 from gme_pipeline.jobs.warehouse import feast_views
-from gme_pipeline.jobs.warehouse.feast_mount import CURRENT_VIEW, OFFLINE_FILES, STORE_TYPE, VIEW
+from gme_pipeline.jobs.warehouse.feast_mount import CURRENT_VIEW, NIGHTLY_VIEW, OFFLINE_FILES, STORE_TYPE
 from gme_pipeline.jobs.warehouse.files import Warehouse
 from gme_pipeline.schemas.declaration import Table
 from gme_pipeline.schemas.redis_address import options_of
@@ -32,7 +32,7 @@ VIEWS_FILE = "gme_views.py"
 def open_feast(settings: Feast, warehouse: Warehouse, history: Table) -> Iterator[FeatureStore]:
     """Yield the repository, with our views registered in it. `history` declares that table's present columns."""
     views = {
-        VIEW: _view_spec(warehouse, VIEW, VECTORS, "event_timestamp"),
+        NIGHTLY_VIEW: _view_spec(warehouse, NIGHTLY_VIEW, VECTORS, "event_timestamp"),
         CURRENT_VIEW: _view_spec(warehouse, CURRENT_VIEW, history, "as_of"),
     }
     if settings.repo:

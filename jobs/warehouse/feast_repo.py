@@ -2,6 +2,9 @@
 
 Feast answers with an ad's latest row, however old. So an ad that a night leaves out gets a row with the source
 `retired` and no vector, offline and online; otherwise its last vector would pass as current for good.
+
+One view has the nights' vectors. The other has the rows of `current`, which refreshes update, and is filled from
+`history`. There a row's `as_of` is its commit's `visible_at`: the time from which it was served.
 """
 
 import json
@@ -17,7 +20,7 @@ from google.protobuf.message import DecodeError
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.fingerprint import fingerprint
 from gme_pipeline.jobs.warehouse import duck
-from gme_pipeline.jobs.warehouse.feast_mount import CURRENT_VIEW, VIEW
+from gme_pipeline.jobs.warehouse.feast_mount import CURRENT_VIEW, NIGHTLY_VIEW
 from gme_pipeline.jobs.warehouse.feast_registry import FOLDER, ONLINE, REGISTRY, open_feast
 from gme_pipeline.jobs.warehouse.feature_store import FeatureStore
 from gme_pipeline.jobs.warehouse.history import History
@@ -101,7 +104,7 @@ class FeastRepo:
         # The list is written first, so that a crash leaves no ad online but unlisted.
         self._replace_file(AD_IDS_ONLY, ONLINE_ADS_FILE, rows)
         for start in range(0, len(rows), ONLINE_BATCH_ROWS):
-            self._write_online(feast, VIEW, rows.slice(start, ONLINE_BATCH_ROWS))
+            self._write_online(feast, NIGHTLY_VIEW, rows.slice(start, ONLINE_BATCH_ROWS))
         self._replace_file(AD_IDS_ONLY, ONLINE_ADS_FILE, rows.filter(pc.field("source") != RETIRED))
 
     def _write_current_online(self, feast: Feast, synced_until: str) -> str:
@@ -148,5 +151,5 @@ def _destination_of(feast: Feast) -> str:
     """Return a digest of the project and its online store. It also changes if our views were deleted and made anew."""
     online = feast.config.online_store
     address = [part for part in getattr(online, "connection_string", "").split(",") if "password" not in part]
-    created = [str(feast.get_feature_view(name).created_timestamp) for name in (VIEW, CURRENT_VIEW)]
+    created = [str(feast.get_feature_view(name).created_timestamp) for name in (NIGHTLY_VIEW, CURRENT_VIEW)]
     return fingerprint(feast.project, online.type, address, getattr(online, "path", ""), created)

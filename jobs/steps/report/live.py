@@ -12,7 +12,7 @@ from gme_core.online.keys import KeyLists
 from gme_core.online.weights import FADING_VARIANCE, VARIANCE
 from gme_pipeline.jobs.columns import indices_in
 from gme_pipeline.jobs.features.delays import labelled_share
-from gme_pipeline.jobs.features.shown import ads_of_own_day, own_day, sample_impressions
+from gme_pipeline.jobs.features.shown import ads_of_own_day, files_of_own_day, sample_impressions
 from gme_pipeline.jobs.models.loaded import LoadedModel
 from gme_pipeline.jobs.models.tensors import attributes_of, positions, with_row_numbers
 from gme_pipeline.jobs.runtime.night import Night
@@ -69,7 +69,9 @@ def replay_day(night: Night, last_night: Night, model: LoadedModel, published: p
         "random": model.core.baseline_vectors("random", len(ids)),
     }
     batches = []
-    for rows in sample_impressions(night, own_day(night), with_row_numbers(ids), MOST_ROWS, users_of=last_night):
+    for rows in sample_impressions(
+        night, files_of_own_day(night), with_row_numbers(ids), MOST_ROWS, users_of=last_night
+    ):
         ad = torch.tensor(rows["_row"].to_numpy())
         predicted = [predict(model, online, rows, matrix[ad], attributes[ad]).numpy() for matrix in vectors.values()]
         batches.append([ad.numpy(), rows["label"].to_numpy(), scores_in(rows), *predicted])

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from gme_core.metrics import mean_interval, row_losses
-from gme_pipeline.jobs.features.shown import ads_of_own_day, own_day, sample_as_table
+from gme_pipeline.jobs.features.shown import ads_of_own_day, files_of_own_day, sample_as_table
 from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.state.offset import apply_offset, scores_in
 from gme_pipeline.jobs.steps.report.live import MOST_ROWS
@@ -26,7 +26,7 @@ def measure_offset(night: Night) -> Change | None:
     start = night.settings.start_of_day(night.ds)
     files = History(night.warehouse).files_between(start, night.end_of_day)
     ads = ads_of_own_day(night)
-    shown = sample_as_table(night, own_day(night), pa.table({"ad_id": ads}), MOST_ROWS)
+    shown = sample_as_table(night, files_of_own_day(night), pa.table({"ad_id": ads}), MOST_ROWS)
     if shown is None:
         return None
     with duck.connect() as connection:

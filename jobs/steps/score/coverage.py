@@ -15,7 +15,7 @@ from gme_pipeline.jobs.runtime.night import Night
 FEW_CLICKS = 20
 
 
-def require_coverage(night: Night, model: LoadedModel, new_ads: pa.Table) -> None:
+def require_warm_up_rows(night: Night, model: LoadedModel, new_ads: pa.Table) -> None:
     """Fail if a new ad lacks the warm-up rows that its counts call for.
 
     `new_ads` have their `_impressions`, `_clicks` and the number of their `_warm_up_rows`.

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gme_pipeline.jobs.columns import indices_in
-from gme_pipeline.jobs.features.shown import own_day, sample_as_table
+from gme_pipeline.jobs.features.shown import files_of_own_day, sample_as_table
 from gme_pipeline.jobs.gates.limit import Limit
 from gme_pipeline.jobs.gates.vectors import vector_limits
 from gme_pipeline.jobs.models.loaded import LoadedModel, load_model
@@ -20,7 +20,7 @@ from gme_pipeline.jobs.state.nightly import Blocks, typical_contexts, write_stat
 from gme_pipeline.jobs.state.online import ad_keys_in
 from gme_pipeline.jobs.state.record import count_not_finite
 from gme_pipeline.jobs.state.vectors import VectorMaker
-from gme_pipeline.jobs.steps.score.coverage import require_coverage, warn_of_spikes
+from gme_pipeline.jobs.steps.score.coverage import require_warm_up_rows, warn_of_spikes
 from gme_pipeline.jobs.steps.score.drift import check_drift
 from gme_pipeline.jobs.steps.score.unseen import check_attributes, check_context
 from gme_pipeline.jobs.warehouse.states import SCORED, SCORED_SNAPSHOT, Snapshot, StateFolder
@@ -29,6 +29,7 @@ from gme_pipeline.schemas.tables import AD_SPLIT, VECTORS, WARMED, WARMUP
 SAMPLE_ROWS = 20_000  # of the day, for the gates
 ROWS_PER_AD = 10  # this many warm-up rows cost as much to process as one ad
 # An ad `_is_trained` if the model has a trained vector for it. In this file, all other ads are called new.
+# Its `_impressions` and `_clicks` are those of the split, which a state's rows have as `impressions` and `clicks`.
 COUNT_COLUMNS = ["ad_id", "_impressions", "_clicks", "_warm_up_rows", "_is_trained"]
 
 
@@ -39,7 +40,7 @@ def run(night: Night, draft: Draft) -> None:
     blocks = _embed_ads(night, draft, maker)  # each call of it yields all the embedded ads, a table at a time
     shown, new_count = _audit_blocks(night, draft, blocks)
     shown_new = shown.filter(~pc.field("_is_trained"))
-    require_coverage(night, model, shown_new)
+    require_warm_up_rows(night, model, shown_new)
 
     folder = StateFolder(warehouse, night.ds, draft.staging.stage(warehouse.partition(SCORED, night.ds)))
     snapshot = write_state(night, maker, blocks, folder)
@@ -61,7 +62,7 @@ def run(night: Night, draft: Draft) -> None:
     not_finite = sum(count_not_finite(ads, has_offset) for ads in folder.blocks(snapshot.blocks))
     finite_limit = Limit.exactly("numbers of all ads' states that are not finite", not_finite, 0)
     draft.gate.require(VECTORS, *vector_limits(warehouse, files, new_count, vector_length), finite_limit)
-    sample = sample_as_table(night, own_day(night), shown.select(["ad_id"]), SAMPLE_ROWS)
+    sample = sample_as_table(night, files_of_own_day(night), shown.select(["ad_id"]), SAMPLE_ROWS)
     if sample is not None:
         check_context(night, draft, model, sample)
         check_drift(night, draft, model, files, sample)
@@ -80,7 +81,8 @@ def _embed_ads(night: Night, draft: Draft, maker: VectorMaker) -> Blocks:
     ad_count = finished_manifest(night, "split").rows[AD_SPLIT.name]
     row_count = finished_manifest(night, "samples").rows[WARMUP.name]
     work = ROWS_PER_AD * ad_count + row_count
-    can_run_on_executors = core.stores_ranker and core.recipe.warm_up == "bayesian" and core.generator_name != "rnd-emb"
+    is_built_in = core.stores_ranker
+    can_run_on_executors = is_built_in and core.recipe.warm_up == "bayesian" and core.generator_name != "rnd-emb"
     if can_run_on_executors and work > night.settings.spark.driver_rows:
         from gme_pipeline.jobs.steps.score.spark_blocks import embed_on_executors  # imported late: it loads Spark
 
@@ -90,7 +92,10 @@ def _embed_ads(night: Night, draft: Draft, maker: VectorMaker) -> Blocks:
 
 
 def _audit_blocks(night: Night, draft: Draft, blocks: Blocks) -> tuple[pa.Table, int]:
-    """Require a finite vector for every ad. Return the `COUNT_COLUMNS` of the shown ads, and the number of new ads."""
+    """Require a finite `start` for every ad. Return the `COUNT_COLUMNS` of the shown ads, and the number of new ads.
+
+    That is the trained or warmed-up vector, from which the move to the online model's logit starts.
+    """
     shown = []
     ad_count = trained_count = finite_count = 0
     for ads in blocks():
