@@ -3,13 +3,17 @@
 import pandas as pd
 
 from gme_pipeline.jobs.backtest.replay import OURS, Replay
-from gme_pipeline.jobs.backtest.results import AGE, WITHOUT_US, Sample
+from gme_pipeline.jobs.backtest.results import AGE, BASELINE_OF, Sample
 from gme_pipeline.jobs.backtest.verdict import INTEGRATIONS, advice_of, verdict_of
 from gme_pipeline.jobs.steps.report.templating import load_template
 
 
 def render_page(replay: Replay, results: pd.DataFrame, sample: Sample) -> str:
-    """Return the page for the `results`, which have a row for each slice of the impressions, method and metric."""
+    """Return the page for the `results`, which have a row for each slice of the impressions, method and metric.
+
+    `sample` holds the impressions that were evaluated. `replay.pipelines` has ours, and any that `--compare` adds.
+    An integration is a way to help the user's ranker: with the offset, or with the features.
+    """
     slices: dict[str, list] = {}  # by what they are cut by, such as the ad's age
     for (by, name), rows in results.groupby(["by", "slice"], sort=False):
         metrics_by_method = {
@@ -25,7 +29,7 @@ def render_page(replay: Replay, results: pd.DataFrame, sample: Sample) -> str:
         overall=overall,
         advice=advice_of(results[results.by == "all"]),
         integrations=[
-            (method, name, WITHOUT_US[method]) for method, name in INTEGRATIONS.items() if method in overall["methods"]
+            (method, name, BASELINE_OF[method]) for method, name in INTEGRATIONS.items() if method in overall["methods"]
         ],
         by_age=[overall, *slices[AGE]],
         slices=slices,

@@ -19,7 +19,7 @@ from gme_pipeline.jobs.backtest.replay import OURS
 from gme_pipeline.schemas.sources import LOGGED
 
 # For each method that uses the pipeline's help, the same method without it.
-WITHOUT_US = {WITH_OFFSET: LOGGED, WITH_FEATURES: TREES}
+BASELINE_OF = {WITH_OFFSET: LOGGED, WITH_FEATURES: TREES}
 MOST_ROWS = 2_000_000  # beyond this, a uniform sample is measured
 # A metric, its `difference` from the pipeline's, and its `change` from that of the same method without the pipeline's
 # help. Each is followed by the ends of its 95% interval.
@@ -118,7 +118,7 @@ def _metric_records(label: np.ndarray, ad: np.ndarray, methods: dict[str, np.nda
     ads, ad = np.unique(ad, return_inverse=True)
     method_names = [*methods]
     ours = method_names.index(OURS)
-    without_us = [method_names.index(WITHOUT_US.get(name, name)) for name in method_names]
+    without_us = [method_names.index(BASELINE_OF.get(name, name)) for name in method_names]
     scorers = [resample_scorer(label, probability, ad) for probability in methods.values()]
 
     def with_differences(metrics: np.ndarray) -> np.ndarray:
@@ -138,7 +138,7 @@ def _metric_records(label: np.ndarray, ad: np.ndarray, methods: dict[str, np.nda
     size = {"ads": len(ads), "impressions": len(label), "clicks": int(label.sum())}
     for method, metric in np.ndindex(len(method_names), len(METRIC_NAMES)):
         estimates = np.column_stack([values[method, metric], bounds[method, metric]])  # 3 by 3, as `COLUMNS` is written
-        if method_names[method] not in WITHOUT_US:
+        if method_names[method] not in BASELINE_OF:
             estimates[-1] = np.nan  # a method that takes no help has no change
         yield {
             "method": method_names[method],

@@ -15,7 +15,7 @@ import pandas as pd
 from gme_pipeline.jobs.backtest.baselines.suite import WITH_FEATURES
 from gme_pipeline.jobs.backtest.comparison import WITH_OFFSET
 from gme_pipeline.jobs.backtest.replay import OTHER, OURS
-from gme_pipeline.jobs.backtest.results import WITHOUT_US
+from gme_pipeline.jobs.backtest.results import BASELINE_OF
 from gme_pipeline.schemas.sources import LOGGED
 
 FEWEST_CLICKS = 100
@@ -39,9 +39,9 @@ def advice_of(results: pd.DataFrame) -> BacktestVerdict:
     aucs = results[results.metric == "auc"].set_index("method").value
     measured = [method for method in INTEGRATIONS if method in losses.index]
     reasons = [
-        f"With {INTEGRATIONS[method]}, the log loss of {WITHOUT_US[method]} changes by {losses.change[method]:+.5f} "
+        f"With {INTEGRATIONS[method]}, the log loss of {BASELINE_OF[method]} changes by {losses.change[method]:+.5f} "
         f"({losses.change_low[method]:+.5f} to {losses.change_high[method]:+.5f}), "
-        f"and its AUC from {aucs[WITHOUT_US[method]]:.3f} to {aucs[method]:.3f}."
+        f"and its AUC from {aucs[BASELINE_OF[method]]:.3f} to {aucs[method]:.3f}."
         for method in measured
     ]
     helping = [method for method in measured if losses.change_high[method] < 0]
@@ -65,7 +65,7 @@ def _too_few_rows(results: pd.DataFrame) -> BacktestVerdict | None:
 def verdict_of(results: pd.DataFrame) -> BacktestVerdict:
     """Compare the built-in ranker with each baseline in one slice, by the paired interval of the log loss."""
     metrics = results.set_index(["metric", "method"])
-    not_baselines = [OURS, OTHER, *WITHOUT_US]
+    not_baselines = [OURS, OTHER, *BASELINE_OF]
     losses = metrics.loc["logloss"].drop(not_baselines, errors="ignore")
     our_loss = metrics.loc[("logloss", OURS)]
     if too_few := _too_few_rows(results):

@@ -32,10 +32,12 @@ def read_source(
 
     The result also has the file's `_uri`, the diagnostic columns of `parsing.py`, and `_passes`.
     That is false for a row that fails the source's filter, is an erased user's, or has totals of zero.
-    `keep_original` adds the columns of `RawRows.original`.
+    Among the diagnostic columns, `_doubt` gives a warning and rejects no row.
+    `keep_original` adds the file's own columns, unparsed.
     """
     _load_case_tables(spark)
     _require_time_format(spark, mapping.time, time_setting(mapping))
+    # `version` is the time or number that orders the rows of one ad or user.
     _require_time_format(spark, mapping.version, f"{mapping.name}.version")
     files_by_dialect = by_dialect(mapping, paths)
     groups = [open_raw_rows(spark, mapping.source, dialect, files) for dialect, files in files_by_dialect.items()]
@@ -70,7 +72,8 @@ def by_dialect(mapping: ColumnMapping, paths: Sequence[str]) -> dict[Dialect, di
         if dialect.format == "csv" and not dialect.decimal and dialect.delimiter in decimal_comma_delimiters:
             dialect = replace(dialect, decimal=",")
         readable, dialect = for_spark(path, mapping, dialect)
-        untitled = replace(dialect, top_rows=())  # otherwise each file with its own title would need its own query
+        # `top_rows` are a file's header and any title above it. Files that differ only in those share one query.
+        untitled = replace(dialect, top_rows=())
         groups[untitled][path] = readable
         top_rows[untitled].update(dialect.top_rows)
     return {replace(dialect, top_rows=tuple(sorted(top_rows[dialect]))): files for dialect, files in groups.items()}

@@ -61,7 +61,7 @@ def run(night: Night, draft: Draft) -> None:
     if night.settings.ads_end and not live_count:
         raise PipelineError(f"On {night.ds} every ad has ended. See ads.active and split.retire_after_days.")
     draft.gate.require(AD_SPLIT, Limit("ads", live_count, minimum=max(listed_count, 1)))
-    max_rise = gates.max_missing_attribute_jump
+    max_rise = gates.max_missing_attribute_jump  # an ad that is not in the catalog lacks all attributes
     draft.gate.require_usual_share(
         AD_SPLIT, "share of ads not in the catalog", live_count - listed_count, live_count, max_rise
     )
