@@ -46,7 +46,8 @@ def embed(
 ) -> None:  # fmt: skip
     """Run the forward pass up to the MLP.
 
-    `has_id` is False where the ad's ID is hidden. Fill `rows` with each code's row of the table, or -1 for padding,
+    `has_id` is False where ID dropout hides the ad's ID, so that the network learns to do without it.
+    Fill `rows` with each code's row of the table, or -1 for padding,
     `inputs` with the field embeddings, and `logits` with the logits less the MLP's part. With a pairwise term, `sums`
     gets the sum of the fields' embeddings.
     """
@@ -210,7 +211,7 @@ def sparse_adam(
 
 @compiled
 def dense_adam(values: np.ndarray, parts: np.ndarray, moments: np.ndarray, step: int, rate: float) -> None:
-    """Take one Adam step on `values`. The gradient is the sum of the `parts`, whose first one this overwrites."""
+    """Take one Adam step on `values`. `parts` has a gradient from each thread, and its first row gets their sum."""
     gradient = parts[0]
     first_moment = moments[0]
     second_moment = moments[1]

@@ -6,7 +6,7 @@ from project import THIRD, Project
 
 from gme_pipeline.jobs.steps.report.live import Outcomes, metric_rows
 from gme_pipeline.jobs.steps.report.page import render_page
-from gme_pipeline.jobs.steps.report.verdicts import answer, doubt, faults
+from gme_pipeline.jobs.steps.report.verdicts import answer, faults, reason_for_doubt
 from gme_pipeline.jobs.warehouse.manifests import Findings
 
 RANDOM = np.random.default_rng(0)
@@ -79,5 +79,5 @@ def test_a_few_campaigns_are_judged_over_several_days_and_a_lasting_miss_is_stil
         had, group = np.where(HAD, HAD, -1), np.where(launched, AD % 3, AD)
         return measured(TRUTH * np.where(launched, ratio, 1), had=had, group=group).to_pylist()
 
-    assert doubt(day(0.5), []) == doubt(day(0.5), day(0.6) + day(0.6)) == "predictions in doubt"
-    assert doubt(day(0.5), day(1) + day(1.1)) is None
+    assert reason_for_doubt(day(0.5), []) == reason_for_doubt(day(0.5), day(0.6) + day(0.6)) == "predictions in doubt"
+    assert reason_for_doubt(day(0.5), day(1) + day(1.1)) is None

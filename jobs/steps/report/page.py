@@ -46,8 +46,8 @@ def render_page(night: Night, report: Findings | None = None, metrics: pa.Table 
         serving_night=max(FeatureStore(night.warehouse).nights(), default=None),
         warnings=[warning for findings in steps.values() for warning in findings.warnings],
         gates=sorted(gates, key=lambda gate: gate.outcome == "passed"),
-        doubt=verdicts.doubt(tonight, earlier),
-        offset=report and report.offset_change,
+        doubt=verdicts.reason_for_doubt(tonight, earlier),
+        offset=report and report.offset_change,  # by how much the offset changed the logged ranker's log loss
         live=_live_section(night, earlier + tonight),
         reliability=report and report.reliability and charts.reliability_curve(report.reliability),
         graph=_graph_section(night, steps),
@@ -65,6 +65,7 @@ def _live_section(night: Night, rows: list[verdicts.Row]) -> dict[str, Any] | No
     """Return what the page shows of the live metrics: the verdict, charts of the recent days, and tonight's buckets.
 
     A bucket is the ads with a certain number of earlier impressions. Its figures are keyed by "METHOD METRIC".
+    The table `metrics` names the method in its column `vectors`.
     """
     overall = [row for row in rows if row["bucket"] == "all"]
     if not overall:

@@ -52,7 +52,7 @@ def faults(rows: list[Row]) -> list[str]:
     return messages
 
 
-def doubt(rows: list[Row], earlier: list[Row]) -> str | None:
+def reason_for_doubt(rows: list[Row], earlier: list[Row]) -> str | None:
     """Return why one day's metrics do not show the vectors to be healthy, if they do not.
 
     A bucket has no interval if its ads fall into a few groups whose errors go together, such as new campaigns. It is
@@ -93,7 +93,7 @@ def answer(rows: list[Row]) -> dict[str, Any]:
         last_day = max(row["ds"] for row in measurable)
         last_days_rows = [row for row in rows if row["ds"] == last_day]
         earlier_rows = [row for row in rows if row["ds"] < last_day]
-        is_in_doubt = doubt(last_days_rows, earlier_rows)
+        is_in_doubt = reason_for_doubt(last_days_rows, earlier_rows)
         verdict = "In doubt: see the calibration." if is_in_doubt else "Yes."
     counts = {"better": better, "clearly_better": clearly_better, "clearly_worse": clearly_worse}
     baselines = [name for method, name in BASELINES.items() if any(row["vectors"] == method for row in rows)]

@@ -1,4 +1,7 @@
-"""The `samples` step, which writes the warm-up rows, and the training input if a new model is due."""
+"""The `samples` step, which writes the warm-up rows, and the training input if a new model is due.
+
+A manifest's `history` is a digest of the day files that its step could see.
+"""
 
 from gme_pipeline.jobs.console import say
 from gme_pipeline.jobs.errors import PipelineError
@@ -10,15 +13,15 @@ from gme_pipeline.jobs.runtime.night import Night
 from gme_pipeline.jobs.steps.samples.rows import impressions_in
 from gme_pipeline.jobs.steps.samples.warmup import write_warmup_rows
 from gme_pipeline.jobs.warehouse.day_files import digest_of
+from gme_pipeline.jobs.warehouse.manifests import Manifest
 from gme_pipeline.schemas.tables import IMPRESSIONS, LABELS, WARMUP
 
 
 def run(night: Night, draft: Draft) -> None:
-    settings = night.settings
     findings = draft.findings
     previous = draft.previous
-    history = night.day_files(IMPRESSIONS) + night.day_files(LABELS)
-    if digest_of(history) != finished_manifest(night, "ingest").history:
+    all_files = night.day_files(IMPRESSIONS) + night.day_files(LABELS)
+    if digest_of(all_files) != finished_manifest(night, "ingest").history:
         raise PipelineError(
             f"The stored impressions have changed since this night took them in. Run `gme ingest --date {night.ds}`."
         )
@@ -31,11 +34,14 @@ def run(night: Night, draft: Draft) -> None:
 
         say(f"  A model is due: {choice.due}.")
         write_training_input(night, draft, impressions_in(night, day_files))
-    elif previous and (previous.after, previous.settings_key) == (
-        input_token(night, "samples"),
-        step_key(settings, "samples"),
-    ):
-        # This is a rerun with the same input and settings, so what the earlier run wrote for training still stands.
+    elif previous and _is_same_run(night, previous):
+        # What the earlier run wrote for training still stands, with the row counts and shares that its gates checked.
         findings.rows |= {name: rows for name, rows in previous.rows.items() if name != WARMUP.name}
         findings.shares = previous.shares
-    write_warmup_rows(night, draft, day_files, choice.serving)
+    write_warmup_rows(night, draft, day_files, serving_version=choice.serving)
+
+
+def _is_same_run(night: Night, previous: Manifest) -> bool:
+    """Return whether this step's previous run had the same output of the step before, and the same settings."""
+    has_same_input = previous.after == input_token(night, "samples")
+    return has_same_input and previous.settings_key == step_key(night.settings, "samples")

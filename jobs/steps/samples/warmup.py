@@ -22,14 +22,14 @@ from gme_pipeline.schemas.tables import AD_SPLIT, DAILY_COUNTS, WARMUP
 MANY_ADS = 50_000  # with more, each Spark task has enough rows for a file of its own
 
 
-def write_warmup_rows(night: Night, draft: Draft, history: list[DayFile], serving: str | None) -> None:
+def write_warmup_rows(night: Night, draft: Draft, history: list[DayFile], serving_version: str | None) -> None:
     """Write a capped sample of the impressions of each ad that may need a warm-up.
 
-    `history` has the day files of `impressions` to sample from. `serving` is the version of the serving model, if any.
+    `history` has the day files of `impressions` to sample from. `serving_version` is the version of the serving model, if any.
     """
     settings = night.settings
     spikes = click_spikes_of(night)
-    ads = _ads_to_warm(night, serving, spikes).persist()
+    ads = _ads_to_warm(night, serving_version, spikes).persist()
     table = WARMUP.with_fields(settings.row_fields)
     with ExitStack() as stack:
         # Last night's rows can be reused only if neither their labels nor their sampling can change. A stream of
@@ -51,7 +51,7 @@ def write_warmup_rows(night: Night, draft: Draft, history: list[DayFile], servin
     draft.findings.counts["warmup_rows_from_history"] = 0 if carried is not None else draft.findings.rows[WARMUP.name]
 
 
-def _ads_to_warm(night: Night, serving: str | None, spikes: list[ClickSpike]) -> DataFrame:
+def _ads_to_warm(night: Night, serving_version: str | None, spikes: list[ClickSpike]) -> DataFrame:
     """Return the ads that may need a warm-up, with their `impressions`, and those as of `last_night`.
 
     An ad is left out only if every model that may serve has a trained vector for it. The model is not chosen yet:
@@ -73,8 +73,8 @@ def _ads_to_warm(night: Night, serving: str | None, spikes: list[ClickSpike]) ->
     )
     if settings.ads_end:  # the split has only the live ads
         ads = ads.join(night.frame(AD_SPLIT), "ad_id", "left_semi")
-    if serving:
-        trained = night.frame(AD_IDS, [Models(night.warehouse).ad_ids_file(serving)])
+    if serving_version:
+        trained = night.frame(AD_IDS, [Models(night.warehouse).ad_ids_file(serving_version)])
         ads = ads.join(trained.withColumn("is_served", F.lit(True)), "ad_id", "left")
         return ads.where(~F.col("is_trained") | F.col("is_served").isNull())
     # Which ads a user's own ranker has vectors for does not follow from their counts.
