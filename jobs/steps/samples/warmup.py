@@ -25,7 +25,7 @@ MANY_ADS = 50_000  # with more, each Spark task has enough rows for a file of it
 def write_warmup_rows(night: Night, draft: Draft, history: list[DayFile], serving_version: str | None) -> None:
     """Write a capped sample of the impressions of each ad that may need a warm-up.
 
-    `history` has the day files of `impressions` to sample from. `serving_version` is the version of the serving model, if any.
+    `history` has the day files of `impressions` to sample from. `serving_version` is None while no model serves.
     """
     settings = night.settings
     spikes = click_spikes_of(night)
