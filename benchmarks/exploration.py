@@ -74,7 +74,9 @@ def compare(ads: pd.DataFrame, earlier: pd.DataFrame, ours: Pipeline, seed: int)
         return lambda test: random.beta(clicks + test.clicked, others + test.shown - test.clicked, (DRAWS, len(test)))
 
     def places(test: pd.DataFrame) -> np.ndarray:
-        return ours.state.rows_of(pa.array(test.ad_id))
+        rows = ours.state.rows_of(pa.array(test.ad_id))
+        assert rows.min() >= 0, "the refreshes have not admitted all of the test's ads"
+        return rows
 
     def independent_draws(test: pd.DataFrame) -> np.ndarray:
         rate, deviation = (ours.state.column(name, places(test)) for name in ("click_rate", "click_rate_sd"))
@@ -105,7 +107,8 @@ def main(folder: Path) -> None:
     ads = pd.read_parquet(data / "ads.parquet").merge(totals).astype({"ad_id": str})
     ads["start"] = pd.to_datetime(ads.groupby("test_id").created.transform("max"), utc=True).dt.ceil("h")
     settings = Backtest("upworthy", NIGHT, NIGHT, encoder=True).settings(folder, {})
-    ours = Pipeline(Log(settings, folder / "warehouse", NIGHT), NIGHT, refreshes=True)
+    # The log ends with the night, but the catalog is read through the last day.
+    ours = Pipeline(Log(settings, folder / "warehouse", LAST), NIGHT, refreshes=True)
     ours.start_day(LAST)
     is_later = ads.start > settings.end_of_day(NIGHT)
     clicks = pd.DataFrame([compare(ads[is_later], ads[~is_later], ours, seed) for seed in range(SEEDS)])
