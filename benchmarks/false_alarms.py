@@ -58,8 +58,8 @@ def replay(name: str, query: str, data: Path) -> None:
         params={"data": str(data)},
     ).to_arrow_table()
     hours = count_hours(rows, SETTINGS)
-    storms = click_spikes_in(pads.dataset(counts), SETTINGS)
-    days = traffic_by_day(pads.dataset(counts), storms, SplitSettings().threshold)
+    spikes = click_spikes_in(pads.dataset(counts), SETTINGS)
+    days = traffic_by_day(pads.dataset(counts), spikes, SplitSettings().threshold)
     # None has a catalog with a history, so an ad is in it from its first impression.
     births = sorted(counts.group_by("ad_id").aggregate([("day", "min")])["day_min"].to_pylist())
     stopped, refreshes, causes, caught = 0, 0, Counter[str](), Counter[str]()
@@ -75,7 +75,7 @@ def replay(name: str, query: str, data: Path) -> None:
         causes.update(broken)
         for fault, spoil in FAULTS.items():
             caught[fault] += not all(x.holds for x in day_limits(so_far | {day: spoil(days[day])}, day, GATES))
-    print(f"{name}: {len(days):,} nights, {len(storms)} storms named")
+    print(f"{name}: {len(days):,} nights, {len(spikes)} spikes named")
     print(f"  nights stopped: {stopped} ({stopped / len(days):.1%}) {dict(causes)}")
     print(f"  hourly refreshes stopped: {refreshes} of {24 * len(days):,} ({refreshes / 24 / len(days):.2%})")
     print("  stopped when spoiled:", ", ".join(f"{fault} {caught[fault] / len(days):.0%}" for fault in FAULTS))
