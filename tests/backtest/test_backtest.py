@@ -118,7 +118,8 @@ def test_nights_alone_serve_what_predict_gives_and_outlast_an_empty_day(project)
         ads={"path": "../ads.parquet"},
     )
     replay(project, "--compare", other.config)
-    assert f"Night {FIRST} of gme was refused" in project.page and FIRST in project.output.splitlines()[-2]
+    assert f"Night {FIRST} of gme was refused" in project.page
+    assert f"The last state of gme served on after the refused nights {FIRST}." in project.output
     assert overall(project, "logloss").difference_high["compare"] < 0
 
     project.run("2024-03-04")
