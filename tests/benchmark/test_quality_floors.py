@@ -36,7 +36,7 @@ FLOORS = {
 DAMAGES = {
     "kuairand": {"all_rows": False},
     "upworthy": {"levels": False},
-    "movielens": {"all_rows": False, "levels": False},
+    "movielens": {"generator": "rnd-emb"},  # there the network alone reaches the floors, without the online model
 }
 
 
